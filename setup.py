@@ -1,0 +1,52 @@
+"""Builds the native kernels. The package's metadata is in setup.cfg."""
+
+import platform
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+SOURCES = Path("tprank/kernels/csrc")
+
+# A compiler that fuses a * b + c where it likes would give a loop's tail other bits than its body.
+FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden", "-Wall", "-pthread"]
+
+VECTOR_SETS = {
+    "x86_64": {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mfma", "-mf16c"]},
+    "aarch64": {"neon": []},
+    "arm64": {"neon": []},
+}
+
+
+class BuildKernels(build_ext):
+    """Compiles set.c once for each instruction set of this architecture; the module picks one at run time."""
+
+    def build_extension(self, extension):
+        extension.extra_objects = []
+        for name, flags in {"portable": [], **VECTOR_SETS.get(platform.machine(), {})}.items():
+            extension.extra_objects += self.compiler.compile(
+                [str(SOURCES / "set.c")],
+                output_dir=str(Path(self.build_temp, name)),
+                macros=[(f"SET_{name.upper()}", "1")],
+                extra_postargs=FLAGS + flags,
+            )
+        super().build_extension(extension)
+
+
+setup(
+    ext_modules=[
+        Extension(
+            "tprank.kernels._native",
+            sources=[str(SOURCES / name) for name in ("module.c", "pool.c")],
+            depends=sorted(str(path) for path in SOURCES.iterdir()),
+            define_macros=[("Py_LIMITED_API", "0x030B0000")],
+            extra_compile_args=FLAGS,
+            extra_link_args=["-pthread"],
+            libraries=["m"],
+            py_limited_api=True,
+            optional=True,  # without a compiler the package still installs, and runs on the torch twins
+        )
+    ],
+    cmdclass={"build_ext": BuildKernels},
+    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+)

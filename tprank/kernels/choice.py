@@ -1,0 +1,53 @@
+"""Which kernels this process can run, and starting the chosen ones."""
+
+import os
+from importlib import import_module
+
+import torch
+
+from tprank import settings
+from tprank.errors import StartupError
+from tprank.kernels import twins
+from tprank.kernels.interface import Kernels
+
+TWINS = "torch"
+BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"
+
+
+def native_sets() -> dict[str, Kernels]:
+    """The native kernels that run here by name, such as "native-avx2", fastest first. Empty if they weren't built."""
+    try:
+        native = import_module("tprank.kernels._native")
+    except ImportError:
+        return {}
+    return {f"native-{name}": kernels for name, kernels in native.instruction_sets().items()}
+
+
+def candidates(wanted: settings.Kernels) -> list[str]:
+    """The names of the kernels that this process could use for `--kernels wanted`, best first."""
+    if wanted == "torch":
+        return [TWINS]
+    names = list(native_sets())
+    if wanted == "native" and not names:
+        raise StartupError(f"the native kernels were not built: {BUILD_HINT}, or use --kernels torch")
+    if forced := os.environ.get("TPRANK_INSTRUCTION_SET"):
+        if f"native-{forced}" not in names:
+            offered = ", ".join(name.removeprefix("native-") for name in names) or "none"
+            raise StartupError(f"TPRANK_INSTRUCTION_SET is {forced!r}, but the sets that run here are: {offered}")
+        return [f"native-{forced}"]
+    return names if wanted == "native" else [*names, TWINS]
+
+
+def start(name: str, threads: int) -> Kernels:
+    """The kernels called `name`, on `threads` threads."""
+    # Beside native kernels torch only converts weights, and its idle threads would spin on the pool's cores.
+    torch.set_num_threads(threads if name == TWINS else 1)
+    if name == TWINS:
+        return twins
+    from tprank.kernels import _native
+
+    try:
+        _native.set_threads(threads)
+    except OSError as error:
+        raise StartupError(f"can't start {threads} threads ({error.strerror}): lower --threads") from error
+    return native_sets()[name]

@@ -1,0 +1,80 @@
+/* What the binding hands to a kernel. The binding has checked every shape and index; kernels check nothing. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    PANEL = 16,   /* outputs in a weight panel, and tokens in a KV page */
+    MAX_ROWS = 6, /* rows in a register tile */
+};
+
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } dtype;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, ACTIVATIONS } activation;
+
+static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 ? 4 : 2; }
+static inline ptrdiff_t min(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
+static inline ptrdiff_t max(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
+static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+
+typedef struct {
+    float *data;
+    ptrdiff_t rows, columns, stride; /* the stride is in floats */
+} matrix;
+
+/* One layer's pages. `padded` is `dim` rounded up to whole panels. */
+typedef struct {
+    char *keys;   /* [heads][blocks][dim][PANEL] */
+    char *values; /* [heads][blocks][PANEL][padded] */
+    dtype type;
+    ptrdiff_t heads, blocks, dim, padded;
+} kv_cache;
+
+typedef struct {
+    matrix out, x;
+    const char *weights; /* [panels][x.columns][PANEL] */
+    dtype type;
+    ptrdiff_t panels;
+    const float *bias; /* [panels * PANEL], or NULL */
+    activation activation;
+    bool gated, accumulate;
+} matmul_args;
+
+typedef struct {
+    matrix out, x;
+    const float *weight, *bias; /* [width]; the bias may be NULL */
+    ptrdiff_t width;
+    float epsilon;
+    bool centered;
+} norm_args;
+
+typedef struct {
+    matrix qkv;           /* a row: query heads, then key heads, then value heads */
+    matrix rotation;      /* a row: dim / 2 cosines, then as many sines; data is NULL without rope */
+    const int32_t *slots; /* [rows]: block * PANEL + place in the block */
+    kv_cache cache;
+    _Atomic bool overflowed;
+} store_args;
+
+typedef struct {
+    matrix out, queries;
+    kv_cache cache;
+    const int32_t *positions, *sequences; /* [rows] */
+    const int32_t *tables;                /* [sequences][table_width] */
+    ptrdiff_t table_width;
+    ptrdiff_t group, offset; /* query head h reads KV head (h + offset) / group */
+    ptrdiff_t window;        /* a row sees this many positions, itself included; 0 for all */
+    float scale;
+} attention_args;
+
+/* One instruction set's kernels. `attend` returns false if it could not get its scratch memory. */
+typedef struct {
+    const char *name;
+    void (*matmul)(matmul_args *);
+    void (*norm)(norm_args *);
+    void (*store)(store_args *);
+    bool (*attend)(attention_args *);
+} kernel_set;
+
+extern const kernel_set portable_set, avx2_set, avx512_set, neon_set;

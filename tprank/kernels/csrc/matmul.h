@@ -1,0 +1,96 @@
+/* out (+)= activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
+
+   Weights are walked in groups of a few panels. A group comes from memory once and serves every row from the cache,
+   while the next group is fetched at the pace that ends with the last row. */
+#pragma once
+
+#include "functions.h"
+#include "pool.h"
+#include "tile.h"
+
+enum { GROUP_COLUMNS = MAX_PANELS * PANEL };
+
+typedef struct {
+    const matmul_args *args;
+    ptrdiff_t group_panels, groups, tasks;
+} matmul_job;
+
+/* The work of one row tile on one group. */
+typedef struct {
+    const float *x;
+    ptrdiff_t stride, depth;
+    const char *weights, *ahead;
+    ptrdiff_t ahead_step;
+    int panels;
+} group_pass;
+
+INLINE void multiply_panels(int rows, int panels, dtype type, const group_pass *pass, int first, float *products) {
+    lines w = {.step = PANEL * size_of(type)}, ahead = {.step = pass->ahead_step};
+    UNROLLED for (int p = 0; p < panels; p++) {
+        w.panel[p] = pass->weights + (first + p) * pass->depth * w.step;
+        ahead.panel[p] = pass->ahead + (first + p) * pass->depth * w.step;
+    }
+    tile sums;
+    tile_clear(sums, rows, panels);
+    tile_multiply(sums, rows, panels, type, pass->x, pass->stride, &w, pass->depth, &ahead);
+    tile_store(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
+}
+
+INLINE void multiply_group_as(int rows, dtype type, const group_pass *pass, float *products) {
+    const int wide = panels_beside(rows);
+    int p = 0;
+    for (; p + wide <= pass->panels; p += wide) multiply_panels(rows, wide, type, pass, p, products);
+    for (; wide > 1 && p < pass->panels; p++) multiply_panels(rows, 1, type, pass, p, products);
+}
+
+static __attribute__((noinline)) void multiply_group(int rows, dtype type, const group_pass *pass, float *products) {
+    WITH_CONSTANTS(multiply_group_as, rows, type, pass, products)
+}
+
+/* Turns one row's products for panels first..first + panels into outputs. */
+static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, ptrdiff_t first, int panels) {
+    if (args->bias)
+        for (int i = 0; i < panels * PANEL; i += LANES)
+            store(products + i, load(products + i) + load(args->bias + first * PANEL + i));
+    for (int p = 0; p < panels; p += 1 + args->gated) {
+        for (int i = 0; i < PANEL; i += LANES) {
+            ptrdiff_t column = ((first + p) >> args->gated) * PANEL + i, left = args->out.columns - column;
+            if (left <= 0) return;
+            float *out = args->out.data + row * args->out.stride + column;
+            vec value = activate(args->activation, load(products + p * PANEL + i));
+            if (args->gated) value *= load(products + (p + 1) * PANEL + i);
+            if (args->accumulate) value += load_some(out, left);
+            store_some(out, value, left);
+        }
+    }
+}
+
+static void matmul_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const matmul_job *job = context;
+    const matmul_args *args = job->args;
+    const ptrdiff_t depth = args->x.columns, line = PANEL * size_of(args->type);
+    const ptrdiff_t tiles = ceil_div(args->x.rows, MAX_ROWS);
+    _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
+
+    for (ptrdiff_t group = job->groups * task / job->tasks; group < job->groups * (task + 1) / job->tasks; group++) {
+        ptrdiff_t first = group * job->group_panels;
+        group_pass pass = {.stride = args->x.stride, .depth = depth, .weights = args->weights + first * depth * line,
+                           .ahead_step = ceil_div(line, tiles), .panels = min(job->group_panels, args->panels - first)};
+        for (ptrdiff_t t = 0, row = 0; t < tiles; t++) {
+            int rows = ceil_div(args->x.rows - row, tiles - t); /* 16 rows are 6 + 5 + 5: no tile is thin */
+            pass.x = args->x.data + row * args->x.stride;
+            pass.ahead = pass.weights + pass.panels * depth * line + min(t * pass.ahead_step, line) * depth;
+            multiply_group(rows, args->type, &pass, products);
+            for (int r = 0; r < rows; r++, row++) finish_row(args, products + r * GROUP_COLUMNS, row, first, pass.panels);
+        }
+    }
+}
+
+static void matmul(matmul_args *args) {
+    if (!args->x.rows) return;
+    matmul_job job = {.args = args, .group_panels = max(2, panels_beside(min(args->x.rows, MAX_ROWS)))};
+    job.groups = ceil_div(args->panels, job.group_panels);
+    job.tasks = min(job.groups, pool_threads());
+    pool_run(matmul_task, &job, job.tasks);
+}

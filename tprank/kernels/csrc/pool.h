@@ -1,0 +1,24 @@
+/* The threads of one rank. One caller at a time, which the GIL sees to. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* `thread` is below pool_threads(), and no two tasks that run at once have the same. */
+typedef void (*pool_task)(void *context, ptrdiff_t index, int thread);
+
+/* Sets the number of threads, the caller included. Returns 0, or an errno value if one could not start. */
+int pool_resize(int threads);
+int pool_threads(void);
+
+/* Runs task(context, index, thread) for every index below `count`, and returns when all have finished. */
+void pool_run(pool_task task, void *context, ptrdiff_t count);
+
+/* At least `bytes` of cache-aligned memory, valid until the next call; NULL if there is none. */
+void *pool_scratch(size_t bytes);
+
+double seconds_now(void);
+
+/* One turn of a wait that began at `start`: a short spin at first, later the core is offered to others.
+   Returns the seconds waited so far. */
+double relax(double start);

@@ -1,0 +1,88 @@
+/* Kernels that treat each row alone: the norm, and rope with the write to the KV cache. */
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+enum { TASK_ROWS = 8 };
+
+static void norm_run(const norm_args *args, float *out, const float *x) {
+    const ptrdiff_t width = args->width;
+    vec lane, sum = splat(0), squares = splat(0);
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    if (args->centered)
+        for (ptrdiff_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
+    const float mean = sum_lanes(sum) / width;
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vec deviation = where(lane < (float)(width - i), load_some(x + i, width - i) - mean, splat(0));
+        squares = multiply_add(deviation, deviation, squares);
+    }
+    const float scale = 1 / sqrtf(sum_lanes(squares) / width + args->epsilon);
+    for (ptrdiff_t i = 0; i < width; i += LANES) {
+        vec value = (load_some(x + i, width - i) - mean) * scale * load_some(args->weight + i, width - i);
+        store_some(out + i, args->bias ? value + load_some(args->bias + i, width - i) : value, width - i);
+    }
+}
+
+static void norm_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const norm_args *args = context;
+    for (ptrdiff_t row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args->x.rows); row++)
+        for (ptrdiff_t i = 0; i < args->x.columns; i += args->width)
+            norm_run(args, args->out.data + row * args->out.stride + i, args->x.data + row * args->x.stride + i);
+}
+
+static void norm(norm_args *args) { pool_run(norm_task, args, ceil_div(args->x.rows, TASK_ROWS)); }
+
+/* Turns the pairs (head[i], head[half + i]). */
+static void rotate(float *head, const float *rotation, ptrdiff_t half) {
+    for (ptrdiff_t i = 0; i < half; i += LANES) {
+        vec a = load_some(head + i, half - i), b = load_some(head + half + i, half - i);
+        vec cosine = load_some(rotation + i, half - i), sine = load_some(rotation + half + i, half - i);
+        store_some(head + i, a * cosine - b * sine, half - i);
+        store_some(head + half + i, b * cosine + a * sine, half - i);
+    }
+}
+
+/* Writes `count` floats in the cache's type, `step` elements apart. What float16 can't hold becomes NaN, which
+   reaches the logits; as an infinite key it could pass for a masked one. */
+INLINE void write_cached(store_args *args, char *to, ptrdiff_t step, const float *from, ptrdiff_t count) {
+    const dtype type = args->cache.type;
+    if (type == FLOAT32) {
+        for (ptrdiff_t i = 0; i < count; i++) ((float *)to)[i * step] = from[i];
+        return;
+    }
+    vec overflows = splat(0);
+    for (ptrdiff_t i = 0; i < count; i += LANES) {
+        vec value = load_some(from + i, count - i);
+        if (type == FLOAT16) {
+            bits large = (bits)(absolute(value) >= 65520.f);
+            overflows = where(large, splat(1), overflows);
+            value = where(large, splat(NAN), value);
+        }
+        halves narrow = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
+        for (ptrdiff_t lane = 0; lane < min(LANES, count - i); lane++) ((uint16_t *)to)[(i + lane) * step] = narrow[lane];
+    }
+    if (sum_lanes(overflows) > 0) args->overflowed = true;
+}
+
+static void store_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    store_args *args = context;
+    const kv_cache *cache = &args->cache;
+    const ptrdiff_t dim = cache->dim, size = size_of(cache->type);
+    for (ptrdiff_t row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args->qkv.rows); row++) {
+        float *queries = args->qkv.data + row * args->qkv.stride;
+        float *values = queries + args->qkv.columns - cache->heads * dim, *keys = values - cache->heads * dim;
+        if (args->rotation.data)
+            for (float *head = queries; head < values; head += dim)
+                rotate(head, args->rotation.data + row * args->rotation.stride, dim / 2);
+        for (ptrdiff_t head = 0; head < cache->heads; head++) {
+            ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, place = args->slots[row] % PANEL;
+            write_cached(args, cache->keys + (page * dim * PANEL + place) * size, PANEL, keys + head * dim, dim);
+            write_cached(args, cache->values + (page * PANEL + place) * cache->padded * size, 1, values + head * dim, dim);
+        }
+    }
+}
+
+static void rotate_and_store(store_args *args) { pool_run(store_task, args, ceil_div(args->qkv.rows, TASK_ROWS)); }

@@ -1,0 +1,140 @@
+/* `vec`: one register of floats. Operators come from the compiler's vector types; this file adds the few things that
+   they lack, and is the only one that knows an instruction set. Loads and stores need no alignment. */
+#pragma once
+
+#include <math.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+/* SUM_REGISTERS: how many registers a tile may fill with running sums. */
+#if defined(SET_AVX512)
+#include <immintrin.h>
+#define SET avx512_set
+#define SET_NAME "avx512"
+enum { LANES = 16, SUM_REGISTERS = 24 };
+#elif defined(SET_AVX2)
+#include <immintrin.h>
+#define SET avx2_set
+#define SET_NAME "avx2"
+enum { LANES = 8, SUM_REGISTERS = 12 };
+#elif defined(SET_NEON)
+#include <arm_neon.h>
+#define SET neon_set
+#define SET_NAME "neon"
+enum { LANES = 4, SUM_REGISTERS = 24 };
+#else
+#define SET portable_set
+#define SET_NAME "portable"
+enum { LANES = 4, SUM_REGISTERS = 12 };
+#endif
+
+enum { PANEL_VECS = PANEL / LANES };
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+
+INLINE vec load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE halves load_halves(const void *from) {
+    halves value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+
+/* `condition` is a comparison of vectors. */
+#define where(condition, yes, no) blend((bits)(condition), yes, no)
+INLINE vec blend(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
+INLINE vec absolute(vec x) { return (vec)((bits)x & 0x7fffffff); }
+
+#if defined(SET_AVX512)
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps((__m256i)load_halves(from)); }
+INLINE halves to_float16(vec x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vec load_bfloat16(const void *from) { return (vec)((bits)_mm512_cvtepu16_epi32((__m256i)load_halves(from)) << 16); }
+
+#elif defined(SET_AVX2)
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec load_float16(const void *from) { return _mm256_cvtph_ps((__m128i)load_halves(from)); }
+INLINE halves to_float16(vec x) { return (halves)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+
+/* The load unit does the broadcast, so this costs one vector operation where extend-and-shift costs two. */
+INLINE vec load_bfloat16(const void *from) {
+    const __m256i spread = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706,
+                                             -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), spread);
+}
+
+#elif defined(SET_NEON)
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec load_float16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+INLINE halves to_float16(vec x) { return (halves)vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
+
+#else
+
+/* Rounded twice: a fused one is a slow library call on a processor that lacks it. */
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+INLINE vec load_bfloat16(const void *from) { return (vec)(__builtin_convertvector(load_halves(from), bits) << 16); }
+
+/* Moved into place, a float16's bits are its value over 2^112, for subnormals too. */
+INLINE vec load_float16(const void *from) {
+    bits half = __builtin_convertvector(load_halves(from), bits), moved = (half & 0x7fff) << 13;
+    vec size = where((half & 0x7c00) == 0x7c00, (vec)(moved | 0x7f800000), (vec)moved * 0x1p112f);
+    return (vec)((bits)size | (half & 0x8000) << 16);
+}
+
+/* For NaN and values in float16's range. Adding 0.5 rounds a subnormal to its multiple of 2^-24. */
+INLINE halves to_float16(vec x) {
+    vec size = absolute(x);
+    bits normal = ((bits)size - (112u << 23) + 0xfff + ((bits)size >> 13 & 1)) >> 13;
+    bits half = (bits)where(size < 0x1p-14f, (vec)((bits)(size + 0.5f) & 0x7ff), (vec)normal);
+    half |= (bits)(x != x) & 0x7e00;
+    return __builtin_convertvector((half & 0x7fff) | ((bits)x >> 16 & 0x8000), halves);
+}
+
+#endif
+
+INLINE halves to_bfloat16(vec x) {
+    bits rounded = (bits)x + 0x7fff + ((bits)x >> 16 & 1);
+    return __builtin_convertvector((bits)where(x == x, (vec)rounded, splat(NAN)) >> 16, halves);
+}
+
+INLINE vec load_as(dtype type, const void *from) {
+    return type == FLOAT32 ? load(from) : type == FLOAT16 ? load_float16(from) : load_bfloat16(from);
+}
+
+/* A row's tail goes through the same arithmetic as its body: `count` floats, at most LANES, and then zeros. */
+INLINE vec load_some(const float *from, ptrdiff_t count) {
+    if (count >= LANES) return load(from);
+    float lanes[LANES] = {0};
+    memcpy(lanes, from, count * sizeof(float));
+    return load(lanes);
+}
+
+INLINE void store_some(float *to, vec value, ptrdiff_t count) {
+    float lanes[LANES];
+    store(count >= LANES ? to : lanes, value);
+    if (count < LANES) memcpy(to, lanes, count * sizeof(float));
+}
+
+INLINE float sum_lanes(vec x) {
+    float sum = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}

@@ -1,0 +1,83 @@
+/* The register tile under the matmul and both halves of attention: up to MAX_ROWS rows times up to MAX_PANELS panels.
+
+   A lane owns one output and adds its products in the order of k. So the tile's shape, which follows the batch, has
+   no say in any output's bits. */
+#pragma once
+
+#include "simd.h"
+
+enum { MAX_PANELS = 4 };
+
+typedef vec tile[MAX_ROWS][MAX_PANELS * PANEL_VECS];
+
+/* Lines of PANEL values: line k of panel p is at panel[p] + k * step bytes. */
+typedef struct {
+    const char *panel[MAX_PANELS];
+    ptrdiff_t step;
+} lines;
+
+/* How many panels fit in the registers beside `rows` rows: 4, 2 or 1. */
+INLINE int panels_beside(int rows) {
+    int fit = SUM_REGISTERS / (rows * PANEL_VECS);
+    return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+/* `rows`, `panels` and `type` are constants wherever these are inlined, which keeps a tile in registers. */
+#define EACH_SUM(r, v) UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++)
+
+INLINE void tile_clear(tile sums, int rows, int panels) { EACH_SUM(r, v) sums[r][v] = splat(0); }
+
+INLINE void tile_load(tile sums, int rows, int panels, const float *from, ptrdiff_t stride) {
+    EACH_SUM(r, v) sums[r][v] = load(from + r * stride + v * LANES);
+}
+
+INLINE void tile_store(tile sums, int rows, int panels, float *to, ptrdiff_t stride) {
+    EACH_SUM(r, v) store(to + r * stride + v * LANES, sums[r][v]);
+}
+
+INLINE vec load_line(const lines *w, dtype type, ptrdiff_t k, int v) {
+    return load_as(type, w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type));
+}
+
+/* sums[r] += x[r][k] * line k, holding whichever side takes fewer registers. */
+INLINE void tile_step(tile sums, int rows, int panels, dtype type, const float *x, ptrdiff_t stride, const lines *w,
+                      ptrdiff_t k) {
+    vec held[MAX_ROWS];
+    if (rows > panels * PANEL_VECS) {
+        UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++) held[v] = load_line(w, type, k, v);
+        EACH_SUM(r, v) sums[r][v] = multiply_add(splat(x[r * stride + k]), held[v], sums[r][v]);
+    } else {
+        UNROLLED for (int r = 0; r < rows; r++) held[r] = splat(x[r * stride + k]);
+        UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++) {
+            vec line = load_line(w, type, k, v);
+            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = multiply_add(held[r], line, sums[r][v]);
+        }
+    }
+}
+
+/* Adds x[rows][depth] times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`. */
+INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, const float *x, ptrdiff_t stride,
+                          const lines *w, ptrdiff_t depth, const lines *ahead) {
+    _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
+        UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead->panel[p] + k * ahead->step, 0, 2);
+        tile_step(sums, rows, panels, type, x, stride, w, k);
+    }
+}
+
+/* Calls function(rows, type, ...) with both as constants. */
+#define WITH_CONSTANTS(function, rows, type, ...)                                                                      \
+    switch (type) {                                                                                                    \
+    case FLOAT32: WITH_ROWS(function, rows, FLOAT32, __VA_ARGS__) break;                                               \
+    case FLOAT16: WITH_ROWS(function, rows, FLOAT16, __VA_ARGS__) break;                                               \
+    case BFLOAT16: WITH_ROWS(function, rows, BFLOAT16, __VA_ARGS__) break;                                             \
+    }
+
+#define WITH_ROWS(function, rows, ...)                                                                                 \
+    switch (rows) {                                                                                                    \
+    case 1: function(1, __VA_ARGS__); break;                                                                           \
+    case 2: function(2, __VA_ARGS__); break;                                                                           \
+    case 3: function(3, __VA_ARGS__); break;                                                                           \
+    case 4: function(4, __VA_ARGS__); break;                                                                           \
+    case 5: function(5, __VA_ARGS__); break;                                                                           \
+    case 6: function(6, __VA_ARGS__); break;                                                                           \
+    }

@@ -1,0 +1,111 @@
+"""The kernels in plain torch: the tests' oracle, and the fallback where there is no compiler.
+
+interface.py documents them. They agree with the native kernels within float tolerance, but a row's last bits may
+change with its batch.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from tprank.batch import Floats, Ints
+from tprank.kernels.interface import PANEL, Activation, Stored, panels_for
+from tprank.kernels.tensors import as_tensor
+
+ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.RELU: functional.relu,
+}
+
+WIDENED_PANELS = 32
+"""Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
+
+
+def matmul(
+    out: Floats,
+    x: Floats,
+    panels: Stored,
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    accumulate: bool,
+    /,
+) -> None:
+    if not out.size:
+        return
+    parts = [as_tensor(x) @ part.float() for part in as_tensor(panels).split(WIDENED_PANELS)]
+    products = torch.cat(parts).transpose(0, 1)  # [T, P, 16]
+    if bias is not None:
+        products = products + as_tensor(bias).view(-1, PANEL)
+    activate = ACTIVATIONS[activation]
+    result = activate(products[:, 0::2]) * products[:, 1::2] if gated else activate(products)
+    result = result.flatten(1)[:, : out.shape[1]]
+    as_tensor(out).copy_(as_tensor(out) + result if accumulate else result)
+
+
+def norm(out: Floats, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, centered: bool, /) -> None:
+    runs = as_tensor(x).unflatten(1, (x.shape[1] // len(weight), len(weight)))
+    if centered:
+        runs = runs - runs.mean(-1, keepdim=True)
+    runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + epsilon) * as_tensor(weight)
+    as_tensor(out).copy_((runs if bias is None else runs + as_tensor(bias)).flatten(1))
+
+
+def rotation(out: Floats, positions: Ints, frequencies: Floats, scale: float, /) -> None:
+    angles = torch.outer(as_tensor(positions).float(), as_tensor(frequencies))
+    as_tensor(out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * scale)
+
+
+def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored, values: Stored, /) -> bool:
+    kv_heads, _, dim, _ = keys.shape
+    if not kv_heads:
+        return False
+    heads = as_tensor(qkv).unflatten(1, (qkv.shape[1] // dim, dim))
+    if rotation is not None:
+        cosine, sine = as_tensor(rotation)[:, None].chunk(2, dim=-1)
+        a, b = heads[:, :-kv_heads].chunk(2, dim=-1)
+        heads[:, :-kv_heads] = torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+    new = heads[:, -2 * kv_heads :].to(as_tensor(keys).dtype)
+    overflowed = keys.dtype == np.float16 and bool(new.isinf().any())
+    if overflowed:
+        new[new.isinf()] = torch.nan
+    blocks, places = as_tensor(slots // PANEL), as_tensor(slots % PANEL)
+    as_tensor(keys).permute(1, 3, 0, 2)[blocks, places] = new[:, :kv_heads]
+    as_tensor(values).permute(1, 2, 0, 3)[blocks, places, :, :dim] = new[:, kv_heads:]
+    return overflowed
+
+
+def attend(
+    out: Floats,
+    queries: Floats,
+    keys: Stored,
+    values: Stored,
+    positions: Ints,
+    sequences: Ints,
+    tables: Ints,
+    group: int,
+    offset: int,
+    scale: float,
+    window: int,
+    /,
+) -> None:
+    if not out.size:
+        return
+    dim = keys.shape[2]
+    kv_head = (torch.arange(queries.shape[1] // dim) + offset) // group
+    for sequence in np.unique(sequences):
+        rows = np.flatnonzero(sequences == sequence)
+        stop = int(positions[rows].max()) + 1
+        start = max(0, int(positions[rows].min()) + 1 - window) if window else 0
+        blocks = as_tensor(tables[sequence, : panels_for(stop)])
+        key = as_tensor(keys)[:, blocks].transpose(2, 3).flatten(1, 2)[kv_head, start:stop].float()
+        value = as_tensor(values)[:, blocks].flatten(1, 2)[kv_head, start:stop, :dim].float()
+        query = as_tensor(queries[rows]).unflatten(1, (-1, dim)).transpose(0, 1)  # [heads, rows, dim]
+        age = as_tensor(positions[rows])[:, None] - torch.arange(start, stop)
+        scores = (query @ key.transpose(1, 2) * scale).masked_fill((age < 0) | (age >= (window or stop)), -torch.inf)
+        out[rows] = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).numpy()
