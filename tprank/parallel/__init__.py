@@ -1,0 +1,1 @@
+"""Who owns what, and how ranks talk. The only package that imports mpi4py."""

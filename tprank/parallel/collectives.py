@@ -1,0 +1,187 @@
+"""Gathers: each rank has written its part of a buffer, and afterwards every rank has the whole.
+
+No float is added across ranks, so the transport has no say in the result. Between two gathers a rank may write only
+its own part of a buffer, and only if no rank reads that buffer between the same two gathers.
+"""
+
+import logging
+import math
+import shutil
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import NDArray
+
+from tprank.batch import Floats
+from tprank.parallel.group import Group
+from tprank.parallel.partition import Partition
+
+logger = logging.getLogger(__name__)
+
+SHARED_MOUNT = "/dev/shm"
+MPI_RESERVE = 8 << 20
+"""Bytes of the mount to leave for each rank's own MPI buffers."""
+
+LINE = 32
+"""Four-byte items in two cache lines, which processors fetch as a pair."""
+
+
+class Collectives(Protocol):
+    name: str
+
+    def allocate(self, floats: int) -> Floats:
+        """The memory that gathered buffers must lie in. All ranks call it, once."""
+
+    def gather(self, buffer: Floats, columns: Partition) -> None:
+        """Each rank wrote its columns."""
+
+    def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
+        """Each rank wrote its columns, and only rank 0 will read."""
+
+    def gather_rows(self, buffer: Floats, owners: NDArray[np.intp]) -> None:
+        """Rank owners[t] wrote row t."""
+
+    def barrier(self) -> None:
+        """Nothing was written, but every rank has finished reading."""
+
+
+class Alone:
+    """One rank has everything already."""
+
+    name = "none"
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def allocate(self, floats: int) -> Floats:
+        return _aligned(np.zeros(floats + LINE, np.float32))
+
+    def barrier(self, *_: object) -> None:
+        self._group.beats += 1
+
+    gather = gather_to_first = gather_rows = barrier
+
+
+class SharedMemory:
+    """Buffers lie in one MPI window that all ranks map, so a gather is only a barrier."""
+
+    name = "shared memory"
+
+    def __init__(self, group: Group) -> None:
+        from tprank.kernels import _native
+
+        self._group = group
+        self._meet = _native.barrier
+
+    def allocate(self, floats: int) -> Floats:
+        group = self._group
+        counters = group.size * LINE
+        size = 4 * (LINE + counters + floats) if group.rank == 0 else 0
+        self._window = MPI.Win.Allocate_shared(size, 4, comm=group.world)
+        memory = _aligned(np.frombuffer(self._window.Shared_query(0)[0], np.float32))
+        self._counters = memory[:counters].view(np.uint32).reshape(group.size, LINE)
+        if group.rank == 0:
+            memory.fill(0)  # claims the pages now, while the mount is known to have room
+        group.barrier()
+        return memory[counters:]
+
+    def barrier(self, *_: object) -> None:
+        group = self._group
+        group.wait_seconds += self._meet(self._counters, group.rank)
+        group.beats += 1
+
+    gather = gather_to_first = gather_rows = barrier
+
+
+class Messages:
+    """Every rank has buffers of its own, and parts travel by MPI."""
+
+    name = "mpi"
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def allocate(self, floats: int) -> Floats:
+        return _aligned(np.zeros(floats + LINE, np.float32))
+
+    def gather(self, buffer: Floats, columns: Partition) -> None:
+        mine = np.ascontiguousarray(buffer[:, columns.of(self._group.rank)])
+        parts = np.empty(buffer.size, np.float32)
+        self._wait(self._group.world.Iallgatherv(mine, (parts, [len(buffer) * size for size in columns.sizes])))
+        self._unpack(parts, buffer, columns)
+
+    def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
+        mine = np.ascontiguousarray(buffer[:, columns.of(self._group.rank)])
+        if self._group.rank != 0:
+            self._wait(self._group.world.Igatherv(mine, None))
+            return
+        parts = np.empty(buffer.size, np.float32)
+        self._wait(self._group.world.Igatherv(mine, (parts, [len(buffer) * size for size in columns.sizes])))
+        self._unpack(parts, buffer, columns)
+
+    def gather_rows(self, buffer: Floats, owners: NDArray[np.intp]) -> None:
+        mine, parts = buffer[owners == self._group.rank], np.empty_like(buffer)
+        counts = np.bincount(owners, minlength=self._group.size) * buffer.shape[1]
+        self._wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
+        buffer[np.argsort(owners, kind="stable")] = parts
+
+    def barrier(self) -> None:
+        self._wait(self._group.world.Ibarrier())
+
+    def _wait(self, request: MPI.Request) -> None:
+        self._group.wait_seconds += self._group.wait(request)
+
+    def _unpack(self, parts: Floats, buffer: Floats, columns: Partition) -> None:
+        """MPI delivers one rank's block after another; put them side by side."""
+        rows = len(buffer)
+        for rank in range(self._group.size):
+            part = columns.of(rank)
+            buffer[:, part] = parts[rows * part.start : rows * part.stop].reshape(rows, part.stop - part.start)
+
+
+def connect(group: Group, shapes: Sequence[tuple[int, int]], *, native: bool) -> tuple[Collectives, list[Floats]]:
+    """The best transport for these ranks, and a gathered buffer of each shape. All ranks call it together.
+
+    `native` says that all of them run the native kernels, whose barrier shared memory needs.
+    """
+    sizes = [-(-math.prod(shape) // LINE) * LINE for shape in shapes]
+    collectives: Collectives
+    if group.size == 1:
+        collectives = Alone(group)
+    elif group.collectives == "auto" and native and _can_share(group, 4 * sum(sizes)):
+        collectives = SharedMemory(group)
+    else:
+        collectives = Messages(group)
+    parts = np.split(collectives.allocate(sum(sizes)), np.cumsum(sizes))
+    return collectives, [part[: math.prod(shape)].reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
+
+
+def _can_share(group: Group, size: int) -> bool:
+    group.barrier()  # the split spins until every rank is there
+    host = group.world.Split_type(MPI.COMM_TYPE_SHARED)
+    together = host.Get_size() == group.size
+    host.Free()
+    if not together:
+        return False
+    # A window larger than its mount is created without complaint, and ends in a bus error when it is written.
+    free, needed = min(group.exchange(_free_shared_bytes())), size + group.size * MPI_RESERVE
+    if free < needed and group.rank == 0:
+        logger.warning(
+            "%s has %d MB free but the ranks need %d MB, so they gather through MPI, which is slower; "
+            "enlarge it (docker run --shm-size)",
+            *(SHARED_MOUNT, free >> 20, needed >> 20),
+        )
+    return bool(free >= needed)
+
+
+def _free_shared_bytes() -> int:
+    try:
+        return shutil.disk_usage(SHARED_MOUNT).free
+    except OSError:
+        return 0
+
+
+def _aligned(memory: Floats) -> Floats:
+    return memory[-(memory.ctypes.data // 4) % LINE :]

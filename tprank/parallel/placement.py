@@ -1,0 +1,77 @@
+"""Which cores a rank runs on."""
+
+import contextlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tprank.parallel.limits import cpu_quota
+
+if TYPE_CHECKING:
+    from tprank.parallel.group import Group
+
+CPUS = Path("/sys/devices/system/cpu")
+
+
+@dataclass(frozen=True)
+class Placement:
+    cores: tuple[int, ...]  # the logical processors that the rank may run on
+    threads: int
+
+
+def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -> Placement:
+    """Bind this rank to its share of the cores, and choose its thread count. All ranks call it together.
+
+    Ranks with the same host and affinity mask divide that mask; one that its launcher has bound keeps what it was
+    given. `slot` = (i, n) makes this job the i-th of n replicas on the same cores.
+    """
+    can_bind = hasattr(os, "sched_setaffinity")
+    mask = sorted(os.sched_getaffinity(0) if can_bind else range(os.cpu_count() or 1))
+    everyone = group.exchange([group.host, mask])
+    sharers = [rank for rank, entry in enumerate(everyone) if entry == [group.host, mask]]
+    neighbours = sum(host == group.host for host, _ in everyone)
+    replica, replicas = slot
+    placement = divide(
+        physical_cores(mask),
+        index=replica * len(sharers) + sharers.index(group.rank),
+        parts=replicas * len(sharers),
+        threads=threads,
+        quota=cpu_quota() / (replicas * neighbours),
+    )
+    if can_bind:
+        # Affinity belongs to a thread, and MPI or the socket may have started some already.
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread.name), placement.cores)
+    return placement
+
+
+def divide(cores: list[list[int]], index: int, parts: int, threads: int | None, quota: float) -> Placement:
+    """Share `index` of `parts` equal ones: ranks move in lockstep, so a larger share would gain nothing.
+
+    A rank whose share can't hold its threads gets all the cores instead, and the system's scheduler sorts it out.
+    """
+    processors = [processor for core in cores for processor in core]
+    units = cores if len(cores) >= parts else [[processor] for processor in processors]
+    first = index * len(units) // parts
+    mine = units[first : first + len(units) // parts]
+    share = [processor for unit in mine for processor in unit]
+    threads = threads or max(1, int(min(len(mine), quota)))
+    return Placement(tuple(sorted(share if threads <= len(share) else processors)), threads)
+
+
+def physical_cores(processors: Iterable[int], cpus: Path = CPUS) -> list[list[int]]:
+    """The processors grouped by physical core, with the cores of a NUMA node next to each other."""
+    cores: dict[tuple[int, int, str], list[int]] = {}
+    for processor in sorted(processors):
+        folder = cpus / f"cpu{processor}"
+        try:
+            node = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
+            package = int((folder / "topology/physical_package_id").read_text())
+            core = (node, package, (folder / "topology/thread_siblings_list").read_text())
+        except (OSError, ValueError):
+            core = (0, 0, str(processor))
+        cores.setdefault(core, []).append(processor)
+    return [cores[core] for core in sorted(cores, key=lambda core: core[:2])]
