@@ -1,0 +1,22 @@
+"""What a layer needs to build and run one rank's part of itself."""
+
+from dataclasses import dataclass
+
+from tprank.kernels.interface import PANEL, Kernels
+from tprank.parallel.collectives import Collectives
+from tprank.parallel.partition import Partition
+from tprank.settings import Weights
+from tprank.weights.memory import Arena
+
+
+@dataclass(frozen=True)
+class Shard:
+    rank: int
+    ranks: int
+    kernels: Kernels
+    collectives: Collectives
+    weights: Weights
+    arena: Arena
+
+    def deal(self, total: int, unit: int = PANEL) -> Partition:
+        return Partition.deal(total, self.ranks, unit)

@@ -1,0 +1,1 @@
+"""Model families, and the decoder stack that they share."""

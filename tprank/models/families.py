@@ -1,0 +1,71 @@
+"""From a model's folder to its declaration, by `model_type`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tprank.errors import StartupError
+from tprank.models import gpt2, llama
+from tprank.models.options import Config, refuse
+from tprank.models.spec import DecoderSpec
+from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.files import CONFIG, read_json
+
+FAMILIES: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "gpt2": gpt2.gpt2,
+    "gpt_bigcode": gpt2.gpt_bigcode,
+}
+
+UNSUPPORTED = {
+    "add_cross_attention": "it serves decoders without an encoder",
+    "is_encoder_decoder": "it serves decoders without an encoder",
+    "attention_chunk_size": "it has no chunked attention",
+    "per_layer_config": "all layers must share one config",
+    "pruned_heads": "all layers must have the same heads",
+    "transformers_weights": "it reads model.safetensors, or the files that its index names",
+}
+"""Fields that any family's config may have, and that must be absent, false or empty."""
+
+
+def declare(folder: Path) -> tuple[str, Checkpoint, DecoderSpec]:
+    """The model's family, checkpoint and declaration. Every tensor's presence and shape is checked; none is loaded."""
+    fields = read_json(folder / CONFIG)
+    family = fields.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        refuse("model_type", family, f"its families are {', '.join(FAMILIES)}")
+    _check_common(fields)
+    config = _parse(folder)
+    checkpoint = Checkpoint(folder)
+    return family, checkpoint, FAMILIES[family](config, checkpoint)
+
+
+def _check_common(fields: dict[str, Any]) -> None:
+    if quantization := fields.get("quantization_config") or fields.get("quantization"):
+        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
+        raise StartupError(
+            f"this checkpoint is quantised ({method or 'method not named'}): use the model's float32, bfloat16 or "
+            "float16 checkpoint"
+        )
+    if fields.get("is_causal") not in (None, True):
+        refuse("is_causal", fields["is_causal"], "its attention is causal")
+    for field, reason in UNSUPPORTED.items():
+        if fields.get(field):
+            refuse(field, fields[field], reason)
+
+
+def _parse(folder: Path) -> Config:
+    """transformers supplies the defaults, and reads the layouts of older releases."""
+    from transformers import AutoConfig
+
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise types of their own
+        raise StartupError(f"transformers rejects {folder / CONFIG}: {' '.join(str(error).split())}") from error
+    for field in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"):
+        if getattr(config, field) < 1:
+            refuse(field, getattr(config, field), "it must be positive")
+    return config

@@ -1,0 +1,105 @@
+"""From a model's name to a folder on this host. Imports neither MPI nor torch."""
+
+import contextlib
+import glob
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from huggingface_hub import errors, snapshot_download
+
+from tprank.errors import StartupError
+from tprank.weights.files import CONFIG, INDEX, weight_files
+
+if TYPE_CHECKING:
+    from tprank.parallel.group import Group
+
+SMALL_FILES = [
+    CONFIG,
+    INDEX,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+]
+
+
+def fetch(model: str, revision: str = "main") -> Path:
+    """The folder that holds `model`, downloaded if need be. A revision that is cached whole is used as it is."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists() or model.startswith(("/", ".", "~")):
+        raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
+    try:
+        with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
+            return _snapshot(model, revision, cached_only=True)
+        return _snapshot(model, revision, cached_only=False)
+    except StartupError:
+        raise
+    except Exception as error:  # the hub's client lets its HTTP library's errors through
+        raise StartupError(_explain(error, model, revision)) from error
+
+
+def fetch_together(group: "Group", model: str, revision: str = "main") -> Path:
+    """`fetch` for a whole job. All ranks get the same commit, or raise the same error.
+
+    Rank 0 goes first, so hosts that share its file system find the model there. Then one rank of each host fetches.
+    """
+
+    def in_turn(my_turn: bool, action: Callable[[], Path]) -> list[str]:
+        folder, fault = "", ""
+        try:
+            folder = str(action()) if my_turn else ""
+        except StartupError as error:
+            fault = error.message if group.rank == 0 else f"on {group.host}: {error.message}"
+        folders, faults = zip(*group.exchange([folder, fault]), strict=True)
+        if any(faults):
+            raise StartupError(next(filter(None, faults)))
+        return list(folders)
+
+    hosts = group.exchange(group.host)
+    leader = hosts.index(group.host)
+    commit = Path(in_turn(group.rank == 0, lambda: fetch(model, revision))[0]).name  # a snapshot's folder is its commit
+    return Path(in_turn(group.rank == leader, lambda: fetch(model, commit))[leader])
+
+
+def _snapshot(model: str, revision: str, *, cached_only: bool) -> Path:
+    def download(revision: str, names: list[str]) -> Path:
+        patterns = [glob.escape(name) for name in names]
+        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
+
+    # The small files come first: the index names the weights, so other copies of them in the repository stay there.
+    folder = download(revision, SMALL_FILES)
+    if not (folder / CONFIG).exists():
+        raise StartupError(f"{model} has no {CONFIG}: tprank serves models in transformers' format")
+    names = weight_files(folder)
+    download(folder.name, names)
+    if missing := [name for name in names if not (folder / name).exists()]:
+        raise StartupError(f"{model} has no {missing[0]}: tprank reads weights from safetensors files only")
+    return folder
+
+
+def _explain(error: Exception, model: str, revision: str) -> str:
+    match error:
+        case errors.GatedRepoError():
+            return f"{model} is gated: accept its terms on its hub page, then set HF_TOKEN or run `hf auth login`"
+        case errors.RevisionNotFoundError():
+            return f"{model} has no revision {revision!r}: give a branch, a tag or a commit"
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{model} is neither a folder nor a model on the hub: check the name, or set HF_TOKEN if it is private"
+            )
+        case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
+            return (
+                f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
+                f"run `hf download {model}` on a host with a network and share its HF_HOME"
+            )
+    cause = str(error).strip().partition("\n")[0]
+    return f"can't download {model}: {type(error).__name__}: {cause}"

@@ -1,0 +1,63 @@
+"""A linear layer's weights as they lie in a checkpoint, before any are read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tprank.batch import Floats
+from tprank.kernels.interface import Stored
+from tprank.kernels.tensors import widen
+from tprank.weights.checkpoint import Checkpoint, Tensor
+
+CHUNK_VALUES = 1 << 19
+"""How many weights are read at a time, which bounds the memory that loading needs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Some outputs of a stored weight and its bias. Indexing picks outputs, and reads nothing."""
+
+    weight: Tensor
+    bias: Tensor | None
+    transposed: bool  # stored as [inputs, outputs]
+    picked: NDArray[np.intp]
+
+    @classmethod
+    def find(
+        cls, checkpoint: Checkpoint, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
+    ) -> "Matrix":
+        """The module `name`: its tensors are `name`.weight and `name`.bias."""
+        weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
+        return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))
+
+    def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
+        return replace(self, picked=self.picked[outputs])
+
+    @property
+    def outputs(self) -> int:
+        return len(self.picked)
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[0 if self.transposed else 1]
+
+    def read_bias(self) -> Floats:
+        return widen(self.bias.read())[self.picked] if self.bias else np.zeros(self.outputs, np.float32)
+
+    def chunks(self) -> Iterator[tuple[slice, Stored]]:
+        """The weights a few outputs at a time: which outputs, and their values [outputs, inputs] as stored."""
+        step = max(1, CHUNK_VALUES // self.inputs)
+        gaps = np.flatnonzero(np.diff(self.picked) != 1) + 1
+        for first, last in zip([0, *gaps], [*gaps, self.outputs], strict=True):
+            for start in range(first, last, step):
+                stop = min(last, start + step)
+                stored = range(self.picked[start], self.picked[stop - 1] + 1)
+                values = self.weight.read_columns(stored).T if self.transposed else self.weight.read(stored)
+                yield slice(start, stop), values
+
+    def equals(self, other: "Matrix") -> bool:
+        """Whether two whole matrices of one shape hold the same weights."""
+        pairs = zip(self.chunks(), other.chunks(), strict=True)
+        return all(np.array_equal(widen(mine), widen(theirs)) for (_, mine), (_, theirs) in pairs)

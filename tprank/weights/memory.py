@@ -1,0 +1,41 @@
+"""Zeroed memory that the system commits only as it is written."""
+
+import contextlib
+import math
+import mmap
+from typing import Any
+
+import numpy as np
+
+from tprank.errors import StartupError
+from tprank.kernels.interface import Stored
+
+REGION = 256 << 20
+ALIGNMENT = 128
+
+
+def reserve(size: int, *, huge_pages: bool) -> Stored:
+    """`size` bytes. Huge pages stream faster, but are committed 2 MB at a time."""
+    try:
+        region = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise StartupError(f"can't reserve {size >> 20} MB of memory: {error.strerror}") from error
+    with contextlib.suppress(AttributeError, OSError):
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, np.uint8, count=size)
+
+
+class Arena:
+    """Weights, end to end on huge pages. Layers are built in the order that they run, so a step is one long read."""
+
+    def __init__(self) -> None:
+        self.used = 0
+        self._free: Stored = np.empty(0, np.uint8)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(self._free):
+            self._free = reserve(max(size, REGION), huge_pages=True)
+        array, self._free = self._free[:size], self._free[-(-size // ALIGNMENT) * ALIGNMENT :]
+        self.used += size
+        return array.view(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""What every rank runs: loading its shard, and the lockstep loop."""

@@ -1,0 +1,96 @@
+"""What the ranks settle together at start-up. All call each function, and all get the same answer or error."""
+
+import logging
+from collections import Counter
+
+from tprank.batch import BLOCK_TOKENS
+from tprank.errors import StartupError
+from tprank.kernels import choice
+from tprank.kernels.interface import STORAGE
+from tprank.models.spec import DecoderSpec
+from tprank.parallel.group import Group
+from tprank.parallel.limits import available_memory
+from tprank.settings import Settings
+from tprank.weights.panels import packed_dtype
+
+logger = logging.getLogger(__name__)
+
+CACHE_SHARE = 0.25
+"""Of the memory that is left beside the weights."""
+
+MAX_BLOCKS = 2**31 // BLOCK_TOKENS - 1  # slots are 32-bit
+
+
+def require_same(group: Group, what: str, value: object) -> None:
+    everyone = group.exchange([group.host, value])
+    first_host, first = everyone[0]
+    for rank, (host, other) in enumerate(everyone):
+        if other != first:
+            raise StartupError(
+                f"all ranks need the same {what}, but rank 0 on {first_host} has {first} and rank {rank} on {host} "
+                f"has {other}"
+            )
+
+
+def choose_kernels(group: Group, settings: Settings) -> str:
+    """The best kernels that every rank runs: ranks on different instruction sets would round differently."""
+    offers = group.exchange(choice.candidates(settings.kernels))
+    common: list[str] = [name for name in offers[0] if all(name in offer for offer in offers)]
+    if not common:
+        raise StartupError(f"the ranks have no kernels in common; in rank order they offer {offers}")
+    if common[0] == choice.TWINS and settings.kernels == "auto" and group.rank == 0:
+        logger.warning(
+            "the native kernels are missing on rank %d, so torch computes: several times slower, and the last bits of "
+            "a result depend on its batch; %s",
+            offers.index([choice.TWINS]),
+            choice.BUILD_HINT,
+        )
+    return common[0]
+
+
+def weight_bytes(spec: DecoderSpec, settings: Settings) -> Counter[str]:
+    """The whole model's packed size, by type."""
+    sizes: Counter[str] = Counter()
+    for matrix in spec.matrices():
+        dtype = packed_dtype([matrix], settings.weights)
+        sizes[dtype] += matrix.outputs * matrix.inputs * STORAGE[dtype].itemsize
+    return sizes
+
+
+def require_room(group: Group, total_weight_bytes: int) -> None:
+    for host, available, needed in _hosts(group, total_weight_bytes // group.size):
+        if needed > available:
+            raise StartupError(
+                f"the weights need {_size(needed)} on {host}, which has {_size(available)} available: add hosts, or "
+                "use a smaller model or 16-bit --weights"
+            )
+
+
+def cache_blocks(group: Group, bytes_per_token: int, tokens: int | None) -> int:
+    """How many blocks the cache has: enough for `tokens`, or by default what every host can spare."""
+    blocks = MAX_BLOCKS if tokens is None else min(MAX_BLOCKS, -(-tokens // BLOCK_TOKENS))
+    for host, available, block_bytes in _hosts(group, bytes_per_token * BLOCK_TOKENS):
+        if tokens is None and block_bytes:
+            blocks = min(blocks, max(1, int(available * CACHE_SHARE) // block_bytes))
+        if blocks * block_bytes > available:
+            raise StartupError(
+                f"a KV cache of {blocks * BLOCK_TOKENS} tokens needs {_size(blocks * block_bytes)} on {host}, which "
+                f"has {_size(available)} available: lower --kv-cache-tokens"
+            )
+    return blocks
+
+
+def _hosts(group: Group, need: int) -> list[tuple[str, int, int]]:
+    """Each host's name, its available memory, and the sum of its ranks' needs."""
+    group.barrier()  # so that no rank measures while another still loads
+    hosts: dict[str, list[tuple[int, int]]] = {}
+    for host, available, needed in group.exchange([group.host, available_memory(), need]):
+        hosts.setdefault(host, []).append((available, needed))
+    return [
+        (host, min(available for available, _ in ranks), sum(needed for _, needed in ranks))
+        for host, ranks in hosts.items()
+    ]
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -1,0 +1,124 @@
+"""One rank's shard of the model, and the loop that keeps all ranks in step."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tprank.batch import Batch, Capacity, Floats
+from tprank.errors import StartupError
+from tprank.kernels import choice
+from tprank.layers.cache import KvCache, bytes_per_token
+from tprank.layers.shard import Shard
+from tprank.models.decoder import Decoder, gathered_shapes
+from tprank.models.families import declare
+from tprank.parallel.collectives import connect
+from tprank.parallel.group import Group
+from tprank.parallel.placement import Placement
+from tprank.settings import Settings
+from tprank.version import __version__
+from tprank.weights.memory import Arena
+from tprank.worker import agreement, messages
+from tprank.worker.messages import Command
+
+DEFAULT_BATCH_TOKENS = 256
+"""Enough rows for the matmul's full speed. More would only make running streams wait longer for a prompt."""
+
+MAX_LOGIT_ROWS = 128
+
+SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives"}
+
+
+class Worker:
+    """All ranks build one together. Then rank 0 calls `run`, `tick` and `stop`, while the others are in `follow`.
+
+    `capacity` and `description` are the same on every rank. `progress(done, total)` is called as layers load.
+    """
+
+    def __init__(
+        self, group: Group, folder: Path, settings: Settings, placement: Placement, progress: Callable[[int, int], None]
+    ) -> None:
+        self._group = group
+        agreement.require_same(group, "tprank version", __version__)
+        agreement.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
+        kernels_name = agreement.choose_kernels(group, settings)
+        kernels = choice.start(kernels_name, placement.threads)
+
+        family, checkpoint, spec = declare(folder)
+        agreement.require_same(group, "checkpoint", checkpoint.fingerprint())
+        max_context = settings.max_context or spec.max_context
+        if max_context > spec.max_context:
+            raise StartupError(f"--max-context is {max_context}, but this model's limit is {spec.max_context}")
+        sizes = agreement.weight_bytes(spec, settings)
+        agreement.require_room(group, sizes.total())
+        weights = sizes.most_common(1)[0][0]
+
+        max_rows = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
+        max_logit_rows = min(max_rows, MAX_LOGIT_ROWS)
+        shapes = gathered_shapes(spec, max_rows, max_logit_rows)
+        collectives, gathered = connect(group, shapes, native=kernels_name != choice.TWINS)
+        shard = Shard(group.rank, group.size, kernels, collectives, settings.weights, Arena())
+        self._model = Decoder(shard, spec, gathered, progress)
+
+        share = self._model.blocks[0].attention.share
+        default_kv_dtype = "float32" if weights == "float32" else "float16"
+        kv_dtype = default_kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype
+        layout = (len(spec.blocks), len(share.kv_heads), spec.blocks[0].attention.head_dim, kv_dtype)
+        blocks = agreement.cache_blocks(group, bytes_per_token(*layout), settings.kv_cache_tokens)
+        self._cache = KvCache(*layout, blocks)
+
+        self.capacity = Capacity(spec.head.outputs, max_context, blocks, max_rows, max_logit_rows)
+        mine = {
+            "rank": group.rank,
+            "host": group.host,
+            "pid": os.getpid(),
+            "threads": placement.threads,
+            "cores": placement.cores,
+            "heads": [share.heads.start, share.heads.stop],
+            "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
+            "weight_bytes": shard.arena.used,
+            "kv_bytes_per_token": bytes_per_token(*layout),
+        }
+        self.description: dict[str, Any] = {
+            "family": family,
+            "kernels": kernels_name,
+            "weights": weights,
+            "kv_dtype": kv_dtype,
+            "collectives": collectives.name,
+            "ranks": group.exchange(mine),
+        }
+
+    def run(self, batch: Batch) -> Floats:
+        """One step on every rank. Returns the logits [L, vocab_size], valid until the next call.
+
+        A sequence that overflowed a float16 cache gets NaN, and harms no other.
+        """
+        messages.check(batch, self.capacity)
+        message = messages.encode(batch)
+        self._group.broadcast(message)
+        return self._step(messages.decode(message))
+
+    def tick(self) -> None:
+        """Show that every rank is alive: it returns only once all have answered."""
+        self._group.broadcast(np.array([Command.TICK], np.int32))
+        self._group.barrier(idle=True)
+
+    def stop(self) -> None:
+        """Make `follow` return on the other ranks."""
+        self._group.broadcast(np.array([Command.STOP], np.int32))
+
+    def follow(self) -> None:
+        """Do what rank 0 says, until it says stop."""
+        idle = True
+        while (message := self._group.receive(idle=idle))[0] != Command.STOP:
+            idle = message[0] == Command.TICK
+            if idle:
+                self._group.barrier(idle=True)
+            else:
+                self._step(messages.decode(message))
+
+    def _step(self, batch: Batch) -> Floats:
+        self._cache.copy_blocks(batch.copies)
+        return self._model.forward(batch, self._cache)
