@@ -80,7 +80,7 @@ class SharedMemory:
         counters = group.size * LINE
         size = 4 * (LINE + counters + floats) if group.rank == 0 else 0
         self._window = MPI.Win.Allocate_shared(size, 4, comm=group.world)
-        memory = _aligned(np.frombuffer(self._window.Shared_query(0)[0], np.float32))
+        memory = _aligned(np.asarray(self._window.Shared_query(0)[0]).view(np.float32))
         self._counters = memory[:counters].view(np.uint32).reshape(group.size, LINE)
         if group.rank == 0:
             memory.fill(0)  # claims the pages now, while the mount is known to have room

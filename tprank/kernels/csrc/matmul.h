@@ -1,18 +1,26 @@
 /* out (+)= activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
 
-   Weights are walked in groups of a few panels. A group comes from memory once and serves every row from the cache,
-   while the next group is fetched at the pace that ends with the last row. */
+   Rows are taken in bands that stay in the cache, and weights in groups of a few panels. A group serves a whole band,
+   while the next one is fetched at the pace that ends with the band's last row. One or two rows can't keep the
+   arithmetic busy: they stream several panels at once, and fetch just ahead in each. */
 #pragma once
 
 #include "functions.h"
 #include "pool.h"
 #include "tile.h"
 
-enum { GROUP_COLUMNS = MAX_PANELS * PANEL };
+enum {
+    GROUP_COLUMNS = MAX_PANELS * PANEL,
+    BAND_FLOATS = 64 << 10, /* of x: half of a small second-level cache */
+    MIN_BAND_ROWS = 24,     /* with fewer, reading the weights again would cost more than it saves */
+    STREAMING_ROWS = 2,
+    STREAMING_LEAD = 1024, /* bytes */
+};
 
 typedef struct {
     const matmul_args *args;
-    ptrdiff_t group_panels, groups, tasks;
+    ptrdiff_t group_panels, groups;
+    ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the groups */
 } matmul_job;
 
 /* The work of one row tile on one group. */
@@ -65,32 +73,42 @@ static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, 
     }
 }
 
+/* Rows row..stop of one group's outputs. */
+static void compute_group(const matmul_job *job, ptrdiff_t group, ptrdiff_t row, ptrdiff_t stop) {
+    const matmul_args *args = job->args;
+    const ptrdiff_t depth = args->x.columns, line = PANEL * size_of(args->type);
+    const ptrdiff_t first = group * job->group_panels, tiles = ceil_div(stop - row, MAX_ROWS);
+    group_pass pass = {
+        .stride = args->x.stride, .depth = depth, .weights = args->weights + first * depth * line,
+        .ahead_step = ceil_div(line, tiles), .panels = min(job->group_panels, args->panels - first),
+    };
+    _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
+    for (ptrdiff_t t = 0; t < tiles; t++) {
+        const int rows = ceil_div(stop - row, tiles - t); /* 16 rows are 6 + 5 + 5: no tile is thin */
+        pass.x = args->x.data + row * args->x.stride;
+        pass.ahead = pass.weights + (args->x.rows <= STREAMING_ROWS
+                                         ? STREAMING_LEAD
+                                         : (pass.panels * line + min(t * pass.ahead_step, line)) * depth);
+        multiply_group(rows, args->type, &pass, products);
+        for (int r = 0; r < rows; r++) finish_row(args, products + r * GROUP_COLUMNS, row++, first, pass.panels);
+    }
+}
+
 static void matmul_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     const matmul_job *job = context;
-    const matmul_args *args = job->args;
-    const ptrdiff_t depth = args->x.columns, line = PANEL * size_of(args->type);
-    const ptrdiff_t tiles = ceil_div(args->x.rows, MAX_ROWS);
-    _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
-
-    for (ptrdiff_t group = job->groups * task / job->tasks; group < job->groups * (task + 1) / job->tasks; group++) {
-        ptrdiff_t first = group * job->group_panels;
-        group_pass pass = {.stride = args->x.stride, .depth = depth, .weights = args->weights + first * depth * line,
-                           .ahead_step = ceil_div(line, tiles), .panels = min(job->group_panels, args->panels - first)};
-        for (ptrdiff_t t = 0, row = 0; t < tiles; t++) {
-            int rows = ceil_div(args->x.rows - row, tiles - t); /* 16 rows are 6 + 5 + 5: no tile is thin */
-            pass.x = args->x.data + row * args->x.stride;
-            pass.ahead = pass.weights + pass.panels * depth * line + min(t * pass.ahead_step, line) * depth;
-            multiply_group(rows, args->type, &pass, products);
-            for (int r = 0; r < rows; r++, row++) finish_row(args, products + r * GROUP_COLUMNS, row, first, pass.panels);
-        }
-    }
+    const ptrdiff_t rows = job->args->x.rows, band = task / job->shares, share = task % job->shares;
+    const ptrdiff_t tiles = ceil_div(rows, MAX_ROWS);
+    const ptrdiff_t row = tiles * band / job->bands * MAX_ROWS, stop = tiles * (band + 1) / job->bands * MAX_ROWS;
+    for (ptrdiff_t group = job->groups * share / job->shares; group < job->groups * (share + 1) / job->shares; group++)
+        compute_group(job, group, row, min(stop, rows));
 }
 
 static void matmul(matmul_args *args) {
     if (!args->x.rows) return;
     matmul_job job = {.args = args, .group_panels = max(2, panels_beside(min(args->x.rows, MAX_ROWS)))};
     job.groups = ceil_div(args->panels, job.group_panels);
-    job.tasks = min(job.groups, pool_threads());
-    pool_run(matmul_task, &job, job.tasks);
+    job.shares = min(job.groups, pool_threads());
+    job.bands = ceil_div(args->x.rows, max(MIN_BAND_ROWS, BAND_FLOATS / max(1, args->x.columns)));
+    pool_run(matmul_task, &job, job.bands * job.shares);
 }

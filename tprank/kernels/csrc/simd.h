@@ -10,26 +10,26 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
-/* SUM_REGISTERS: how many registers a tile may fill with running sums. */
+/* TILE_REGISTERS: the vector registers, less two for widening a weight. */
 #if defined(SET_AVX512)
 #include <immintrin.h>
 #define SET avx512_set
 #define SET_NAME "avx512"
-enum { LANES = 16, SUM_REGISTERS = 24 };
+enum { LANES = 16, TILE_REGISTERS = 30 };
 #elif defined(SET_AVX2)
 #include <immintrin.h>
 #define SET avx2_set
 #define SET_NAME "avx2"
-enum { LANES = 8, SUM_REGISTERS = 12 };
+enum { LANES = 8, TILE_REGISTERS = 14 };
 #elif defined(SET_NEON)
 #include <arm_neon.h>
 #define SET neon_set
 #define SET_NAME "neon"
-enum { LANES = 4, SUM_REGISTERS = 24 };
+enum { LANES = 4, TILE_REGISTERS = 30 };
 #else
 #define SET portable_set
 #define SET_NAME "portable"
-enum { LANES = 4, SUM_REGISTERS = 12 };
+enum { LANES = 4, TILE_REGISTERS = 14 };
 #endif
 
 enum { PANEL_VECS = PANEL / LANES };

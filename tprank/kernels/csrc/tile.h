@@ -16,9 +16,9 @@ typedef struct {
     ptrdiff_t step;
 } lines;
 
-/* How many panels fit in the registers beside `rows` rows: 4, 2 or 1. */
+/* How many panels fit in the registers beside `rows` rows: 4, 2 or 1. A row needs one more for its factor. */
 INLINE int panels_beside(int rows) {
-    int fit = SUM_REGISTERS / (rows * PANEL_VECS);
+    int fit = (TILE_REGISTERS / rows - 1) / PANEL_VECS;
     return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
@@ -59,7 +59,7 @@ INLINE void tile_step(tile sums, int rows, int panels, dtype type, const float *
 INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, const float *x, ptrdiff_t stride,
                           const lines *w, ptrdiff_t depth, const lines *ahead) {
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
-        UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead->panel[p] + k * ahead->step, 0, 2);
+        UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead->panel[p] + k * ahead->step);
         tile_step(sums, rows, panels, type, x, stride, w, k);
     }
 }
