@@ -1,8 +1,17 @@
-"""The options of `tprank serve` and `tprank.serve`, validated once."""
+"""The options of `tprank serve` and `tprank.serve`, validated once. The descriptions are the command line's help."""
 
-from typing import Literal
+import os
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from tprank.errors import StartupError
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import is_name
+from tprank.protocol.requests import explain, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -10,20 +19,96 @@ Weights = Literal["auto", "float32", "bfloat16", "float16"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
 Kernels = Literal["auto", "native", "torch"]
 Collectives = Literal["auto", "mpi"]
+Launcher = Literal["auto", "mpirun", "srun", "external"]
+
+
+def _absolute(path: Path) -> Path:
+    return path.expanduser().absolute()
+
+
+def _address(text: str) -> str:
+    address = Address.parse(text)
+    return str(replace(address, path=str(_absolute(Path(address.path)))) if address.path else address)
+
+
+def _host(text: str) -> str:
+    try:
+        Address.parse(f"tcp://{text}:1")
+    except ValueError:
+        raise ValueError(f"{text!r} is not a host name or address") from None
+    return text
+
+
+def _name(text: str) -> str:
+    if not is_name(text):
+        raise ValueError("should be letters, digits, '_', '-' and '.', and not end in .json")
+    return text
+
+
+def _shell_words(text: str) -> str:
+    shlex.split(text)
+    return text
+
+
+File = Annotated[Path, AfterValidator(_absolute)]
 
 
 class Settings(BaseModel):
     """One deployment. None means "choose for me"."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    model: str
-    revision: str = "main"
-    threads: PositiveInt | None = None
-    weights: Weights = "auto"
-    kv_dtype: KvDtype = "auto"
-    max_context: PositiveInt | None = None
-    max_batch_tokens: PositiveInt | None = None
-    kv_cache_tokens: PositiveInt | None = None
-    kernels: Kernels = "auto"
-    collectives: Collectives = "auto"
+    model: str = Field(min_length=1)
+    revision: str = Field("main", description="The model's branch, tag or commit on the hub.")
+    chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's template.")
+
+    ranks: int | None = Field(None, ge=1, le=4096, description="MPI ranks a replica.")
+    replicas: int = Field(1, ge=1, le=1024, description="Independent copies of the model.")
+    threads: int | None = Field(None, ge=1, le=256, description="Threads a rank. Default: its share of the cores.")
+    hostfile: File | None = Field(None, description="Hosts to run on, in MPICH's or Open MPI's syntax.")
+    launcher: Launcher = Field("auto", description="What starts the ranks; external means this process is one.")
+    launcher_args: Annotated[str, AfterValidator(_shell_words)] = Field("", description="Passed to mpirun or srun.")
+
+    weights: Weights = Field("auto", description="The weights' format; auto is as the checkpoint stores them.")
+    kv_dtype: KvDtype = Field("auto", description="The KV cache's format.")
+    max_context: int | None = Field(None, ge=2, description="The longest sequence. Default: the model's.")
+    max_batch_tokens: int | None = Field(None, ge=1, le=65536, description="The most tokens in one step.")
+    kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
+    prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
+    kernels: Kernels = Field("auto", description="The C kernels, or their slower torch twins.")
+    collectives: Collectives = Field("auto", description="mpi gathers through MPI even where memory can be shared.")
+
+    bind: Annotated[str, AfterValidator(_address)] | None = Field(None, description="tcp://HOST:PORT or ipc://PATH.")
+    advertise: Annotated[str, AfterValidator(_host)] | None = Field(None, description="The host that clients dial.")
+    name: Annotated[str, AfterValidator(_name)] | None = Field(None, description="The name that clients connect to.")
+    endpoint_file: File | None = Field(None, description="Default: NAME.json in the state directory.")
+    key_file: File | None = Field(None, description="Keep the keys in this file, and reuse them.")
+    auth: bool = Field(True, description="Encrypt, and admit only clients that have the endpoint file.")
+    max_requests: int = Field(8192, ge=1, description="Open requests a replica; more are answered Overloaded.")
+
+    restarts: int = Field(3, ge=0, description="Restarts in a row of a failed replica; a healthy minute resets it.")
+    stall_timeout: float = Field(20, ge=3, description="Seconds without progress after which a rank counts as dead.")
+    drain_timeout: float = Field(30, ge=0, description="Seconds that open requests get to finish at a stop.")
+    quiet: bool = Field(False, description="Show only warnings and errors.")
+
+    @classmethod
+    def from_options(cls, model: str | os.PathLike[str], **options: Any) -> Self:
+        """Settings from a user's words: `no_auth=True` and `tensor_parallel_size` work as the flags do."""
+        fields: dict[str, Any] = {"model": os.fspath(model)}
+        if (folder := Path(model).expanduser()).is_dir() and fields["model"]:
+            fields["model"] = str(folder.absolute())
+        for name, value in options.items():
+            if name.startswith("no_") and name[3:] in cls.model_fields:
+                name, value = name[3:], not value
+            name = "ranks" if name == "tensor_parallel_size" else name
+            if name not in cls.model_fields:
+                raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
+            if value is not None:
+                fields[name] = value
+        try:
+            settings = cls.model_validate(fields)
+        except ValidationError as error:
+            raise StartupError(*explain(error)) from None
+        if settings.key_file and not settings.auth:
+            raise StartupError("has no use without authentication", "key_file")
+        return settings

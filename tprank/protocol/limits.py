@@ -1,0 +1,28 @@
+"""The stated limits. Each is above what users really send; past one, a request is refused at once."""
+
+MESSAGE_BYTES = 16 * 2**20
+"""One request's body. The socket drops a connection that sends more than twice this."""
+
+MESSAGE_VALUES = 4 * 2**20
+"""Values in one body, a list or map counting as CONTAINER_COST: a one-byte empty map unpacks to 72 bytes."""
+CONTAINER_COST = 32
+
+LIST_ITEMS = 2**20
+MAP_ITEMS = 2**16
+NESTING = 32
+REQUEST_ID_BYTES = 64
+
+CHOICES = 128
+BEAMS = 32
+STOP_STRINGS = 64
+STOP_STRING_CHARS = 1024
+STOP_TOKEN_IDS = 1024
+TOP_LOGPROBS = 64
+NGRAM_SIZE = 128
+
+OPEN_REQUESTS_A_CLIENT = 1024
+OPEN_REQUEST_BYTES = 256 * 2**20
+"""The bodies of all of a replica's open requests."""
+
+BACKLOG_BYTES = 32 * 2**20
+"""Replies kept for one client that doesn't read them."""

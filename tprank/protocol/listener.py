@@ -1,0 +1,189 @@
+"""The server's end of the wire: a ROUTER socket that checks keys, never blocks, and notices who has left."""
+
+import contextlib
+import secrets
+import socket
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import zmq
+from zmq.utils import z85
+
+from tprank.errors import InvalidRequest, StartupError
+from tprank.protocol import limits, wire
+from tprank.protocol.address import ANY_INTERFACE, Address
+from tprank.protocol.keys import ServerKeys
+
+_HEARTBEAT_MS = 2000
+_HEARTBEAT_TIMEOUT_MS = 10_000
+_LINGER_MS = 1000
+# Plain ints: arithmetic on pyzmq's flag enums costs more than the send itself.
+_NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+
+
+class Envelope(NamedTuple):
+    peer: bytes
+    request_id: bytes
+    body: bytes
+
+
+@dataclass
+class _Backlog:
+    replies: deque[Envelope] = field(default_factory=deque)
+    size: int = 0
+
+
+class Listener:
+    """Used by one thread. The handshake needs none of its time, so it succeeds even while a model loads."""
+
+    def __init__(self, address: Address, keys: ServerKeys | None) -> None:
+        self._context = zmq.Context()
+        self._backlogs: dict[bytes, _Backlog] = {}
+        self._gone: set[bytes] = set()
+        self.socket = self._context.socket(zmq.ROUTER)
+        self.socket.router_mandatory = True  # a full or vanished peer is reported rather than dropped in silence
+        self.socket.sndhwm = 256
+        self.socket.backlog = 1024
+        self.socket.maxmsgsize = 2 * limits.MESSAGE_BYTES  # leaves room to answer a body that is too large
+        self.socket.heartbeat_ivl = _HEARTBEAT_MS  # a dead client's forked child may hold its connection open
+        self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        self.socket.ipv6 = address.is_ipv6
+        if keys:
+            self._require(keys)
+        try:
+            self.address = self._bind(address)
+        except BaseException:
+            self.socket.close(0)
+            self._context.term()
+            raise
+
+    def _require(self, keys: ServerKeys) -> None:
+        handler = self._context.socket(zmq.REP)
+        handler.bind("inproc://zeromq.zap.01")
+        key = z85.decode(keys.client_public.encode())
+        threading.Thread(target=_check_keys, args=(handler, key), name="tprank-zap", daemon=True).start()
+        self.socket.curve_secretkey = keys.server_secret.encode()
+        self.socket.curve_server = True
+
+    def _bind(self, address: Address) -> Address:
+        try:
+            if address.path:
+                _check_unused(Path(address.path))
+                self.socket.bind(str(address))
+                Path(address.path).chmod(0o600)
+                return address
+            self.socket.bind(str(replace(address, host=_interface(address))))
+        except (zmq.ZMQError, OSError) as error:
+            reason = (error.strerror or str(error)).partition(" (addr=")[0]
+            raise StartupError(f"can't listen on {address}: {reason}; choose another with --bind") from None
+        return replace(address, port=Address.parse(self.socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
+
+    def wait(self, seconds: float) -> None:
+        """Sleep until a request arrives, or briefly if replies are waiting to leave."""
+        self.socket.poll(min(round(seconds * 1000), 2) if self._backlogs else round(seconds * 1000))
+
+    def receive(self, seconds: float) -> Iterator[Envelope]:
+        """The requests that have arrived, for at most `seconds`. Wrongly framed ones are answered here."""
+        until = time.monotonic() + seconds
+        while time.monotonic() < until:
+            try:
+                peer, *frames = self.socket.recv_multipart(_NOW)
+            except zmq.Again:
+                return
+            request_id = frames[1] if len(frames) > 1 and len(frames[1]) <= limits.REQUEST_ID_BYTES else b""
+            if len(frames) != 3 or not request_id:
+                fault = f"a request is three frames: version, an id of 1 to {limits.REQUEST_ID_BYTES} bytes, and body"
+            elif frames[0] != wire.VERSION:
+                fault = f"this server speaks protocol {wire.VERSION.decode()}"
+            else:
+                yield Envelope(peer, request_id, frames[2])
+                continue
+            self.send(peer, request_id, wire.error_body(InvalidRequest(fault)))
+
+    def send(self, peer: bytes, request_id: bytes, body: wire.Body) -> None:
+        reply = Envelope(peer, request_id, wire.pack(body))
+        if peer in self._backlogs or not self._try_send(reply):
+            backlog = self._backlogs.setdefault(peer, _Backlog())
+            # A congested peer's requests are ended, so only one that goes on asking without reading gets this far.
+            if backlog.size < 2 * limits.BACKLOG_BYTES:
+                backlog.replies.append(reply)
+                backlog.size += _cost(reply)
+
+    def probe(self, peer: bytes) -> None:
+        """Send a message that clients ignore, to learn from `flush` whether the peer is still there."""
+        if peer not in self._backlogs:
+            self._try_send(Envelope(peer, b"", wire.pack({"type": "heartbeat"})))
+
+    def _try_send(self, reply: Envelope) -> bool:
+        try:
+            self.socket.send(reply.peer, _MORE)
+        except zmq.Again:
+            return False
+        except zmq.ZMQError as error:
+            if error.errno != zmq.EHOSTUNREACH:
+                raise
+            self._gone.add(reply.peer)
+            return True
+        self.socket.send(wire.VERSION, _MORE)
+        self.socket.send(reply.request_id, _MORE)
+        self.socket.send(reply.body, _NOW)
+        return True
+
+    def flush(self) -> set[bytes]:
+        """Send what will go of the backlogs. Returns the peers found to have left since the last call."""
+        for peer, backlog in list(self._backlogs.items()):
+            while backlog.replies and self._try_send(backlog.replies[0]):
+                backlog.size -= _cost(backlog.replies.popleft())
+            if not backlog.replies:
+                del self._backlogs[peer]
+        gone, self._gone = self._gone, set()
+        return gone
+
+    def congested(self) -> list[bytes]:
+        return [peer for peer, backlog in self._backlogs.items() if backlog.size > limits.BACKLOG_BYTES]
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlogs)
+
+    def close(self) -> None:
+        self.socket.close(_LINGER_MS)
+        self._context.term()
+        if self.address.path:
+            Path(self.address.path).unlink(missing_ok=True)
+
+
+def _cost(reply: Envelope) -> int:
+    return len(reply.body) + 200  # Python's own bytes for a queued reply
+
+
+def _interface(address: Address) -> str:
+    """ZeroMQ binds to numbers and interface names, but not to host names."""
+    if address.host in ANY_INTERFACE or address.is_ipv6 or address.host in dict(socket.if_nameindex()).values():
+        return address.host
+    return socket.gethostbyname(address.host)
+
+
+def _check_unused(path: Path) -> None:
+    """An ipc bind deletes whatever is at its path, a live server's socket included."""
+    if not path.exists():
+        return
+    if not path.is_socket():
+        raise OSError("a file that is no socket is there")
+    with socket.socket(socket.AF_UNIX) as probe, contextlib.suppress(ConnectionRefusedError):
+        probe.connect(str(path))
+        raise OSError("another server is listening there")
+
+
+def _check_keys(handler: "zmq.Socket[bytes]", allowed: bytes) -> None:
+    """Answer ZeroMQ's authentication requests (RFC 27). Without this, CURVE accepts any client key."""
+    with handler, contextlib.suppress(zmq.ContextTerminated):
+        while True:
+            version, sequence, _domain, _address, _identity, mechanism, *credentials = handler.recv_multipart()
+            known = mechanism == b"CURVE" and secrets.compare_digest(credentials[0], allowed)
+            handler.send_multipart([version, sequence, b"200" if known else b"400", b"", b"", b""])

@@ -1,0 +1,208 @@
+"""The requests, and all of their validation that needs no model."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+)
+
+from tprank.errors import InvalidRequest
+from tprank.protocol import limits, wire
+
+
+def _shallow(value: Any) -> Any:
+    level = [value]
+    for _ in range(limits.NESTING):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, dict | list)
+        ]
+    if level:
+        raise ValueError(f"is nested more than {limits.NESTING} deep")
+    return value
+
+
+def _bias_by_id(value: Any) -> dict[int, float]:
+    if not isinstance(value, dict):
+        raise ValueError("should be a map from token ids to numbers")
+    for key, bias in value.items():
+        if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 10):
+            raise ValueError(f"the key {quote(key)} is not a token id")
+        if type(bias) not in (int, float) or not abs(bias) <= 1e4:
+            raise ValueError(f"the bias of token {key} should be a number from -10000 to 10000")
+    return {int(key): float(bias) for key, bias in value.items()}
+
+
+def _early_stopping(value: Any) -> Any:
+    if not isinstance(value, bool) and value != "never":
+        raise ValueError("should be true, false or 'never'")
+    return value
+
+
+def _text_or_ids(value: Any) -> str | None:
+    return "[text]" if isinstance(value, str) else "[ids]" if isinstance(value, list) else None
+
+
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+Prompt = Annotated[
+    Annotated[str, Tag("[text]")] | Annotated[TokenIds, Tag("[ids]")],
+    Discriminator(
+        _text_or_ids, custom_error_type="prompt", custom_error_message="should be a string or a list of token ids"
+    ),
+]
+Maps = Annotated[list[dict[str, Any]], Field(fail_fast=True), AfterValidator(_shallow)]
+StopStrings = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]],
+    Field(max_length=limits.STOP_STRINGS, fail_fast=True),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+Alternatives = Annotated[
+    Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None,
+    BeforeValidator(lambda value: 0 if value is True else None if value is False else value),
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Parameters(Message):
+    """How to generate. None leaves the choice to the model's generation_config.json."""
+
+    max_tokens: int | None = Field(None, ge=1, description="The most new tokens.")
+    min_tokens: int | None = Field(None, ge=0, description="Ban the stop tokens until there are this many.")
+    temperature: float | None = Field(None, ge=0, description="0 is greedy; above 0 samples.")
+    top_k: int | None = Field(None, ge=-1, description="Sample from the likeliest K tokens; 0 is off.")
+    top_p: float | None = Field(None, gt=0, le=1, description="Sample from the likeliest tokens of this total mass.")
+    min_p: float | None = Field(None, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
+    do_sample: bool | None = Field(None, description="Sample or not, whatever the model's default.")
+    seed: int | None = Field(None, description="The same seed gives the same sample.")
+    n: int = Field(1, ge=1, le=limits.CHOICES, description="How many answers.")
+    stop: StopStrings = Field([], description="End before this text. Repeatable.")
+    stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS, description="End at this id. Repeatable.")
+    ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3, description="Above 1 discourages tokens seen.")
+    presence_penalty: float = Field(0.0, ge=-100, le=100, description="Subtracted from tokens generated before.")
+    frequency_penalty: float = Field(0.0, ge=-100, le=100, description="The same, for each time.")
+    no_repeat_ngram_size: int | None = Field(None, ge=0, le=limits.NGRAM_SIZE, description="Repeat no such n-gram.")
+    logit_bias: Annotated[dict[int, float], BeforeValidator(_bias_by_id)] = Field(
+        {}, description='Added to logits, by token id: {"13": -100}.'
+    )
+    logprobs: Alternatives = Field(None, description="Report log-probabilities, with this many alternatives.")
+    num_beams: int | None = Field(None, ge=1, le=limits.BEAMS, description="Beam search of this width.")
+    length_penalty: float | None = Field(None, ge=-10, le=10, description="Above 0 favours longer beams.")
+    early_stopping: Annotated[bool | Literal["never"], BeforeValidator(_early_stopping)] | None = Field(
+        None, description="When a beam search ends, as in transformers."
+    )
+    truncate: bool = Field(False, description="Drop the start of a prompt that is too long.")
+    timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
+
+
+class Generate(Parameters):
+    prompt: Prompt | None = None
+    messages: Maps | None = None
+    tools: Maps | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
+    stream: bool = False
+    resume: list[TokenIds] = Field([], max_length=limits.CHOICES, fail_fast=True)
+
+
+class Score(Message):
+    prompt: Prompt
+    continuation: Prompt | None = None
+    truncate: bool = False
+    timeout: float | None = Field(None, gt=0)
+
+
+class Tokenize(Message):
+    text: str
+
+
+class Detokenize(Message):
+    ids: TokenIds
+
+
+class Shutdown(Message):
+    token: str = ""
+
+
+class Hello(Message):
+    pass
+
+
+class Info(Message):
+    pass
+
+
+class Stats(Message):
+    pass
+
+
+class Cancel(Message):
+    pass
+
+
+_OPERATIONS = {
+    kind.__name__.lower(): kind
+    for kind in (Generate, Score, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
+}
+_ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+
+
+def quote(name: object) -> str:
+    """A user's word, short and safe to print."""
+    return repr(name[:40]) if isinstance(name, str) else f"of type {type(name).__name__}"
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(name[:40], known, n=1) if isinstance(name, str) else []
+    return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def decode(data: bytes) -> Message:
+    """The request in a body from the network. Raises only InvalidRequest."""
+    return parse(wire.unpack_request(data))
+
+
+def parse(body: wire.Body) -> Message:
+    fields = {name: value for name, value in body.items() if value is not None}
+    operation = fields.pop("op", None)
+    kind = _OPERATIONS.get(operation) if isinstance(operation, str) else None
+    if kind is None:
+        raise InvalidRequest(f"should be one of {', '.join(_OPERATIONS)}", "op")
+    for alias, name in _ALIASES.items():
+        if kind is Generate and alias in fields:
+            if name in fields:
+                raise InvalidRequest(f"means the same as {name}; give one of them", alias)
+            fields[name] = fields.pop(alias)
+    known = kind.model_fields
+    for name in fields:
+        if name not in known:
+            field = quote(name).strip("'") if isinstance(name, str) else None
+            raise InvalidRequest(f"is not a parameter of {operation}{suggestion(name, known)}", field)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise InvalidRequest(*explain(error)) from None
+
+
+def explain(error: ValidationError) -> tuple[str, str]:
+    """The first fault and its field, without the input, which may be huge."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    field, *path = fault["loc"] or ("",)
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    if fault["type"] == "missing":
+        message = "is required"
+    places = "".join(f"item {part}: " for part in path if isinstance(part, int))
+    return places + message, str(field)

@@ -1,0 +1,83 @@
+"""Frames and bodies. A message is [VERSION, request id, msgpack map]; docs/protocol.md is the reference."""
+
+from collections.abc import Sized
+from typing import Any, TypeVar
+
+import msgpack
+
+from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError, Unauthorized
+from tprank.protocol import limits
+
+VERSION = b"tprank/1"
+
+Body = dict[str, Any]
+Container = TypeVar("Container", bound=Sized)
+
+_ERRORS = {
+    kind.__name__: kind for kind in (InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, Unauthorized)
+}
+
+
+def pack(body: Body) -> bytes:
+    return msgpack.packb(body)
+
+
+def unpack_reply(data: bytes) -> Body:
+    try:
+        body = msgpack.unpackb(data)
+    except (ValueError, msgpack.UnpackException):
+        body = None
+    if not isinstance(body, dict):
+        return error_body(TprankError("the server's reply is not a msgpack map"))
+    return body
+
+
+def check_size(size: int, field: str | None = None) -> None:
+    if size > limits.MESSAGE_BYTES:
+        raise InvalidRequest(f"the request has {size:,} bytes; the limit is {limits.MESSAGE_BYTES:,}", field)
+
+
+def unpack_request(data: bytes) -> Body:
+    """Decode untrusted bytes in time and memory linear in their length."""
+    check_size(len(data))
+    values = 0
+
+    def count(container: Container) -> Container:
+        nonlocal values
+        values += len(container) + limits.CONTAINER_COST
+        if values > limits.MESSAGE_VALUES:
+            raise InvalidRequest(f"the request holds more than {limits.MESSAGE_VALUES:,} values")
+        return container
+
+    try:
+        # Skipping allocates nothing, and proves that the lengths which the headers claim are really there.
+        skipper = msgpack.Unpacker(max_buffer_size=len(data) + 1)
+        skipper.feed(data)
+        skipper.skip()
+        body = msgpack.unpackb(
+            data,
+            list_hook=count,
+            object_hook=count,
+            max_array_len=limits.LIST_ITEMS,
+            max_map_len=limits.MAP_ITEMS,
+            max_ext_len=0,
+        )
+    except UnicodeDecodeError:
+        raise InvalidRequest("the request holds a string that is not valid UTF-8") from None
+    except (ValueError, OverflowError, msgpack.UnpackException):
+        raise InvalidRequest(
+            "the body is not one msgpack value with string keys, no extension types, "
+            f"lists of at most {limits.LIST_ITEMS:,} items and maps of at most {limits.MAP_ITEMS:,}"
+        ) from None
+    if not isinstance(body, dict):
+        raise InvalidRequest("the body must be a msgpack map")
+    return body
+
+
+def error_body(error: TprankError) -> Body:
+    return {"type": "error", "error": type(error).__name__, "message": error.message, "field": error.field}
+
+
+def error_from(body: Body) -> TprankError:
+    """The error in a reply. A kind that this release doesn't know becomes the base class."""
+    return _ERRORS.get(str(body.get("error")), TprankError)(str(body.get("message")), body.get("field"))
