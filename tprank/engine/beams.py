@@ -1,0 +1,107 @@
+"""Beam search, with transformers' scores and stopping rules."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tprank.batch import Floats
+from tprank.engine.choices import Choice, Text
+from tprank.engine.sampling import Decoding, Token, all_banned, describe, largest, log_softmax, penalise
+from tprank.engine.sequence import Sequence, Task
+
+
+class Candidate(NamedTuple):
+    score: np.float32  # the sum of its tokens' penalised log-probabilities, in float32 as in transformers
+    token: Token
+
+
+@dataclass
+class Beam:
+    choice: Choice
+    score: np.float32
+    candidates: list[Candidate] | None = None  # None until its logits arrive
+
+
+class BeamSearch(Task):
+    """Beams are ordinary sequences and may get their logits in different steps; the search moves on with the last."""
+
+    def __init__(self, client: Hashable, prompt: list[int], decoding: Decoding, text: Text) -> None:
+        super().__init__(client, len(prompt))
+        self.decoding = decoding
+        self.choices: list[Choice] = []  # filled at the end, best first
+        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text), np.float32(0))}
+        self._finished: list[Beam] = []
+        # So many that, even if every beam's stop tokens are among them, enough are left to go on with.
+        self._candidates = max(2, 1 + len(decoding.stop_ids)) * decoding.num_beams
+        self.sequences = tuple(self._beams)
+
+    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
+        beam, alternatives = self._beams[sequence], self.decoding.logprobs
+        logprobs = log_softmax(logits)
+        scores = penalise(logprobs, sequence.tokens, self.prompt_length, self.decoding) + beam.score
+        ids = [token for token in largest(scores, self._candidates).tolist() if scores[token] > -np.inf]
+        top = describe(0, logprobs, alternatives or 0).alternatives
+        beam.candidates = [
+            Candidate(
+                scores[token], Token(token) if alternatives is None else Token(token, float(logprobs[token]), top)
+            )
+            for token in ids
+        ]
+        if any(other.candidates is None for other in self._beams.values()):
+            return []
+        return self._select(length=beam.choice.length + 1)
+
+    def _select(self, length: int) -> list[tuple[Sequence, Sequence]]:
+        width = self.decoding.num_beams
+        ranked = sorted(
+            ((candidate, parent) for parent, beam in self._beams.items() for candidate in beam.candidates or ()),
+            key=lambda pair: -pair[0].score,
+        )
+        survivors: list[tuple[Sequence, Beam]] = []
+        for place, ((score, token), parent) in enumerate(ranked[: self._candidates]):
+            if len(survivors) == width or (place >= width and length == self.decoding.max_tokens):
+                break
+            old = self._beams[parent].choice
+            choice = Choice(0, old.text.fork(), old.length, list(old.unsent))
+            choice.push(token, self.decoding)
+            if not choice.finish_reason:
+                survivors.append((parent, Beam(choice, score)))
+            elif place < width:
+                self._finished.append(Beam(choice, self._normalised(score, length)))
+        self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
+
+        if not survivors or self._cannot_improve(survivors[0][1].score, length):
+            self._conclude()
+            return []
+        self._beams, forks = {}, []
+        for parent, beam in survivors:
+            child = Sequence([*parent.tokens, beam.choice.unsent[-1].id], wanted=len(parent.tokens))
+            self._beams[child] = beam
+            forks.append((parent, child))
+        self.sequences = tuple(self._beams)
+        return forks
+
+    def _normalised(self, score: np.float32, length: int) -> np.float32:
+        with np.errstate(all="ignore"):
+            return score / np.float32(length**self.decoding.length_penalty)
+
+    def _cannot_improve(self, best_running: np.float32, length: int) -> bool:
+        decoding = self.decoding
+        if len(self._finished) < decoding.num_beams:
+            return False
+        if decoding.early_stopping is True:
+            return True
+        if decoding.early_stopping == "never" and decoding.length_penalty > 0:
+            length = decoding.max_tokens
+        return bool(self._normalised(best_running, length) <= self._finished[-1].score)
+
+    def _conclude(self) -> None:
+        if len(self._finished) < self.decoding.n:
+            raise all_banned()
+        self.choices = [beam.choice for beam in self._finished[: self.decoding.n]]
+        for index, choice in enumerate(self.choices):
+            choice.index = index
+            self.generated += choice.length
+        self.sequences = ()

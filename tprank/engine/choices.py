@@ -1,0 +1,89 @@
+"""Greedy decoding and sampling: `n` independent continuations of one prompt."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+from tprank.batch import Floats
+from tprank.engine.sampling import Decoding, Token, next_token
+from tprank.engine.sequence import Sequence, Task
+from tprank.errors import InvalidRequest
+
+
+class Text(Protocol):
+    """One choice's text, as the engine needs it."""
+
+    def push(self, token: int) -> bool:
+        """Add a token; say whether the text now holds a stop string."""
+
+    def close(self) -> None:
+        """No more tokens follow: release what was held back."""
+
+    def take(self) -> str:
+        """The text released since the last call."""
+
+    def fork(self) -> Self: ...
+
+
+@dataclass
+class Choice:
+    """One answer as it grows. `unsent` and `text` are emptied by whoever reports them."""
+
+    index: int
+    text: Text
+    length: int = 0
+    unsent: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
+
+    def push(self, token: Token, decoding: Decoding) -> None:
+        self.unsent.append(token)
+        self.length += 1
+        if token.id in decoding.stop_ids or self.text.push(token.id):
+            self.finish_reason = "stop"
+        elif self.length >= decoding.max_tokens:
+            self.finish_reason = "length"
+        if self.finish_reason:
+            self.text.close()
+
+
+class Sampling(Task):
+    def __init__(
+        self, client: Hashable, prompt: list[int], decoding: Decoding, text: Text, resume: list[list[int]]
+    ) -> None:
+        """`resume` has the ids that each choice produced before a break. They are replayed, and not reported again."""
+        super().__init__(client, len(prompt))
+        self.decoding = decoding
+        self.choices = [Choice(index, text.fork()) for index in range(decoding.n)]
+        self._choice_of: dict[Sequence, Choice] = {}
+        for choice in self.choices:
+            earlier = resume[choice.index] if choice.index < len(resume) else []
+            self._replay(choice, earlier)
+            if not choice.finish_reason:
+                tokens = prompt + earlier
+                self._choice_of[Sequence(tokens, wanted=len(tokens) - 1)] = choice
+        self.sequences = tuple(self._choice_of)
+
+    def _replay(self, choice: Choice, ids: list[int]) -> None:
+        for token in ids:
+            if choice.finish_reason:
+                raise InvalidRequest(f"choice {choice.index} ended after {choice.length} of these tokens", "resume")
+            choice.push(Token(token), self.decoding)
+        choice.unsent.clear()
+        choice.text.take()
+
+    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
+        # The prompt's last logits serve every choice that has yet to start.
+        siblings = []
+        if len(sequence.tokens) == self.prompt_length:
+            siblings = [other for other, choice in self._choice_of.items() if not choice.length and not other.blocks]
+        for member in (sequence, *siblings):
+            choice = self._choice_of[member]
+            token = next_token(logits, member.tokens, self.prompt_length, choice.index, self.decoding)
+            choice.push(token, self.decoding)
+            self.generated += 1
+            if choice.finish_reason:
+                del self._choice_of[member]
+                self.sequences = tuple(self._choice_of)
+            else:
+                member.append(token.id)
+        return [(sequence, sibling) for sibling in siblings if sibling in self._choice_of]

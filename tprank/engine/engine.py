@@ -1,0 +1,108 @@
+"""A step: schedule, run, update."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
+from tprank.engine.blocks import BlockPool
+from tprank.engine.scheduler import Scheduler, Span
+from tprank.engine.sequence import Task
+from tprank.errors import TprankError
+
+
+class Engine:
+    def __init__(self, forward: Callable[[Batch], Floats], capacity: Capacity, prefix_cache: bool = True) -> None:
+        self._forward = forward
+        self.pool = BlockPool(capacity.kv_blocks, prefix_cache)
+        self.scheduler = Scheduler(capacity, self.pool)
+        self._steps = self._sequences = self._computed = self._generated = self._cached = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.scheduler.running or self.scheduler.waiting)
+
+    def add(self, task: Task) -> None:
+        self.scheduler.add(task)
+
+    def remove(self, task: Task) -> None:
+        """Forget a task, whether it is waiting, running or gone already."""
+        self.scheduler.remove(task)
+
+    def step(self) -> dict[Task, TprankError | None]:
+        """Run one batch. Returns the tasks that got logits, each with its error if it failed."""
+        spans = self.scheduler.schedule()
+        batch = self._batch(spans)
+        logits = self._forward(batch)
+        self._steps += 1
+        self._sequences += len(spans)
+        self._computed += len(batch.tokens)
+
+        # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
+        rows = [span.logit_rows for span in spans]
+        for _, sequence, length in spans:
+            sequence.computed += length
+            self.pool.publish(sequence, since=sequence.computed - length)
+
+        outcomes: dict[Task, TprankError | None] = {}
+        for span, count, end in zip(spans, rows, accumulate(rows), strict=True):
+            if count and outcomes.get(span.task) is None:
+                outcomes[span.task] = self._advance(span, logits[end - count : end])
+        for task, error in outcomes.items():
+            if error or not task.sequences:
+                self._cached += task.cached_tokens or 0
+                self.remove(task)
+        return outcomes
+
+    def _advance(self, span: Span, logits: Floats) -> TprankError | None:
+        task, sequence, _ = span
+        before, generated = task.sequences, task.generated
+        try:
+            for row in logits:
+                sequence.wanted += 1
+                for parent, child in task.advance(sequence, row):
+                    self.pool.share(parent, child, parent.computed)
+        except TprankError as error:
+            return error
+        self._generated += task.generated - generated
+        if task.sequences is not before:
+            for old in set(before).difference(task.sequences):
+                self.pool.release(old)
+        return None
+
+    def _batch(self, spans: list[Span]) -> Batch:
+        tokens: list[int] = []
+        positions: list[int] = []
+        logit_rows: list[int] = []
+        tables = np.zeros((len(spans), max(len(span.sequence.blocks) for span in spans)), np.int32)
+        for table, span in zip(tables, spans, strict=True):
+            sequence = span.sequence
+            end = sequence.computed + span.length
+            tokens += sequence.tokens[sequence.computed : end]
+            positions += range(sequence.computed, end)
+            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+            table[: len(sequence.blocks)] = sequence.blocks
+        return Batch(
+            tokens=np.array(tokens, np.int32),
+            positions=np.array(positions, np.int32),
+            starts=np.array([0, *accumulate(span.length for span in spans)], np.int32),
+            block_tables=tables,
+            copies=np.array(self.pool.take_copies(), np.int32).reshape(-1, 2),
+            logit_rows=np.array(logit_rows, np.int32),
+        )
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "running": len(self.scheduler.running),
+            "waiting": sum(map(len, self.scheduler.waiting.values())),
+            "kv_tokens_used": len(self.pool.holders) * BLOCK_TOKENS,
+            "kv_tokens_cached": self.pool.cached * BLOCK_TOKENS,
+            "kv_tokens_total": self.pool.size * BLOCK_TOKENS,
+            "steps": self._steps,
+            "sequence_steps": self._sequences,
+            "preemptions": self.scheduler.preemptions,
+            "tokens_computed": self._computed,
+            "tokens_generated": self._generated,
+            "tokens_from_cache": self._cached,
+        }

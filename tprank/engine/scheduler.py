@@ -1,0 +1,157 @@
+"""Which rows go into the next step.
+
+Running tasks are ordered by admission, and a sequence may take blocks only from those behind it. The first one
+therefore always has the whole cache to draw on, and since every request fits the cache alone, every request ends.
+"""
+
+from collections import Counter, deque
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from tprank.batch import Capacity
+from tprank.engine.blocks import BlockPool
+from tprank.engine.sequence import Sequence, Task
+
+PREFILL_BESIDE_STREAMS = 96
+"""Prompt tokens a step while others decode: enough for the matmuls' full speed, few enough to keep streams smooth."""
+
+
+class Span(NamedTuple):
+    """The next `length` uncomputed positions of a sequence."""
+
+    task: Task
+    sequence: Sequence
+    length: int
+
+    @property
+    def logit_rows(self) -> int:
+        return max(0, self.sequence.computed + self.length - self.sequence.wanted)
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, pool: BlockPool) -> None:
+        self.running: list[Task] = []
+        self.waiting: dict[Hashable, deque[Task]] = {}
+        self.preemptions = 0
+        self._capacity = capacity
+        self._pool = pool
+        self._step = 0
+
+    def add(self, task: Task) -> None:
+        self.waiting.setdefault(task.client, deque()).append(task)
+
+    def remove(self, task: Task) -> None:
+        if task in self.running:
+            self.running.remove(task)
+        elif task in self.waiting.get(task.client, ()):
+            self.waiting[task.client].remove(task)
+            if not self.waiting[task.client]:
+                del self.waiting[task.client]
+        for sequence in task.sequences:
+            self._pool.release(sequence)
+
+    def schedule(self) -> list[Span]:
+        self._step += 1
+        ready, cache_is_tight = self._reserve_running()
+        if not cache_is_tight and self.waiting:
+            ready += self._admit(ready)
+        return self._spend_budget(ready)
+
+    def _reserve_running(self) -> tuple[list[Span], bool]:
+        """The whole gap of each running sequence that has room for it, and whether any was short of room."""
+        line = deque((task, sequence) for task in self.running for sequence in task.sequences)
+        ready: list[Span] = []
+        tight = False
+        while line:
+            task, sequence = line.popleft()
+            starting = not sequence.blocks
+            if not sequence.gap or (starting and not self._start(task, sequence)):
+                continue
+            while not self._pool.reserve(sequence):
+                tight = True
+                if not line:
+                    if starting:
+                        self._pool.release(sequence)
+                    return ready, True
+                _, victim = line.pop()
+                self.preemptions += bool(victim.blocks)
+                self._pool.release(victim)
+            ready.append(Span(task, sequence, sequence.gap))
+        return ready, tight
+
+    def _start(self, task: Task, sequence: Sequence) -> bool:
+        """Give a sequence what is computed already. False while a sibling is still working on their prompt."""
+        shared = task.prompt_length - 1  # its last token is left, for its logits
+        sibling = next((other for other in task.sequences if other.blocks), None)
+        if sibling is None:
+            self._pool.attach_prefix(sequence)
+        elif sibling.computed < shared:
+            return False
+        else:
+            self._pool.share(sibling, sequence, shared)
+        return True
+
+    def _admit(self, ready: list[Span]) -> list[Span]:
+        """Start waiting tasks, always of the client that has the fewest sequences running.
+
+        A client with nothing running needs only room in the cache. Its further tasks wait until a step has rows to
+        spare for them, which also lets them find their forerunner's prompt in the prefix cache.
+        """
+        load: Counter[Hashable] = Counter()
+        backlog: Counter[Hashable] = Counter()
+        for task in self.running:
+            load[task.client] += len(task.sequences)
+        for span in ready:
+            backlog[span.task.client] += span.length
+        admitted: list[Span] = []
+        while True:
+            has_rows = load.total() < self._capacity.max_logit_rows
+            clients = [
+                client
+                for client in self.waiting
+                if not load[client] or (has_rows and backlog[client] < self._capacity.max_batch_tokens)
+            ]
+            if not clients:
+                return admitted
+            client = min(clients, key=load.__getitem__)
+            task = self.waiting[client][0]
+            sequence = task.sequences[0]
+            self._pool.attach_prefix(sequence)
+            if not self._pool.reserve(sequence):
+                self._pool.release(sequence)
+                return admitted
+            queue = self.waiting.pop(client)  # to the back of the round
+            queue.popleft()
+            if queue:
+                self.waiting[client] = queue
+            self.running.append(task)
+            task.cached_tokens = min(sequence.computed, task.prompt_length)
+            load[client] += len(task.sequences)
+            backlog[client] += sequence.gap
+            admitted.append(Span(task, sequence, sequence.gap))
+
+    def _spend_budget(self, ready: list[Span]) -> list[Span]:
+        """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
+        tokens, rows = self._capacity.max_batch_tokens, self._capacity.max_logit_rows
+        prompts = [span for span in ready if span.length > 1]
+        singles = sorted((span for span in ready if span.length == 1), key=lambda span: span.sequence.last_step)
+        room = min(tokens, rows)
+        spans = singles[: room - room // 4 if prompts else room]
+        tokens -= len(spans)
+        rows -= len(spans)
+        if spans:
+            tokens = min(tokens, PREFILL_BESIDE_STREAMS)
+
+        # Short prompts pass long ones, but half of the budget is kept for the oldest.
+        kept = min(prompts[0].length, tokens // 2) if prompts else 0
+        for span in sorted(prompts, key=lambda span: span.length):
+            if span is prompts[0]:
+                kept = 0
+            count = min(span.length, tokens - kept, span.sequence.wanted - span.sequence.computed + rows)
+            if count > 0:
+                spans.append(span._replace(length=count))
+                tokens -= count
+                rows -= spans[-1].logit_rows
+        for span in spans:
+            span.sequence.last_step = self._step
+        return spans
