@@ -1,0 +1,162 @@
+"""The model's own generation settings, and how a request's parameters override them."""
+
+import json
+import math
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+
+from tprank.engine.sampling import Decoding
+from tprank.errors import InvalidRequest, StartupError
+from tprank.protocol.requests import Generate, Parameters, explain
+
+T = TypeVar("T")
+
+RAW_PROMPT_TOKENS = 256
+
+_PARAMETERS = {
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+    **{name: name for name in ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")},
+    **{name: name for name in ("no_repeat_ngram_size", "num_beams", "length_penalty", "early_stopping")},
+}
+
+# Settings that would change the output and that tprank doesn't compute, each with its neutral value.
+_UNSUPPORTED = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "diversity_penalty": 0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "renormalize_logits": False,
+    "sequence_bias": [],
+    "token_healing": False,
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    parameters: Parameters = field(default_factory=Parameters)
+    eos_ids: frozenset[int] = frozenset()
+    suppressed: tuple[int, ...] = ()
+    max_length: int | None = None  # these two count the prompt too
+    min_length: int = 0
+
+    @classmethod
+    def load(cls, folder: Path, vocab_size: int, tokenizer_eos: int | None) -> Self:
+        """Read generation_config.json, or config.json where older checkpoints keep the same settings."""
+        path = folder / "generation_config.json"
+        model = _read(folder / "config.json")
+        config = _read(path) if path.exists() else model
+        for name, neutral in _UNSUPPORTED.items():
+            if config.get(name) not in (None, neutral):
+                raise StartupError(
+                    f"the model's generation config sets {name}, which tprank can't honour; "
+                    "serve a copy of the model without that setting"
+                )
+        given = {ours: config[theirs] for theirs, ours in _PARAMETERS.items() if config.get(theirs) is not None}
+        try:
+            parameters = Parameters.model_validate(given)
+        except ValidationError as error:
+            message, name = explain(error)
+            raise StartupError(f"the model's generation config is invalid: {name}: {message}") from None
+
+        def known(ids: int | list[int] | None) -> tuple[int, ...]:
+            return tuple(token for token in ([ids] if isinstance(ids, int) else ids or ()) if 0 <= token < vocab_size)
+
+        eos = known(config.get("eos_token_id")) or known(model.get("eos_token_id")) or known(tokenizer_eos)
+        suppressed = known(config.get("suppress_tokens"))
+        return cls(parameters, frozenset(eos), suppressed, config.get("max_length"), config.get("min_length") or 0)
+
+    def describe(self) -> dict[str, Any]:
+        return self.parameters.model_dump(exclude_unset=True) | {"eos_token_ids": sorted(self.eos_ids)}
+
+    def beams(self, request: Generate) -> int:
+        """The beam width. The model's own gives way to a request that samples or streams."""
+        samples = _asks_to_sample(request)
+        if request.num_beams is None:
+            return 1 if samples or request.stream else self.parameters.num_beams or 1
+        if request.num_beams > 1 and request.stream:
+            raise InvalidRequest("a beam search can't be streamed: its best beam is known only at the end", "num_beams")
+        if request.num_beams > 1 and samples:
+            raise InvalidRequest("a beam search doesn't sample; leave out the sampling parameters", "num_beams")
+        return request.num_beams
+
+    def max_tokens(self, request: Generate, prompt_length: int, room: int) -> int:
+        """The limit of a request that states none, given that `room` new tokens fit."""
+        limit = self.parameters.max_tokens
+        if limit is None and self.max_length and self.max_length > prompt_length:
+            limit = self.max_length - prompt_length
+        if limit is None:
+            limit = room if request.messages else RAW_PROMPT_TOKENS
+        return min(max(limit, request.min_tokens or 0), room)
+
+    def stops(self, request: Generate) -> tuple[str, ...]:
+        return tuple(request.stop if "stop" in request.model_fields_set else self.parameters.stop)
+
+    def decoding(self, request: Generate, prompt_length: int, max_tokens: int) -> Decoding:
+        model, beams = self.parameters, self.beams(request)
+        if request.n > beams > 1:
+            raise InvalidRequest(f"{request.n} choices need at least as many beams, not {beams}", "n")
+        if (request.min_tokens or 0) > max_tokens:
+            raise InvalidRequest(f"{request.min_tokens} is more than max_tokens, {max_tokens}", "min_tokens")
+        if request.do_sample is False and request.temperature:
+            raise InvalidRequest("is false, but a temperature above 0 samples; give one of them", "do_sample")
+        samples = beams == 1 and _first(_asks_to_sample(request), model.do_sample, False)
+        return Decoding(
+            max_tokens=max_tokens,
+            min_tokens=_first(request.min_tokens, model.min_tokens, self.min_length - prompt_length),
+            n=request.n,
+            seed=secrets.randbits(53) if request.seed is None else request.seed,
+            temperature=_first(request.temperature, model.temperature or None, 1.0) if samples else 0.0,
+            top_k=_first(request.top_k, model.top_k, 0),
+            top_p=_first(request.top_p, model.top_p, 1.0),
+            min_p=_first(request.min_p, model.min_p, 0.0),
+            stop_ids=frozenset(request.stop_token_ids).union(() if request.ignore_eos else self.eos_ids),
+            repetition_penalty=_first(request.repetition_penalty, model.repetition_penalty, 1.0),
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            no_repeat_ngram_size=_first(request.no_repeat_ngram_size, model.no_repeat_ngram_size, 0),
+            logit_bias=request.logit_bias | dict.fromkeys(self.suppressed, -math.inf),
+            logprobs=request.logprobs,
+            num_beams=beams,
+            length_penalty=_first(request.length_penalty, model.length_penalty, 1.0),
+            early_stopping=_first(request.early_stopping, model.early_stopping, False),
+        )
+
+
+def _asks_to_sample(request: Generate) -> bool | None:
+    """What the request itself says about sampling; None if nothing."""
+    if request.temperature is not None:
+        return request.temperature > 0
+    if request.do_sample is not None:
+        return request.do_sample
+    return True if (request.top_k or 0) > 0 or request.top_p is not None or request.min_p is not None else None
+
+
+def _first(requested: T | None, model: T | None, neutral: T) -> T:
+    return requested if requested is not None else model if model is not None else neutral
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"can't read {path}: {error}") from None

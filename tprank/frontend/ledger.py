@@ -1,0 +1,70 @@
+"""The open requests, and the bounds on them."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from tprank.engine.sequence import Task
+from tprank.errors import Overloaded
+from tprank.frontend.replies import Work
+from tprank.protocol import limits
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A request from its arrival to its last reply."""
+
+    peer: bytes
+    request_id: bytes
+    size: int
+    arrived: float
+    reported: float = 0.0
+    deadline: float = math.inf
+    stream: bool = False
+    preparing: Future[Any] | None = None
+    task: Work | None = None
+
+
+class Ledger:
+    def __init__(self, max_requests: int) -> None:
+        self.by_peer: dict[bytes, dict[bytes, Ticket]] = {}
+        self.by_task: dict[Task, Ticket] = {}
+        self._max_requests = max_requests
+        self._count = self._bytes = 0
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Ticket]:
+        return iter([ticket for tickets in self.by_peer.values() for ticket in tickets.values()])
+
+    def of(self, peer: bytes) -> dict[bytes, Ticket]:
+        return self.by_peer.get(peer, {})
+
+    def open(self, ticket: Ticket) -> None:
+        """Enter a request, or raise Overloaded. The last eighth of the room is kept for clients with nothing open."""
+        own = len(self.of(ticket.peer))
+        if own >= limits.OPEN_REQUESTS_A_CLIENT:
+            raise Overloaded(f"this client has {own:,} requests open, which is the limit")
+        share = 7 / 8 if own else 1
+        if self._count >= self._max_requests * share:
+            raise Overloaded(f"{self._count:,} requests are open (--max-requests is {self._max_requests:,}); try later")
+        if self._bytes + ticket.size > limits.OPEN_REQUEST_BYTES * share:
+            raise Overloaded(f"the open requests hold {self._bytes:,} bytes already; try later")
+        self.by_peer.setdefault(ticket.peer, {})[ticket.request_id] = ticket
+        self._count += 1
+        self._bytes += ticket.size
+
+    def close(self, ticket: Ticket) -> None:
+        tickets = self.of(ticket.peer)
+        if tickets.get(ticket.request_id) is not ticket:
+            return
+        del tickets[ticket.request_id]
+        if not tickets:
+            del self.by_peer[ticket.peer]
+        if ticket.task:
+            del self.by_task[ticket.task]
+        self._count -= 1
+        self._bytes -= ticket.size

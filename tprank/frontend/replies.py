@@ -1,0 +1,46 @@
+"""What a task has produced, as reply bodies."""
+
+from tprank.engine.beams import BeamSearch
+from tprank.engine.choices import Choice, Sampling
+from tprank.engine.scoring import Scoring
+from tprank.protocol.wire import Body
+
+Work = Sampling | BeamSearch | Scoring
+
+
+def progress(task: Work) -> Body | None:
+    """The tokens not yet reported, if the task has any that are final."""
+    chunks = _chunks(task) if isinstance(task, Sampling) else []
+    return {"type": "progress", "chunks": chunks} if chunks else None
+
+
+def result(task: Work) -> Body:
+    cached = task.cached_tokens or 0
+    if isinstance(task, Scoring):
+        return {"type": "result", "token_ids": task.targets, "logprobs": task.logprobs, "cached_tokens": cached}
+    return {
+        "type": "result",
+        "chunks": _chunks(task),
+        "prompt_tokens": task.prompt_length,
+        "completion_tokens": sum(choice.length for choice in task.choices),
+        "cached_tokens": cached,
+        "seed": task.decoding.seed,
+    }
+
+
+def _chunks(task: Sampling | BeamSearch) -> list[Body]:
+    return [_chunk(choice, task.decoding.logprobs is not None) for choice in task.choices if choice.unsent]
+
+
+def _chunk(choice: Choice, with_logprobs: bool) -> Body:
+    tokens, choice.unsent = choice.unsent, []
+    chunk: Body = {
+        "index": choice.index,
+        "text": choice.text.take(),
+        "token_ids": [token.id for token in tokens],
+        "finish_reason": choice.finish_reason,
+    }
+    if with_logprobs:
+        chunk["logprobs"] = [token.logprob for token in tokens]
+        chunk["top_logprobs"] = [token.alternatives for token in tokens]
+    return chunk

@@ -1,0 +1,235 @@
+"""Rank 0's loop: serve the socket, run a step, report. One thread does all three, so steps can never overlap."""
+
+import logging
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tprank.engine.engine import Engine
+from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
+from tprank.frontend import replies
+from tprank.frontend.intake import Intake
+from tprank.frontend.ledger import Ledger, Ticket
+from tprank.protocol import requests, wire
+from tprank.protocol.keys import ServerKeys, check_admin
+from tprank.protocol.listener import Envelope, Listener
+from tprank.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_INLINE_BYTES = 8192  # a larger request is prepared on another thread
+_SOCKET_SECONDS = 0.005  # between two steps, or a quarter of the last step if that is more
+_HOUSEKEEPING_SECONDS = 0.25
+_PROGRESS_SECONDS = 1.0  # how often a request that doesn't stream hears of its tokens, so that it can be resumed
+_TICK_SECONDS = 1.0
+
+Prepared = tuple[requests.Message, replies.Work | wire.Body | None]
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the service needs of the rank that runs it."""
+
+    hello: wire.Body
+    info: wire.Body
+    keys: ServerKeys | None
+    tick: Callable[[], None]  # shows the other ranks that an idle rank 0 is alive
+    should_stop: Callable[[], bool]
+    on_drain: Callable[[], None]
+
+
+class Service:
+    def __init__(self, listener: Listener, intake: Intake, engine: Engine, settings: Settings, host: Host) -> None:
+        self._listener = listener
+        self._intake = intake
+        self._engine = engine
+        self._host = host
+        self._drain_timeout = settings.drain_timeout
+        self._ledger = Ledger(settings.max_requests)
+        self._preparer = ThreadPoolExecutor(1, "tprank-intake")
+        self._preparing: deque[Ticket] = deque()
+        self._drain_deadline: float | None = None
+        self._outcomes: Counter[str] = Counter(requests_done=0, requests_failed=0, requests_cancelled=0)
+        self._started = time.monotonic()
+
+    def run(self) -> None:
+        """Serve until drained."""
+        step_seconds = housekept = ticked = 0.0
+        while not self._drained():
+            if not self._engine.busy:
+                self._listener.wait(0.002 if self._preparing else _HOUSEKEEPING_SECONDS)
+            self._serve_socket(max(_SOCKET_SECONDS, step_seconds / 4))
+            now = time.monotonic()
+            if now - housekept >= _HOUSEKEEPING_SECONDS:
+                self._housekeep(now)
+                housekept = now
+            if self._engine.busy:
+                self._step()
+                ticked = time.monotonic()
+                step_seconds = ticked - now
+            elif now - ticked >= _TICK_SECONDS:
+                self._host.tick()
+                ticked = now
+        for ticket in self._ledger:
+            self._fail(ticket, ServerUnavailable("the server was stopped before this request was done"))
+        self._listener.flush()
+        self._preparer.shutdown(wait=False, cancel_futures=True)
+
+    def _drained(self) -> bool:
+        if self._host.should_stop():
+            self._drain()
+        if self._drain_deadline is None:
+            return False
+        return not (self._ledger or self._listener.has_backlog) or time.monotonic() > self._drain_deadline
+
+    def _drain(self) -> None:
+        if self._drain_deadline is None:
+            self._drain_deadline = time.monotonic() + self._drain_timeout
+            self._host.on_drain()
+
+    def _serve_socket(self, seconds: float) -> None:
+        for envelope in self._listener.receive(seconds):
+            self._accept(envelope)
+        while self._preparing and ((future := self._preparing[0].preparing) is None or future.done()):
+            ticket = self._preparing.popleft()
+            if future:
+                ticket.preparing = None
+                self._dispatch(ticket, future.result)
+        for peer in self._listener.flush():
+            for ticket in list(self._ledger.of(peer).values()):
+                self._close(ticket, "requests_cancelled")
+        for peer in self._listener.congested():
+            for ticket in list(self._ledger.of(peer).values()):
+                self._fail(ticket, Overloaded("this client doesn't read its replies"))
+
+    def _accept(self, envelope: Envelope) -> None:
+        peer, request_id, body = envelope
+        ticket = Ticket(peer, request_id, len(body), arrived=time.monotonic())
+        if earlier := self._ledger.of(peer).get(request_id):
+            if _is_cancel(body):
+                self._close(earlier, "requests_cancelled")
+            else:
+                self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
+        elif len(body) <= _INLINE_BYTES:
+            self._dispatch(ticket, lambda: self._prepare(ticket, body, admit=True))
+        else:
+            try:
+                self._admit(ticket)
+            except TprankError as error:
+                self._fail(ticket, error)
+                return
+            ticket.preparing = self._preparer.submit(self._prepare, ticket, body, admit=False)
+            self._preparing.append(ticket)
+
+    def _admit(self, ticket: Ticket) -> None:
+        if self._drain_deadline is not None:
+            raise ServerUnavailable("the server is stopping, and takes no new requests")
+        self._ledger.open(ticket)
+
+    def _prepare(self, ticket: Ticket, body: bytes, admit: bool) -> Prepared:
+        """The slow part of a request. Unless it has to admit it, it changes nothing, and may run on any thread."""
+        request = requests.decode(body)
+        if admit and isinstance(request, requests.Generate | requests.Score):
+            self._admit(ticket)
+        match request:
+            case requests.Generate():
+                return request, self._intake.generation(ticket.peer, request)
+            case requests.Score():
+                return request, self._intake.scoring(ticket.peer, request)
+            case requests.Tokenize():
+                return request, {"ids": self._intake.tokenize(request.text)}
+            case requests.Detokenize():
+                return request, {"text": self._intake.detokenize(request.ids)}
+        return request, None
+
+    def _dispatch(self, ticket: Ticket, prepare: Callable[[], Prepared]) -> None:
+        try:
+            request, prepared = prepare()
+            if isinstance(prepared, replies.Work):
+                self._begin(ticket, request, prepared)
+            elif isinstance(request, requests.Cancel):
+                self._ledger.close(ticket)
+            else:
+                self._ledger.close(ticket)
+                self._send(ticket, {"type": "result"} | (prepared or self._answer(ticket, request)))
+        except TprankError as error:
+            self._fail(ticket, error)
+        except Exception as error:  # nothing was broadcast yet, so a fault of ours costs only this request
+            log.exception("request %s could not be prepared", ticket.request_id.hex())
+            self._fail(ticket, TprankError(f"the server failed on this request ({type(error).__name__}); see its log"))
+
+    def _begin(self, ticket: Ticket, request: requests.Message, task: replies.Work) -> None:
+        if not task.sequences:
+            self._finish(ticket, task)
+            return
+        ticket.task, ticket.reported = task, ticket.arrived
+        ticket.stream = isinstance(request, requests.Generate) and request.stream
+        if isinstance(request, requests.Generate | requests.Score) and request.timeout:
+            ticket.deadline = ticket.arrived + request.timeout
+        self._ledger.by_task[task] = ticket
+        self._engine.add(task)
+
+    def _answer(self, ticket: Ticket, request: requests.Message) -> wire.Body:
+        match request:
+            case requests.Hello():
+                return self._host.hello | {"others": len(self._ledger) - len(self._ledger.of(ticket.peer))}
+            case requests.Stats():
+                state = {"draining": self._drain_deadline is not None, "uptime": time.monotonic() - self._started}
+                return self._engine.stats() | dict(self._outcomes) | state
+            case requests.Shutdown():
+                check_admin(self._host.keys, request.token)
+                self._drain()
+                return {}
+        return self._host.info
+
+    def _step(self) -> None:
+        outcomes = self._engine.step()
+        now = time.monotonic()
+        for task, error in outcomes.items():
+            ticket = self._ledger.by_task[task]
+            assert ticket.task is not None
+            if error:
+                self._fail(ticket, error)
+            elif not task.sequences:
+                self._finish(ticket, ticket.task)
+            elif ticket.stream or now - ticket.reported >= _PROGRESS_SECONDS:
+                ticket.reported = now
+                if body := replies.progress(ticket.task):
+                    self._send(ticket, body)
+
+    def _housekeep(self, now: float) -> None:
+        for ticket in self._ledger:
+            if now > ticket.deadline:
+                self._fail(ticket, RequestTimeout(f"not done after {ticket.deadline - ticket.arrived:g} s", "timeout"))
+        # ZeroMQ tells of a departed peer only when a send to it fails.
+        for peer in self._ledger.by_peer:
+            self._listener.probe(peer)
+
+    def _send(self, ticket: Ticket, body: wire.Body) -> None:
+        self._listener.send(ticket.peer, ticket.request_id, body)
+
+    def _finish(self, ticket: Ticket, task: replies.Work) -> None:
+        self._close(ticket, "requests_done")
+        self._send(ticket, replies.result(task))
+
+    def _fail(self, ticket: Ticket, error: TprankError) -> None:
+        self._close(ticket, "requests_failed")
+        self._send(ticket, wire.error_body(error))
+
+    def _close(self, ticket: Ticket, outcome: str) -> None:
+        self._outcomes[outcome] += 1
+        self._ledger.close(ticket)
+        if ticket.task:
+            self._engine.remove(ticket.task)
+        if ticket.preparing:
+            ticket.preparing.cancel()
+            ticket.preparing = None
+
+
+def _is_cancel(body: bytes) -> bool:
+    try:
+        return len(body) <= _INLINE_BYTES and isinstance(requests.decode(body), requests.Cancel)
+    except InvalidRequest:
+        return False
