@@ -1,0 +1,1 @@
+"""The client library. It needs pyzmq, msgpack and pydantic, and neither torch nor MPI."""

@@ -1,0 +1,75 @@
+"""The asyncio client: Client's methods as coroutines. Cancelling a task cancels its requests."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any, Self, overload
+
+from tprank.client.blocking import Messages, Prompt, Prompts
+from tprank.client.discovery import Target
+from tprank.client.results import Completion, Score
+from tprank.client.session import Session
+from tprank.client.streams import AsyncStream
+
+
+class AsyncClient:
+    """It belongs to no one event loop, and is as safe across threads, fork and pickle as Client."""
+
+    def __init__(self, target: Target = None, timeout: float | None = None) -> None:
+        self._session = Session(target, timeout)
+
+    @overload
+    async def generate(self, prompt: Prompt, **params: Any) -> Completion: ...
+    @overload
+    async def generate(self, prompt: Prompts, **params: Any) -> list[Any]: ...
+    async def generate(self, prompt: Any, *, return_exceptions: bool = False, **params: Any) -> Any:
+        return await asyncio.wrap_future(self._session.generate("prompt", prompt, return_exceptions, params))
+
+    @overload
+    async def chat(self, messages: Messages, **params: Any) -> Completion: ...
+    @overload
+    async def chat(self, messages: Sequence[Messages], **params: Any) -> list[Any]: ...
+    async def chat(self, messages: Any, *, return_exceptions: bool = False, **params: Any) -> Any:
+        return await asyncio.wrap_future(self._session.generate("messages", messages, return_exceptions, params))
+
+    def stream(self, prompt: Prompt, **params: Any) -> AsyncStream:
+        return AsyncStream(self, self._session.connection(), self._session.stream_request("prompt", prompt, params))
+
+    def stream_chat(self, messages: Messages, **params: Any) -> AsyncStream:
+        return AsyncStream(self, self._session.connection(), self._session.stream_request("messages", messages, params))
+
+    @overload
+    async def score(self, prompt: Prompt, continuation: Prompt | None = None, **params: Any) -> Score: ...
+    @overload
+    async def score(self, prompt: Prompt | Prompts, continuation: Any = None, **params: Any) -> list[Any]: ...
+    async def score(
+        self, prompt: Any, continuation: Any = None, *, return_exceptions: bool = False, **params: Any
+    ) -> Any:
+        return await asyncio.wrap_future(self._session.score(prompt, continuation, return_exceptions, params))
+
+    async def tokenize(self, text: str) -> list[int]:
+        return await asyncio.wrap_future(self._session.tokenize(text))
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        return await asyncio.wrap_future(self._session.detokenize(ids))
+
+    async def info(self) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._session.info())
+
+    async def stats(self) -> dict[str, Any]:
+        return await asyncio.wrap_future(self._session.stats())
+
+    async def wait_ready(self, timeout: float | None = None) -> None:
+        await asyncio.wrap_future(self._session.wait_ready(timeout))
+
+    async def shutdown(self) -> None:
+        await asyncio.wrap_future(self._session.shutdown())
+        await asyncio.to_thread(self._session.wait_stopped)
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._session.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,107 @@
+"""The blocking client."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, Literal, Self, TypeVar, overload
+
+from tprank.client.discovery import Target
+from tprank.client.results import Completion, Score
+from tprank.client.session import Session
+from tprank.client.streams import Stream
+from tprank.errors import TprankError
+
+T = TypeVar("T")
+Prompt = str | Sequence[int]
+Prompts = list[str] | Sequence[list[int]] | list[Prompt]
+Messages = Sequence[Mapping[str, Any]]
+
+
+def _wait(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C, the server need not go on
+
+
+class Client:
+    """A client of one deployment. Share it among threads, inherit it through fork, or pickle it: all are safe.
+
+    `target` is a deployment's name, its endpoint file, or the address of a --no-auth server; by default it is
+    TPRANK_CONNECT, else the only live deployment. `timeout` is the default for each request, in seconds.
+    """
+
+    def __init__(self, target: Target = None, timeout: float | None = None) -> None:
+        self._session = Session(target, timeout)
+
+    @overload
+    def generate(self, prompt: Prompt, **params: Any) -> Completion: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, *, return_exceptions: Literal[False] = False, **params: Any
+    ) -> list[Completion]: ...
+    @overload
+    def generate(
+        self, prompt: Prompts, *, return_exceptions: bool, **params: Any
+    ) -> list[Completion | TprankError]: ...
+    def generate(self, prompt: Any, *, return_exceptions: bool = False, **params: Any) -> Any:
+        """Continue a raw prompt (text or token ids), or each of a list of them."""
+        return _wait(self._session.generate("prompt", prompt, return_exceptions, params))
+
+    @overload
+    def chat(self, messages: Messages, **params: Any) -> Completion: ...
+    @overload
+    def chat(self, messages: Sequence[Messages], **params: Any) -> list[Any]: ...
+    def chat(self, messages: Any, *, return_exceptions: bool = False, **params: Any) -> Any:
+        """Answer a conversation of OpenAI-style messages, or each of a list of them."""
+        return _wait(self._session.generate("messages", messages, return_exceptions, params))
+
+    def stream(self, prompt: Prompt, **params: Any) -> Stream:
+        """`generate`, a chunk at a time."""
+        return Stream(self, self._session.connection(), self._session.stream_request("prompt", prompt, params))
+
+    def stream_chat(self, messages: Messages, **params: Any) -> Stream:
+        """`chat`, a chunk at a time."""
+        return Stream(self, self._session.connection(), self._session.stream_request("messages", messages, params))
+
+    @overload
+    def score(self, prompt: Prompt, continuation: Prompt | None = None, **params: Any) -> Score: ...
+    @overload
+    def score(self, prompt: Prompt | Prompts, continuation: Any = None, **params: Any) -> list[Any]: ...
+    def score(self, prompt: Any, continuation: Any = None, *, return_exceptions: bool = False, **params: Any) -> Any:
+        """Log-probabilities of the continuation's tokens, or of every prompt token after the first."""
+        return _wait(self._session.score(prompt, continuation, return_exceptions, params))
+
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate` would use for this prompt."""
+        return _wait(self._session.tokenize(text))
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        """The text of these ids, without special tokens."""
+        return _wait(self._session.detokenize(ids))
+
+    def info(self) -> dict[str, Any]:
+        """The model, its limits and defaults, and the ranks of every ready replica."""
+        return _wait(self._session.info())
+
+    def stats(self) -> dict[str, Any]:
+        """Load and counters, added up over the ready replicas."""
+        return _wait(self._session.stats())
+
+    def wait_ready(self, timeout: float | None = None) -> None:
+        """Wait until a replica answers, even if the deployment doesn't exist yet."""
+        _wait(self._session.wait_ready(timeout))
+
+    def shutdown(self) -> None:
+        """Let the deployment finish its open requests, and wait until it has stopped."""
+        _wait(self._session.shutdown())
+        self._session.wait_stopped()
+
+    def close(self) -> None:
+        """Cancel this process's open requests and disconnect. The server goes on, and the next call reconnects."""
+        self._session.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

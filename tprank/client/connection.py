@@ -1,0 +1,194 @@
+"""The one thread that owns a process's sockets. Other threads only post to it, so a client can be shared freely."""
+
+import contextlib
+import itertools
+import os
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import zmq
+
+from tprank.client.call import Call, Outcome
+from tprank.client.routes import Route, Routes
+from tprank.errors import RequestTimeout, ServerUnavailable, TprankError
+from tprank.protocol import limits, wire
+from tprank.protocol.address import Address
+
+MAX_CRASHES = 3
+"""A request that has seen so many connections die, with no new token between them, may be the cause."""
+
+_TICK_SECONDS = 0.05
+_CANCEL = wire.pack({"op": "cancel"})
+
+
+class Connection:
+    def __init__(self, location: Path | Address | None) -> None:
+        self.pid = os.getpid()
+        self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._lock = threading.RLock()  # reentrant, because the garbage collector may post from anywhere
+        self._end: TprankError | None = None
+        self._bell, self._ear = socket.socketpair()
+        self._bell.setblocking(False)
+        self._poller = zmq.Poller()
+        self._poller.register(self._ear.fileno(), zmq.POLLIN)
+        self.routes = Routes(location, self._poller)
+        self._ids = itertools.count(1)
+        self._open: dict[bytes, Call] = {}
+        self._waiting: dict[bytes, Call] = {}
+        self._thread = threading.Thread(target=self._run, name="tprank-client", daemon=True)
+        self._thread.start()
+
+    @property
+    def usable(self) -> bool:
+        return self._end is None and self.pid == os.getpid()
+
+    def post(self, command: Callable[[], None]) -> bool:
+        """Have the connection's thread run `command`. False if it never will. A forked child touches nothing."""
+        if self.pid != os.getpid():
+            return False
+        with self._lock:
+            if self._end:
+                return False
+            self._commands.put(command)
+            with contextlib.suppress(BlockingIOError):
+                self._bell.send(b"!")
+        return True
+
+    def close(self) -> None:
+        if self.post(lambda: self._stop(ServerUnavailable("the client was closed"))):
+            with contextlib.suppress(RuntimeError):  # the garbage collector may close it on its own thread
+                self._thread.join(2)
+
+    # The rest runs on the connection's thread.
+
+    def start(self, call: Call) -> None:
+        call.begin(b"%d" % next(self._ids))
+        self._open[call.request_id] = self._waiting[call.request_id] = call
+
+    def cancel(self, call: Call) -> None:
+        self._open.pop(call.request_id, None)
+        self._waiting.pop(call.request_id, None)
+        for route in self.routes:
+            if route.calls.pop(call.request_id, None) and route.link:
+                route.link.send(call.request_id, _CANCEL)
+
+    def _finish(self, call: Call, outcome: Outcome) -> None:
+        if call.request_id in self._open:
+            self.cancel(call)
+            call.finish(outcome)
+
+    def _stop(self, reason: TprankError) -> None:
+        with self._lock:
+            self._end = self._end or reason
+
+    def _run(self) -> None:
+        try:
+            ticked = 0.0
+            while not self._end:
+                ready = dict(self._poller.poll(round(1000 * _TICK_SECONDS) if self._open else None))
+                if self._ear.fileno() in ready:
+                    self._ear.recv(4096)
+                now = time.monotonic()
+                tick = now - ticked >= _TICK_SECONDS
+                for route in self.routes:
+                    if route.link:
+                        self._pump(route, watch=tick or route.link.monitor in ready)
+                self._run_commands()
+                if tick:
+                    self._expire(now)
+                    ticked = now
+                if self._open and (self._waiting or tick):
+                    self._dispatch(now)
+        except Exception as error:  # a peer that breaks the protocol must not leave callers waiting
+            self._stop(TprankError(f"the connection failed: {error!r}"))
+        finally:
+            self._wind_up()
+
+    def _run_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+    def _wind_up(self) -> None:
+        self._run_commands()
+        while self._open:
+            for call in list(self._open.values()):
+                self._finish(call, _copy(self._end or ServerUnavailable("the client was closed")))
+        self.routes.close()
+        self._bell.close()
+        self._ear.close()
+
+    def _pump(self, route: Route, watch: bool) -> None:
+        link = route.link
+        assert link is not None
+        if watch:
+            link.watch()
+        for request_id, body in link.receive():
+            kind = body.get("type")
+            if kind == "progress" and request_id in route.calls:
+                route.calls[request_id].progress(body["chunks"])
+            elif kind in ("result", "error") and request_id in route.calls:
+                self._finish(route.calls.pop(request_id), body if kind == "result" else wire.error_from(body))
+        if link.failure:
+            self.routes.hang_up(route)
+            orphans, route.calls = route.calls, {}
+            for call in orphans.values():
+                self._retry(call, link.failure)
+
+    def _retry(self, call: Call, cause: TprankError) -> None:
+        call.crashes += 1
+        if call.crashes >= MAX_CRASHES:
+            self._finish(call, ServerUnavailable(f"{cause}, {MAX_CRASHES} times without a new token for this request"))
+        elif call.request_id in self._open:
+            call.waiting_since = time.monotonic()
+            self._waiting[call.request_id] = call
+
+    def _expire(self, now: float) -> None:
+        for call in [call for call in self._open.values() if now > call.deadline]:
+            self._finish(call, RequestTimeout(f"the request was not done after {call.request.timeout:g} s"))
+
+    def _dispatch(self, now: float) -> None:
+        self.routes.maintain(now)
+        for call in list(self._waiting.values()):
+            if call.request_id not in self._waiting:
+                continue
+            route = self._route_for(call, now)
+            if isinstance(route, TprankError):
+                lost = call.deployment is not None
+                self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
+            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT:
+                call.waiting_since = now
+                break
+            elif route:
+                self._send(call, route)
+
+    def _route_for(self, call: Call, now: float) -> Route | TprankError | None:
+        routes = self.routes
+        if call.replica is not None:
+            if call.replica < len(routes.replicas) and routes.replicas[call.replica].up:
+                return routes.replicas[call.replica]
+            return None if routes.is_ready(call.replica) else ServerUnavailable(f"replica {call.replica} is not ready")
+        if route := routes.least_loaded(now):
+            return route
+        if call.is_shutdown and routes.supervisor.up:
+            return routes.supervisor
+        return routes.hopeless(call.waiting_since, now)
+
+    def _send(self, call: Call, route: Route) -> None:
+        assert route.link is not None
+        deployment = route.reports("deployment")
+        if call.deployment not in (None, deployment):
+            self._finish(call, ServerUnavailable("the server went away, and another has taken its place"))
+            return
+        call.deployment = deployment
+        del self._waiting[call.request_id]
+        route.calls[call.request_id] = call
+        route.link.send(call.request_id, call.data())
+
+
+def _copy(error: TprankError) -> TprankError:
+    """Each caller raises an exception of its own."""
+    return type(error)(error.message, error.field)

@@ -1,0 +1,86 @@
+"""From a TARGET (a name, an endpoint file or an address) to an endpoint, and whether it is alive."""
+
+import os
+from pathlib import Path
+
+import zmq
+
+from tprank.client.link import Link
+from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import READY, Endpoint, Replica, is_name, path_of, state_directory
+
+Target = str | os.PathLike[str] | None
+
+
+def locate(target: Target) -> Path | Address | None:
+    """The endpoint file or address that a target means; None for "the only live deployment"."""
+    if target is None:
+        target = os.environ.get("TPRANK_CONNECT") or None
+    if target is None:
+        return None
+    if isinstance(target, str) and "://" in target:
+        try:
+            return Address.parse(target)
+        except ValueError as error:
+            raise InvalidRequest(str(error), "target") from None
+    if isinstance(target, os.PathLike) or (isinstance(target, str) and ("/" in target or target.endswith(".json"))):
+        return Path(target).expanduser().absolute()
+    if isinstance(target, str) and is_name(target):
+        return path_of(target)
+    raise InvalidRequest(f"{target!r} is not a deployment's name, an endpoint file or an address", "target")
+
+
+def read(location: Path | Address) -> Endpoint:
+    if isinstance(location, Address):
+        return Endpoint(replicas=[Replica(address=str(location), state=READY)])
+    return Endpoint.read(location)
+
+
+def are_alive(endpoints: list[Endpoint]) -> list[bool]:
+    """For each, whether any of its processes completes a handshake. All are tried at once."""
+    with zmq.Context() as context:
+        attempts = [
+            [
+                Link(context, address, endpoint.keys)
+                for address in (endpoint.supervisor, *(replica.address for replica in endpoint.replicas))
+                if address
+            ]
+            for endpoint in endpoints
+        ]
+        try:
+            while pending := [
+                link
+                for links in attempts
+                if not any(link.shaken for link in links)
+                for link in links
+                if not link.failure
+            ]:
+                pending[0].monitor.poll(20)
+                for link in pending:
+                    link.watch()
+            return [any(link.shaken for link in links) for links in attempts]
+        finally:
+            for links in attempts:
+                for link in links:
+                    link.close()
+
+
+def deployments() -> list[tuple[Path, Endpoint, bool]]:
+    """Every endpoint file in the state directory, and whether its deployment is alive."""
+    found = {}
+    for path in sorted(state_directory().glob("*.json")):
+        try:
+            found[path] = Endpoint.read(path)
+        except TprankError:
+            continue
+    return list(zip(found, found.values(), are_alive(list(found.values())), strict=True))
+
+
+def only_deployment() -> Path:
+    live = [path for path, _, alive in deployments() if alive]
+    if not live:
+        raise ServerUnavailable(f"no server is running (none in {state_directory()}); start one with `tprank serve`")
+    if len(live) > 1:
+        raise ServerUnavailable(f"several servers are running; name one of: {', '.join(path.stem for path in live)}")
+    return live[0]

@@ -1,0 +1,106 @@
+"""Python arguments to request bodies. What can't be sent is refused here, with its field named."""
+
+import numbers
+import secrets
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tprank.errors import InvalidRequest
+from tprank.protocol import limits, wire
+
+_RESERVED = ("op", "prompt", "messages", "stream", "resume")
+
+
+@dataclass(frozen=True)
+class Request:
+    data: bytes
+    timeout: float | None = None
+
+
+def encode(op: str, fields: Mapping[str, Any], timeout: float | None = None) -> Request:
+    body = {name: _plain(value, name, 0) for name, value in fields.items() if value is not None}
+    timeout = check_timeout(body.pop("timeout", timeout))
+    try:
+        data = wire.pack({"op": op} | body)
+    except UnicodeEncodeError:
+        raise InvalidRequest("a parameter's name is not valid Unicode") from None
+    if len(data) > limits.MESSAGE_BYTES:
+        wire.check_size(len(data), max(body, key=lambda name: len(wire.pack({name: body[name]}))))
+    return Request(data, timeout)
+
+
+def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: float | None) -> Request:
+    """The client picks the seed, so that any replica can carry on with a broken request."""
+    for name in _RESERVED:
+        if name in params:
+            raise InvalidRequest("is not a generation parameter", name)
+    seed = secrets.randbits(53) if params.get("seed") is None else params["seed"]
+    return encode("generate", {**params, **source, "seed": seed}, timeout)
+
+
+def check_timeout(timeout: Any) -> float | None:
+    if timeout is None:
+        return None
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < float("inf"):
+        raise InvalidRequest("should be a finite number of seconds above 0", "timeout")
+    return float(timeout)
+
+
+def several_prompts(given: Any) -> list[Any] | None:
+    """The items of a list of prompts; None for one prompt, which may itself be a list of ids."""
+    items = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(items, list | tuple) or (items and isinstance(_scalar(items[0]), numbers.Number)):
+        return None
+    return list(items)
+
+
+def several_conversations(given: Any) -> list[Any] | None:
+    is_list = isinstance(given, list | tuple) and given and isinstance(given[0], list | tuple)
+    return list(given) if is_list else None
+
+
+def _scalar(value: Any) -> Any:
+    return value.tolist() if getattr(value, "ndim", None) == 0 else value
+
+
+def _plain(value: Any, field: str, depth: int) -> Any:
+    if value is None or isinstance(value, bool | float):
+        return value
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InvalidRequest("holds an integer of more than 64 bits", field)
+        return value
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidRequest(f"is not valid Unicode: a lone surrogate at character {error.start}", field) from None
+        return value
+    if depth > limits.NESTING:
+        raise InvalidRequest(f"is nested more than {limits.NESTING} deep", field)
+    if hasattr(value, "tolist"):  # NumPy and torch
+        return _plain(value.tolist(), field, depth + 1)
+    if isinstance(value, Mapping):
+        _check_length(len(value), limits.MAP_ITEMS, field)
+        return {_key(key, field): _plain(item, field, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple | set | frozenset | range):
+        _check_length(len(value), limits.LIST_ITEMS, field)
+        return _items(value, field, depth + 1)
+    raise InvalidRequest(f"can't hold a value of type {type(value).__name__}", field)
+
+
+def _items(values: Iterable[Any], field: str, depth: int) -> list[Any]:
+    return [item if type(item) is int and 0 <= item < 2**31 else _plain(item, field, depth) for item in values]
+
+
+def _key(key: Any, field: str) -> str:
+    plain = _plain(key, field, limits.NESTING)
+    if isinstance(plain, bool) or not isinstance(plain, int | str):
+        raise InvalidRequest(f"can't have a key of type {type(key).__name__}", field)
+    return str(plain)
+
+
+def _check_length(length: int, limit: int, field: str) -> None:
+    if length > limit:
+        raise InvalidRequest(f"has {length:,} items; the limit is {limit:,}", field)

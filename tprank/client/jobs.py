@@ -1,0 +1,147 @@
+"""Calls as futures: one, a list that paces itself, or one to each replica. Both clients are built on these."""
+
+import contextlib
+import math
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from functools import partial
+from typing import Any
+
+from tprank.client.call import Call, Outcome
+from tprank.client.connection import Connection
+from tprank.client.encoding import Request, encode
+from tprank.errors import Overloaded, RequestTimeout, ServerUnavailable, TprankError
+from tprank.protocol.wire import Body, pack
+
+LIST_WINDOW = 128
+"""A list's open requests, a replica: enough to fill its steps."""
+
+
+class Job:
+    """Calls that end in one future. Cancelling the future cancels them."""
+
+    def __init__(self, connection: Connection, begin: Callable[["Job"], None]) -> None:
+        self.future: Future[Any] = Future()
+        self.connection = connection
+        self._calls: set[Call] = set()
+        self.future.add_done_callback(lambda future: future.cancelled() and connection.post(self._abandon))
+        if not connection.post(lambda: begin(self)):
+            self.future.set_exception(ServerUnavailable("the client was closed"))
+
+    @property
+    def open(self) -> int:
+        return len(self._calls)
+
+    def start(self, request: Request, then: Callable[[Outcome], None], **options: Any) -> None:
+        def on_done(outcome: Outcome) -> None:
+            self._calls.discard(call)
+            try:
+                then(outcome)
+            except (LookupError, TypeError) as error:
+                self.settle(TprankError(f"the server's reply is malformed: {error!r}"))
+
+        call = Call(request, on_done, **options)
+        self._calls.add(call)
+        self.connection.start(call)
+
+    def settle(self, value: Any) -> None:
+        self._abandon()
+        with contextlib.suppress(InvalidStateError):  # the caller has given up
+            if isinstance(value, TprankError):
+                self.future.set_exception(value)
+            else:
+                self.future.set_result(value)
+
+    def _abandon(self) -> None:
+        while self._calls:
+            self.connection.cancel(self._calls.pop())
+
+
+def single(job: Job, request: Request, convert: Callable[[Body], Any], **options: Any) -> None:
+    job.start(request, lambda reply: job.settle(convert(reply) if isinstance(reply, dict) else reply), **options)
+
+
+class Pacer:
+    """Feeds a list to the server a window at a time. An Overloaded answer narrows the window; successes widen it."""
+
+    def __init__(self, items: list[Request | TprankError], convert: Callable[[Body], Any], keep_errors: bool) -> None:
+        self._results: list[Any] = list(items)
+        self._todo = deque(index for index, item in enumerate(items) if isinstance(item, Request))
+        self._convert = convert
+        self._keep_errors = keep_errors
+        self._narrowed: float = math.inf
+
+    def fill(self, job: Job) -> None:
+        window = min(self._narrowed, LIST_WINDOW * max(1, len(job.connection.routes.replicas)))
+        while self._todo and job.open < window:
+            index = self._todo.popleft()
+            job.start(self._results[index], partial(self._done, job, index, alone=window == 1))
+        if not job.open:
+            job.settle(self._results)
+
+    def _done(self, job: Job, index: int, outcome: Outcome, alone: bool) -> None:
+        if isinstance(outcome, dict):
+            self._results[index] = self._convert(outcome)
+            self._narrowed += 1 / self._narrowed
+        elif isinstance(outcome, Overloaded) and not alone:
+            self._todo.appendleft(index)
+            self._narrowed = max(1, job.open)
+        else:
+            outcome.index = index
+            self._results[index] = outcome
+            if not self._keep_errors:
+                job.settle(outcome)
+                return
+        self.fill(job)
+
+
+def survey(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Any]) -> None:
+    """Ask every ready replica, once there is one."""
+    replies: dict[int, Body] = {}
+
+    def collect(index: int, outcome: Outcome) -> None:
+        if isinstance(outcome, dict):
+            replies[index] = {name: value for name, value in outcome.items() if name != "type"}
+        if not job.open:
+            job.settle(merge(dict(sorted(replies.items()))) if replies else outcome)
+
+    def ask_all(greeting: Outcome) -> None:
+        if isinstance(greeting, TprankError):
+            job.settle(greeting)
+            return
+        for index in range(len(job.connection.routes.replicas)):
+            job.start(encode(op, {}, timeout), partial(collect, index), replica=index)
+
+    job.start(encode("hello", {}, timeout), ask_all)
+
+
+def wait_ready(job: Job, timeout: float | None) -> None:
+    """Greet the deployment until it answers. Each failure has taken a new attempt to connect, so this doesn't spin."""
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    cause = ""
+
+    def greet(outcome: Outcome | None = None) -> None:
+        nonlocal cause
+        if isinstance(outcome, RequestTimeout):
+            job.settle(ServerUnavailable(f"no server was ready after {timeout:g} s{cause}"))
+        elif outcome is None or (isinstance(outcome, ServerUnavailable) and job.connection.usable):
+            cause = f": {outcome}" if outcome else ""
+            job.start(Request(pack({"op": "hello"}), max(deadline - time.monotonic(), 1e-3)), greet)
+        else:
+            job.settle(outcome if isinstance(outcome, TprankError) else None)
+
+    greet()
+
+
+def merge_info(replies: dict[int, Body]) -> Body:
+    ranks = [rank for reply in replies.values() for rank in reply["ranks"]]
+    return next(iter(replies.values())) | {"ranks": ranks}
+
+
+def merge_stats(replies: dict[int, Body]) -> Body:
+    """Counts are added up; each replica's own figures are under `replicas`."""
+    first = next(iter(replies.values()))
+    counts = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
+    return first | counts | {"replicas": [reply | {"replica": index} for index, reply in replies.items()]}

@@ -1,0 +1,115 @@
+"""One attempt to talk to one address. It never reconnects, so nothing stale is ever delivered."""
+
+import time
+from collections.abc import Iterator
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from tprank.errors import ServerUnavailable, TprankError, Unauthorized
+from tprank.protocol import wire
+from tprank.protocol.address import Address
+from tprank.protocol.keys import ClientKeys
+
+HANDSHAKE_SECONDS = 4.0
+_HEARTBEAT_MS = 1000
+_HEARTBEAT_TIMEOUT_MS = 4000
+_HELLO_ID = b"hello"
+_HELLO_SECONDS = 0.5
+_NOW = int(zmq.DONTWAIT)
+
+
+class Link:
+    """Connecting, then `shaken` (the peer is alive and knows our key), then `up` (it answers), until `failure`."""
+
+    def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str, keys: ClientKeys | None) -> None:
+        self.address = address
+        self.opened = time.monotonic()
+        self.shaken = False
+        self.hello: wire.Body | None = None
+        self.failure: TprankError | None = None
+        self._has_keys = keys is not None
+        self._accepted = False
+        self._greeted: float | None = None  # when the last hello was answered; None while one is on its way
+        self.socket = context.socket(zmq.DEALER)
+        self.socket.linger = 0
+        self.socket.sndhwm = self.socket.rcvhwm = 0  # the open requests bound both queues
+        self.socket.reconnect_ivl = -1
+        self.socket.heartbeat_ivl = _HEARTBEAT_MS
+        self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        if keys:
+            self.socket.curve_serverkey = keys.server_public.encode()
+            self.socket.curve_publickey = keys.client_public.encode()
+            self.socket.curve_secretkey = keys.client_secret.encode()
+        self.monitor = self.socket.get_monitor_socket(addr=f"inproc://monitor-{id(self)}-{self.opened}")
+        try:
+            self.socket.ipv6 = Address.parse(address).is_ipv6
+            self.socket.connect(address)
+        except (zmq.ZMQError, ValueError) as error:
+            self.failure = ServerUnavailable(f"can't connect to {address!r}: {error}")
+
+    @property
+    def up(self) -> bool:
+        return self.hello is not None and self.failure is None
+
+    def send(self, request_id: bytes, data: bytes) -> None:
+        try:
+            self.socket.send_multipart([wire.VERSION, request_id, data], _NOW)
+        except zmq.Again:  # without a limit on the queue, this means that the connection is gone
+            self._lost()
+
+    def refresh_hello(self, now: float) -> None:
+        if self._greeted is not None and now - self._greeted > _HELLO_SECONDS:
+            self._greet()
+
+    def _greet(self) -> None:
+        self._greeted = None
+        self.send(_HELLO_ID, wire.pack({"op": "hello"}))
+
+    def receive(self) -> Iterator[tuple[bytes, wire.Body]]:
+        while True:
+            try:
+                frames = self.socket.recv_multipart(_NOW)
+            except zmq.Again:
+                return
+            if len(frames) != 3:
+                self.failure = ServerUnavailable(f"what answers at {self.address} is not a tprank server")
+                return
+            body = wire.unpack_reply(frames[2])
+            if frames[1] != _HELLO_ID:
+                yield frames[1], body
+            elif body.get("type") == "result":
+                self.hello, self._greeted = body, time.monotonic()
+            else:
+                self.failure = ServerUnavailable(f"{self.address} refused this client: {wire.error_from(body)}")
+
+    def watch(self) -> None:
+        """Take in what ZeroMQ has to tell about the connection, and give up on a silent handshake."""
+        while self.failure is None and self.monitor.poll(0):
+            match recv_monitor_message(self.monitor)["event"]:
+                case zmq.EVENT_CONNECTED:
+                    self._accepted = True
+                case zmq.EVENT_HANDSHAKE_SUCCEEDED:
+                    self.shaken = True
+                    self._greet()
+                case zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                    self.failure = Unauthorized(f"the server at {self.address} refused this client's key")
+                case zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED:
+                    self._lost()
+        if not (self.failure or self.shaken) and time.monotonic() - self.opened > HANDSHAKE_SECONDS:
+            self.failure = ServerUnavailable(f"no answer from {self.address} in {HANDSHAKE_SECONDS:g} s")
+
+    def _lost(self) -> None:
+        if self.shaken:
+            self.failure = ServerUnavailable(f"lost the connection to {self.address}")
+        elif not self._accepted:
+            self.failure = ServerUnavailable(f"no server is listening at {self.address}")
+        elif self._has_keys:
+            self.failure = Unauthorized(f"{self.address} hung up on these keys; the endpoint file may be out of date")
+        else:
+            self.failure = Unauthorized(f"{self.address} hung up; unless it has --no-auth, use its endpoint file")
+
+    def close(self, linger_ms: int = 0) -> None:
+        self.socket.disable_monitor()
+        self.monitor.close(0)
+        self.socket.close(linger_ms)

@@ -1,0 +1,158 @@
+"""A deployment as the client sees it: a link to each replica, and whether one is worth waiting for."""
+
+import math
+import random
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import zmq
+
+from tprank.client import discovery
+from tprank.client.call import Call
+from tprank.client.link import Link
+from tprank.errors import ServerUnavailable, TprankError
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import READY, RESTARTING, STARTING, Endpoint
+
+_RETRY_SECONDS = 0.1
+_SETTLE_SECONDS = 0.25  # so that the first replica to answer doesn't get all of the first requests
+_UNREACHABLE_SECONDS = 3.0
+
+
+@dataclass(eq=False)
+class Route:
+    """The way to one replica, or to the supervisor."""
+
+    address: str | None = None
+    link: Link | None = None
+    calls: dict[bytes, Call] = field(default_factory=dict)
+    refusal: TprankError | None = None  # why the last attempt never got through
+    refused_at: float = -math.inf
+
+    @property
+    def up(self) -> bool:
+        return self.link is not None and self.link.up
+
+    @property
+    def alive(self) -> bool:
+        return self.link is not None and self.link.shaken and not self.link.failure
+
+    def reports(self, name: str) -> object:
+        return self.link.hello.get(name) if self.link and self.link.hello else None
+
+    @property
+    def load(self) -> int:
+        others = self.reports("others")
+        return len(self.calls) + (others if isinstance(others, int) else 0)
+
+
+class Routes:
+    def __init__(self, location: Path | Address | None, poller: zmq.Poller) -> None:
+        self.endpoint: Endpoint | None = None
+        self.replicas: list[Route] = []
+        self.supervisor = Route()
+        self._given = self._location = location
+        self._poller = poller
+        self._context = zmq.Context()
+        self._unreadable: TprankError | None = None
+        self._tried = self._hoped = -math.inf
+        self._was_up = False
+
+    def __iter__(self) -> Iterator[Route]:
+        return iter([*self.replicas, self.supervisor])
+
+    def maintain(self, now: float) -> None:
+        """Reread the endpoint file and dial, if any replica has no link."""
+        any_up = any(route.up for route in self.replicas)
+        self._was_up |= any_up
+        for route in (self.replicas if len(self.replicas) > 1 else []) if any_up else [self.supervisor]:
+            if route.link:
+                route.link.refresh_hello(now)
+        if (self.replicas and all(route.link for route in self.replicas)) and (any_up or self.supervisor.link):
+            return
+        if now - self._tried < _RETRY_SECONDS:
+            return
+        self._reread()
+        self._tried = time.monotonic()
+        for route in self.replicas if any_up else self:
+            if self.endpoint and route.address and not route.link and not self._unreadable:
+                route.link = Link(self._context, route.address, self.endpoint.keys)
+                self._poller.register(route.link.socket, zmq.POLLIN)
+                self._poller.register(route.link.monitor, zmq.POLLIN)
+
+    def _reread(self) -> None:
+        try:
+            self._location = self._location or discovery.only_deployment()
+            endpoint = discovery.read(self._location)
+        except TprankError as error:
+            self._unreadable = error
+            return
+        self._unreadable = None
+        old = self.endpoint
+        if old is None or (old.deployment, len(old.replicas)) != (endpoint.deployment, len(endpoint.replicas)):
+            if any(route.calls for route in self):
+                return
+            for route in self:
+                self.hang_up(route)
+            self.replicas, self.supervisor, self._was_up = [Route() for _ in endpoint.replicas], Route(), False
+        self.endpoint = endpoint
+        self.supervisor.address = endpoint.supervisor
+        for route, replica in zip(self.replicas, endpoint.replicas, strict=True):
+            route.address = replica.address
+
+    def hang_up(self, route: Route, linger_ms: int = 0) -> None:
+        if link := route.link:
+            route.link = None
+            if link.failure and not link.shaken:
+                route.refusal, route.refused_at = link.failure, time.monotonic()
+            self._poller.unregister(link.socket)
+            self._poller.unregister(link.monitor)
+            link.close(linger_ms)
+
+    def least_loaded(self, now: float) -> Route | None:
+        links = [route.link for route in self.replicas if route.link]
+        if not all(link.up for link in links) and all(now - link.opened < _SETTLE_SECONDS for link in links):
+            return None
+        up = [route for route in self.replicas if route.up]
+        return min(up, key=lambda route: (route.load, random.random()), default=None)
+
+    def is_ready(self, index: int) -> bool:
+        """Whether a replica that is not up yet is said to be ready, and is still being dialled."""
+        if self.endpoint is None or index >= len(self.replicas):
+            return False
+        return self.endpoint.replicas[index].state == READY and self.replicas[index].link is not None
+
+    def hopeless(self, since: float, now: float) -> TprankError | None:
+        """Why a request that has had no replica since `since` should wait no longer, if it shouldn't."""
+        if any(route.alive for route in self.replicas):  # it is loading the model
+            self._hoped = now
+            return None
+        if self.supervisor.alive:
+            return self._unreachable(since, now)
+        if self._unreadable:
+            failed, error = self._tried > since, self._unreadable
+        else:
+            failed = bool(self.replicas) and all(route.refused_at > since for route in self if route.address)
+            error = next((route.refusal for route in self if route.refusal), ServerUnavailable("no replica answers"))
+        if not failed:
+            return None
+        self._location = self._given
+        return error
+
+    def _unreachable(self, since: float, now: float) -> TprankError | None:
+        states, patience = self.supervisor.reports("states"), self.supervisor.reports("patience")
+        if not isinstance(states, list) or STARTING in states or RESTARTING in states:
+            self._hoped = now
+            return None
+        # A replica that we had reached may be stalled, and its supervisor needs a while to find that out.
+        limit = patience if self._was_up and isinstance(patience, float) else _UNREACHABLE_SECONDS
+        if now - max(since, self._hoped) < limit:
+            return None
+        return next((route.refusal for route in self.replicas if route.refusal), None)
+
+    def close(self) -> None:
+        for route in self:
+            self.hang_up(route, linger_ms=100 if route.up else 0)  # lets the last cancels out
+        self._context.term()

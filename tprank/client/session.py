@@ -1,0 +1,139 @@
+"""What Client and AsyncClient share: every operation as a future, and a connection for each process."""
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from tprank.client import discovery, encoding, jobs
+from tprank.client.connection import Connection
+from tprank.client.encoding import Request
+from tprank.client.results import Completion, Score
+from tprank.errors import InvalidRequest, TprankError
+from tprank.protocol.wire import Body
+
+_connecting = threading.Lock()
+
+
+def _renew_lock() -> None:
+    global _connecting  # a thread that didn't survive the fork may hold it
+    _connecting = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+class Session:
+    def __init__(self, target: discovery.Target, timeout: float | None) -> None:
+        self.location = discovery.locate(target)
+        self.timeout = encoding.check_timeout(timeout)
+        self._connection: Connection | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_connection": None}
+
+    def connection(self) -> Connection:
+        with _connecting:
+            if self._connection is None or not self._connection.usable:
+                self._connection = Connection(self.location)
+                weakref.finalize(self, self._connection.close)
+            return self._connection
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+
+    def _run(self, begin: Callable[[jobs.Job], None]) -> Future[Any]:
+        return jobs.Job(self.connection(), begin).future
+
+    def _one(self, request: Request, convert: Callable[[Body], Any]) -> Future[Any]:
+        return self._run(partial(jobs.single, request=request, convert=convert))
+
+    def _many(
+        self, encode: Callable[[Any], Request], inputs: list[Any], convert: Callable[[Body], Any], keep_errors: bool
+    ) -> Future[Any]:
+        items: list[Request | TprankError] = []
+        for index, given in enumerate(inputs):
+            try:
+                items.append(encode(given))
+            except InvalidRequest as error:
+                error.index = index
+                if not keep_errors:
+                    raise
+                items.append(error)
+        return self._run(jobs.Pacer(items, convert, keep_errors).fill)
+
+    def generate(self, field: str, given: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:
+        def encode(item: Any) -> Request:
+            return encoding.generation({field: item}, params, self.timeout)
+
+        several = encoding.several_prompts(given) if field == "prompt" else encoding.several_conversations(given)
+        if several is None:
+            return self._one(encode(given), Completion.from_reply)
+        return self._many(encode, several, Completion.from_reply, keep_errors)
+
+    def stream_request(self, field: str, given: Any, params: Mapping[str, Any]) -> Request:
+        return encoding.generation({field: given, "stream": True}, params, self.timeout)
+
+    def score(self, prompt: Any, continuation: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:
+        def encode(pair: tuple[Any, Any]) -> Request:
+            return encoding.encode("score", {**params, "prompt": pair[0], "continuation": pair[1]}, self.timeout)
+
+        if "op" in params:
+            raise InvalidRequest("is not a parameter of score", "op")
+        prompts, endings = encoding.several_prompts(prompt), encoding.several_prompts(continuation)
+        if endings == [] and prompts is None:
+            raise InvalidRequest("is empty", "continuation")
+        if prompts is None:
+            if endings is None:
+                return self._one(encode((prompt, continuation)), Score.from_reply)
+            prompts = [prompt] * len(endings)
+        elif endings is None:
+            endings = [continuation] * len(prompts)
+        if len(prompts) != len(endings):
+            raise InvalidRequest(f"there are {len(endings)} for {len(prompts)} prompts", "continuation")
+        return self._many(encode, list(zip(prompts, endings, strict=True)), Score.from_reply, keep_errors)
+
+    def tokenize(self, text: str) -> Future[list[int]]:
+        return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
+
+    def detokenize(self, ids: Any) -> Future[str]:
+        return self._one(encoding.encode("detokenize", {"ids": ids}, self.timeout), itemgetter("text"))
+
+    def info(self) -> Future[Body]:
+        return self._run(partial(jobs.survey, op="info", timeout=self.timeout, merge=jobs.merge_info))
+
+    def stats(self) -> Future[Body]:
+        return self._run(partial(jobs.survey, op="stats", timeout=self.timeout, merge=jobs.merge_stats))
+
+    def wait_ready(self, timeout: float | None) -> Future[None]:
+        return self._run(partial(jobs.wait_ready, timeout=timeout if timeout == 0 else encoding.check_timeout(timeout)))
+
+    def shutdown(self) -> Future[None]:
+        def begin(job: jobs.Job) -> None:
+            try:
+                self.location = self.location or discovery.only_deployment()
+                token = discovery.read(self.location).admin_token
+            except TprankError as error:
+                job.settle(error)
+                return
+            request = encoding.encode("shutdown", {"token": token}, self.timeout)
+            jobs.single(job, request, lambda _: None, is_shutdown=True)
+
+        return self._run(begin)
+
+    def wait_stopped(self) -> None:
+        """Block until the deployment has removed its endpoint file, or none of its processes answers."""
+        assert self.location is not None
+        with contextlib.suppress(TprankError):
+            stopping = discovery.read(self.location).deployment
+            while (endpoint := discovery.read(self.location)).deployment == stopping:
+                if not discovery.are_alive([endpoint])[0]:
+                    return
+                time.sleep(0.05)
