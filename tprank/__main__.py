@@ -1,0 +1,3 @@
+from tprank.cli import main
+
+main()

@@ -1,0 +1,17 @@
+"""`tprank download`."""
+
+from typing import Annotated
+
+import typer
+
+from tprank.cli import output
+
+
+def download(
+    model: Annotated[str, typer.Argument(help="A hub id.")],
+    revision: Annotated[str, typer.Option(help="The model's branch, tag or commit.")] = "main",
+) -> None:
+    """Fetch a model into the Hugging Face cache, for nodes that are offline, and print its folder."""
+    from tprank.weights.hub import fetch
+
+    output.write(str(fetch(model, revision)))

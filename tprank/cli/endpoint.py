@@ -1,0 +1,45 @@
+"""`tprank endpoint`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tprank.cli import output
+from tprank.cli.options import Connect
+from tprank.client import discovery
+from tprank.client.blocking import Client
+from tprank.errors import TprankError
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import READY
+from tprank.terminal import say
+
+
+def endpoint(
+    connect: Connect = None,
+    export: Annotated[
+        Path | None, typer.Option(help="Write a credential that can use the server but not stop it.")
+    ] = None,
+) -> None:
+    """Print the path of a deployment's endpoint file, or export a copy for someone else."""
+    location = discovery.locate(connect) or discovery.only_deployment()
+    with Client(location if isinstance(location, Path) else str(location)) as client:
+        client.info()  # it has to be serving, or the copy would lack its address
+    if export is None:
+        output.write(str(location))
+        return
+    if export.resolve() == (location.resolve() if isinstance(location, Path) else None):
+        raise typer.BadParameter("is the deployment's own endpoint file", param_hint="--export")
+    copy = discovery.read(location)
+    copy.admin_token = None
+    for replica in copy.replicas:
+        if replica.address is None:
+            raise TprankError("a replica is still starting; export again when all are ready")
+        replica.state = READY  # nobody will update the copy
+    try:
+        copy.write(export)
+    except OSError as error:
+        raise TprankError(f"can't write {export}: {error.strerror}") from None
+    say(f"tprank: wrote {export}; whoever has it can use the server")
+    if Address.parse(str(copy.replicas[0].address)).host in ("127.0.0.1", "localhost", "[::1]", ""):
+        say("tprank: this server listens on its own host only; serve with --advertise HOST to reach it from others")

@@ -1,0 +1,65 @@
+"""`tprank generate`."""
+
+import dataclasses
+import sys
+from typing import Annotated
+
+import typer
+
+from tprank.cli import output
+from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
+from tprank.client.blocking import Client
+from tprank.errors import InvalidRequest
+from tprank.terminal import say
+
+Raw = Annotated[bool, typer.Option("--raw", help="Don't use the model's chat template.")]
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+def opening(system: str | None) -> list[dict[str, str]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def uses_template(client: Client, raw: bool, system: str | None) -> bool:
+    """Whether plain text goes through the chat template. Tells the user if so."""
+    templated = not raw and bool(client.info()["chat_template"])
+    if system is not None and not templated:
+        raise typer.BadParameter("needs a chat template, and no --raw", param_hint="--system")
+    if templated:
+        say("tprank: using the model's chat template (--raw turns it off)")
+    return templated
+
+
+@server_flags()
+@request_flags()
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The prompt; - reads it from stdin.")],
+    params: Options,
+    options: Options,
+    connect: Connect = None,
+    model: PrivateModel = None,
+    raw: Raw = False,
+    system: System = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the whole completion as JSON.")] = False,
+) -> None:
+    """Stream one answer."""
+    check_params(params)
+    if prompt == "-":
+        prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
+    if not prompt:
+        raise InvalidRequest("is empty", "prompt")
+    with endpoint_of(connect, model, options) as target, Client(target) as client:
+        messages = [*opening(system), {"role": "user", "content": prompt}]
+        templated = uses_template(client, raw, system)
+        as_json = as_json or "logprobs" in params
+        beams = params.get("num_beams", client.info()["defaults"].get("num_beams", 1))
+        if not as_json and params.get("n", 1) == beams == 1:
+            output.write_stream(
+                client.stream_chat(messages, **params) if templated else client.stream(prompt, **params)
+            )
+            return
+        completion = client.chat(messages, **params) if templated else client.generate(prompt, **params)
+        if as_json:
+            output.write_json(dataclasses.asdict(completion))
+        else:
+            output.write("\n---\n".join(choice.text for choice in completion.choices))

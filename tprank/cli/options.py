@@ -1,0 +1,130 @@
+"""Flags made from the models that validate them, so that a flag, its help and its Python twin can't drift apart."""
+
+import contextlib
+import functools
+import inspect
+import json
+import types
+from collections.abc import Callable, Collection, Iterator
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import typer
+from pydantic import BaseModel
+
+from tprank.client import encoding
+from tprank.errors import TprankError
+from tprank.launcher.server import Server
+from tprank.protocol import requests
+from tprank.settings import Settings
+
+Options = dict[str, Any]
+Command = Callable[..., None]
+
+Connect = Annotated[
+    str | None,
+    typer.Option(
+        metavar="TARGET",
+        help="A deployment's name, its endpoint file, or a --no-auth address. Default: TPRANK_CONNECT, "
+        "else the only one running.",
+    ),
+]
+PrivateModel = Annotated[
+    str | None, typer.Option("--model", help="Start a private server of this model, with any of serve's options.")
+]
+
+_SPELLINGS = {
+    "ranks": ["-n", "--ranks", "--tensor-parallel-size"],
+    "n": ["--choices"],
+    "max_tokens": ["--max-tokens", "--max-new-tokens"],
+    "do_sample": ["--do-sample/--no-do-sample"],
+}
+_AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
+    "logit_bias": (str, json.loads),
+    "early_stopping": (Literal["true", "false", "never"], lambda word: {"true": True, "false": False}.get(word, word)),
+}
+
+
+def _bare(annotation: Any) -> Any:
+    """A field's type without its None and its constraints."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin in (Annotated, Union, types.UnionType):
+        return _bare(arguments[0])
+    return list[_bare(arguments[0])] if origin is list else annotation  # type: ignore[misc]
+
+
+def _flags(argument: str, model: type[BaseModel], skip: Collection[str]) -> Callable[[Command], Command]:
+    """Add a flag for each of `model`'s fields. The command gets those that were given in its `argument`."""
+    fields = {name: field for name, field in model.model_fields.items() if name not in skip}
+    added = []
+    for name, field in fields.items():
+        kind = _AS_TEXT[name][0] if name in _AS_TEXT else _bare(field.annotation)
+        flag = "--" + name.replace("_", "-")
+        spellings = _SPELLINGS.get(name, [f"{flag}/--no-{flag[2:]}" if field.default is True else flag])
+        default = f" Default: {field.default}." if field.default and kind is not bool else ""
+        option = typer.Option(*spellings, help=f"{field.description}{default}")
+        annotation: Any = Annotated[kind | None, option]
+        added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            given = {name: value for name in fields if (value := values.pop(name)) not in (None, [])}
+            for name in given.keys() & _AS_TEXT.keys():
+                try:
+                    given[name] = _AS_TEXT[name][1](given[name])
+                except ValueError as error:
+                    raise typer.BadParameter(f"is not JSON: {error}", param_hint=_flag(name)) from None
+            command(**values, **{argument: given})
+
+        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != argument]
+        signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own] + added)
+        run.__signature__ = signature  # type: ignore[attr-defined]
+        run.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+        return run
+
+    return decorate
+
+
+def server_flags(*skip: str) -> Callable[[Command], Command]:
+    return _flags("options", Settings, {"model", *skip})
+
+
+def request_flags(*skip: str) -> Callable[[Command], Command]:
+    return _flags("params", requests.Parameters, skip)
+
+
+def _flag(field: str) -> str:
+    return "--choices" if field == "n" else "--" + field.replace("_", "-")
+
+
+@contextlib.contextmanager
+def _as_usage() -> Iterator[None]:
+    try:
+        yield
+    except TprankError as error:
+        raise typer.BadParameter(error.message, param_hint=error.field and _flag(error.field)) from None
+
+
+def checked_settings(model: str, options: Options) -> Settings:
+    with _as_usage():
+        return Settings.from_options(model, **options)
+
+
+def check_params(params: Options) -> None:
+    """Find bad flags before a server is started for them."""
+    with _as_usage():
+        requests.decode(encoding.generation({"prompt": "."}, params, None).data)
+
+
+@contextlib.contextmanager
+def endpoint_of(connect: str | None, model: str | None, options: Options) -> Iterator[str | None]:
+    """The target of a client command: the one given, or a private server that lasts as long as the block."""
+    if model is None:
+        for name in options:
+            raise typer.BadParameter("is an option of a private server, and needs --model", param_hint=_flag(name))
+        yield connect
+    elif connect is not None:
+        raise typer.BadParameter("give either --connect or --model")
+    else:
+        with Server(checked_settings(model, options)) as server:
+            yield str(server.endpoint_file)

@@ -1,0 +1,29 @@
+"""Results on stdout."""
+
+import json
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tprank.client.results import Chunk
+from tprank.terminal import printable
+
+
+def write(text: str, end: str = "\n") -> None:
+    """A pipe gets the text as it is; a terminal gets nothing that it would obey."""
+    text = printable(text.replace("\r", "")) if sys.stdout.isatty() else text
+    sys.stdout.buffer.write((text + end).encode(sys.stdout.encoding, "backslashreplace"))
+    sys.stdout.buffer.flush()
+
+
+def write_json(value: Any) -> None:
+    write(json.dumps(value))
+
+
+def write_stream(chunks: Iterable[Chunk]) -> str:
+    pieces = []
+    for chunk in chunks:
+        write(chunk.text, end="")
+        pieces.append(chunk.text)
+    write("")
+    return "".join(pieces)

@@ -1,0 +1,28 @@
+"""`tprank serve`."""
+
+from typing import Annotated
+
+import typer
+
+from tprank.cli.options import Options, checked_settings, server_flags
+from tprank.launcher import environment
+from tprank.settings import DEFAULT_MODEL
+
+
+@server_flags()
+def serve(
+    options: Options, model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL
+) -> None:
+    """Start the ranks and supervise them. Started by mpirun or srun itself, be one rank."""
+    settings = checked_settings(model, options)
+    if settings.launcher == "external" or (settings.launcher == "auto" and environment.is_rank()):
+        from tprank.rank.lifecycle import run_rank
+        from tprank.rank.owners import Bare
+
+        if settings.replicas > 1 or settings.hostfile or settings.launcher_args:
+            raise typer.BadParameter("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")
+        run_rank(settings, Bare(settings))
+
+    from tprank.launcher.supervisor import Supervisor
+
+    raise typer.Exit(Supervisor(settings).run())

@@ -1,0 +1,65 @@
+"""`tprank status`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from tprank.cli import output
+from tprank.cli.options import Connect
+from tprank.client import discovery
+from tprank.client.blocking import Client
+from tprank.errors import TprankError
+from tprank.launcher.display import describe
+from tprank.protocol.endpoint import READY
+
+_ANSWER_SECONDS = 30
+
+
+def status(
+    connect: Connect = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is ready.")] = False,
+    timeout: Annotated[float | None, typer.Option(min=0, help="The most seconds to wait.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
+    try:
+        report = _report(connect, wait, timeout)
+    except TprankError as error:
+        if not as_json:
+            raise
+        report = {"state": "unavailable", "error": str(error)}
+    if as_json:
+        output.write_json(report)
+    else:
+        output.write(_text(report))
+    raise typer.Exit(0 if report["state"] == READY else 1)
+
+
+def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str, Any]:
+    with Client(connect, timeout or _ANSWER_SECONDS) as client:
+        if wait:
+            client.wait_ready(timeout)
+        endpoint = discovery.read(discovery.locate(connect) or discovery.only_deployment())
+        states = [replica.state for replica in endpoint.replicas]
+        if not wait and READY not in states and discovery.are_alive([endpoint])[0]:
+            return {"state": states[0], "replicas": states}
+        info, stats = client.info(), client.stats()
+    return {"state": "draining" if stats["draining"] else READY, "replicas": states, "info": info, "stats": stats}
+
+
+def _text(report: dict[str, Any]) -> str:
+    text = str(report["state"])
+    if len(report["replicas"]) > 1:
+        text += f" (replicas: {', '.join(report['replicas'])})"
+    if "info" not in report:
+        return text
+    info, stats = report["info"], report["stats"]
+    return (
+        f"{text}\n\n{describe(info, info['ranks'])}\n\n"
+        f"  requests  {stats['running']:,} running, {stats['waiting']:,} waiting, {stats['requests_done']:,} done, "
+        f"{stats['requests_failed']:,} failed, {stats['requests_cancelled']:,} cancelled\n"
+        f"  tokens    {stats['tokens_generated']:,} generated, {stats['tokens_from_cache']:,} from the prefix cache\n"
+        f"  KV cache  {stats['kv_tokens_used']:,} of {stats['kv_tokens_total']:,} tokens in use, "
+        f"{stats['preemptions']:,} preemptions\n"
+        f"  steps     {stats['steps']:,}, of {stats['sequence_steps'] / max(1, stats['steps']):.1f} sequences each"
+    )

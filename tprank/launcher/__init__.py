@@ -1,0 +1,1 @@
+"""Starting MPI jobs and keeping them running. No torch, no MPI."""

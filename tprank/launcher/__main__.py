@@ -1,0 +1,26 @@
+"""The supervisor behind `tprank.serve`. Arguments: the settings as JSON, the caller's pid, and a folder to remove."""
+
+import os
+import shutil
+import sys
+
+from tprank.errors import StartupError
+from tprank.launcher import events
+from tprank.launcher.supervisor import Supervisor
+from tprank.settings import Settings
+
+settings, parent, scratch = Settings.model_validate_json(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+try:
+    supervisor = Supervisor(
+        settings,
+        on_ready=lambda path: events.emit("ready", path=str(path)),
+        should_stop=lambda: os.getppid() != parent,  # a pipe would be held open by the caller's forked children
+    )
+    status = supervisor.run()
+except StartupError as error:
+    events.emit("failed", cause=str(error))
+    status = 1
+finally:
+    if scratch:
+        shutil.rmtree(scratch, ignore_errors=True)
+sys.exit(status)

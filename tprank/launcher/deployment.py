@@ -1,0 +1,95 @@
+"""A deployment's identity: its keys, its addresses and its endpoint file. The supervisor owns it, or a bare rank 0."""
+
+import contextlib
+import fcntl
+import os
+import secrets
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tprank.client.discovery import are_alive
+from tprank.errors import StartupError, TprankError
+from tprank.launcher.environment import in_slurm_job
+from tprank.protocol.address import ANY_INTERFACE, Address
+from tprank.protocol.endpoint import Endpoint, Replica, path_of
+from tprank.protocol.keys import ServerKeys
+from tprank.settings import Settings
+from tprank.terminal import say
+
+
+class Deployment:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        name = settings.name or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
+        self.path = settings.endpoint_file or path_of(name)
+        self.target = name if self.path == path_of(name) else str(self.path)
+        self.keys = None
+        if settings.auth:
+            self.keys = ServerKeys.from_file(settings.key_file) if settings.key_file else ServerKeys.generate()
+        self.endpoint = Endpoint(
+            name=settings.name if settings.endpoint_file else name,
+            model=settings.model,
+            deployment=secrets.token_hex(8),
+            replicas=[Replica() for _ in range(settings.replicas)],
+            keys=self.keys.for_clients() if self.keys else None,
+            admin_token=self.keys.admin_token if self.keys else None,
+        )
+
+    def bind_address(self, replica: int) -> Address:
+        settings = self._settings
+        if settings.bind is None:
+            return Address("*" if settings.hostfile or settings.advertise or in_slurm_job() else "127.0.0.1")
+        address = Address.parse(settings.bind)
+        if address.path:
+            return replace(address, path=f"{address.path}.{replica}") if replica else address
+        return replace(address, port=address.port + replica) if address.port else address
+
+    def public(self, bound: Address, host: str | None = None) -> str:
+        """The address that clients dial, for a socket bound on `host` (by default, this one)."""
+        if bound.path:
+            return str(bound)
+        own = (host or socket.gethostname()) if bound.host in ANY_INTERFACE else bound.host
+        return str(replace(bound, host=self._settings.advertise or own))
+
+    @contextlib.contextmanager
+    def claim(self) -> Iterator[None]:
+        """Take the endpoint file, unless a live server has it. The body binds a socket, so that we count as live."""
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                with contextlib.suppress(OSError):  # some network file systems have no locks
+                    fcntl.flock(folder, fcntl.LOCK_EX)
+                self._check_vacant()
+                yield
+                self.endpoint.write(self.path)
+            finally:
+                os.close(folder)
+        except OSError as error:
+            raise StartupError(f"can't write the endpoint file {self.path}: {error.strerror}") from None
+
+    def _check_vacant(self) -> None:
+        if not self.path.exists() or (self.path.is_file() and not self.path.stat().st_size):
+            return
+        try:
+            other = Endpoint.read(self.path)
+        except TprankError as error:
+            raise StartupError(f"{error}, and it won't be overwritten; choose another --endpoint-file") from None
+        if are_alive([other])[0]:
+            raise StartupError(
+                f"{self.target} is already serving {other.model}; stop it with `tprank stop`, or choose another --name"
+            )
+
+    def update(self, replica: int, state: str, address: str | None = None) -> None:
+        entry = self.endpoint.replicas[replica]
+        entry.state, entry.address = state, address or entry.address
+        try:
+            self.endpoint.write(self.path)
+        except OSError as error:
+            say(f"tprank: can't update {self.path}: {error.strerror}")
+
+    def release(self) -> None:
+        with contextlib.suppress(TprankError, OSError):
+            if Endpoint.read(self.path).deployment == self.endpoint.deployment:
+                self.path.unlink()

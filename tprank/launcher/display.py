@@ -1,0 +1,79 @@
+"""What start-up shows: progress, then the ranks and how to connect."""
+
+import shlex
+import sys
+from itertools import groupby
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from tprank.terminal import say
+
+
+class Display:
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._bar: Progress | None = None
+        self._quarter = 0
+
+    def note(self, text: str) -> None:
+        if not self._quiet:
+            say(f"tprank: {text}")
+
+    def progress(self, done: int, total: int) -> None:
+        if self._quiet:
+            return
+        if not sys.stderr.isatty():
+            if (quarter := 4 * done // total) > self._quarter:
+                self._quarter = quarter
+                self.note(f"loading weights: {25 * quarter}%")
+            return
+        if self._bar is None:
+            columns = TextColumn("loading weights"), BarColumn(), TaskProgressColumn()
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
+            self._bar.add_task("")
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def ready(self, infos: list[dict[str, Any]], target: str, addresses: list[str], seconds: float) -> None:
+        self.close()
+        self.note(
+            f"ready in {seconds:.1f} s\n\n{describe(infos[0], [rank for info in infos for rank in info['ranks']])}\n\n"
+            f"  listening on {', '.join(addresses)}\n"
+            f"  try     tprank generate --connect {shlex.quote(target)} 'Hello!'\n"
+            f"  or      tprank.Client({target!r}).generate('Once upon a time')\n"
+            f"  stop    tprank stop --connect {shlex.quote(target)}\n"
+        )
+
+
+def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
+    rows = [["replica", "rank", "host", "pid", "cores", "threads", "heads", "weights", "KV cache, full"]]
+    for rank in ranks:
+        place = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
+        cache = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
+        rows.append([*map(str, place), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(cache)])
+    return (
+        f"  {info['model']}: {info['family']}, {info['weights']} weights, context {info['max_context']:,}\n"
+        f"  KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}; kernels {info['kernels']}\n"
+        f"  {info['mpi']}; gathers: {info['collectives']}\n\n" + table(rows, indent="  ")
+    )
+
+
+def table(rows: list[list[str]], indent: str = "") -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _ranges(numbers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(sorted(numbers)), lambda pair: pair[1] - pair[0])]
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs) or "none"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.1f} MiB"

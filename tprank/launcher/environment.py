@@ -1,0 +1,54 @@
+"""What this process can tell from its environment, and what its children need in theirs."""
+
+import os
+import signal
+import sys
+import sysconfig
+from pathlib import Path
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+
+_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
+_SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here
+
+
+def in_slurm_job() -> bool:
+    return "SLURM_JOB_ID" in os.environ
+
+
+def in_slurm_step() -> bool:
+    """Whether srun started this process as a task. A batch shell has SLURM_PROCID too, and so has `srun --pty`."""
+    step = os.environ.get("SLURM_STEP_ID", "")
+    return step.isdigit() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in os.environ
+
+
+def is_rank() -> bool:
+    """Whether an MPI launcher started this process."""
+    return in_slurm_step() or ("SLURM_PTY_PORT" not in os.environ and any(name in os.environ for name in _RANK[:3]))
+
+
+def launched_rank() -> int:
+    return _number(_RANK, 0)
+
+
+def launched_size() -> int:
+    """How many tasks the launcher started, whatever MPI makes of it."""
+    return _number(_SIZE, 1) if is_rank() else 1
+
+
+def _number(names: tuple[str, ...], default: int) -> int:
+    return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default)
+
+
+def python_command(module: str) -> list[str]:
+    """Run a module of this very package, even beside a folder named tprank. Goes with `child_environment`."""
+    return [sys.executable, "-P", "-m", module]
+
+
+def child_environment() -> dict[str, str]:
+    environment = dict(os.environ)
+    home = Path(__file__).resolve().parents[2]
+    if home != Path(sysconfig.get_path("platlib")).resolve():
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), environment.get("PYTHONPATH")]))
+    return environment

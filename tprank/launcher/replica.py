@@ -1,0 +1,148 @@
+"""One replica under supervision: its job, and the decision to start another."""
+
+import math
+import time
+from typing import Any
+
+from tprank.errors import StartupError
+from tprank.launcher.deployment import Deployment
+from tprank.launcher.display import Display
+from tprank.launcher.events import Event
+from tprank.launcher.job import Job
+from tprank.launcher.orders import DRAIN, Orders
+from tprank.launcher.plan import Launch
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import READY, RESTARTING, STOPPED
+from tprank.settings import Settings
+from tprank.terminal import one_line, say
+
+HEALTHY_SECONDS = 60
+_FIRST_LAUNCH_SECONDS = 300
+_SLACK_SECONDS = 4  # beyond a rank's own limit, so that a rank which can still speak names the cause
+
+
+class Replica:
+    def __init__(self, index: int, launch: Launch, settings: Settings, deployment: Deployment, display: Display):
+        self.job: Job | None = None
+        self.info: dict[str, Any] | None = None  # from the first time that it was ready
+        self.wants_stop = False
+        self._index = index
+        self._launch = launch
+        self._settings = settings
+        self._deployment = deployment
+        self._display = display
+        self._bind = deployment.bind_address(index)
+        self._start_at = 0.0
+        self._stop_by: float | None = None
+        self._ready_at: float | None = None
+        self._cause: str | None = None
+        self._failures = 0
+        self._launch_seconds: float | None = None
+
+    @property
+    def state(self) -> str:
+        return self._deployment.endpoint.replicas[self._index].state
+
+    @property
+    def finished(self) -> bool:
+        return self.job is None and self._start_at == math.inf
+
+    def stop(self, *, drain: bool) -> None:
+        self._start_at = math.inf
+        if self.job and drain and self.state == READY:
+            self._stop_by = self._stop_by or time.monotonic() + self._settings.drain_timeout + _SLACK_SECONDS
+            self.job.tell(DRAIN)
+        elif self.job:
+            self._stop_by = 0.0
+            self.job.kill()
+
+    def attend(self) -> None:
+        """Start, listen to or bury the job. Raises StartupError if the first one never got ready."""
+        now = time.monotonic()
+        if self.job is None:
+            if now >= self._start_at:
+                self._start()
+            return
+        status = self.job.poll()
+        for event in self.job.read():
+            self._handle(self.job, event)
+        if status is not None:
+            self._bury(self.job, status)
+        elif self._stop_by is not None and now > self._stop_by:
+            self.job.kill()
+        elif now - self.job.heard > (limit := self._silence_limit()):
+            self._fail(self.job, f"rank 0 has been silent for {limit:.0f} s: a host or its link may be down")
+
+    def _start(self) -> None:
+        orders = Orders(
+            settings=self._settings.model_copy(update={"ranks": self._launch.ranks}),
+            deployment=self._deployment.endpoint.deployment,
+            bind=str(self._bind),
+            replica=self._index,
+            slot=self._launch.slot,
+        )
+        self._cause = self._ready_at = None
+        self.job = Job(self._launch.command, orders, self._deployment.keys)
+
+    def _silence_limit(self) -> float:
+        if self.info is None or self._launch_seconds is None:
+            return _FIRST_LAUNCH_SECONDS
+        return self._settings.stall_timeout + _SLACK_SECONDS + (0 if self._ready_at else 3 * self._launch_seconds)
+
+    def _handle(self, job: Job, event: Event) -> None:
+        if job.killed_at is not None:
+            return
+        match event["event"]:
+            case "bound":
+                self._launch_seconds = self._launch_seconds or time.monotonic() - job.started
+                self._bind = Address.parse(event["address"])  # a restart keeps the port
+                address = self._deployment.public(self._bind, self._launch.host or event["host"])
+                self._deployment.update(self._index, self.state, address)
+            case "progress" if self._index == 0 and self.info is None:
+                self._display.progress(event["done"], event["total"])
+            case "ready":
+                self._on_ready(job, event["info"])
+            case "stopping":
+                self.wants_stop = True
+            case "failed":
+                self._fail(job, event["cause"])
+
+    def _on_ready(self, job: Job, info: dict[str, Any]) -> None:
+        self._ready_at = time.monotonic()
+        if self.info:
+            self._display.note(f"replica {self._index} is ready again after {self._ready_at - job.started:.1f} s")
+        self.info = self.info or info
+        self._deployment.update(self._index, READY)
+
+    def _fail(self, job: Job, cause: str) -> None:
+        if self._cause is None:
+            self._cause = one_line(cause)
+            job.kill()
+            if self.info:
+                say(f"tprank: replica {self._index} failed: {self._cause}")
+                self._deployment.update(self._index, RESTARTING)
+
+    def _bury(self, job: Job, status: int) -> None:
+        if self._stop_by is None and not self.wants_stop:
+            ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            self._fail(job, " ".join([f"{job.name} {ending}.", *job.output]))
+        job.close()
+        self.job = None
+        self._start_at = math.inf
+        if self._stop_by is not None or self.wants_stop:
+            self._deployment.update(self._index, STOPPED)
+            return
+        if self.info is None:
+            raise StartupError(str(self._cause))
+        now = time.monotonic()
+        if self._ready_at and now - self._ready_at > HEALTHY_SECONDS:
+            self._failures = 0
+        self._failures += 1
+        if self._failures > self._settings.restarts:
+            say(f"tprank: replica {self._index} has no restarts left (--restarts is {self._settings.restarts})")
+            self._deployment.update(self._index, STOPPED)
+            return
+        # A job that had served comes back soon; one that can't even start is probably waiting for a repair.
+        delay = min(0.125 * 2 ** min(self._failures, 3), 1) if self._ready_at else 2 ** min(self._failures, 5)
+        say(f"tprank: restarting replica {self._index} in {delay:g} s ({self._failures} of {self._settings.restarts})")
+        self._start_at = now + delay

@@ -1,0 +1,79 @@
+"""`tprank.serve`: a deployment that belongs to a Python program."""
+
+import atexit
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any, Self
+
+from tprank.client.blocking import Client
+from tprank.errors import StartupError
+from tprank.launcher import environment, events
+from tprank.settings import Settings
+
+
+class Server:
+    """Lives until `stop()`, or until the process that made it exits. A forked child never stops it."""
+
+    endpoint_file: Path
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.launcher == "external":
+            raise StartupError("tprank.serve starts its own ranks; under mpirun, run `tprank serve`", "launcher")
+        scratch = ""
+        if not settings.name and not settings.endpoint_file:
+            scratch = tempfile.mkdtemp(prefix="tprank-")
+            settings = settings.model_copy(update={"endpoint_file": Path(scratch, "endpoint.json")})
+        self._owner = os.getpid()
+        self._process = subprocess.Popen(
+            [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._owner), scratch],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            env=environment.child_environment(),
+            start_new_session=True,  # Ctrl-C at a Python prompt is not meant for the server
+        )
+        atexit.register(self.stop)
+        try:
+            self.endpoint_file = self._await_ready()
+        except BaseException:
+            self.stop()
+            raise
+
+    def _await_ready(self) -> Path:
+        assert self._process.stdout is not None
+        with self._process.stdout as lines:
+            for event in filter(None, map(events.parse, lines)):
+                if event["event"] == "ready":
+                    return Path(event["path"])
+                raise StartupError(event["cause"])
+        raise StartupError(f"the supervisor ended with status {self._process.wait()} before the server was ready")
+
+    @property
+    def pid(self) -> int:
+        """The supervisor's process id."""
+        return self._process.pid
+
+    def client(self, timeout: float | None = None) -> Client:
+        return Client(self.endpoint_file, timeout)
+
+    def stop(self) -> None:
+        """Let open requests finish, for at most `drain_timeout`, and end every process."""
+        if os.getpid() == self._owner:
+            self._process.terminate()
+            self._process.wait()
+            atexit.unregister(self.stop)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+
+def serve(model: str | os.PathLike[str], **options: Any) -> Server:
+    """Start a server, and return when it is ready. The options are those of `tprank serve`, with underscores.
+
+    Unless it gets a `name` or an `endpoint_file`, it is private: only `server.endpoint_file` leads to it.
+    """
+    return Server(Settings.from_options(model, **options))

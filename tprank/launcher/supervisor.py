@@ -1,0 +1,155 @@
+"""The process that owns a deployment: it starts the replicas, restarts those that fail, and drains them at the end."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import zmq
+
+from tprank.errors import ServerUnavailable, StartupError, TprankError
+from tprank.launcher.deployment import Deployment
+from tprank.launcher.display import Display
+from tprank.launcher.environment import STOP_SIGNALS
+from tprank.launcher.plan import plan
+from tprank.launcher.replica import Replica
+from tprank.protocol import requests, wire
+from tprank.protocol.address import ANY_INTERFACE, Address
+from tprank.protocol.keys import check_admin
+from tprank.protocol.listener import Listener
+from tprank.settings import Settings
+from tprank.weights.hub import fetch
+
+
+class Supervisor:
+    def __init__(
+        self,
+        settings: Settings,
+        on_ready: Callable[[Path], None] = lambda _: None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._settings = settings
+        self._on_ready = on_ready
+        self._should_stop = should_stop
+        self._display = Display(settings.quiet)
+        self._deployment = Deployment(settings)
+        self._replicas: list[Replica] = []
+        self._stop_asked = False
+        self._interrupts = 0
+        self._started = time.monotonic()
+
+    def run(self) -> int:
+        """Serve until stopped (0) or out of restarts (1). Must run on the main thread, which gets the signals."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.default_int_handler)
+        with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
+            launches = plan(self._settings)
+            with self._deployment.claim():
+                listener = self._listen()
+                cleanup.callback(listener.close)
+                cleanup.callback(self._deployment.release)
+            cleanup.callback(self._display.close)
+            settings = self._fetch()
+            for number in STOP_SIGNALS:
+                signal.signal(number, self._on_signal)
+            self._display.note(f"starting {settings.replicas} x {launches[0].ranks} ranks of {settings.model}")
+            self._replicas = [
+                Replica(index, launch, settings, self._deployment, self._display)
+                for index, launch in enumerate(launches)
+            ]
+            cleanup.callback(self._kill_all)
+            self._supervise(listener)
+            return 0 if self._stop_asked else 1
+        return 0
+
+    def _listen(self) -> Listener:
+        """The supervisor's own socket shows clients that a restart is worth waiting for. It is no more exposed than
+        the replicas' sockets."""
+        deployment, address = self._deployment, self._deployment.bind_address(0)
+        address = replace(address, path=f"{address.path}.supervisor") if address.path else replace(address, port=0)
+        try:
+            listener = Listener(address, deployment.keys)
+        except StartupError:
+            if address.path or address.host in ANY_INTERFACE:
+                raise
+            listener = Listener(Address("127.0.0.1"), deployment.keys)  # --bind names rank 0's host, not ours
+        deployment.endpoint.supervisor = deployment.public(listener.address)
+        return listener
+
+    def _fetch(self) -> Settings:
+        """Download here, where the user can watch, and pin the commit so that a restart serves the same weights."""
+        settings = self._settings
+        if Path(settings.model).is_dir():
+            return settings
+        self._display.note(f"fetching {settings.model}")
+        return settings.model_copy(update={"revision": fetch(settings.model, settings.revision).name})
+
+    def _on_signal(self, number: int, _frame: object) -> None:
+        self._stop_asked = True
+        self._interrupts += number == signal.SIGINT
+
+    def _supervise(self, listener: Listener) -> None:
+        announced = draining = False
+        while not all(replica.finished for replica in self._replicas):
+            for replica in self._replicas:
+                replica.attend()
+            if not announced and all(replica.info for replica in self._replicas):
+                announced = True
+                self._announce()
+            for peer, request_id, body in listener.receive(0.05):
+                listener.send(peer, request_id, self._answer(body))
+            listener.flush()
+            self._stop_asked |= self._should_stop() or any(replica.wants_stop for replica in self._replicas)
+            if self._interrupts > 1:
+                return
+            if self._stop_asked and not draining:
+                draining = True
+                self._display.note("stopping once the open requests are done; Ctrl-C twice stops at once")
+                for replica in self._replicas:
+                    replica.stop(drain=True)
+            self._sleep(listener)
+
+    def _sleep(self, listener: Listener) -> None:
+        poller = zmq.Poller()
+        poller.register(listener.socket, zmq.POLLIN)
+        jobs = [replica.job for replica in self._replicas]
+        for job in jobs:
+            if job and not job.at_end:
+                poller.register(job.fileno(), zmq.POLLIN)
+        poller.poll(250 if all(job and not job.at_end and not job.killed_at for job in jobs) else 20)
+
+    def _announce(self) -> None:
+        deployment = self._deployment
+        addresses = [str(replica.address) for replica in deployment.endpoint.replicas]
+        infos = [replica.info for replica in self._replicas if replica.info]
+        self._display.ready(infos, deployment.target, addresses, time.monotonic() - self._started)
+        self._on_ready(deployment.path)
+
+    def _answer(self, body: bytes) -> wire.Body:
+        keys = self._deployment.keys
+        try:
+            match requests.decode(body):
+                case requests.Hello():
+                    return {
+                        "type": "result",
+                        "deployment": self._deployment.endpoint.deployment,
+                        "states": [replica.state for replica in self._replicas],
+                        "patience": self._settings.stall_timeout + 10.0,
+                    }
+                case requests.Shutdown(token=token):
+                    check_admin(keys, token)
+                    self._stop_asked = True
+                    return {"type": "result"}
+            raise ServerUnavailable("this is the supervisor's address; send requests to a replica")
+        except TprankError as error:
+            return wire.error_body(error)
+
+    def _kill_all(self) -> None:
+        for replica in self._replicas:
+            replica.stop(drain=False)
+        while not all(replica.finished for replica in self._replicas):
+            time.sleep(0.02)
+            for replica in self._replicas:
+                replica.attend()

@@ -1,0 +1,45 @@
+"""Rank 0's extra parts, wired together: intake, engine and service."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from tprank.batch import BLOCK_TOKENS
+from tprank.engine.engine import Engine
+from tprank.frontend.intake import Intake
+from tprank.frontend.service import Host, Service
+from tprank.protocol.listener import Listener
+from tprank.protocol.wire import Body
+from tprank.rank.owners import Owner
+from tprank.settings import Settings
+from tprank.version import __version__
+from tprank.worker.worker import Worker
+
+
+def assemble(
+    settings: Settings,
+    owner: Owner,
+    listener: Listener,
+    worker: Worker,
+    folder: Path,
+    mpi: str,
+    should_stop: Callable[[], bool],
+) -> tuple[Service, Body]:
+    """The service, and what it answers to `info`."""
+    capacity = worker.capacity
+    intake = Intake.load(folder, capacity, settings.chat_template)
+    info = worker.description | {
+        "version": __version__,
+        "model": settings.model,
+        "revision": None if Path(settings.model).is_dir() else folder.name,
+        "mpi": mpi,
+        "vocab_size": capacity.vocab_size,
+        "max_context": capacity.max_context,
+        "max_batch_tokens": capacity.max_batch_tokens,
+        "kv_cache_tokens": capacity.kv_blocks * BLOCK_TOKENS,
+        "chat_template": intake.template.exists,
+        "defaults": intake.defaults.describe(),
+        "ranks": [rank | {"replica": owner.replica} for rank in worker.description["ranks"]],
+    }
+    hello = {"version": __version__, "deployment": owner.deployment, "replica": owner.replica}
+    host = Host(hello, info, owner.keys, tick=worker.tick, should_stop=should_stop, on_drain=owner.stopping)
+    return Service(listener, intake, Engine(worker.run, capacity, settings.prefix_cache), settings, host), info

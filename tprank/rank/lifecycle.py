@@ -1,0 +1,120 @@
+"""A rank from start to end. Heavy imports come late: the keeper forks small, and a taken port fails fast."""
+
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+from typing import TYPE_CHECKING, NoReturn
+
+from tprank.errors import StartupError
+from tprank.launcher import environment
+from tprank.rank.keeper import fork_under_keeper
+from tprank.rank.owners import Owner
+from tprank.rank.watchdog import Watchdog
+from tprank.settings import Settings
+
+if TYPE_CHECKING:
+    from tprank.parallel.group import Group
+
+log = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when the job ends
+
+
+def run_rank(settings: Settings, owner: Owner) -> NoReturn:
+    rank = environment.launched_rank()
+    logging.basicConfig(format=f"tprank: rank {rank}: %(message)s", level=logging.WARNING)
+
+    def report(cause: str) -> None:
+        owner.failed(f"rank {rank} on {socket.gethostname()}: {cause}")
+        time.sleep(_REPORT_SECONDS)
+
+    fork_under_keeper(settings.stall_timeout, environment.STOP_SIGNALS, report)
+    for number in environment.STOP_SIGNALS:  # rank 0 decides when to stop
+        signal.signal(number, signal.SIG_IGN if rank else signal.default_int_handler)
+    os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
+    try:
+        from tprank.parallel.group import Group
+    except (ImportError, RuntimeError) as error:
+        report(f"can't load MPI ({error}); load your site's MPI module, or run `pip install mpich`")
+        os._exit(1)
+
+    group = Group(settings.collectives)
+    status = 1
+    try:
+        watchdog = Watchdog(lambda: group.beats, settings.stall_timeout, report, owner.pulse if rank == 0 else _nothing)
+        _check_world(group, settings)
+        _serve(group, settings, owner, watchdog)
+    except KeyboardInterrupt:  # before it was ready
+        owner.stopping()
+        owner.release()
+        status = 0
+    except StartupError as error:
+        time.sleep(5 * _REPORT_SECONDS if rank else 0)  # when every rank meets the same fault, one line is enough
+        report(str(error))
+    except Exception as error:
+        log.exception("failed")
+        report(f"{type(error).__name__}: {error}")
+    else:
+        sys.exit(0)
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the cause is told; MPI's account of the abort would only bury it
+    group.abort(status)
+
+
+def _nothing() -> None:
+    return
+
+
+def _check_world(group: "Group", settings: Settings) -> None:
+    launched = environment.launched_size()
+    if launched > group.size:
+        cure = (
+            "pass srun --mpi=pmi2 (for MPICH) or --mpi=pmix (for Open MPI)"
+            if environment.in_slurm_step() and "OMPI_COMM_WORLD_SIZE" not in os.environ
+            else "use that library's own mpirun, or point MPI4PY_LIBMPI at this mpirun's library"
+        )
+        raise StartupError(f"{launched} tasks were started, but {group.library} sees each as a job of its own; {cure}")
+    if settings.ranks not in (None, group.size):
+        raise StartupError(f"--ranks is {settings.ranks}, but the launcher started {group.size}")
+
+
+def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog) -> None:
+    from tprank.parallel.placement import place
+    from tprank.weights.hub import fetch_together
+
+    stop = threading.Event()
+    listener = owner.listen(stop.set) if group.rank == 0 else None
+    folder = fetch_together(group, settings.model, settings.revision)
+    placement = place(group, settings.threads, owner.slot)
+
+    from tprank.worker.worker import Worker
+
+    worker = Worker(group, folder, settings, placement, owner.progress if listener else lambda done, total: None)
+    if listener is None:
+        _get_set(group, watchdog)
+        worker.follow()
+    else:
+        from tprank.rank.leader import assemble
+
+        service, info = assemble(settings, owner, listener, worker, folder, group.library, stop.is_set)
+        _get_set(group, watchdog)
+        for number in environment.STOP_SIGNALS:
+            signal.signal(number, lambda *_: stop.set())
+        sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
+        owner.ready(info)
+        service.run()
+        worker.stop()
+        owner.release()
+        listener.close()
+    watchdog.armed = False
+
+
+def _get_set(group: "Group", watchdog: Watchdog) -> None:
+    gc.freeze()  # a full collection of what the imports left behind would pause every stream
+    group.exchange(None)
+    watchdog.armed = True
