@@ -1,0 +1,50 @@
+"""Fixtures for the whole suite. A server takes seconds to start, so tests that leave it unharmed share one."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+import tprank
+from tests.support import SMOLLM
+from tests.tiny import make_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_state(tmp_path_factory):
+    os.environ["TPRANK_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.pop("TPRANK_CONNECT", None)
+
+
+@pytest.fixture
+def state_dir(tmp_path, monkeypatch):
+    """A state directory in which no other test's server is."""
+    monkeypatch.setenv("TPRANK_STATE_DIR", str(tmp_path / "state"))
+    return tmp_path / "state"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tiny-llama"), "llama", max_position_embeddings=8192)
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with tprank.serve(tiny_model, ranks=2, kv_cache_tokens=65536, quiet=True) as server:
+        yield server
+
+
+@pytest.fixture
+def client(tiny_server):
+    with tiny_server.client() as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """A client of a real model, in float32."""
+    with tprank.serve(SMOLLM, ranks=2, weights="float32", quiet=True) as server, server.client() as client:
+        yield client
