@@ -1,12 +1,15 @@
 """What a layer needs to build and run one rank's part of itself."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from tprank.kernels.interface import PANEL, Kernels
-from tprank.parallel.collectives import Collectives
 from tprank.parallel.partition import Partition
 from tprank.settings import Weights
 from tprank.weights.memory import Arena
+
+if TYPE_CHECKING:  # importing it starts MPI, which declaring a model doesn't need
+    from tprank.parallel.collectives import Collectives
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,7 @@ class Shard:
     rank: int
     ranks: int
     kernels: Kernels
-    collectives: Collectives
+    collectives: "Collectives"
     weights: Weights
     arena: Arena
 

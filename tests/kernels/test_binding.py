@@ -1,0 +1,108 @@
+"""The binding refuses whatever would take a kernel outside its arrays."""
+
+import threading
+
+import numpy as np
+import pytest
+
+from tprank.errors import StartupError
+from tprank.kernels import _native, choice
+
+KERNELS = _native.instruction_sets()["portable"]
+
+
+def floats(*shape):
+    return np.zeros(shape, np.float32)
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
+VALID = {
+    "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False, False],
+    "norm": [floats(2, 6), floats(2, 6), floats(3), floats(3), 1e-5, True],
+    "rotation": [floats(2, 4), ints([0, 1]), floats(2), 1.0],
+    "rotate_and_store": [floats(2, 24), floats(2, 4), ints([0, 47]), *CACHE],
+    "attend": [floats(2, 16), floats(2, 16), *CACHE, ints([0, 31]), ints([0, 0]), ints([[2, 0]]), 2, 0, 1.0, 0],
+}
+WRONG = [
+    ("matmul", 0, floats(3, 20)),
+    ("matmul", 0, floats(2, 33)),
+    ("matmul", 0, floats(2, 40)[:, ::2]),
+    ("matmul", 0, np.broadcast_to(floats(20), (2, 20))),
+    ("matmul", 1, floats(2, 6)),
+    ("matmul", 2, floats(2, 5, 8)),
+    ("matmul", 2, floats(4, 5, 16)[::2]),
+    ("matmul", 3, floats(20)),
+    ("matmul", 4, 5),
+    ("matmul", 5, True),
+    ("norm", 0, floats(1, 6)),
+    ("norm", 2, floats(0)),
+    ("norm", 3, floats(2)),
+    ("rotation", 1, ints([0])),
+    ("rotation", 2, floats(1)),
+    ("rotate_and_store", 0, floats(2, 12)),
+    ("rotate_and_store", 1, floats(1, 4)),
+    ("rotate_and_store", 2, ints([0, 48])),
+    ("rotate_and_store", 2, ints([-1, 0])),
+    ("rotate_and_store", 3, floats(2, 3, 0, 16)),
+    ("rotate_and_store", 4, floats(2, 2, 16, 16)),
+    ("rotate_and_store", 4, floats(2, 3, 16, 4)),
+    ("rotate_and_store", 4, CACHE[1].astype(np.float16)),
+    ("attend", 0, floats(2, 12)),
+    ("attend", 4, ints([0, 32])),
+    ("attend", 4, ints([-1, 0])),
+    ("attend", 5, ints([0, 1])),
+    ("attend", 6, ints([[3, 0]])),
+    ("attend", 7, 0),
+    ("attend", 7, 1),
+    ("attend", 8, 1),
+    ("attend", 10, -1),
+]
+
+
+def call(name, index, value):
+    return getattr(KERNELS, name)(*VALID[name][:index], value, *VALID[name][index + 1 :])
+
+
+@pytest.mark.parametrize(("name", "index", "value"), WRONG)
+def test_a_wrong_shape_or_index_is_refused(name, index, value):
+    call(name, index, VALID[name][index])
+    with pytest.raises(ValueError, match=r"must|outside|wrong|unknown|beyond|no block table|read-only"):
+        call(name, index, value)
+
+
+@pytest.mark.parametrize("name", VALID)
+def test_a_wrong_type_or_count_is_refused(name):
+    for index in range(len(VALID[name])):
+        for value in ("text", np.zeros((2, 2)), np.zeros(2, np.int64)):
+            with pytest.raises((TypeError, ValueError)):
+                call(name, index, value)
+    with pytest.raises(ValueError, match="number of arguments"):
+        getattr(KERNELS, name)(*VALID[name][:-1])
+
+
+def test_the_barrier_lets_other_threads_run_and_survives_its_counters_wrapping():
+    counters = np.full((2, 32), 2**32 - 3, np.uint32)
+    arrivals = []
+
+    def rank(index):
+        for round_ in range(6):
+            arrivals.append(round_)
+            _native.barrier(counters, index)
+
+    other = threading.Thread(target=rank, args=[1])
+    other.start()
+    rank(0)
+    other.join()
+    assert arrivals == [round_ for round_ in range(6) for _ in range(2)]
+
+
+def test_the_environment_picks_an_instruction_set(monkeypatch):
+    monkeypatch.setenv("TPRANK_INSTRUCTION_SET", "portable")
+    assert choice.candidates("auto") == ["native-portable"]
+    monkeypatch.setenv("TPRANK_INSTRUCTION_SET", "mmx")
+    with pytest.raises(StartupError, match=r"'mmx'.*portable"):
+        choice.candidates("auto")

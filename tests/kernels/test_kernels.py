@@ -1,0 +1,184 @@
+"""Every instruction set that runs here, against the torch twins and against itself in other batches."""
+
+import numpy as np
+import pytest
+import torch
+
+from tprank.kernels import _native, twins
+from tprank.kernels.interface import STORAGE, Activation, panels_for
+from tprank.kernels.tensors import as_array, widen
+
+SETS = _native.instruction_sets()
+each_dtype = pytest.mark.parametrize("dtype", STORAGE)
+
+
+@pytest.fixture(params=SETS)
+def kernels(request):
+    yield SETS[request.param]
+    _native.set_threads(1)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def normal(rng, *shape, dtype="float32", scale=1.0):
+    return as_array(torch.from_numpy(rng.normal(size=shape) * scale).to(getattr(torch, dtype)))
+
+
+def ints(values):
+    return np.array(values, np.int32)
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+@each_dtype
+@pytest.mark.parametrize("activation", Activation)
+def test_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, dtype, activation):
+    for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
+        for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65)):
+            gated, accumulate, biased = map(bool, rng.integers(2, size=3))
+            count = panels_for(columns) * (1 + gated)
+            panels = normal(rng, count, depth, 16, dtype=dtype, scale=2 / depth**0.5)
+            bias = normal(rng, count * 16) if biased else None
+            x = normal(rng, rows, depth + 3)[:, 2:-1]
+            actual = normal(rng, rows, columns + 9)
+            expected = actual.copy()
+            kernels.matmul(actual[:, 4:-5], x, panels, bias, activation, gated, accumulate)
+            twins.matmul(expected[:, 4:-5], x, panels, bias, activation, gated, accumulate)
+            np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5)
+
+
+@each_dtype
+@pytest.mark.parametrize("depth", [45, 3001])
+def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, dtype, depth):
+    panels, bias, x = normal(rng, 14, depth, 16, dtype=dtype), normal(rng, 14 * 16), normal(rng, 61, depth)
+
+    def multiply(x):
+        out = np.empty((len(x), 101), np.float32)
+        kernels.matmul(out, x, panels, bias, Activation.SILU, True, False)
+        return out
+
+    alone = np.concatenate([multiply(row[None]) for row in x])
+    for threads in (1, 2, 5):
+        _native.set_threads(threads)
+        for rows in (*range(1, 14), 25, 61):
+            assert_same_bits(multiply(x[-rows:]), alone[-rows:])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_weight_is_widened_exactly(kernels, dtype):
+    panels = np.arange(1 << 16, dtype=np.uint16).view(STORAGE[dtype]).reshape(-1, 1, 16)
+    out = np.empty((1, 1 << 16), np.float32)
+    kernels.matmul(out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, False, False)
+    np.testing.assert_array_equal(out[0], widen(panels).ravel())
+
+
+@pytest.mark.parametrize("activation", Activation)
+def test_activations_hold_far_from_zero_and_pass_nan_on(kernels, activation):
+    x = np.array([*np.linspace(-120, 120, 4801), -1e15, 1e15, np.nan], np.float32)[:, None]
+    actual = np.empty_like(x)
+    kernels.matmul(actual, x, np.ones((1, 1, 16), np.float32), None, activation, False, False)
+    expected = twins.ACTIVATIONS[activation](torch.from_numpy(x).double())
+    np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("centered", [False, True])
+@pytest.mark.parametrize(("width", "runs"), [(1, 1), (7, 3), (16, 2), (57, 1), (960, 1), (8, 0)])
+def test_norm_matches_its_twin_in_place(kernels, rng, width, runs, centered):
+    weight, bias = normal(rng, width), normal(rng, width) if centered else None
+    actual = normal(rng, 19, width * runs + 2) + 3
+    expected = actual.copy()
+    kernels.norm(actual[:, 1:-1], actual[:, 1:-1], weight, bias, 1e-5, centered)
+    twins.norm(expected[:, 1:-1], expected[:, 1:-1], weight, bias, 1e-5, centered)
+    np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_rotation_matches_its_twin_at_far_positions(kernels):
+    positions, frequencies = ints([0, 1, 77, 131071]), np.geomspace(1, 1e-6, 9, dtype=np.float32)
+    actual, expected = np.empty((2, 4, 18), np.float32)
+    kernels.rotation(actual, positions, frequencies, 1.25)
+    twins.rotation(expected, positions, frequencies, 1.25)
+    np.testing.assert_allclose(actual, expected, atol=1e-6)
+
+
+def nan_cache(heads, blocks, dim, dtype):
+    shapes = (heads, blocks, dim, 16), (heads, blocks, 16, panels_for(dim) * 16)
+    return [as_array(torch.full(shape, torch.nan, dtype=getattr(torch, dtype))) for shape in shapes]
+
+
+@each_dtype
+@pytest.mark.parametrize(("dim", "rotated"), [(2, True), (19, False), (36, True), (64, True)])
+def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rotated):
+    qkv = normal(rng, 21, 7 * dim) * np.geomspace(1e-9, 1e3, 21, dtype=np.float32)[:, None]
+    rotation, slots = normal(rng, 21, dim) if rotated else None, ints(rng.permutation(48)[:21])
+    results = []
+    for implementation in (kernels, twins):
+        rows, cache = qkv.copy(), nan_cache(2, 3, dim, dtype)
+        assert implementation.rotate_and_store(rows, rotation, slots, *cache) is False
+        results.append([rows, *map(widen, cache)])
+    for actual, expected in zip(*results, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("implementation", [*SETS.values(), twins], ids=[*SETS, "twins"])
+def test_a_key_too_large_for_float16_is_reported_and_gives_nan_from_there_on(implementation):
+    qkv, rows, out = np.ones((3, 12), np.float32), ints([0, 1, 2]), np.empty((1, 4), np.float32)
+    qkv[1, 4], qkv[2, 4] = 65519, -65520  # the first rounds to the largest float16, the second to minus infinity
+    cache = nan_cache(1, 1, 4, "float16")
+    for row, overflows in enumerate([False, False, True]):
+        assert implementation.rotate_and_store(qkv[[row]], None, rows[[row]], *cache) is overflows
+        implementation.attend(out, qkv[[row], :4], *cache, rows[[row]], ints([0]), ints([[0]]), 1, 0, 1.0, 0)
+        np.testing.assert_array_equal(out, np.nan if overflows else 1)
+
+
+class Paged:
+    """Three sequences in scattered blocks of a cache whose other slots are NaN."""
+
+    def __init__(self, rng, dtype, dim, heads, group, offset):
+        lengths = (150, 1, 32)
+        kv_heads = -(-(heads + offset) // group)
+        self.tables = ints(rng.permutation(30).reshape(3, 10))
+        self.positions = ints([position for length in lengths for position in range(length)])
+        self.sequences = ints(np.repeat(range(3), lengths))
+        self.cache = nan_cache(kv_heads, 30, dim, dtype)
+        self.slots = self.tables[self.sequences, self.positions // 16] * 16 + self.positions % 16
+        self.qkv = normal(rng, sum(lengths), (heads + 2 * kv_heads) * dim)
+        twins.rotate_and_store(self.qkv, None, self.slots, *self.cache)
+        self.queries, self.geometry = self.qkv[:, : heads * dim], (group, offset, 2 * dim**-0.5)
+
+    def attend(self, kernels, window, rows=slice(None)):
+        queries = self.queries[rows]
+        out = np.empty(queries.shape, np.float32)
+        places = self.positions[rows], self.sequences[rows], self.tables
+        kernels.attend(out, queries, *self.cache, *places, *self.geometry, window)
+        return out
+
+
+HEADS = [(8, 1, 1, 0), (19, 5, 3, 2), (64, 4, 2, 0), (80, 7, 7, 0), (128, 2, 4, 3)]
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [0, 1, 3, 37])
+@pytest.mark.parametrize(("dim", "heads", "group", "offset"), HEADS)
+def test_attention_matches_its_twin_with_the_same_bits_in_any_batch(
+    kernels, rng, dtype, window, dim, heads, group, offset
+):
+    paged = Paged(rng, dtype, dim, heads, group, offset)
+    whole = paged.attend(kernels, window)
+    np.testing.assert_allclose(whole, paged.attend(twins, window), atol=2e-5, equal_nan=False)
+    assert_same_bits(np.concatenate([paged.attend(kernels, window, [row]) for row in range(len(whole))]), whole)
+    _native.set_threads(3)
+    some = np.flatnonzero(rng.random(len(whole)) < 0.3)
+    assert_same_bits(paged.attend(kernels, window, some), whole[some])
+
+
+def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):
+    paged = Paged(rng, "float32", 8, 1, 1, 0)
+    expected = paged.attend(kernels, 5)
+    expected[20:25] = np.nan
+    twins.rotate_and_store(paged.qkv[[20]] * np.nan, None, paged.slots[[20]], *paged.cache)
+    np.testing.assert_array_equal(paged.attend(kernels, 5), expected)

@@ -1,0 +1,100 @@
+"""What can't be computed as transformers computes it is refused before loading, in one line that names the cause."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.tiny import make_checkpoint
+from tprank.errors import StartupError
+from tprank.models.families import declare
+
+UP = "model.layers.1.mlp.up_proj.weight"
+
+
+@pytest.fixture(scope="module")
+def originals(tmp_path_factory):
+    return {family: make_checkpoint(tmp_path_factory.mktemp(family), family) for family in ("llama", "qwen2", "gpt2")}
+
+
+@pytest.fixture
+def llama(originals, tmp_path):
+    return shutil.copytree(originals["llama"], tmp_path / "model")
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def assert_refused(folder, cause):
+    with pytest.raises(StartupError, match=cause) as caught:
+        declare(folder)
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "cause"),
+    [
+        ("llama", {"model_type": "mamba"}, "'mamba'.*llama, mistral"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
+        ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4}}, "factor"),
+        ("llama", {"rope_parameters": {"rope_type": "default", "rope_theta": 0.0}}, "finite frequencies"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved"),
+        ("llama", {"sliding_window": 8}, "sliding_window"),
+        ("llama", {"attention_chunk_size": 8}, "attention_chunk_size"),
+        ("llama", {"num_key_value_heads": 2}, "num_key_value_heads"),
+        ("llama", {"num_hidden_layers": 0}, "num_hidden_layers"),
+        ("llama", {"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2\."),
+        ("llama", {"attention_bias": True}, r"lacks the tensor .*q_proj\.bias"),
+        ("llama", {"intermediate_size": 99}, r"shape \[100, 72\].*\[99, 72\]"),
+        ("llama", {"hidden_size": "wide"}, "transformers rejects.*hidden_size"),
+        ("qwen2", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention"),
+        ("qwen2", {"layer_types": ["full_attention", "sliding_attention"]}, "no sliding_window"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"tie_word_embeddings": False}, r"lacks the tensor lm_head\.weight"),
+        ("gpt2", {"n_head": 4}, "n_head"),
+    ],
+)
+def test_config_values(originals, tmp_path, family, fields, cause):
+    folder = shutil.copytree(originals[family], tmp_path / "model")
+    edit_config(folder, **fields)
+    assert_refused(folder, cause)
+
+
+def test_integer_weights(llama):
+    tensors = load_file(llama / "model.safetensors")
+    save_file(tensors | {UP: tensors[UP].to(torch.int8)}, llama / "model.safetensors")
+    assert_refused(llama, f"{UP} is stored as I8")
+
+
+@pytest.mark.parametrize(
+    ("name", "damage", "cause"),
+    [
+        ("model.safetensors", lambda data: data[:-1], "cut short"),
+        ("model.safetensors", lambda data: data[:100], "cut short"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "not a safetensors file"),
+        ("model.safetensors", None, "is missing"),
+        ("config.json", lambda data: data[:20], "not valid JSON"),
+        ("config.json", None, r"can't read .*config\.json"),
+    ],
+)
+def test_damaged_files(llama, name, damage, cause):
+    path = llama / name
+    if damage:
+        path.write_bytes(damage(path.read_bytes()))
+    else:
+        path.unlink()
+    assert_refused(llama, cause)
+
+
+def test_longrope_caps_the_context_where_it_would_switch(llama):
+    factors = {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4, "original_max_position_embeddings": 96}
+    edit_config(llama, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
+    assert declare(llama)[2].max_context == 96

@@ -1,0 +1,145 @@
+"""One rank of test_lockstep.py's jobs. It runs each model of FOLDER/plan.json in every way, and saves the logits."""
+
+import json
+import random
+import sys
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+
+from tprank.batch import Batch
+from tprank.errors import StartupError
+from tprank.kernels import choice
+from tprank.parallel.group import Group
+from tprank.parallel.placement import Placement
+from tprank.settings import Settings
+from tprank.worker import agreement
+from tprank.worker import worker as worker_module
+from tprank.worker.worker import Worker
+
+
+def make_batch(pieces, wanted=None, copies=()):
+    """A piece is (tokens, first position, block table). By default every row wants logits."""
+    tokens = [token for piece, _, _ in pieces for token in piece]
+    arrays = (
+        tokens,
+        [start + offset for piece, start, _ in pieces for offset in range(len(piece))],
+        np.cumsum([0] + [len(piece) for piece, _, _ in pieces]),
+        [table for _, _, table in pieces],
+        np.reshape(copies, (-1, 2)),
+        range(len(tokens)) if wanted is None else wanted,
+    )
+    return Batch(*(np.array(array, np.int32) for array in arrays))
+
+
+def alone(worker, prompts):
+    return np.concatenate([worker.run(make_batch([(prompt, 0, range(5))])).copy() for prompt in prompts])
+
+
+def chunked(worker, prompts, share_wanted):
+    """All prompts together, in random chunks and scattered blocks. Rows that wanted no logits are NaN."""
+    rng = random.Random(0)
+    tables = np.reshape(rng.sample(range(20), 15), (3, 5))
+    firsts = np.cumsum([0, *map(len, prompts)])
+    logits, done = np.full((firsts[-1], worker.capacity.vocab_size), np.nan, np.float32), [0] * 3
+    while pending := [index for index in rng.sample(range(3), 3) if done[index] < len(prompts[index])]:
+        pieces, rows = [], []
+        for index in pending:
+            piece = prompts[index][done[index] :][: rng.choice([1, 1, 2, 7, 19])]
+            pieces.append((piece, done[index], tables[index]))
+            rows += [firsts[index] + done[index] + offset for offset in range(len(piece))]
+            done[index] += len(piece)
+        wanted = [row for row in range(len(rows)) if rng.random() < share_wanted]
+        logits[[rows[row] for row in wanted]] = worker.run(make_batch(pieces, wanted))
+    return logits
+
+
+def forked(worker, prompt):
+    """Rows 21 onwards of a prompt that shares one block with another sequence, and copies its second."""
+    worker.run(make_batch([(prompt[:21], 0, [7, 8])], wanted=[]))
+    worker.tick()
+    pieces = [([5] * 9, 21, [7, 8, 0, 0, 0]), (prompt[21:], 21, [7, 19, 18, 17, 16])]
+    return worker.run(make_batch(pieces, copies=[(8, 9), (9, 19)]))[9:].copy()
+
+
+class Stumbling:
+    """Kernels that sometimes stall first, so that any rank may be the last at any gather."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            if random.random() < 0.1:
+                time.sleep(0.003)
+            return getattr(self._kernels, name)(*arguments)
+
+        return call
+
+
+def start(folder, threads=1, **options):
+    settings = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options})
+    return Worker(Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None)
+
+
+def serve(rank, folder, prompts, stumble=False, **options):
+    real_start = choice.start
+    with patch.object(choice, "start", lambda *given: Stumbling(real_start(*given))) if stumble else nullcontext():
+        worker = start(folder, **options)
+    if rank:
+        worker.follow()
+        return {}, None
+    logits = {
+        "alone": alone(worker, prompts),
+        "chunked": chunked(worker, prompts, 1),
+        "sparse": chunked(worker, prompts, 0.1),
+        "forked": forked(worker, prompts[0]),
+    }
+    worker.stop()
+    return logits, worker.description | vars(worker.capacity)
+
+
+def start_ups(rank, last, folders):
+    """The error, or else the kernels, of start-ups in which something is amiss."""
+
+    def outcome(fault=None, folder=folders["llama"], **options):
+        try:
+            with fault or nullcontext():
+                return start(folder, **options).description["kernels"]
+        except StartupError as error:
+            return str(error)
+
+    portable = {"native-portable": choice.native_sets()["native-portable"]}
+    return {
+        "context": outcome(max_context=513),
+        "cache": outcome(kv_cache_tokens=10**9),
+        "memory": outcome(patch.object(agreement, "available_memory", return_value=1000)),
+        "unbuilt": outcome(patch.object(choice, "native_sets", dict), kernels="native"),
+        "one unbuilt": outcome(patch.object(choice, "native_sets", dict) if last else None),
+        "one older processor": outcome(patch.object(choice, "native_sets", portable.copy) if last else None),
+        "version": outcome(patch.object(worker_module, "__version__", "0.0.0") if last else None),
+        "checkpoint": outcome(folder=folders["fine-tune" if last else "llama"]),
+        "options": outcome(max_batch_tokens=8 + rank),
+    }
+
+
+def default_blocks(folder):
+    with patch.object(agreement, "available_memory", return_value=40 << 20):
+        return start(folder, kv_cache_tokens=None).capacity.kv_blocks
+
+
+if __name__ == "__main__":
+    root, group = Path(sys.argv[1]), Group("auto")
+    plan = json.loads((root / "plan.json").read_text())
+    arrays, seen = {}, {}
+    for name, (model, options) in plan["runs"].items():
+        logits, seen[name] = serve(group.rank, plan["folders"][model], plan["prompts"], **options)
+        arrays |= {f"{name}/{way}": array for way, array in logits.items()}
+    seen["start-ups"] = group.exchange(start_ups(group.rank, group.rank == group.size - 1, plan["folders"]))
+    seen["default blocks"] = group.exchange(default_blocks(plan["folders"]["llama"]))
+    if group.rank == 0:
+        np.savez(root / f"{group.size}.npz", **arrays)
+        (root / f"{group.size}.json").write_text(json.dumps(seen))

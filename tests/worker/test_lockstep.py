@@ -1,0 +1,138 @@
+"""Workers on 1 to 4 real ranks: right by transformers, and the same bits however the work is split."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.parallel.jobs import run_job
+from tests.tiny import FAMILIES, make_checkpoint
+from tests.worker.cases import CASES
+
+RANKS = (1, 2, 3, 4)
+PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
+SPLITS = {
+    "2 threads": {"threads": 2},
+    "mpi": {"collectives": "mpi"},
+    "mpi, 2 threads": {"collectives": "mpi", "threads": 2},
+    "random delays": {"stumble": True},
+}
+SPLIT_CASES = (*FAMILIES, "float16 cache")
+RUNS = {
+    **{name: (name, case.settings) for name, case in CASES.items()},
+    **{f"{name}, {split}": (name, options) for name in SPLIT_CASES for split, options in SPLITS.items()},
+    **{f"{name}, twins": (name, {"kernels": "torch"}) for name in SPLIT_CASES},
+}
+
+
+class Jobs:
+    """One job for each rank count, run once for all tests."""
+
+    def __init__(self, root):
+        self.folders = {name: str(root / f"model{index}") for index, name in enumerate(CASES)}
+        for index, case in enumerate(CASES.values()):
+            case.build(root / f"model{index}")
+        self.folders["fine-tune"] = str(make_checkpoint(root / "fine-tune", "llama", seed=1))
+        (root / "plan.json").write_text(json.dumps({"folders": self.folders, "prompts": PROMPTS, "runs": RUNS}))
+        self.stderr = {ranks: run_job(ranks, "tests.worker.job", root) for ranks in RANKS}
+        self.logits = {ranks: dict(np.load(root / f"{ranks}.npz")) for ranks in RANKS}
+        self.seen = {ranks: json.loads((root / f"{ranks}.json").read_text()) for ranks in RANKS}
+
+    def ways(self, ranks, run):
+        """For each way of batching: its name, the rows of all prompts that it computed, and their logits."""
+        for way in ("alone", "chunked"):
+            yield way, slice(None), self.logits[ranks][f"{run}/{way}"]
+        sparse = self.logits[ranks][f"{run}/sparse"]
+        wanted = ~np.isnan(self.logits[1]["llama/sparse"][:, 0])
+        assert 3 < wanted.sum() < 30
+        yield "sparse", wanted, sparse[wanted]
+        yield "forked", slice(21, len(PROMPTS[0])), self.logits[ranks][f"{run}/forked"]
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    return Jobs(tmp_path_factory.mktemp("lockstep"))
+
+
+def log_probabilities(logits):
+    return torch.as_tensor(logits).log_softmax(-1).numpy()
+
+
+def reference(folder):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return log_probabilities(torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_log_probabilities_match_transformers(jobs, name):
+    actual = log_probabilities(jobs.logits[2][f"{name}/alone"])
+    np.testing.assert_allclose(actual, reference(jobs.folders[name]), rtol=0, atol=CASES[name].tolerance)
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith("twins")])
+def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
+    expected = jobs.logits[1][f"{RUNS[run][0]}/alone"]
+    assert np.isfinite(expected).all()
+    for ranks in RANKS:
+        for way, rows, logits in jobs.ways(ranks, run):
+            assert logits.tobytes() == expected[rows].tobytes(), f"{way} on {ranks} ranks"
+
+
+@pytest.mark.parametrize("name", SPLIT_CASES)
+def test_the_twins_match_transformers_on_any_ranks(jobs, name):
+    expected = reference(jobs.folders[name])
+    for ranks in RANKS:
+        assert jobs.seen[ranks][f"{name}, twins"]["kernels"] == "torch"
+        for _, rows, logits in jobs.ways(ranks, f"{name}, twins"):
+            np.testing.assert_allclose(log_probabilities(logits), expected[rows], rtol=0, atol=CASES[name].tolerance)
+
+
+def test_the_description_says_what_ran(jobs):
+    transports = [jobs.seen[ranks][run]["collectives"] for ranks in (1, 4) for run in ("llama", "llama, mpi")]
+    assert transports == ["none", "none", "shared memory", "mpi"]
+    seen = jobs.seen[2]["llama, 2 threads"]
+    assert seen["kernels"].startswith("native-")
+    assert (seen["family"], seen["vocab_size"], seen["max_context"], seen["kv_blocks"]) == ("llama", 301, 512, 20)
+    shares = [(rank["heads"], rank["kv_heads"], rank["threads"]) for rank in seen["ranks"]]
+    assert shares == [([0, 5], [0, 2], 2), ([5, 9], [1, 3], 2)]
+    assert jobs.seen[4]["gpt2"]["ranks"][3]["heads"] == [3, 3]
+    half = jobs.seen[2]["float16 cache"]
+    assert (half["weights"], half["kv_dtype"]) == ("bfloat16", "float16")
+
+
+def test_tied_weights_are_held_once(jobs):
+    held = {name: jobs.seen[1][name]["ranks"][0]["weight_bytes"] for name in CASES}
+    assert held["tied"] == held["tied, head only"] == held["tied, stored twice"] == held["llama"] - 304 * 72 * 4
+    assert held["tied, but different"] == held["llama"]
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_a_hosts_ranks_share_a_quarter_of_its_memory_for_the_cache(jobs, ranks):
+    block_bytes = 16 * sum(rank["kv_bytes_per_token"] for rank in jobs.seen[ranks]["llama"]["ranks"])
+    assert jobs.seen[ranks]["default blocks"] == [(10 << 20) // block_bytes] * ranks
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome"),
+    [
+        ("context", "--max-context is 513, but this model's limit is 512"),
+        ("cache", "lower --kv-cache-tokens"),
+        ("memory", "the weights need"),
+        ("unbuilt", "install a C compiler"),
+        ("one unbuilt", "torch"),
+        ("one older processor", "native-portable"),
+        ("version", "same tprank version"),
+        ("checkpoint", "same checkpoint"),
+        ("options", "same options"),
+    ],
+)
+def test_all_ranks_come_to_the_same_end_at_start_up(jobs, fault, outcome):
+    (only,) = {rank[fault] for rank in jobs.seen[3]["start-ups"]}
+    assert outcome in only
+
+
+def test_falling_back_to_torch_warns_once(jobs):
+    assert jobs.stderr[3].count("the native kernels are missing on rank 2") == 1
