@@ -12,6 +12,7 @@ from tprank.protocol.wire import Body
 from tprank.rank.owners import Owner
 from tprank.settings import Settings
 from tprank.version import __version__
+from tprank.weights.identity import fingerprint
 from tprank.worker.worker import Worker
 
 
@@ -31,6 +32,7 @@ def assemble(
         "version": __version__,
         "model": settings.model,
         "revision": None if Path(settings.model).is_dir() else folder.name,
+        "fingerprint": fingerprint(folder, settings.chat_template),
         "mpi": mpi,
         "vocab_size": capacity.vocab_size,
         "max_context": capacity.max_context,
