@@ -87,11 +87,11 @@ class Wire:
     def send(self, body, request_id=b"1"):
         self.socket.send_multipart([b"tprank/1", request_id, body if isinstance(body, bytes) else msgpack.packb(body)])
 
-    def receive(self):
-        """The next final reply, with its request id."""
+    def receive(self, kinds=("result", "error")):
+        """The next reply of these kinds, with its request id."""
         while True:
             _, request_id, data = self.socket.recv_multipart()
-            if (body := msgpack.unpackb(data))["type"] in ("result", "error"):
+            if (body := msgpack.unpackb(data))["type"] in kinds:
                 return request_id, body
 
     def ask(self, body):

@@ -65,7 +65,8 @@ class Intake:
         least = request.max_tokens or request.min_tokens or 1
         if request.truncate:
             # With no limit stated, leave the answer what it would get by default, up to half of the room.
-            wanted = request.max_tokens or max(least, self.defaults.max_tokens(request, 0, self._room(1, beams) // 2))
+            half = (1 + self._room(1, beams)) // 2
+            wanted = request.max_tokens or max(least, self.defaults.max_tokens(request, 0, half))
             prompt = self._truncated(prompt, wanted, beams)
         room = self._room(len(prompt), beams)
         if least > room:

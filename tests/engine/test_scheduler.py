@@ -1,0 +1,277 @@
+"""The engine over a fake model whose logits hash what it reads from a simulated cache, so any wrong block shows."""
+
+import random
+import zlib
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from tprank.batch import BLOCK_TOKENS, Capacity
+from tprank.engine.beams import BeamSearch
+from tprank.engine.blocks import blocks_for
+from tprank.engine.choices import Sampling
+from tprank.engine.engine import Engine
+from tprank.engine.sampling import Decoding
+from tprank.engine.scheduler import PREFILL_BESIDE_STREAMS
+from tprank.engine.scoring import Scoring
+from tprank.errors import InvalidRequest, TprankError
+
+VOCABULARY = 12
+
+
+class NoText:
+    def push(self, token):
+        return False
+
+    def close(self):
+        pass
+
+    def take(self):
+        return ""
+
+    def fork(self):
+        return self
+
+
+class FakeModel:
+    def __init__(self, capacity):
+        self.capacity = capacity
+        self.cache = np.full((capacity.kv_blocks, BLOCK_TOKENS), -1, np.int64)
+        self.batches = []
+
+    def __call__(self, batch):
+        assert 0 < len(batch.tokens) <= self.capacity.max_batch_tokens
+        assert len(batch.logit_rows) <= self.capacity.max_logit_rows
+        self.batches.append(batch)
+        for source, destination in batch.copies:
+            self.cache[destination] = self.cache[source]
+        tables = np.repeat(batch.block_tables, np.diff(batch.starts), axis=0)
+        blocks = tables[np.arange(len(tables)), batch.positions // BLOCK_TOKENS]
+        assert len(set(zip(blocks, batch.positions % BLOCK_TOKENS, strict=True))) == len(blocks), "a slot written twice"
+        self.cache[blocks, batch.positions % BLOCK_TOKENS] = batch.tokens * 10_000 + batch.positions
+        logits = np.empty((len(batch.logit_rows), VOCABULARY), np.float32)
+        for out, row in zip(logits, batch.logit_rows, strict=True):
+            seen = self.cache[tables[row]].reshape(-1)[: batch.positions[row] + 1]
+            out[:] = np.random.default_rng(zlib.crc32(seen.tobytes())).normal(size=VOCABULARY)
+        return logits
+
+
+def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True):
+    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens))
+    model = FakeModel(capacity)
+    return Engine(model, capacity, prefix_cache), model
+
+
+def sampling(prompt, client="a", resume=(), **decoding):
+    return Sampling(client, list(prompt), Decoding(**decoding), NoText(), list(resume))
+
+
+def finish(engine):
+    for _ in range(20_000):
+        if not engine.busy:
+            return
+        assert not any(engine.step().values())
+    pytest.fail("a request never ended")
+
+
+def outcome(task):
+    return task.logprobs if isinstance(task, Scoring) else [choice.unsent for choice in task.choices]
+
+
+def solo(make):
+    engine, _ = make_engine(prefix_cache=False)
+    engine.add(task := make())
+    finish(engine)
+    return outcome(task)
+
+
+def random_request(rng, blocks):
+    """What makes a random task that fits the cache alone. Prompts come from a few stems, so they share prefixes."""
+    while True:
+        stem = random.Random(rng.randrange(3)).choices(range(VOCABULARY), k=80)
+        prompt = stem[: rng.choice([1, 15, 16, 17, 32, 33, 48, rng.randint(1, 80)])] + [
+            rng.randrange(VOCABULARY)
+        ] * rng.randrange(2)
+        new, kind, client = rng.randint(1, 40), rng.choice("sssbbc"), rng.randrange(3)
+        beams = rng.randint(2, 4) if kind == "b" else 1
+        shared = (len(prompt) - 1) // BLOCK_TOKENS
+        if shared + beams * (blocks_for(len(prompt) + new) - shared) <= blocks:
+            break
+    if kind == "c":
+        targets = rng.choices(range(VOCABULARY), k=new)
+        return lambda: Scoring(client, prompt, targets)
+    common = {"max_tokens": new, "logprobs": 0, "stop_ids": frozenset(rng.sample(range(VOCABULARY), rng.randrange(2)))}
+    if kind == "b":
+        return lambda: BeamSearch(client, prompt, Decoding(num_beams=beams, n=2, **common), NoText())
+    n, seed = rng.choice([1, 1, 2, 5]), rng.randrange(100)
+    return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, **common)
+
+
+def check_accounts(engine):
+    held = Counter()
+    for task in engine.scheduler.running:
+        for sequence in task.sequences:
+            assert len(set(sequence.blocks)) == len(sequence.blocks)
+            held.update(sequence.blocks)
+    pool = engine.pool
+    assert held == Counter(pool.holders)
+    assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool._untouched)), "a block is lost or in two places"
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
+    rng = random.Random(seed)
+    blocks = rng.choice([3, 6, 10, 20, 200])
+    engine, _ = make_engine(blocks, rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64]), rng.random() < 0.6)
+    todo = [random_request(rng, blocks) for _ in range(10)]
+    tasks = {}
+    for _ in range(20_000):
+        while todo and (not engine.busy or rng.random() < 0.3):
+            make = todo.pop()
+            engine.add(task := make())
+            tasks[task] = make
+        if not engine.busy:
+            break
+        assert not any(engine.step().values())
+        if rng.random() < 0.01:
+            engine.remove(victim := rng.choice(list(tasks)))
+            if len(tasks) > 1:
+                del tasks[victim]
+            else:
+                engine.add(again := tasks[victim]())
+                tasks = {again: tasks[victim]}
+        check_accounts(engine)
+    assert not engine.busy
+    assert engine.stats()["kv_tokens_used"] == 0
+    for task, make in tasks.items():
+        assert outcome(task) == solo(make)
+
+
+def test_requests_that_fit_only_alone_are_preempted_and_unchanged():
+    makers = [lambda first=first: sampling([first] * 20, max_tokens=40, logprobs=0) for first in range(2)]
+    engine, _ = make_engine(blocks=5)
+    tasks = [make() for make in makers]
+    for task in tasks:
+        engine.add(task)
+    finish(engine)
+    assert engine.stats()["preemptions"] > 0
+    assert [outcome(task) for task in tasks] == [solo(make) for make in makers]
+
+
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_choices_share_one_prefill(max_tokens):
+    engine, _ = make_engine(prefix_cache=False)
+    engine.add(sampling([3] * 100, n=8, max_tokens=max_tokens, temperature=1.0))
+    finish(engine)
+    assert engine.stats()["tokens_computed"] == 100 + 8 * (max_tokens - 1)
+
+
+def test_beams_share_their_prompts_blocks():
+    engine, model = make_engine(prefix_cache=False)
+    engine.add(BeamSearch("a", [3] * 164, Decoding(max_tokens=8, num_beams=4), NoText()))
+    most = 0
+    while engine.busy:
+        engine.step()
+        most = max(most, len(engine.pool.holders))
+    assert most <= 10 + 4
+    assert any(len(batch.copies) for batch in model.batches)
+    assert engine.stats()["tokens_computed"] == 164 + 4 * 7
+
+
+@pytest.mark.parametrize(("length", "cached"), [(15, 0), (16, 0), (17, 16), (64, 48), (65, 64)])
+def test_a_repeat_reuses_whole_blocks_but_computes_its_last_token(length, cached):
+    engine, _ = make_engine()
+    for expected in (0, cached):
+        engine.add(task := sampling([5] * length, max_tokens=3, logprobs=0))
+        finish(engine)
+        assert task.cached_tokens == expected
+        assert outcome(task) == solo(lambda: sampling([5] * length, max_tokens=3, logprobs=0))
+
+
+def test_a_block_is_found_only_behind_the_same_prefix():
+    engine, _ = make_engine()
+    for first in (1, 2):
+        engine.add(task := sampling([first] * 16 + [7] * 33, max_tokens=1))
+        finish(engine)
+        assert task.cached_tokens == 0
+
+
+def test_a_cancelled_prefill_caches_only_what_it_wrote():
+    def make():
+        return sampling([4] * 100, max_tokens=3, logprobs=0)
+
+    engine, _ = make_engine(tokens=40)
+    engine.add(cancelled := make())
+    engine.step()
+    engine.remove(cancelled)
+    engine.add(task := make())
+    finish(engine)
+    assert task.cached_tokens == 32
+    assert outcome(task) == solo(make)
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    engine, _ = make_engine(blocks=6)
+    hits = []
+    for first in (1, 2, 1, 3, 1, 2):
+        engine.add(task := sampling([first] * 33, max_tokens=1))
+        finish(engine)
+        hits.append(task.cached_tokens)
+    assert hits == [0, 0, 32, 0, 32, 16]
+
+
+@pytest.mark.parametrize("blocks", [12, 10_000])
+def test_a_long_list_does_not_starve_another_client(blocks):
+    engine, _ = make_engine(blocks, rows=8)
+    for _ in range(500):
+        engine.add(sampling([1] * 20, "list", max_tokens=20))
+    for _ in range(5):
+        engine.step()
+    engine.add(single := sampling([2] * 20, "single", max_tokens=5))
+    while single.sequences:
+        engine.step()
+    assert engine.stats()["waiting"] > 480
+
+
+def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
+    engine, model = make_engine()
+    engine.add(stream := sampling([1], "stream", max_tokens=1000))
+    engine.step()
+    engine.add(long := sampling([2] * 2000, "long", max_tokens=1))
+    engine.step()
+    engine.add(short := sampling([3] * 20, "short", max_tokens=1))
+    engine.step()
+    assert not short.sequences
+    while long.sequences:
+        engine.step()
+    assert stream.generated == len(model.batches)
+    assert max(len(batch.tokens) for batch in model.batches) == 1 + PREFILL_BESIDE_STREAMS
+
+
+def test_resumed_choices_go_on_as_if_never_broken():
+    decoding = {"n": 3, "max_tokens": 30, "temperature": 1.0, "seed": 9, "logprobs": 0, "frequency_penalty": 0.5}
+    whole = solo(lambda: sampling([1] * 40, **decoding))
+    cuts = [7, 0, 30]
+    resume = [[token.id for token in choice[:cut]] for choice, cut in zip(whole, cuts, strict=True)]
+    rest = solo(lambda: sampling([1] * 40, resume=resume, **decoding))
+    assert rest == [choice[cut:] for choice, cut in zip(whole, cuts, strict=True)]
+    with pytest.raises(InvalidRequest, match="resume"):
+        sampling([1], resume=[[1, 2, 3]], max_tokens=2)
+
+
+def test_logits_that_are_not_numbers_fail_only_their_own_request():
+    engine, model = make_engine()
+
+    def poisoned(batch):
+        logits = model(batch)
+        logits[batch.tokens[batch.logit_rows] == 11] = np.nan
+        return logits
+
+    engine._forward = poisoned
+    engine.add(bad := sampling([11], max_tokens=3))
+    engine.add(good := sampling([2], max_tokens=1))
+    outcomes = engine.step()
+    assert isinstance(outcomes[bad], TprankError)
+    assert outcomes[good] is None
+    assert engine.stats()["kv_tokens_used"] == 0

@@ -1,0 +1,119 @@
+"""How a request and the model's generation config become a task."""
+
+import json
+import math
+import shutil
+
+import pytest
+
+from tprank.batch import Capacity
+from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.intake import Intake
+from tprank.protocol import requests
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path):
+    def load(blocks=100, template=None, **config):
+        folder = shutil.copytree(tiny_model, tmp_path / "model", dirs_exist_ok=True)
+        (folder / "generation_config.json").write_text(json.dumps(config))
+        if template:
+            (tmp_path / "template").write_text(template)
+        return Intake.load(folder, Capacity(301, 512, blocks, 256, 128), template and tmp_path / "template")
+
+    return load
+
+
+def task(intake, **fields):
+    source = {} if "messages" in fields else {"prompt": [5] * 10}
+    return intake.generation("client", requests.parse({"op": "generate"} | source | fields))
+
+
+@pytest.mark.parametrize(
+    ("config", "given", "expected"),
+    [
+        ({}, {}, {"temperature": 0, "top_k": 0, "top_p": 1, "max_tokens": 256, "stop_ids": {1}}),
+        ({"temperature": 0.6}, {}, {"temperature": 0}),
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {}, {"temperature": 0.6, "top_k": 20}),
+        ({"do_sample": True, "top_k": 20}, {"top_k": 0}, {"temperature": 1, "top_k": 0}),
+        ({"do_sample": True}, {"temperature": 0}, {"temperature": 0}),
+        ({"do_sample": True}, {"do_sample": False}, {"temperature": 0}),
+        ({"do_sample": True}, {"num_beams": 3}, {"temperature": 0, "num_beams": 3}),
+        ({"do_sample": False}, {"temperature": 0.5}, {"temperature": 0.5}),
+        ({"temperature": 0.6}, {"top_p": 0.9}, {"temperature": 0.6, "top_p": 0.9}),
+        ({}, {"min_p": 0.1}, {"temperature": 1}),
+        ({"num_beams": 4, "length_penalty": 2.0}, {}, {"num_beams": 4, "length_penalty": 2}),
+        ({"num_beams": 4}, {"stream": True}, {"num_beams": 1}),
+        ({"repetition_penalty": 1.1}, {}, {"repetition_penalty": 1.1}),
+        ({"max_new_tokens": 2048}, {}, {"max_tokens": 502}),
+        ({"max_length": 30, "min_length": 14}, {}, {"max_tokens": 20, "min_tokens": 4}),
+        ({"max_new_tokens": 9}, {"max_new_tokens": 40}, {"max_tokens": 40}),
+        ({"eos_token_id": [1, 7]}, {"stop_token_ids": [9]}, {"stop_ids": {1, 7, 9}}),
+        ({"eos_token_id": [1, 7]}, {"stop_token_ids": [9], "ignore_eos": True}, {"stop_ids": {9}}),
+        ({"suppress_tokens": [4]}, {"logit_bias": {"5": 1}}, {"logit_bias": {4: -math.inf, 5: 1}}),
+    ],
+)
+def test_the_request_wins_then_the_model_then_neutral_values(load, config, given, expected):
+    decoding = task(load(**config), **given).decoding
+    assert {name: getattr(decoding, name) for name in expected} == expected
+
+
+def test_a_setting_that_is_not_computed_is_refused_by_name(load):
+    with pytest.raises(StartupError, match="typical_p"):
+        load(typical_p=0.5)
+
+
+def test_a_chat_gets_the_rest_of_the_context_cut_to_the_cache(load):
+    for blocks, room in [(100, 512), (4, 64)]:
+        chat = task(load(blocks), messages=HELLO)
+        assert chat.prompt_length + chat.decoding.max_tokens == room
+    assert chat.sequences[0].tokens.count(0) == 1  # the template's BOS
+
+
+@pytest.mark.parametrize(
+    ("blocks", "given", "words"),
+    [
+        (100, {"prompt": [5] * 512}, "prompt: 512 tokens .* context of 512"),
+        (100, {"max_tokens": 503}, "max_tokens: 10 tokens of input and 503 new .* context of 512"),
+        (4, {"max_tokens": 55}, "10 tokens of input and 55 new .* KV cache of 64"),
+        (4, {"max_tokens": 7, "num_beams": 4}, "4 beams .* KV cache of 64"),
+        (100, {"prompt": "a" * 10**6}, "1,000,000 characters.* 512 tokens"),
+        (100, {"max_tokens": 600, "truncate": True}, "600 new"),
+    ],
+)
+def test_what_can_never_fit_is_refused_with_both_numbers(load, blocks, given, words):
+    with pytest.raises(InvalidRequest, match=words):
+        task(load(blocks), **given)
+
+
+def test_truncation_keeps_bos_and_the_end(load):
+    prompt = [0, *range(2, 301), *range(2, 301)]
+    assert task(load(), prompt=prompt, max_tokens=12, truncate=True).sequences[0].tokens == [0, *prompt[-499:]]
+    assert task(load(), prompt="a" * 10**6, truncate=True).prompt_length == 256
+    assert task(load(), truncate=True).prompt_length == 10
+
+
+def test_tools_parts_and_variables_reach_the_template(load):
+    intake = load(
+        template="{{ tools[0].name }} {{ mood }} {{ messages[0].content }} "
+        "{{ messages[1].tool_calls[0].function.arguments.x }}"
+    )
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "{{ 1 + 1 }}"}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"x": 7}'}}]},
+    ]
+    chat = task(intake, messages=messages, tools=[{"name": "f"}], chat_template_kwargs={"mood": "calm"})
+    assert intake.detokenize(chat.sequences[0].tokens) == "f calm {{ 1 + 1 }} 7"
+
+
+def test_a_template_that_raises_refuses_the_request(load):
+    with pytest.raises(InvalidRequest, match="roles must alternate"):
+        task(load(template="{{ raise_exception('roles must alternate') }}"), messages=HELLO)
+
+
+def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    with pytest.raises(StartupError, match="tokenizer"):
+        Intake.load(tmp_path, Capacity(301, 512, 100, 256, 128))

@@ -1,0 +1,113 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from transformers import AutoTokenizer
+
+from tests.support import SMOLLM
+from tests.tiny import make_tokenizer
+from tprank.frontend.transcript import Transcript
+from tprank.frontend.vocabulary import Vocabulary
+from tprank.weights.hub import fetch
+
+
+def sentencepiece(metaspace):
+    """The two layouts in which Llama's and Mistral's SentencePiece models are published, with byte fallback."""
+    merges = [("▁", "a"), ("▁", "b"), ("a", "b"), ("▁", "▁"), ("▁a", "b")]
+    pieces = ["<unk>", "<s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "é", *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer.add_special_tokens(["<unk>", "<s>"])
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    if metaspace:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(prepend_scheme="first")])
+    else:
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+        steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
+        tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+TOKENIZERS = {
+    "byte-level": lambda: make_tokenizer(301).backend_tokenizer,
+    "smollm": lambda: AutoTokenizer.from_pretrained(fetch(SMOLLM)).backend_tokenizer,
+    "sentencepiece": lambda: sentencepiece(False),
+    "metaspace": lambda: sentencepiece(True),
+}
+
+
+@pytest.fixture(scope="module", params=TOKENIZERS)
+def pair(request):
+    tokenizer = TOKENIZERS[request.param]()
+    return tokenizer, Vocabulary(tokenizer, tokenizer.get_vocab_size() + 3, tokenizer.token_to_id("<s>"))
+
+
+def run(transcript, ids):
+    """The chunks, and whether a stop string ended them."""
+    chunks, stopped = [], False
+    for token in ids:
+        stopped = transcript.push(token)
+        chunks.append(transcript.take())
+        if stopped:
+            break
+    transcript.close()
+    return [*chunks, transcript.take()], stopped
+
+
+def draw_ids(data, vocabulary):
+    """Random ids, mixed with the tokens of characters that span several."""
+    anything = st.integers(0, vocabulary.size - 1) | st.integers(vocabulary.size - 12, vocabulary.size - 1)
+    text = st.text("ab é🌤雲\n", max_size=4).map(lambda text: vocabulary.encode(text, special=False))
+    return [token for part in data.draw(st.lists(st.lists(anything, max_size=3) | text, max_size=12)) for token in part]
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_chunks_join_to_the_full_decode(pair, data):
+    tokenizer, vocabulary = pair
+    ids = draw_ids(data, vocabulary)
+    assert "".join(run(Transcript(vocabulary), ids)[0]) == tokenizer.decode(ids)
+    prompt = vocabulary.encode("ab", special=True)
+    assert "ab" + "".join(run(Transcript(vocabulary, continues=True), ids)[0]) == tokenizer.decode(prompt + ids)
+
+
+@settings(max_examples=300)
+@given(data=st.data(), stops=st.lists(st.text("ab é🌤\n", min_size=1, max_size=3), min_size=1, max_size=3))
+def test_text_ends_before_the_first_stop_string(pair, data, stops):
+    tokenizer, vocabulary = pair
+    ids = draw_ids(data, vocabulary)
+    expected = tokenizer.decode(ids)
+    for count in range(len(ids) + 1):
+        text = tokenizer.decode(ids[:count])
+        if starts := [text.index(stop) for stop in stops if stop in text]:
+            expected = text[: min(starts)]
+            break
+    chunks, stopped = run(Transcript(vocabulary, tuple(stops)), ids)
+    assert "".join(chunks) == expected
+    assert stopped == bool(starts)
+
+
+def test_a_near_miss_is_held_and_then_released(pair):
+    _, vocabulary = pair
+    chunks, stopped = run(Transcript(vocabulary, ("ab ab",)), vocabulary.encode("b ab a", special=False))
+    assert ("".join(chunks[:-1]), chunks[-1], stopped) == ("b ", "ab a", False)
+
+
+def test_an_emoji_arrives_whole(pair):
+    _, vocabulary = pair
+    chunks, _ = run(Transcript(vocabulary), vocabulary.encode("a🌤b", special=False))
+    assert "".join(chunks) == "a🌤b"
+
+
+def test_a_continuation_gets_no_space_of_its_own(pair):
+    tokenizer, vocabulary = pair
+    for before, text in [("a", "b"), ("a", " b"), ("b a", "ab")]:
+        assert (
+            tokenizer.decode(vocabulary.encode(before, special=True) + vocabulary.encode_after(before, text))
+            == before + text
+        )
+
+
+def test_a_prompt_that_holds_bos_gets_no_second():
+    vocabulary = Vocabulary(sentencepiece(False), 300, bos_id=1)
+    assert vocabulary.encode("<s>a", special=True).count(1) == vocabulary.encode("a", special=True).count(1) == 1
