@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from tprank.cli import bench, chat, demo, download, endpoint, generate, listing, serve, status, stop, verify
+from tprank.cli import batch, bench, chat, demo, download, endpoint, generate, listing, serve, status, stop, verify
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 from tprank.version import __version__
@@ -15,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 app.command()(serve.serve)
 app.command()(generate.generate)
 app.command()(chat.chat)
+app.command()(batch.batch)
 app.command("list")(listing.list_deployments)
 app.command()(status.status)
 app.command()(stop.stop)
