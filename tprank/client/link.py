@@ -14,6 +14,7 @@ from tprank.protocol.keys import ClientKeys
 HANDSHAKE_SECONDS = 4.0
 _HEARTBEAT_MS = 1000
 _HEARTBEAT_TIMEOUT_MS = 4000
+_NEVER_MS = 10**9  # with -1, a peer that hangs up takes its last replies with it, if they are still unread
 _HELLO_ID = b"hello"
 _HELLO_SECONDS = 0.5
 _NOW = int(zmq.DONTWAIT)
@@ -34,7 +35,7 @@ class Link:
         self.socket = context.socket(zmq.DEALER)
         self.socket.linger = 0
         self.socket.sndhwm = self.socket.rcvhwm = 0  # the open requests bound both queues
-        self.socket.reconnect_ivl = -1
+        self.socket.reconnect_ivl = _NEVER_MS
         self.socket.heartbeat_ivl = _HEARTBEAT_MS
         self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         if keys:
