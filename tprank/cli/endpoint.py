@@ -11,7 +11,7 @@ from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError
 from tprank.protocol.address import Address
-from tprank.protocol.endpoint import READY
+from tprank.protocol.endpoint import READY, Endpoint
 from tprank.terminal import say
 
 
@@ -28,8 +28,8 @@ def endpoint(
     if export is None:
         output.write(str(location))
         return
-    if export.resolve() == (location.resolve() if isinstance(location, Path) else None):
-        raise typer.BadParameter("is the deployment's own endpoint file", param_hint="--export")
+    if not _may_replace(export, location):
+        raise typer.BadParameter(f"{export} exists, and is not an earlier export", param_hint="--export")
     copy = discovery.read(location)
     copy.admin_token = None
     for replica in copy.replicas:
@@ -43,3 +43,12 @@ def endpoint(
     say(f"tprank: wrote {export}; whoever has it can use the server")
     if Address.parse(str(copy.replicas[0].address)).host in ("127.0.0.1", "localhost", "[::1]", ""):
         say("tprank: this server listens on its own host only; serve with --advertise HOST to reach it from others")
+
+
+def _may_replace(path: Path, source: Path | Address) -> bool:
+    try:
+        if not path.exists() or (path.is_file() and not path.stat().st_size):
+            return True
+        return Endpoint.read(path).admin_token is None and not (isinstance(source, Path) and path.samefile(source))
+    except (TprankError, OSError):
+        return False
