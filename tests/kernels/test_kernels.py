@@ -39,7 +39,7 @@ def assert_same_bits(actual, expected):
 @pytest.mark.parametrize("activation", Activation)
 def test_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, dtype, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
-        for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65)):
+        for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65), (20, 300)):
             gated, accumulate, biased = map(bool, rng.integers(2, size=3))
             count = panels_for(columns) * (1 + gated)
             panels = normal(rng, count, depth, 16, dtype=dtype, scale=2 / depth**0.5)

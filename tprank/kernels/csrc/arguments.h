@@ -97,8 +97,10 @@ static dtype type_of(const Py_buffer *view) {
 
 /* The keys are at `index`, and the values follow. */
 static kv_cache read_cache(arguments *in, int index, access_mode mode) {
-    const Py_buffer *keys = read_dense(in, index, 4, STORED, mode), *values = read_dense(in, index + 1, 4, STORED, mode);
-    kv_cache cache = {keys->buf, values->buf, type_of(keys), keys->shape[0], keys->shape[1], keys->shape[2], values->shape[3]};
+    const Py_buffer *keys = read_dense(in, index, 4, STORED, mode);
+    const Py_buffer *values = read_dense(in, index + 1, 4, STORED, mode);
+    kv_cache cache = {keys->buf, values->buf, type_of(keys), .heads = keys->shape[0], .blocks = keys->shape[1],
+                      .dim = keys->shape[2], .padded = values->shape[3]};
     require(in, cache.dim > 0 && keys->shape[3] == PANEL, "keys must be [heads, blocks, dim, 16]");
     require(in, type_of(values) == cache.type && values->shape[0] == cache.heads && values->shape[1] == cache.blocks &&
                     values->shape[2] == PANEL && cache.padded == ceil_div(cache.dim, PANEL) * PANEL,
@@ -106,7 +108,8 @@ static kv_cache read_cache(arguments *in, int index, access_mode mode) {
     return cache;
 }
 
-static void require_below(arguments *in, const int32_t *indices, ptrdiff_t count, ptrdiff_t limit, const char *message) {
+static void require_below(arguments *in, const int32_t *indices, ptrdiff_t count, ptrdiff_t limit,
+                          const char *message) {
     if (in->failed) return;
     bool inside = true;
     for (ptrdiff_t i = 0; i < count; i++) inside &= (indices[i] >= 0) & (indices[i] < limit);

@@ -132,7 +132,8 @@ static void attention_task(void *context, ptrdiff_t task, int thread) {
 
     /* Query q sees positions from[q]..to[q]; all see shared_from..shared_to, and some see any_from..any_to. */
     float *out[MAX_ROWS], sums[MAX_ROWS];
-    ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], shared_from = 0, shared_to = PTRDIFF_MAX, any_from = PTRDIFF_MAX, any_to = 0;
+    ptrdiff_t from[MAX_ROWS], to[MAX_ROWS];
+    ptrdiff_t shared_from = 0, shared_to = PTRDIFF_MAX, any_from = PTRDIFF_MAX, any_to = 0;
     for (int q = 0; q < mine.count; q++) {
         ptrdiff_t row = (mine.first + q) / readers, column = (head + (mine.first + q) % readers) * dim;
         const float *query = args->queries.data + row * args->queries.stride + column;
@@ -182,7 +183,8 @@ static ptrdiff_t list_bundles(const attention_args *args, bundle *bundles) {
 static bool attend(attention_args *args) {
     ptrdiff_t longest = 0;
     for (ptrdiff_t row = 0; row < args->queries.rows; row++) longest = max(longest, args->positions[row]);
-    attention_job job = {.args = args, .score_stride = ((longest / PANEL + MAX_PANELS) | 1) * PANEL}; /* odd: no aliasing */
+    /* An odd number of cache lines keeps the rows of scores in different cache sets. */
+    attention_job job = {.args = args, .score_stride = ((longest / PANEL + MAX_PANELS) | 1) * PANEL};
     job.thread_floats = MAX_ROWS * (2 * args->cache.padded + job.score_stride);
     const ptrdiff_t floats = pool_threads() * job.thread_floats;
     const ptrdiff_t queries = args->queries.rows * (args->queries.columns / args->cache.dim);

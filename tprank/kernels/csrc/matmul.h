@@ -10,6 +10,9 @@
 #include "tile.h"
 
 enum {
+    /* Products are summed in chains of this length, and the chains in order. In one long chain every term after a
+       large one is rounded coarsely, which tripled the error of GPT-2's logits. */
+    CHAIN = 128,
     GROUP_COLUMNS = MAX_PANELS * PANEL,
     BAND_FLOATS = 64 << 10, /* of x: half of a small second-level cache */
     MIN_BAND_ROWS = 24,     /* with fewer, reading the weights again would cost more than it saves */
@@ -19,8 +22,7 @@ enum {
 
 typedef struct {
     const matmul_args *args;
-    ptrdiff_t group_panels, groups;
-    ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the groups */
+    ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the panels */
 } matmul_job;
 
 /* The work of one row tile on one group. */
@@ -40,14 +42,20 @@ INLINE void multiply_panels(int rows, int panels, dtype type, const group_pass *
     }
     tile sums;
     tile_clear(sums, rows, panels);
-    tile_multiply(sums, rows, panels, type, pass->x, pass->stride, &w, pass->depth, &ahead);
     tile_store(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
+    for (ptrdiff_t k = 0; k < pass->depth; k += CHAIN) {
+        tile_clear(sums, rows, panels);
+        tile_multiply(sums, rows, panels, type, pass->x + k, pass->stride, &w, min(CHAIN, pass->depth - k), &ahead);
+        tile_add(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
+        UNROLLED for (int p = 0; p < panels; p++) w.panel[p] += CHAIN * w.step, ahead.panel[p] += CHAIN * ahead.step;
+    }
 }
 
 INLINE void multiply_group_as(int rows, dtype type, const group_pass *pass, float *products) {
     const int wide = panels_beside(rows);
     int p = 0;
     for (; p + wide <= pass->panels; p += wide) multiply_panels(rows, wide, type, pass, p, products);
+    for (; wide > 2 && p + 2 <= pass->panels; p += 2) multiply_panels(rows, 2, type, pass, p, products);
     for (; wide > 1 && p < pass->panels; p++) multiply_panels(rows, 1, type, pass, p, products);
 }
 
@@ -73,14 +81,13 @@ static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, 
     }
 }
 
-/* Rows row..stop of one group's outputs. */
-static void compute_group(const matmul_job *job, ptrdiff_t group, ptrdiff_t row, ptrdiff_t stop) {
-    const matmul_args *args = job->args;
+/* Rows row..stop of the outputs of one group: the panels first..first + panels. */
+static void compute_group(const matmul_args *args, ptrdiff_t first, int panels, ptrdiff_t row, ptrdiff_t stop) {
     const ptrdiff_t depth = args->x.columns, line = PANEL * size_of(args->type);
-    const ptrdiff_t first = group * job->group_panels, tiles = ceil_div(stop - row, MAX_ROWS);
+    const ptrdiff_t tiles = ceil_div(stop - row, MAX_ROWS);
     group_pass pass = {
         .stride = args->x.stride, .depth = depth, .weights = args->weights + first * depth * line,
-        .ahead_step = ceil_div(line, tiles), .panels = min(job->group_panels, args->panels - first),
+        .ahead_step = ceil_div(line, tiles), .panels = panels,
     };
     _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
     for (ptrdiff_t t = 0; t < tiles; t++) {
@@ -97,18 +104,19 @@ static void compute_group(const matmul_job *job, ptrdiff_t group, ptrdiff_t row,
 static void matmul_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     const matmul_job *job = context;
-    const ptrdiff_t rows = job->args->x.rows, band = task / job->shares, share = task % job->shares;
-    const ptrdiff_t tiles = ceil_div(rows, MAX_ROWS);
+    const matmul_args *args = job->args;
+    const ptrdiff_t rows = args->x.rows, band = task / job->shares, share = task % job->shares;
+    const ptrdiff_t tiles = ceil_div(rows, MAX_ROWS), pairs = ceil_div(args->panels, 2); /* a gate stays with its up */
     const ptrdiff_t row = tiles * band / job->bands * MAX_ROWS, stop = tiles * (band + 1) / job->bands * MAX_ROWS;
-    for (ptrdiff_t group = job->groups * share / job->shares; group < job->groups * (share + 1) / job->shares; group++)
-        compute_group(job, group, row, min(stop, rows));
+    const ptrdiff_t end = min(args->panels, pairs * (share + 1) / job->shares * 2);
+    const ptrdiff_t group = max(2, panels_beside(min(rows, MAX_ROWS)));
+    for (ptrdiff_t first = pairs * share / job->shares * 2; first < end; first += group)
+        compute_group(args, first, min(group, end - first), row, min(stop, rows));
 }
 
 static void matmul(matmul_args *args) {
     if (!args->x.rows) return;
-    matmul_job job = {.args = args, .group_panels = max(2, panels_beside(min(args->x.rows, MAX_ROWS)))};
-    job.groups = ceil_div(args->panels, job.group_panels);
-    job.shares = min(job.groups, pool_threads());
+    matmul_job job = {.args = args, .shares = pool_threads()};
     job.bands = ceil_div(args->x.rows, max(MIN_BAND_ROWS, BAND_FLOATS / max(1, args->x.columns)));
     pool_run(matmul_task, &job, job.bands * job.shares);
 }

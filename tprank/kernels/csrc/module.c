@@ -109,7 +109,8 @@ BINDING(attend) {
             "the queries must be whole heads whose KV heads are in the cache");
     require_below(&in, args.sequences, rows, tables->shape[0], "a row's sequence has no block table");
     require_below(&in, args.positions, rows, args.table_width * PANEL, "a position is beyond its block table");
-    require_below(&in, args.tables, tables->shape[0] * args.table_width, args.cache.blocks, "a block is outside the cache");
+    require_below(&in, args.tables, tables->shape[0] * args.table_width, args.cache.blocks,
+                  "a block is outside the cache");
     if (!in.failed && !set_of(self)->attend(&args)) {
         PyErr_NoMemory();
         in.failed = true;

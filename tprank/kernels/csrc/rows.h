@@ -61,7 +61,8 @@ INLINE void write_cached(store_args *args, char *to, ptrdiff_t step, const float
             value = where(large, splat(NAN), value);
         }
         halves narrow = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
-        for (ptrdiff_t lane = 0; lane < min(LANES, count - i); lane++) ((uint16_t *)to)[(i + lane) * step] = narrow[lane];
+        for (ptrdiff_t lane = 0; lane < min(LANES, count - i); lane++)
+            ((uint16_t *)to)[(i + lane) * step] = narrow[lane];
     }
     if (sum_lanes(overflows) > 0) args->overflowed = true;
 }
@@ -80,7 +81,8 @@ static void store_task(void *context, ptrdiff_t task, int thread) {
         for (ptrdiff_t head = 0; head < cache->heads; head++) {
             ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, place = args->slots[row] % PANEL;
             write_cached(args, cache->keys + (page * dim * PANEL + place) * size, PANEL, keys + head * dim, dim);
-            write_cached(args, cache->values + (page * PANEL + place) * cache->padded * size, 1, values + head * dim, dim);
+            char *value_line = cache->values + (page * PANEL + place) * cache->padded * size;
+            write_cached(args, value_line, 1, values + head * dim, dim);
         }
     }
 }

@@ -64,7 +64,9 @@ INLINE vec absolute(vec x) { return (vec)((bits)x & 0x7fffffff); }
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec load_float16(const void *from) { return _mm512_cvtph_ps((__m256i)load_halves(from)); }
 INLINE halves to_float16(vec x) { return (halves)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
-INLINE vec load_bfloat16(const void *from) { return (vec)((bits)_mm512_cvtepu16_epi32((__m256i)load_halves(from)) << 16); }
+INLINE vec load_bfloat16(const void *from) {
+    return (vec)((bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);
+}
 
 #elif defined(SET_AVX2)
 

@@ -35,6 +35,10 @@ INLINE void tile_store(tile sums, int rows, int panels, float *to, ptrdiff_t str
     EACH_SUM(r, v) store(to + r * stride + v * LANES, sums[r][v]);
 }
 
+INLINE void tile_add(tile sums, int rows, int panels, float *to, ptrdiff_t stride) {
+    EACH_SUM(r, v) store(to + r * stride + v * LANES, load(to + r * stride + v * LANES) + sums[r][v]);
+}
+
 INLINE vec load_line(const lines *w, dtype type, ptrdiff_t k, int v) {
     return load_as(type, w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type));
 }
