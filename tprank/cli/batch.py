@@ -1,24 +1,36 @@
 """`tprank batch`."""
 
-import contextlib
 import re
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tprank.cli.generate import Raw, System, uses_template
-from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
+from tprank.cli.options import (
+    Connect,
+    Options,
+    PrivateModel,
+    check_params,
+    checked_settings,
+    endpoint_of,
+    request_flags,
+    server_flags,
+)
 from tprank.client.batch.feeder import ServerLost
 from tprank.client.batch.job import Job
 from tprank.client.batch.output import Output
 from tprank.client.batch.recipe import Recipe
 from tprank.client.batch.rows import Shard
+from tprank.client.batch.server import Server
 from tprank.client.batch.signals import Interrupted, Stop
 from tprank.client.batch.source import Format, Source
 from tprank.client.batch.text import TextFile
 from tprank.client.blocking import Client
-from tprank.client.session import Session
+from tprank.errors import ServerUnavailable
+from tprank.protocol.wire import Body
+from tprank.settings import Settings
 from tprank.terminal import one_line, say
 
 SOME_FAILED, UNFINISHED = 3, 75
@@ -71,27 +83,24 @@ def batch(
 
     Exit status: 0 done, 1 failed, 2 bad usage, 3 some rows failed, 75 unfinished (signalled, or the server was lost).
     """
-    stop = Stop()
-    stop.listen()
     check_params(params)
-    recipe, job = Recipe(params, raw, system), None
+    settings = None if model is None or connect is not None else checked_settings(model, options)
+    launch = settings.model_dump(include={"weights", "kv_dtype"}) if settings else None
+    stop, job = Stop(), None
     try:
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(contextlib.closing(TextFile(input_path, encoding)))
-            with contextlib.suppress(OSError):
-                if output_path.samefile(input_path):
-                    raise typer.BadParameter("is the same file as IN; choose another name", param_hint="OUT")
-            source = Source(file, input_format)
-            for note in source.notes():
-                say(f"tprank: {note}")
-            output = stack.enter_context(contextlib.closing(Output(output_path)))
-            job = Job(source, output, recipe, shard or Shard(), retry_errors)
-            target = stack.enter_context(endpoint_of(connect, model, options))
-            if source.is_plain:
-                with Client(target) as client:
-                    uses_template(client, raw, system)
-            session = stack.enter_context(contextlib.closing(Session(target, None)))
-            job.run(session, session.info().result(), stop)
+        with stop.listening(), ExitStack() as stack:
+            source = Source(stack.enter_context(closing(TextFile(input_path, encoding))), input_format)
+            _announce(source, output_path, raw, system)
+            output = stack.enter_context(closing(Output(output_path)))
+            job = Job(source, output, Recipe(params, raw, system), shard or Shard(), retry_errors)
+            if not (job.finished and settings and job.came_from(_fingerprint(settings), launch)):
+                target = stack.enter_context(endpoint_of(connect, model, options))
+                server = stack.enter_context(closing(Server(target)))
+                if info := _greet(server, job):
+                    if source.is_plain and not job.finished:
+                        with Client(target) as client:
+                            uses_template(client, raw, system)
+                    job.run(server, info, stop, launch)
     except Interrupted:
         say("tprank: stopped before any row was sent")
     except ServerLost as lost:
@@ -100,3 +109,38 @@ def batch(
         raise typer.Exit(UNFINISHED)
     say(f"tprank: {job.tally.summary(output_path)}")
     raise typer.Exit(UNFINISHED if job.tally.left else SOME_FAILED if job.tally.failed else 0)
+
+
+def _announce(source: Source, output_path: Path, raw: bool, system: str | None) -> None:
+    """Say how the input was understood, and refuse arguments that don't go with it."""
+    with suppress(OSError):
+        if output_path.samefile(source.path):
+            raise typer.BadParameter("is the same file as IN; choose another name", param_hint="OUT")
+    if source.raw_line and system is not None:
+        raise typer.BadParameter(
+            f"has no place in the raw `prompt` of line {source.raw_line}; give that row `messages` instead",
+            param_hint="--system",
+        )
+    for note in source.notes():
+        say(f"tprank: {note}")
+    if source.raw_line and not raw:
+        say("tprank: a JSON row's `prompt` is sent as it is; `messages` go through the chat template")
+
+
+def _fingerprint(settings: Settings) -> str:
+    """What a private server would report, in a fraction of the time that it takes to start one."""
+    from tprank.weights.hub import fetch
+    from tprank.weights.identity import fingerprint
+
+    return fingerprint(fetch(settings.model, settings.revision), settings.chat_template)
+
+
+def _greet(server: Server, job: Job) -> Body | None:
+    """The server's `info`. A finished job can do without."""
+    try:
+        return server.greet()
+    except ServerUnavailable as error:
+        if not job.finished:
+            raise
+        say(f"tprank: no row is left, and the weights were not compared: {one_line(str(error))}")
+        return None

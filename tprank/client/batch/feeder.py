@@ -13,10 +13,10 @@ from typing import Any
 from tprank.client import jobs
 from tprank.client.batch.pacing import OPEN_BYTES, Pacing
 from tprank.client.batch.rows import Row
+from tprank.client.batch.server import Server
 from tprank.client.batch.signals import Stop
 from tprank.client.encoding import Request
 from tprank.client.results import Completion
-from tprank.client.session import Session
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
 
 Outcome = Completion | TprankError
@@ -39,14 +39,14 @@ class Feeder:
 
     def __init__(
         self,
-        session: Session,
+        server: Server,
         pacing: Pacing,
         stop: Stop,
         encode: Callable[[Row], Request],
         deliver: Callable[[Row, Outcome], None],
         on_loss: Callable[[], None],
     ) -> None:
-        self._session, self._pacing, self._stop = session, pacing, stop
+        self._server, self._pacing, self._stop = server, pacing, stop
         self._encode, self._deliver, self._on_loss = encode, deliver, on_loss
         self._ready: deque[_Work] = deque()
         self._open: dict[int, tuple[_Work, jobs.Job]] = {}
@@ -82,12 +82,11 @@ class Feeder:
                     self._deliver(row, fault)
                     tick()
                     continue
-            connection, number = self._session.connection(), self._ready[0].row.number
-            replicas = len(connection.routes.replicas)
-            if self._open_bytes > OPEN_BYTES or not self._pacing.admits(number, self._open, replicas):
+            number = self._ready[0].row.number
+            if self._open_bytes > OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
                 break
             work = self._ready.popleft()
-            job = jobs.Job(connection, partial(jobs.single, request=work.request, convert=Completion.from_reply))
+            job = self._server.send(work.request, Completion.from_reply)
             self._open[number] = work, job
             self._open_bytes += len(work.request.data)
             job.future.add_done_callback(partial(self._on_done, number))
@@ -117,7 +116,7 @@ class Feeder:
 
     def _recover(self) -> None:
         """Go on with the rows that lost their server, if it is back. A server that was told to stop blames no row."""
-        probe = self._session.stats()
+        probe = self._server.ask("stats")
         while not (probe.done() or self._stop.asked):
             wait([probe], _POLL_SECONDS)
         if self._stop.asked:
@@ -125,7 +124,7 @@ class Feeder:
             return
         orphans, self._orphans = self._orphans, []
         cause, is_gone = orphans[0][1], probe.exception() is not None
-        if not is_gone and any(replica["draining"] for replica in probe.result()["replicas"]):
+        if not is_gone and probe.result()["draining"]:
             raise ServerLost(cause)
         for work, error in sorted(orphans, key=lambda orphan: -orphan[0].row.number):
             if self._pacing.lost(work.row.number):

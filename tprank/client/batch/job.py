@@ -13,9 +13,9 @@ from tprank.client.batch.pacing import Pacing
 from tprank.client.batch.progress import Meter, Tally
 from tprank.client.batch.recipe import Recipe
 from tprank.client.batch.rows import Row, Shard
+from tprank.client.batch.server import Server
 from tprank.client.batch.signals import DRAIN_SECONDS, Stop
 from tprank.client.batch.source import Source
-from tprank.client.session import Session
 from tprank.errors import TprankError
 from tprank.protocol.wire import Body
 from tprank.terminal import say
@@ -44,12 +44,14 @@ class Job:
         earlier = self._history.identity
         return not self.tally.left and (earlier is None or earlier.input == self._input)
 
-    def was_launched_with(self, launch: dict[str, Any]) -> bool:
-        """Whether the output's lines came from a private server with these options."""
+    def came_from(self, fingerprint: str, launch: dict[str, Any] | None) -> bool:
+        """Whether the output's lines are known to be those of a private server with this model and these options."""
         earlier, manifest = self._history.identity, self._manifest
-        return bool(earlier and manifest and manifest.launch == launch and digest(manifest.weights) == earlier.weights)
+        if earlier is None or manifest is None or digest(manifest.weights) != earlier.weights:
+            return False
+        return (manifest.weights.get("fingerprint"), manifest.launch) == (fingerprint, launch)
 
-    def run(self, session: Session, info: Body, stop: Stop, launch: dict[str, Any] | None = None) -> None:
+    def run(self, server: Server, info: Body, stop: Stop, launch: dict[str, Any] | None) -> None:
         """Answer the rows that are left, until `stop` is asked. Raises ServerLost."""
         weights = {name: info[name] for name in _WEIGHTS}
         if earlier := self._history.identity:
@@ -77,7 +79,7 @@ class Job:
             meter.tick()
 
         feeder = Feeder(
-            session,
+            server,
             Pacing(manifest.losses),
             stop,
             encode=lambda row: self._recipe.request(row, info["chat_template"]),
@@ -86,13 +88,10 @@ class Job:
         )
         with meter:
             try:
-                feeder.run(filter(self._is_left, self._source), tick)
+                feeder.run((row for row in self._source if self._lacks(row.number)), tick)
             finally:
                 self._output.sync()
         manifest.write(self._output.path)
-
-    def _is_left(self, row: Row) -> bool:
-        return self._lacks(row.number)
 
     def _lacks(self, number: int) -> bool:
         return number in self._shard and number not in (self._history.answered if self._retry_errors else self._history)

@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NoReturn
 
 from tprank.client.batch.rows import Kind, Row
@@ -14,12 +13,13 @@ from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol.requests import quote
 
 _PIECE = 2**16
-_BETWEEN = re.compile(r"[\s,]*")
+_BETWEEN = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*+")
+"""What may stand between rows: commas, comments, and the fence of a block that was copied from Markdown."""
 
 
 def read(file: TextFile) -> Iterator[Row]:
-    spans = _spans_lines(file)
-    texts = _values(file) if spans else ((line, text) for line, text in file.lines() if text.strip())
+    lines = ((line, text) for line, text in file.lines() if not _BETWEEN.fullmatch(text))
+    texts = _values(file) if _spans_lines(file) else lines
     for number, (line, text) in enumerate(texts, 1):
         yield _row(file, number, line, text)
 
@@ -57,7 +57,13 @@ def _parse(text: str) -> dict[str, Any]:
         raise InvalidRequest("the row is nested too deeply, or holds a number of thousands of digits") from None
     if not isinstance(value, dict):
         raise InvalidRequest('the row should be a JSON object, such as {"prompt": "Hello"}')
-    return {name: item for name, item in value.items() if item is not None}
+    return {name: _whole(name, item) for name, item in value.items() if item is not None}
+
+
+def _whole(name: str, value: Any) -> Any:
+    """pandas writes 16 as 16.0 once a column has a gap."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole and name != "metadata" else value
 
 
 def _cause(error: json.JSONDecodeError) -> str:
@@ -85,7 +91,8 @@ _LENIENT = json.JSONDecoder(strict=False, parse_int=str)
 
 def _spans_lines(file: TextFile) -> bool:
     """Whether the file is an array or indented objects. A first line that is merely broken makes it neither."""
-    first, second, *_ = [*islice((piece for piece in file.pieces(_PIECE) if piece.strip()), 2), "", ""]
+    pieces = (piece for piece in file.pieces(_PIECE) if not _BETWEEN.fullmatch(piece))
+    first, second = next(pieces, ""), next(pieces, "")
     if first.lstrip().startswith("["):
         return not (second and first.endswith("\n") and first.rstrip().endswith("]"))
     is_open = first.lstrip().startswith("{") and first.endswith("\n") and first.rstrip().endswith(("{", "[", ","))
@@ -121,7 +128,7 @@ class _Window:
         self._at += count
 
     def next_character(self) -> str:
-        """The next one that is neither a space nor a comma; none at the file's end."""
+        """The next one that could start a value or end the array; none at the file's end."""
         while True:
             between = _BETWEEN.match(self._text, self._at)
             self.advance(len(between[0]) if between else 0)

@@ -20,7 +20,7 @@ class Manifest(BaseModel):
     server: dict[str, Any]
     """What else is worth knowing of the server. It may change."""
     launch: dict[str, Any] | None = None
-    """The options that chose a private server's weights."""
+    """A private server's options that chose the formats of its weights and cache."""
     losses: dict[int, int] = {}
     """For each unanswered row that was open when a server was lost, how often."""
 

@@ -75,7 +75,7 @@ class Output:
     def read(self, begun: bool) -> Iterator[tuple[int, Line]]:
         """The whole lines, with their numbers. `begun` says that a run has been here, and may have torn its first."""
         self._file.seek(0)
-        self._whole = 0
+        self._whole, is_ours = 0, False
         for number, data in enumerate(self._file, 1):
             try:
                 line = Line.parse(data)
@@ -83,12 +83,12 @@ class Output:
                 raise TprankError(
                     f"{self.path} has format {newer}, not {FORMAT}; upgrade tprank to resume it"
                 ) from None
-            if not data.endswith(b"\n") and (line or (begun and _is_torn(data))):
+            if not data.endswith(b"\n") and (line or ((begun or is_ours) and _is_torn(data))):
                 return
             if line:
-                begun = True
+                is_ours = True
                 yield number, line
-            elif not begun:
+            elif not is_ours:
                 raise TprankError(f"{self.path} exists and is not the output of tprank batch; choose another name")
             elif data.strip():
                 raise TprankError(

@@ -45,7 +45,7 @@ class Recipe:
             if "prompt" in fields:
                 raise InvalidRequest("is raw text, with no place for --system; give messages instead", "prompt")
             fields["messages"] = self._with_system(fields.get("messages"))
-        source = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
+        source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
         return encoding.generation(source, fields, None)
 
     def _with_system(self, messages: Any) -> Any:

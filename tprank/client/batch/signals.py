@@ -1,9 +1,12 @@
 """Requests to stop: SIGTERM, SIGUSR1 (Slurm's warning of the time limit) and Ctrl-C."""
 
+import contextlib
 import math
 import signal
 import time
+from collections.abc import Iterator
 
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 DRAIN_SECONDS = 5.0
 
 
@@ -18,9 +21,15 @@ class Stop:
         self._deadline = math.inf
         self._deferred = False
 
-    def listen(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """The handlers stay after the block, so that a late signal can't change the exit status."""
+        for number in SIGNALS:
             signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            self.defer()
 
     def defer(self) -> None:
         self._deferred = True

@@ -76,7 +76,9 @@ def find_header(file: TextFile) -> Header | None:
 def checked_header(file: TextFile) -> Header:
     header = find_header(file)
     if header is None:
-        line, text = next(((line, text) for line, text in file.lines() if text.strip()), (1, ""))
+        line, text = next(((line, text) for line, text in file.lines() if text.strip()), (0, ""))
+        if not line:
+            raise TprankError(f"{file.path} has no rows")
         raise TprankError(
             f"{file.path}, line {line}: no column is named 'prompt' in {quote(text.strip())} or below it; "
             "name one so in a header row, or pass --format text for a prompt a line"
@@ -98,9 +100,14 @@ def read(file: TextFile, header: Header) -> Iterator[Row]:
         if isinstance(record, InvalidRequest):
             number += 1
             yield Row(number, line, Kind.PLAIN, fault=record)
-        elif "".join(record).strip() and (len(record) == 1 or record != header.titles):  # `cat` repeats the header
+        elif not _is_filler(record, header):
             number += 1
             yield _row(file, header, names, Row(number, line, Kind.PLAIN), record)
+
+
+def _is_filler(record: list[str], header: Header) -> bool:
+    """An empty row, the header again after `cat`, or the fence of a block that was copied from Markdown."""
+    return "".join(record).strip() in ("", "```") or (len(record) > 1 and record == header.titles)
 
 
 def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | InvalidRequest]]:

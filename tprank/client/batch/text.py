@@ -73,7 +73,8 @@ class TextFile:
                 while piece := text.readline(size):
                     if self._current_version() != self._version:
                         raise TprankError(f"{self.path} changed while it was being read; run the command again")
-                    yield piece.lstrip("\ufeff")  # `cat` leaves byte-order marks in the middle too
+                    # `cat` leaves byte-order marks in the middle too, and DOS marks a file's end.
+                    yield piece.lstrip("\ufeff").removesuffix("\x1a")
             except (OSError, UnicodeError) as error:
                 raise TprankError(f"can't read {self.path} as {self.encoding}: {error}") from None
 
@@ -85,7 +86,7 @@ class TextFile:
                 next((rest for rest in pieces if rest.endswith("\n")), None)
                 yield number, _CUT + "\n"
             else:
-                yield number, line.removesuffix("\x1a")  # DOS's end-of-file mark
+                yield number, line
 
     def check(self, text: str) -> None:
         """Refuse text that is not what its author wrote."""
