@@ -45,5 +45,8 @@ def main() -> None:
     except TprankError as error:
         say(f"tprank: error: {one_line(str(error))}")
         sys.exit(1)
+    except ModuleNotFoundError as error:  # an installation for clients has few of the dependencies
+        say(f"tprank: error: this command needs {error.name}, which is not installed; run launch/setup.sh")
+        sys.exit(1)
     except BrokenPipeError:  # the reader of our output has had enough
         os._exit(1)
