@@ -73,7 +73,7 @@ def test_a_cached_model_needs_no_network(snapshot, revision):
 
 def test_a_missing_model_offline_gets_a_hint(snapshot):
     shutil.rmtree(snapshot)
-    with pytest.raises(StartupError, match="hf download owner/name"):
+    with pytest.raises(StartupError, match="tprank download owner/name"):
         hub.fetch("owner/name", "main")
     with pytest.raises(StartupError, match="check the name"):
         hub.fetch("not/a/hub id", "main")

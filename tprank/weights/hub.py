@@ -99,7 +99,7 @@ def _explain(error: Exception, model: str, revision: str) -> str:
         case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
             return (
                 f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
-                f"run `hf download {model}` on a host with a network and share its HF_HOME"
+                f"run `tprank download {model}` on a host with a network and share its HF_HOME"
             )
     cause = str(error).strip().partition("\n")[0]
     return f"can't download {model}: {type(error).__name__}: {cause}"
