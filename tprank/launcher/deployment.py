@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tprank.client.discovery import are_alive
 from tprank.errors import StartupError, TprankError
+from tprank.launcher import slurm
 from tprank.launcher.environment import in_slurm_job
 from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import Endpoint, Replica, path_of
@@ -49,7 +50,7 @@ class Deployment:
         """The address that clients dial, for a socket bound on `host` (by default, this one)."""
         if bound.path:
             return str(bound)
-        own = (host or socket.gethostname()) if bound.host in ANY_INTERFACE else bound.host
+        own = (host or slurm.own_address() or socket.gethostname()) if bound.host in ANY_INTERFACE else bound.host
         return str(replace(bound, host=self._settings.advertise or own))
 
     @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """What this process can tell from its environment, and what its children need in theirs."""
 
 import os
+import re
 import signal
 import sys
 import sysconfig
@@ -8,8 +9,12 @@ from pathlib import Path
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
-_RANK = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "SLURM_PROCID")
-_SIZE = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
+_SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_OUTER_SHAPE = re.compile(
+    r"PMI_(RANK|SIZE|FD|PORT|ID|JOBID)|OMPI_COMM_WORLD_\w+|"
+    r"SLURM_(STEP_?ID|NTASKS_PER_\w+|CPUS_PER_TASK|TRES_PER_TASK|DISTRIBUTION|CPU_BIND\w*|PTY_\w+)"
+)
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here
 
 
@@ -19,8 +24,13 @@ def in_slurm_job() -> bool:
 
 def in_slurm_step() -> bool:
     """Whether srun started this process as a task. A batch shell has SLURM_PROCID too, and so has `srun --pty`."""
+    return step_holds_cpus() and "SLURM_PTY_PORT" not in os.environ
+
+
+def step_holds_cpus() -> bool:
+    """Whether this process is in a step that other steps would wait for."""
     step = os.environ.get("SLURM_STEP_ID", "")
-    return step.isdigit() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in os.environ
+    return step.isdigit() and int(step) < _SPECIAL_STEPS
 
 
 def is_rank() -> bool:
@@ -52,3 +62,8 @@ def child_environment() -> dict[str, str]:
     if home != Path(sysconfig.get_path("platlib")).resolve():
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), environment.get("PYTHONPATH")]))
     return environment
+
+
+def launcher_environment() -> dict[str, str]:
+    """For mpirun or srun: without what would give their tasks the shape of the job or the task that runs them."""
+    return {name: value for name, value in child_environment().items() if not _OUTER_SHAPE.fullmatch(name)}

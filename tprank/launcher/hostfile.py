@@ -1,4 +1,4 @@
-"""Hostfiles in MPICH's syntax (`host:4`) or Open MPI's (`host slots=4`), and dealing ranks out to their slots."""
+"""Hostfiles in MPICH's syntax (`host:4`) or Open MPI's (`host slots=4`), or as a spreadsheet saves them (`host;4`)."""
 
 import codecs
 import re
@@ -6,25 +6,24 @@ from collections import Counter
 from pathlib import Path
 
 from tprank.errors import StartupError
+from tprank.terminal import say
 
-_LINE = re.compile(r"(?P<host>(?:\w[\w.-]*@)?\w[\w.-]*)(?:\s*:\s*(?P<slots>\S+))?(?P<options>(?:\s+\S+)*)", re.ASCII)
+_FORMS = "HOST, HOST:SLOTS or HOST slots=SLOTS"
+_ENTRY = re.compile(r"(?P<host>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<slots>\S+))?(?P<options>(?: \S+)*)", re.ASCII)
+_HEADER = re.compile(r"hosts|hostnames?|(host|node)(s| ?name)?[ ,;:]+(slots|ranks|tasks|cores|cpus|count)", re.I)
+_TITLE = re.compile(r"(?!.*(=|:\d))\S+ +[^\W\d].*")  # several words, none of which looks like a count of slots
+_NEXT_HOST = re.compile(r"[,;]+(?![,;]|[-+]?\d+(?![\w.-])|[\w-]+=)")
 _SLOTS = ("slots", "cpu", "count")
 _MAX_SLOTS = ("max_slots", "max-slots")
 
 
 def read(path: Path) -> dict[str, int]:
     """Each host's slots, in the file's order. A host without a number has one slot for each line that names it."""
-    try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig", "replace")
-    except OSError as error:
-        raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
     slots: Counter[str] = Counter()
-    for number, line in enumerate(text.splitlines(), 1):
-        if entry := " ".join(line.partition("#")[0].split()):
+    for number, line in _without_heading(path, _lines(path)):
+        for entry in _NEXT_HOST.split(line):
             try:
-                host, count = _parse(entry)
+                host, count = _parse(re.sub("[,;]+", " ", entry))
             except ValueError as error:
                 raise StartupError(f"{path}, line {number}: {error}") from None
             slots[host] += count
@@ -33,32 +32,43 @@ def read(path: Path) -> dict[str, int]:
     return dict(+slots)
 
 
+def _lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines that say something, without comments, quotes or spare spaces."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    lines = []
+    for number, line in enumerate(data.decode("utf-16" if utf16 else "utf-8-sig", "replace").splitlines(), 1):
+        words = " ".join(line.partition("#")[0].replace('"', "").split())
+        if tidy := re.sub(r" ?([=:,;]) ?", r"\1", words).strip(",;"):
+            lines.append((number, tidy))
+    return lines
+
+
+def _without_heading(path: Path, lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    header = [index for index, (_, line) in enumerate(lines[:2]) if _HEADER.fullmatch(line)]
+    if len(lines) > 1 and (header[-1:] == [1] or (not header and _TITLE.fullmatch(lines[0][1]))):
+        say(f"tprank: {path}, line {lines[0][0]}: taking {lines[0][1][:60]!r} for a title; a # before it says so")
+        return lines[1 + len(header[-1:]) :]
+    return lines[len(header) :]
+
+
 def _parse(entry: str) -> tuple[str, int]:
-    match = _LINE.fullmatch(re.sub(r" ?= ?", "=", entry))
+    match = _ENTRY.fullmatch(entry)
     if not match:
-        raise ValueError(f"{entry[:60]!r} should be HOST, HOST:SLOTS or HOST slots=SLOTS")
+        raise ValueError(f"{entry[:60]!r} should be {_FORMS}")
     slots, most = match["slots"], None
     for option in match["options"].split():
         name, _, value = option.lower().partition("=")
-        if name in _SLOTS and slots is None:
-            slots = value
+        if slots is None and (name in _SLOTS or option.isdigit()):
+            slots = option if option.isdigit() else value
         elif name in _MAX_SLOTS:
             most = value
         else:
-            raise ValueError(f"can't use {option[:40]!r}; a line is HOST, HOST:SLOTS or HOST slots=SLOTS")
+            raise ValueError(f"can't use {option[:40]!r}; a line is {_FORMS}")
     count = next(value for value in (slots, most, "1") if value is not None)
     if not re.fullmatch(r"[0-9]{1,5}", count):
         raise ValueError(f"the number of slots should be a whole number, not {count[:40]!r}")
     return match["host"], int(count)
-
-
-def deal(slots: dict[str, int], ranks: int | None, replicas: int) -> list[list[str]]:
-    """The host of each rank of each replica.
-
-    Slots are filled in order, so a replica spans as few hosts as it can. Ranks beyond the slots are spread evenly.
-    """
-    seats = [host for host, count in slots.items() for _ in range(count)]
-    ranks = ranks or max(1, len(seats) // replicas)
-    total = ranks * replicas
-    hosts = seats[:total] if total <= len(seats) else [seats[index * len(seats) // total] for index in range(total)]
-    return [hosts[first : first + ranks] for first in range(0, total, ranks)]

@@ -31,7 +31,7 @@ class Job:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=environment.child_environment(),
+                env=environment.launcher_environment(),
                 start_new_session=True,  # Ctrl-C is for the supervisor, which drains
             )
         except OSError as error:

@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from tprank.errors import StartupError
+from tprank.launcher import environment
 
 _FORWARDED = ("HF_", "TPRANK_", "MPI4PY_", "UCX_", "PYTHONPATH", "LD_LIBRARY_PATH")
 
@@ -26,15 +27,19 @@ def find() -> str:
     raise StartupError("there is no mpirun: load your site's MPI module, or run `pip install mpich`")
 
 
-def command(hosts: list[str], environment: dict[str, str]) -> list[str]:
+def command(hosts: list[str]) -> list[str]:
     """What goes before the program, to start one rank on each of `hosts`."""
     mpirun = find()
-    version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
+    try:
+        version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError as error:
+        raise StartupError(f"can't run {mpirun}: {error.strerror}") from None
     places = ",".join(f"{host}:{count}" for host, count in Counter(hosts).items())
     words = [mpirun, "-n", str(len(hosts))]
     if "Open MPI" in version or "OpenRTE" in version:
         # Ranks bind themselves, to their whole share of the cores rather than to one.
         words += ["--host", places, "--oversubscribe", "--bind-to", "none"]
         words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-        return words + [word for name in environment if name.startswith(_FORWARDED) for word in ("-x", name)]
+        names = [name for name in environment.launcher_environment() if name.startswith(_FORWARDED)]
+        return words + [word for name in names for word in ("-x", name)]
     return words + ["-hosts", places] + (["-launcher", "fork"] if set(hosts) == {"localhost"} else [])

@@ -1,11 +1,17 @@
 """From settings to the command that starts each replica."""
 
 import shlex
+from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from tprank.launcher import environment, hostfile, mpirun
+from tprank.errors import StartupError
+from tprank.launcher import environment, hostfile, mpirun, slurm, srun
 from tprank.settings import Settings
+from tprank.terminal import say
+
+Placement = list[list[str]]  # the host of each rank of each replica
 
 
 @dataclass(frozen=True)
@@ -14,18 +20,25 @@ class Launch:
     ranks: int
     slot: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
     host: str | None  # rank 0's host, if we know a name for it that others can dial
+    cpus: int | None = None  # a rank's share of a Slurm job
 
 
 def plan(settings: Settings) -> list[Launch]:
+    extra = shlex.split(settings.launcher_args)
+    if settings.launcher == "srun" and not environment.in_slurm_job():
+        raise StartupError("--launcher srun needs a Slurm job: use `sbatch launch/serve.sbatch`, or salloc")
+    if settings.launcher == "srun" and settings.hostfile:
+        raise StartupError("--launcher srun takes its hosts from the Slurm job; leave --hostfile out")
     if settings.hostfile:
-        placement = hostfile.deal(hostfile.read(settings.hostfile), settings.ranks, settings.replicas)
-    else:
+        placement = deal(hostfile.read(settings.hostfile), settings.ranks, settings.replicas, spread=False)
+    elif environment.in_slurm_job() and (settings.launcher == "srun" or not environment.in_slurm_step()):
+        return _plan_job(settings, extra)
+    else:  # a task that wants a server of its own keeps to its own CPUs
         ranks = settings.ranks or max(1, _numa_nodes() // settings.replicas)
         placement = [["localhost"] * ranks] * settings.replicas
-    extra = shlex.split(settings.launcher_args)
     return [
         Launch(
-            command=mpirun.command(hosts, environment.child_environment()) + extra,
+            command=mpirun.command(hosts) + extra,
             ranks=len(hosts),
             slot=_slot(placement, index),
             host=None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2],
@@ -34,8 +47,53 @@ def plan(settings: Settings) -> list[Launch]:
     ]
 
 
-def _slot(placement: list[list[str]], index: int) -> tuple[int, int]:
-    neighbours = [other for other, hosts in enumerate(placement) if set(hosts) & set(placement[index])]
+def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
+    allocation = slurm.Allocation.of_this_job()
+    placement = deal(allocation.slots, settings.ranks, settings.replicas, spread=True)
+    share = {node: allocation.cpus[node] // ranks for node, ranks in Counter(chain(*placement)).items()}
+    overlap = 0 in share.values() or environment.step_holds_cpus()
+    plugin = _plugin(settings, placement[0], extra)
+    launches = []
+    for index, nodes in enumerate(placement):
+        cpus = max(1, min(share[node] for node in nodes))
+        command = mpirun.command(nodes) if plugin is None else srun.command(nodes, cpus, overlap=overlap) + plugin
+        launches.append(Launch(command + extra, len(nodes), _slot(placement, index), slurm.address_of(nodes[0]), cpus))
+    return launches
+
+
+def _plugin(settings: Settings, nodes: list[str], extra: list[str]) -> list[str] | None:
+    """srun's flag for its PMI plugin, or None where mpirun is to start the ranks."""
+    if settings.launcher == "mpirun":
+        return None
+    try:
+        return srun.plugin(nodes, extra)
+    except StartupError as error:
+        if settings.launcher == "srun" or extra:  # the user's words are meant for srun
+            raise StartupError(f"{error}; try --launcher mpirun") from None
+        say(f"tprank: {error}, so mpirun starts the ranks")
+        return None
+
+
+def deal(slots: dict[str, int], ranks: int | None, replicas: int, *, spread: bool) -> Placement:
+    """Seat the ranks in order, so that a replica spans as few hosts as it can.
+
+    Spare slots are those at the end, unless `spread` asks that every host be used alike. Ranks beyond the slots are
+    always spread.
+    """
+    seats = [host for host, count in slots.items() for _ in range(count)]
+    ranks = ranks or max(1, len(seats) // replicas)
+    total = ranks * replicas
+    if spread or total > len(seats):
+        seats = [seats[index * len(seats) // total] for index in range(total)]
+    return [seats[first : first + ranks] for first in range(0, total, ranks)]
+
+
+def _slot(placement: Placement, index: int) -> tuple[int, int]:
+    """Replicas that share a host, directly or through others, divide its cores alike."""
+    hosts = set(placement[index])
+    while (reach := {host for other in placement if hosts & set(other) for host in other}) != hosts:
+        hosts = reach
+    neighbours = [other for other, theirs in enumerate(placement) if theirs[0] in hosts]
     return neighbours.index(index), len(neighbours)
 
 

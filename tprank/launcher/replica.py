@@ -18,6 +18,8 @@ from tprank.terminal import one_line, say
 
 HEALTHY_SECONDS = 60
 _FIRST_LAUNCH_SECONDS = 300
+_RELOAD_SECONDS = 300  # beyond ten times the first load; ranks can't tell a slow load from a dead link
+_PAUSE_SECONDS = 2
 _SLACK_SECONDS = 4  # beyond a rank's own limit, so that a rank which can still speak names the cause
 
 
@@ -38,6 +40,8 @@ class Replica:
         self._cause: str | None = None
         self._failures = 0
         self._launch_seconds: float | None = None
+        self._reload_limit = math.inf
+        self._attended = time.monotonic()
 
     @property
     def state(self) -> str:
@@ -59,10 +63,14 @@ class Replica:
     def attend(self) -> None:
         """Start, listen to or bury the job. Raises StartupError if the first one never got ready."""
         now = time.monotonic()
+        away, self._attended = now - self._attended, now
         if self.job is None:
             if now >= self._start_at:
                 self._start()
             return
+        if away > _PAUSE_SECONDS:  # we were suspended, and the job may have been too
+            self.job.heard += away
+            self.job.started += away
         status = self.job.poll()
         for event in self.job.read():
             self._handle(self.job, event)
@@ -72,6 +80,8 @@ class Replica:
             self.job.kill()
         elif now - self.job.heard > (limit := self._silence_limit()):
             self._fail(self.job, f"rank 0 has been silent for {limit:.0f} s: a host or its link may be down")
+        elif self._ready_at is None and now - self.job.started > self._reload_limit:
+            self._fail(self.job, f"it is still not ready after {self._reload_limit:.0f} s")
 
     def _start(self) -> None:
         orders = Orders(
@@ -80,6 +90,7 @@ class Replica:
             bind=str(self._bind),
             replica=self._index,
             slot=self._launch.slot,
+            cpus=self._launch.cpus,
         )
         self._cause = self._ready_at = None
         self.job = Job(self._launch.command, orders, self._deployment.keys)
@@ -111,7 +122,8 @@ class Replica:
         self._ready_at = time.monotonic()
         if self.info:
             self._display.note(f"replica {self._index} is ready again after {self._ready_at - job.started:.1f} s")
-        self.info = self.info or info
+        else:
+            self.info, self._reload_limit = info, _RELOAD_SECONDS + 10 * (self._ready_at - job.started)
         self._deployment.update(self._index, READY)
 
     def _fail(self, job: Job, cause: str) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+NO_MPI = "can't load MPI ({}); load your site's MPI module, or run `pip install mpich`"
+
 _REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when the job ends
 
 
@@ -40,7 +42,7 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
     try:
         from tprank.parallel.group import Group
     except (ImportError, RuntimeError) as error:
-        report(f"can't load MPI ({error}); load your site's MPI module, or run `pip install mpich`")
+        report(NO_MPI.format(error))
         os._exit(1)
 
     group = Group(settings.collectives)

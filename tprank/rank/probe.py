@@ -1,0 +1,14 @@
+"""A task that only tells how large its MPI job is, so that a launcher can be tried before it is trusted."""
+
+import os
+
+from tprank.launcher import events
+from tprank.rank.lifecycle import NO_MPI
+
+try:
+    from tprank.parallel.group import Group
+except (ImportError, RuntimeError) as error:
+    events.emit("failed", cause=NO_MPI.format(error))
+    os._exit(1)
+
+events.emit("joined", size=Group().size)
