@@ -1,0 +1,96 @@
+import json
+import os
+import pty
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+from tests.support import TPRANK, cli
+from tprank.cli import app, reference
+
+
+@pytest.fixture
+def connect(tiny_server):
+    return ["--connect", tiny_server.endpoint_file]
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+LETTERS = {"logit_bias": dict.fromkeys(range(258, 301), 30), "max_tokens": 6}
+LETTER_FLAGS = ["--logit-bias", json.dumps(LETTERS["logit_bias"]), "--max-tokens", 6]
+
+
+def test_generate_uses_the_chat_template_and_says_so(connect, client):
+    run = cli("generate", "hi", "--system", "Be brief.", "--temperature", 1, "--seed", 3, *LETTER_FLAGS, *connect)
+    messages = [{"role": "system", "content": "Be brief."}, user("hi")]
+    assert run.stdout == client.chat(messages, temperature=1, seed=3, **LETTERS).text + "\n"
+    assert "chat template" in run.stderr
+
+
+def test_generate_raw_from_stdin_with_beams_as_json(connect, client):
+    flags = ["--raw", "--json", "--num-beams", 3, "--choices", 2, "--early-stopping", "never", "--max-new-tokens", 5]
+    printed = json.loads(cli("generate", "-", *flags, *connect, input="hi").stdout)
+    expected = client.generate("hi", num_beams=3, n=2, early_stopping="never", max_tokens=5)
+    assert [choice["token_ids"] for choice in printed["choices"]] == [choice.token_ids for choice in expected.choices]
+
+
+def test_a_terminal_gets_no_control_characters_from_the_model(connect, client):
+    (escape,) = client.tokenize("\x1b")
+    reader, terminal = pty.openpty()
+    flags = ["--raw", "--max-tokens", "2", "--logit-bias", json.dumps({escape: 100})]
+    subprocess.run([*TPRANK, "generate", "a", *flags, *connect], stdout=terminal, check=True)
+    assert os.read(reader, 100) == b"\\x1b\\x1b\r\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["generate", "a", "--top-p", 2], 2, "--top-p"),
+        (["generate", "a", "--logit-bias", "{"], 2, "--logit-bias"),
+        (["generate", "a", "--ranks", 2], 2, "needs --model"),
+        (["generate", ""], 1, "prompt: is empty"),
+        (["generate", "a"], 1, "no server is running"),
+        (["serve", "--bind", "localhost"], 2, "tcp://HOST:PORT"),
+        (["serve", "./no-such-folder"], 1, "not a folder"),
+    ],
+)
+def test_mistakes_get_a_line_and_no_traceback(state_dir, arguments, status, words):
+    run = cli(*arguments)
+    assert (run.returncode, run.stdout) == (status, "")
+    assert words in run.stderr
+    assert "Traceback" not in run.stderr
+
+
+def test_chat_remembers_until_cleared(connect, client):
+    run = cli("chat", *LETTER_FLAGS, *connect, input="one\n\ntwo\n/clear\ntwo\n")
+    first = client.chat([user("one")], **LETTERS).text
+    second = client.chat([user("one"), {"role": "assistant", "content": first}, user("two")], **LETTERS).text
+    assert run.stdout.splitlines() == [first, second, client.chat([user("two")], **LETTERS).text]
+
+
+def test_bench_does_the_work_that_it_reports(connect, client):
+    before = client.stats()["tokens_generated"]
+    speeds = json.loads(cli("bench", "--json", "--repeats", 1, "--clients", 3, "--new-tokens", 10, *connect).stdout)
+    assert [name.removesuffix("_tokens_per_second") for name in speeds] == ["decode", "prefill", "job"]
+    assert all(speed > 0 for speed in speeds.values())
+    assert client.stats()["tokens_generated"] - before == 5 + 11 + 1 + 3 * 10
+
+
+def test_verify_passes_a_sound_model(tiny_model):
+    run = cli("verify", tiny_model, "-n", 3)
+    assert run.returncode == 0, run.stderr
+    assert [line.split(":")[0] for line in run.stdout.splitlines()] == [
+        "ok      3 ranks against 1",
+        "ok      against transformers",
+    ]
+
+
+def test_verify_fails_when_transformers_differs(tiny_model, monkeypatch):
+    real = reference.reference_logprobs
+    monkeypatch.setattr(reference, "reference_logprobs", lambda *given: [value + 0.002 for value in real(*given)])
+    run = CliRunner().invoke(app, ["verify", str(tiny_model)])
+    assert run.exit_code == 1
+    assert "FAILED  against transformers" in run.stdout

@@ -1,0 +1,57 @@
+"""The service on a thread, over an ipc socket, whose small buffers fill at once."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import tprank
+from tests.support import ENDLESS, Wire, is_idle, wait_until
+from tprank.batch import Capacity
+from tprank.engine.engine import Engine
+from tprank.frontend.intake import Intake
+from tprank.frontend.service import Host, Service
+from tprank.protocol import limits
+from tprank.protocol.address import Address
+from tprank.protocol.endpoint import Endpoint, Replica
+from tprank.protocol.listener import Listener
+from tprank.settings import Settings
+
+STREAM = {"op": "generate", "prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 64}
+
+
+def counting_model(batch):
+    return np.eye(301, dtype=np.float32)[batch.positions[batch.logit_rows] % 301]
+
+
+@pytest.fixture
+def endpoint_file(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ipc")
+    capacity, stop = Capacity(301, 8192, 1000, 256, 128), threading.Event()
+    listener = Listener(Address(path=str(folder / "socket")), None)
+    host = Host({}, {}, None, tick=lambda: None, should_stop=stop.is_set, on_drain=lambda: None)
+    engine, settings = Engine(counting_model, capacity), Settings(model="counting", drain_timeout=0)
+    thread = threading.Thread(target=Service(listener, Intake.load(tiny_model, capacity), engine, settings, host).run)
+    thread.start()
+    Endpoint(replicas=[Replica(address=str(listener.address), state="ready")]).write(folder / "endpoint.json")
+    yield folder / "endpoint.json"
+    stop.set()
+    thread.join()
+    listener.close()
+
+
+def test_a_slow_reader_loses_nothing_and_blocks_nobody(endpoint_file):
+    with Wire(endpoint_file, rcvhwm=1) as wire, tprank.Client(endpoint_file) as client:
+        wire.send(STREAM | {"max_tokens": 2000})
+        wait_until(lambda: client.stats()["requests_done"] == 1)
+        replies = [wire.receive(kinds=("progress", "result"))[1] for _ in range(2000)]
+    assert [reply["chunks"][0]["token_ids"] for reply in replies] == [[position % 301] for position in range(2000)]
+
+
+def test_a_client_that_never_reads_has_its_requests_ended(endpoint_file, monkeypatch):
+    monkeypatch.setattr(limits, "BACKLOG_BYTES", 100_000)
+    with Wire(endpoint_file, rcvhwm=1) as wire, tprank.Client(endpoint_file) as client:
+        wire.send(STREAM | ENDLESS)
+        wait_until(lambda: client.stats()["requests_failed"] == 1)
+        assert is_idle(client)
+        assert wire.receive()[1]["error"] == "Overloaded"
