@@ -1,0 +1,51 @@
+"""What the benchmarks share: alternating runs, and a table of figures against their targets."""
+
+import operator
+import platform
+import re
+import statistics
+import sys
+from pathlib import Path
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
+
+
+def alternate(runs, rounds=5):
+    """Call each of `runs` in turn, `rounds` times, so that all meet the same noise. Returns each one's results."""
+    results = {name: [] for name in runs}
+    for number in range(rounds):
+        for name, run in runs.items():
+            results[name].append(run())
+        print(
+            f"  round {number + 1}: " + ", ".join(f"{name} {got[-1]:.4g}" for name, got in results.items()),
+            file=sys.stderr,
+        )
+    return results
+
+
+def median_ratio(numerators, denominators):
+    return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
+
+
+class Report:
+    def __init__(self):
+        self._missed = False
+        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        print(
+            f"CPU: {cpu[1] if cpu else platform.machine()}\n\n"
+            "| figure | measured | from | target | |\n|---|---|---|---|---|"
+        )
+
+    def add(self, name, value, relation, target, detail=""):
+        met = _RELATIONS[relation](value, target)
+        self._missed |= not met
+        print(f"| {name} | {value:.3g} | {detail} | {relation} {target:g} | {'met' if met else 'MISSED'} |", flush=True)
+
+    def add_ratio(self, name, numerators, denominators, relation, target, unit="tokens/s"):
+        detail = f"{statistics.median(numerators):.4g} and {statistics.median(denominators):.4g} {unit}"
+        self.add(name, median_ratio(numerators, denominators), relation, target, detail)
+
+    def exit(self):
+        sys.exit(int(self._missed))
