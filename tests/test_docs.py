@@ -1,0 +1,43 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import ROOT, SMOLLM
+from tprank.protocol.requests import Parameters
+from tprank.settings import Settings
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "program",
+    re.findall(r"```python\n(.*?)```", (ROOT / "docs/client.md").read_text(), re.DOTALL),
+    ids=["blocking", "asyncio"],
+)
+def test_the_client_examples_run(program, tiny_model, tmp_path):
+    run = subprocess.run(
+        [sys.executable, "-c", program.replace(SMOLLM, str(tiny_model))], capture_output=True, cwd=tmp_path
+    )
+    assert run.returncode == 0, run.stderr
+    assert run.stdout.strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_page_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_every_option_and_parameter_is_documented():
+    serving, client = ((ROOT / "docs" / name).read_text() for name in ("serving.md", "client.md"))
+    options = [name.replace("_", "-") for name in Settings.model_fields if name != "model"]
+    assert [name for name in options if not re.search(f"`--(no-)?{name}", serving)] == []
+    assert [name for name in Parameters.model_fields if f"`{name}" not in client] == []
