@@ -44,10 +44,10 @@ class Running:
         """The ids of the process and of all that it has started."""
         return [self.process.pid, *(child.pid for child in psutil.Process(self.process.pid).children(recursive=True))]
 
-    def stop_by(self, action):
+    def stop_by(self, action, expected=None):
         """`action` must drain the server, which must then end well and leave nothing behind."""
         family = self.family()
-        expected = undisturbed(self.client)
+        expected = expected or undisturbed(self.client)
         streams = Streams(self.client)
         action()
         assert streams.finish() == expected

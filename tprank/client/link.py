@@ -1,5 +1,6 @@
 """One attempt to talk to one address. It never reconnects, so nothing stale is ever delivered."""
 
+import math
 import time
 from collections.abc import Iterator
 
@@ -28,10 +29,11 @@ class Link:
         self.opened = time.monotonic()
         self.shaken = False
         self.hello: wire.Body | None = None
+        self.answered = -math.inf  # when `hello` came
+        self.asked = math.inf  # when the hello that is on its way was sent
         self.failure: TprankError | None = None
         self._has_keys = keys is not None
         self._accepted = False
-        self._greeted: float | None = None  # when the last hello was answered; None while one is on its way
         self.socket = context.socket(zmq.DEALER)
         self.socket.linger = 0
         self.socket.sndhwm = self.socket.rcvhwm = 0  # the open requests bound both queues
@@ -60,11 +62,11 @@ class Link:
             self._lost()
 
     def refresh_hello(self, now: float) -> None:
-        if self._greeted is not None and now - self._greeted > _HELLO_SECONDS:
+        if self.up and self.asked == math.inf and now - self.answered > _HELLO_SECONDS:
             self._greet()
 
     def _greet(self) -> None:
-        self._greeted = None
+        self.asked = time.monotonic()
         self.send(_HELLO_ID, wire.pack({"op": "hello"}))
 
     def receive(self) -> Iterator[tuple[bytes, wire.Body]]:
@@ -80,7 +82,7 @@ class Link:
             if frames[1] != _HELLO_ID:
                 yield frames[1], body
             elif body.get("type") == "result":
-                self.hello, self._greeted = body, time.monotonic()
+                self.hello, self.answered, self.asked = body, time.monotonic(), math.inf
             else:
                 self.failure = ServerUnavailable(f"{self.address} refused this client: {wire.error_from(body)}")
 

@@ -19,6 +19,7 @@ from tprank.protocol.endpoint import READY, RESTARTING, STARTING, Endpoint
 _RETRY_SECONDS = 0.1
 _SETTLE_SECONDS = 0.25  # so that the first replica to answer doesn't get all of the first requests
 _UNREACHABLE_SECONDS = 3.0
+_STALE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -112,11 +113,18 @@ class Routes:
             link.close(linger_ms)
 
     def least_loaded(self, now: float) -> Route | None:
+        """The best replica, or None while there is none or their loads are about to be known."""
         links = [route.link for route in self.replicas if route.link]
         if not all(link.up for link in links) and all(now - link.opened < _SETTLE_SECONDS for link in links):
             return None
-        up = [route for route in self.replicas if route.up]
-        return min(up, key=lambda route: (route.load, random.random()), default=None)
+        up = {route: route.link for route in self.replicas if route.link and route.up}
+        stale = [link for link in up.values() if now - link.answered > _STALE_SECONDS]  # this client has been idle
+        if len(up) > 1 and any(now - link.asked < _SETTLE_SECONDS for link in stale):
+            return None
+        # A replica that leaves a hello unanswered may have stalled, which its supervisor takes a while to find out.
+        return min(
+            up, key=lambda route: (now - up[route].asked > _STALE_SECONDS, route.load, random.random()), default=None
+        )
 
     def is_ready(self, index: int) -> bool:
         """Whether a replica that is not up yet is said to be ready, and is still being dialled."""

@@ -1,0 +1,70 @@
+"""Streams outlive whatever happens to the ranks, and end with the bits of an undisturbed run."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import tprank
+from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
+from tests.support import wait_until
+
+STALL_SECONDS = 3
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory, tiny_model):
+    options = ["-n", 2, "--restarts", 20, "--stall-timeout", STALL_SECONDS]
+    with serving(tmp_path_factory.mktemp("recovery"), tiny_model, *options) as server:
+        server.expected = undisturbed(server.wait_ready().client)
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "cause"),
+    [
+        (1, signal.SIGKILL, r"rank 1 on \S+: killed by signal 9"),
+        (0, signal.SIGKILL, r"rank 0 on \S+: killed by signal 9"),
+        (1, signal.SIGSTOP, r"rank 1 on \S+: stopped by a signal"),
+        (0, signal.SIGSTOP, r"rank 0 on \S+: stopped by a signal"),
+        ("mpirun", signal.SIGKILL, "mpirun was killed by signal 9"),
+    ],
+    ids=["kill-1", "kill-0", "stop-1", "stop-0", "kill-mpirun"],
+)
+def test_streams_survive(server, victim, number, cause):
+    endpoint, logged, (_, *job) = server.endpoint(), len(server.log), server.family()
+    [mpirun] = psutil.Process(server.process.pid).children()
+    pid = mpirun.pid if victim == "mpirun" else rank_pid(server.client, victim)
+    streams = Streams(server.client)
+    os.kill(pid, number)
+    wait_until(lambda: server.states() == ["restarting"])
+    assert streams.finish() == server.expected
+    assert server.client.stats()["requests_done"] == STREAMS  # all were in flight, and the new ranks finished them
+    assert re.findall("failed: (.*)", server.log[logged:]) == re.findall(f"({cause}.*)", server.log[logged:]) != []
+    assert server.endpoint() == endpoint
+    wait_gone(job)
+
+
+def test_calls_of_every_kind_survive_and_a_new_client_waits_for_the_restart(server):
+    calls = [
+        lambda client: client.generate("a", n=3, seed=1, temperature=1, max_tokens=900, ignore_eos=True).choices,
+        lambda client: client.generate("b", num_beams=2, min_tokens=600, max_tokens=600).choices,
+        lambda client: client.generate("c", seed=2, temperature=1, presence_penalty=1, min_tokens=900, max_tokens=900),
+    ]
+    victim = rank_pid(server.client, 1)
+    with ThreadPoolExecutor(len(calls)) as pool, tprank.Client(server.endpoint_file) as newcomer:
+        expected = list(pool.map(lambda call: call(server.client), calls))
+        generated = server.client.stats()["tokens_generated"]
+        futures = [pool.submit(call, server.client) for call in calls]
+        wait_until(lambda: server.client.stats()["tokens_generated"] > generated + 1000)
+        kill(victim)
+        wait_until(lambda: server.states() == ["restarting"])
+        assert newcomer.tokenize("ab") == server.client.tokenize("ab")
+        assert [future.result() for future in futures] == expected
+
+
+def test_ctrl_c_drains(server):
+    server.stop_by(lambda: server.process.send_signal(signal.SIGINT), server.expected)
