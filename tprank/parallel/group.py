@@ -22,6 +22,9 @@ EAGER_SECONDS = 0.02
 
 LONGEST_NAP = 0.005
 
+SLOW_YIELD, CROWDED_SECONDS, CROWDED_NAP = 0.001, 0.1, 0.00002
+"""Beside a busy process a yield gives a whole time slice away. After a slow one, waits nap instead for a while."""
+
 FIRST_MESSAGE = 512
 """Integers in a broadcast's first message. Most decode steps need no second one."""
 
@@ -43,6 +46,7 @@ class Group:
         self.library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
         self.beats = 0
         self.wait_seconds = 0.0
+        self._crowded_until = 0.0
 
     def wait(self, request: MPI.Request, *, idle: bool = False) -> float:
         """Wait for `request`, and return the seconds that it took.
@@ -58,8 +62,12 @@ class Group:
                 # A collective moves on by one stage a poll, and each stage shouldn't cost a nap.
                 if request.Test() or request.Test():
                     break
+            elif start < self._crowded_until:
+                time.sleep(CROWDED_NAP)
             else:
                 os.sched_yield()
+                if (now := time.perf_counter()) - start - waited > SLOW_YIELD:
+                    self._crowded_until = now + CROWDED_SECONDS
         self.beats += 1
         return time.perf_counter() - start
 

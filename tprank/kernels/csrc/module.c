@@ -5,9 +5,8 @@
 
 #include <errno.h>
 #include <math.h>
-#include <stdatomic.h>
-#include <time.h>
 
+#include "barrier.h"
 #include "pool.h"
 
 #define BINDING(name) static PyObject *name(PyObject *self, PyObject *const *items, Py_ssize_t count)
@@ -158,33 +157,15 @@ BINDING(set_threads) {
     return finish(&in);
 }
 
-/* A rank is never more than one barrier ahead of another, so counters that wrap around still compare. */
-static bool all_arrived(_Atomic uint32_t *counters, ptrdiff_t ranks, ptrdiff_t stride, uint32_t round) {
-    for (ptrdiff_t rank = 0; rank < ranks; rank++)
-        if (atomic_load_explicit(&counters[rank * stride], memory_order_acquire) == round - 1) return false;
-    return true;
-}
-
 BINDING(barrier) {
     (void)self;
-    const double keep_gil_seconds = 2e-3, keep_core_seconds = 50e-3;
     arguments in;
     open_arguments(&in, items, count, 2);
     const Py_buffer *view = read_dense(&in, 0, 2, "I", WRITE);
-    const ptrdiff_t ranks = view->shape[0], stride = view->shape[1], rank = read_integer(&in, 1);
+    const ptrdiff_t ranks = view->shape[0], words = view->shape[1], rank = read_integer(&in, 1);
     double waited = 0;
-    if (require(&in, stride > 0 && rank >= 0 && rank < ranks, "the rank has no counter")) {
-        _Atomic uint32_t *counters = view->buf;
-        const uint32_t round = atomic_load_explicit(&counters[rank * stride], memory_order_relaxed) + 1;
-        atomic_store_explicit(&counters[rank * stride], round, memory_order_release);
-        PyThreadState *released = NULL;
-        for (double start = seconds_now(); !all_arrived(counters, ranks, stride, round);) {
-            if (waited > keep_gil_seconds && !released) released = PyEval_SaveThread();
-            if (waited > keep_core_seconds) nanosleep(&(struct timespec){.tv_nsec = 200000}, NULL);
-            waited = relax(start);
-        }
-        if (released) PyEval_RestoreThread(released);
-    }
+    if (require(&in, words >= 2 && rank >= 0 && rank < ranks, "the rank has no counter"))
+        waited = meet(view->buf, words * sizeof(uint32_t), ranks, rank);
     return close_arguments(&in) ? PyFloat_FromDouble(waited) : NULL;
 }
 
