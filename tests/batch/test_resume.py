@@ -3,7 +3,6 @@
 import json
 import os
 import pty
-import resource
 import shutil
 import signal
 import subprocess
@@ -27,7 +26,7 @@ def process(tiny_server):
 
 def test_a_job_that_is_killed_and_signalled_ends_as_an_undisturbed_one(batch, process, client):
     shared = "a start that fills whole blocks of the prefix cache. " * 2
-    rows = [{"prompt": f"{shared}{number}", "max_tokens": 2 + number % 23} for number in range(1200)]
+    rows = [{"prompt": f"{shared}{number}", "max_tokens": 2 + number % 23} for number in range(1600)]
     write_rows("in.jsonl", [row if number % 50 else b"bad" for number, row in enumerate(rows)])
     arguments = ("in.jsonl", "out", "--temperature", 1, "--ignore-eos")
     for number, status, flags in [
@@ -44,7 +43,7 @@ def test_a_job_that_is_killed_and_signalled_ends_as_an_undisturbed_one(batch, pr
     assert "left, which the same command will answer" in Path("log").read_text()
     assert batch(*arguments).status == 3
     assert batch("in.jsonl", "undisturbed", *arguments[2:]).status == 3
-    assert [record["row"] for record in records("out")] == list(range(1, 1201))
+    assert [record["row"] for record in records("out")] == list(range(1, 1601))
     assert lines("out") == lines("undisturbed")
     wait_until(lambda: is_idle(client))
 
@@ -79,10 +78,9 @@ def test_an_output_cut_at_any_point_is_completed(batch):
 
 def test_a_full_disk_is_an_error_and_loses_nothing(batch, process):
     write_rows("in.jsonl", prompts(20))
-    with subprocess.Popen(process("in.jsonl", "out", *SAMPLED), stderr=subprocess.PIPE, text=True) as running:
-        resource.prlimit(running.pid, resource.RLIMIT_FSIZE, (3000, 3000))
-        log = running.communicate()[1]
-    assert (running.returncode, log.splitlines()[-1]) == (1, "tprank: error: can't write out: File too large")
+    limited = ["sh", "-c", 'ulimit -f 6 && PYTHONDONTWRITEBYTECODE=1 exec "$@"', "sh"]
+    run = subprocess.run([*limited, *process("in.jsonl", "out", *SAMPLED)], capture_output=True, text=True)
+    assert (run.returncode, run.stderr.splitlines()[-1]) == (1, "tprank: error: can't write out: File too large")
     assert batch("in.jsonl", "out", *SAMPLED).status == 0
     batch("in.jsonl", "undisturbed", *SAMPLED)
     assert lines("out") == lines("undisturbed")

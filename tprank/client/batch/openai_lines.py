@@ -27,7 +27,7 @@ def request_fields(row: Row, flags: dict[str, Any]) -> dict[str, Any]:
     """The row's body in tprank's terms."""
     for name in row.fields:
         if name not in ("method", "url", "body"):
-            raise InvalidRequest(f"the row has {quote(name)} beside custom_id, method, url and body; move it to body")
+            raise InvalidRequest(f"the row has {quote(name)}; parameters go in body, and your own data in metadata")
     url, body = row.fields.get("url"), row.fields.get("body")
     if row.fields.get("method", "POST") != "POST":
         raise InvalidRequest("should be POST", "method")
