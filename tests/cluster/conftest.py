@@ -1,0 +1,44 @@
+import os
+import shutil
+
+import pytest
+
+from tests.cluster.beds import require, slurm_cluster, two_hosts
+from tests.launcher.harness import undisturbed
+
+
+@pytest.fixture
+def hosts():
+    require("ip", "unshare")
+    with two_hosts() as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="session")
+def _cluster():
+    require("slurmctld", "slurmd", "sbatch", "munged")
+    with slurm_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def slurm(_cluster):
+    yield _cluster
+    _cluster.clear()
+
+
+@pytest.fixture
+def open_mpi(tmp_path):
+    """The variables of a user who has loaded a site's Open MPI beside the MPICH wheel."""
+    require("mpirun.openmpi", root=False)
+    folder = tmp_path / "open-mpi"
+    folder.mkdir()
+    (folder / "mpirun").symlink_to(shutil.which("mpirun.openmpi"))
+    return {"MPI4PY_LIBMPI": "libmpi.so.40", "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+
+
+@pytest.fixture(scope="session")
+def one_host(tiny_server):
+    """What the streams give on one host."""
+    with tiny_server.client() as client:
+        return undisturbed(client)

@@ -1,0 +1,65 @@
+"""launch/batch.sbatch under a real Slurm."""
+
+import json
+
+from tests.cluster.jobs import Job
+from tests.support import cli, wait_until
+
+ROWS = 200
+PARAMETERS = ["--max-tokens", 100, "--ignore-eos", "--temperature", 0.9, "--logprobs", 0]
+A_FEW_AT_A_TIME = ["--max-requests", 6, "--threads", 1]
+
+
+def lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def answers(path):
+    rows = sorted(map(json.loads, path.read_text().splitlines()), key=lambda row: row["row"])
+    return [{name: value for name, value in row.items() if name != "cached_tokens"} for row in rows]
+
+
+def write_requests(path, count):
+    path.write_text("".join(json.dumps({"id": f"q{row}", "prompt": f"story {row}"}) + "\n" for row in range(count)))
+    return path
+
+
+def test_a_job_that_is_warned_and_then_requeued_half_way_gives_the_same_output(
+    slurm, tmp_path, tiny_model, tiny_server
+):
+    requests, output = write_requests(tmp_path / "in put.jsonl", ROWS), tmp_path / "out put.jsonl"
+    cli("batch", requests, tmp_path / "undisturbed", "--connect", tiny_server.endpoint_file, *PARAMETERS, check=True)
+
+    def await_requeue(count):
+        job.wait(lambda: (slurm.job(job.id)["Restarts"], slurm.job(job.id)["JobState"]) == (str(count), "PENDING"))
+        assert lines(output) < ROWS, job.log
+
+    options = [*PARAMETERS, *A_FEW_AT_A_TIME]
+    job = Job(slurm, tmp_path, ["--nodes=2"], "batch.sbatch", tiny_model, requests, output, *options)
+    job.wait(lambda: lines(output) >= ROWS // 8)
+    slurm("scancel", "--batch", "--signal=USR1", job.id)  # the time limit's warning: it drains, and requeues itself
+    await_requeue(1)
+    assert "so the job is requeued" in job.log
+
+    half = max(ROWS // 2, lines(output) + 1)
+    job.wait(lambda: lines(output) >= half)
+    slurm("scontrol", "requeue", job.id)  # preemption: Slurm ends every process, ranks included
+    await_requeue(2)
+    with output.open("a") as file:
+        file.write('{"id": "q199", "row": 200, "te')  # as if a node had lost its power
+
+    assert wait_until(job.ended, 120) == ("COMPLETED", "0:0"), job.log
+    assert len(answers(output)) == ROWS
+    assert answers(output) == answers(tmp_path / "undisturbed")
+
+
+def test_a_cancelled_task_of_an_array_stays_cancelled(slurm, tmp_path, tiny_model):
+    requests, output = write_requests(tmp_path / "in.jsonl", 10 * ROWS), tmp_path / "out-1.jsonl"
+    arguments = [tiny_model, requests, tmp_path / "out-%a.jsonl", "--shard", "%a/2", *PARAMETERS, *A_FEW_AT_A_TIME]
+    job = Job(slurm, tmp_path, ["--array=1"], "batch.sbatch", *arguments)
+    job.wait(lambda: lines(output) >= 4)
+    slurm("scancel", job.id)
+    assert wait_until(job.ended, 60)[0] == "CANCELLED"
+    assert slurm.job(job.id)["Restarts"] == "0"
+    assert {int(row["id"][1:]) % 2 for row in answers(output)} == {1}
+    assert not [row for row in answers(output) if "error" in row]

@@ -1,0 +1,105 @@
+"""Ranks on two hosts, under MPICH and under Open MPI."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.cluster.beds import ADDRESSES, output
+from tests.launcher.harness import Streams, kill, rank_pid, serving, undisturbed
+from tests.support import TPRANK, wait_until
+
+FIRST, SECOND = ADDRESSES
+
+GUEST = "import sys, tprank; print(tprank.Client(sys.argv[1]).generate('a', max_tokens=9, seed=1).token_ids)"
+
+
+@pytest.fixture
+def serve_on(hosts, tmp_path_factory, tiny_model):
+    def serve_on(lines, *options, env=None, ipc=True):
+        folder = tmp_path_factory.mktemp("hosts")
+        (folder / "hostfile").write_text(lines)
+        options += ("--hostfile", folder / "hostfile", *(["--bind", f"ipc://{folder}/socket"] if ipc else []))
+        environment = os.environ | hosts.environment | (env or {})
+        return serving(folder, tiny_model, *options, launcher=hosts.shell(0), env=environment)
+
+    return serve_on
+
+
+def places(server):
+    return [rank["host"] for rank in server.client.info()["ranks"]]
+
+
+def test_streams_on_two_hosts_have_one_hosts_bits_and_survive_a_cut_link(hosts, serve_on, one_host):
+    with serve_on(f"{FIRST}:1\n{SECOND}:1\n", "--stall-timeout", 3) as server:
+        assert places(server.wait_ready()) == [FIRST, SECOND]
+        assert server.client.info()["collectives"] == "mpi"
+
+        streams = Streams(server.client)
+        hosts.set_link("down")
+        wait_until(lambda: "(2 of 3)" in server.log, 60)  # the first restart has met the cut link too
+        assert "the link to it is down" in server.log
+        hosts.set_link("up")
+        assert streams.finish() == one_host
+
+        server.stop_by(server.process.terminate, one_host)
+        wait_until(lambda: not hosts.pids(), 10)
+
+
+def test_four_ranks_on_two_hosts_have_one_hosts_bits(serve_on, one_host):
+    with serve_on(f"{FIRST} slots=2\n{SECOND} slots=2\n") as server:
+        assert places(server.wait_ready()) == [FIRST, FIRST, SECOND, SECOND]
+        assert undisturbed(server.client) == one_host
+
+
+def test_open_mpi_has_the_same_bits_and_restarts_too(hosts, serve_on, open_mpi, one_host):
+    with serve_on(f"{FIRST}:1\n{SECOND}:1\n", env=open_mpi) as server:
+        assert places(server.wait_ready()) == [FIRST, SECOND]
+        assert server.client.info()["mpi"].startswith("Open MPI")
+
+        victim = rank_pid(server.client, 1)
+        streams = Streams(server.client)
+        kill(victim)
+        assert streams.finish() == one_host
+        assert f"rank 1 on {SECOND}: killed by signal 9" in server.log
+
+        server.stop_by(server.process.terminate, one_host)
+        wait_until(lambda: not hosts.pids(), 10)
+
+
+def test_a_client_on_another_host_needs_only_an_exported_file(hosts, serve_on, tmp_path, client):
+    with serve_on(f"{SECOND}\n", ipc=False) as server:
+        endpoint = server.wait_ready().endpoint()
+        assert endpoint["supervisor"].startswith(f"tcp://{FIRST}:")
+        assert endpoint["replicas"][0]["address"].startswith(f"tcp://{SECOND}:")
+        exported = tmp_path / "guest.json"
+        output(*hosts.shell(1), *TPRANK, "endpoint", "--connect", server.endpoint_file, "--export", exported)
+        tokens = output(*hosts.shell(0), TPRANK[0], "-c", GUEST, exported)
+        assert tokens == str(client.generate("a", max_tokens=9, seed=1).token_ids)
+
+
+def test_a_host_that_is_out_of_reach_fails_the_start(hosts, serve_on):
+    hosts.set_link("down")
+    with serve_on(f"{FIRST}\n{SECOND}\n") as server:
+        assert server.process.wait(60) == 1
+        assert f"no route to {SECOND}" in server.log
+        assert "Traceback" not in server.log
+        assert not server.endpoint_file.exists()
+        wait_until(lambda: not hosts.pids(), 10)
+
+
+def test_an_offline_host_is_told_how_to_get_a_model(hosts, tmp_path):
+    environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [*hosts.shell(0), *TPRANK, "serve", "nobody/nothing", "--name", "offline"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "tprank download nobody/nothing" in result.stderr
+
+
+def test_the_mpirun_of_another_mpi_is_found_out_before_loading(tmp_path, tiny_model, open_mpi):
+    foreign = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 2]
+    with serving(tmp_path, tiny_model, launcher=foreign) as server:
+        assert server.process.wait(60) != 0
+        assert "use that library's own mpirun" in server.log
+        assert "loading" not in server.log
+        assert not server.endpoint_file.exists()
