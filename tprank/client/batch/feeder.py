@@ -51,7 +51,8 @@ class Feeder:
         self._ready: deque[_Work] = deque()
         self._open: dict[int, tuple[_Work, jobs.Job]] = {}
         self._open_bytes = 0
-        self._settled: queue.SimpleQueue[int] = queue.SimpleQueue()
+        # Not a SimpleQueue: its `get` can block for ever when a signal's handler returns after the timeout.
+        self._settled: queue.Queue[int] = queue.Queue()
         self._orphans: list[tuple[_Work, TprankError]] = []
 
     def run(self, rows: Iterator[Row], tick: Callable[[], None]) -> None:
