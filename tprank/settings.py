@@ -75,6 +75,7 @@ class Settings(BaseModel):
     max_batch_tokens: int | None = Field(None, ge=1, le=65536, description="The most tokens in one step.")
     kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
+    speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
     kernels: Kernels = Field("auto", description="The C kernels, or their slower torch twins.")
     collectives: Collectives = Field("auto", description="mpi gathers through MPI even where memory can be shared.")
 

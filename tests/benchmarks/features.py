@@ -1,4 +1,4 @@
-"""What sampling, beams, a flood of bad requests and a long prompt cost, and what the prefix cache saves.
+"""What sampling, beams, a flood of bad requests and a long prompt cost, and what caching and guessing save.
 
 python -m tests.benchmarks.features [SECTION ...]
 """
@@ -16,6 +16,14 @@ from tests.benchmarks.report import MODEL, Report, alternate
 from tests.support import Wire
 from tprank.client import measure
 
+SERVE = partial(tprank.serve, MODEL, ranks=2, threads=1, weights="bfloat16", quiet=True)
+INVENT = "Write a short story about a lighthouse keeper who finds a strange bottle."
+QUOTE = (
+    "Correct the spelling in this text, and change nothing else:\n\nThe comittee met on Tuesday to discuss the new "
+    "libary. Most members agreed that the old building was too small for the growing town, and that its roof would not "
+    "last another winter. The treasurer warned that the budget was allready stretched, but she promised to look for "
+    "grants before the next meeting. Several residents asked for longer opening hours and a seperate room for children."
+)
 STORY = "Once upon a time, in a village at the edge of the forest,"
 
 
@@ -94,11 +102,21 @@ def gaps(report, server, client, prompt):
     report.add_ratio("a stream's longest gap, over a 2,000-token prefill beside it", longest, prefills, "<", 0.1, "s")
 
 
-SECTIONS = {section.__name__: section for section in (sampling, beams, flood, prefix, gaps)}
+def speculation(report, server, client, prompt):
+    with SERVE() as guessing:
+        clients = {"on": guessing.client(), "off": client}
+        for name, (question, target) in {"quotes the prompt": (QUOTE, 1.6), "doesn't": (INVENT, 0.97)}.items():
+            text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+            ids = client.tokenize(text)
+            got = alternate({label: partial(measure.decode_speed, one, ids, 80) for label, one in clients.items()})
+            report.add_ratio(f"speculation on over off, where the answer {name}", got["on"], got["off"], ">=", target)
+
+
+SECTIONS = {section.__name__: section for section in (sampling, beams, flood, prefix, gaps, speculation)}
 
 if __name__ == "__main__":
     report = Report()
-    with tprank.serve(MODEL, ranks=2, threads=1, weights="bfloat16", quiet=True) as server, server.client() as client:
+    with SERVE(no_speculation=True) as server, server.client() as client:
         prompt = partial(measure.random_prompt, client.info()["vocab_size"])
         measure.decode_speed(client, prompt(256), 8)
         for name in sys.argv[1:] or SECTIONS:

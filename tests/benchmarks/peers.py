@@ -23,7 +23,9 @@ LABELS = {
 
 
 def compare(report, peer, weights, works, rounds):
-    with tprank.serve(MODEL, ranks=2, threads=1, weights=weights, no_prefix_cache=True, quiet=True) as server:
+    with tprank.serve(
+        MODEL, ranks=2, threads=1, weights=weights, no_prefix_cache=True, no_speculation=True, quiet=True
+    ) as server:
         crowd = [server.client() for _ in range(16)]
         client = crowd[0]
         prompt = partial(measure.random_prompt, client.info()["vocab_size"])

@@ -61,7 +61,7 @@ def footprint(report):
 
 
 def scaling(report):
-    serve = partial(tprank.serve, MODEL, weights="bfloat16", no_prefix_cache=True, quiet=True)
+    serve = partial(tprank.serve, MODEL, weights="bfloat16", no_prefix_cache=True, no_speculation=True, quiet=True)
     with serve(ranks=2, threads=1) as two, serve(ranks=1, threads=1) as one, serve(ranks=1, threads=2) as threaded:
         clients = {"2 ranks": two.client(), "1 rank": one.client(), "2 threads": threaded.client()}
         prompt = measure.random_prompt(two.client().info()["vocab_size"], 256)

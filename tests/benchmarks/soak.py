@@ -42,7 +42,7 @@ def one_request(client, rng, calls, solo):
     method, arguments, params = calls[index]
     if dice < 0.4 and method == "generate" and params.get("max_tokens") == 120:
         with client.stream(*arguments, **params) as stream:
-            head = [next(stream).token_ids[0] for _ in range(rng.randint(1, 20))]
+            head = [token for _ in range(rng.randint(1, 15)) for token in next(stream).token_ids]
         return "cancelled" if head == solo[index][0].token_ids[: len(head)] else "wrong"
     return "right" if run_call(client, calls[index]) == solo[index] else "wrong"
 

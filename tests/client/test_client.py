@@ -161,7 +161,7 @@ def test_a_dropped_client_leaves_no_thread_but_its_stream_lives_on(tiny_server):
     before = set(threading.enumerate())
     stream = tiny_server.client().stream("a", max_tokens=50, ignore_eos=True)
     gc.collect()
-    assert len(list(stream)) == 50
+    assert list(stream)[-1].completion_tokens == 50
     del stream
     wait_until(lambda: set(threading.enumerate()) <= before)
 

@@ -57,10 +57,10 @@ class FakeModel:
         return logits
 
 
-def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True):
+def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False):
     capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens))
     model = FakeModel(capacity)
-    return Engine(model, capacity, prefix_cache), model
+    return Engine(model, capacity, prefix_cache, speculation), model
 
 
 def sampling(prompt, client="a", resume=(), **decoding):
@@ -105,7 +105,8 @@ def random_request(rng, blocks):
     if kind == "b":
         return lambda: BeamSearch(client, prompt, Decoding(num_beams=beams, n=2, **common), NoText())
     n, seed = rng.choice([1, 1, 2, 5]), rng.randrange(100)
-    return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, **common)
+    bias = {0: rng.choice([0, 4, 6])}  # a favourite token makes repeats, and so guesses that are often right
+    return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, logit_bias=bias, **common)
 
 
 def check_accounts(engine):
@@ -123,7 +124,8 @@ def check_accounts(engine):
 def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
     rng = random.Random(seed)
     blocks = rng.choice([3, 6, 10, 20, 200])
-    engine, _ = make_engine(blocks, rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64]), rng.random() < 0.6)
+    sizes = rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64])
+    engine, _ = make_engine(blocks, *sizes, prefix_cache=rng.random() < 0.6, speculation=seed % 3 > 0)
     todo = [random_request(rng, blocks) for _ in range(10)]
     tasks = {}
     for _ in range(20_000):
@@ -275,3 +277,26 @@ def test_logits_that_are_not_numbers_fail_only_their_own_request():
     assert isinstance(outcomes[bad], TprankError)
     assert outcomes[good] is None
     assert engine.stats()["kv_tokens_used"] == 0
+
+
+def repetitive(client="a", bias=6.5):
+    return sampling([0, 1] * 10, client, max_tokens=200, temperature=1.0, logprobs=0, logit_bias={0: bias})
+
+
+def test_guesses_save_steps_and_change_nothing():
+    engine, _ = make_engine(speculation=True)
+    engine.add(task := repetitive())
+    finish(engine)
+    stats = engine.stats()
+    assert outcome(task) == solo(repetitive)
+    assert stats["steps"] + stats["tokens_accepted"] == 200
+    assert stats["tokens_drafted"] > stats["tokens_accepted"] > 100
+
+
+def test_guessing_backs_off_where_it_fails_and_under_load():
+    for tasks in ([repetitive(bias=0.0)], [repetitive(client) for client in range(16)]):
+        engine, _ = make_engine(speculation=True)
+        for task in tasks:
+            engine.add(task)
+        finish(engine)
+        assert engine.stats()["tokens_drafted"] < 20

@@ -16,6 +16,7 @@ from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
+from tprank.worker.meter import Meter
 
 STREAM = {"op": "generate", "prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 64}
 
@@ -29,8 +30,13 @@ def endpoint_file(tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ipc")
     capacity, stop = Capacity(301, 8192, 1000, 256, 128), threading.Event()
     listener = Listener(Address(path=str(folder / "socket")), None)
-    host = Host({}, {}, None, tick=lambda: None, should_stop=stop.is_set, on_drain=lambda: None)
-    engine, settings = Engine(counting_model, capacity), Settings(model="counting", drain_timeout=0)
+    rank = {"rank": 0, "replica": 0, "host": "here", "threads": 1, "cores": [0]}
+    info = {"ranks": [rank], "collectives": "none"}
+    host = Host({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
+    engine, settings = (
+        Engine(counting_model, capacity, True, speculation=False),
+        Settings(model="counting", drain_timeout=0),
+    )
     thread = threading.Thread(target=Service(listener, Intake.load(tiny_model, capacity), engine, settings, host).run)
     thread.start()
     Endpoint(replicas=[Replica(address=str(listener.address), state="ready")]).write(folder / "endpoint.json")

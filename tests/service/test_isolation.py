@@ -16,7 +16,7 @@ CALLS = mixed_calls(48)
 
 @pytest.fixture(scope="module")
 def solo(tiny_model):
-    with tprank.serve(tiny_model, ranks=1, threads=1, no_prefix_cache=True, quiet=True) as server:
+    with tprank.serve(tiny_model, ranks=1, threads=1, no_prefix_cache=True, no_speculation=True, quiet=True) as server:
         return [run_call(server.client(), call) for call in CALLS]
 
 

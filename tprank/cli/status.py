@@ -1,5 +1,6 @@
 """`tprank status`."""
 
+import textwrap
 from typing import Annotated, Any
 
 import typer
@@ -9,7 +10,7 @@ from tprank.cli.options import Connect
 from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError
-from tprank.launcher.display import describe
+from tprank.launcher.display import describe, table
 from tprank.protocol.endpoint import READY
 
 _ANSWER_SECONDS = 30
@@ -61,5 +62,16 @@ def _text(report: dict[str, Any]) -> str:
         f"  tokens    {stats['tokens_generated']:,} generated, {stats['tokens_from_cache']:,} from the prefix cache\n"
         f"  KV cache  {stats['kv_tokens_used']:,} of {stats['kv_tokens_total']:,} tokens in use, "
         f"{stats['preemptions']:,} preemptions\n"
-        f"  steps     {stats['steps']:,}, of {stats['sequence_steps'] / max(1, stats['steps']):.1f} sequences each"
+        f"  guesses   {stats['tokens_accepted']:,} of {stats['tokens_drafted']:,} were right\n"
+        f"  steps     {stats['steps']:,}\n\n" + "\n\n".join(map(_speed, stats["replicas"]))
     )
+
+
+def _speed(replica: dict[str, Any]) -> str:
+    rows = [["replica", "rank", "computing", "waiting", "waiting lately", "GB/s lately"]]
+    for rank in replica["ranks"]:
+        times = [f"{rank[name]:,.1f} s" for name in ("compute_seconds", "wait_seconds")]
+        recent = [f"{rank['wait_share']:.0%}", f"{rank['gb_per_second']:.1f}"]
+        rows.append([str(rank["replica"]), str(rank["rank"]), *times, *recent])
+    sentence = f"Mean batch size {replica['mean_batch_size']:.1f}. {replica['explanation']}"
+    return table(rows, indent="  ") + "\n" + textwrap.indent(textwrap.fill(sentence, 100), "  ")

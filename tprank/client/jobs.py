@@ -144,4 +144,6 @@ def merge_stats(replies: dict[int, Body]) -> Body:
     """Counts are added up; each replica's own figures are under `replicas`."""
     first = next(iter(replies.values()))
     counts = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
+    counts["ranks"] = [rank for reply in replies.values() for rank in reply["ranks"]]
+    counts["gb_per_second"] = sum(reply["gb_per_second"] for reply in replies.values())
     return first | counts | {"replicas": [reply | {"replica": index} for index, reply in replies.items()]}

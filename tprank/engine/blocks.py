@@ -73,6 +73,19 @@ class BlockPool:
         sequence.blocks.extend(self._take() for _ in range(missing))
         return True
 
+    def extend(self, sequence: Sequence, guesses: int) -> bool:
+        """Make room for guesses beyond a reserved sequence's known tokens, if there is any."""
+        missing = blocks_for(len(sequence.tokens) + guesses) - len(sequence.blocks)
+        if missing > self.available:
+            return False
+        sequence.blocks.extend(self._take() for _ in range(missing))
+        return True
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give back the room of guesses that were wrong."""
+        while len(sequence.blocks) > blocks_for(len(sequence.tokens)):
+            self._drop(sequence.blocks.pop())
+
     def publish(self, sequence: Sequence, since: int) -> None:
         """Enter into the prefix cache the blocks that were completed by computing positions from `since` on."""
         if not self._prefix_cache:

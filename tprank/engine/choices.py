@@ -1,10 +1,12 @@
 """Greedy decoding and sampling: `n` independent continuations of one prompt."""
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 from tprank.batch import Floats
+from tprank.engine.drafts import Drafter
 from tprank.engine.sampling import Decoding, Token, next_token
 from tprank.engine.sequence import Sequence, Task
 from tprank.errors import InvalidRequest
@@ -55,6 +57,7 @@ class Sampling(Task):
         self.decoding = decoding
         self.choices = [Choice(index, text.fork()) for index in range(decoding.n)]
         self._choice_of: dict[Sequence, Choice] = {}
+        self._drafters: defaultdict[Sequence, Drafter] = defaultdict(Drafter)
         for choice in self.choices:
             earlier = resume[choice.index] if choice.index < len(resume) else []
             self._replay(choice, earlier)
@@ -70,6 +73,10 @@ class Sampling(Task):
             choice.push(Token(token), self.decoding)
         choice.unsent.clear()
         choice.text.take()
+
+    def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
+        room = self.decoding.max_tokens - self._choice_of[sequence].length - 1
+        return self._drafters[sequence].propose(sequence.tokens, least_chance)[:room]
 
     def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
         # The prompt's last logits serve every choice that has yet to start.

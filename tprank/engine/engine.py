@@ -8,16 +8,19 @@ import numpy as np
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
 from tprank.engine.blocks import BlockPool
 from tprank.engine.scheduler import Scheduler, Span
-from tprank.engine.sequence import Task
+from tprank.engine.sequence import Sequence, Task
 from tprank.errors import TprankError
 
 
 class Engine:
-    def __init__(self, forward: Callable[[Batch], Floats], capacity: Capacity, prefix_cache: bool = True) -> None:
+    def __init__(
+        self, forward: Callable[[Batch], Floats], capacity: Capacity, prefix_cache: bool, speculation: bool
+    ) -> None:
         self._forward = forward
         self.pool = BlockPool(capacity.kv_blocks, prefix_cache)
-        self.scheduler = Scheduler(capacity, self.pool)
+        self.scheduler = Scheduler(capacity, self.pool, speculation)
         self._steps = self._sequences = self._computed = self._generated = self._cached = 0
+        self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
@@ -41,9 +44,8 @@ class Engine:
 
         # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
         rows = [span.logit_rows for span in spans]
-        for _, sequence, length in spans:
-            sequence.computed += length
-            self.pool.publish(sequence, since=sequence.computed - length)
+        for span in spans:
+            self._mark_computed(span.sequence, span.length)
 
         outcomes: dict[Task, TprankError | None] = {}
         for span, count, end in zip(spans, rows, accumulate(rows), strict=True):
@@ -55,16 +57,27 @@ class Engine:
                 self.remove(task)
         return outcomes
 
+    def _mark_computed(self, sequence: Sequence, count: int) -> None:
+        sequence.computed += count
+        self.pool.publish(sequence, since=sequence.computed - count)
+
     def _advance(self, span: Span, logits: Floats) -> TprankError | None:
-        task, sequence, _ = span
+        task, sequence, _, draft = span
         before, generated = task.sequences, task.generated
+        self._drafted += len(draft)
         try:
-            for row in logits:
+            for index, row in enumerate(logits):
+                if draft and index:  # this row counts only if it was computed on the token that came
+                    if sequence.tokens[sequence.computed :] != [draft[index - 1]]:
+                        break
+                    self._mark_computed(sequence, 1)
+                    self._accepted += 1
                 sequence.wanted += 1
                 for parent, child in task.advance(sequence, row):
                     self.pool.share(parent, child, parent.computed)
         except TprankError as error:
             return error
+        self.pool.trim(sequence)
         self._generated += task.generated - generated
         if task.sequences is not before:
             for old in set(before).difference(task.sequences):
@@ -80,13 +93,14 @@ class Engine:
             sequence = span.sequence
             end = sequence.computed + span.length
             tokens += sequence.tokens[sequence.computed : end]
-            positions += range(sequence.computed, end)
+            tokens += span.draft
+            positions += range(sequence.computed, end + len(span.draft))
             logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
             table[: len(sequence.blocks)] = sequence.blocks
         return Batch(
             tokens=np.array(tokens, np.int32),
             positions=np.array(positions, np.int32),
-            starts=np.array([0, *accumulate(span.length for span in spans)], np.int32),
+            starts=np.array([0, *accumulate(span.length + len(span.draft) for span in spans)], np.int32),
             block_tables=tables,
             copies=np.array(self.pool.take_copies(), np.int32).reshape(-1, 2),
             logit_rows=np.array(logit_rows, np.int32),
@@ -105,4 +119,6 @@ class Engine:
             "tokens_computed": self._computed,
             "tokens_generated": self._generated,
             "tokens_from_cache": self._cached,
+            "tokens_drafted": self._drafted,
+            "tokens_accepted": self._accepted,
         }

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tprank.batch import Capacity
 from tprank.engine.blocks import BlockPool
+from tprank.engine.drafts import break_even
 from tprank.engine.sequence import Sequence, Task
 
 PREFILL_BESIDE_STREAMS = 96
@@ -17,24 +18,26 @@ PREFILL_BESIDE_STREAMS = 96
 
 
 class Span(NamedTuple):
-    """The next `length` uncomputed positions of a sequence."""
+    """The next `length` uncomputed positions of a sequence, and after them any guesses at what follows."""
 
     task: Task
     sequence: Sequence
     length: int
+    draft: tuple[int, ...] = ()
 
     @property
     def logit_rows(self) -> int:
-        return max(0, self.sequence.computed + self.length - self.sequence.wanted)
+        return max(0, self.sequence.computed + self.length - self.sequence.wanted) + len(self.draft)
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, pool: BlockPool) -> None:
+    def __init__(self, capacity: Capacity, pool: BlockPool, speculation: bool) -> None:
         self.running: list[Task] = []
         self.waiting: dict[Hashable, deque[Task]] = {}
         self.preemptions = 0
         self._capacity = capacity
         self._pool = pool
+        self._speculation = speculation
         self._step = 0
 
     def add(self, task: Task) -> None:
@@ -55,7 +58,20 @@ class Scheduler:
         ready, cache_is_tight = self._reserve_running()
         if not cache_is_tight and self.waiting:
             ready += self._admit(ready)
-        return self._spend_budget(ready)
+        spans = self._spend_budget(ready)
+        if self._speculation and not (cache_is_tight or self.waiting) and all(span.length == 1 for span in ready):
+            return self._with_drafts(spans)
+        return spans
+
+    def _with_drafts(self, spans: list[Span]) -> list[Span]:
+        """Guesses get only rows and blocks that nothing else wants."""
+        rows, least_chance = self._capacity.max_logit_rows - len(spans), break_even(len(spans))
+        for index, span in enumerate(spans if least_chance < 1 else ()):
+            draft = span.task.draft(span.sequence, least_chance)[:rows]
+            if draft and self._pool.extend(span.sequence, len(draft)):
+                spans[index] = span._replace(draft=tuple(draft))
+                rows -= len(draft)
+        return spans
 
     def _reserve_running(self) -> tuple[list[Span], bool]:
         """The whole gap of each running sequence that has room for it, and whether any was short of room."""

@@ -36,6 +36,10 @@ class Task:
         self.cached_tokens: int | None = None  # prefix-cache hits, known once it has started
         self.generated = 0
 
+    def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
+        """A guess at the tokens that will follow the sequence's last."""
+        return []
+
     def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
         """Take the [vocabulary] logits of position `sequence.wanted - 1`; extend, add or remove sequences.
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.frontend import replies
+from tprank.frontend.diagnosis import speed_report
 from tprank.frontend.intake import Intake
 from tprank.frontend.ledger import Ledger, Ticket
 from tprank.protocol import requests, wire
@@ -36,6 +37,7 @@ class Host:
     info: wire.Body
     keys: ServerKeys | None
     tick: Callable[[], None]  # shows the other ranks that an idle rank 0 is alive
+    meters: Callable[[], list[dict[str, float]]]
     should_stop: Callable[[], bool]
     on_drain: Callable[[], None]
 
@@ -177,7 +179,8 @@ class Service:
                 return self._host.hello | {"others": len(self._ledger) - len(self._ledger.of(ticket.peer))}
             case requests.Stats():
                 state = {"draining": self._drain_deadline is not None, "uptime": time.monotonic() - self._started}
-                return self._engine.stats() | dict(self._outcomes) | state
+                counts = self._engine.stats() | dict(self._outcomes)
+                return counts | state | speed_report(self._host.info, self._host.meters(), counts["steps"])
             case requests.Shutdown():
                 check_admin(self._host.keys, request.token)
                 self._drain()

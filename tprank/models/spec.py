@@ -38,6 +38,13 @@ class DecoderSpec:
     def max_context(self) -> int:
         return self.positions.max_context if isinstance(self.positions, Rope) else self.positions.outputs
 
+    @property
+    def streamed_share(self) -> float:
+        """The share of the weights that a step reads. Of a table that is only looked up, it reads next to nothing."""
+        sizes = {matrix: matrix.outputs * matrix.inputs for matrix in self.matrices()}
+        tables = [matrix for matrix in sizes if matrix in (self.embedding, self.positions) and matrix is not self.head]
+        return 1 - sum(sizes[matrix] for matrix in tables) / sum(sizes.values())
+
     def matrices(self) -> list[Matrix]:
         """Every matrix, once."""
         found = [self.embedding, self.head, self.positions]

@@ -43,5 +43,6 @@ def assemble(
         "ranks": [rank | {"replica": owner.replica} for rank in worker.description["ranks"]],
     }
     hello = {"version": __version__, "deployment": owner.deployment, "replica": owner.replica}
-    host = Host(hello, info, owner.keys, tick=worker.tick, should_stop=should_stop, on_drain=owner.stopping)
-    return Service(listener, intake, Engine(worker.run, capacity, settings.prefix_cache), settings, host), info
+    host = Host(hello, info, owner.keys, worker.tick, worker.meters, should_stop, on_drain=owner.stopping)
+    engine = Engine(worker.run, capacity, settings.prefix_cache, settings.speculation)
+    return Service(listener, intake, engine, settings, host), info

@@ -13,6 +13,7 @@ class Command(IntEnum):
     STEP = 0
     TICK = 1
     STOP = 2
+    METERS = 3
 
 
 def encode(batch: Batch) -> Ints:

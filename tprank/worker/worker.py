@@ -1,6 +1,7 @@
 """One rank's shard of the model, and the loop that keeps all ranks in step."""
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from tprank.version import __version__
 from tprank.weights.memory import Arena
 from tprank.worker import agreement, messages
 from tprank.worker.messages import Command
+from tprank.worker.meter import Meter
 
 DEFAULT_BATCH_TOKENS = 256
 """Enough rows for the matmul's full speed. More would only make running streams wait longer for a prompt."""
@@ -89,6 +91,11 @@ class Worker:
             "collectives": collectives.name,
             "ranks": group.exchange(mine),
         }
+        self._meter = Meter()
+        self._meters: list[dict[str, float]] | None = None
+        self._streamed_bytes = shard.arena.used * spec.streamed_share
+        self._kv_bytes_per_token = bytes_per_token(*layout)
+        self._step(_first_token())  # finds the bandwidth of a step that does little but read the weights
 
     def run(self, batch: Batch) -> Floats:
         """One step on every rank. Returns the logits [L, vocab_size], valid until the next call.
@@ -96,6 +103,7 @@ class Worker:
         A sequence that overflowed a float16 cache gets NaN, and harms no other.
         """
         messages.check(batch, self.capacity)
+        self._meters = None
         message = messages.encode(batch)
         self._group.broadcast(message)
         return self._step(messages.decode(message))
@@ -104,6 +112,13 @@ class Worker:
         """Show that every rank is alive: it returns only once all have answered."""
         self._group.broadcast(np.array([Command.TICK], np.int32))
         self._group.barrier(idle=True)
+
+    def meters(self) -> list[dict[str, float]]:
+        """Every rank's meter."""
+        if self._meters is None:
+            self._group.broadcast(np.array([Command.METERS], np.int32))
+            self._meters = self._group.exchange(self._meter.read())
+        return self._meters
 
     def stop(self) -> None:
         """Make `follow` return on the other ranks."""
@@ -116,9 +131,22 @@ class Worker:
             idle = message[0] == Command.TICK
             if idle:
                 self._group.barrier(idle=True)
+            elif message[0] == Command.METERS:
+                self._group.exchange(self._meter.read())
             else:
                 self._step(messages.decode(message))
 
     def _step(self, batch: Batch) -> Floats:
+        start, waited = time.perf_counter(), self._group.wait_seconds
         self._cache.copy_blocks(batch.copies)
-        return self._model.forward(batch, self._cache)
+        logits = self._model.forward(batch, self._cache)
+        context = int(batch.positions[batch.starts[1:] - 1].sum())
+        read = self._streamed_bytes + context * self._kv_bytes_per_token
+        seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
+        self._meter.record(seconds, waited, read, len(batch.block_tables), len(batch.tokens))
+        return logits
+
+
+def _first_token() -> Batch:
+    zero = np.zeros(1, np.int32)
+    return Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], np.zeros((0, 2), np.int32), zero)
