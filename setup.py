@@ -11,10 +11,13 @@ SOURCES = Path("tprank/kernels/csrc")
 # A compiler that fuses a * b + c where it likes would give a loop's tail other bits than its body.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fvisibility=hidden", "-Wall", "-pthread"]
 
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw"]
+ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"]}
 VECTOR_SETS = {
-    "x86_64": {"avx2": ["-mavx2", "-mfma", "-mf16c"], "avx512": ["-mavx512f", "-mfma", "-mf16c"]},
-    "aarch64": {"neon": []},
-    "arm64": {"neon": []},
+    "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]},
+    "aarch64": ARM_SETS,
+    "arm64": ARM_SETS,
 }
 
 

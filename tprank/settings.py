@@ -15,7 +15,7 @@ from tprank.protocol.requests import explain, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Weights = Literal["auto", "float32", "bfloat16", "float16"]
+Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
 Kernels = Literal["auto", "native", "torch"]
 Collectives = Literal["auto", "mpi"]

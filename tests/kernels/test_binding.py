@@ -19,9 +19,20 @@ def ints(values):
     return np.array(values, np.int32)
 
 
+def octets(*shape):
+    return np.zeros(shape, np.uint8)
+
+
+def halves(*shape):
+    return np.zeros(shape, np.float16)
+
+
+NIBBLES = [octets(2, 8, 16, 4), halves(2, 2, 16), octets(2, 2, 16), 1, ints(range(40))]
 CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
 VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False, False],
+    "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False, False],
+    "quantise": [octets(3, 64), halves(3, 2), octets(3, 2), floats(3, 64), floats(64)],
     "norm": [floats(2, 6), floats(2, 6), floats(3), floats(3), 1e-5, True],
     "rotation": [floats(2, 4), ints([0, 1]), floats(2), 1.0],
     "rotate_and_store": [floats(2, 24), floats(2, 4), ints([0, 47]), *CACHE],
@@ -38,6 +49,23 @@ WRONG = [
     ("matmul", 3, floats(20)),
     ("matmul", 4, 5),
     ("matmul", 5, True),
+    ("matmul_quantised", 0, floats(2, 33)),
+    ("matmul_quantised", 1, floats(2, 0)),
+    ("matmul_quantised", 1, floats(2, 65)),
+    ("matmul_quantised", 2, octets(2, 4, 16, 4)),
+    ("matmul_quantised", 2, octets(2, 8, 16, 2)),
+    ("matmul_quantised", 3, halves(2, 1, 16)),
+    ("matmul_quantised", 4, octets(1, 2, 16)),
+    ("matmul_quantised", 4, None),
+    ("matmul_quantised", 5, 0),
+    ("matmul_quantised", 5, 2),
+    ("matmul_quantised", 6, ints(range(1, 41))),
+    ("matmul_quantised", 6, ints(range(39))),
+    ("quantise", 0, octets(2, 64)),
+    ("quantise", 1, halves(3, 1)),
+    ("quantise", 2, octets(3, 1)),
+    ("quantise", 3, floats(3, 65)),
+    ("quantise", 4, floats(32)),
     ("norm", 0, floats(1, 6)),
     ("norm", 2, floats(0)),
     ("norm", 3, floats(2)),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.published import Packer
 from tests.tiny import make_checkpoint
 from tprank.errors import StartupError
 from tprank.models.families import declare
@@ -39,7 +40,10 @@ def assert_refused(folder, cause):
     ("family", "fields", "cause"),
     [
         ("llama", {"model_type": "mamba"}, "'mamba'.*llama, mistral"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
+        ("llama", {"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
+        ("llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
+        ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "method not named"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
         ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "spiral"),
@@ -66,6 +70,37 @@ def test_config_values(originals, tmp_path, family, fields, cause):
     folder = shutil.copytree(originals[family], tmp_path / "model")
     edit_config(folder, **fields)
     assert_refused(folder, cause)
+
+
+@pytest.mark.parametrize(
+    ("method", "fields", "cause"),
+    [
+        ("awq", {"version": "gemv"}, "awq checkpoint has version = 'gemv'"),
+        ("awq", {"format": "marlin"}, "format = 'marlin'"),
+        ("awq", {"backend": "llm-awq"}, "llm-awq"),
+        ("awq", {"zero_point": False}, "zero_point = False"),
+        ("awq", {"group_size": 64}, r"qzeros has the shape \[3, 9\]"),
+        ("gptq", {"bits": 8}, "gptq checkpoint has bits = 8"),
+        ("gptq", {"group_size": 16}, "group_size = 16"),
+        ("gptq", {"checkpoint_format": "bitblas"}, "bitblas"),
+        ("gptq", {"checkpoint_format": "gptq", "format": "gptq_v2"}, "two layouts"),
+        ("gptq", {"is_marlin_format": True}, "marlin"),
+        ("gptq", {"pack_dtype": "int16"}, "pack_dtype"),
+        ("gptq", {"rotation": "hadamard"}, "rotation = 'hadamard'"),
+        ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "dynamic"),
+    ],
+)
+def test_other_kinds_of_awq_and_gptq(llama, method, fields, cause):
+    Packer(method)(llama)
+    declare(llama)
+    edit_config(llama, quantization_config=Packer(method).config() | fields)
+    assert_refused(llama, cause)
+
+
+def test_quantised_tensors_that_the_config_doesnt_explain(llama):
+    Packer("gptq")(llama)
+    edit_config(llama, quantization_config=None)
+    assert_refused(llama, "q_proj is quantised, but config.json has no quantization_config")
 
 
 def test_integer_weights(llama):

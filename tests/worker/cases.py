@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 
 
@@ -74,6 +75,18 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 ALTERNATING = ["sliding_attention", "full_attention"]
 ORIGINAL = {"original_max_position_embeddings": 128}
 EXACT_CACHE = {"kv_dtype": "float32"}
+ROUNDED_ACTIVATIONS = 0.25
+"""The integer kernels round activations to 8 bits, which the reference doesn't."""
+
+
+def rounded(family, weights, **config):
+    return Case(family, config, {"weights": weights}, tolerance=ROUNDED_ACTIVATIONS)
+
+
+def published(family, packer, weights="auto"):
+    tolerance = 1e-3 if weights == "float32" else ROUNDED_ACTIVATIONS
+    return Case(family, settings={"weights": weights}, edit=packer, tolerance=tolerance)
+
 
 CASES = {
     **{family: Case(family) for family in FAMILIES},
@@ -107,4 +120,17 @@ CASES = {
     # A 16-bit cache rounds keys and values to 11 or 8 bits, which the float32 reference doesn't.
     "float16 cache": Case("qwen3", dtype=torch.bfloat16, tolerance=0.03),
     "bfloat16 cache": Case("gpt_bigcode", settings={"kv_dtype": "bfloat16"}, tolerance=0.2),
+    "int8": rounded("mistral", "int8"),
+    "int8, learned positions": rounded("gpt2", "int8"),
+    "int4": rounded("qwen3", "int4"),
+    "int4, tied": rounded("gpt_bigcode", "int4", multi_query=False),
+    "awq": published("llama", Packer("awq")),
+    "awq, partly": published("qwen2", Packer("awq", 64, unconverted=("k_proj", "gate_proj"))),
+    "awq, scaled activation": published("gpt_bigcode", Packer("awq", -1)),
+    "awq, widened": published("gpt_bigcode", Packer("awq"), "float32"),
+    "awq and int4": published("mistral", Packer("awq", unconverted=("v_proj", "down_proj")), "int4"),
+    "gptq": published("gpt2", Packer("gptq", symmetric=True)),
+    "gptq, ordered": published("mistral", Packer("gptq", order="shared", head=True)),
+    "gptq, each in its order": published("qwen3", Packer("gptq", layout="gptq_v2", order="own")),
+    "gptq, widened": published("llama", Packer("gptq", 64, order="own"), "float32"),
 }

@@ -6,6 +6,7 @@ import sys
 import time
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
@@ -113,6 +114,8 @@ def start_ups(rank, last, folders):
             return str(error)
 
     portable = {"native-portable": choice.native_sets()["native-portable"]}
+    sound = portable["native-portable"]
+    suspect = SimpleNamespace(**vars(sound) | ({"norm": lambda *_: None} if last else {}))
     return {
         "context": outcome(max_context=513),
         "cache": outcome(kv_cache_tokens=10**9),
@@ -120,6 +123,10 @@ def start_ups(rank, last, folders):
         "unbuilt": outcome(patch.object(choice, "native_sets", dict), kernels="native"),
         "one unbuilt": outcome(patch.object(choice, "native_sets", dict) if last else None),
         "one older processor": outcome(patch.object(choice, "native_sets", portable.copy) if last else None),
+        "one faulty set": outcome(patch.object(choice, "native_sets", ({"native-faulty": suspect} | portable).copy)),
+        "no sound set": outcome(
+            patch.object(choice, "native_sets", {"native-portable": suspect}.copy), kernels="native"
+        ),
         "version": outcome(patch.object(worker_module, "__version__", "0.0.0") if last else None),
         "checkpoint": outcome(folder=folders["fine-tune" if last else "llama"]),
         "options": outcome(max_batch_tokens=8 + rank),

@@ -1,6 +1,7 @@
 """Workers on 1 to 4 real ranks: right by transformers, and the same bits however the work is split."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.parallel.jobs import run_job
+from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 from tests.worker.cases import CASES
+from tprank.cli.reference import reference_model
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
@@ -19,11 +22,15 @@ SPLITS = {
     "mpi, 2 threads": {"collectives": "mpi", "threads": 2},
     "random delays": {"stumble": True},
 }
-SPLIT_CASES = (*FAMILIES, "float16 cache")
+SPLIT_CASES = (*FAMILIES, "float16 cache", "int4", "gptq, ordered")
 RUNS = {
     **{name: (name, case.settings) for name, case in CASES.items()},
-    **{f"{name}, {split}": (name, options) for name in SPLIT_CASES for split, options in SPLITS.items()},
-    **{f"{name}, twins": (name, {"kernels": "torch"}) for name in SPLIT_CASES},
+    **{
+        f"{name}, {split}": (name, CASES[name].settings | options)
+        for name in SPLIT_CASES
+        for split, options in SPLITS.items()
+    },
+    **{f"{name}, twins": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
 }
 
 
@@ -60,8 +67,16 @@ def log_probabilities(logits):
     return torch.as_tensor(logits).log_softmax(-1).numpy()
 
 
-def reference(folder):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def reference(jobs, name):
+    """By transformers, on the float weights that the checkpoint's packer left, or that `--weights` rounds to."""
+    folder, weights = Path(jobs.folders[name]), CASES[name].settings.get("weights", "auto")
+    if weights.startswith("int"):
+        return answers(reference_model(folder, weights))
+    plain = folder / "dequantised"
+    return answers(AutoModelForCausalLM.from_pretrained(plain if plain.exists() else folder, dtype=torch.float32))
+
+
+def answers(model):
     with torch.no_grad():
         return log_probabilities(torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]))
 
@@ -69,7 +84,21 @@ def reference(folder):
 @pytest.mark.parametrize("name", CASES)
 def test_log_probabilities_match_transformers(jobs, name):
     actual = log_probabilities(jobs.logits[2][f"{name}/alone"])
-    np.testing.assert_allclose(actual, reference(jobs.folders[name]), rtol=0, atol=CASES[name].tolerance)
+    np.testing.assert_allclose(actual, reference(jobs, name), rtol=0, atol=CASES[name].tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if isinstance(case.edit, Packer)])
+def test_the_reference_of_verify_is_the_dequantised_checkpoint(jobs, name):
+    folder = Path(jobs.folders[name])
+    expected = answers(AutoModelForCausalLM.from_pretrained(folder / "dequantised", dtype=torch.float32))
+    np.testing.assert_allclose(answers(reference_model(folder, "auto")), expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["int8", "int8, learned positions", "int4", "int4, tied"])
+def test_rounded_weights_stay_near_the_checkpoints(jobs, name):
+    exact = answers(AutoModelForCausalLM.from_pretrained(jobs.folders[name], dtype=torch.float32))
+    errors = log_probabilities(jobs.logits[2][f"{name}/alone"]) - exact
+    assert 0 < np.abs(errors).mean() < (0.05 if name.startswith("int8") else 0.4)
 
 
 @pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith("twins")])
@@ -83,7 +112,7 @@ def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
 
 @pytest.mark.parametrize("name", SPLIT_CASES)
 def test_the_twins_match_transformers_on_any_ranks(jobs, name):
-    expected = reference(jobs.folders[name])
+    expected = reference(jobs, name)
     for ranks in RANKS:
         assert jobs.seen[ranks][f"{name}, twins"]["kernels"] == "torch"
         for _, rows, logits in jobs.ways(ranks, f"{name}, twins"):
@@ -101,6 +130,8 @@ def test_the_description_says_what_ran(jobs):
     assert jobs.seen[4]["gpt2"]["ranks"][3]["heads"] == [3, 3]
     half = jobs.seen[2]["float16 cache"]
     assert (half["weights"], half["kv_dtype"]) == ("bfloat16", "float16")
+    names = [jobs.seen[2][name]["weights"] for name in ("int8", "int4", "awq, partly", "gptq", "awq and int4")]
+    assert names == ["int8", "int4", "awq", "gptq", "int4"]
 
 
 def test_tied_weights_are_held_once(jobs):
@@ -124,6 +155,8 @@ def test_a_hosts_ranks_share_a_quarter_of_its_memory_for_the_cache(jobs, ranks):
         ("unbuilt", "install a C compiler"),
         ("one unbuilt", "torch"),
         ("one older processor", "native-portable"),
+        ("one faulty set", "native-portable"),
+        ("no sound set", "the native-portable kernels fail their self-check on rank 2: norm differs"),
         ("version", "same tprank version"),
         ("checkpoint", "same checkpoint"),
         ("options", "same options"),
@@ -136,3 +169,7 @@ def test_all_ranks_come_to_the_same_end_at_start_up(jobs, fault, outcome):
 
 def test_falling_back_to_torch_warns_once(jobs):
     assert jobs.stderr[3].count("the native kernels are missing on rank 2") == 1
+
+
+def test_falling_back_from_a_faulty_set_warns_once(jobs):
+    assert jobs.stderr[3].count("the native-faulty kernels fail their self-check on rank 2") == 1

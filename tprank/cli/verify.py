@@ -22,6 +22,9 @@ PROMPTS = [
 TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.5}
 """The largest difference from transformers in a token's log-probability, by the KV cache's format."""
 
+INTEGER_TOLERANCE = 1.0
+"""The same on the integer kernels. The reference has their weights, but doesn't round its activations to 8 bits."""
+
 
 @dataclass(frozen=True)
 class Run:
@@ -29,6 +32,10 @@ class Run:
     prompts: list[list[int]]
     answers: list[tprank.Completion]
     scores: list[tprank.Score]
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCES[self.info["kv_dtype"]] if self.info["weights"] in TOLERANCES else INTEGER_TOLERANCE
 
     @property
     def tokens(self) -> list[list[int]]:
@@ -46,7 +53,7 @@ def verify(
     options: Options,
     prompt: Annotated[list[str] | None, typer.Option(help="Use this prompt rather than ours. Repeatable.")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="New tokens for each prompt.")] = 16,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="Against transformers. Default: by KV format.")] = None,
+    tolerance: Annotated[float | None, typer.Option(min=0, help="Against transformers. Default: by format.")] = None,
     reference: Annotated[bool, typer.Option(help="Compare with transformers, which needs 4 bytes a weight.")] = True,
 ) -> None:
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
@@ -58,7 +65,7 @@ def verify(
     if many.tokens != one.tokens:
         passed = _verdict(False, f"{claim}: the generated tokens differ")
     elif many.info["kernels"] == "torch":  # only the native kernels promise the same bits
-        passed = _compare(claim, many.logprobs, one.logprobs, TOLERANCES[many.info["kv_dtype"]])
+        passed = _compare(claim, many.logprobs, one.logprobs, many.tolerance)
     else:
         same = sum(a == b for a, b in zip(many.logprobs, one.logprobs, strict=True))
         total = len(one.logprobs)
@@ -68,7 +75,7 @@ def verify(
         from tprank.cli.reference import reference_logprobs
 
         expected = reference_logprobs(sharded, many.tokens)
-        limit = TOLERANCES[many.info["kv_dtype"]] if tolerance is None else tolerance
+        limit = many.tolerance if tolerance is None else tolerance
         passed &= _compare("against transformers", many.logprobs, expected, limit)
     raise typer.Exit(0 if passed else 1)
 

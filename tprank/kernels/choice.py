@@ -8,6 +8,7 @@ import torch
 from tprank import settings
 from tprank.errors import StartupError
 from tprank.kernels import twins
+from tprank.kernels.check import faulty_kernel
 from tprank.kernels.interface import Kernels
 
 TWINS = "torch"
@@ -36,6 +37,14 @@ def candidates(wanted: settings.Kernels) -> list[str]:
             raise StartupError(f"TPRANK_INSTRUCTION_SET is {forced!r}, but the sets that run here are: {offered}")
         return [f"native-{forced}"]
     return names if wanted == "native" else [*names, TWINS]
+
+
+def self_check(name: str) -> str | None:
+    """Which of the kernels called `name` differs from its twin here, if any does."""
+    if name == TWINS:
+        return None
+    torch.set_num_threads(1)
+    return faulty_kernel(native_sets()[name])
 
 
 def start(name: str, threads: int) -> Kernels:

@@ -1,7 +1,8 @@
 """What a set of kernels offers. The native sets and the torch twins all have this shape.
 
 Kernels work in place on NumPy arrays. A float32 matrix may be a slice of a wider one's columns; every other array is
-contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; arithmetic is always float32.
+contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; arithmetic on them is float32.
+Quantised weights are integer codes, which meet activations that are rounded to 8 bits.
 """
 
 from enum import IntEnum
@@ -15,6 +16,12 @@ from tprank.batch import Floats, Ints
 PANEL = 16
 """Outputs in a weight panel, and tokens in a KV page."""
 
+GROUP = 32
+"""Inputs that are quantised with one scale."""
+
+ZERO_STEPS = 16
+"""A zero point is stored as uint8, in these fractions of a code."""
+
 Stored = NDArray[Any]
 
 STORAGE: dict[str, np.dtype[Any]] = {
@@ -26,6 +33,10 @@ STORAGE: dict[str, np.dtype[Any]] = {
 
 def panels_for(columns: int) -> int:
     return -(-columns // PANEL)
+
+
+def groups_for(inputs: int) -> int:
+    return -(-inputs // GROUP)
 
 
 class Activation(IntEnum):
@@ -56,6 +67,39 @@ class Kernels(Protocol):
 
         If `gated`, panels alternate between gate and up, and the result is activation(gate) * up. If `accumulate`, the
         result is added to `out`.
+        """
+
+    def matmul_quantised(
+        self,
+        out: Floats,
+        x: Floats,
+        codes: Stored,
+        scales: Stored,
+        zeros: Stored | None,
+        span: int,
+        order: Ints | None,
+        bias: Floats | None,
+        activation: Activation,
+        gated: bool,
+        accumulate: bool,
+        /,
+    ) -> None:
+        """`matmul` of x[:, order], rounded to 8 bits in groups, and the weights scale * (code - zero / ZERO_STEPS).
+
+        K is padded to whole groups. Without `zeros`, codes are int8 [P, K / 4, 16, 4]: line l has each output's inputs
+        4l to 4l + 3. With them, codes are uint8 [P, K / 8, 16, 4]: inputs 8l to 8l + 3 in the low nibbles, and the next
+        four in the high ones. Scales are float16, and like the zeros [P, S, 16], one for each `span` groups.
+
+        A row of x with a value that is not finite gives NaN.
+        """
+
+    def quantise(
+        self, codes: Stored, scales: Stored, zeros: Stored | None, weights: Floats, importance: Floats, /
+    ) -> None:
+        """Round finite weights [N, K], contiguous and in whole groups, to codes [N, K] and scales [N, K / 32].
+
+        Codes are int8, or with `zeros` [N, K / 32] uint8 below 16. An input's squared error counts `importance` [K]
+        times. All sets and the twin give the same result.
         """
 
     def norm(

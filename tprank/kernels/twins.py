@@ -11,7 +11,9 @@ import torch
 from torch.nn import functional
 
 from tprank.batch import Floats, Ints
-from tprank.kernels.interface import PANEL, Activation, Stored, panels_for
+from tprank.kernels.codes import Codes, from_lines
+from tprank.kernels.interface import GROUP, PANEL, Activation, Stored, groups_for, panels_for
+from tprank.kernels.rounding import quantise as quantise
 from tprank.kernels.tensors import as_tensor
 
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -39,7 +41,51 @@ def matmul(
     if not out.size:
         return
     parts = [as_tensor(x) @ part.float() for part in as_tensor(panels).split(WIDENED_PANELS)]
-    products = torch.cat(parts).transpose(0, 1)  # [T, P, 16]
+    _finish(out, torch.cat(parts).transpose(0, 1), bias, activation, gated, accumulate)
+
+
+def matmul_quantised(
+    out: Floats,
+    x: Floats,
+    codes: Stored,
+    scales: Stored,
+    zeros: Stored | None,
+    span: int,
+    order: Ints | None,
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    accumulate: bool,
+    /,
+) -> None:
+    if not out.size:
+        return
+    rounded = _round_rows(as_tensor(x if order is None else x[:, order]))
+
+    def by_output(array: Stored, first: int) -> Stored:
+        part = array[first : first + WIDENED_PANELS].swapaxes(1, 2)
+        return part.reshape(-1, *part.shape[2:])
+
+    parts = []
+    for first in range(0, len(codes), WIDENED_PANELS):
+        points = None if zeros is None else by_output(zeros, first)
+        part = Codes(from_lines(by_output(codes, first)), by_output(scales, first), points)
+        parts.append(rounded @ as_tensor(part.weights(span)).T)
+    _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated, accumulate)
+
+
+def _round_rows(x: torch.Tensor) -> torch.Tensor:
+    """x, padded to whole groups, with each value moved to the nearest of its group's 255 levels."""
+    groups = functional.pad(x, (0, groups_for(x.shape[1]) * GROUP - x.shape[1])).unflatten(1, (-1, GROUP))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
+    codes = torch.round(groups * (torch.tensor(127.0) / largest))
+    return torch.flatten(codes * (largest / 127), 1)
+
+
+def _finish(
+    out: Floats, products: torch.Tensor, bias: Floats | None, activation: Activation, gated: bool, accumulate: bool
+) -> None:
+    """From products [T, P, 16] to a matmul's result."""
     if bias is not None:
         products = products + as_tensor(bias).view(-1, PANEL)
     activate = ACTIVATIONS[activation]

@@ -6,7 +6,7 @@ import numpy as np
 
 from tprank.batch import BLOCK_TOKENS, Batch, Floats, Ints
 from tprank.layers.cache import KvCache
-from tprank.layers.linear import GatheredLinear, Linear
+from tprank.layers.linear import GatheredLinear, side_by_side
 from tprank.layers.norm import Norm, NormSpec
 from tprank.layers.shard import Shard
 from tprank.parallel.partition import HeadShare
@@ -54,7 +54,7 @@ class Attention:
         self._columns = shard.deal(spec.query.outputs, unit=dim)
         self._mine = self._columns.of(shard.rank)
         kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
-        self._qkv = Linear(shard, [spec.query[self._mine], spec.key[kv], spec.value[kv]])
+        self._qkv = side_by_side(shard, [spec.query[self._mine], spec.key[kv], spec.value[kv]])
         self._output = GatheredLinear(shard, spec.output, accumulate=True)
 
         self._queries = slice(0, len(share.heads) * dim)

@@ -10,6 +10,7 @@ from tprank.models.options import Config, refuse
 from tprank.models.spec import DecoderSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import CONFIG, read_json
+from tprank.weights.schemes import read_scheme
 
 FAMILIES: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "llama": llama.llama,
@@ -38,18 +39,13 @@ def declare(folder: Path) -> tuple[str, Checkpoint, DecoderSpec]:
     if not isinstance(family, str) or family not in FAMILIES:
         refuse("model_type", family, f"its families are {', '.join(FAMILIES)}")
     _check_common(fields)
+    scheme = read_scheme(fields)
     config = _parse(folder)
-    checkpoint = Checkpoint(folder)
+    checkpoint = Checkpoint(folder, scheme)
     return family, checkpoint, FAMILIES[family](config, checkpoint)
 
 
 def _check_common(fields: dict[str, Any]) -> None:
-    if quantization := fields.get("quantization_config") or fields.get("quantization"):
-        method = quantization.get("quant_method") if isinstance(quantization, dict) else None
-        raise StartupError(
-            f"this checkpoint is quantised ({method or 'method not named'}): use the model's float32, bfloat16 or "
-            "float16 checkpoint"
-        )
     if fields.get("is_causal") not in (None, True):
         refuse("is_causal", fields["is_causal"], "its attention is causal")
     for field, reason in UNSUPPORTED.items():

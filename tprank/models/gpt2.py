@@ -56,14 +56,17 @@ def _declare(
 
     def block(layer: int) -> BlockSpec:
         name = f"transformer.h.{layer}"
-        fused = linear(f"{name}.attn.c_attn", sum(map(len, qkv)), width)
+        first, second = norm(f"{name}.ln_1"), norm(f"{name}.ln_2")
+        fused = linear(f"{name}.attn.c_attn", sum(map(len, qkv)), width).after(first.weight)
         query, key, value = (fused[outputs] for outputs in qkv)
         scale = (dim**-0.5 if config.scale_attn_weights else 1.0) / (layer + 1 if scale_by_layer else 1)
         attention = AttentionSpec(query, key, value, linear(f"{name}.attn.c_proj", width, width), dim, scale)
-        mlp = MlpSpec(linear(f"{name}.mlp.c_fc", inner, width), linear(f"{name}.mlp.c_proj", width, inner), activation)
-        return BlockSpec(norm(f"{name}.ln_1"), attention, norm(f"{name}.ln_2"), mlp)
+        up, down = linear(f"{name}.mlp.c_fc", inner, width), linear(f"{name}.mlp.c_proj", width, inner)
+        scales = f"{name}.mlp.act.scales"
+        divisors = checkpoint.tensor(scales, inner) if checkpoint.find(scales) else None
+        return BlockSpec(first, attention, second, MlpSpec(up.after(second.weight), down, activation, None, divisors))
 
     embedding, head = options.embedding_and_head(config, checkpoint, "transformer.wte")
-    positions = Matrix.find(checkpoint, "transformer.wpe", config.n_positions, width)
+    positions = options.table(checkpoint, "transformer.wpe", config.n_positions, width)
     blocks = [block(layer) for layer in range(config.n_layer)]
     return DecoderSpec(embedding, positions, blocks, norm("transformer.ln_f"), head)

@@ -50,10 +50,11 @@ def _declare(
 
     def block(name: str, window: int | None) -> BlockSpec:
         own = f"{name}.self_attn"
+        first, second = norm(f"{name}.input_layernorm"), norm(f"{name}.post_attention_layernorm")
         attention = AttentionSpec(
-            query=Matrix.find(checkpoint, f"{own}.q_proj", heads * dim, width, qkv_bias),
-            key=Matrix.find(checkpoint, f"{own}.k_proj", kv_heads * dim, width, qkv_bias),
-            value=Matrix.find(checkpoint, f"{own}.v_proj", kv_heads * dim, width, qkv_bias),
+            query=Matrix.find(checkpoint, f"{own}.q_proj", heads * dim, width, qkv_bias).after(first.weight),
+            key=Matrix.find(checkpoint, f"{own}.k_proj", kv_heads * dim, width, qkv_bias).after(first.weight),
+            value=Matrix.find(checkpoint, f"{own}.v_proj", kv_heads * dim, width, qkv_bias).after(first.weight),
             output=Matrix.find(checkpoint, f"{own}.o_proj", width, heads * dim, output_bias),
             head_dim=dim,
             scale=dim**-0.5,
@@ -61,12 +62,12 @@ def _declare(
             head_norms=(norm(f"{own}.q_norm", dim), norm(f"{own}.k_norm", dim)) if head_norms else None,
         )
         mlp = MlpSpec(
-            gate=Matrix.find(checkpoint, f"{name}.mlp.gate_proj", inner, width, mlp_bias),
-            up=Matrix.find(checkpoint, f"{name}.mlp.up_proj", inner, width, mlp_bias),
+            gate=Matrix.find(checkpoint, f"{name}.mlp.gate_proj", inner, width, mlp_bias).after(second.weight),
+            up=Matrix.find(checkpoint, f"{name}.mlp.up_proj", inner, width, mlp_bias).after(second.weight),
             down=Matrix.find(checkpoint, f"{name}.mlp.down_proj", width, inner, mlp_bias),
             activation=activation,
         )
-        return BlockSpec(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm"), mlp)
+        return BlockSpec(first, attention, second, mlp)
 
     embedding, head = options.embedding_and_head(config, checkpoint, "model.embed_tokens")
     blocks = [block(f"model.layers.{layer}", window) for layer, window in enumerate(options.windows(config))]

@@ -1,5 +1,6 @@
 """Config values that several families share. Each is honoured as transformers honours it, or refused."""
 
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -38,12 +39,18 @@ def activation(config: Config, field: str) -> Activation:
     return ACTIVATIONS[name]
 
 
+def table(checkpoint: Checkpoint, name: str, entries: int, width: int) -> Matrix:
+    return replace(Matrix.find(checkpoint, name, entries, width), table=True)
+
+
 def embedding_and_head(config: Config, checkpoint: Checkpoint, embedding_name: str) -> tuple[Matrix, Matrix]:
     """One object twice if they are tied. Either may stand in for the other, and two that differ are not tied."""
     names = [embedding_name, "lm_head"]
-    if config.tie_word_embeddings:
+    if checkpoint.find(f"{embedding_name}.qweight"):
+        raise StartupError(f"{embedding_name} is quantised: of AWQ and GPTQ modules, tprank reads linear layers only")
+    if config.tie_word_embeddings and not checkpoint.find("lm_head.qweight"):
         names = [name for name in names if checkpoint.find(f"{name}.weight")] or [embedding_name]
-    found = [Matrix.find(checkpoint, name, config.vocab_size, config.hidden_size) for name in names]
+    found = [table(checkpoint, name, config.vocab_size, config.hidden_size) for name in names]
     embedding, head = found[0], found[-1]
     if config.tie_word_embeddings and (head is embedding or head.equals(embedding)):
         return embedding, embedding

@@ -15,14 +15,16 @@ import numpy as np
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE, Stored
 from tprank.weights.files import CONFIG, weight_files
+from tprank.weights.schemes import Scheme
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+READABLE = STORAGE | {"I32": np.dtype(np.int32)}
 LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
 @dataclass(frozen=True)
 class Tensor:
-    """Where a tensor lies. `dtype` is a key of STORAGE, or the file's own name for a type that tprank can't use."""
+    """Where a tensor lies. `dtype` is a key of STORAGE, or the file's own name for any other type."""
 
     name: str
     path: Path
@@ -34,14 +36,14 @@ class Tensor:
     def read(self, rows: range | None = None) -> Stored:
         """tensor[rows], for consecutive rows; by default all."""
         rows = range(self.shape[0]) if rows is None else rows
-        out = np.empty((len(rows), *self.shape[1:]), STORAGE[self.dtype])
+        out = np.empty((len(rows), *self.shape[1:]), READABLE[self.dtype])
         with FileIO(self.path) as file:
             self._fill(out, file, rows.start * math.prod(self.shape[1:]))
         return out
 
     def read_columns(self, columns: range) -> Stored:
         """tensor[:, columns], for consecutive columns."""
-        out = np.empty((self.shape[0], len(columns)), STORAGE[self.dtype])
+        out = np.empty((self.shape[0], len(columns)), READABLE[self.dtype])
         with FileIO(self.path) as file:
             for index, row in enumerate(out):
                 self._fill(row, file, index * self.shape[1] + columns.start)
@@ -57,10 +59,11 @@ class Tensor:
 
 
 class Checkpoint:
-    """The tensors of a model's folder, by name."""
+    """The tensors of a model's folder, by name, and how they are quantised if they are."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
         self.folder = folder
+        self.scheme = scheme
         self._tensors = {tensor.name: tensor for name in weight_files(folder) for tensor in _read_header(folder / name)}
 
     def find(self, name: str) -> Tensor | None:
@@ -70,14 +73,21 @@ class Checkpoint:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor `name`, which must be there, of a float type and of this shape."""
+        return self._require(name, shape, list(STORAGE))
+
+    def integers(self, name: str, *shape: int) -> Tensor:
+        """The same for int32."""
+        return self._require(name, shape, ["I32"])
+
+    def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
         tensor = self.find(name)
         if tensor is None:
             raise StartupError(f"{self.folder} lacks the tensor {name}, which its {CONFIG} calls for")
-        if tensor.dtype not in STORAGE:
-            raise StartupError(f"{name} is stored as {tensor.dtype}: tprank reads float32, bfloat16 and float16")
+        if tensor.dtype not in dtypes:
+            raise StartupError(f"{name} is stored as {tensor.dtype}, where tprank reads {', '.join(dtypes)}")
         if tensor.shape != shape:
             raise StartupError(f"{name} has the shape {list(tensor.shape)}, but {CONFIG} calls for {list(shape)}")
-        if tensor.size != math.prod(shape) * STORAGE[tensor.dtype].itemsize:
+        if tensor.size != math.prod(shape) * READABLE[tensor.dtype].itemsize:
             raise StartupError(f"{tensor.path} is damaged: {name} has {tensor.size} bytes for the shape {list(shape)}")
         return tensor
 

@@ -10,27 +10,41 @@ from tprank.batch import Floats
 from tprank.kernels.interface import Stored
 from tprank.kernels.tensors import widen
 from tprank.weights.checkpoint import Checkpoint, Tensor
+from tprank.weights.published import PublishedWeight
 
 CHUNK_VALUES = 1 << 19
 """How many weights are read at a time, which bounds the memory that loading needs."""
+
+PUBLISHED_CHUNK_VALUES = 1 << 23
+"""Their outputs are columns of half a byte a row, so smaller chunks would make for millions of tiny reads."""
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Some outputs of a stored weight and its bias. Indexing picks outputs, and reads nothing."""
 
-    weight: Tensor
+    weight: Tensor | PublishedWeight
     bias: Tensor | None
     transposed: bool  # stored as [inputs, outputs]
     picked: NDArray[np.intp]
+    gains: Tensor | None = None  # the weight of the norm whose output it reads
+    table: bool = False  # an embedding or an output head
 
     @classmethod
     def find(
         cls, checkpoint: Checkpoint, name: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False
     ) -> "Matrix":
-        """The module `name`: its tensors are `name`.weight and `name`.bias."""
-        weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
+        """The module `name`: its tensors are `name`.weight, or its quantised ones, and `name`.bias."""
+        weight: Tensor | PublishedWeight
+        if checkpoint.find(f"{name}.qweight"):
+            weight, transposed = PublishedWeight.find(checkpoint, name, outputs, inputs), False
+        else:
+            weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
         return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))
+
+    def after(self, gains: Tensor) -> "Matrix":
+        """The same matrix, knowing that its inputs come from a norm with this weight."""
+        return replace(self, gains=gains)
 
     def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
         return replace(self, picked=self.picked[outputs])
@@ -46,18 +60,26 @@ class Matrix:
     def read_bias(self) -> Floats:
         return widen(self.bias.read())[self.picked] if self.bias else np.zeros(self.outputs, np.float32)
 
-    def chunks(self) -> Iterator[tuple[slice, Stored]]:
-        """The weights a few outputs at a time: which outputs, and their values [outputs, inputs] as stored."""
-        step = max(1, CHUNK_VALUES // self.inputs)
+    def runs(self) -> Iterator[tuple[slice, range]]:
+        """A few consecutive outputs at a time: where they are among those picked, and where in the stored weight."""
+        step = max(1, (CHUNK_VALUES if isinstance(self.weight, Tensor) else PUBLISHED_CHUNK_VALUES) // self.inputs)
         gaps = np.flatnonzero(np.diff(self.picked) != 1) + 1
         for first, last in zip([0, *gaps], [*gaps, self.outputs], strict=True):
             for start in range(first, last, step):
                 stop = min(last, start + step)
-                stored = range(self.picked[start], self.picked[stop - 1] + 1)
-                values = self.weight.read_columns(stored).T if self.transposed else self.weight.read(stored)
-                yield slice(start, stop), values
+                yield slice(start, stop), range(self.picked[start], self.picked[stop - 1] + 1)
+
+    def chunks(self) -> Iterator[tuple[slice, Stored]]:
+        """The weights a few outputs at a time: which outputs, and their values [outputs, inputs] in a float type."""
+        for chunk, stored in self.runs():
+            if self.transposed and isinstance(self.weight, Tensor):
+                yield chunk, self.weight.read_columns(stored).T
+            else:
+                yield chunk, self.weight.read(stored)
 
     def equals(self, other: "Matrix") -> bool:
-        """Whether two whole matrices of one shape hold the same weights."""
+        """Whether two whole matrices of one shape hold the same float weights."""
+        if not isinstance(self.weight, Tensor) or not isinstance(other.weight, Tensor):
+            return False
         pairs = zip(self.chunks(), other.chunks(), strict=True)
         return all(np.array_equal(widen(mine), widen(theirs)) for (_, mine), (_, theirs) in pairs)

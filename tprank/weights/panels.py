@@ -11,7 +11,6 @@ from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import PANEL, STORAGE, Stored, panels_for
 from tprank.kernels.tensors import as_array, as_tensor, widen
-from tprank.settings import Weights
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
@@ -28,8 +27,21 @@ class Panels:
         return widen(self.weights[outputs // PANEL, :, outputs % PANEL])
 
 
-def pack(matrices: Sequence[Matrix], wanted: Weights, arena: Arena, *, gated: bool = False) -> Panels:
-    """Read `matrices` into one set of panels: one after another, or if `gated` a panel of each in turn."""
+def pack(matrices: Sequence[Matrix], dtype: str, arena: Arena, *, gated: bool = False) -> Panels:
+    """Read `matrices` into one set of panels of a float type."""
+    places, count, bias = arrange(matrices, gated=gated)
+    weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[dtype])
+    for matrix, place in zip(matrices, places, strict=True):
+        for chunk, values in matrix.chunks():
+            weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = _convert(values, dtype, matrix.weight.name)
+    return Panels(weights, bias)
+
+
+def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[NDArray[np.intp]], int, Floats | None]:
+    """Where each matrix's outputs go, how many panels that takes, and the bias in that order.
+
+    They go one after another, or if `gated` a panel of each in turn.
+    """
     places: list[NDArray[np.intp]]
     if gated:
         outputs = np.arange(matrices[0].outputs)
@@ -38,23 +50,10 @@ def pack(matrices: Sequence[Matrix], wanted: Weights, arena: Arena, *, gated: bo
     else:
         stops = np.cumsum([matrix.outputs for matrix in matrices])
         places, count = np.split(np.arange(stops[-1]), stops[:-1]), panels_for(int(stops[-1]))
-
-    dtype = packed_dtype(matrices, wanted)
-    weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[dtype])
     bias = np.zeros(count * PANEL, np.float32)
     for matrix, place in zip(matrices, places, strict=True):
         bias[place] = matrix.read_bias()
-        for chunk, values in matrix.chunks():
-            weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = _convert(values, dtype, matrix.weight.name)
-    return Panels(weights, bias if any(matrix.bias for matrix in matrices) else None)
-
-
-def packed_dtype(matrices: Sequence[Matrix], wanted: Weights) -> str:
-    """`auto` never rounds: matrices that are stored in different types are packed together in float32."""
-    stored = {matrix.weight.dtype for matrix in matrices}
-    if wanted != "auto":
-        return wanted
-    return stored.pop() if len(stored) == 1 else "float32"
+    return places, count, bias if any(matrix.bias for matrix in matrices) else None
 
 
 def _convert(values: Stored, dtype: str, name: str) -> Stored:

@@ -11,7 +11,7 @@ from tprank.models.spec import DecoderSpec
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
 from tprank.settings import Settings
-from tprank.weights.panels import packed_dtype
+from tprank.weights.forms import form_of, held_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -45,16 +45,36 @@ def choose_kernels(group: Group, settings: Settings) -> str:
             offers.index([choice.TWINS]),
             choice.BUILD_HINT,
         )
-    return common[0]
+    return _first_sound(group, common)
+
+
+def _first_sound(group: Group, names: list[str]) -> str:
+    """The first kernels that pass their self-check on every rank."""
+    for name in names:
+        faults = group.exchange(choice.self_check(name))
+        if not any(faults):
+            return name
+        rank = next(rank for rank, fault in enumerate(faults) if fault)
+        failure = f"the {name} kernels fail their self-check on rank {rank}: {faults[rank]} differs from its torch twin"
+        if name != names[-1] and group.rank == 0:
+            logger.warning("%s, so slower ones compute", failure)
+    raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
 
 
 def weight_bytes(spec: DecoderSpec, settings: Settings) -> Counter[str]:
-    """The whole model's packed size, by type."""
+    """The whole model's packed size, by form."""
     sizes: Counter[str] = Counter()
     for matrix in spec.matrices():
-        dtype = packed_dtype([matrix], settings.weights)
-        sizes[dtype] += matrix.outputs * matrix.inputs * STORAGE[dtype].itemsize
+        form = form_of(matrix, settings.weights)
+        sizes[form] += held_bytes(matrix, form)
     return sizes
+
+
+def weights_name(sizes: Counter[str], settings: Settings) -> str:
+    """What `--weights` asked for; for `auto`, the checkpoint's quantisation, or else its commonest type."""
+    if settings.weights != "auto":
+        return settings.weights
+    return max(sizes, key=lambda form: (form not in STORAGE, sizes[form]))
 
 
 def require_room(group: Group, total_weight_bytes: int) -> None:
@@ -62,7 +82,7 @@ def require_room(group: Group, total_weight_bytes: int) -> None:
         if needed > available:
             raise StartupError(
                 f"the weights need {_size(needed)} on {host}, which has {_size(available)} available: add hosts, or "
-                "use a smaller model or 16-bit --weights"
+                "use a smaller model or narrower --weights"
             )
 
 

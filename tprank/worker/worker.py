@@ -55,7 +55,7 @@ class Worker:
             raise StartupError(f"--max-context is {max_context}, but this model's limit is {spec.max_context}")
         sizes = agreement.weight_bytes(spec, settings)
         agreement.require_room(group, sizes.total())
-        weights = sizes.most_common(1)[0][0]
+        weights = agreement.weights_name(sizes, settings)
 
         max_rows = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
         max_logit_rows = min(max_rows, MAX_LOGIT_ROWS)

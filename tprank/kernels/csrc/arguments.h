@@ -81,6 +81,13 @@ static void *read_vector(arguments *in, int index, const char *formats, ptrdiff_
     return view->buf;
 }
 
+static void *read_shaped(arguments *in, int index, const char *formats, access_mode mode, int dimensions,
+                         const ptrdiff_t *shape) {
+    const Py_buffer *view = read_dense(in, index, dimensions, formats, mode);
+    for (int i = 0; i < dimensions; i++) require(in, view->shape[i] == shape[i], "an array has the wrong shape");
+    return view->buf;
+}
+
 /* Rows of float32, each contiguous: a slice of a wider matrix's columns will do. */
 static matrix read_matrix(arguments *in, int index, access_mode mode) {
     const Py_buffer *view = read_view(in, index, 2, "f", mode);

@@ -5,7 +5,7 @@
 
 /* e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Results that would be subnormal are 0. */
 INLINE vec exponential(vec x) {
-    const vec rounder = splat(0x1.8p23f); /* adding it leaves the nearest integer in the low bits */
+    const vec rounder = splat(ROUNDER);
     vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
     vec r = multiply_add(n, splat(-0.693359375f), x); /* ln 2 in two parts: the first product is exact */
     r = multiply_add(n, splat(2.12194440e-4f), r);

@@ -6,8 +6,10 @@
 #include <stdint.h>
 
 enum {
-    PANEL = 16,   /* outputs in a weight panel, and tokens in a KV page */
-    MAX_ROWS = 6, /* rows in a register tile */
+    PANEL = 16,      /* outputs in a weight panel, and tokens in a KV page */
+    MAX_ROWS = 6,    /* rows in a register tile */
+    GROUP = 32,      /* inputs that are quantised with one scale */
+    ZERO_STEPS = 16, /* a zero point is stored in these fractions of a code */
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } dtype;
@@ -42,6 +44,23 @@ typedef struct {
 } matmul_args;
 
 typedef struct {
+    matmul_args matmul;     /* its weights are codes, [panels][lines][PANEL][4] bytes, and have no type */
+    const uint16_t *scales; /* float16, [panels][groups / span][PANEL] */
+    const uint8_t *zeros;   /* of the scales' shape for 4-bit codes; NULL for 8-bit ones */
+    ptrdiff_t span;         /* groups that share a weight scale */
+    const int32_t *order;   /* [x.columns]: the column that each input reads, or NULL */
+} quantised_args;
+
+typedef struct {
+    uint8_t *codes;          /* [groups][GROUP] */
+    uint16_t *scales;        /* float16, [groups] */
+    uint8_t *zeros;          /* [groups] for 4 bits; NULL for 8 */
+    const float *weights;    /* [groups][GROUP] */
+    const float *importance; /* [row_groups][GROUP], the same for every row */
+    ptrdiff_t groups, row_groups;
+} quantise_args;
+
+typedef struct {
     matrix out, x;
     const float *weight, *bias; /* [width]; the bias may be NULL */
     ptrdiff_t width;
@@ -68,13 +87,15 @@ typedef struct {
     float scale;
 } attention_args;
 
-/* One instruction set's kernels. `attend` returns false if it could not get its scratch memory. */
+/* One instruction set's kernels. False means that one could not get its scratch memory. */
 typedef struct {
     const char *name;
     void (*matmul)(matmul_args *);
+    bool (*matmul_quantised)(quantised_args *);
+    void (*quantise)(quantise_args *);
     void (*norm)(norm_args *);
     void (*store)(store_args *);
     bool (*attend)(attention_args *);
 } kernel_set;
 
-extern const kernel_set portable_set, avx2_set, avx512_set, neon_set;
+extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;

@@ -9,6 +9,15 @@
 #include "barrier.h"
 #include "pool.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+static bool has_dot_product(void) { return true; }
+#elif defined(__aarch64__)
+static bool has_dot_product(void) { return false; }
+#endif
+
 #define BINDING(name) static PyObject *name(PyObject *self, PyObject *const *items, Py_ssize_t count)
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
 
@@ -17,20 +26,67 @@ static const kernel_set *set_of(PyObject *self) { return *(const kernel_set **)P
 
 static PyObject *finish(arguments *in) { return close_arguments(in) ? Py_NewRef(Py_None) : NULL; }
 
+static void require_memory(arguments *in, bool found) {
+    if (!found) PyErr_NoMemory();
+    in->failed |= !found;
+}
+
+/* What both matmuls take: out and x first, and from `index` on the bias, the activation and two flags. */
+static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int index) {
+    matmul_args args = {.out = read_matrix(in, 0, WRITE), .weights = weights->buf, .panels = weights->shape[0]};
+    args.x = read_matrix(in, 1, READ);
+    args.bias = given(in, index) ? read_vector(in, index, "f", args.panels * PANEL) : NULL;
+    ptrdiff_t kind = read_integer(in, index + 1);
+    args.activation = kind, args.gated = read_integer(in, index + 2), args.accumulate = read_integer(in, index + 3);
+    require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
+    require(in, args.panels == ceil_div(args.out.columns, PANEL) << args.gated, "out's columns must match the panels");
+    require(in, args.out.rows == args.x.rows, "out and x must have the same rows");
+    return args;
+}
+
 BINDING(matmul) {
     arguments in;
     open_arguments(&in, items, count, 7);
-    matmul_args args = {.out = read_matrix(&in, 0, WRITE)};
-    args.x = read_matrix(&in, 1, READ);
     const Py_buffer *weights = read_dense(&in, 2, 3, STORED, READ);
-    args.weights = weights->buf, args.type = type_of(weights), args.panels = weights->shape[0];
-    args.bias = given(&in, 3) ? read_vector(&in, 3, "f", args.panels * PANEL) : NULL;
-    ptrdiff_t kind = read_integer(&in, 4);
-    args.activation = kind, args.gated = read_integer(&in, 5), args.accumulate = read_integer(&in, 6);
-    require(&in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
-    require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL, "weights must be [panels, K, 16]");
-    require(&in, args.panels == ceil_div(args.out.columns, PANEL) << args.gated, "out's columns must match the panels");
-    if (require(&in, args.out.rows == args.x.rows, "out and x must have the same rows")) set_of(self)->matmul(&args);
+    matmul_args args = read_matmul(&in, weights, 3);
+    args.type = type_of(weights);
+    if (require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL,
+                "weights must be [panels, K, 16]"))
+        set_of(self)->matmul(&args);
+    return finish(&in);
+}
+
+BINDING(matmul_quantised) {
+    arguments in;
+    open_arguments(&in, items, count, 11);
+    const bool nibbles = given(&in, 4);
+    const Py_buffer *codes = read_dense(&in, 2, 4, nibbles ? "B" : "b", READ);
+    quantised_args args = {read_matmul(&in, codes, 7), .span = read_integer(&in, 5)};
+    const ptrdiff_t depth = args.matmul.x.columns, groups = ceil_div(depth, GROUP);
+    require(&in, groups > 0 && codes->shape[1] == groups * (nibbles ? 4 : 8) && codes->shape[2] == PANEL &&
+                     codes->shape[3] == 4, "codes must be [panels, 8 or 4 lines for each 32 inputs, 16, 4]");
+    require(&in, args.span > 0 && args.span <= groups, "the span must be from one group to all");
+    const ptrdiff_t shape[] = {args.matmul.panels, in.failed ? 0 : ceil_div(groups, args.span), PANEL};
+    args.scales = read_shaped(&in, 3, "e", READ, 3, shape);
+    args.zeros = nibbles ? read_shaped(&in, 4, "B", READ, 3, shape) : NULL;
+    args.order = given(&in, 6) ? read_vector(&in, 6, "i", depth) : NULL;
+    if (args.order) require_below(&in, args.order, depth, depth, "the order names a column outside x");
+    if (!in.failed) require_memory(&in, set_of(self)->matmul_quantised(&args));
+    return finish(&in);
+}
+
+BINDING(quantise) {
+    arguments in;
+    open_arguments(&in, items, count, 5);
+    const bool nibbles = given(&in, 2);
+    const Py_buffer *weights = read_dense(&in, 3, 2, "f", READ);
+    const ptrdiff_t rows = weights->shape[0], depth = weights->shape[1], shape[] = {rows, depth / GROUP};
+    quantise_args args = {.weights = weights->buf, .groups = rows * shape[1], .row_groups = shape[1]};
+    args.codes = read_shaped(&in, 0, nibbles ? "B" : "b", WRITE, 2, weights->shape);
+    args.scales = read_shaped(&in, 1, "e", WRITE, 2, shape);
+    args.zeros = nibbles ? read_shaped(&in, 2, "B", WRITE, 2, shape) : NULL;
+    args.importance = read_vector(&in, 4, "f", depth);
+    if (require(&in, depth % GROUP == 0, "a row must be whole groups")) set_of(self)->quantise(&args);
     return finish(&in);
 }
 
@@ -110,15 +166,13 @@ BINDING(attend) {
     require_below(&in, args.positions, rows, args.table_width * PANEL, "a position is beyond its block table");
     require_below(&in, args.tables, tables->shape[0] * args.table_width, args.cache.blocks,
                   "a block is outside the cache");
-    if (!in.failed && !set_of(self)->attend(&args)) {
-        PyErr_NoMemory();
-        in.failed = true;
-    }
+    if (!in.failed) require_memory(&in, set_of(self)->attend(&args));
     return finish(&in);
 }
 
 static PyMethodDef kernel_methods[] = {
-    METHOD(matmul), METHOD(norm), METHOD(rotation), METHOD(rotate_and_store), METHOD(attend), {0},
+    METHOD(matmul),   METHOD(matmul_quantised), METHOD(quantise), METHOD(norm),
+    METHOD(rotation), METHOD(rotate_and_store), METHOD(attend),   {0},
 };
 static PyModuleDef set_module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native.set",
                                  .m_size = sizeof(kernel_set *), .m_methods = kernel_methods};
@@ -138,9 +192,12 @@ BINDING(instruction_sets) {
     bool fine = sets;
 #if defined(__x86_64__)
     bool fused = __builtin_cpu_supports("fma"); /* every processor with AVX2 and FMA has F16C */
-    if (fused && __builtin_cpu_supports("avx512f")) fine = fine && add_set(sets, &avx512_set);
+    bool wide = fused && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
+    if (wide && __builtin_cpu_supports("avx512vnni")) fine = fine && add_set(sets, &avx512vnni_set);
+    if (wide) fine = fine && add_set(sets, &avx512_set);
     if (fused && __builtin_cpu_supports("avx2")) fine = fine && add_set(sets, &avx2_set);
 #elif defined(__aarch64__)
+    if (has_dot_product()) fine = fine && add_set(sets, &neondot_set);
     fine = fine && add_set(sets, &neon_set);
 #endif
     if (fine && add_set(sets, &portable_set)) return sets;

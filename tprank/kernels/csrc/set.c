@@ -1,6 +1,8 @@
 /* All the kernels of one instruction set. setup.py compiles this file once a set, with SET_<NAME> defined. */
 #include "attention.h"
 #include "matmul.h"
+#include "matmul_quantised.h"
+#include "quantise.h"
 #include "rows.h"
 
-const kernel_set SET = {SET_NAME, matmul, norm, rotate_and_store, attend};
+const kernel_set SET = {SET_NAME, matmul, matmul_quantised, quantise, norm, rotate_and_store, attend};

@@ -1,5 +1,5 @@
 /* `vec`: one register of floats. Operators come from the compiler's vector types; this file adds the few things that
-   they lack, and is the only one that knows an instruction set. Loads and stores need no alignment. */
+   they lack, and only it and dot.h know an instruction set. Loads and stores need no alignment. */
 #pragma once
 
 #include <math.h>
@@ -9,9 +9,17 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#define LOOP _Pragma("GCC unroll 1") /* for the compiler to vectorise, which it does badly once a loop is unrolled */
+#define ROUNDER 0x1.8p23f            /* adding it leaves the nearest integer in the low bits */
 
 /* TILE_REGISTERS: the vector registers, less two for widening a weight. */
-#if defined(SET_AVX512)
+#if defined(SET_AVX512VNNI)
+#include <immintrin.h>
+#define SET_AVX512 1
+#define SET avx512vnni_set
+#define SET_NAME "avx512vnni"
+enum { LANES = 16, TILE_REGISTERS = 30 };
+#elif defined(SET_AVX512)
 #include <immintrin.h>
 #define SET avx512_set
 #define SET_NAME "avx512"
@@ -21,6 +29,12 @@ enum { LANES = 16, TILE_REGISTERS = 30 };
 #define SET avx2_set
 #define SET_NAME "avx2"
 enum { LANES = 8, TILE_REGISTERS = 14 };
+#elif defined(SET_NEONDOT)
+#include <arm_neon.h>
+#define SET_NEON 1
+#define SET neondot_set
+#define SET_NAME "neondot"
+enum { LANES = 4, TILE_REGISTERS = 30 };
 #elif defined(SET_NEON)
 #include <arm_neon.h>
 #define SET neon_set

@@ -1,0 +1,78 @@
+"""How much int8 and int4 raise the perplexity over 16 bits, beside llama.cpp's Q8_0 and Q4_0.
+
+python -m tests.benchmarks.perplexity PEER_FOLDER
+
+Both sides get the same tokens in the same windows, and score the second half of each, as llama-perplexity does.
+"""
+
+import argparse
+import math
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import tprank
+from tests.benchmarks.report import MODEL, Report
+
+WINDOW = 512
+TOPICS = ("objects", "execmodel", "exceptions", "truth", "naming", "comparisons", "import", "types")
+TEXT = "\n\n".join(" ".join(paragraph.split()) for topic in TOPICS for paragraph in topics[topic].split("\n\n"))
+"""Prose from Python's language reference, with its lines unwrapped."""
+
+
+def ours(weights, windows):
+    """The perplexity, and the bytes of the weights on one rank, where none are held twice."""
+    with tprank.serve(MODEL, ranks=1, weights=weights, quiet=True) as server, server.client() as client:
+        tokens = client.tokenize(TEXT)
+        if len(tokens) < windows * WINDOW:
+            sys.exit(f"the text fills only {len(tokens) // WINDOW} windows")
+        cuts = [(start, start + WINDOW // 2 + 1, start + WINDOW) for start in range(0, windows * WINDOW, WINDOW)]
+        scores = [client.score(tokens[start:middle], tokens[middle:stop]) for start, middle, stop in cuts]
+        size = client.info()["ranks"][0]["weight_bytes"]
+    return math.exp(-statistics.fmean(value for score in scores for value in score.logprobs)), size
+
+
+def theirs(folder, kind, windows):
+    model = folder / f"{MODEL.rpartition('/')[2]}-{kind}.gguf"
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
+        print(TEXT, file=text, flush=True)
+        options = ["-m", model, "-f", text.name, "-c", WINDOW, "--chunks", windows, "--no-escape", "-t", 2]
+        command = [folder / "build/bin/llama-perplexity", *options]
+        run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
+    return float(re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)[1]), model.stat().st_size
+
+
+def compare(measured):
+    """`measured` has the perplexity and the size of each of our formats and of llama.cpp's."""
+
+    def rise(name, base):
+        return 100 * (measured[name][0] / measured[base][0] - 1)
+
+    def detail(name, base):
+        return f"{measured[name][0]:.4f} and {measured[base][0]:.4f}"
+
+    report = Report()
+    peer = f"; Q8_0 {rise('Q8_0', 'F16'):+.2f}%"
+    report.add(
+        "int8: perplexity over bfloat16, %", rise("int8", "bfloat16"), "<=", 0.6, detail("int8", "bfloat16") + peer
+    )
+    name, limit = "int4: perplexity over bfloat16, %, against Q4_0's over F16", round(rise("Q4_0", "F16"), 2)
+    report.add(name, rise("int4", "bfloat16"), "<", limit, f"{detail('int4', 'bfloat16')}; {detail('Q4_0', 'F16')}")
+    report.add_ratio(
+        "int4: bytes over Q4_0's", [measured["int4"][1] / 1e6], [measured["Q4_0"][1] / 1e6], "<=", 1.1, "MB"
+    )
+    return report
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peer", type=Path, help="the folder with llama.cpp's build and its GGUF files")
+    parser.add_argument("--windows", type=int, default=10, help=f"of {WINDOW} tokens")
+    arguments = parser.parse_args()
+    results = {weights: ours(weights, arguments.windows) for weights in ("bfloat16", "int8", "int4")}
+    results |= {kind: theirs(arguments.peer, kind, arguments.windows) for kind in ("F16", "Q8_0", "Q4_0")}
+    compare(results).exit()

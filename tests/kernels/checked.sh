@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Run the kernel tests on a build that CI doesn't make. Further arguments go to pytest.
+#
+#   checked.sh asan      under AddressSanitizer and the undefined-behaviour sanitizer
+#   checked.sh avx512    the AVX-512 sets on any x86-64, with SIMDe (libsimde-dev) in place of the instructions
+#   checked.sh arm       the NEON sets under qemu-aarch64. ARM_PYTHON is the prefix of an aarch64 Python that has
+#                        numpy, torch and pytest
+set -euo pipefail
+
+mode=$1
+shift
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+copy=$(mktemp -d)
+trap 'rm -rf "$copy"' EXIT
+cp -r "$root/tprank" "$root"/tests/kernels/test_*.py "$copy"
+cd "$copy/tprank/kernels/csrc"
+
+compiler=gcc python=(python)
+include=$(python -c 'import sysconfig; print(sysconfig.get_path("include"))')
+flags=(-std=gnu11 -O3 -ffp-contract=off -fwrapv -fPIC -Wno-psabi -DPy_LIMITED_API=0x030B0000)
+avx2="-mavx2 -mfma -mf16c"
+declare -A sets=([PORTABLE]="" [AVX2]=$avx2)
+case $mode in
+asan)
+    flags+=(-O1 -g "-fsanitize=address,undefined" -fno-sanitize-recover=all)
+    sets+=([AVX512]="$avx2 -mavx512bw" [AVX512VNNI]="$avx2 -mavx512bw -mavx512vnni")
+    sed -i 's|size = (2 \* bytes / 64 + 1) \* 64|size = (bytes + 63) / 64 * 64|; s|bytes > size|true|' pool.c # no slack
+    preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
+    python=(env "LD_PRELOAD=$preload" ASAN_OPTIONS=detect_leaks=0 python)
+    ;;
+avx512)
+    flags+=(-O1 "-D__builtin_cpu_supports(feature)=1")
+    emulated="$avx2 -include $root/tests/kernels/emulated_avx512.h"
+    sets+=([AVX512]=$emulated [AVX512VNNI]=$emulated)
+    sed -i 's|"+v"|"+m"|' dot.h # there is no register of that size
+    ;;
+arm)
+    compiler=aarch64-linux-gnu-gcc include=$(echo "$ARM_PYTHON"/include/python3*)
+    sets=([PORTABLE]="" [NEON]="" [NEONDOT]="-march=armv8.2-a+dotprod")
+    python=(qemu-aarch64 -L /usr/aarch64-linux-gnu "$ARM_PYTHON/bin/python")
+    ;;
+esac
+
+for name in "${!sets[@]}"; do
+    read -ra own <<<"${sets[$name]}"
+    "$compiler" "${flags[@]}" "${own[@]}" "-DSET_$name" -c set.c -o "$name.o"
+done
+"$compiler" "${flags[@]}" -I "$include" -shared -pthread module.c pool.c ./*.o -lm -o ../_native.abi3.so
+cd "$copy"
+"${python[@]}" -m pytest --capture=sys "$@"

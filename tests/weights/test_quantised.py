@@ -1,0 +1,109 @@
+"""From a float, AWQ or GPTQ checkpoint to quantised panels."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from tests.published import Packer
+from tprank.errors import StartupError
+from tprank.kernels import _native
+from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.forms import held_bytes
+from tprank.weights.matrix import Matrix
+from tprank.weights.memory import Arena
+from tprank.weights.panels import pack
+from tprank.weights.quantised import pack_quantised
+from tprank.weights.schemes import read_scheme
+
+KERNELS = next(iter(_native.instruction_sets().values()))
+PICKED = [*range(30, 45), 1, 2, 9]
+
+
+def find(folder, tensors, shape, packer=None):
+    save_file(tensors, folder / "model.safetensors")
+    scheme = read_scheme({"quantization_config": packer.config()}) if packer else None
+    return Matrix.find(Checkpoint(folder, scheme), "layer", *shape)
+
+
+def random_weight(outputs, inputs):
+    return torch.randn(outputs, inputs, generator=torch.Generator().manual_seed(0))
+
+
+def pieces(matrix):
+    return [matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]]
+
+
+@pytest.mark.parametrize(("form", "error"), [("int8", 0.006), ("int4", 0.08)])
+def test_an_output_is_rounded_closely_and_alike_in_any_slice(tmp_path, form, error):
+    weight = random_weight(48, 75)
+    matrix, arena = find(tmp_path, {"layer.weight": weight}, weight.shape), Arena()
+    whole = pack_quantised([matrix], form, arena, KERNELS).rows(np.arange(48))
+    assert np.sqrt(np.square(whole - weight.numpy()).mean()) < error
+    assert arena.used == held_bytes(matrix, form)
+    some = pack_quantised(pieces(matrix), form, Arena(), KERNELS).rows(np.arange(32))
+    np.testing.assert_array_equal(some, np.concatenate([whole[PICKED], np.zeros((14, 75))]))
+
+
+@pytest.mark.parametrize("group_size", [32, 64, 96, 256, -1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"method": "awq"},
+        {"method": "gptq"},
+        {"method": "gptq", "symmetric": True},
+        {"method": "gptq", "order": "own"},
+        {"method": "gptq", "layout": "gptq_v2"},
+        {"method": "gptq", "layout": "gptq_v2", "order": "own", "symmetric": True},
+    ],
+    ids=str,
+)
+def test_published_weights_are_held_exactly(tmp_path, options, group_size):
+    packer, weight = Packer(group_size=group_size, **options), random_weight(48, 200)
+    weight[31], weight[33] = weight[31].abs(), -weight[33].abs()  # zero points of 0 and 15
+    tensors, expected = packer.module("layer", weight)
+    matrix, arena = find(tmp_path, tensors, weight.shape, packer), Arena()
+    for panels in (
+        pack_quantised(pieces(matrix), packer.method, arena, KERNELS),
+        pack(pieces(matrix), "float32", Arena()),
+    ):
+        np.testing.assert_array_equal(panels.rows(np.arange(18)), expected[PICKED])
+    assert arena.used == held_bytes(matrix[:32], packer.method)
+
+
+@pytest.mark.parametrize("form", ["int8", "int4"])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf, 1e8])
+def test_weights_that_no_scale_can_hold_are_refused(tmp_path, form, value):
+    matrix = find(tmp_path, {"layer.weight": torch.tensor([[1, value]])}, (1, 2))
+    with pytest.raises(StartupError, match=rf"layer\.weight has values that are not finite, or too large for {form}"):
+        pack_quantised([matrix], form, Arena(), KERNELS)
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "cause"),
+    [
+        ("g_idx", lambda groups: groups.clamp(max=0), "doesn't divide the inputs into groups of 32"),
+        ("g_idx", None, r"lacks the tensor layer\.g_idx"),
+        ("qweight", lambda words: words.repeat(2, 1), r"qweight has the shape \[16, 16\]"),
+        ("qzeros", torch.Tensor.short, "qzeros is stored as I16"),
+        ("scales", lambda scales: scales / 0, "scales has values that are not finite"),
+    ],
+)
+def test_published_tensors_that_contradict_their_config_are_refused(tmp_path, part, change, cause):
+    packer = Packer("gptq", order="own")
+    tensors, _ = packer.module("layer", random_weight(16, 64))
+    tensor = tensors.pop(f"layer.{part}")
+    tensors |= {f"layer.{part}": change(tensor)} if change else {}
+    with pytest.raises(StartupError, match=cause):
+        pack_quantised([find(tmp_path, tensors, (16, 64), packer)], "gptq", Arena(), KERNELS)
+
+
+def test_rounding_takes_little_memory_beside_the_slice(tmp_path):
+    matrix = find(tmp_path, {"layer.weight": torch.ones(8192, 1024, dtype=torch.bfloat16)}, (8192, 1024))
+    tracemalloc.start()
+    pack_quantised([matrix], "int4", Arena(), KERNELS)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 10 << 20

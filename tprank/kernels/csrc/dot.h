@@ -1,0 +1,93 @@
+/* Integer dot products: each 32-bit lane adds up its four weights times the same four activations, which are never
+   -128. All of this is exact, so the instruction sets differ only in speed.
+
+   dot_bytes takes signed weights, and sums as if each were BYTE_OFFSET larger. dot_nibbles takes weights below 16, and
+   may keep up to eight products in a form of its own, which nibble_total turns into plain sums. */
+#pragma once
+
+#include "simd.h"
+
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+
+INLINE ints splat_four(const int8_t *from) {
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    return four + (ints){0};
+}
+
+/* Integer additions may be reordered, and GCC would do all of a group's last, with their terms kept on the stack. */
+INLINE ints added_now(ints sums) {
+#if defined(__x86_64__)
+    __asm__ volatile("" : "+v"(sums));
+#elif defined(__aarch64__)
+    __asm__ volatile("" : "+w"(sums));
+#endif
+    return sums;
+}
+
+INLINE vec to_floats(ints x) { return __builtin_convertvector(x, vec); }
+
+#if defined(SET_AVX512VNNI)
+
+enum { BYTE_OFFSET = 128 }; /* the instruction's weights are unsigned */
+INLINE ints dot_nibbles(ints sums, bytes w, ints x) {
+    return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+}
+INLINE ints dot_bytes(ints sums, bytes w, ints x) { return dot_nibbles(sums, w ^ 128, x); }
+INLINE ints nibble_total(ints sums) { return sums; }
+
+#elif defined(SET_AVX512) || defined(SET_AVX2)
+
+/* `pairs` multiplies unsigned bytes by signed ones and adds neighbours, saturating at 16 bits. Eight such sums of
+   nibbles fit. With 8-bit weights one does, once their signs have moved to the activations. */
+#if defined(SET_AVX512)
+INLINE shorts pairs(bytes w, ints x) { return (shorts)_mm512_maddubs_epi16((__m512i)w, (__m512i)x); }
+INLINE ints nibble_total(ints sums) { return (ints)_mm512_madd_epi16((__m512i)sums, _mm512_set1_epi16(1)); }
+INLINE bytes magnitudes(bytes w) { return (bytes)_mm512_abs_epi8((__m512i)w); }
+INLINE ints with_signs(ints x, bytes w) {
+    return (ints)_mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), _mm512_setzero_si512(), (__m512i)x);
+}
+#else
+INLINE shorts pairs(bytes w, ints x) { return (shorts)_mm256_maddubs_epi16((__m256i)w, (__m256i)x); }
+INLINE ints nibble_total(ints sums) { return (ints)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE bytes magnitudes(bytes w) { return (bytes)_mm256_abs_epi8((__m256i)w); }
+INLINE ints with_signs(ints x, bytes w) { return (ints)_mm256_sign_epi8((__m256i)x, (__m256i)w); }
+#endif
+
+enum { BYTE_OFFSET = 0 };
+INLINE ints dot_nibbles(ints sums, bytes w, ints x) { return (ints)((shorts)sums + pairs(w, x)); }
+INLINE ints dot_bytes(ints sums, bytes w, ints x) {
+    return sums + nibble_total((ints)pairs(magnitudes(w), with_signs(x, w)));
+}
+
+#elif defined(SET_NEONDOT)
+
+enum { BYTE_OFFSET = 0 };
+INLINE ints dot_bytes(ints sums, bytes w, ints x) { return vdotq_s32(sums, (int8x16_t)w, (int8x16_t)x); }
+INLINE ints dot_nibbles(ints sums, bytes w, ints x) { return dot_bytes(sums, w, x); }
+INLINE ints nibble_total(ints sums) { return sums; }
+
+#else
+
+enum { BYTE_OFFSET = 0 };
+INLINE shorts pairs(bytes w, ints x) {
+    return ((shorts)w << 8 >> 8) * ((shorts)x << 8 >> 8) + ((shorts)w >> 8) * ((shorts)x >> 8);
+}
+INLINE ints nibble_total(ints sums) { return (sums << 16 >> 16) + (sums >> 16); }
+INLINE ints dot_nibbles(ints sums, bytes w, ints x) { return (ints)((shorts)sums + pairs(w, x)); }
+INLINE ints dot_bytes(ints sums, bytes w, ints x) { return sums + nibble_total((ints)pairs(w, x)); }
+
+#endif
+
+/* LANES unsigned bytes as floats. GCC would convert them one by one. */
+INLINE vec load_bytes(const uint8_t *from) {
+#if defined(SET_AVX512)
+    return to_floats((ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)));
+#elif defined(SET_AVX2)
+    return to_floats((ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from)));
+#else
+    return to_floats((ints){from[0], from[1], from[2], from[3]});
+#endif
+}

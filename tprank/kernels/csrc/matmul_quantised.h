@@ -1,0 +1,171 @@
+/* The matmul on 8-bit and 4-bit weights.
+
+   Each row of x is first rounded to 8 bits, in groups of GROUP inputs with a scale each. A group's dot product is an
+   exact integer. An output is the sum of its groups' products times their two scales, in the order of the groups: so
+   here too its bits depend on nothing but its own row and weights. */
+#pragma once
+
+#include "dot.h"
+#include "matmul.h"
+
+enum {
+    LINE = 4 * PANEL,       /* bytes: four inputs of a panel's outputs, or eight in nibbles */
+    BAND_BYTES = 192 << 10, /* of rounded rows: they stay in a small second-level cache */
+    LEAD = 3072,            /* bytes by which the fetch runs ahead of a single tile */
+};
+
+typedef struct {
+    int8_t codes[GROUP];
+    float scale;
+    float sum; /* of the codes, over -ZERO_STEPS: times a stored zero point, it takes that point off every weight */
+} rounded_group;
+
+/* The rows are cut into tiles of even height. A tile's rounded groups lie together: [groups][its rows]. */
+typedef struct {
+    const quantised_args *args;
+    rounded_group *rounded;
+    ptrdiff_t groups, tiles, bands, shares;
+} quantised_job;
+
+static ptrdiff_t first_row(const quantised_job *job, ptrdiff_t tile) {
+    return job->args->matmul.x.rows * tile / job->tiles;
+}
+
+/* Compared as integers, NaN is larger than infinity. Either makes the scale NaN, and so every output of the row. */
+INLINE void round_group(rounded_group *restrict to, const float *restrict x) {
+    union { float real; int32_t whole; } largest = {0x1p-100f}, value; /* the floor keeps `inverse` finite */
+    int32_t top = largest.whole, sum = 0;
+    LOOP for (int i = 0; i < GROUP; i++) {
+        memcpy(&value.whole, x + i, sizeof value);
+        top = top > (value.whole & 0x7fffffff) ? top : value.whole & 0x7fffffff;
+    }
+    largest.whole = top;
+    const float inverse = 127 / largest.real;
+    LOOP for (int i = 0; i < GROUP; i++) {
+        value.real = x[i] * inverse + ROUNDER;
+        to->codes[i] = (int8_t)value.whole;
+        sum += (int16_t)value.whole;
+    }
+    to->scale = isfinite(largest.real) ? largest.real * (1.f / 127) : NAN;
+    to->sum = sum * (-1.f / ZERO_STEPS);
+}
+
+static void round_tile(void *context, ptrdiff_t tile, int thread) {
+    (void)thread;
+    const quantised_job *job = context;
+    const matrix x = job->args->matmul.x;
+    const int32_t *order = job->args->order;
+    const ptrdiff_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+    for (ptrdiff_t r = 0; r < rows; r++) {
+        const float *row = x.data + (first + r) * x.stride;
+        rounded_group *to = job->rounded + first * job->groups + r;
+        ptrdiff_t k = 0;
+        for (; !order && k + GROUP <= x.columns; k += GROUP, to += rows) round_group(to, row + k);
+        for (; k < x.columns; k += GROUP, to += rows) {
+            float picked[GROUP] = {0};
+            for (ptrdiff_t i = 0; i < min(GROUP, x.columns - k); i++) picked[i] = row[order ? order[k + i] : k + i];
+            round_group(to, picked);
+        }
+    }
+}
+
+/* The work of one row tile on one panel. Meanwhile memory is asked for a line every `ahead_step` bytes from `ahead`. */
+typedef struct {
+    const rounded_group *x;
+    ptrdiff_t groups, span, ahead_step;
+    const char *codes, *ahead;
+    const uint16_t *scales;
+    const uint8_t *zeros;
+} panel_pass;
+
+#define EACH_VEC(v) UNROLLED for (int v = 0; v < PANEL_VECS; v++)
+#define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
+
+/* sums[r] += inputs k..k + 4 of row r times `w`. */
+INLINE void dot_rows(ints sums[][PANEL_VECS], int rows, bool nibbles, const bytes *w, const rounded_group *x, int k) {
+    EACH_ROW(r) {
+        const ints four = splat_four(x[r].codes + k);
+        EACH_VEC(v) sums[r][v] = added_now((nibbles ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
+    }
+}
+
+INLINE void multiply_panel_as(int rows, bool nibbles, panel_pass pass, float *restrict products) {
+    EACH_ROW(r) EACH_VEC(v) store(products + r * GROUP_COLUMNS + v * LANES, splat(0));
+    for (ptrdiff_t group = 0, left = pass.span; group < pass.groups; group++, pass.x += rows) {
+        ints sums[MAX_ROWS][PANEL_VECS];
+        EACH_ROW(r) EACH_VEC(v) sums[r][v] = (ints){0};
+        UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE, pass.ahead += pass.ahead_step) {
+            __builtin_prefetch(pass.ahead);
+            bytes w[PANEL_VECS];
+            EACH_VEC(v) w[v] = (bytes)load(pass.codes + v * sizeof(bytes)) & (uint8_t)(nibbles ? 15 : 255);
+            dot_rows(sums, rows, nibbles, w, pass.x, k);
+            if (!nibbles) continue;
+            EACH_VEC(v) w[v] = (bytes)((bits)load(pass.codes + v * sizeof(bytes)) >> 4) & 15;
+            dot_rows(sums, rows, nibbles, w, pass.x, k + 4);
+        }
+        __builtin_prefetch(pass.scales + 16 * PANEL);
+        if (nibbles) __builtin_prefetch(pass.zeros + 16 * PANEL);
+        EACH_VEC(v) {
+            const vec scale = load_float16(pass.scales + v * LANES);
+            const vec zero = nibbles ? load_bytes(pass.zeros + v * LANES) : splat(BYTE_OFFSET * ZERO_STEPS);
+            EACH_ROW(r) {
+                float *to = products + r * GROUP_COLUMNS + v * LANES;
+                vec product = to_floats(nibbles ? nibble_total(sums[r][v]) : sums[r][v]);
+                if (nibbles || BYTE_OFFSET > 0) product = multiply_add(zero, splat(pass.x[r].sum), product);
+                store(to, multiply_add(product, scale * pass.x[r].scale, load(to)));
+            }
+        }
+        if (--left) continue;
+        left = pass.span, pass.scales += PANEL;
+        if (nibbles) pass.zeros += PANEL;
+    }
+}
+
+static __attribute__((noinline)) void multiply_panel(int rows, const panel_pass *pass, float *products) {
+    if (pass->zeros) WITH_ROWS(multiply_panel_as, rows, true, *pass, products)
+    else WITH_ROWS(multiply_panel_as, rows, false, *pass, products)
+}
+
+/* Tiles tile..stop of the outputs of panels first..first + panels. As in the float matmul, several tiles fetch the
+   next panels between them, and a single one fetches just ahead of itself. */
+static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels, ptrdiff_t tile, ptrdiff_t stop) {
+    const quantised_args *args = job->args;
+    const ptrdiff_t tiles = stop - tile, lines = job->groups * (args->zeros ? 4 : 8);
+    const ptrdiff_t scales = ceil_div(job->groups, args->span) * PANEL;
+    panel_pass pass = {.groups = job->groups, .span = args->span, .ahead_step = ceil_div(LINE, tiles)};
+    _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
+    for (ptrdiff_t t = 0; t < tiles; t++) {
+        const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
+        const ptrdiff_t lead = tiles == 1 ? LEAD : (panels * LINE + min(t * pass.ahead_step, LINE)) * lines;
+        pass.x = job->rounded + row * job->groups;
+        for (ptrdiff_t p = first; p < first + panels; p++) {
+            pass.codes = args->matmul.weights + p * lines * LINE, pass.ahead = pass.codes + lead;
+            pass.scales = args->scales + p * scales, pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
+            multiply_panel(rows, &pass, products + (p - first) * PANEL);
+        }
+        for (int r = 0; r < rows; r++) finish_row(&args->matmul, products + r * GROUP_COLUMNS, row + r, first, panels);
+    }
+}
+
+static void quantised_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const quantised_job *job = context;
+    const ptrdiff_t band = task / job->shares, share = task % job->shares, panels = job->args->matmul.panels;
+    const ptrdiff_t twos = ceil_div(panels, 2), end = min(panels, twos * (share + 1) / job->shares * 2);
+    const ptrdiff_t tile = job->tiles * band / job->bands, stop = job->tiles * (band + 1) / job->bands;
+    for (ptrdiff_t first = twos * share / job->shares * 2; first < end; first += 2) /* a gate stays with its up */
+        compute_panels(job, first, min(2, end - first), tile, stop);
+}
+
+static bool matmul_quantised(quantised_args *args) {
+    const matrix x = args->matmul.x;
+    if (!x.rows || !args->matmul.panels) return true;
+    quantised_job job = {.args = args, .groups = ceil_div(x.columns, GROUP), .shares = pool_threads()};
+    const ptrdiff_t row_bytes = job.groups * sizeof(rounded_group);
+    job.tiles = ceil_div(x.rows, MAX_ROWS);
+    job.bands = ceil_div(x.rows, max(MIN_BAND_ROWS, BAND_BYTES / row_bytes));
+    if (!(job.rounded = pool_scratch(x.rows * row_bytes))) return false;
+    pool_run(round_tile, &job, job.tiles);
+    pool_run(quantised_task, &job, job.bands * job.shares);
+    return true;
+}

@@ -1,0 +1,70 @@
+"""How a checkpoint says that it is quantised. 4-bit AWQ and GPTQ are read; anything else is refused by name."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NoReturn
+
+from tprank.errors import StartupError
+from tprank.kernels.interface import GROUP
+
+LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
+"""Of each method. The first is its default."""
+
+LAYOUT_FIELDS = ("version", "checkpoint_format", "format")
+
+FIXED: dict[str, tuple[object, str]] = {
+    "bits": (4, "it reads 4-bit codes"),
+    "zero_point": (True, "it reads AWQ with zero points"),
+    "pack_dtype": ("int32", "it reads codes that are packed in int32"),
+    "is_marlin_format": (False, "it doesn't read the marlin layout"),
+    "rotation": (None, "it doesn't rotate activations"),
+    "adapter": (None, "it doesn't apply adapters"),
+}
+"""Fields that must have this value if they have one, and why."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    method: Literal["awq", "gptq"]
+    group_size: int | None  # inputs to a scale; None for whole rows
+    ordered: bool  # the inputs were grouped in activation order, which g_idx must then give
+    zeros_less_one: bool  # GPTQ's first format stores each zero point less one, modulo 16
+
+
+def read_scheme(config: dict[str, Any]) -> Scheme | None:
+    """From the fields of config.json. None if it is not quantised."""
+    fields = config.get("quantization_config") or config.get("quantization")
+    if not fields:
+        return None
+    method = fields.get("quant_method") if isinstance(fields, dict) else None
+    if method not in ("awq", "gptq"):
+        raise StartupError(
+            f"this checkpoint is quantised ({method or 'method not named'}), and tprank reads only AWQ and GPTQ: use "
+            "the model's 16-bit checkpoint, with --weights int8 or int4"
+        )
+
+    def refuse(field: str, reason: str) -> NoReturn:
+        raise StartupError(
+            f"this {method} checkpoint has {field} = {fields.get(field)!r}, which tprank can't serve: {reason}"
+        )
+
+    layouts = {str(fields[field]).lower(): field for field in LAYOUT_FIELDS if fields.get(field)}
+    for layout, field in layouts.items():
+        if layout not in LAYOUTS[method]:
+            refuse(field, f"it reads the layout {' or '.join(LAYOUTS[method])}")
+    if len(layouts) > 1:
+        refuse("format", f"the config names two layouts, {' and '.join(layouts)}")
+    if fields.get("backend") == "llm-awq":
+        refuse("backend", "it reads the layout gemm")
+    for field, (value, reason) in FIXED.items():
+        if fields.get(field) not in (None, value):
+            refuse(field, reason)
+    rules = fields.get("dynamic") or {}
+    if not isinstance(rules, dict) or not all(pattern.startswith("-:") for pattern in rules):
+        refuse("dynamic", "rules may leave modules unconverted, but not give them settings of their own")
+    size = fields.get("group_size", 128)
+    if not isinstance(size, int) or (size != -1 and (size < 1 or size % GROUP)):
+        refuse("group_size", f"groups are multiples of {GROUP}, or -1 for whole rows")
+
+    less_one = method == "gptq" and "gptq_v2" not in layouts
+    ordered = method == "gptq" and bool(fields.get("desc_act"))
+    return Scheme(method, None if size == -1 else size, ordered, less_one)
