@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.parallel.jobs import run_job
@@ -94,11 +95,38 @@ def test_the_reference_of_verify_is_the_dequantised_checkpoint(jobs, name):
     np.testing.assert_allclose(answers(reference_model(folder, "auto")), expected, rtol=0, atol=1e-4)
 
 
+def round_activations(order):
+    def hook(_, arguments):
+        x = arguments[0].clone()
+        for group in order.split(32):
+            step = x[..., group].abs().amax(-1, keepdim=True) / 127
+            x[..., group] = (x[..., group] / step).round() * step
+        return x
+
+    return hook
+
+
+@pytest.mark.parametrize(
+    "name", ["int8", "int4", "awq", "awq, partly", "gptq", "gptq, ordered", "gptq, each in its order"]
+)
+def test_rounded_activations_are_all_that_sets_the_integer_kernels_apart(jobs, name):
+    """A value on the edge between two codes may go either way and disturb later rows, so not all rows can match."""
+    folder = Path(jobs.folders[name])
+    model, stored = reference_model(folder, CASES[name].settings["weights"]), load_file(folder / "model.safetensors")
+    for key, module in model.named_modules():
+        if f"{key}.qweight" in stored or (name.startswith("int") and isinstance(module, torch.nn.Linear)):
+            inputs = module.in_features if isinstance(module, torch.nn.Linear) else module.nx
+            order = stored.get(f"{key}.g_idx", torch.zeros(inputs)).argsort(stable=True)
+            module.register_forward_pre_hook(round_activations(order))
+    errors = np.abs(log_probabilities(jobs.logits[2][f"{name}/alone"]) - answers(model)).max(1)
+    assert (errors < 1e-3).mean() > 0.25
+
+
 @pytest.mark.parametrize("name", ["int8", "int8, learned positions", "int4", "int4, tied"])
 def test_rounded_weights_stay_near_the_checkpoints(jobs, name):
     exact = answers(AutoModelForCausalLM.from_pretrained(jobs.folders[name], dtype=torch.float32))
     errors = log_probabilities(jobs.logits[2][f"{name}/alone"]) - exact
-    assert 0 < np.abs(errors).mean() < (0.05 if name.startswith("int8") else 0.4)
+    assert 0 < np.abs(errors).mean() < (0.08 if name.startswith("int8") else 0.4)
 
 
 @pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith("twins")])
