@@ -20,7 +20,7 @@ class Ticket:
     request_id: bytes
     size: int
     arrived: float
-    reported: float = 0.0
+    reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
     deadline: float = math.inf
     stream: bool = False
     preparing: Future[Any] | None = None

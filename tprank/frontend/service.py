@@ -166,7 +166,7 @@ class Service:
         if not task.sequences:
             self._finish(ticket, task)
             return
-        ticket.task, ticket.reported = task, ticket.arrived
+        ticket.task = task
         ticket.stream = isinstance(request, requests.Generate) and request.stream
         if isinstance(request, requests.Generate | requests.Score) and request.timeout:
             ticket.deadline = ticket.arrived + request.timeout
@@ -198,8 +198,8 @@ class Service:
             elif not task.sequences:
                 self._finish(ticket, ticket.task)
             elif ticket.stream or now - ticket.reported >= _PROGRESS_SECONDS:
-                ticket.reported = now
                 if body := replies.progress(ticket.task):
+                    ticket.reported = now
                     self._send(ticket, body)
 
     def _housekeep(self, now: float) -> None:
