@@ -15,7 +15,7 @@ import pytest
 
 import tprank
 from tests.launcher.harness import Streams, kill, rank_pid, serving, wait_gone
-from tests.support import cli, wait_until
+from tests.support import ENDLESS, cli, wait_until
 
 MAKER = """
 import json, os, sys, time
@@ -84,6 +84,21 @@ def test_a_server_can_be_stopped_while_it_loads(tmp_path, tiny_model, how):
             cli("stop", "--connect", server.endpoint_file, check=True)
         assert server.process.wait(30) == 0
         assert not server.endpoint_file.exists()
+        wait_gone(family)
+
+
+def test_a_drain_refuses_new_requests_and_ends_those_that_outlast_it(tmp_path, tiny_model):
+    with serving(tmp_path, tiny_model, "--drain-timeout", 1) as server:
+        family, client = server.wait_ready().family(), server.client
+        with client.stream("a", n=16, **ENDLESS) as stream:
+            next(stream)
+            server.process.terminate()
+            wait_until(lambda: client.stats()["draining"])
+            with pytest.raises(tprank.ServerUnavailable, match="takes no new requests"):
+                client.generate("b")
+            with pytest.raises(tprank.ServerUnavailable, match="stopped before this request was done"):
+                list(stream)
+        assert server.process.wait(10) == 0
         wait_gone(family)
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,7 +11,7 @@ import pytest
 
 import tprank
 from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
-from tests.support import wait_until
+from tests.support import Wire, wait_until
 
 STALL_SECONDS = 3
 
@@ -31,15 +32,17 @@ def server(tmp_path_factory, tiny_model):
         (1, signal.SIGSTOP, r"rank 1 on \S+: stopped by a signal"),
         (0, signal.SIGSTOP, r"rank 0 on \S+: stopped by a signal"),
         ("mpirun", signal.SIGKILL, "mpirun was killed by signal 9"),
+        ("host", signal.SIGSTOP, "rank 0 has been silent"),
     ],
-    ids=["kill-1", "kill-0", "stop-1", "stop-0", "kill-mpirun"],
+    ids=["kill-1", "kill-0", "stop-1", "stop-0", "kill-mpirun", "freeze-host"],
 )
 def test_streams_survive(server, victim, number, cause):
     endpoint, logged, (_, *job) = server.endpoint(), len(server.log), server.family()
     [mpirun] = psutil.Process(server.process.pid).children()
-    pid = mpirun.pid if victim == "mpirun" else rank_pid(server.client, victim)
+    pids = {"mpirun": [mpirun.pid], "host": job}.get(victim) or [rank_pid(server.client, victim)]
     streams = Streams(server.client)
-    os.kill(pid, number)
+    for pid in pids:
+        os.kill(pid, number)
     wait_until(lambda: server.states() == ["restarting"])
     assert streams.finish() == server.expected
     assert server.client.stats()["requests_done"] == STREAMS  # all were in flight, and the new ranks finished them
@@ -64,6 +67,24 @@ def test_calls_of_every_kind_survive_and_a_new_client_waits_for_the_restart(serv
         wait_until(lambda: server.states() == ["restarting"])
         assert newcomer.tokenize("ab") == server.client.tokenize("ab")
         assert [future.result() for future in futures] == expected
+
+
+def test_a_call_hears_of_its_first_token_at_once_so_that_quick_crashes_are_not_held_against_it(server):
+    with Wire(server.endpoint_file) as wire:
+        wire.send({"op": "generate", "prompt": "a", "max_tokens": 2, "ignore_eos": True})
+        _, first = wire.receive(kinds=("progress", "result"))
+    assert (first["type"], len(first["chunks"][0]["token_ids"])) == ("progress", 1)
+
+
+def test_a_deployment_that_is_suspended_as_a_whole_is_not_restarted(server):
+    ranks, family = server.client.info()["ranks"], list(map(psutil.Process, server.family()))
+    for process in family:
+        process.suspend()
+    time.sleep(STALL_SECONDS + 5)  # past every limit
+    for process in family:
+        process.resume()
+    assert undisturbed(server.client) == server.expected
+    assert server.client.info()["ranks"] == ranks
 
 
 def test_ctrl_c_drains(server):

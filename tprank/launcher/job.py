@@ -7,6 +7,8 @@ import subprocess
 import time
 from collections import deque
 
+import psutil
+
 from tprank.errors import StartupError
 from tprank.launcher import environment, events
 from tprank.launcher.orders import Orders
@@ -25,6 +27,7 @@ class Job:
         self.killed_at: float | None = None
         self._partial_line = b""
         self._terminated = False
+        self._descendants: list[psutil.Process] = []
         try:
             self._process = subprocess.Popen(
                 [*launcher, *environment.python_command("tprank.rank"), orders.model_dump_json()],
@@ -68,6 +71,9 @@ class Job:
         """Begin to end the job; `poll` sees it through."""
         if self.killed_at is None:
             self.killed_at = time.monotonic()
+            with contextlib.suppress(psutil.Error):
+                if self._process.returncode is None:
+                    self._descendants = psutil.Process(self._process.pid).children(recursive=True)
             self._stdin.close()
 
     def poll(self) -> int | None:
@@ -83,5 +89,8 @@ class Job:
         return status
 
     def close(self) -> None:
+        for process in self._descendants:  # what is frozen, or hangs on a dead link, doesn't follow its launcher
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         self._stdin.close()
         self._stdout.close()
