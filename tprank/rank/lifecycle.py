@@ -24,6 +24,9 @@ log = logging.getLogger(__name__)
 
 NO_MPI = "can't load MPI ({}); load your site's MPI module, or run `pip install mpich`"
 
+# UCX's own 8 KB segments make a prompt's gathers between hosts take twice as long.
+_TCP_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
+
 _REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when the job ends
 
 
@@ -39,6 +42,7 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
     for number in environment.STOP_SIGNALS:  # rank 0 decides when to stop
         signal.signal(number, signal.SIG_IGN if rank else signal.default_int_handler)
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(_TCP_SEGMENTS | os.environ)
     try:
         from tprank.parallel.group import Group
     except (ImportError, RuntimeError) as error:
