@@ -197,8 +197,9 @@ class Service:
                 self._fail(ticket, error)
             elif not task.sequences:
                 self._finish(ticket, ticket.task)
-            elif ticket.stream or now - ticket.reported >= _PROGRESS_SECONDS:
-                if body := replies.progress(ticket.task):
+            else:
+                due = ticket.stream or now - ticket.reported >= _PROGRESS_SECONDS
+                if due and (body := replies.progress(ticket.task)):
                     ticket.reported = now
                     self._send(ticket, body)
 
