@@ -6,7 +6,21 @@ from typing import Annotated
 
 import typer
 
-from tprank.cli import batch, bench, chat, demo, download, endpoint, generate, listing, serve, status, stop, verify
+from tprank.cli import (
+    batch,
+    bench,
+    chat,
+    demo,
+    download,
+    endpoint,
+    generate,
+    listing,
+    plan,
+    serve,
+    status,
+    stop,
+    verify,
+)
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 from tprank.version import __version__
@@ -23,6 +37,7 @@ app.command()(endpoint.endpoint)
 app.command()(download.download)
 app.command()(verify.verify)
 app.command()(bench.bench)
+app.command()(plan.plan)
 app.command()(demo.demo)
 
 

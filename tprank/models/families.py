@@ -34,15 +34,21 @@ UNSUPPORTED = {
 
 def declare(folder: Path) -> tuple[str, Checkpoint, DecoderSpec]:
     """The model's family, checkpoint and declaration. Every tensor's presence and shape is checked; none is loaded."""
+    config = read_config(folder)
+    fields = read_json(folder / CONFIG)
+    checkpoint = Checkpoint(folder, read_scheme(fields))
+    return fields["model_type"], checkpoint, FAMILIES[fields["model_type"]](config, checkpoint)
+
+
+def read_config(folder: Path) -> Config:
+    """The config of a model that tprank can serve, as far as that can be told without its weights."""
     fields = read_json(folder / CONFIG)
     family = fields.get("model_type")
     if not isinstance(family, str) or family not in FAMILIES:
         refuse("model_type", family, f"its families are {', '.join(FAMILIES)}")
     _check_common(fields)
-    scheme = read_scheme(fields)
-    config = _parse(folder)
-    checkpoint = Checkpoint(folder, scheme)
-    return family, checkpoint, FAMILIES[family](config, checkpoint)
+    read_scheme(fields)
+    return _parse(folder)
 
 
 def _check_common(fields: dict[str, Any]) -> None:

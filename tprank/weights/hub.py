@@ -30,7 +30,7 @@ SMALL_FILES = [
 ]
 
 
-def fetch(model: str, revision: str = "main") -> Path:
+def fetch(model: str, revision: str = "main", *, weights: bool = True) -> Path:
     """The folder that holds `model`, downloaded if need be. A revision that is cached whole is used as it is."""
     path = Path(model).expanduser()
     if path.is_dir():
@@ -39,8 +39,8 @@ def fetch(model: str, revision: str = "main") -> Path:
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
     try:
         with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-            return _snapshot(model, revision, cached_only=True)
-        return _snapshot(model, revision, cached_only=False)
+            return _snapshot(model, revision, weights, cached_only=True)
+        return _snapshot(model, revision, weights, cached_only=False)
     except StartupError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
@@ -70,7 +70,7 @@ def fetch_together(group: "Group", model: str, revision: str = "main") -> Path:
     return Path(in_turn(group.rank == leader, lambda: fetch(model, commit))[leader])
 
 
-def _snapshot(model: str, revision: str, *, cached_only: bool) -> Path:
+def _snapshot(model: str, revision: str, weights: bool, *, cached_only: bool) -> Path:
     def download(revision: str, names: list[str]) -> Path:
         patterns = [glob.escape(name) for name in names]
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
@@ -79,6 +79,8 @@ def _snapshot(model: str, revision: str, *, cached_only: bool) -> Path:
     folder = download(revision, SMALL_FILES)
     if not (folder / CONFIG).exists():
         raise StartupError(f"{model} has no {CONFIG}: tprank serves models in transformers' format")
+    if not weights:
+        return folder
     names = weight_files(folder)
     download(folder.name, names)
     if missing := [name for name in names if not (folder / name).exists()]:

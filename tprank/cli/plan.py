@@ -1,0 +1,107 @@
+"""`tprank plan`."""
+
+import shlex
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from tprank.cli import output
+from tprank.cli.options import Options, checked_settings, server_flags
+from tprank.errors import TprankError
+from tprank.launcher.display import table
+from tprank.planner import costs
+from tprank.settings import Settings
+from tprank.terminal import say
+
+_OPTIONS = ("revision", "hostfile", "launcher", "launcher_args", "weights", "kernels")
+
+
+@server_flags(*(name for name in Settings.model_fields if name not in _OPTIONS))
+def plan(
+    model: Annotated[str, typer.Argument(help="A hub id or a folder. Its weights are not needed.")],
+    options: Options,
+    streams: Annotated[int, typer.Option(min=1, help="Concurrent requests to plan throughput for.")] = 16,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Measure the hosts, check that the model fits, and print the commands for latency and for throughput."""
+    settings = checked_settings(model, options)
+    from tprank.planner.shape import shape_of
+    from tprank.planner.survey import survey
+
+    shape = shape_of(settings)
+    say("tprank: measuring; other work on the hosts would spoil the figures")
+    cluster, kernels = survey(settings, shape)
+    latency, throughput = costs.for_latency(shape, cluster), costs.for_throughput(shape, cluster, streams)
+    hosts = _hosts(shape, cluster)
+    if latency is None or throughput is None:
+        raise TprankError(
+            f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, shared evenly by the "
+            f"ranks, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
+            "add hosts, or use smaller --weights"
+        )
+    link = cluster.across_hosts or cluster.within_host
+    report = {
+        "weights": shape.weights,
+        "weight_gb": shape.weight_bytes / 1e9,
+        "kernels": kernels,
+        "hosts": hosts,
+        "gather_microseconds": link and link.latency * 1e6,
+        "network_gb_per_second": cluster.across_hosts and cluster.across_hosts.bytes_a_second / 1e9,
+        "latency": _advice(model, options, latency, streams),
+        "throughput": _advice(model, options, throughput, streams),
+    }
+    if as_json:
+        output.write_json(report)
+    else:
+        output.write(_text(report, streams))
+
+
+def _hosts(shape: costs.Shape, cluster: costs.Cluster) -> list[dict[str, Any]]:
+    return [
+        {
+            "host": host,
+            "cores": sum(seat.cores for seat in seats),
+            "free_gb": min(seat.host_memory for seat in seats) / 1e9,
+            "gb_per_second": sum(costs.BYTES_A_WEIGHT[shape.weights] / seat.seconds_a_weight[0] for seat in seats)
+            / 1e9,
+            "gflops": sum(2 / seat.seconds_a_float_product for seat in seats) / 1e9,
+        }
+        for host, group in groupby(cluster.seats, lambda seat: seat.host)
+        if (seats := list(group))
+    ]
+
+
+def _advice(model: str, options: Options, layout: costs.Layout, streams: int) -> dict[str, Any]:
+    words = ["tprank", "serve", model, "-n", str(layout.ranks)]
+    words += ["--replicas", str(layout.replicas)] if layout.replicas > 1 else []
+    words += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    return {
+        "command": shlex.join(words),
+        "ranks": layout.ranks,
+        "replicas": layout.replicas,
+        "decode": layout.decode_speed(),
+        "decode_all_streams": layout.decode_speed(streams),
+        "prefill": layout.prefill_speed(),
+    }
+
+
+def _text(report: dict[str, Any], streams: int) -> str:
+    rows = [["host", "cores", "free GB", "weights read, GB/s", "GFLOP/s"]]
+    for host in report["hosts"]:
+        figures = [f"{host[name]:.1f}" for name in ("free_gb", "gb_per_second", "gflops")]
+        rows.append([host["host"], str(host["cores"]), *figures])
+    lines = [f"Measured with {report['kernels']} kernels:", table(rows, indent="  ")]
+    if report["gather_microseconds"]:
+        network = report["network_gb_per_second"]
+        way = f"across hosts, which exchange {network:.2f} GB/s" if network else "within the host"
+        lines.append(f"  A gather takes {report['gather_microseconds']:.1f} µs {way}.")
+    lines.append(f"\nThe model fits: {report['weight_gb']:.2f} GB in {report['weights']}.")
+    for aim in ("latency", "throughput"):
+        advice = report[aim]
+        lines += [
+            f"\nFor {aim}:\n  {advice['command']}",
+            f"  predicted tokens/s: {advice['decode']:.1f} for one stream, {advice['decode_all_streams']:.1f} for "
+            f"{streams} streams together, {advice['prefill']:.1f} in a prefill",
+        ]
+    return "\n".join(lines)

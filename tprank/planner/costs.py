@@ -1,0 +1,132 @@
+"""A model of a step's time: the slowest rank's matmuls and attention, plus gathers, plus Python."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+PROBE_ROWS = (1, 16, 256)
+
+BYTES_A_WEIGHT = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 34 / 32, "int4": 19 / 32}
+
+_PYTHON_A_STEP, _PYTHON_A_LAYER = 400e-6, 40e-6  # seconds
+_ATTENTION_EFFICIENCY = 0.5  # of the float matmul's rate
+_CONTEXT = 128
+_RANK_BYTES = 500e6  # torch, transformers and buffers
+_LEAST_CACHE_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Shape:
+    weights: str
+    layers: int
+    width: int
+    hidden: int  # of the MLP
+    kv_width: int
+    body: int  # weights in the blocks
+    head: int  # weights in the output head
+    tables: int  # weights that are only looked up
+
+    @property
+    def _table_bytes(self) -> float:
+        return BYTES_A_WEIGHT["int8" if self.weights == "int4" else self.weights]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.body * BYTES_A_WEIGHT[self.weights] + (self.head + self.tables) * self._table_bytes
+
+    @property
+    def memory(self) -> float:
+        """Bytes of weights and of a small KV cache."""
+        return self.weight_bytes + _LEAST_CACHE_TOKENS * self.layers * 2 * self.kv_width * 2
+
+    def head_cost(self, rows: int) -> float:
+        """The head as so many of the blocks' weights. Alone, a row pays for its bytes; together, for arithmetic."""
+        return self.head * (self._table_bytes / BYTES_A_WEIGHT[self.weights] if rows == 1 else 1)
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A place for one rank, as measured while all of its host's seats were at work."""
+
+    host: str
+    cores: int
+    host_memory: float
+    seconds_a_weight: tuple[float, ...]  # for a matmul of each of PROBE_ROWS rows
+    seconds_a_float_product: float
+
+
+@dataclass(frozen=True)
+class Link:
+    """A gather among `ranks` ranks."""
+
+    latency: float
+    bytes_a_second: float
+    ranks: int = 2
+
+    def seconds(self, size: float, ranks: int) -> float:
+        stages = math.ceil(math.log2(ranks)) / math.ceil(math.log2(self.ranks))
+        return self.latency * stages + size * (ranks - 1) / ranks / self.bytes_a_second
+
+
+@dataclass(frozen=True)
+class Cluster:
+    seats: list[Seat]
+    within_host: Link | None
+    across_hosts: Link | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Replicas on consecutive seats, as `serve` places them."""
+
+    shape: Shape
+    cluster: Cluster
+    ranks: int
+    replicas: int = 1
+
+    @property
+    def fits(self) -> bool:
+        used = Counter(seat.host for seat in self.cluster.seats[: self.ranks * self.replicas])
+        need = self.shape.memory / self.ranks + _RANK_BYTES
+        return all(used[seat.host] * need <= seat.host_memory for seat in self.cluster.seats)
+
+    def step_seconds(self, rows: int, logit_rows: int, replica: int = 0) -> float:
+        shape, ranks = self.shape, self.ranks
+        seats = self.cluster.seats[replica * ranks : (replica + 1) * ranks]
+
+        def compute(seat: Seat) -> float:
+            body, head = np.interp([rows, logit_rows], PROBE_ROWS, seat.seconds_a_weight)
+            attention = rows * shape.layers * 2 * shape.width * _CONTEXT / _ATTENTION_EFFICIENCY
+            total = shape.body * body + shape.head_cost(logit_rows) * head + attention * seat.seconds_a_float_product
+            return float(total) / ranks
+
+        link = self.cluster.within_host if len({seat.host for seat in seats}) == 1 else self.cluster.across_hosts
+        gathers = 0.0
+        if link and ranks > 1:
+            gathers = sum(link.seconds(4 * rows * columns, ranks) for columns in (*[shape.width] * 3, shape.hidden))
+        return max(map(compute, seats)) + shape.layers * (gathers + _PYTHON_A_LAYER) + _PYTHON_A_STEP
+
+    def decode_speed(self, streams: int = 1) -> float:
+        """New tokens a second, over all streams."""
+        busy = min(streams, self.replicas)
+        rows = min(round(streams / busy), PROBE_ROWS[-1])
+        return sum(rows / self.step_seconds(rows, rows, replica) for replica in range(busy))
+
+    def prefill_speed(self) -> float:
+        return PROBE_ROWS[-1] / self.step_seconds(PROBE_ROWS[-1], 1)
+
+
+def for_latency(shape: Shape, cluster: Cluster) -> Layout | None:
+    """The fastest for one stream: a single replica, on as many whole hosts as pay."""
+    seats = cluster.seats
+    counts = [end for end in range(1, len(seats) + 1) if end == len(seats) or seats[end].host != seats[end - 1].host]
+    layouts = [Layout(shape, cluster, ranks) for ranks in counts]
+    return max((layout for layout in layouts if layout.fits), key=Layout.decode_speed, default=None)
+
+
+def for_throughput(shape: Shape, cluster: Cluster, streams: int) -> Layout | None:
+    total = len(cluster.seats)
+    layouts = [Layout(shape, cluster, ranks, total // ranks) for ranks in range(total, 0, -1)]
+    return max((layout for layout in layouts if layout.fits), key=lambda one: one.decode_speed(streams), default=None)

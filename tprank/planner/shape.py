@@ -1,0 +1,37 @@
+"""A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from tprank.errors import StartupError
+from tprank.models.families import read_config
+from tprank.planner.costs import BYTES_A_WEIGHT, Shape
+from tprank.settings import Settings
+from tprank.weights.hub import fetch
+
+
+def shape_of(settings: Settings) -> Shape:
+    config = read_config(fetch(settings.model, settings.revision, weights=False))
+    weights: str = settings.weights
+    if weights == "auto":
+        published = getattr(config, "quantization_config", None)
+        weights = "int4" if published else str(config.dtype or "float32").removeprefix("torch.")
+    if weights not in BYTES_A_WEIGHT:
+        raise StartupError(f"the model's config gives its type as {weights}; choose one with --weights")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    head = model.get_output_embeddings().weight
+    embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
+    tables = sum(weight.numel() for weight in embeddings if weight is not head)
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return Shape(
+        weights=weights,
+        layers=config.num_hidden_layers,
+        width=config.hidden_size,
+        hidden=getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size,
+        kv_width=getattr(config, "num_key_value_heads", heads) * head_dim,
+        body=sum(weight.numel() for weight in model.parameters()) - head.numel() - tables,
+        head=head.numel(),
+        tables=tables,
+    )
