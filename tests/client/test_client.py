@@ -202,3 +202,25 @@ def test_the_async_client_has_the_same_methods_and_answers(tiny_server, client):
             assert client.stats()["requests_cancelled"] == before + 3
 
     asyncio.run(main())
+
+
+def test_an_async_stream_outlives_a_cancelled_read_but_not_a_cancelled_reader(tiny_server, client):
+    async def main():
+        other = tprank.AsyncClient(tiny_server.endpoint_file)
+        stream = other.stream("a", max_tokens=20, ignore_eos=True)
+        read = asyncio.ensure_future(anext(stream))
+        await asyncio.sleep(0)
+        read.cancel()
+        assert len([token async for chunk in stream for token in chunk.token_ids]) == 20
+
+        async def reader():
+            async for _ in other.stream("a", **HEAVY):
+                started.set()
+
+        started, before = asyncio.Event(), client.stats()["requests_cancelled"]
+        task = asyncio.create_task(reader())
+        await started.wait()
+        task.cancel()
+        await asyncio.to_thread(wait_until, lambda: client.stats()["requests_cancelled"] == before + 1)
+
+    asyncio.run(main())

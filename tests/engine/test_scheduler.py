@@ -300,3 +300,27 @@ def test_guessing_backs_off_where_it_fails_and_under_load():
             engine.add(task)
         finish(engine)
         assert engine.stats()["tokens_drafted"] < 20
+
+
+def test_a_long_score_gets_logit_rows_beside_a_list_of_short_ones():
+    engine, model = make_engine()
+    engine.add(long := Scoring("long", [1], [2] * 200))
+    for _ in range(3000):
+        engine.add(Scoring("list", [1], [3] * 8))
+    while long.sequences:
+        engine.step()
+    assert len(model.batches) <= 5
+
+
+def test_a_newcomer_gets_into_a_cache_that_a_list_has_overfilled():
+    engine, model = make_engine(blocks=128)
+    for _ in range(128):
+        engine.add(sampling([1] * 10, "list", max_tokens=120))
+    while not engine.stats()["preemptions"]:
+        engine.step()
+    before = len(model.batches)
+    engine.add(single := sampling([2] * 40, "single", max_tokens=2))
+    while single.sequences:
+        engine.step()
+    assert len(model.batches) - before <= 4
+    assert single.cached_tokens == 0

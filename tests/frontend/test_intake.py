@@ -5,6 +5,8 @@ import math
 import shutil
 
 import pytest
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Split
 
 from tprank.batch import Capacity
 from tprank.errors import InvalidRequest, StartupError
@@ -117,3 +119,25 @@ def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     with pytest.raises(StartupError, match="tokenizer"):
         Intake.load(tmp_path, Capacity(301, 512, 100, 256, 128))
+
+
+def test_a_stop_string_that_names_a_special_token_stops_at_it(load):
+    assert task(load(), stop=["<s>", "x"], ignore_eos=True).decoding.stop_ids == {0}
+
+
+def test_only_a_sample_needs_its_seed_to_resume(load):
+    assert task(load(), resume=[[7]]).sequences[0].tokens[-1] == 7
+    with pytest.raises(InvalidRequest, match=r"^seed"):
+        task(load(), resume=[[7]], temperature=1)
+
+
+def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):
+    intake, text = load(), "".join(f"word{number} and " for number in range(5000))
+    assert task(intake, prompt=text, max_tokens=1, truncate=True).sequences[0].tokens == intake.tokenize(text)[-511:]
+
+
+def test_text_that_makes_the_tokenizer_panic_is_refused(load):
+    intake = load()
+    intake.vocabulary._tokenizer.pre_tokenizer = Split(Regex(r"(a|aa)+$"), "isolated")  # backtracks until it gives up
+    with pytest.raises(InvalidRequest, match=r"^prompt: the model's tokenizer"):
+        task(intake, prompt="a" * 60 + "b")

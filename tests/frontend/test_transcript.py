@@ -111,3 +111,12 @@ def test_a_continuation_gets_no_space_of_its_own(pair):
 def test_a_prompt_that_holds_bos_gets_no_second():
     vocabulary = Vocabulary(sentencepiece(False), 300, bos_id=1)
     assert vocabulary.encode("<s>a", special=True).count(1) == vocabulary.encode("a", special=True).count(1) == 1
+
+
+def test_a_run_of_invalid_bytes_costs_linear_work(pair, monkeypatch):
+    tokenizer, vocabulary = pair
+    ids = vocabulary.encode("a雲🌤", special=False)[-1:] * 2000
+    decoded, decode = [], vocabulary.decode
+    monkeypatch.setattr(vocabulary, "decode", lambda part: decoded.append(len(part)) or decode(part))
+    assert "".join(run(Transcript(vocabulary, ("stop",)), ids)[0]) == tokenizer.decode(ids) == "\ufffd" * 2000
+    assert sum(decoded) < 20 * len(ids)

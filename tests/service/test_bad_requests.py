@@ -69,7 +69,9 @@ def test_bad_parameters_name_their_field_beside_an_undisturbed_stream(client):
     assert "".join(chunk.text for chunk in stream) == client.generate("bystander", **params).text
 
 
-@pytest.mark.parametrize("prompt", ["", "a\ud800", [-1], [301], [1, None], [1.5], None, 7, b"a", {"a": 1}], ids=ascii)
+@pytest.mark.parametrize(
+    "prompt", ["", "a\ud800", [-1], [301], [1, None], [1.5], None, 7, ("a", "b"), b"a", {"a": 1}], ids=ascii
+)
 def test_a_bad_prompt_is_refused_at_every_entry_point(client, prompt):
     for call in (client.generate, client.score, lambda given: list(client.stream(given))):
         with pytest.raises(tprank.InvalidRequest) as caught:
@@ -126,10 +128,12 @@ def test_megabytes_of_prompt_are_refused_before_tokenising(client, size, words):
 
 def test_slow_preparation_holds_up_nobody(tiny_server):
     with Wire(tiny_server.endpoint_file) as wire:
-        wire.send({"op": "tokenize", "text": "ab cd " * 100_000}, b"slow")
-        wire.send({"op": "generate", "prompt": "a", "max_tokens": 2}, b"quick")
-        (first, _), (second, reply) = wire.receive(), wire.receive()
-    assert (first, second, reply["type"]) == (b"quick", b"slow", "result")
+        wire.send({"op": "tokenize", "text": "ab cd " * 100_000}, b"huge")
+        wire.send({"op": "tokenize", "text": "ab cd " * 2000}, b"large")
+        wire.send({"op": "generate", "prompt": "a", "max_tokens": 2}, b"small")
+        replies = [wire.receive() for _ in range(3)]
+    assert [reply["type"] for _, reply in replies] == ["result"] * 3
+    assert replies[-1][0] == b"huge"
 
 
 @pytest.fixture(scope="module")

@@ -38,8 +38,11 @@ def chat(
 def _read(prompt: str) -> str:
     try:
         return input(prompt).strip()
-    except (EOFError, KeyboardInterrupt):
+    except EOFError:
         return "/exit"
+    except KeyboardInterrupt:
+        output.write("")
+        return ""
 
 
 def _turn(client: Client, messages: list[dict[str, str]], line: str, params: Options) -> list[dict[str, str]]:

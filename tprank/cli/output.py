@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from tprank.client.results import Chunk
-from tprank.terminal import printable
+from tprank.terminal import printable, say
 
 
 def write(text: str, end: str = "\n") -> None:
@@ -21,9 +21,12 @@ def write_json(value: Any) -> None:
 
 
 def write_stream(chunks: Iterable[Chunk]) -> str:
-    pieces = []
+    pieces, reason = [], None
     for chunk in chunks:
         write(chunk.text, end="")
         pieces.append(chunk.text)
+        reason = chunk.finish_reason or reason
     write("")
+    if reason == "length":
+        say("tprank: the answer was cut at --max-tokens, or at the end of the context")
     return "".join(pieces)

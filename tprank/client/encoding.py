@@ -47,12 +47,14 @@ def check_timeout(timeout: Any) -> float | None:
     return float(timeout)
 
 
-def several_prompts(given: Any) -> list[Any] | None:
+def several_prompts(given: Any, field: str = "prompt") -> list[Any] | None:
     """The items of a list of prompts; None for one prompt, which may itself be a list of ids."""
     items = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(items, list | tuple) or (items and isinstance(_scalar(items[0]), numbers.Number)):
         return None
-    return list(items)
+    if isinstance(items, tuple):
+        raise InvalidRequest("a tuple may hold only token ids; put several prompts in a list", field)
+    return items
 
 
 def several_conversations(given: Any) -> list[Any] | None:

@@ -15,6 +15,8 @@ from tprank.client.encoding import Request, encode
 from tprank.errors import Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body, pack
 
+_ONE_GREETING_SECONDS = 0.5
+
 LIST_WINDOW = 128
 """A list's open requests, a replica: enough to fill its steps."""
 
@@ -119,7 +121,7 @@ def survey(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, 
 
 def wait_ready(job: Job, timeout: float | None) -> None:
     """Greet the deployment until it answers. Each failure has taken a new attempt to connect, so this doesn't spin."""
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    deadline = math.inf if timeout is None else time.monotonic() + max(timeout, _ONE_GREETING_SECONDS)
     cause = ""
 
     def greet(outcome: Outcome | None = None) -> None:

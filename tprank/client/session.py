@@ -87,7 +87,7 @@ class Session:
 
         if "op" in params:
             raise InvalidRequest("is not a parameter of score", "op")
-        prompts, endings = encoding.several_prompts(prompt), encoding.several_prompts(continuation)
+        prompts, endings = encoding.several_prompts(prompt), encoding.several_prompts(continuation, "continuation")
         if endings == [] and prompts is None:
             raise InvalidRequest("is empty", "continuation")
         if prompts is None:

@@ -111,7 +111,8 @@ class AsyncStream(_Lifetime):
             if self._open and (chunk := self._unwrap(await self._items.get())):
                 return chunk
         except asyncio.CancelledError:
-            self.close()
+            # A read that timed out may be tried again. But the traceback must not keep an abandoned stream alive.
+            del self
             raise
         raise StopAsyncIteration
 

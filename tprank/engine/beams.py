@@ -33,15 +33,18 @@ class BeamSearch(Task):
         self.choices: list[Choice] = []  # filled at the end, best first
         self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text), np.float32(0))}
         self._finished: list[Beam] = []
-        # So many that, even if every beam's stop tokens are among them, enough are left to go on with.
-        self._candidates = max(2, 1 + len(decoding.stop_ids)) * decoding.num_beams
         self.sequences = tuple(self._beams)
 
     def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
         beam, alternatives = self._beams[sequence], self.decoding.logprobs
         logprobs = log_softmax(logits)
         scores = penalise(logprobs, sequence.tokens, self.prompt_length, self.decoding) + beam.score
-        ids = [token for token in largest(scores, self._candidates).tolist() if scores[token] > -np.inf]
+        width = self.decoding.num_beams
+        going_on = scores.copy()
+        going_on[list(self.decoding.stop_ids)] = -np.inf
+        # Only the best `width` of all may finish. Twice as many that go on leave room for stop strings among them.
+        best = dict.fromkeys([*largest(scores, width).tolist(), *largest(going_on, 2 * width).tolist()])
+        ids = [token for token in best if scores[token] > -np.inf]
         top = describe(0, logprobs, alternatives or 0).alternatives
         beam.candidates = [
             Candidate(
@@ -60,9 +63,11 @@ class BeamSearch(Task):
             key=lambda pair: -pair[0].score,
         )
         survivors: list[tuple[Sequence, Beam]] = []
-        for place, ((score, token), parent) in enumerate(ranked[: self._candidates]):
+        for place, ((score, token), parent) in enumerate(ranked):
             if len(survivors) == width or (place >= width and length == self.decoding.max_tokens):
                 break
+            if place >= width and token.id in self.decoding.stop_ids:
+                continue
             old = self._beams[parent].choice
             choice = Choice(0, old.text.fork(), old.length, list(old.unsent))
             choice.push(token, self.decoding)

@@ -1,7 +1,7 @@
 """Which rows go into the next step.
 
-Running tasks are ordered by admission, and a sequence may take blocks only from those behind it. The first one
-therefore always has the whole cache to draw on, and since every request fits the cache alone, every request ends.
+Running tasks stand in a line, and a sequence may take blocks only from those behind it. Nobody passes the first, which
+therefore always has the whole cache to draw on. Since every request fits the cache alone, every request ends.
 """
 
 from collections import Counter, deque
@@ -58,6 +58,8 @@ class Scheduler:
         ready, cache_is_tight = self._reserve_running()
         if not cache_is_tight and self.waiting:
             ready += self._admit(ready)
+        if self.waiting:
+            self._make_way()
         spans = self._spend_budget(ready)
         if self._speculation and not (cache_is_tight or self.waiting) and all(span.length == 1 for span in ready):
             return self._with_drafts(spans)
@@ -92,7 +94,7 @@ class Scheduler:
                 _, victim = line.pop()
                 self.preemptions += bool(victim.blocks)
                 self._pool.release(victim)
-            ready.append(Span(task, sequence, sequence.gap))
+            ready.append(_begin(task, sequence))
         return ready, tight
 
     def _start(self, task: Task, sequence: Sequence) -> bool:
@@ -136,15 +138,25 @@ class Scheduler:
             if not self._pool.reserve(sequence):
                 self._pool.release(sequence)
                 return admitted
-            queue = self.waiting.pop(client)  # to the back of the round
-            queue.popleft()
-            if queue:
-                self.waiting[client] = queue
-            self.running.append(task)
-            task.cached_tokens = min(sequence.computed, task.prompt_length)
+            self._promote(client)
             load[client] += len(task.sequences)
             backlog[client] += sequence.gap
-            admitted.append(Span(task, sequence, sequence.gap))
+            admitted.append(_begin(task, sequence))
+
+    def _promote(self, client: Hashable) -> None:
+        queue = self.waiting.pop(client)  # to the back of the round
+        self.running.append(queue.popleft())
+        if queue:
+            self.waiting[client] = queue
+
+    def _make_way(self) -> None:
+        """If the cache has no room for a client with nothing running, put it ahead of others' further tasks."""
+        firsts = {task.client: task for task in reversed(self.running)}
+        newcomer = next((client for client in self.waiting if client not in firsts), None)
+        further = (task for task in self.running if task is not firsts[task.client])
+        if newcomer is not None and any(sequence.blocks for task in further for sequence in task.sequences):
+            self._promote(newcomer)
+            self.running.sort(key=lambda task: task is not firsts.get(task.client, task))
 
     def _spend_budget(self, ready: list[Span]) -> list[Span]:
         """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
@@ -158,12 +170,15 @@ class Scheduler:
         if spans:
             tokens = min(tokens, PREFILL_BESIDE_STREAMS)
 
-        # Short prompts pass long ones, but half of the budget is kept for the oldest.
-        kept = min(prompts[0].length, tokens // 2) if prompts else 0
+        # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.
+        kept = kept_rows = 0
+        if prompts:
+            kept = min(prompts[0].length, (tokens + 1) // 2)
+            kept_rows = min(prompts[0]._replace(length=kept).logit_rows, (rows + 1) // 2)
         for span in sorted(prompts, key=lambda span: span.length):
             if span is prompts[0]:
-                kept = 0
-            count = min(span.length, tokens - kept, span.sequence.wanted - span.sequence.computed + rows)
+                kept = kept_rows = 0
+            count = min(span.length, tokens - kept, span.sequence.wanted - span.sequence.computed + rows - kept_rows)
             if count > 0:
                 spans.append(span._replace(length=count))
                 tokens -= count
@@ -171,3 +186,9 @@ class Scheduler:
         for span in spans:
             span.sequence.last_step = self._step
         return spans
+
+
+def _begin(task: Task, sequence: Sequence) -> Span:
+    if task.cached_tokens is None:
+        task.cached_tokens = min(sequence.computed, task.prompt_length)
+    return Span(task, sequence, sequence.gap)

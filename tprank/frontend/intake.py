@@ -1,7 +1,8 @@
 """Requests to tasks. Whatever passes here can be run, so a bad request never reaches another rank."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -58,8 +59,8 @@ class Intake:
         for ids in request.resume:
             self.vocabulary.check(ids, "resume")
         beams = self.defaults.beams(request)
-        if request.resume and (beams > 1 or len(request.resume) > request.n or request.seed is None):
-            raise InvalidRequest("needs a seed, at most one list of ids a choice, and no beams", "resume")
+        if request.resume and (beams > 1 or len(request.resume) > request.n):
+            raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
 
         field, prompt = self._prompt(request)
         least = request.max_tokens or request.min_tokens or 1
@@ -75,8 +76,14 @@ class Intake:
 
         max_tokens = request.max_tokens or self.defaults.max_tokens(request, len(prompt), room)
         decoding = self.defaults.decoding(request, len(prompt), max_tokens)
+        if request.resume and decoding.temperature and request.seed is None:
+            raise InvalidRequest("is needed to resume a sample", "seed")
+        stops = self.defaults.stops(request)
+        # A special token has no text to be found in.
+        special = {self.vocabulary.special[stop] for stop in stops if stop in self.vocabulary.special}
+        decoding = replace(decoding, stop_ids=decoding.stop_ids | special)
         continues = request.messages is None and not self.vocabulary.visible.isdisjoint(prompt)
-        text = Transcript(self.vocabulary, self.defaults.stops(request), continues)
+        text = Transcript(self.vocabulary, stops, continues)
         if beams > 1:
             return BeamSearch(client, prompt, decoding, text)
         return Sampling(client, prompt, decoding, text, request.resume)
@@ -100,7 +107,8 @@ class Intake:
     def tokenize(self, text: str) -> list[int]:
         if len(text) > _TOKENIZE_CHARS:
             raise InvalidRequest(f"has {len(text):,} characters; the limit is {_TOKENIZE_CHARS:,}", "text")
-        return self.vocabulary.encode(text, special=True)
+        with _blaming("text"):
+            return self.vocabulary.encode(text, special=True)
 
     def detokenize(self, ids: list[int]) -> str:
         self.vocabulary.check(ids, "ids")
@@ -127,10 +135,13 @@ class Intake:
                     f"can hold at most {most:,}; shorten it, or pass truncate",
                     field,
                 )
-            if after is None:
-                ids = self.vocabulary.encode(ids[-most:], special=special)
-            else:
-                ids = self.vocabulary.encode_after(after[-most:], ids)
+            with _blaming(field):
+                if after is not None:
+                    ids = self.vocabulary.encode_after(after[-most:], ids)
+                elif truncate:
+                    ids = self.vocabulary.encode_end(ids, self.capacity.max_context, special=special)
+                else:
+                    ids = self.vocabulary.encode(ids, special=special)
         if not given or not ids:
             raise InvalidRequest("is empty", field)
         self.vocabulary.check(ids, field)
@@ -156,4 +167,13 @@ class Intake:
         else:
             needs += f" in each of {beams} beams" if beams > 1 else ""
             limit = f"the KV cache of {self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens (--kv-cache-tokens)"
-        return InvalidRequest(f"{needs} don't fit {limit}; ask for less, or pass truncate", field)
+        cure = "shorten it, or pass truncate" if field in ("prompt", "messages") else "ask for fewer"
+        return InvalidRequest(f"{needs} don't fit {limit}; {cure}", field)
+
+
+@contextlib.contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(str(error), field) from None

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
 
 from tprank.engine.sequence import Task
 from tprank.errors import Overloaded
@@ -23,7 +21,6 @@ class Ticket:
     reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
     deadline: float = math.inf
     stream: bool = False
-    preparing: Future[Any] | None = None
     task: Work | None = None
 
 
@@ -39,6 +36,9 @@ class Ledger:
 
     def __iter__(self) -> Iterator[Ticket]:
         return iter([ticket for tickets in self.by_peer.values() for ticket in tickets.values()])
+
+    def __contains__(self, ticket: Ticket) -> bool:
+        return self.of(ticket.peer).get(ticket.request_id) is ticket
 
     def of(self, peer: bytes) -> dict[bytes, Ticket]:
         return self.by_peer.get(peer, {})
@@ -58,9 +58,9 @@ class Ledger:
         self._bytes += ticket.size
 
     def close(self, ticket: Ticket) -> None:
-        tickets = self.of(ticket.peer)
-        if tickets.get(ticket.request_id) is not ticket:
+        if ticket not in self:
             return
+        tickets = self.of(ticket.peer)
         del tickets[ticket.request_id]
         if not tickets:
             del self.by_peer[ticket.peer]

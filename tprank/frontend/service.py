@@ -2,9 +2,8 @@
 
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from tprank.engine.engine import Engine
@@ -13,6 +12,7 @@ from tprank.frontend import replies
 from tprank.frontend.diagnosis import speed_report
 from tprank.frontend.intake import Intake
 from tprank.frontend.ledger import Ledger, Ticket
+from tprank.frontend.preparer import Preparer
 from tprank.protocol import requests, wire
 from tprank.protocol.keys import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
@@ -21,6 +21,7 @@ from tprank.settings import Settings
 log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 8192  # a larger request is prepared on another thread
+_HUGE_BYTES = 2**18  # and a larger one still on a third, where it holds up only its like
 _SOCKET_SECONDS = 0.005  # between two steps, or a quarter of the last step if that is more
 _HOUSEKEEPING_SECONDS = 0.25
 _PROGRESS_SECONDS = 1.0  # how often a request that doesn't stream hears of its tokens, so that it can be resumed
@@ -50,8 +51,7 @@ class Service:
         self._host = host
         self._drain_timeout = settings.drain_timeout
         self._ledger = Ledger(settings.max_requests)
-        self._preparer = ThreadPoolExecutor(1, "tprank-intake")
-        self._preparing: deque[Ticket] = deque()
+        self._large, self._huge = self._preparers = Preparer[Prepared](), Preparer[Prepared]()
         self._drain_deadline: float | None = None
         self._outcomes: Counter[str] = Counter(requests_done=0, requests_failed=0, requests_cancelled=0)
         self._started = time.monotonic()
@@ -61,7 +61,7 @@ class Service:
         step_seconds = housekept = ticked = 0.0
         while not self._drained():
             if not self._engine.busy:
-                self._listener.wait(0.002 if self._preparing else _HOUSEKEEPING_SECONDS)
+                self._listener.wait(0.002 if self._large.busy or self._huge.busy else _HOUSEKEEPING_SECONDS)
             self._serve_socket(max(_SOCKET_SECONDS, step_seconds / 4))
             now = time.monotonic()
             if now - housekept >= _HOUSEKEEPING_SECONDS:
@@ -77,7 +77,8 @@ class Service:
         for ticket in self._ledger:
             self._fail(ticket, ServerUnavailable("the server was stopped before this request was done"))
         self._listener.flush()
-        self._preparer.shutdown(wait=False, cancel_futures=True)
+        for preparer in self._preparers:
+            preparer.close()
 
     def _drained(self) -> bool:
         if self._host.should_stop():
@@ -94,11 +95,10 @@ class Service:
     def _serve_socket(self, seconds: float) -> None:
         for envelope in self._listener.receive(seconds):
             self._accept(envelope)
-        while self._preparing and ((future := self._preparing[0].preparing) is None or future.done()):
-            ticket = self._preparing.popleft()
-            if future:
-                ticket.preparing = None
-                self._dispatch(ticket, future.result)
+        for preparer in self._preparers:
+            for ticket, future in preparer.collect():
+                if ticket in self._ledger:
+                    self._dispatch(ticket, future.result)
         for peer in self._listener.flush():
             for ticket in list(self._ledger.of(peer).values()):
                 self._close(ticket, "requests_cancelled")
@@ -114,7 +114,7 @@ class Service:
                 self._close(earlier, "requests_cancelled")
             else:
                 self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
-        elif len(body) <= _INLINE_BYTES:
+        elif len(body) <= _INLINE_BYTES and b"resume" not in body:  # a replay takes long for its size
             self._dispatch(ticket, lambda: self._prepare(ticket, body, admit=True))
         else:
             try:
@@ -122,8 +122,8 @@ class Service:
             except TprankError as error:
                 self._fail(ticket, error)
                 return
-            ticket.preparing = self._preparer.submit(self._prepare, ticket, body, admit=False)
-            self._preparing.append(ticket)
+            preparer = self._huge if len(body) > _HUGE_BYTES else self._large
+            preparer.add(ticket, lambda: self._prepare(ticket, body, admit=False))
 
     def _admit(self, ticket: Ticket) -> None:
         if self._drain_deadline is not None:
@@ -158,7 +158,7 @@ class Service:
                 self._send(ticket, {"type": "result"} | (prepared or self._answer(ticket, request)))
         except TprankError as error:
             self._fail(ticket, error)
-        except Exception as error:  # nothing was broadcast yet, so a fault of ours costs only this request
+        except BaseException as error:  # nothing was broadcast yet; a panic in a Rust library is no Exception
             log.exception("request %s could not be prepared", ticket.request_id.hex())
             self._fail(ticket, TprankError(f"the server failed on this request ({type(error).__name__}); see its log"))
 
@@ -227,9 +227,9 @@ class Service:
         self._ledger.close(ticket)
         if ticket.task:
             self._engine.remove(ticket.task)
-        if ticket.preparing:
-            ticket.preparing.cancel()
-            ticket.preparing = None
+        else:
+            for preparer in self._preparers:
+                preparer.discard(ticket)
 
 
 def _is_cancel(body: bytes) -> bool:

@@ -6,6 +6,8 @@ from typing import Self
 from tprank.frontend.vocabulary import Vocabulary
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER_BYTES = 4
+_SEARCHED_RUN = 64  # in a longer run of byte tokens, stop strings are looked for only at its end
 
 
 @dataclass
@@ -20,6 +22,7 @@ class Transcript:
     stops: tuple[str, ...] = ()
     continues: bool = False  # whether text precedes it, so that a leading space is kept
     _pending: tuple[int, ...] = ()
+    _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
     _released: str = ""
 
@@ -27,15 +30,20 @@ class Transcript:
         if token not in self.vocabulary.visible:
             return False
         self._pending += (token,)
+        # One invalid byte turns a whole run of SentencePiece's byte tokens into replacement characters.
+        in_byte_run = token in self.vocabulary.byte_ids
+        if in_byte_run and len(self._pending) > _SEARCHED_RUN:
+            return False
         fresh = self._decode_pending()
-        text = self._held + fresh.rstrip(_INCOMPLETE)
+        text = self._held + fresh.removesuffix(_INCOMPLETE)
         if self._cut_at_stop(text):
             return True
-        # One invalid byte turns a whole run of SentencePiece's byte tokens into replacement characters.
-        if not fresh.endswith(_INCOMPLETE) and token not in self.vocabulary.byte_ids:
+        if not in_byte_run:
             safe = min((_partial_match(text, stop) for stop in self.stops), default=len(text))
             self._released += text[:safe]
-            self._held, self._pending, self.continues = text[safe:], (), True
+            self._held, self._skip, self.continues = text[safe:], 0, True
+            self._pending = self._pending[-_CHARACTER_BYTES:] if fresh.endswith(_INCOMPLETE) else ()
+            self._skip = len(self._decode_pending()) - 1 if self._pending else 0
         return False
 
     def close(self) -> None:
@@ -53,7 +61,7 @@ class Transcript:
 
     def _decode_pending(self) -> str:
         decode = self.vocabulary.decode_continuation if self.continues else self.vocabulary.decode
-        return decode(self._pending)
+        return decode(self._pending)[self._skip :]
 
     def _cut_at_stop(self, text: str) -> bool:
         starts = [start for stop in self.stops if (start := text.find(stop)) >= 0]

@@ -19,7 +19,9 @@ class Vocabulary:
         self.size = size
         self.bos_id = bos_id
         pieces = tokenizer.get_vocab()
-        special = {token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special}
+        added = tokenizer.get_added_tokens_decoder()
+        self.special = {entry.content: token for token, entry in added.items() if entry.special and token < size}
+        special = {token for token, entry in added.items() if entry.special}
         self.longest_token = max(map(len, pieces))
         self.visible = frozenset(pieces.values()) - special
         self.byte_ids = frozenset(token for piece, token in pieces.items() if _BYTE_TOKEN.fullmatch(piece))
@@ -32,10 +34,19 @@ class Vocabulary:
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """With `special`, add what the tokenizer puts round a text, but never a second BOS."""
-        # The batch form is the one that releases the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        try:  # the batch form is the one that releases the GIL
+            ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        except BaseException as error:  # it panics where its regular expressions give up, and that is no Exception
+            raise ValueError(f"the model's tokenizer can't split this text: {str(error)[:100]}") from None
         if special and ids[:2] == [self.bos_id] * 2:
             return ids[1:]
+        return ids
+
+    def encode_end(self, text: str, tokens: int, *, special: bool) -> list[int]:
+        """`encode` of enough of the text's end that its last `tokens` tokens are those of the whole."""
+        length = 8 * tokens + 4096
+        while len(ids := self.encode(text[-length:], special=special)) < tokens + 64 and length < len(text):
+            length *= 4
         return ids
 
     def encode_after(self, before: str, text: str) -> list[int]:

@@ -1,0 +1,49 @@
+"""Slow preparation, off the thread that every rank waits for."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+from tprank.frontend.ledger import Ticket
+
+T = TypeVar("T")
+
+
+class Preparer(Generic[T]):
+    """One thread, which clients get by turns. Only the service's thread calls these methods."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tprank-intake")
+        self._queues: dict[bytes, deque[tuple[Ticket, Callable[[], T]]]] = {}
+        self._current: tuple[Ticket, Future[T]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._current or self._queues)
+
+    def add(self, ticket: Ticket, work: Callable[[], T]) -> None:
+        self._queues.setdefault(ticket.peer, deque()).append((ticket, work))
+
+    def discard(self, ticket: Ticket) -> None:
+        if queue := deque(entry for entry in self._queues.get(ticket.peer, ()) if entry[0] is not ticket):
+            self._queues[ticket.peer] = queue
+        else:
+            self._queues.pop(ticket.peer, None)
+
+    def collect(self) -> Iterator[tuple[Ticket, Future[T]]]:
+        """What has been prepared, if anything, even for a request that has been closed since. Starts the next."""
+        if self._current and self._current[1].done():
+            done, self._current = self._current, None
+            if done[0].peer in self._queues:  # to the back of the round
+                self._queues[done[0].peer] = self._queues.pop(done[0].peer)
+            yield done
+        if self._current is None and self._queues:
+            peer, queue = next(iter(self._queues.items()))
+            ticket, work = queue.popleft()
+            if not queue:
+                del self._queues[peer]
+            self._current = ticket, self._thread.submit(work)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
