@@ -105,10 +105,11 @@ def gaps(report, server, client, prompt):
 def speculation(report, server, client, prompt):
     with SERVE() as guessing:
         clients = {"on": guessing.client(), "off": client}
-        for name, (question, target) in {"quotes the prompt": (QUOTE, 1.6), "doesn't": (INVENT, 0.97)}.items():
-            text = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
-            ids = client.tokenize(text)
-            got = alternate({label: partial(measure.decode_speed, one, ids, 80) for label, one in clients.items()})
+        cases = {"quotes the prompt": (QUOTE, 80, 5, 1.6), "doesn't": (INVENT, 160, 11, 0.97)}  # 3% needs more pairs
+        for name, (question, tokens, rounds, target) in cases.items():
+            ids = client.tokenize(f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n")
+            runs = {label: partial(measure.decode_speed, one, ids, tokens) for label, one in clients.items()}
+            got = alternate(runs, rounds)
             report.add_ratio(f"speculation on over off, where the answer {name}", got["on"], got["off"], ">=", target)
 
 

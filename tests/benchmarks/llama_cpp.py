@@ -31,12 +31,14 @@ class LlamaCpp:
         return self._run("llama-batched-bench", kind, flash, *sizes, "--output-format", "jsonl")["speed"]
 
 
-def at_its_best(work, kinds, tries=2):
+def at_its_best(work, kinds):
     """`work(kind, flash)` bound to the file and the flash-attention setting that are fastest, and their name."""
     settings = [(kind, flash) for kind in kinds for flash in ("on", "off")]
     speeds = {setting: work(*setting) for setting in settings}
-    for setting in sorted(speeds, key=speeds.get)[-2:]:  # noise could have swapped the leaders
-        speeds[setting] = max(speeds[setting], *(work(*setting) for _ in range(tries - 1)))
+    second, first = sorted(speeds, key=speeds.get)[-2:]
+    if speeds[second] > 0.85 * speeds[first]:  # noise could have swapped them
+        for setting in (second, first):
+            speeds[setting] = (speeds[setting] + work(*setting)) / 2
     print("  llama.cpp: " + ", ".join(f"{k} fa {f} {v:.1f}" for (k, f), v in speeds.items()), file=sys.stderr)
     kind, flash = max(speeds, key=speeds.get)
     return partial(work, kind, flash), f"{kind}, flash attention {flash}"

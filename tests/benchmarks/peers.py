@@ -12,8 +12,12 @@ from tests.benchmarks.llama_cpp import LlamaCpp, at_its_best
 from tests.benchmarks.report import MODEL, Report, alternate
 from tprank.client import measure
 
-PEER_FILES = {"bfloat16": ["F16", "BF16"]}
-TARGETS = {"bfloat16": {"decode": 1.3, "prefill": 1.25, "job": 1.5, "long": 1.3}}
+PEER_FILES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+TARGETS = {
+    "bfloat16": {"decode": 1.3, "prefill": 1.25, "job": 1.5, "long": 1.3},
+    "int8": {"decode": 1.3, "prefill": 1.3, "job": 1.5, "long": 1.3},
+    "int4": {"decode": 1.35, "prefill": 1.45, "job": 1.8, "long": 1.35},
+}
 LABELS = {
     "decode": "decode, one stream, 64 tokens",
     "prefill": "prefill, 256 tokens",

@@ -18,7 +18,7 @@ from tprank.weights.hub import fetch
 
 BARE_IMPORTS = """
 import sys, mpi4py.MPI, tprank.rank.leader, tprank.rank.lifecycle
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer, LlamaConfig
 print(flush=True)
 sys.stdin.read()
 """
