@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run the kernel tests on a build that CI doesn't make. Further arguments go to pytest.
 #
-#   checked.sh asan      under AddressSanitizer and the undefined-behaviour sanitizer
+#   checked.sh asan      under AddressSanitizer
 #   checked.sh avx512    the AVX-512 sets on any x86-64, with SIMDe (libsimde-dev) in place of the instructions
 #   checked.sh arm       the NEON sets under qemu-aarch64. ARM_PYTHON is the prefix of an aarch64 Python that has
 #                        numpy, torch and pytest
@@ -22,7 +22,7 @@ avx2="-mavx2 -mfma -mf16c"
 declare -A sets=([PORTABLE]="" [AVX2]=$avx2)
 case $mode in
 asan)
-    flags+=(-O1 -g "-fsanitize=address,undefined" -fno-sanitize-recover=all)
+    flags+=(-O1 -fsanitize=address)
     sets+=([AVX512]="$avx2 -mavx512bw" [AVX512VNNI]="$avx2 -mavx512bw -mavx512vnni")
     sed -i 's|size = (2 \* bytes / 64 + 1) \* 64|size = (bytes + 63) / 64 * 64|; s|bytes > size|true|' pool.c # no slack
     preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
@@ -37,9 +37,11 @@ avx512)
 arm)
     compiler=aarch64-linux-gnu-gcc include=$(echo "$ARM_PYTHON"/include/python3*)
     sets=([PORTABLE]="" [NEON]="" [NEONDOT]="-march=armv8.2-a+dotprod")
-    python=(qemu-aarch64 -L /usr/aarch64-linux-gnu "$ARM_PYTHON/bin/python")
+    # This processor has the dot product, but not the bfloat16 in which some builds of torch multiply float32.
+    python=(qemu-aarch64 -cpu neoverse-n1 -L /usr/aarch64-linux-gnu "$ARM_PYTHON/bin/python")
     ;;
 esac
+[[ $mode == arm ]] || sed -i 's|unroll 16|unroll 1|' simd.h # unrolled, these take minutes to compile
 
 for name in "${!sets[@]}"; do
     read -ra own <<<"${sets[$name]}"

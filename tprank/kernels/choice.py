@@ -44,7 +44,9 @@ def self_check(name: str) -> str | None:
     if name == TWINS:
         return None
     torch.set_num_threads(1)
-    return faulty_kernel(native_sets()[name])
+    # oneDNN may multiply float32 in bfloat16, and the twins would then be the ones at fault.
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        return faulty_kernel(native_sets()[name])
 
 
 def start(name: str, threads: int) -> Kernels:
