@@ -11,7 +11,7 @@
 enum {
     LINE = 4 * PANEL,       /* bytes: four inputs of a panel's outputs, or eight in nibbles */
     BAND_BYTES = 192 << 10, /* of rounded rows: they stay in a small second-level cache */
-    LEAD = 3072,            /* bytes by which the fetch runs ahead of a single tile */
+    STREAMS = 4,            /* panels that a single tile fetches at once: memory gives a single stream less */
 };
 
 typedef struct {
@@ -69,10 +69,11 @@ static void round_tile(void *context, ptrdiff_t tile, int thread) {
     }
 }
 
-/* The work of one row tile on one panel. Meanwhile memory is asked for a line every `ahead_step` bytes from `ahead`. */
+/* The work of one row tile on one panel. For each line that it reads it asks memory for `ahead`, which then moves by
+   `ahead_step` bytes, and after every STREAMS lines by `ahead_turn` more. */
 typedef struct {
     const rounded_group *x;
-    ptrdiff_t groups, span, ahead_step;
+    ptrdiff_t groups, span, ahead_step, ahead_turn;
     const char *codes, *ahead;
     const uint16_t *scales;
     const uint8_t *zeros;
@@ -96,6 +97,7 @@ INLINE void multiply_panel_as(int rows, bool nibbles, panel_pass pass, float *re
         EACH_ROW(r) EACH_VEC(v) sums[r][v] = (ints){0};
         UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE, pass.ahead += pass.ahead_step) {
             __builtin_prefetch(pass.ahead);
+            if (k / (nibbles ? 8 : 4) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
             bytes w[PANEL_VECS];
             EACH_VEC(v) w[v] = (bytes)load(pass.codes + v * sizeof(bytes)) & (uint8_t)(nibbles ? 15 : 255);
             dot_rows(sums, rows, nibbles, w, pass.x, k);
@@ -127,19 +129,21 @@ static __attribute__((noinline)) void multiply_panel(int rows, const panel_pass 
 }
 
 /* Tiles tile..stop of the outputs of panels first..first + panels. As in the float matmul, several tiles fetch the
-   next panels between them, and a single one fetches just ahead of itself. */
+   next panels between them. A single one fetches, with each of STREAMS panels, a part of all the next STREAMS. */
 static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels, ptrdiff_t tile, ptrdiff_t stop) {
     const quantised_args *args = job->args;
     const ptrdiff_t tiles = stop - tile, lines = job->groups * (args->zeros ? 4 : 8);
     const ptrdiff_t scales = ceil_div(job->groups, args->span) * PANEL;
     panel_pass pass = {.groups = job->groups, .span = args->span, .ahead_step = ceil_div(LINE, tiles)};
+    if (tiles == 1) pass.ahead_step = lines * LINE, pass.ahead_turn = LINE - STREAMS * pass.ahead_step;
     _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
     for (ptrdiff_t t = 0; t < tiles; t++) {
         const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
-        const ptrdiff_t lead = tiles == 1 ? LEAD : (panels * LINE + min(t * pass.ahead_step, LINE)) * lines;
         pass.x = job->rounded + row * job->groups;
         for (ptrdiff_t p = first; p < first + panels; p++) {
-            pass.codes = args->matmul.weights + p * lines * LINE, pass.ahead = pass.codes + lead;
+            const ptrdiff_t lead = tiles == 1 ? (STREAMS - p % STREAMS) * LINE + p % STREAMS * LINE / STREAMS
+                                              : panels * LINE + min(t * pass.ahead_step, LINE);
+            pass.codes = args->matmul.weights + p * lines * LINE, pass.ahead = pass.codes + lead * lines;
             pass.scales = args->scales + p * scales, pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
             multiply_panel(rows, &pass, products + (p - first) * PANEL);
         }
