@@ -65,6 +65,8 @@ if ((status == UNFINISHED)) && ! $ended_by_slurm; then
     fail "this run answered no row, so the job is not requeued; it may need a longer --time" "$status"
   fi
   echo "batch.sbatch: unfinished, so the job is requeued" >&2
-  scontrol requeue "$SLURM_JOB_ID"
+  job=$SLURM_JOB_ID # for one task of an array, that is the whole array's id
+  [[ -z ${SLURM_ARRAY_JOB_ID:-} ]] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+  scontrol requeue "$job"
 fi
 exit "$status"

@@ -15,7 +15,15 @@ from tprank.client import measure
 from tprank.planner import costs
 
 LLAMA_70B = costs.Shape(
-    "bfloat16", 80, 8192, 28672, 1024, body=68_452_000_000, head=1_050_673_152, tables=1_050_673_152
+    "bfloat16",
+    80,
+    8192,
+    28672,
+    1024,
+    body=68_452_000_000,
+    head=1_050_673_152,
+    tables=1_050_673_152,
+    table_weights="bfloat16",
 )
 LINKS = {"10 Gb Ethernet": costs.Link(50e-6, 1.1e9), "100 Gb InfiniBand": costs.Link(5e-6, 11e9)}
 BYTES_A_SECOND, PRODUCTS_A_SECOND = 150e9, 1e12

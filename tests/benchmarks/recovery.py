@@ -198,8 +198,8 @@ def replicas():
     ):
         for client in (one, two):
             speed(client, 2)
-        speeds = [[speed(client, 32) for client in (one, two)] for _ in range(RUNS)]
-    yield ratio("32 requests at once, 2 one-core replicas / 1", speeds, 1.7)
+        speeds = [[speed(client, 64) for client in (one, two)] for _ in range(RUNS)]
+    yield ratio("64 requests at once, 2 one-core replicas / 1", speeds, 1.7)
 
 
 SECTIONS = {section.__name__: section for section in (restart, failover, stall, prefill, kills, hosts, replicas)}

@@ -4,7 +4,7 @@ from tprank.frontend.diagnosis import speed_report
 from tprank.worker.meter import Meter
 
 
-def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1), collectives="shared memory"):
+def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1), hosts="aa"):
     """Two ranks of 400 MB whose single-row step takes 18 ms, after many steps of the given kind."""
     ranks, meters = [], []
     for rank, (waited, core) in enumerate(zip(waits, cores, strict=True)):
@@ -13,8 +13,10 @@ def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1)
         for _ in range(1000):
             meter.record(seconds, waited, 4e8, sequences, rows)
         meters.append(meter.read())
-        ranks.append({"rank": rank, "replica": 0, "host": "a", "threads": 1, "cores": [core], "weight_bytes": 4e8})
-    return speed_report({"ranks": ranks, "collectives": collectives}, meters, steps=1000)
+        ranks.append(
+            {"rank": rank, "replica": 0, "host": hosts[rank], "threads": 1, "cores": [core], "weight_bytes": 4e8}
+        )
+    return speed_report({"ranks": ranks}, meters, steps=1000)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,8 @@ def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1)
         ({"rows": 256, "seconds": 1.0}, "too few cores", "256 tokens a step"),
         ({"cores": (0, 0)}, "too few cores", "2 threads share 1 on a"),
         ({"seconds": 0.04, "waits": (0.021, 0.002)}, "a slow rank", "rank 1 on a takes 2.0 times"),
-        ({"seconds": 0.04, "waits": (0.02, 0.021), "collectives": "mpi"}, "a slow link", "50%"),
+        ({"seconds": 0.04, "waits": (0.02, 0.021), "hosts": "ab"}, "a slow link", "50%"),
+        ({"seconds": 0.04, "waits": (0.02, 0.021)}, "too few cores", "share their cores"),
     ],
 )
 def test_the_bottleneck_is_named(situation, kind, words):

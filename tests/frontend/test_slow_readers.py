@@ -31,7 +31,7 @@ def endpoint_file(tiny_model, tmp_path_factory):
     capacity, stop = Capacity(301, 8192, 1000, 256, 128), threading.Event()
     listener = Listener(Address(path=str(folder / "socket")), None)
     rank = {"rank": 0, "replica": 0, "host": "here", "threads": 1, "cores": [0]}
-    info = {"ranks": [rank], "collectives": "none"}
+    info = {"ranks": [rank]}
     host = Host({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
     engine, settings = (
         Engine(counting_model, capacity, True, speculation=False),

@@ -59,6 +59,8 @@ def test_replicas_that_overlap_on_a_host_take_different_shares_of_it(tmp_path, v
     launches = plan(Settings.from_options("model", hostfile=tmp_path / "hosts", replicas=4))
     assert [launch.slot for launch in launches] == [(0, 3), (1, 3), (2, 3), (0, 1)]
     assert [launch.host for launch in launches] == ["a", "a", "b", "c"]
+    with pytest.raises(StartupError, match="--advertise"):
+        plan(Settings.from_options("model", hostfile=tmp_path / "hosts", replicas=4, advertise="gateway"))
 
 
 def test_a_job_without_tasks_gets_a_rank_a_node(in_job):

@@ -1,6 +1,7 @@
 """Two replicas of one rank: the client spreads its load, fails over, and gives up when the restarts have run out."""
 
 import os
+import shutil
 import signal
 import time
 
@@ -10,6 +11,7 @@ import pytest
 import tprank
 from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
 from tests.support import ENDLESS, is_idle, wait_until
+from tests.tiny import make_checkpoint
 
 
 def counts(client, name):
@@ -83,3 +85,18 @@ def test_streams_move_to_the_other_replica_until_no_restart_is_left(server):
     assert server.process.wait(10) == 1
     assert not server.endpoint_file.exists()
     wait_gone(family)
+
+
+def test_a_replica_ignores_sigterm_and_never_comes_back_as_another_model(tmp_path, tiny_model):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    with serving(tmp_path, model, "--replicas", 2, "-n", 1, "--restarts", 1) as server:
+        client = server.wait_ready().client
+        victim = rank_pid(client, 0, replica=1)
+        os.kill(victim, signal.SIGTERM)
+        expected = undisturbed(client, 50)
+        make_checkpoint(model, "llama", seed=1, max_position_embeddings=8192)
+        assert server.states() == ["ready", "ready"]
+        kill(victim)
+        wait_until(lambda: server.states() == ["ready", "stopped"], 120)
+        assert "the model's files have changed" in server.log
+        assert undisturbed(client, 50) == expected

@@ -11,8 +11,10 @@ from tprank.planner import costs
 from tprank.planner.shape import shape_of
 from tprank.settings import Settings
 
-LARGE = costs.Shape("bfloat16", 80, 8192, 28672, 1024, body=68 * 10**9, head=10**9, tables=10**9)
-SMALL = costs.Shape("int4", 32, 960, 2560, 320, body=315 * 10**6, head=47 * 10**6, tables=0)
+LARGE = costs.Shape(
+    "bfloat16", 80, 8192, 28672, 1024, body=68 * 10**9, head=10**9, tables=10**9, table_weights="bfloat16"
+)
+SMALL = costs.Shape("int4", 32, 960, 2560, 320, body=315 * 10**6, head=47 * 10**6, tables=0, table_weights="int8")
 
 
 def cluster(hosts, memory, latency):

@@ -143,8 +143,8 @@ def merge_info(replies: dict[int, Body]) -> Body:
 
 
 def merge_stats(replies: dict[int, Body]) -> Body:
-    """Counts are added up; each replica's own figures are under `replicas`."""
-    first = next(iter(replies.values()))
+    """Counts are added up; the diagnosis is the busiest replica's. Each one's own figures are under `replicas`."""
+    first = max(replies.values(), key=lambda reply: (reply["running"], reply["steps"]))
     counts = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
     counts["ranks"] = [rank for reply in replies.values() for rank in reply["ranks"]]
     counts["gb_per_second"] = sum(reply["gb_per_second"] for reply in replies.values())

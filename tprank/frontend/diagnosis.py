@@ -14,7 +14,7 @@ _NEAR_PEAK = 0.6  # of the best bandwidth that any step has had
 def speed_report(info: Body, meters: list[dict[str, float]], steps: int) -> Body:
     """The part of `stats` that explains the speed."""
     ranks = [rank | meter for rank, meter in zip(info["ranks"], meters, strict=True)]
-    kind, sentence = _bottleneck(ranks, info["collectives"]) if steps else ("none", "Nothing has run yet.")
+    kind, sentence = _bottleneck(ranks) if steps else ("none", "Nothing has run yet.")
     shown = ("rank", "replica", "host", "compute_seconds", "wait_seconds", "wait_share", "gb_per_second")
     return {
         "ranks": [{name: rank[name] for name in shown} for rank in ranks],
@@ -25,20 +25,20 @@ def speed_report(info: Body, meters: list[dict[str, float]], steps: int) -> Body
     }
 
 
-def _bottleneck(ranks: list[Body], collectives: str) -> tuple[str, str]:
+def _bottleneck(ranks: list[Body]) -> tuple[str, str]:
     if crowded := _crowded_host(ranks):
         return "too few cores", f"Too few cores: {crowded}, so they take turns; use fewer ranks or threads."
     if slow := _slow_rank(ranks):
         return "a slow rank", f"A slow rank: {slow}, and the others wait for it; look for other work on its cores."
     waiting = min(rank["wait_share"] for rank in ranks)
     if waiting > _MUCH_WAITING:
-        if collectives == "mpi":
+        if len({rank["host"] for rank in ranks}) > 1:
             advice = "use replicas across hosts rather than ranks, or a faster network"
             return (
                 "a slow link",
                 f"A slow link: every rank waits at least {waiting:.0%} of a step for gathers; {advice}.",
             )
-        advice = "other processes share their cores, or the model is too small for so many ranks"
+        advice = "other replicas or processes share their cores, or the model is too small for so many ranks"
         return "too few cores", f"Too few cores: every rank waits at least {waiting:.0%} of a step; {advice}."
 
     speed, batch = sum(rank["gb_per_second"] for rank in ranks), ranks[0]["mean_batch_size"]

@@ -7,6 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from tprank.client.discovery import are_alive
 from tprank.errors import StartupError, TprankError
@@ -25,6 +26,7 @@ class Deployment:
         name = settings.name or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
         self.path = settings.endpoint_file or path_of(name)
         self.target = name if self.path == path_of(name) else str(self.path)
+        self.identity: dict[str, Any] = {}
         self.keys = None
         if settings.auth:
             self.keys = ServerKeys.from_file(settings.key_file) if settings.key_file else ServerKeys.generate()

@@ -1,6 +1,6 @@
 """What the supervisor tells the ranks. Orders go in their arguments; secrets go to rank 0's stdin."""
 
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel
 
@@ -13,6 +13,7 @@ class Orders(BaseModel, frozen=True):
     settings: Settings
     deployment: str
     bind: str
+    identity: dict[str, Any] = {}  # of the replica that was ready first
     replica: int = 0
     slot: tuple[int, int] = (0, 1)
     cpus: int | None = None  # a rank's share of a Slurm job

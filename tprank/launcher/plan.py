@@ -24,6 +24,13 @@ class Launch:
 
 
 def plan(settings: Settings) -> list[Launch]:
+    launches = _launches(settings)
+    if settings.advertise and len({launch.host for launch in launches}) > 1:
+        raise StartupError("--advertise names one host, but the replicas are on several; leave it out")
+    return launches
+
+
+def _launches(settings: Settings) -> list[Launch]:
     extra = shlex.split(settings.launcher_args)
     if settings.launcher == "srun" and not environment.in_slurm_job():
         raise StartupError("--launcher srun needs a Slurm job: use `sbatch launch/serve.sbatch`, or salloc")

@@ -8,6 +8,7 @@ from tprank.errors import StartupError
 from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
 from tprank.launcher.events import Event
+from tprank.launcher.identity import identity_of, require_identity
 from tprank.launcher.job import Job
 from tprank.launcher.orders import DRAIN, Orders
 from tprank.launcher.plan import Launch
@@ -88,6 +89,7 @@ class Replica:
             settings=self._settings.model_copy(update={"ranks": self._launch.ranks}),
             deployment=self._deployment.endpoint.deployment,
             bind=str(self._bind),
+            identity=self._deployment.identity,
             replica=self._index,
             slot=self._launch.slot,
             cpus=self._launch.cpus,
@@ -119,6 +121,12 @@ class Replica:
                 self._fail(job, event["cause"])
 
     def _on_ready(self, job: Job, info: dict[str, Any]) -> None:
+        try:  # replicas that start together can't be told beforehand
+            require_identity(self._deployment.identity, info)
+        except StartupError as error:
+            self._fail(job, str(error))
+            return
+        self._deployment.identity = identity_of(info)
         self._ready_at = time.monotonic()
         if self.info:
             self._display.note(f"replica {self._index} is ready again after {self._ready_at - job.started:.1f} s")

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,6 +19,7 @@ CPUS = Path("/sys/devices/system/cpu")
 class Placement:
     cores: tuple[int, ...]  # the logical processors that the rank may run on
     threads: int
+    replicas: int = 1  # that share the host
 
 
 def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -> Placement:
@@ -45,7 +46,7 @@ def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), placement.cores)
-    return placement
+    return replace(placement, replicas=replicas)
 
 
 def divide(cores: list[list[int]], index: int, parts: int, threads: int | None, quota: float) -> Placement:

@@ -27,10 +27,11 @@ class Shape:
     body: int  # weights in the blocks
     head: int  # weights in the output head
     tables: int  # weights that are only looked up
+    table_weights: str  # the format of the head and the tables
 
     @property
     def _table_bytes(self) -> float:
-        return BYTES_A_WEIGHT["int8" if self.weights == "int4" else self.weights]
+        return BYTES_A_WEIGHT[self.table_weights]
 
     @property
     def weight_bytes(self) -> float:

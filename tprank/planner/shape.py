@@ -12,12 +12,13 @@ from tprank.weights.hub import fetch
 
 def shape_of(settings: Settings) -> Shape:
     config = read_config(fetch(settings.model, settings.revision, weights=False))
+    stored = str(config.dtype or "float32").removeprefix("torch.")
     weights: str = settings.weights
+    table_weights = {"auto": stored, "int4": "int8"}.get(weights, weights)
     if weights == "auto":
-        published = getattr(config, "quantization_config", None)
-        weights = "int4" if published else str(config.dtype or "float32").removeprefix("torch.")
-    if weights not in BYTES_A_WEIGHT:
-        raise StartupError(f"the model's config gives its type as {weights}; choose one with --weights")
+        weights = "int4" if getattr(config, "quantization_config", None) else stored
+    if table_weights not in BYTES_A_WEIGHT:
+        raise StartupError(f"the model's config gives its type as {stored}; choose one with --weights")
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     head = model.get_output_embeddings().weight
@@ -34,4 +35,5 @@ def shape_of(settings: Settings) -> Shape:
         body=sum(weight.numel() for weight in model.parameters()) - head.numel() - tables,
         head=head.numel(),
         tables=tables,
+        table_weights=table_weights,
     )

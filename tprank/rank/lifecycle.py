@@ -39,8 +39,8 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
         time.sleep(_REPORT_SECONDS)
 
     fork_under_keeper(settings.stall_timeout, environment.STOP_SIGNALS, report)
-    for number in environment.STOP_SIGNALS:  # rank 0 decides when to stop
-        signal.signal(number, signal.SIG_IGN if rank else signal.default_int_handler)
+    for number in environment.STOP_SIGNALS:
+        signal.signal(number, signal.default_int_handler if rank == 0 and owner.heeds_signals else signal.SIG_IGN)
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     os.environ.update(_TCP_SEGMENTS | os.environ)
     try:
@@ -109,7 +109,7 @@ def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog)
 
         service, info = assemble(settings, owner, listener, worker, folder, group.library, stop.is_set)
         _get_set(group, watchdog)
-        for number in environment.STOP_SIGNALS:
+        for number in environment.STOP_SIGNALS if owner.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
         sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
         owner.ready(info)

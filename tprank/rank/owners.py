@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from tprank.launcher import events
 from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
+from tprank.launcher.identity import require_identity
 from tprank.launcher.orders import DRAIN, Orders
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY
@@ -23,6 +24,7 @@ from tprank.terminal import one_line, say
 class Owner(Protocol):
     """Any rank may call `failed`; the rest is for rank 0."""
 
+    heeds_signals: bool
     replica: int
     slot: tuple[int, int]
     deployment: str
@@ -38,9 +40,12 @@ class Owner(Protocol):
 
 
 class Supervised:
+    heeds_signals = False  # one host's shutdown must not stop the replicas on others
+
     def __init__(self, orders: Orders) -> None:
         self.replica, self.slot, self.deployment = orders.replica, orders.slot, orders.deployment
         self.keys: ServerKeys | None = None
+        self._identity = orders.identity
         self._bind = Address.parse(orders.bind)
 
     def listen(self, drain: Callable[[], None]) -> Listener:
@@ -64,6 +69,7 @@ class Supervised:
         events.emit("progress", done=done, total=total)
 
     def ready(self, info: dict[str, Any]) -> None:
+        require_identity(self._identity, info)
         events.emit("ready", info=info)
 
     def pulse(self) -> None:
@@ -80,6 +86,8 @@ class Supervised:
 
 
 class Bare:
+    heeds_signals = True
+
     def __init__(self, settings: Settings) -> None:
         self.replica, self.slot, self.deployment = 0, (0, 1), ""
         self.keys: ServerKeys | None = None

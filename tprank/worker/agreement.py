@@ -86,12 +86,12 @@ def require_room(group: Group, total_weight_bytes: int) -> None:
             )
 
 
-def cache_blocks(group: Group, bytes_per_token: int, tokens: int | None) -> int:
+def cache_blocks(group: Group, bytes_per_token: int, tokens: int | None, replicas: int = 1) -> int:
     """How many blocks the cache has: enough for `tokens`, or by default what every host can spare."""
     blocks = MAX_BLOCKS if tokens is None else min(MAX_BLOCKS, -(-tokens // BLOCK_TOKENS))
     for host, available, block_bytes in _hosts(group, bytes_per_token * BLOCK_TOKENS):
         if tokens is None and block_bytes:
-            blocks = min(blocks, max(1, int(available * CACHE_SHARE) // block_bytes))
+            blocks = min(blocks, max(1, int(available * CACHE_SHARE / replicas) // block_bytes))
         if blocks * block_bytes > available:
             raise StartupError(
                 f"a KV cache of {blocks * BLOCK_TOKENS} tokens needs {_size(blocks * block_bytes)} on {host}, which "

@@ -68,7 +68,7 @@ class Worker:
         default_kv_dtype = "float32" if weights == "float32" else "float16"
         kv_dtype = default_kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype
         layout = (len(spec.blocks), len(share.kv_heads), spec.blocks[0].attention.head_dim, kv_dtype)
-        blocks = agreement.cache_blocks(group, bytes_per_token(*layout), settings.kv_cache_tokens)
+        blocks = agreement.cache_blocks(group, bytes_per_token(*layout), settings.kv_cache_tokens, placement.replicas)
         self._cache = KvCache(*layout, blocks)
 
         self.capacity = Capacity(spec.head.outputs, max_context, blocks, max_rows, max_logit_rows)

@@ -40,6 +40,11 @@ class Header:
             names.pop()
         return names
 
+    @property
+    def is_certain(self) -> bool:
+        """Whether it names a second column that we know, which a title or a row wouldn't."""
+        return not {"id", *cells.PARAMETERS}.isdisjoint(self.names)
+
     def notes(self) -> Iterator[str]:
         """What a user could expect to be read otherwise."""
         if self.skipped:
@@ -55,7 +60,7 @@ def _name(title: str) -> str:
 
 
 def find_header(file: TextFile) -> Header | None:
-    delimiters, skipped, lone = _DELIMITERS, 0, None
+    delimiters, skipped, first = _DELIMITERS, 0, None
     for line, text in islice(file.lines(), _HEADER_WITHIN):
         if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', text, re.IGNORECASE):
             delimiters = declared[1]
@@ -63,14 +68,26 @@ def find_header(file: TextFile) -> Header | None:
             splits = [(next(csv.reader([text[:_HEADER_CHARS]], delimiter=mark)), mark) for mark in delimiters]
             found = [(titles, mark) for titles, mark in splits if "prompt" in map(_name, titles)]
             titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
-            if len(titles) > 1:
-                return Header(line, mark, titles, skipped)
-            if lone:
-                break
-            if titles:  # the header of one column, unless it is a title and the real one follows
-                lone = Header(line, _NO_DELIMITER, titles, skipped)
+            header = Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
+            if first:
+                return _header_or_title(file, first, header)
+            if header and header.is_certain:
+                return header
+            first = header
             skipped += 1
-    return lone
+    return first
+
+
+def _header_or_title(file: TextFile, first: Header, second: Header | None) -> Header:
+    """A line with a `prompt` cell may be a title, if the next has one too."""
+    if second is None or len(second.names) == 1 or second.titles == first.titles:
+        return first
+    if second.is_certain:
+        return second
+    raise TprankError(
+        f"{file.path}: lines {first.line} and {second.line} could each be the header; delete the first if it is a "
+        "title, or else put quotes round the second's prompt"
+    )
 
 
 def checked_header(file: TextFile) -> Header:
