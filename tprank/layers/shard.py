@@ -8,7 +8,7 @@ from tprank.parallel.partition import Partition
 from tprank.settings import Weights
 from tprank.weights.memory import Arena
 
-if TYPE_CHECKING:  # importing it starts MPI, which declaring a model doesn't need
+if TYPE_CHECKING:  # importing it loads MPI, which declaring a model doesn't need
     from tprank.parallel.collectives import Collectives
 
 

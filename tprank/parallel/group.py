@@ -13,9 +13,9 @@ import numpy as np
 from tprank.batch import Ints
 from tprank.settings import Collectives
 
-mpi4py.rc.thread_level = "funneled"
+mpi4py.rc(initialize=False, finalize=True)
 
-from mpi4py import MPI  # noqa: E402  (importing it starts MPI, at the thread level above)
+from mpi4py import MPI  # noqa: E402  (it would start MPI, but for the line above)
 
 EAGER_SECONDS = 0.02
 """How long a wait polls without sleeping: more than rank 0 takes between two steps."""
@@ -29,6 +29,11 @@ FIRST_MESSAGE = 512
 """Integers in a broadcast's first message. Most decode steps need no second one."""
 
 
+def library() -> str:
+    """The MPI library's name and version, which can be asked before MPI starts."""
+    return " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+
+
 class Group:
     """MPI's world. Only the main thread may call its methods; any thread may read its attributes.
 
@@ -38,12 +43,14 @@ class Group:
     """
 
     def __init__(self, collectives: Collectives = "auto") -> None:
+        if not MPI.Is_initialized():
+            MPI.Init_thread(MPI.THREAD_FUNNELED)
         self.collectives = collectives
         self.world = MPI.COMM_WORLD
         self.rank = self.world.Get_rank()
         self.size = self.world.Get_size()
         self.host = socket.gethostname()
-        self.library = " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
+        self.library = library()
         self.beats = 0
         self.wait_seconds = 0.0
         self._crowded_until = 0.0

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 NO_MPI = "can't load MPI ({}); load your site's MPI module, or run `pip install mpich`"
+_OWN_MPIRUN = "use that library's own mpirun, or point MPI4PY_LIBMPI at this mpirun's library"
 
 # UCX's own 8 KB segments make a prompt's gathers between hosts take twice as long.
 _TCP_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
@@ -44,9 +45,12 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     os.environ.update(_TCP_SEGMENTS | os.environ)
     try:
-        from tprank.parallel.group import Group
+        from tprank.parallel.group import Group, library
     except (ImportError, RuntimeError) as error:
         report(NO_MPI.format(error))
+        os._exit(1)
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPICH" in library():  # it would abort as it starts, naming no cure
+        report(f"Open MPI's mpirun can't start the ranks of {library()}; {_OWN_MPIRUN}")
         os._exit(1)
 
     group = Group(settings.collectives)
@@ -82,7 +86,7 @@ def _check_world(group: "Group", settings: Settings) -> None:
         cure = (
             "pass srun --mpi=pmi2 (for MPICH) or --mpi=pmix (for Open MPI)"
             if environment.in_slurm_step() and "OMPI_COMM_WORLD_SIZE" not in os.environ
-            else "use that library's own mpirun, or point MPI4PY_LIBMPI at this mpirun's library"
+            else _OWN_MPIRUN
         )
         raise StartupError(f"{launched} tasks were started, but {group.library} sees each as a job of its own; {cure}")
     if settings.ranks not in (None, group.size):
