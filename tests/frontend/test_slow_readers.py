@@ -26,7 +26,8 @@ def counting_model(batch):
 
 
 @pytest.fixture
-def endpoint_file(tiny_model, tmp_path_factory):
+def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
+    monkeypatch.setattr("tprank.frontend.service.STREAM_SECONDS", 0)  # a reply a step fills the queues soonest
     folder = tmp_path_factory.mktemp("ipc")
     capacity, stop = Capacity(301, 8192, 1000, 256, 128), threading.Event()
     listener = Listener(Address(path=str(folder / "socket")), None)

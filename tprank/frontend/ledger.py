@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tprank.engine.sequence import Task
 from tprank.errors import Overloaded
 from tprank.frontend.replies import Work
 from tprank.protocol import limits
+from tprank.protocol.wire import Body
 
 
 @dataclass(eq=False)
@@ -22,6 +23,7 @@ class Ticket:
     deadline: float = math.inf
     stream: bool = False
     task: Work | None = None
+    chunks: list[Body] = field(default_factory=list)  # of a stream, waiting for its next reply
 
 
 class Ledger:

@@ -8,19 +8,18 @@ from tprank.protocol.wire import Body
 Work = Sampling | BeamSearch | Scoring
 
 
-def progress(task: Work) -> Body | None:
-    """The tokens not yet reported, if the task has any that are final."""
-    chunks = _chunks(task) if isinstance(task, Sampling) else []
-    return {"type": "progress", "chunks": chunks} if chunks else None
+def progress(task: Work) -> list[Body]:
+    """Chunks of the tokens not yet taken, if the task has any that are final."""
+    return _chunks(task) if isinstance(task, Sampling) else []
 
 
-def result(task: Work) -> Body:
+def result(task: Work, earlier: list[Body]) -> Body:
     cached = task.cached_tokens or 0
     if isinstance(task, Scoring):
         return {"type": "result", "token_ids": task.targets, "logprobs": task.logprobs, "cached_tokens": cached}
     return {
         "type": "result",
-        "chunks": _chunks(task),
+        "chunks": earlier + _chunks(task),
         "prompt_tokens": task.prompt_length,
         "completion_tokens": sum(choice.length for choice in task.choices),
         "cached_tokens": cached,

@@ -27,6 +27,9 @@ _HOUSEKEEPING_SECONDS = 0.25
 _PROGRESS_SECONDS = 1.0  # how often a request that doesn't stream hears of its tokens, so that it can be resumed
 _TICK_SECONDS = 1.0
 
+STREAM_SECONDS = 0.03
+"""The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
+
 Prepared = tuple[requests.Message, replies.Work | wire.Body | None]
 
 
@@ -198,13 +201,20 @@ class Service:
             elif not task.sequences:
                 self._finish(ticket, ticket.task)
             else:
-                due = ticket.stream or now - ticket.reported >= _PROGRESS_SECONDS
-                if due and (body := replies.progress(ticket.task)):
-                    ticket.reported = now
-                    self._send(ticket, body)
+                due = now - ticket.reported >= (STREAM_SECONDS if ticket.stream else _PROGRESS_SECONDS)
+                if due or ticket.stream:
+                    ticket.chunks += replies.progress(ticket.task)
+                if due:
+                    self._report(ticket, now)
+
+    def _report(self, ticket: Ticket, now: float) -> None:
+        if ticket.chunks:
+            self._send(ticket, {"type": "progress", "chunks": ticket.chunks})
+            ticket.chunks, ticket.reported = [], now
 
     def _housekeep(self, now: float) -> None:
         for ticket in self._ledger:
+            self._report(ticket, now)  # a preempted stream has no next step to send with
             if now > ticket.deadline:
                 self._fail(ticket, RequestTimeout(f"not done after {ticket.deadline - ticket.arrived:g} s", "timeout"))
         # ZeroMQ tells of a departed peer only when a send to it fails.
@@ -216,9 +226,10 @@ class Service:
 
     def _finish(self, ticket: Ticket, task: replies.Work) -> None:
         self._close(ticket, "requests_done")
-        self._send(ticket, replies.result(task))
+        self._send(ticket, replies.result(task, ticket.chunks))
 
     def _fail(self, ticket: Ticket, error: TprankError) -> None:
+        self._report(ticket, time.monotonic())
         self._close(ticket, "requests_failed")
         self._send(ticket, wire.error_body(error))
 
