@@ -128,6 +128,12 @@ static __attribute__((noinline)) void multiply_panel(int rows, const panel_pass 
     else WITH_ROWS(multiply_panel_as, rows, false, *pass, products)
 }
 
+/* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
+static void claim_outputs(const matmul_args *args, ptrdiff_t row, ptrdiff_t first, int panels) {
+    const float *out = args->out.data + row * args->out.stride;
+    for (ptrdiff_t p = first; p < first + panels; p++) __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
+}
+
 /* Tiles tile..stop of the outputs of panels first..first + panels. As in the float matmul, several tiles fetch the
    next panels between them. A single one fetches, with each of STREAMS panels, a part of all the next STREAMS. */
 static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels, ptrdiff_t tile, ptrdiff_t stop) {
@@ -140,6 +146,7 @@ static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels
     for (ptrdiff_t t = 0; t < tiles; t++) {
         const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
         pass.x = job->rounded + row * job->groups;
+        if (tiles == 1) claim_outputs(&args->matmul, row, first, panels);
         for (ptrdiff_t p = first; p < first + panels; p++) {
             const ptrdiff_t lead = tiles == 1 ? (STREAMS - p % STREAMS) * LINE + p % STREAMS * LINE / STREAMS
                                               : panels * LINE + min(t * pass.ahead_step, LINE);
