@@ -29,8 +29,13 @@ LINKS = {"10 Gb Ethernet": costs.Link(50e-6, 1.1e9), "100 Gb InfiniBand": costs.
 BYTES_A_SECOND, PRODUCTS_A_SECOND = 150e9, 1e12
 
 
-def beside_measured(weights):
-    advice = json.loads(cli("plan", MODEL, "--weights", weights, "--json").stdout)["latency"]
+def plan(weights):
+    return json.loads(cli("plan", MODEL, "--weights", weights, "--json").stdout)
+
+
+def beside_measured(weights, bandwidth):
+    report = plan(weights)
+    advice = report["latency"]
     options = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
     with (
         tprank.serve(MODEL, ranks=advice["ranks"], weights=weights, **options) as server,
@@ -44,10 +49,10 @@ def beside_measured(weights):
             ),
             "prefill": lambda: measure.prefill_speed(client, list(range(256))),
         }
-        cells = [
-            f"{advice[name]:.0f} / {statistics.median(work() for _ in range(3)):.0f}" for name, work in works.items()
-        ]
-    print(f"| {weights} | {' | '.join(cells)} |", flush=True)
+        got = {name: statistics.median(work() for _ in range(3)) for name, work in works.items()}
+    cells = [f"{advice[name]:.0f} / {speed:.0f}" for name, speed in got.items()]
+    read = got["decode"] * report["weight_gb"]
+    print(f"| {weights} | {' | '.join(cells)} | {read:.1f} GB/s, {read / bandwidth:.0%} |", flush=True)
 
 
 def modelled():
@@ -64,7 +69,9 @@ def modelled():
 
 
 if __name__ == "__main__":
-    print("| weights | decode, one stream | decode, 16 streams | prefill |  (tokens/s, predicted / measured)")
+    bandwidth = plan("float32")["hosts"][0]["gb_per_second"]
+    print(f"Memory bandwidth: {bandwidth:.1f} GB/s. Speeds are tokens/s, predicted / measured.")
+    print("| weights | decode, one stream | decode, 16 streams | prefill | one stream's share of the bandwidth |")
     for weights in sys.argv[1:] or ("bfloat16", "int8", "int4"):
-        beside_measured(weights)
+        beside_measured(weights, bandwidth)
     modelled()
