@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
+Device = Literal["auto", "cpu", "cuda"]
 Kernels = Literal["auto", "native", "torch"]
 Collectives = Literal["auto", "mpi"]
 Launcher = Literal["auto", "mpirun", "srun", "external"]
@@ -60,6 +61,7 @@ class Settings(BaseModel):
 
     model: str = Field(min_length=1)
     revision: str = Field("main", description="The model's branch, tag or commit on the hub.")
+    trust_remote_code: bool = Field(False, description="Run the Python code that the model's folder brings.")
     chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's template.")
 
     ranks: int | None = Field(None, ge=1, le=4096, description="MPI ranks a replica.")
@@ -76,7 +78,8 @@ class Settings(BaseModel):
     kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
-    kernels: Kernels = Field("auto", description="The C kernels, or their slower torch twins.")
+    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU.")
+    kernels: Kernels = Field("auto", description="The C kernels, or torch, which a GPU always uses.")
     collectives: Collectives = Field("auto", description="mpi gathers through MPI even where memory can be shared.")
 
     bind: Annotated[str, AfterValidator(_address)] | None = Field(None, description="tcp://HOST:PORT or ipc://PATH.")

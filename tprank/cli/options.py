@@ -40,6 +40,7 @@ _SPELLINGS = {
 }
 _AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "logit_bias": (str, json.loads),
+    "json_schema": (str, json.loads),
     "early_stopping": (Literal["true", "false", "never"], lambda word: {"true": True, "false": False}.get(word, word)),
 }
 

@@ -105,6 +105,10 @@ class Parameters(Message):
     early_stopping: Annotated[bool | Literal["never"], BeforeValidator(_early_stopping)] | None = Field(
         None, description="When a beam search ends, as in transformers."
     )
+    json_schema: Annotated[dict[str, Any], AfterValidator(_shallow)] | None = Field(
+        None, description="Answer with JSON that fits this schema."
+    )
+    regex: str | None = Field(None, description="Answer with text that this regular expression matches whole.")
     truncate: bool = Field(False, description="Drop the start of a prompt that is too long.")
     timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
 
@@ -114,6 +118,7 @@ class Generate(Parameters):
     messages: Maps | None = None
     tools: Maps | None = None
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
+    images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
     stream: bool = False
     resume: list[TokenIds] = Field([], max_length=limits.CHOICES, fail_fast=True)
 
