@@ -10,8 +10,11 @@ from tprank.cli import output
 def download(
     model: Annotated[str, typer.Argument(help="A hub id.")],
     revision: Annotated[str, typer.Option(help="The model's branch, tag or commit.")] = "main",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Fetch the model's Python code too. It is not run.")
+    ] = False,
 ) -> None:
     """Fetch a model into the Hugging Face cache, for nodes that are offline, and print its folder."""
     from tprank.weights.hub import fetch
 
-    output.write(str(fetch(model, revision)))
+    output.write(str(fetch(model, revision, code=trust_remote_code)))

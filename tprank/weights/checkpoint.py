@@ -6,7 +6,7 @@ Slices are read, not mapped: pages of a mapping would count towards a rank's mem
 import hashlib
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import FileIO
 from pathlib import Path
 
@@ -18,7 +18,10 @@ from tprank.weights.files import CONFIG, weight_files
 from tprank.weights.schemes import Scheme
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-READABLE = STORAGE | {"I32": np.dtype(np.int32)}
+READABLE = STORAGE | {
+    name: np.dtype(code)
+    for name, code in {"F64": "f8", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1", "BOOL": "?"}.items()
+}
 LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -34,11 +37,10 @@ class Tensor:
     shape: tuple[int, ...]
 
     def read(self, rows: range | None = None) -> Stored:
-        """tensor[rows], for consecutive rows; by default all."""
-        rows = range(self.shape[0]) if rows is None else rows
-        out = np.empty((len(rows), *self.shape[1:]), READABLE[self.dtype])
+        """tensor[rows], for consecutive rows; by default all of it, whatever its rank."""
+        out = np.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), READABLE[self.dtype])
         with FileIO(self.path) as file:
-            self._fill(out, file, rows.start * math.prod(self.shape[1:]))
+            self._fill(out, file, 0 if rows is None else rows.start * math.prod(self.shape[1:]))
         return out
 
     def read_columns(self, columns: range) -> Stored:
@@ -48,6 +50,16 @@ class Tensor:
             for index, row in enumerate(out):
                 self._fill(row, file, index * self.shape[1] + columns.start)
         return out
+
+    def reshaped(self, *shape: int) -> "Tensor":
+        """The same values in another shape, one of whose sizes may be -1. Reads nothing."""
+        return replace(self, shape=np.broadcast_to(0, self.shape).reshape(shape).shape)
+
+    def at(self, index: int) -> "Tensor":
+        """tensor[index], such as one expert of a stack. Reads nothing."""
+        size = self.size // self.shape[0]
+        offset = self.offset + range(self.shape[0])[index] * size
+        return replace(self, name=f"{self.name}[{index}]", offset=offset, size=size, shape=self.shape[1:])
 
     def _fill(self, out: Stored, file: FileIO, first: int) -> None:
         file.seek(self.offset + first * out.itemsize)
@@ -65,6 +77,10 @@ class Checkpoint:
         self.folder = folder
         self.scheme = scheme
         self._tensors = {tensor.name: tensor for name in weight_files(folder) for tensor in _read_header(folder / name)}
+
+    def names(self) -> list[str]:
+        """Every tensor's name, as it is stored."""
+        return list(self._tensors)
 
     def find(self, name: str) -> Tensor | None:
         """A model saved without its head lacks the first part of each name ("model.", "transformer.")."""

@@ -9,29 +9,17 @@ from typing import TYPE_CHECKING
 from huggingface_hub import errors, snapshot_download
 
 from tprank.errors import StartupError
-from tprank.weights.files import CONFIG, INDEX, weight_files
+from tprank.weights.files import COMMON_FILES, CONFIG, OTHER_FILES, module_files, weight_files
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
 
-SMALL_FILES = [
-    CONFIG,
-    INDEX,
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
-    "chat_template.json",
-]
 
+def fetch(model: str, revision: str = "main", *, weights: bool = True, code: bool = False) -> Path:
+    """The folder that holds `model`, downloaded if need be. A revision that is cached whole is used as it is.
 
-def fetch(model: str, revision: str = "main", *, weights: bool = True) -> Path:
-    """The folder that holds `model`, downloaded if need be. A revision that is cached whole is used as it is."""
+    `code` also brings the repository's Python files; nothing here runs them.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         return path
@@ -39,15 +27,15 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True) -> Path:
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
     try:
         with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-            return _snapshot(model, revision, weights, cached_only=True)
-        return _snapshot(model, revision, weights, cached_only=False)
+            return _snapshot(model, revision, weights, code, cached_only=True)
+        return _snapshot(model, revision, weights, code, cached_only=False)
     except StartupError:
         raise
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         raise StartupError(_explain(error, model, revision)) from error
 
 
-def fetch_together(group: "Group", model: str, revision: str = "main") -> Path:
+def fetch_together(group: "Group", model: str, revision: str = "main", *, code: bool = False) -> Path:
     """`fetch` for a whole job. All ranks get the same commit, or raise the same error.
 
     Rank 0 goes first, so hosts that share its file system find the model there. Then one rank of each host fetches.
@@ -66,23 +54,24 @@ def fetch_together(group: "Group", model: str, revision: str = "main") -> Path:
 
     hosts = group.exchange(group.host)
     leader = hosts.index(group.host)
-    commit = Path(in_turn(group.rank == 0, lambda: fetch(model, revision))[0]).name  # a snapshot's folder is its commit
-    return Path(in_turn(group.rank == leader, lambda: fetch(model, commit))[leader])
+    first = Path(in_turn(group.rank == 0, lambda: fetch(model, revision, code=code))[0])
+    commit = first.name  # a snapshot's folder is its commit
+    return Path(in_turn(group.rank == leader, lambda: fetch(model, commit, code=code))[leader])
 
 
-def _snapshot(model: str, revision: str, weights: bool, *, cached_only: bool) -> Path:
-    def download(revision: str, names: list[str]) -> Path:
-        patterns = [glob.escape(name) for name in names]
+def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_only: bool) -> Path:
+    def download(revision: str, names: list[str], *wildcards: str) -> Path:
+        patterns = [*map(glob.escape, names), *wildcards]
         return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
 
     # The small files come first: the index names the weights, so other copies of them in the repository stay there.
-    folder = download(revision, SMALL_FILES)
+    folder = download(revision, COMMON_FILES + OTHER_FILES, *(["*.py"] if code else []))
     if not (folder / CONFIG).exists():
         raise StartupError(f"{model} has no {CONFIG}: tprank serves models in transformers' format")
     if not weights:
         return folder
     names = weight_files(folder)
-    download(folder.name, names)
+    download(folder.name, names + module_files(folder))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise StartupError(f"{model} has no {missing[0]}: tprank reads weights from safetensors files only")
     return folder

@@ -4,8 +4,7 @@ import hashlib
 from pathlib import Path
 
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.files import weight_files
-from tprank.weights.hub import SMALL_FILES
+from tprank.weights.files import COMMON_FILES, weight_files
 
 _WHOLE_BYTES = 64 * 2**20
 
@@ -13,7 +12,7 @@ _WHOLE_BYTES = 64 * 2**20
 def fingerprint(folder: Path, chat_template: Path | None) -> str:
     """A digest of the configs, tokenizer, template and weights. Of large weights it reads a sample of each tensor."""
     weights = [folder / name for name in weight_files(folder)]
-    paths = [*(folder / name for name in SMALL_FILES), *filter(None, [chat_template])]
+    paths = [*(folder / name for name in COMMON_FILES), *filter(None, [chat_template])]
     if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
         paths += weights
     digest = hashlib.sha256(Checkpoint(folder).fingerprint().encode())
