@@ -73,10 +73,11 @@ class Completion:
 
 @dataclass(frozen=True)
 class Score:
-    """The log-probability of each of `token_ids`, given all that precedes it."""
+    """The log-probability of each of `token_ids`, given all that precedes it, and the alternatives if asked for."""
 
     token_ids: list[int]
     logprobs: list[float]
+    top_logprobs: TopLogprobs | None = None
 
     @property
     def total(self) -> float:
@@ -84,7 +85,8 @@ class Score:
 
     @classmethod
     def from_reply(cls, reply: Body) -> Self:
-        return cls(reply["token_ids"], reply["logprobs"])
+        tops = reply.get("top_logprobs")
+        return cls(reply["token_ids"], reply["logprobs"], tops and [list(map(tuple, top)) for top in tops])
 
 
 def usage(reply: Body) -> Body:

@@ -126,6 +126,7 @@ class Generate(Parameters):
 class Score(Message):
     prompt: Prompt
     continuation: Prompt | None = None
+    logprobs: Alternatives = None
     truncate: bool = False
     timeout: float | None = Field(None, gt=0)
 
