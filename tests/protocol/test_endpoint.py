@@ -10,7 +10,9 @@ FORMAT_1 = Path(__file__).with_name("endpoint-format-1.json")
 
 
 def test_a_file_of_format_1_opens_whole():
-    assert Endpoint.read(FORMAT_1).model_dump() == json.loads(FORMAT_1.read_text())
+    endpoint = Endpoint.read(FORMAT_1)
+    assert endpoint.model_dump(exclude_unset=True) == json.loads(FORMAT_1.read_text())
+    assert (endpoint.replicas[0].restarts, endpoint.http, endpoint.api_key) == (0, None, None)
 
 
 def test_secrets_stay_out_of_its_repr():

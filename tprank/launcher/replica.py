@@ -166,3 +166,5 @@ class Replica:
         delay = min(0.125 * 2 ** min(self._failures, 3), 1) if self._ready_at else 2 ** min(self._failures, 5)
         say(f"tprank: restarting replica {self._index} in {delay:g} s ({self._failures} of {self._settings.restarts})")
         self._start_at = now + delay
+        self._deployment.endpoint.replicas[self._index].restarts += 1
+        self._deployment.update(self._index, RESTARTING)

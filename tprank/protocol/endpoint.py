@@ -20,6 +20,7 @@ STARTING, READY, RESTARTING, STOPPED = "starting", "ready", "restarting", "stopp
 class Replica(BaseModel):
     address: str | None = None  # unknown until the replica has bound its port
     state: str = STARTING
+    restarts: int = 0  # since `serve` began
 
 
 class Endpoint(BaseModel):
@@ -31,6 +32,8 @@ class Endpoint(BaseModel):
     replicas: list[Replica] = Field(min_length=1)
     keys: ClientKeys | None = None
     admin_token: str | None = Field(None, repr=False)
+    http: str | None = None  # the base URL of `serve --http`
+    api_key: str | None = Field(None, repr=False)  # the gateway's, unless the user brings one
 
     @classmethod
     def read(cls, path: Path) -> Self:
