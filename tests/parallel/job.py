@@ -54,7 +54,7 @@ def downloads(group, failing_rank=None):
     """Ranks 1 and 2 pretend to be a second host."""
     calls = []
 
-    def fetch(model, revision):
+    def fetch(model, revision, *, code):
         calls.append(revision)
         if group.rank == failing_rank:
             raise StartupError("no network")

@@ -84,7 +84,8 @@ class Supervisor:
         if Path(settings.model).is_dir():
             return settings
         self._display.note(f"fetching {settings.model}")
-        return settings.model_copy(update={"revision": fetch(settings.model, settings.revision).name})
+        folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
+        return settings.model_copy(update={"revision": folder.name})
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._stop_asked = True

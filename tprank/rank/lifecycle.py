@@ -99,7 +99,7 @@ def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog)
 
     stop = threading.Event()
     listener = owner.listen(stop.set) if group.rank == 0 else None
-    folder = fetch_together(group, settings.model, settings.revision)
+    folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
     placement = place(group, settings.threads, owner.slot)
 
     from tprank.worker.worker import Worker
