@@ -93,6 +93,7 @@ class Settings(BaseModel):
     restarts: int = Field(3, ge=0, description="Restarts in a row of a failed replica; a healthy minute resets it.")
     stall_timeout: float = Field(20, ge=3, description="Seconds without progress after which a rank counts as dead.")
     drain_timeout: float = Field(30, ge=0, description="Seconds that open requests get to finish at a stop.")
+    log_requests: bool = Field(False, description="Log each request's id, outcome, sizes and times; never its text.")
     quiet: bool = Field(False, description="Show only warnings and errors.")
 
     @classmethod

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
@@ -13,6 +13,7 @@ from tprank.client.call import Call, Outcome
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request, encode
 from tprank.errors import Overloaded, RequestTimeout, ServerUnavailable, TprankError
+from tprank.protocol import histogram
 from tprank.protocol.wire import Body, pack
 
 _ONE_GREETING_SECONDS = 0.5
@@ -145,7 +146,13 @@ def merge_info(replies: dict[int, Body]) -> Body:
 def merge_stats(replies: dict[int, Body]) -> Body:
     """Counts are added up; the diagnosis is the busiest replica's. Each one's own figures are under `replicas`."""
     first = max(replies.values(), key=lambda reply: (reply["running"], reply["steps"]))
-    counts = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
+    counts: Body = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
     counts["ranks"] = [rank for reply in replies.values() for rank in reply["ranks"]]
     counts["gb_per_second"] = sum(reply["gb_per_second"] for reply in replies.values())
+    if "errors" in first:  # an older server has neither these nor the histograms
+        errors: Counter[str] = Counter()
+        for reply in replies.values():
+            errors.update(reply["errors"])
+        counts["errors"] = dict(errors)
+        counts |= {name: histogram.total([reply[name] for reply in replies.values()]) for name in histogram.NAMES}
     return first | counts | {"replicas": [reply | {"replica": index} for index, reply in replies.items()]}

@@ -19,7 +19,7 @@ class Engine:
         self._forward = forward
         self.pool = BlockPool(capacity.kv_blocks, prefix_cache)
         self.scheduler = Scheduler(capacity, self.pool, speculation)
-        self._steps = self._sequences = self._computed = self._generated = self._cached = 0
+        self._steps = self._sequences = self._computed = self._generated = 0
         self._drafted = self._accepted = 0
 
     @property
@@ -53,7 +53,6 @@ class Engine:
                 outcomes[span.task] = self._advance(span, logits[end - count : end])
         for task, error in outcomes.items():
             if error or not task.sequences:
-                self._cached += task.cached_tokens or 0
                 self.remove(task)
         return outcomes
 
@@ -118,7 +117,6 @@ class Engine:
             "preemptions": self.scheduler.preemptions,
             "tokens_computed": self._computed,
             "tokens_generated": self._generated,
-            "tokens_from_cache": self._cached,
             "tokens_drafted": self._drafted,
             "tokens_accepted": self._accepted,
         }

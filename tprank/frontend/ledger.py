@@ -24,6 +24,16 @@ class Ticket:
     stream: bool = False
     task: Work | None = None
     chunks: list[Body] = field(default_factory=list)  # of a stream, waiting for its next reply
+    prompt_tokens: int = 0  # the rest is the tally's
+    length: int = 0  # of its longest choice
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+
+    @property
+    def name(self) -> str:
+        """For the log: the connection, then the id that its client chose, which may be any bytes."""
+        own = self.request_id.decode() if self.request_id.isalnum() else self.request_id.hex()
+        return f"{self.peer[-4:].hex()}-{own}"
 
 
 class Ledger:

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +12,7 @@ from tprank.frontend.diagnosis import speed_report
 from tprank.frontend.intake import Intake
 from tprank.frontend.ledger import Ledger, Ticket
 from tprank.frontend.preparer import Preparer
+from tprank.frontend.tally import Outcome, Tally
 from tprank.protocol import requests, wire
 from tprank.protocol.keys import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
@@ -56,7 +56,7 @@ class Service:
         self._ledger = Ledger(settings.max_requests)
         self._large, self._huge = self._preparers = Preparer[Prepared](), Preparer[Prepared]()
         self._drain_deadline: float | None = None
-        self._outcomes: Counter[str] = Counter(requests_done=0, requests_failed=0, requests_cancelled=0)
+        self._tally = Tally(settings.log_requests)
         self._started = time.monotonic()
 
     def run(self) -> None:
@@ -104,7 +104,7 @@ class Service:
                     self._dispatch(ticket, future.result)
         for peer in self._listener.flush():
             for ticket in list(self._ledger.of(peer).values()):
-                self._close(ticket, "requests_cancelled")
+                self._close(ticket, "cancelled")
         for peer in self._listener.congested():
             for ticket in list(self._ledger.of(peer).values()):
                 self._fail(ticket, Overloaded("this client doesn't read its replies"))
@@ -114,7 +114,7 @@ class Service:
         ticket = Ticket(peer, request_id, len(body), arrived=time.monotonic())
         if earlier := self._ledger.of(peer).get(request_id):
             if _is_cancel(body):
-                self._close(earlier, "requests_cancelled")
+                self._close(earlier, "cancelled")
             else:
                 self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
         elif len(body) <= _INLINE_BYTES and b"resume" not in body:  # a replay takes long for its size
@@ -162,8 +162,9 @@ class Service:
         except TprankError as error:
             self._fail(ticket, error)
         except BaseException as error:  # nothing was broadcast yet; a panic in a Rust library is no Exception
-            log.exception("request %s could not be prepared", ticket.request_id.hex())
-            self._fail(ticket, TprankError(f"the server failed on this request ({type(error).__name__}); see its log"))
+            log.exception("request %s could not be prepared", ticket.name)
+            fault = f"the server failed on this request ({type(error).__name__}); see {ticket.name} in its log"
+            self._fail(ticket, TprankError(fault))
 
     def _begin(self, ticket: Ticket, request: requests.Message, task: replies.Work) -> None:
         if not task.sequences:
@@ -182,7 +183,7 @@ class Service:
                 return self._host.hello | {"others": len(self._ledger) - len(self._ledger.of(ticket.peer))}
             case requests.Stats():
                 state = {"draining": self._drain_deadline is not None, "uptime": time.monotonic() - self._started}
-                counts = self._engine.stats() | dict(self._outcomes)
+                counts = self._engine.stats() | self._tally.read()
                 return counts | state | speed_report(self._host.info, self._host.meters(), counts["steps"])
             case requests.Shutdown():
                 check_admin(self._host.keys, request.token)
@@ -191,11 +192,17 @@ class Service:
         return self._host.info
 
     def _step(self) -> None:
-        outcomes = self._engine.step()
+        try:
+            outcomes = self._engine.step()
+        except Exception:
+            running = (self._ledger.by_task[task].name for task in self._engine.scheduler.running)
+            log.error("a step failed while these requests were running: %s", ", ".join(running))
+            raise
         now = time.monotonic()
         for task, error in outcomes.items():
             ticket = self._ledger.by_task[task]
             assert ticket.task is not None
+            self._tally.advanced(ticket, now)
             if error:
                 self._fail(ticket, error)
             elif not task.sequences:
@@ -225,16 +232,16 @@ class Service:
         self._listener.send(ticket.peer, ticket.request_id, body)
 
     def _finish(self, ticket: Ticket, task: replies.Work) -> None:
-        self._close(ticket, "requests_done")
+        self._close(ticket, "done")
         self._send(ticket, replies.result(task, ticket.chunks))
 
     def _fail(self, ticket: Ticket, error: TprankError) -> None:
         self._report(ticket, time.monotonic())
-        self._close(ticket, "requests_failed")
+        self._close(ticket, error)
         self._send(ticket, wire.error_body(error))
 
-    def _close(self, ticket: Ticket, outcome: str) -> None:
-        self._outcomes[outcome] += 1
+    def _close(self, ticket: Ticket, outcome: Outcome) -> None:
+        self._tally.closed(ticket, outcome)
         self._ledger.close(ticket)
         if ticket.task:
             self._engine.remove(ticket.task)

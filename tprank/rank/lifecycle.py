@@ -10,6 +10,7 @@ import threading
 import time
 from typing import TYPE_CHECKING, NoReturn
 
+from tprank import logs
 from tprank.errors import StartupError
 from tprank.launcher import environment
 from tprank.rank.keeper import fork_under_keeper
@@ -33,7 +34,7 @@ _REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when t
 
 def run_rank(settings: Settings, owner: Owner) -> NoReturn:
     rank = environment.launched_rank()
-    logging.basicConfig(format=f"tprank: rank {rank}: %(message)s", level=logging.WARNING)
+    logs.configure(f"rank {rank}")
 
     def report(cause: str) -> None:
         owner.failed(f"rank {rank} on {socket.gethostname()}: {cause}")
@@ -68,7 +69,7 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
         report(str(error))
     except Exception as error:
         log.exception("failed")
-        report(f"{type(error).__name__}: {error}")
+        report(logs.cause(error))
     else:
         sys.exit(0)
     sys.stderr.flush()

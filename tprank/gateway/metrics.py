@@ -1,0 +1,102 @@
+"""A deployment's `stats` in Prometheus's text format.
+
+Nothing is counted here, so any number of gateways give the same figures. Every series has its replica as a label: a
+restart sets that replica's counters back to zero, which `rate` allows for in one series but not in a sum.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+Stats = dict[str, Any]
+
+Counter, Gauge = CounterMetricFamily, GaugeMetricFamily
+Table = dict[str, tuple[type[Counter] | type[Gauge], str, str]]  # a key of `stats`: its metric's kind, name and help
+
+_OF_A_REPLICA: Table = {
+    "running": (Gauge, "requests_running", "Requests that the engine is working on."),
+    "waiting": (Gauge, "requests_waiting", "Requests in the queue."),
+    "kv_tokens_used": (Gauge, "kv_cache_used_tokens", "KV cache held by live requests."),
+    "kv_tokens_cached": (Gauge, "kv_cache_findable_tokens", "KV cache that a prompt with the same start can reuse."),
+    "kv_tokens_total": (Gauge, "kv_cache_size_tokens", "The size of the KV cache."),
+    "draining": (Gauge, "draining", "1 while the replica is stopping."),
+    "uptime": (Gauge, "uptime_seconds", "Time since the replica was last ready."),
+    "tokens_prompt": (Counter, "prompt_tokens", "Tokens of the prompts that have been read, cached ones too."),
+    "tokens_from_cache": (Counter, "cached_prompt_tokens", "Prompt tokens found in the prefix cache."),
+    "tokens_generated": (Counter, "generated_tokens", "Tokens generated."),
+    "tokens_computed": (Counter, "computed_tokens", "Rows that went through the model."),
+    "tokens_drafted": (Counter, "drafted_tokens", "Tokens guessed by speculation."),
+    "tokens_accepted": (Counter, "accepted_tokens", "Guessed tokens that were right."),
+    "steps": (Counter, "steps", "Forward passes."),
+    "sequence_steps": (Counter, "sequence_steps", "The sum of the forward passes' batch sizes."),
+    "preemptions": (Counter, "preemptions", "Sequences that lost their KV cache, and had to compute it again."),
+}
+_OF_A_RANK: Table = {
+    "compute_seconds": (Counter, "rank_compute_seconds", "Time that a rank has spent computing."),
+    "wait_seconds": (Counter, "rank_wait_seconds", "Time within steps that a rank has spent waiting for the others."),
+}
+_HISTOGRAMS = {
+    "first_token_seconds": ("time_to_first_token_seconds", "From a request's arrival to its first token."),
+    "token_seconds": ("time_per_token_seconds", "From one token of a request to its next."),
+    "request_seconds": ("request_duration_seconds", "From a request's arrival to its result."),
+}
+
+
+def exposition(stats: Stats | None, restarts: int) -> tuple[bytes, str]:
+    """The body and content type of /metrics. `stats` is `Client.stats()`, or None when no replica answers."""
+    return generate_latest(_Reading(stats["replicas"] if stats else [], restarts)), CONTENT_TYPE_LATEST
+
+
+@dataclass
+class _Reading(Collector):
+    replicas: list[Stats]
+    restarts: int
+
+    def collect(self) -> Iterator[Metric]:
+        yield Gauge("tprank_replicas_ready", "Replicas that answered.", len(self.replicas))
+        yield Counter("tprank_restarts", "Restarts of failed replicas.", self.restarts)
+        replicas = [([str(replica["replica"])], replica) for replica in self.replicas]
+        ranks = [
+            ([*labels, str(rank["rank"]), rank["host"]], rank) for labels, one in replicas for rank in one["ranks"]
+        ]
+        yield from _numbers(_OF_A_REPLICA, ["replica"], replicas)
+        yield from _numbers(_OF_A_RANK, ["replica", "rank", "host"], ranks)
+        yield from _outcomes(replicas)
+        yield from _histograms(replicas)
+
+
+def _numbers(table: Table, label_names: list[str], sources: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
+    for key, (kind, name, text) in table.items():
+        family = kind(f"tprank_{name}", text, labels=label_names)
+        for labels, source in sources:
+            if key in source:  # an older server has fewer
+                family.add_metric(labels, source[key])
+        yield family
+
+
+def _outcomes(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
+    ended = Counter("tprank_requests", "Requests that have ended.", labels=["replica", "outcome"])
+    errors = Counter("tprank_request_errors", "Failed requests, by their error.", labels=["replica", "error"])
+    for labels, replica in replicas:
+        for outcome in ("done", "failed", "cancelled"):
+            ended.add_metric([*labels, outcome], replica[f"requests_{outcome}"])
+        for error, count in replica.get("errors", {}).items():
+            errors.add_metric([*labels, error], count)
+    yield from (ended, errors)
+
+
+def _histograms(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
+    for key, (name, text) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(f"tprank_{name}", text, labels=["replica"])
+        for labels, replica in replicas:
+            if histogram := replica.get(key):
+                bounds = [*map(floatToGoString, histogram["bounds"]), "+Inf"]
+                buckets = list(zip(bounds, accumulate(histogram["counts"]), strict=True))
+                family.add_metric(labels, buckets, histogram["sum"])
+        yield family
