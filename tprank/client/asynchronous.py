@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any, Self, overload
 
-from tprank.client.blocking import Messages, Prompt, Prompts
+from tprank.client.blocking import Messages, Prompt, Prompts, Text, Texts
 from tprank.client.discovery import Target
 from tprank.client.results import Completion, Score
 from tprank.client.session import Session
@@ -45,6 +45,17 @@ class AsyncClient:
         self, prompt: Any, continuation: Any = None, *, return_exceptions: bool = False, **params: Any
     ) -> Any:
         return await asyncio.wrap_future(self._session.score(prompt, continuation, return_exceptions, params))
+
+    async def embed(
+        self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        return await asyncio.wrap_future(self._session.encode("embed", texts, return_exceptions, return_usage, params))
+
+    async def classify(
+        self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        future = self._session.encode("classify", texts, return_exceptions, return_usage, params)
+        return await asyncio.wrap_future(future)
 
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.wrap_future(self._session.tokenize(text))

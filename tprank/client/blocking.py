@@ -11,9 +11,11 @@ from tprank.client.streams import Stream
 from tprank.errors import TprankError
 
 T = TypeVar("T")
-Prompt = str | Sequence[int]
-Prompts = list[str] | Sequence[list[int]] | list[Prompt]
+Prompt = str | Sequence[int] | tuple[str, Any]
+Prompts = list[str] | Sequence[list[int]] | Sequence[tuple[str, Any]] | list[Prompt]
 Messages = Sequence[Mapping[str, Any]]
+Text = str | Sequence[int] | tuple[str, str]
+Texts = list[str] | Sequence[list[int]] | Sequence[tuple[str, str]] | list[list[str]] | list[Text]
 
 
 def _wait(future: Future[T]) -> T:
@@ -70,6 +72,22 @@ class Client:
     def score(self, prompt: Any, continuation: Any = None, *, return_exceptions: bool = False, **params: Any) -> Any:
         """Log-probabilities of the continuation's tokens, or of every prompt token after the first."""
         return _wait(self._session.score(prompt, continuation, return_exceptions, params))
+
+    def embed(
+        self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        """A float32 vector for one text, or an array with a row a text.
+
+        With `return_exceptions` a list gives a list of vectors and errors. With `return_usage` the result comes in a
+        pair with the number of tokens that were read.
+        """
+        return _wait(self._session.encode("embed", texts, return_exceptions, return_usage, params))
+
+    def classify(
+        self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        """`{label: probability}` for a text or a `(text, text)` pair, or for each of a list of them."""
+        return _wait(self._session.encode("classify", texts, return_exceptions, return_usage, params))
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would use for this prompt."""

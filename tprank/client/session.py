@@ -15,6 +15,7 @@ from tprank.client import discovery, encoding, jobs
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
+from tprank.client.texts import Order, TextJob
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol.wire import Body
 
@@ -99,6 +100,11 @@ class Session:
         if len(prompts) != len(endings):
             raise InvalidRequest(f"there are {len(endings)} for {len(prompts)} prompts", "continuation")
         return self._many(encode, list(zip(prompts, endings, strict=True)), Score.from_reply, keep_errors)
+
+    def encode(
+        self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
+    ) -> Future[Any]:
+        return TextJob(self.connection(), Order(op, given, params, self.timeout, keep_errors, with_usage)).future
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))

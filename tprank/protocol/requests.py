@@ -131,6 +131,23 @@ class Score(Message):
     timeout: float | None = Field(None, gt=0)
 
 
+class Texts(Message):
+    """Texts for an encoder. Each is checked and answered on its own, so a bad one doesn't fail the others."""
+
+    texts: list[Any] = Field(max_length=limits.TEXTS)
+    prompt_name: str | None = None
+    truncate: bool = False
+    timeout: float | None = Field(None, gt=0)
+
+
+class Embed(Texts):
+    pass
+
+
+class Classify(Texts):
+    logits: bool = False
+
+
 class Tokenize(Message):
     text: str
 
@@ -161,7 +178,7 @@ class Cancel(Message):
 
 _OPERATIONS = {
     kind.__name__.lower(): kind
-    for kind in (Generate, Score, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
+    for kind in (Generate, Score, Embed, Classify, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
 }
 _ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
