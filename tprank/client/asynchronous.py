@@ -63,6 +63,9 @@ class AsyncClient:
     async def detokenize(self, ids: Sequence[int]) -> str:
         return await asyncio.wrap_future(self._session.detokenize(ids))
 
+    async def pieces(self, ids: Sequence[int]) -> list[bytes | str]:
+        return await asyncio.wrap_future(self._session.pieces(ids))
+
     async def info(self) -> dict[str, Any]:
         return await asyncio.wrap_future(self._session.info())
 

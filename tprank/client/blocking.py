@@ -97,6 +97,10 @@ class Client:
         """The text of these ids, without special tokens."""
         return _wait(self._session.detokenize(ids))
 
+    def pieces(self, ids: Sequence[int]) -> list[bytes | str]:
+        """Each token's bytes; a special token, which adds nothing to a text, gives its name as a string."""
+        return _wait(self._session.pieces(ids))
+
     def info(self) -> dict[str, Any]:
         """The model, its limits and defaults, and the ranks of every ready replica."""
         return _wait(self._session.info())

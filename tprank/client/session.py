@@ -112,6 +112,10 @@ class Session:
     def detokenize(self, ids: Any) -> Future[str]:
         return self._one(encoding.encode("detokenize", {"ids": ids}, self.timeout), itemgetter("text"))
 
+    def pieces(self, ids: Any) -> Future[list[bytes | str]]:
+        request = encoding.encode("detokenize", {"ids": ids, "pieces": True}, self.timeout)
+        return self._one(request, itemgetter("pieces"))
+
     def info(self) -> Future[Body]:
         return self._run(partial(jobs.survey, op="info", timeout=self.timeout, merge=jobs.merge_info))
 

@@ -154,6 +154,7 @@ class Tokenize(Message):
 
 class Detokenize(Message):
     ids: TokenIds
+    pieces: bool = False
 
 
 class Shutdown(Message):
