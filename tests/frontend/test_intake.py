@@ -138,6 +138,7 @@ def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):
 
 def test_text_that_makes_the_tokenizer_panic_is_refused(load):
     intake = load()
-    intake.vocabulary._tokenizer.pre_tokenizer = Split(Regex(r"(a|aa)+$"), "isolated")  # backtracks until it gives up
+    tokenizer = intake.vocabulary.codec._tokenizer
+    tokenizer.pre_tokenizer = Split(Regex(r"(a|aa)+$"), "isolated")  # backtracks until it gives up
     with pytest.raises(InvalidRequest, match=r"^prompt: the model's tokenizer"):
         task(intake, prompt="a" * 60 + "b")

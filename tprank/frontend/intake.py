@@ -36,18 +36,15 @@ class Intake:
     def load(cls, folder: Path, capacity: Capacity, chat_template: Path | None = None) -> Self:
         try:
             tokenizer = AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-            backend = tokenizer.backend_tokenizer
         except Exception as error:  # transformers has no one error for this
             raise StartupError(f"can't load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
-        if backend.get_vocab_size(with_added_tokens=False) < 16:  # without files, transformers makes an empty one
-            raise StartupError(f"{folder} has no tokenizer files; save the model's tokenizer beside it")
         if chat_template:
             try:
                 tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise StartupError(f"can't read the chat template {chat_template}: {error}") from None
         return cls(
-            Vocabulary(backend, capacity.vocab_size, tokenizer.bos_token_id),
+            Vocabulary.of(tokenizer, capacity.vocab_size),
             ChatTemplate(tokenizer),
             Defaults.load(folder, capacity.vocab_size, tokenizer.eos_token_id),
             capacity,

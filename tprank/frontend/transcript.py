@@ -7,6 +7,7 @@ from tprank.frontend.vocabulary import Vocabulary
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_BYTES = 4
+_TIDIED = " n'vr"  # transformers drops the space before punctuation, n't, 've and the like; those begin with these
 _SEARCHED_RUN = 64  # in a longer run of byte tokens, stop strings are looked for only at its end
 
 
@@ -21,6 +22,7 @@ class Transcript:
     vocabulary: Vocabulary
     stops: tuple[str, ...] = ()
     continues: bool = False  # whether text precedes it, so that a leading space is kept
+    verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
     _pending: tuple[int, ...] = ()
     _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
@@ -30,15 +32,16 @@ class Transcript:
         if token not in self.vocabulary.visible:
             return False
         self._pending += (token,)
-        # One invalid byte turns a whole run of SentencePiece's byte tokens into replacement characters.
-        in_byte_run = token in self.vocabulary.byte_ids
-        if in_byte_run and len(self._pending) > _SEARCHED_RUN:
+        is_open = token in self.vocabulary.open_ids
+        if is_open and len(self._pending) > _SEARCHED_RUN:
+            return False
+        if not (self.vocabulary.piecewise or self.stops):
             return False
         fresh = self._decode_pending()
-        text = self._held + fresh.removesuffix(_INCOMPLETE)
+        text = self._held + self._tidy(fresh.removesuffix(_INCOMPLETE))
         if self._cut_at_stop(text):
             return True
-        if not in_byte_run:
+        if self.vocabulary.piecewise and not is_open and not self._may_lose_a_space(fresh):
             safe = min((_partial_match(text, stop) for stop in self.stops), default=len(text))
             self._released += text[:safe]
             self._held, self._skip, self.continues = text[safe:], 0, True
@@ -47,7 +50,7 @@ class Transcript:
         return False
 
     def close(self) -> None:
-        text = self._held + self._decode_pending()
+        text = self._held + self._tidy(self._decode_pending())
         if not self._cut_at_stop(text):
             self._released += text
             self._held, self._pending = "", ()
@@ -62,6 +65,12 @@ class Transcript:
     def _decode_pending(self) -> str:
         decode = self.vocabulary.decode_continuation if self.continues else self.vocabulary.decode
         return decode(self._pending)[self._skip :]
+
+    def _tidy(self, text: str) -> str:
+        return self.vocabulary.tidy(text) if self.vocabulary.tidy and not self.verbatim else text
+
+    def _may_lose_a_space(self, text: str) -> bool:
+        return bool(self.vocabulary.tidy) and not self.verbatim and " " in text[len(text.rstrip(_TIDIED)) :]
 
     def _cut_at_stop(self, text: str) -> bool:
         starts = [start for stop in self.stops if (start := text.find(stop)) >= 0]

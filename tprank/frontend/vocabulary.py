@@ -1,41 +1,73 @@
-"""The model's tokenizer, safe to use from several threads."""
+"""Text to tokens and back, as the model's tokenizer does it in transformers."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models
 
-from tprank.errors import InvalidRequest
+from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.codecs import PythonCodec, RustCodec
 
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_LEAST_PIECES = 16
+_PROBE = 'Yes, it\'s an unbelievably well-made (tiny) thing: "42".'
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Tokenizer, size: int, bos_id: int | None = None) -> None:
+    """Safe to use from several threads.
+
+    `visible` tokens have text; that of `open_ids` may change with the next token. If it is `piecewise`, the text of
+    any other token is the same wherever it stands after the first. `tidy` is what transformers then does to a text.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer | PythonCodec,
+        size: int,
+        bos_id: int | None = None,
+        tidy: Callable[[str], str] | None = None,
+    ) -> None:
         """`size` is the model's vocabulary, which may be larger or smaller than the tokenizer's."""
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        self._tokenizer = tokenizer
+        self.codec = tokenizer if isinstance(tokenizer, PythonCodec) else RustCodec(tokenizer)
         self.size = size
         self.bos_id = bos_id
-        pieces = tokenizer.get_vocab()
-        added = tokenizer.get_added_tokens_decoder()
-        self.special = {entry.content: token for token, entry in added.items() if entry.special and token < size}
-        special = {token for token, entry in added.items() if entry.special}
-        self.longest_token = max(map(len, pieces))
-        self.visible = frozenset(pieces.values()) - special
-        self.byte_ids = frozenset(token for piece, token in pieces.items() if _BYTE_TOKEN.fullmatch(piece))
+        self.tidy = tidy
+        pieces = self.codec.pieces
+        self.special = {piece: token for piece, token in self.codec.special.items() if token < size}
+        self.longest_token = self.codec.longest_piece
+        self.visible = frozenset(pieces.values()).difference(self.codec.special.values())
+        if len(self.visible) < _LEAST_PIECES:  # without files, transformers makes an empty tokenizer
+            raise StartupError("the model's folder has no tokenizer files; save its tokenizer beside it")
+        self.open_ids = frozenset(token for piece, token in pieces.items() if self.codec.is_open(piece))
         # Decoders treat a text's start specially, by dropping its space. After this token, nothing is at the start.
-        self._anchor = min(
-            (token for piece, token in pieces.items() if piece.isascii() and piece.isalnum() and token not in special),
-            default=min(self.visible),
+        words = self.visible.intersection(
+            token for piece, token in pieces.items() if piece.isascii() and piece.isalnum()
         )
+        self._anchor = min(words or self.visible)
         self._anchor_length = len(self.decode([self._anchor]))
+        self.piecewise = self._is_piecewise()
+
+    @classmethod
+    def of(cls, tokenizer: Any, size: int) -> Self:
+        """From any tokenizer of transformers."""
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        tidies = tokenizer.clean_up_tokenization_spaces
+        if backend is not None and isinstance(backend.model, models.BPE):
+            insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
+            tidies = tidies and getattr(tokenizer, insists, False)
+        tidy = tokenizer.clean_up_tokenization if tidies else None
+        return cls(PythonCodec(tokenizer, size) if backend is None else backend, size, tokenizer.bos_token_id, tidy)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
         """With `special`, add what the tokenizer puts round a text, but never a second BOS."""
-        try:  # the batch form is the one that releases the GIL
-            ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=special)[0].ids
+        return self._encode(text, special, target=False)
+
+    def encode_target(self, text: str, *, special: bool = True) -> list[int]:
+        """The same for text that an encoder-decoder writes: transformers' `labels`."""
+        return self._encode(text, special, target=True)
+
+    def _encode(self, text: str, special: bool, target: bool) -> list[int]:
+        try:
+            ids = self.codec.encode(text, special=special, target=target)
         except BaseException as error:  # it panics where its regular expressions give up, and that is no Exception
             raise ValueError(f"the model's tokenizer can't split this text: {str(error)[:100]}") from None
         if special and ids[:2] == [self.bos_id] * 2:
@@ -58,18 +90,33 @@ class Vocabulary:
         return self.encode(text, special=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=True)
-        return text
+        """The text before `tidy`, without special tokens."""
+        return self.codec.decode(ids)
 
     def decode_long(self, ids: Sequence[int]) -> str:
-        """`decode`, without the GIL."""
-        text: str = self._tokenizer.decode_batch([ids], skip_special_tokens=True)[0]
-        return text
+        """A whole text, tidied. It releases the GIL if the tokenizer can."""
+        text = self.codec.decode_many([ids])[0]
+        return self.tidy(text) if self.tidy else text
 
     def decode_continuation(self, ids: Sequence[int]) -> str:
         return self.decode([self._anchor, *ids])[self._anchor_length :]
+
+    def decode_each(self, ids: Sequence[int]) -> list[str]:
+        """`decode_continuation` of each token alone."""
+        return [
+            text[self._anchor_length :] for text in self.codec.decode_many([(self._anchor, token) for token in ids])
+        ]
 
     def check(self, ids: Sequence[int], field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.size:
                 raise InvalidRequest(f"token id {token} is outside the vocabulary (0 to {self.size - 1})", field)
+
+    def _is_piecewise(self) -> bool:
+        """Not so where a word's last piece carries the space, or rules of punctuation join the words."""
+        closed = self.visible - self.open_ids
+        spread = sorted(closed)[:: len(closed) // 64 + 1]
+        ids = [token for token in self.encode_target(_PROBE, special=False) + spread if token in closed]
+        texts = {token: self.decode_continuation([token]) for token in ids}
+        ids = [token for token in ids if "\N{REPLACEMENT CHARACTER}" not in texts[token]]
+        return self.decode_continuation(ids) == "".join(texts[token] for token in ids)

@@ -1,0 +1,114 @@
+"""Tokenizers that do more than join their pieces: streamed text is what transformers decodes."""
+
+import io
+import json
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import sentencepiece
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, BartTokenizer, MarianTokenizer, PreTrainedTokenizerFast
+
+from tests.frontend.test_transcript import run
+from tests.tiny import make_tokenizer
+from tprank.frontend.transcript import Transcript
+from tprank.frontend.vocabulary import Vocabulary
+from tprank.weights.hub import fetch
+
+ENGLISH = ["I do n't know , they 've gone .", "We 're here ! It 's a ' test ' , is it ?", "the cat sat on the mat"]
+GERMAN = ["Ich weiß es nicht , sie sind fort .", "Wir sind hier ! Über die Straße ?", "die Katze saß auf der Matte"]
+FRAGMENTS = [" ", " ", "  ", ".", " .", " ,", "?", "'", " '", " ' ", " n", "t", "s", "ve", " r", "e", "a", "ß", "🌤"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:Recommended")
+
+
+def marian(folder, separate):
+    """Two SentencePiece models, with one vocabulary for both or one for each."""
+    sides = []
+    for name, sentences in (("source", ENGLISH), ("target", GERMAN)):
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences), model_writer=model, vocab_size=48, hard_vocab_limit=False, minloglevel=2
+        )
+        (folder / f"{name}.spm").write_bytes(model.getvalue())
+        pieces = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+        sides.append([pieces.id_to_piece(token) for token in range(3, len(pieces))])
+    source, target = sides if separate else [sorted({*sides[0], *sides[1]})] * 2
+    for name, side in (("vocab", source), ("target_vocab", target)):
+        ids = {piece: token for token, piece in enumerate(["</s>", "<unk>", "<pad>", *side])}
+        (folder / f"{name}.json").write_text(json.dumps(ids))
+    files = [str(folder / name) for name in ("source.spm", "target.spm", "vocab.json", "target_vocab.json")]
+    tokenizer = MarianTokenizer(*files, separate_vocabs=separate, clean_up_tokenization_spaces=not separate)
+    return tokenizer, 3 + len(target)
+
+
+def bart(_):
+    model = json.loads(make_tokenizer(400).backend_tokenizer.to_str())["model"]
+    tokenizer = BartTokenizer(model["vocab"], list(map(tuple, model["merges"])), clean_up_tokenization_spaces=True)
+    return tokenizer, len(tokenizer)
+
+
+def word_ends(_):
+    """As in the first GPT, a word's last piece stands for the space, unless it ends the text."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
+    tokenizer.train_from_iterator(ENGLISH, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer), tokenizer.get_vocab_size()
+
+
+TOKENIZERS = {
+    "t5": lambda _: (AutoTokenizer.from_pretrained(fetch("google-t5/t5-small", weights=False)), 32100),
+    "bart": bart,
+    "marian": lambda folder: marian(folder, False),
+    "marian-separate": lambda folder: marian(folder, True),
+    "word-ends": word_ends,
+}
+
+
+@pytest.fixture(scope="module", params=TOKENIZERS)
+def pair(request, tmp_path_factory):
+    tokenizer, size = TOKENIZERS[request.param](tmp_path_factory.mktemp("tokenizer"))
+    vocabulary = Vocabulary.of(tokenizer, size)
+    assert vocabulary.piecewise == (request.param != "word-ends")
+    return tokenizer, vocabulary
+
+
+def answers(vocabulary):
+    """Random tokens, among those that transformers' tidying looks for."""
+    texts = dict(zip(range(vocabulary.size), vocabulary.decode_each(range(vocabulary.size)), strict=True))
+    tricky = [token for token, text in texts.items() if text in FRAGMENTS] + sorted(vocabulary.open_ids)
+    rng = random.Random(0)
+    for _ in range(400):
+        yield [rng.choice(tricky if rng.random() < 0.8 else range(vocabulary.size)) for _ in range(rng.randrange(12))]
+
+
+def test_chunks_join_to_what_transformers_decodes(pair):
+    tokenizer, vocabulary = pair
+    for ids in answers(vocabulary):
+        expected = tokenizer.decode(ids, skip_special_tokens=True)
+        assert "".join(run(Transcript(vocabulary), ids)[0]) == vocabulary.decode_long(ids) == expected
+
+
+def test_stop_strings_are_found_in_the_text_as_transformers_decodes_it(pair):
+    tokenizer, vocabulary = pair
+    for ids in answers(vocabulary):
+        texts = [tokenizer.decode(ids[:count], skip_special_tokens=True) for count in range(len(ids) + 1)]
+        expected = next((text.partition("t.")[0] for text in texts if "t." in text), texts[-1])
+        assert "".join(run(Transcript(vocabulary, ("t.",)), ids)[0]) == expected
+
+
+def test_text_is_released_as_it_comes(pair):
+    _, vocabulary = pair
+    chunks, _ = run(Transcript(vocabulary), vocabulary.encode_target("die Katze die Matte"))
+    assert chunks[-1] == ("" if vocabulary.piecewise else "".join(chunks))
+
+
+def test_sources_and_targets_are_encoded_as_in_transformers_also_at_once(pair):
+    tokenizer, vocabulary = pair
+    texts = (ENGLISH + GERMAN) * 20
+    with ThreadPoolExecutor(2) as threads:
+        targets = threads.submit(lambda: [vocabulary.encode_target(text) for text in texts])
+        sources = threads.submit(lambda: [vocabulary.encode(text, special=True) for text in texts])
+    assert targets.result() == tokenizer(text_target=texts)["input_ids"]
+    assert sources.result() == tokenizer(texts)["input_ids"]
