@@ -2,10 +2,12 @@
 
 import contextlib
 import sys
+from typing import Any
 
 from tprank.cli import output
-from tprank.cli.generate import System, opening
+from tprank.cli.generate import Images, System, opening, read_images
 from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
+from tprank.client import images
 from tprank.client.blocking import Client
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout
 from tprank.terminal import say
@@ -14,25 +16,45 @@ from tprank.terminal import say
 @server_flags()
 @request_flags("n", "num_beams", "length_penalty", "early_stopping", "logprobs")
 def chat(
-    params: Options, options: Options, connect: Connect = None, model: PrivateModel = None, system: System = None
+    params: Options,
+    options: Options,
+    connect: Connect = None,
+    model: PrivateModel = None,
+    system: System = None,
+    image: Images = None,
 ) -> None:
     """Hold a conversation, a line a turn."""
     check_params(params)
+    shown = read_images(image)  # these go with the next line
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         info = client.info()
         if not info["chat_template"]:
             raise InvalidRequest(f"{info['model']} has no chat template; serve it with --chat-template")
+        if shown and not info.get("images"):
+            raise InvalidRequest(f"{info['model']} takes only text, not images")
         interactive = sys.stdin.isatty()
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  (gives input() line editing and history)
             say(f"Talking to {info['model']}. /clear forgets, Ctrl-C interrupts, and /exit or Ctrl-D leaves.")
+            if info.get("images"):
+                say("/image FILE shows it an image with your next line.")
         messages = opening(system)
         while (line := _read("> " if interactive else "")) != "/exit":
             if line == "/clear":
-                messages = opening(system)
+                messages, shown = opening(system), []
+            elif info.get("images") and line.partition(" ")[0] == "/image":
+                shown += _image(line.removeprefix("/image").strip())
             elif line:
-                messages = _turn(client, messages, line, params)
+                messages, shown = _turn(client, messages, line, shown, params), []
+
+
+def _image(name: str) -> list[bytes]:
+    try:
+        return [images.read(name.strip("'\""))]  # terminals put quotes round a file that is dropped on them
+    except ValueError as error:
+        say(f"tprank: {error}")
+        return []
 
 
 def _read(prompt: str) -> str:
@@ -45,9 +67,12 @@ def _read(prompt: str) -> str:
         return ""
 
 
-def _turn(client: Client, messages: list[dict[str, str]], line: str, params: Options) -> list[dict[str, str]]:
+def _turn(
+    client: Client, messages: list[dict[str, Any]], line: str, shown: list[bytes], params: Options
+) -> list[dict[str, Any]]:
     """The conversation after one more turn; as it was, if the turn fails."""
-    asked = [*messages, {"role": "user", "content": line}]
+    parts = [*({"type": "image", "image": file} for file in shown), {"type": "text", "text": line}]
+    asked = [*messages, {"role": "user", "content": parts if shown else line}]
     try:
         with client.stream_chat(asked, **params) as chunks:
             return [*asked, {"role": "assistant", "content": output.write_stream(chunks)}]

@@ -2,21 +2,33 @@
 
 import dataclasses
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from tprank.cli import output
 from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
+from tprank.client import images
 from tprank.client.blocking import Client
 from tprank.errors import InvalidRequest
 from tprank.terminal import say
 
 Raw = Annotated[bool, typer.Option("--raw", help="Don't use the model's chat template.")]
 System = Annotated[str | None, typer.Option(help="A system message.")]
+Images = Annotated[
+    list[str] | None,
+    typer.Option("--image", metavar="FILE", help="An image for a vision-language model to look at. Repeatable."),
+]
 
 
-def opening(system: str | None) -> list[dict[str, str]]:
+def read_images(names: list[str] | None) -> list[bytes]:
+    try:
+        return [images.read(name) for name in names or []]
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--image") from None
+
+
+def opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
@@ -40,10 +52,12 @@ def generate(
     model: PrivateModel = None,
     raw: Raw = False,
     system: System = None,
+    image: Images = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the whole completion as JSON.")] = False,
 ) -> None:
     """Stream one answer."""
     check_params(params)
+    params = params | {"images": read_images(image)}
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not prompt:

@@ -6,10 +6,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tprank.client import images
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
 _RESERVED = ("op", "prompt", "messages", "stream", "resume")
+_TUPLES = "a tuple is token ids, or the (text, image) of a generation; put several prompts in a list"
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,17 @@ class Request:
     timeout: float | None = None
 
 
-def encode(op: str, fields: Mapping[str, Any], timeout: float | None = None) -> Request:
+def encode(
+    op: str, fields: Mapping[str, Any], timeout: float | None = None, files: list[bytes] | None = None
+) -> Request:
     body = {name: _plain(value, name, 0) for name, value in fields.items() if value is not None}
     timeout = check_timeout(body.pop("timeout", timeout))
     try:
-        data = wire.pack({"op": op} | body)
+        data = wire.pack({"op": op} | body | ({"images": files} if files else {}))
     except UnicodeEncodeError:
         raise InvalidRequest("a parameter's name is not valid Unicode") from None
-    if len(data) > limits.MESSAGE_BYTES:
-        wire.check_size(len(data), max(body, key=lambda name: len(wire.pack({name: body[name]}))))
+    if (size := len(data) - wire.image_bytes(files)) > limits.MESSAGE_BYTES:
+        wire.check_size(size, max(body, key=lambda name: len(wire.pack({name: body[name]}))))
     return Request(data, timeout)
 
 
@@ -36,7 +40,9 @@ def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: fl
         if name in params:
             raise InvalidRequest("is not a generation parameter", name)
     seed = secrets.randbits(53) if params.get("seed") is None else params["seed"]
-    return encode("generate", {**params, **source, "seed": seed}, timeout)
+    fields = images.attach({**params, **source, "seed": seed})
+    files = fields.pop("images", None)
+    return encode("generate", fields, timeout, files)
 
 
 def check_timeout(timeout: Any) -> float | None:
@@ -48,12 +54,14 @@ def check_timeout(timeout: Any) -> float | None:
 
 
 def several_prompts(given: Any, field: str = "prompt") -> list[Any] | None:
-    """The items of a list of prompts; None for one prompt, which may itself be a list of ids."""
+    """The items of a list of prompts; None for one prompt, which may itself be a list of ids or (text, image)."""
+    if images.is_turn(given) and field == "prompt":
+        return None
     items = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(items, list | tuple) or (items and isinstance(_scalar(items[0]), numbers.Number)):
         return None
     if isinstance(items, tuple):
-        raise InvalidRequest("a tuple may hold only token ids; put several prompts in a list", field)
+        raise InvalidRequest(_TUPLES, field)
     return items
 
 
@@ -86,6 +94,8 @@ def _plain(value: Any, field: str, depth: int) -> Any:
     if isinstance(value, Mapping):
         _check_length(len(value), limits.MAP_ITEMS, field)
         return {_key(key, field): _plain(item, field, depth + 1) for key, item in value.items()}
+    if field == "prompt" and images.is_turn(value):
+        raise InvalidRequest(_TUPLES, field)
     if isinstance(value, list | tuple | set | frozenset | range):
         _check_length(len(value), limits.LIST_ITEMS, field)
         return _items(value, field, depth + 1)

@@ -1,7 +1,11 @@
 """The stated limits. Each is above what users really send; past one, a request is refused at once."""
 
 MESSAGE_BYTES = 16 * 2**20
-"""One request's body. The socket drops a connection that sends more than twice this."""
+"""One request's body, apart from its images."""
+IMAGE_BYTES = 64 * 2**20
+"""All of one request's image files."""
+FRAME_BYTES = 2 * MESSAGE_BYTES + IMAGE_BYTES
+"""The socket drops a connection that sends more. The margin leaves room to answer a body that is too large."""
 
 MESSAGE_VALUES = 4 * 2**20
 """Values in one body, a list or map counting as CONTAINER_COST: a one-byte empty map unpacks to 72 bytes."""
@@ -20,6 +24,12 @@ STOP_TOKEN_IDS = 1024
 TOP_LOGPROBS = 64
 NGRAM_SIZE = 128
 TEXTS = 256
+
+IMAGES = 64
+IMAGE_PIXELS = 2**26
+"""One image's, which admits the photo of a 64-megapixel camera."""
+IMAGE_ASPECT = 200
+"""An image's longer side over its shorter. Processors enlarge the shorter, so a sliver would grow without bound."""
 
 OPEN_REQUESTS_A_CLIENT = 1024
 OPEN_REQUEST_BYTES = 256 * 2**20

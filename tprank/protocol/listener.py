@@ -49,7 +49,7 @@ class Listener:
         self.socket.router_mandatory = True  # a full or vanished peer is reported rather than dropped in silence
         self.socket.sndhwm = 256
         self.socket.backlog = 1024
-        self.socket.maxmsgsize = 2 * limits.MESSAGE_BYTES  # leaves room to answer a body that is too large
+        self.socket.maxmsgsize = limits.FRAME_BYTES
         self.socket.heartbeat_ivl = _HEARTBEAT_MS  # a dead client's forked child may hold its connection open
         self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         self.socket.ipv6 = address.is_ipv6

@@ -37,9 +37,23 @@ def check_size(size: int, field: str | None = None) -> None:
         raise InvalidRequest(f"the request has {size:,} bytes; the limit is {limits.MESSAGE_BYTES:,}", field)
 
 
+def image_bytes(images: object) -> int:
+    """The size of a body's image files, which have a limit of their own."""
+    size = sum(len(file) for file in images if isinstance(file, bytes)) if isinstance(images, list) else 0
+    if size > limits.IMAGE_BYTES:
+        raise InvalidRequest(f"the files have {size:,} bytes; the limit is {limits.IMAGE_BYTES:,}", "images")
+    return size
+
+
+def may_hold_images(data: bytes) -> bool:
+    """Told without unpacking: each of msgpack's spellings of the key ends in one of these."""
+    return b"\xa6images" in data or b"\x06images" in data
+
+
 def unpack_request(data: bytes) -> Body:
     """Decode untrusted bytes in time and memory linear in their length."""
-    check_size(len(data))
+    if len(data) > limits.MESSAGE_BYTES and not may_hold_images(data):
+        check_size(len(data))
     values = 0
 
     def count(container: Container) -> Container:
@@ -71,6 +85,7 @@ def unpack_request(data: bytes) -> Body:
         ) from None
     if not isinstance(body, dict):
         raise InvalidRequest("the body must be a msgpack map")
+    check_size(len(data) - image_bytes(body.get("images")))
     return body
 
 

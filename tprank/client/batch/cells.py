@@ -45,9 +45,14 @@ def _json(text: str) -> Any:
         raise ValueError("is not valid JSON") from None
 
 
+def _strings(text: str) -> Any:
+    """One string, or a JSON list of them."""
+    return _json(text) if text.startswith('["') else text
+
+
 _READERS: dict[str, Callable[[str], Any]] = {"integer": _whole, "number": _number, "boolean": _truth}
 _SPECIAL: dict[str, Callable[[str], Any]] = {
-    "stop": lambda text: _json(text) if text.startswith('["') else text,
+    "stop": _strings,
     "stop_token_ids": lambda text: _json(text) if text.startswith("[") else [_whole(text)],
     "logprobs": lambda text: _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _whole(text),
     "early_stopping": lambda text: "never" if text.lower() == "never" else _truth(text),
@@ -55,7 +60,7 @@ _SPECIAL: dict[str, Callable[[str], Any]] = {
 PARAMETERS: dict[str, Callable[[str], Any]] = {
     name: _SPECIAL.get(name) or _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
     for name, schema in Parameters.model_json_schema()["properties"].items()
-} | {"max_new_tokens": _whole, "min_new_tokens": _whole}
+} | {"max_new_tokens": _whole, "min_new_tokens": _whole, "images": _strings}
 
 
 def parameter(name: str, cell: str) -> Any:
