@@ -1,6 +1,6 @@
 """One step's work: the data-only boundary between the engine on rank 0 and the worker on every rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,11 @@ class Capacity:
     kv_blocks: int
     max_batch_tokens: int
     max_logit_rows: int
+    max_source_tokens: int = 0  # that a step can encode; 0 unless the model is an encoder-decoder
+
+
+def nothing() -> Ints:
+    return np.empty(0, np.int32)
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,8 @@ class Batch:
 
     A sequence's rows have consecutive positions. Every earlier position is in the cache already, and position p lives
     in block `block_tables[sequence, p // BLOCK_TOKENS]`. Sequences may share blocks that they only read.
+
+    Every field is an array of one or two dimensions; those that a model has no use for are empty.
     """
 
     tokens: Ints  # [T]
@@ -37,3 +44,9 @@ class Batch:
     block_tables: Ints  # [S, longest table], padded with zeros
     copies: Ints  # [C, 2]: (source, destination) blocks, copied in order before the forward
     logit_rows: Ints  # [L], ascending: the rows whose logits rank 0 wants; may be empty
+
+    # An encoder-decoder's sequences. A source's keys and values lie in blocks of the same cache as the sequence's own.
+    source_tables: Ints = field(default_factory=nothing)  # [S, longest table], padded with zeros
+    source_lengths: Ints = field(default_factory=nothing)  # [S]
+    source_tokens: Ints = field(default_factory=nothing)  # the whole sources that this step encodes first
+    source_starts: Ints = field(default_factory=nothing)  # [S + 1]; a sequence whose source is encoded has no tokens

@@ -50,6 +50,8 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         yield "rotate_and_store", [normal(rows, 4 * dim), normal(rows, dim), positions, *cache]
         places = [positions, sequences, ints(1, 0)[None]]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *places, 2, 0, 0.3, 0]
+        adjustments = [2.0, normal(2, 50), positions]
+        yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *places, 2, 0, 0.3, 0, *adjustments]
 
     for nibbles in (False, True):
         codes = rng.integers(256, size=(4, groups * (4 if nibbles else 8), PANEL, 4), dtype=np.uint8)

@@ -47,6 +47,8 @@ class Activation(IntEnum):
     GELU = 2
     GELU_TANH = 3
     RELU = 4
+    QUICK_GELU = 5
+    TANH = 6
 
 
 class Kernels(Protocol):
@@ -115,8 +117,8 @@ class Kernels(Protocol):
     ) -> bool:
         """Rotate the query and key heads of qkv [T, (query + key + value heads) * dim], and cache keys and values.
 
-        Row t goes to place `slots[t] % 16` of block `slots[t] // 16`. A value too large for a float16 cache is stored
-        as NaN; returns whether there was one.
+        A rotation narrower than a head turns the head's first dimensions. Row t goes to place `slots[t] % 16` of block
+        `slots[t] // 16`. A value too large for a float16 cache is stored as NaN; returns whether there was one.
         """
 
     def attend(
@@ -132,10 +134,16 @@ class Kernels(Protocol):
         offset: int,
         scale: float,
         window: int,
+        softcap: float = 0.0,
+        bias: Floats | None = None,
+        shifts: Ints | None = None,
         /,
     ) -> None:
-        """Causal attention of queries [T, heads * dim] over the blocks `tables[sequences[t]]`.
+        """Attention of queries [T, heads * dim] over the blocks `tables[sequences[t]]`.
 
         Query head h reads KV head (h + offset) // group. Row t sees the last `window` positions up to `positions[t]`,
         or all of them if `window` is 0. Slots that no row sees may hold anything.
+
+        The last three come together or not at all. A score s becomes softcap * tanh(s / softcap), unless that is 0;
+        then bias[h, p + shifts[t]] is added to the score of position p.
         """

@@ -22,6 +22,8 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.RELU: functional.relu,
+    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.TANH: torch.tanh,
 }
 
 WIDENED_PANELS = 32
@@ -114,8 +116,9 @@ def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: St
     heads = as_tensor(qkv).unflatten(1, (qkv.shape[1] // dim, dim))
     if rotation is not None:
         cosine, sine = as_tensor(rotation)[:, None].chunk(2, dim=-1)
-        a, b = heads[:, :-kv_heads].chunk(2, dim=-1)
-        heads[:, :-kv_heads] = torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+        turned = heads[:, :-kv_heads, : rotation.shape[1]]
+        a, b = turned.chunk(2, dim=-1)
+        turned[:] = torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
     new = heads[:, -2 * kv_heads :].to(as_tensor(keys).dtype)
     overflowed = keys.dtype == np.float16 and bool(new.isinf().any())
     if overflowed:
@@ -138,6 +141,9 @@ def attend(
     offset: int,
     scale: float,
     window: int,
+    softcap: float = 0.0,
+    bias: Floats | None = None,
+    shifts: Ints | None = None,
     /,
 ) -> None:
     if not out.size:
@@ -153,5 +159,11 @@ def attend(
         value = as_tensor(values)[:, blocks].flatten(1, 2)[kv_head, start:stop, :dim].float()
         query = as_tensor(queries[rows]).unflatten(1, (-1, dim)).transpose(0, 1)  # [heads, rows, dim]
         age = as_tensor(positions[rows])[:, None] - torch.arange(start, stop)
-        scores = (query @ key.transpose(1, 2) * scale).masked_fill((age < 0) | (age >= (window or stop)), -torch.inf)
+        scores = query @ key.transpose(1, 2) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
+        if bias is not None and shifts is not None:
+            places = as_tensor(shifts[rows])[:, None] + torch.arange(start, stop)
+            scores = scores + as_tensor(bias)[:, places.clamp(max=bias.shape[1] - 1)]
+        scores = scores.masked_fill((age < 0) | (age >= (window or stop)), -torch.inf)
         out[rows] = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).numpy()

@@ -1,13 +1,11 @@
-"""Causal self-attention over the paged cache, split by heads."""
+"""Attention over the paged cache, split by heads."""
 
 from dataclasses import dataclass
 
-import numpy as np
-
-from tprank.batch import BLOCK_TOKENS, Batch, Floats, Ints
-from tprank.layers.cache import KvCache
+from tprank.backends.interface import Array, Cache, Places, Sight
 from tprank.layers.linear import GatheredLinear, side_by_side
-from tprank.layers.norm import Norm, NormSpec
+from tprank.layers.norm import NormSpec, build_norm
+from tprank.layers.positions import PositionBias, Rope
 from tprank.layers.shard import Shard
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
@@ -23,63 +21,85 @@ class AttentionSpec:
     scale: float
     window: int | None = None  # how many positions a token sees, itself included
     head_norms: tuple[NormSpec, NormSpec] | None = None  # of each query head and each key head
+    rope: Rope | None = None
+    bias: PositionBias | None = None
+    softcap: float | None = None  # of the scores
+
+    def matrices(self) -> list[Matrix]:
+        return [self.query, self.key, self.value, self.output]
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Where in its sequence and in the cache each row of a step is."""
+class _Heads:
+    """This rank's heads of one layer. `heads` is the gathered buffer in which all ranks' results meet."""
 
-    positions: Ints  # [T]
-    sequences: Ints  # [T]: indices into `tables`
-    slots: Ints  # [T]
-    tables: Ints  # [S, blocks]
-
-    @classmethod
-    def of(cls, batch: Batch) -> "Rows":
-        sequences = np.repeat(np.arange(len(batch.starts) - 1, dtype=np.int32), np.diff(batch.starts))
-        blocks, places = np.divmod(batch.positions, BLOCK_TOKENS)
-        slots = batch.block_tables[sequences, blocks] * BLOCK_TOKENS + places
-        return cls(batch.positions, sequences, slots, batch.block_tables)
-
-    def __getitem__(self, rows: Ints) -> "Rows":
-        return Rows(self.positions[rows], self.sequences[rows], self.slots[rows], self.tables)
-
-
-class Attention:
-    """In two halves, because every row must reach the cache but not every row needs an output."""
-
-    def __init__(self, shard: Shard, spec: AttentionSpec, layer: int) -> None:
+    def __init__(self, shard: Shard, spec: AttentionSpec, layer: int, heads: Array) -> None:
         dim = spec.head_dim
         self.share = share = HeadShare.deal(spec.query.outputs // dim, spec.key.outputs // dim, shard.rank, shard.ranks)
         self._columns = shard.deal(spec.query.outputs, unit=dim)
         self._mine = self._columns.of(shard.rank)
-        kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
-        self._qkv = side_by_side(shard, [spec.query[self._mine], spec.key[kv], spec.value[kv]])
-        self._output = GatheredLinear(shard, spec.output, accumulate=True)
-
+        self._kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
         self._queries = slice(0, len(share.heads) * dim)
-        keys = slice(self._queries.stop, self._queries.stop + len(share.kv_heads) * dim)
-        self.qkv_width = keys.stop + len(share.kv_heads) * dim
-        norms = zip(spec.head_norms or (), (self._queries, keys), strict=False)
-        self._head_norms = [(Norm(shard, norm), columns) for norm, columns in norms]
-        self._geometry = (share.group, share.heads.start % share.group, spec.scale, spec.window or 0)
+        self._sight = _sight(shard, spec, share)
         self._layer = layer
-        self._kernels = shard.kernels
+        self._heads = heads
         self._gather = shard.collectives.gather
 
-    def store(self, qkv: Floats, x: Floats, rows: Rows, rotation: Floats | None, cache: KvCache) -> None:
+    def attend(self, qkv: Array, places: Places, cache: Cache) -> Array:
+        """Every head's attention, for the queries at the start of `qkv`."""
+        heads = self._heads[: len(qkv)]
+        cache.attend(self._layer, heads[:, self._mine], qkv[:, self._queries], places, self._sight)
+        self._gather(heads, self._columns)
+        return heads
+
+
+class Attention(_Heads):
+    """Self-attention in three steps, because every row must reach the cache but not every row needs an output."""
+
+    def __init__(self, shard: Shard, spec: AttentionSpec, layer: int, heads: Array, *, accumulate: bool) -> None:
+        super().__init__(shard, spec, layer, heads)
+        self._qkv = side_by_side(shard, [spec.query[self._mine], spec.key[self._kv], spec.value[self._kv]])
+        self.output = GatheredLinear(shard, spec.output, accumulate=accumulate)
+        self.rope = spec.rope
+
+        kv_width = self._kv.stop - self._kv.start
+        keys = slice(self._queries.stop, self._queries.stop + kv_width)
+        self.qkv_width = keys.stop + kv_width
+        norms = zip(spec.head_norms or (), (self._queries, keys), strict=False)
+        self._head_norms = [(build_norm(shard, norm), columns) for norm, columns in norms]
+
+    def store(self, qkv: Array, x: Array, places: Places, rotation: Array | None, cache: Cache) -> None:
         """Project x to this rank's heads in `qkv`, and put the keys and values in the cache."""
         self._qkv(qkv, x)
         for norm, columns in self._head_norms:
             norm(qkv[:, columns], qkv[:, columns])
-        keys, values = cache.layers[self._layer]
-        if self._kernels.rotate_and_store(qkv, rotation, rows.slots, keys, values):
-            cache.report_overflow()
+        cache.store(self._layer, qkv, rotation, places)
 
-    def attend(self, residual: Floats, qkv: Floats, rows: Rows, cache: KvCache, heads: Floats) -> None:
-        """residual += the attention of rows that were stored. `residual` and `heads` are gathered buffers."""
-        keys, values = cache.layers[self._layer]
-        out, queries = heads[:, self._mine], qkv[:, self._queries]
-        self._kernels.attend(out, queries, keys, values, rows.positions, rows.sequences, rows.tables, *self._geometry)
-        self._gather(heads, self._columns)
-        self._output(residual, heads)
+
+class CrossAttention(_Heads):
+    """Attention to a source, whose keys and values are computed once."""
+
+    def __init__(self, shard: Shard, spec: AttentionSpec, layer: int, heads: Array) -> None:
+        super().__init__(shard, spec, layer, heads)
+        self._query = shard.backend.linear([spec.query[self._mine]])
+        self.output = GatheredLinear(shard, spec.output, accumulate=True)
+        self._key_and_value = side_by_side(shard, [spec.key[self._kv], spec.value[self._kv]])
+        self._empty = shard.backend.empty
+
+    def store(self, source: Array, places: Places, cache: Cache) -> None:
+        kv = self._empty(len(source), 2 * (self._kv.stop - self._kv.start))
+        self._key_and_value(kv, source)
+        cache.store(self._layer, kv, None, places)
+
+    def ask(self, qkv: Array, x: Array) -> None:
+        """Project x to the queries at the start of `qkv`."""
+        self._query(qkv[:, self._queries], x)
+
+
+def _sight(shard: Shard, spec: AttentionSpec, share: HeadShare) -> Sight:
+    table, origin, bias, context = None, None, spec.bias, shard.capacity.max_context
+    if bias:
+        mine = slice(share.heads.start, share.heads.stop)
+        table = shard.constant(bias, lambda: shard.backend.put(bias.table(context)[mine].copy()))
+        origin = context - 1 if bias.relative else None
+    offset = share.heads.start % share.group
+    return Sight(share.group, offset, spec.scale, spec.window or 0, spec.softcap or 0.0, table, origin)

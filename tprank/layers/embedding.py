@@ -2,31 +2,46 @@
 
 import numpy as np
 
-from tprank.batch import Floats, Ints
-from tprank.layers.linear import Linear
+from tprank.backends.interface import Array, Projection
+from tprank.batch import Ints
+from tprank.kernels.interface import Activation
 from tprank.layers.shard import Shard
 from tprank.weights.matrix import Matrix
 
 
 class Embedding:
-    """A table [entries, width]. It looks entries up, and scores them as an output head, so tied weights are one."""
+    """A table [entries, width]. It looks entries up, and scores them as an output head, so tied weights are one.
 
-    def __init__(self, shard: Shard, table: Matrix) -> None:
+    With a `softcap`, scores are softcap * tanh(x @ table.T).
+    """
+
+    def __init__(self, shard: Shard, table: Matrix, softcap: float = 0.0) -> None:
         self._shard = shard
         self._entries = shard.deal(table.outputs)
         self._mine = self._entries.of(shard.rank)
         self._stops = np.array(self._entries.bounds[1:])
-        self._linear = Linear(shard, [table[self._mine]])
+        self._linear = shard.backend.linear([table[self._mine]], Activation.TANH if softcap else Activation.IDENTITY)
+        self._softcap = softcap
 
-    def look_up(self, out: Floats, ids: Ints, *, accumulate: bool = False) -> None:
-        """out[t] (+)= table[ids[t]], by the rank that holds the entry. `out` is a gathered buffer."""
+    def look_up(
+        self, out: Array, ids: Ints, *, scale: float = 1.0, norm: Projection | None = None, accumulate: bool = False
+    ) -> None:
+        """out[t] (+)= norm(scale * table[ids[t]]), by the rank that holds the entry. `out` is a gathered buffer."""
         owners = self._stops.searchsorted(ids, side="right")
-        rows = np.flatnonzero(owners == self._shard.rank)
-        vectors = self._linear.panels.rows(ids[rows] - self._mine.start)
+        mine = np.flatnonzero(owners == self._shard.rank)
+        vectors = self._linear.rows(ids[mine] - self._mine.start)
+        if scale != 1:
+            vectors *= scale
+        if norm:
+            norm(vectors, vectors)
+        rows = self._shard.backend.put(mine)
         out[rows] = out[rows] + vectors if accumulate else vectors
         self._shard.collectives.gather_rows(out, owners)
 
-    def score(self, out: Floats, x: Floats) -> None:
+    def score(self, out: Array, x: Array) -> None:
         """out [T, entries] = x @ table.T, whole on rank 0 only. `out` is a gathered buffer."""
-        self._linear(out[:, self._mine], x)
+        mine = out[:, self._mine]
+        self._linear(mine, x)
+        if self._softcap:
+            mine *= self._softcap
         self._shard.collectives.gather_to_first(out, self._entries)

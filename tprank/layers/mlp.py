@@ -1,12 +1,17 @@
-"""The feed-forward half of a block."""
+"""The feed-forward half of a block: one network, or a mixture of experts.
+
+Both run as `contract(out, expand(x))`, with a gather between the two.
+"""
 
 from dataclasses import dataclass
 
-from tprank.batch import Floats
+from tprank.backends.interface import Array, Routing
+from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
 from tprank.layers.linear import GatheredLinear
 from tprank.layers.shard import Shard
 from tprank.weights.checkpoint import Tensor
+from tprank.weights.forms import shared_form
 from tprank.weights.matrix import Matrix
 
 
@@ -18,13 +23,66 @@ class MlpSpec:
     gate: Matrix | None = None
     divisors: Tensor | None = None  # of the activation, where AWQ could not fold its scaling into a weight
 
+    def matrices(self) -> list[Matrix]:
+        return [self.up, self.down, *filter(None, [self.gate])]
+
+
+@dataclass(frozen=True)
+class MixtureSpec:
+    router: Matrix
+    gates: list[Matrix]
+    ups: list[Matrix]
+    downs: list[Matrix]
+    activation: Activation
+    active: int  # experts that a token visits
+    normalise: bool  # whether their weights sum to 1
+
+    def matrices(self) -> list[Matrix]:
+        return [self.router, *self.gates, *self.ups, *self.downs]
+
 
 class Mlp:
-    def __init__(self, shard: Shard, spec: MlpSpec) -> None:
-        self._up = GatheredLinear(shard, spec.up, spec.activation, gate=spec.gate, divisors=spec.divisors)
-        self._down = GatheredLinear(shard, spec.down, accumulate=True)
+    """`hidden` is a gathered buffer, and so is the `out` of `contract`."""
 
-    def __call__(self, residual: Floats, x: Floats, hidden: Floats) -> None:
-        """residual += mlp(x). `residual` and `hidden` are gathered buffers."""
+    def __init__(self, shard: Shard, spec: MlpSpec, hidden: Array, *, accumulate: bool) -> None:
+        self._up = GatheredLinear(shard, spec.up, spec.activation, gate=spec.gate, divisors=spec.divisors)
+        self.contract = GatheredLinear(shard, spec.down, accumulate=accumulate)
+        self._hidden = hidden
+
+    def expand(self, x: Array) -> Array:
+        hidden = self._hidden[: len(x)]
         self._up(hidden, x)
-        self._down(residual, hidden)
+        return hidden
+
+
+class Mixture:
+    """Every expert is split by columns, so ranks have equal work whatever the router says. Each rank has the router."""
+
+    def __init__(self, shard: Shard, spec: MixtureSpec, hidden: Array) -> None:
+        for gate, up in zip(spec.gates, spec.ups, strict=True):
+            if not shared_form([gate, up], shard.weights):
+                raise StartupError(
+                    f"{gate.weight.name} and {up.weight.name} are quantised differently, which tprank can't serve in "
+                    "an expert: use --weights int8"
+                )
+        self._shard, self._spec, self._hidden = shard, spec, hidden
+        self._inner, self._outer = shard.deal(spec.ups[0].outputs), shard.deal(spec.downs[0].outputs)
+        inner, outer = self._inner.of(shard.rank), self._outer.of(shard.rank)
+        self._router = shard.backend.linear([spec.router])
+        gates, ups = [gate[inner] for gate in spec.gates], [up[inner] for up in spec.ups]
+        self._experts = shard.backend.experts(gates, ups, [down[outer] for down in spec.downs], spec.activation)
+
+    def expand(self, x: Array) -> tuple[Array, Routing]:
+        shard, spec = self._shard, self._spec
+        scores = shard.backend.empty(len(x), spec.router.outputs)
+        self._router(scores, x)
+        routing = self._experts.route(scores, spec.active, spec.normalise)
+        hidden = self._hidden[: len(x) * spec.active]
+        self._experts.expand(hidden[:, self._inner.of(shard.rank)], x, routing)
+        shard.collectives.gather(hidden, self._inner)
+        return hidden, routing
+
+    def contract(self, out: Array, expanded: tuple[Array, Routing]) -> None:
+        """It adds to `out`."""
+        self._experts.contract(out[:, self._outer.of(self._shard.rank)], *expanded)
+        self._shard.collectives.gather(out, self._outer)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tprank.batch import Floats
+from tprank.backends.interface import Array, Projection
 from tprank.kernels.tensors import widen
 from tprank.layers.shard import Shard
 from tprank.weights.checkpoint import Tensor
@@ -14,13 +14,18 @@ class NormSpec:
     epsilon: float
     bias: Tensor | None = None
     centered: bool = False
+    offset: float = 0.0  # added to the weight
+    scale: float = 1.0  # of the result
 
 
-class Norm:
-    def __init__(self, shard: Shard, spec: NormSpec) -> None:
-        bias = widen(spec.bias.read()) if spec.bias else None
-        self._norm = shard.kernels.norm
-        self._arguments = (widen(spec.weight.read()), bias, spec.epsilon, spec.centered)
+def build_norm(shard: Shard, spec: NormSpec | None) -> Projection:
+    """Without a spec it only copies."""
+    if spec is None:
+        return _copy
+    weight = (widen(spec.weight.read()) + spec.offset) * spec.scale
+    bias = widen(spec.bias.read()) * spec.scale if spec.bias else None
+    return shard.backend.norm(weight, bias, spec.epsilon, spec.centered)
 
-    def __call__(self, out: Floats, x: Floats) -> None:
-        self._norm(out, x, *self._arguments)
+
+def _copy(out: Array, x: Array) -> None:
+    out[:] = x

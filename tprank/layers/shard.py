@@ -1,12 +1,14 @@
 """What a layer needs to build and run one rank's part of itself."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from tprank.kernels.interface import PANEL, Kernels
+from tprank.backends.interface import Array, Backend
+from tprank.batch import Capacity
+from tprank.kernels.interface import PANEL
 from tprank.parallel.partition import Partition
 from tprank.settings import Weights
-from tprank.weights.memory import Arena
 
 if TYPE_CHECKING:  # importing it loads MPI, which declaring a model doesn't need
     from tprank.parallel.collectives import Collectives
@@ -16,10 +18,18 @@ if TYPE_CHECKING:  # importing it loads MPI, which declaring a model doesn't nee
 class Shard:
     rank: int
     ranks: int
-    kernels: Kernels
+    backend: Backend
     collectives: "Collectives"
     weights: Weights
-    arena: Arena
+    capacity: Capacity  # but for its kv_blocks, which follow from the memory that the weights leave
+    on_block: Callable[[], None] = lambda: None  # to be called as each block is loaded
+    _constants: dict[Hashable, Array] = field(default_factory=dict)
 
     def deal(self, total: int, unit: int = PANEL) -> Partition:
         return Partition.deal(total, self.ranks, unit)
+
+    def constant(self, key: Hashable, make: Callable[[], Array]) -> Array:
+        """One array for all the layers that ask with the same key."""
+        if key not in self._constants:
+            self._constants[key] = make()
+        return self._constants[key]

@@ -1,96 +1,76 @@
-"""The decoder stack of every native family: pre-norm blocks over one residual stream.
+"""A native decoder: an entry, a causal stack and a head."""
 
-The stream is a gathered buffer that ranks update in place. That is safe because a gather lies between each norm, in
-which every rank reads all of it, and the next layer that adds to it.
-"""
+from dataclasses import replace
 
-from collections.abc import Callable, Sequence
-
-import numpy as np
-
-from tprank.batch import Batch, Floats
-from tprank.layers.attention import Attention, Rows
-from tprank.layers.cache import KvCache
+from tprank.backends.interface import Array, Cache
+from tprank.backends.rows import Rows
+from tprank.batch import Batch, Capacity
 from tprank.layers.embedding import Embedding
-from tprank.layers.mlp import Mlp
-from tprank.layers.norm import Norm
+from tprank.layers.linear import GatheredLinear
 from tprank.layers.shard import Shard
-from tprank.models.spec import BlockSpec, DecoderSpec, Rope
+from tprank.models.blueprint import Blueprint, Buffers, Shapes
+from tprank.models.entry import Entry
+from tprank.models.spec import DecoderSpec
+from tprank.models.stack import Stack, stack_shapes
 
 
-class Block:
-    def __init__(self, shard: Shard, spec: BlockSpec, layer: int) -> None:
-        self.attention_norm = Norm(shard, spec.attention_norm)
-        self.attention = Attention(shard, spec.attention, layer)
-        self.mlp_norm = Norm(shard, spec.mlp_norm)
-        self.mlp = Mlp(shard, spec.mlp)
+def blueprint(spec: DecoderSpec) -> Blueprint:
+    read_shares = {table: 0.0 for table in spec.entry.tables() if table is not spec.head}
+    for mixture in spec.stack.mixtures:
+        experts = [*mixture.gates, *mixture.ups, *mixture.downs]
+        read_shares |= dict.fromkeys(experts, mixture.active / len(mixture.ups))
+    return Blueprint(
+        kind="decoder",
+        vocab_size=spec.head.outputs,
+        max_context=spec.max_context,
+        stretches=spec.stretches,
+        blocks=len(spec.stack.blocks),
+        matrices=spec.matrices(),
+        read_shares=read_shares,
+        replicated=frozenset(mixture.router for mixture in spec.stack.mixtures),
+        gathered=lambda capacity: _shapes(spec, capacity),
+        build=lambda shard, gathered: Decoder(shard, spec, gathered),
+    )
 
 
-def gathered_shapes(spec: DecoderSpec, max_rows: int, max_logit_rows: int) -> list[tuple[int, int]]:
-    """The gathered buffers that a Decoder takes: the stream, its rows that want logits, heads, hidden and logits."""
-    width, block = spec.embedding.inputs, spec.blocks[0]
-    return [
-        (max_rows, width),
-        (max_logit_rows, width),
-        (max_rows, block.attention.query.outputs),
-        (max_rows, block.mlp.up.outputs),
-        (max_logit_rows, spec.head.outputs),
-    ]
+def _shapes(spec: DecoderSpec, capacity: Capacity) -> Shapes:
+    shapes = stack_shapes(spec.stack, capacity.max_batch_tokens, capacity.max_logit_rows)
+    shapes["logits"] = (capacity.max_logit_rows, spec.head.outputs)
+    if spec.narrow:
+        shapes["words"] = (capacity.max_batch_tokens, spec.head.inputs)
+    return shapes
 
 
 class Decoder:
-    def __init__(
-        self, shard: Shard, spec: DecoderSpec, gathered: Sequence[Floats], progress: Callable[[int, int], None]
-    ) -> None:
+    def __init__(self, shard: Shard, spec: DecoderSpec, gathered: Buffers) -> None:
         self._shard = shard
-        self.blocks: list[Block] = []
-        for layer, block in enumerate(spec.blocks):
-            self.blocks.append(Block(shard, block, layer))
-            progress(layer + 1, len(spec.blocks))
-        self._norm = Norm(shard, spec.norm)
-        self._head = Embedding(shard, spec.head)
-        self._embedding = self._head if spec.embedding is spec.head else Embedding(shard, spec.embedding)
-        self._positions = spec.positions if isinstance(spec.positions, Rope) else Embedding(shard, spec.positions)
+        stack = spec.stack
+        if spec.softcap and stack.norm:  # the head takes the tanh, and the norm divides for it
+            stack = replace(stack, norm=replace(stack.norm, scale=stack.norm.scale / spec.softcap))
+        self.stack = Stack(shard, stack, gathered)
+        self.share, self.cache_layout = self.stack.share, self.stack.cache_layout
+        self._narrow = GatheredLinear(shard, spec.narrow) if spec.narrow else None
+        self._head = Embedding(shard, spec.head, spec.softcap or 0.0)
+        tokens = self._head if spec.entry.tokens is spec.head else Embedding(shard, spec.entry.tokens)
+        self.entry = Entry(shard, spec.entry, tokens, gathered.get("words"))
+        self._gathered = gathered
 
-        self._stream, self._wanted, self._heads, self._hidden, self._logits = gathered
-        self._normed = np.empty_like(self._stream)
-        self._qkv = np.empty((len(self._stream), self.blocks[0].attention.qkv_width), np.float32)
-        self._own_columns = shard.deal(spec.embedding.inputs).of(shard.rank)
+    def forward(self, batch: Batch, cache: Cache) -> Array:
+        self.entry(self.stack.stream[: len(batch.tokens)], batch.tokens, batch.positions)
+        return self.finish(batch, cache)
 
-    def forward(self, batch: Batch, cache: KvCache) -> Floats:
-        """The logits [L, vocabulary] of `batch.logit_rows`: whole on rank 0 only, and valid until the next call."""
-        count, wanted = len(batch.tokens), batch.logit_rows
-        x, normed, qkv = self._stream[:count], self._normed[:count], self._qkv[:count]
-        heads, hidden, logits = self._heads[:count], self._hidden[:count], self._logits[: len(wanted)]
-        rows = Rows.of(batch)
-        rotation = self._embed(x, batch)
-
-        for block in self.blocks:
-            block.attention_norm(normed, x)
-            block.attention.store(qkv, normed, rows, rotation, cache)
-            if block is self.blocks[-1] and len(wanted) < count:
-                # The cache is complete, so only the rows that want logits go on.
-                if not len(wanted):
-                    self._shard.collectives.barrier()  # or the next step could overwrite x under a slower rank
-                    return logits
-                self._wanted[: len(wanted), self._own_columns] = x[wanted, self._own_columns]
-                x, normed, heads, hidden = (whole[: len(wanted)] for whole in (self._wanted, normed, heads, hidden))
-                qkv, rows = qkv[wanted], rows[wanted]
-            block.attention.attend(x, qkv, rows, cache, heads)
-            block.mlp_norm(normed, x)
-            block.mlp(x, normed, hidden)
-
-        self._norm(normed, x)
-        self._head.score(logits, normed)
+    def finish(self, batch: Batch, cache: Cache) -> Array:
+        """From the stream that the entry filled to the logits."""
+        rows = Rows.causal(batch.positions, batch.starts, batch.block_tables)
+        source = rows.seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
+        x = self.stack.run(rows, cache, batch.logit_rows, source)
+        logits = self._gathered["logits"][: len(x)]
+        if not len(x):
+            self._shard.collectives.barrier()  # or the next step could fill the stream under a slower rank
+            return logits
+        if self._narrow:
+            words = self._gathered["words"][: len(x)]
+            self._narrow(words, x)
+            x = words
+        self._head.score(logits, x)
         return logits
-
-    def _embed(self, x: Floats, batch: Batch) -> Floats | None:
-        """Start the stream. Returns the rows' rotation, if positions are rotary."""
-        self._embedding.look_up(x, batch.tokens)
-        if isinstance(self._positions, Embedding):
-            self._positions.look_up(x, batch.positions, accumulate=True)
-            return None
-        rope = self._positions
-        rotation = np.empty((len(x), 2 * len(rope.frequencies)), np.float32)
-        self._shard.kernels.rotation(rotation, batch.positions, rope.frequencies, rope.scale)
-        return rotation

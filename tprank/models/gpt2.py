@@ -8,7 +8,7 @@ from tprank.layers.mlp import MlpSpec
 from tprank.layers.norm import NormSpec
 from tprank.models import options
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec
+from tprank.models.spec import BlockSpec, DecoderSpec, EntrySpec, StackSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -69,4 +69,5 @@ def _declare(
     embedding, head = options.embedding_and_head(config, checkpoint, "transformer.wte")
     positions = options.table(checkpoint, "transformer.wpe", config.n_positions, width)
     blocks = [block(layer) for layer in range(config.n_layer)]
-    return DecoderSpec(embedding, positions, blocks, norm("transformer.ln_f"), head)
+    stack = StackSpec(blocks, norm("transformer.ln_f"))
+    return DecoderSpec(EntrySpec(embedding, positions), stack, head, config.n_positions)

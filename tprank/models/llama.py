@@ -5,7 +5,7 @@ from tprank.layers.mlp import MlpSpec
 from tprank.layers.norm import NormSpec
 from tprank.models import options
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec
+from tprank.models.spec import BlockSpec, DecoderSpec, EntrySpec, StackSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -59,6 +59,7 @@ def _declare(
             head_dim=dim,
             scale=dim**-0.5,
             window=window,
+            rope=rope,
             head_norms=(norm(f"{own}.q_norm", dim), norm(f"{own}.k_norm", dim)) if head_norms else None,
         )
         mlp = MlpSpec(
@@ -71,4 +72,4 @@ def _declare(
 
     embedding, head = options.embedding_and_head(config, checkpoint, "model.embed_tokens")
     blocks = [block(f"model.layers.{layer}", window) for layer, window in enumerate(options.windows(config))]
-    return DecoderSpec(embedding, rope, blocks, norm("model.norm"), head)
+    return DecoderSpec(EntrySpec(embedding), StackSpec(blocks, norm("model.norm")), head, rope.max_context)

@@ -7,7 +7,7 @@ import torch
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
-from tprank.models.spec import Rope
+from tprank.layers.positions import Rope
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -24,7 +24,9 @@ ACTIVATIONS = {
     "gelu_accurate": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "gelu_python_tanh": Activation.GELU_TANH,
+    "quick_gelu": Activation.QUICK_GELU,
     "relu": Activation.RELU,
+    "tanh": Activation.TANH,
 }
 
 

@@ -1,55 +1,101 @@
-"""A decoder-only model as a family declares it: whole tensors and constants, with no word about ranks."""
+"""A model as a family declares it: whole tensors and constants, with no word about ranks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
 from tprank.batch import Floats
 from tprank.layers.attention import AttentionSpec
-from tprank.layers.mlp import MlpSpec
+from tprank.layers.mlp import MixtureSpec, MlpSpec
 from tprank.layers.norm import NormSpec
 from tprank.weights.matrix import Matrix
 
 
-@dataclass(frozen=True)
-class Rope:
-    frequencies: Floats  # [head_dim / 2], in radians a position
-    scale: float  # of the cosines and sines
-    max_context: int  # beyond it the frequencies would change, or the model ends
+class Wiring(Enum):
+    """How a block's branches f and g, with their norms n and m, join the stream x."""
+
+    PRE_NORM = auto()  # x += f(n(x)), then x += g(m(x))
+    POST_NORM = auto()  # x = n(x), x += f(x), then x = m(x), x += g(x)
+    PARALLEL = auto()  # x += f(n(x)) + g(m(x))
+    SANDWICH = auto()  # as PRE_NORM, with another norm on each branch's result
 
 
 @dataclass(frozen=True)
 class BlockSpec:
-    attention_norm: NormSpec
+    attention_norm: NormSpec | None
     attention: AttentionSpec
-    mlp_norm: NormSpec
-    mlp: MlpSpec
+    mlp_norm: NormSpec | None
+    mlp: MlpSpec | MixtureSpec
+    cross_norm: NormSpec | None = None
+    cross: AttentionSpec | None = None  # to an encoder's output, with the heads that `attention` has
+    result_norms: tuple[NormSpec, NormSpec] | None = None  # a sandwich's
+
+
+@dataclass(frozen=True)
+class StackSpec:
+    """Blocks may differ in their constants, but not in their shapes, except that only some may be mixtures."""
+
+    blocks: list[BlockSpec]
+    norm: NormSpec | None
+    wiring: Wiring = Wiring.PRE_NORM
+
+    @classmethod
+    def post_norm(cls, first: NormSpec | None, blocks: list[BlockSpec]) -> "StackSpec":
+        """From the embeddings' norm, and blocks in which each norm follows its branch: x = n(x + f(x)).
+
+        Every norm is handed on to the next branch.
+        """
+        shifted, pending = [], first
+        for block in blocks:
+            cross_norm, mlp_norm = block.attention_norm, block.cross_norm if block.cross else block.attention_norm
+            shifted.append(replace(block, attention_norm=pending, cross_norm=cross_norm, mlp_norm=mlp_norm))
+            pending = block.mlp_norm
+        return cls(shifted, pending, Wiring.POST_NORM)
+
+    @property
+    def width(self) -> int:
+        return self.blocks[0].attention.output.outputs
+
+    @property
+    def mixtures(self) -> list[MixtureSpec]:
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, MixtureSpec)]
+
+    def matrices(self) -> list[Matrix]:
+        parts = [part for block in self.blocks for part in (block.attention, block.cross, block.mlp) if part]
+        return [matrix for part in parts for matrix in part.matrices()]
+
+
+@dataclass(frozen=True, eq=False)
+class EntrySpec:
+    """From tokens to the stream: widen(norm(scale * tokens[token])) + positions[position]."""
+
+    tokens: Matrix
+    positions: Matrix | Floats | None = None  # a learned table, or a computed one
+    scale: float = 1.0
+    norm: NormSpec | None = None
+    widen: Matrix | None = None
+
+    def tables(self) -> list[Matrix]:
+        return [table for table in (self.tokens, self.positions) if isinstance(table, Matrix)]
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """Blocks may differ in their constants, but not in their shapes."""
-
-    embedding: Matrix
-    positions: Rope | Matrix  # rotary, or a learned table
-    blocks: list[BlockSpec]
-    norm: NormSpec
-    head: Matrix  # the same object as `embedding` if they are tied
-
-    @property
-    def max_context(self) -> int:
-        return self.positions.max_context if isinstance(self.positions, Rope) else self.positions.outputs
-
-    @property
-    def streamed_share(self) -> float:
-        """The share of the weights that a step reads. Of a table that is only looked up, it reads next to nothing."""
-        sizes = {matrix: matrix.outputs * matrix.inputs for matrix in self.matrices()}
-        tables = [matrix for matrix in sizes if matrix in (self.embedding, self.positions) and matrix is not self.head]
-        return 1 - sum(sizes[matrix] for matrix in tables) / sum(sizes.values())
+    entry: EntrySpec
+    stack: StackSpec
+    head: Matrix  # the same object as the entry's tokens if they are tied
+    max_context: int
+    stretches: bool = False  # no table or rope ends at `max_context`
+    narrow: Matrix | None = None  # between the stack and the head
+    softcap: float | None = None  # of the logits
 
     def matrices(self) -> list[Matrix]:
         """Every matrix, once."""
-        found = [self.embedding, self.head, self.positions]
-        for block in self.blocks:
-            attention, mlp = block.attention, block.mlp
-            found += [attention.query, attention.key, attention.value, attention.output, mlp.up, mlp.down]
-            found += [mlp.gate] if mlp.gate else []
-        return list(dict.fromkeys(matrix for matrix in found if isinstance(matrix, Matrix)))
+        found = [*self.entry.tables(), self.entry.widen, *self.stack.matrices(), self.narrow, self.head]
+        return list(dict.fromkeys(filter(None, found)))
+
+
+@dataclass(frozen=True)
+class EncoderDecoderSpec:
+    entry: EntrySpec
+    stack: StackSpec
+    decoder: DecoderSpec

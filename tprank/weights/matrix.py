@@ -29,6 +29,8 @@ class Matrix:
     picked: NDArray[np.intp]
     gains: Tensor | None = None  # the weight of the norm whose output it reads
     table: bool = False  # an embedding or an output head
+    precise: bool = False  # never rounded to integers: a router or a classifier, whose errors change a choice
+    gain_offset: float = 0.0  # what the norm adds to its weight
 
     @classmethod
     def find(
@@ -42,9 +44,9 @@ class Matrix:
             weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
         return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))
 
-    def after(self, gains: Tensor) -> "Matrix":
+    def after(self, gains: Tensor, offset: float = 0.0) -> "Matrix":
         """The same matrix, knowing that its inputs come from a norm with this weight."""
-        return replace(self, gains=gains)
+        return replace(self, gains=gains, gain_offset=offset)
 
     def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
         return replace(self, picked=self.picked[outputs])

@@ -7,7 +7,7 @@ from tprank.batch import BLOCK_TOKENS
 from tprank.errors import StartupError
 from tprank.kernels import choice
 from tprank.kernels.interface import STORAGE
-from tprank.models.spec import DecoderSpec
+from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
 from tprank.settings import Settings
@@ -61,10 +61,10 @@ def _first_sound(group: Group, names: list[str]) -> str:
     raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
 
 
-def weight_bytes(spec: DecoderSpec, settings: Settings) -> Counter[str]:
+def weight_bytes(blueprint: Blueprint, settings: Settings) -> Counter[str]:
     """The whole model's packed size, by form."""
     sizes: Counter[str] = Counter()
-    for matrix in spec.matrices():
+    for matrix in blueprint.matrices:
         form = form_of(matrix, settings.weights)
         sizes[form] += held_bytes(matrix, form)
     return sizes

@@ -1,5 +1,6 @@
 """What rank 0 broadcasts, as one flat array of integers."""
 
+from dataclasses import fields
 from enum import IntEnum
 
 import numpy as np
@@ -16,20 +17,24 @@ class Command(IntEnum):
     METERS = 3
 
 
+_FIELDS = [field.name for field in fields(Batch)]
+_FLAT = -1
+
+
 def encode(batch: Batch) -> Ints:
-    sizes = [len(batch.tokens), *batch.block_tables.shape, len(batch.copies), len(batch.logit_rows)]
-    arrays = (batch.tokens, batch.positions, batch.starts, batch.block_tables, batch.copies, batch.logit_rows)
-    return np.concatenate([[Command.STEP, *sizes], *(array.ravel() for array in arrays)], dtype=np.int32)
+    """The command, each field's rows and columns, then their values."""
+    arrays = [getattr(batch, name) for name in _FIELDS]
+    header = [Command.STEP, *(size for array in arrays for size in (*array.shape, _FLAT)[:2])]
+    return np.concatenate([header, *(array.ravel() for array in arrays if array.size)], dtype=np.int32)
 
 
 def decode(message: Ints) -> Batch:
-    rows, sequences, width, copies, wanted = message[1:6].tolist()
-    parts, start = [], 6
-    for size in (rows, rows, sequences + 1, sequences * width, 2 * copies, wanted):
-        parts.append(message[start : start + size])
-        start += size
-    tokens, positions, starts, tables, pairs, logit_rows = parts
-    return Batch(tokens, positions, starts, tables.reshape(sequences, width), pairs.reshape(copies, 2), logit_rows)
+    start = 1 + 2 * len(_FIELDS)
+    sizes, arrays = message[1:start].tolist(), []
+    for rows, columns in zip(sizes[::2], sizes[1::2], strict=True):
+        values = message[start : (start := start + rows * abs(columns))]
+        arrays.append(values if columns == _FLAT else values.reshape(rows, columns))
+    return Batch(*arrays)
 
 
 def check(batch: Batch, capacity: Capacity) -> None:
@@ -50,7 +55,23 @@ def check(batch: Batch, capacity: Capacity) -> None:
         "copies": capacity.kv_blocks,
         "logit_rows": rows,
     }
+    if capacity.max_source_tokens:
+        _check_sources(batch, capacity)
+        limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}
     for name, limit in limits.items():
         array = getattr(batch, name)
         if array.size and not 0 <= array.min() <= array.max() < limit:
             raise ValueError(f"a batch's {name} must be from 0 to {limit - 1}, not {array.min()} to {array.max()}")
+
+
+def _check_sources(batch: Batch, capacity: Capacity) -> None:
+    lengths, starts, sequences = batch.source_lengths, batch.source_starts, len(batch.block_tables)
+    if not len(lengths) == len(batch.source_tables) == len(starts) - 1 == sequences:
+        raise ValueError("each of an encoder-decoder's sequences needs a source")
+    if not 0 < lengths.min() <= lengths.max() <= min(capacity.max_context, batch.source_tables.shape[1] * BLOCK_TOKENS):
+        raise ValueError("a source must fit its block table and the context")
+    encoded = np.diff(starts)
+    if starts[0] != 0 or starts[-1] != len(batch.source_tokens) or ((encoded != 0) & (encoded != lengths)).any():
+        raise ValueError("a source is encoded whole or not at all")
+    if starts[-1] > capacity.max_source_tokens:
+        raise ValueError(f"{starts[-1]} source tokens don't fit {capacity}")

@@ -3,24 +3,25 @@
 import os
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tprank.backends.host import HostBackend
 from tprank.batch import Batch, Capacity, Floats
 from tprank.errors import StartupError
 from tprank.kernels import choice
-from tprank.layers.cache import KvCache, bytes_per_token
 from tprank.layers.shard import Shard
-from tprank.models.decoder import Decoder, gathered_shapes
+from tprank.models.blueprint import Blueprint
 from tprank.models.families import declare
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.version import __version__
-from tprank.weights.memory import Arena
 from tprank.worker import agreement, messages
 from tprank.worker.messages import Command
 from tprank.worker.meter import Meter
@@ -46,32 +47,32 @@ class Worker:
         agreement.require_same(group, "tprank version", __version__)
         agreement.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
         kernels_name = agreement.choose_kernels(group, settings)
-        kernels = choice.start(kernels_name, placement.threads)
+        self._backend = backend = HostBackend(choice.start(kernels_name, placement.threads), settings.weights)
 
-        family, checkpoint, spec = declare(folder)
+        family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
         agreement.require_same(group, "checkpoint", checkpoint.fingerprint())
-        max_context = settings.max_context or spec.max_context
-        if max_context > spec.max_context:
-            raise StartupError(f"--max-context is {max_context}, but this model's limit is {spec.max_context}")
-        sizes = agreement.weight_bytes(spec, settings)
+        capacity = _capacity(blueprint, settings)
+        sizes = agreement.weight_bytes(blueprint, settings)
         agreement.require_room(group, sizes.total())
         weights = agreement.weights_name(sizes, settings)
 
-        max_rows = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
-        max_logit_rows = min(max_rows, MAX_LOGIT_ROWS)
-        shapes = gathered_shapes(spec, max_rows, max_logit_rows)
-        collectives, gathered = connect(group, shapes, native=kernels_name != choice.TWINS)
-        shard = Shard(group.rank, group.size, kernels, collectives, settings.weights, Arena())
-        self._model = Decoder(shard, spec, gathered, progress)
+        shapes = blueprint.gathered(capacity)
+        collectives, buffers = connect(group, list(shapes.values()), native=kernels_name != choice.TWINS)
+        loaded = count(1)
+        shard = Shard(
+            *(group.rank, group.size, backend, collectives, settings.weights, capacity),
+            on_block=lambda: progress(next(loaded), blueprint.blocks),
+        )
+        self._model = blueprint.build(shard, dict(zip(shapes, buffers, strict=True)))
 
-        share = self._model.blocks[0].attention.share
         default_kv_dtype = "float32" if weights == "float32" else "float16"
         kv_dtype = default_kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype
-        layout = (len(spec.blocks), len(share.kv_heads), spec.blocks[0].attention.head_dim, kv_dtype)
-        blocks = agreement.cache_blocks(group, bytes_per_token(*layout), settings.kv_cache_tokens, placement.replicas)
-        self._cache = KvCache(*layout, blocks)
+        share, layout = self._model.share, self._model.cache_layout
+        self._kv_bytes_per_token = backend.cache_bytes(layout, kv_dtype)
+        blocks = agreement.cache_blocks(group, self._kv_bytes_per_token, settings.kv_cache_tokens, placement.replicas)
+        self._cache = backend.cache(layout, blocks, kv_dtype)
 
-        self.capacity = Capacity(spec.head.outputs, max_context, blocks, max_rows, max_logit_rows)
+        self.capacity = replace(capacity, kv_blocks=blocks)
         mine = {
             "rank": group.rank,
             "host": group.host,
@@ -80,11 +81,14 @@ class Worker:
             "cores": placement.cores,
             "heads": [share.heads.start, share.heads.stop],
             "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
-            "weight_bytes": shard.arena.used,
-            "kv_bytes_per_token": bytes_per_token(*layout),
+            "weight_bytes": backend.weight_bytes,
+            "kv_bytes_per_token": self._kv_bytes_per_token,
         }
         self.description: dict[str, Any] = {
             "family": family,
+            "kind": blueprint.kind,
+            "path": blueprint.path,
+            "sharded_share": blueprint.sharded_share,
             "kernels": kernels_name,
             "weights": weights,
             "kv_dtype": kv_dtype,
@@ -93,9 +97,8 @@ class Worker:
         }
         self._meter = Meter()
         self._meters: list[dict[str, float]] | None = None
-        self._streamed_bytes = shard.arena.used * spec.streamed_share
-        self._kv_bytes_per_token = bytes_per_token(*layout)
-        self._step(_first_token())  # finds the bandwidth of a step that does little but read the weights
+        self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
+        self._step(_first_token(self.capacity))  # finds the bandwidth of a step that does little but read the weights
 
     def run(self, batch: Batch) -> Floats:
         """One step on every rank. Returns the logits [L, vocab_size], valid until the next call.
@@ -139,7 +142,7 @@ class Worker:
     def _step(self, batch: Batch) -> Floats:
         start, waited = time.perf_counter(), self._group.wait_seconds
         self._cache.copy_blocks(batch.copies)
-        logits = self._model.forward(batch, self._cache)
+        logits = self._backend.fetch(self._model.forward(batch, self._cache))
         context = int(batch.positions[batch.starts[1:] - 1].sum())
         read = self._streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
@@ -147,6 +150,16 @@ class Worker:
         return logits
 
 
-def _first_token() -> Batch:
-    zero = np.zeros(1, np.int32)
-    return Batch(zero, zero, np.arange(2, dtype=np.int32), zero[None], np.zeros((0, 2), np.int32), zero)
+def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
+    """With no cache yet."""
+    max_context = settings.max_context or blueprint.max_context
+    if max_context > blueprint.max_context and not blueprint.stretches:
+        raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.max_context}")
+    rows = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
+    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
+
+
+def _first_token(capacity: Capacity) -> Batch:
+    zero, starts = np.zeros(1, np.int32), np.arange(2, dtype=np.int32)
+    source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
+    return Batch(zero, zero, starts, zero[None], np.zeros((0, 2), np.int32), zero, *source)

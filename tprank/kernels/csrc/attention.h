@@ -1,4 +1,4 @@
-/* Causal attention over the paged cache.
+/* Attention over the paged cache.
 
    A query is one head of one row. Up to MAX_ROWS queries of one sequence and KV head form a bundle, which reads the
    pages once: scores, then a softmax a query, then the weighted values. A score is one chain over the head's
@@ -59,6 +59,15 @@ INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries
 static __attribute__((noinline)) void score(int rows, dtype type, const pages *kv, const float *queries,
                                             ptrdiff_t first, float *scores, ptrdiff_t stride) {
     WITH_CONSTANTS(score_as, rows, type, kv, queries, first, scores, stride)
+}
+
+/* Caps scores[from..to], then adds bias[from..to]. */
+static void adjust(float *scores, ptrdiff_t from, ptrdiff_t to, float softcap, const float *bias) {
+    for (ptrdiff_t i = from; i < to; i += LANES) {
+        vec value = load_some(scores + i, to - i);
+        if (softcap) value = softcap * hyperbolic_tangent(value / softcap);
+        store_some(scores + i, bias ? value + load_some(bias + i, to - i) : value, to - i);
+    }
 }
 
 /* Replaces scores[from..to] by e^(score - largest), and returns their sum. */
@@ -132,6 +141,7 @@ static void attention_task(void *context, ptrdiff_t task, int thread) {
 
     /* Query q sees positions from[q]..to[q]; all see shared_from..shared_to, and some see any_from..any_to. */
     float *out[MAX_ROWS], sums[MAX_ROWS];
+    const float *bias[MAX_ROWS] = {0};
     ptrdiff_t from[MAX_ROWS], to[MAX_ROWS];
     ptrdiff_t shared_from = 0, shared_to = PTRDIFF_MAX, any_from = PTRDIFF_MAX, any_to = 0;
     for (int q = 0; q < mine.count; q++) {
@@ -139,6 +149,7 @@ static void attention_task(void *context, ptrdiff_t task, int thread) {
         const float *query = args->queries.data + row * args->queries.stride + column;
         for (ptrdiff_t i = 0; i < dim; i++) queries[q * padded + i] = query[i] * args->scale;
         out[q] = args->out.data + row * args->out.stride + column;
+        if (args->bias.data) bias[q] = args->bias.data + column / dim * args->bias.stride + args->shifts[row];
         to[q] = (ptrdiff_t)args->positions[row] + 1;
         from[q] = args->window ? max(0, to[q] - args->window) : 0;
         shared_from = max(shared_from, from[q]), shared_to = min(shared_to, to[q]);
@@ -153,7 +164,10 @@ static void attention_task(void *context, ptrdiff_t task, int thread) {
     };
 
     score(mine.count, cache->type, &kv, queries, any_from / PANEL, scores, stride);
-    for (int q = 0; q < mine.count; q++) sums[q] = softmax(scores + q * stride, from[q], to[q]);
+    for (int q = 0; q < mine.count; q++) {
+        if (args->softcap || bias[q]) adjust(scores + q * stride, from[q], to[q], args->softcap, bias[q]);
+        sums[q] = softmax(scores + q * stride, from[q], to[q]);
+    }
 
     memset(totals, 0, mine.count * padded * sizeof(float));
     for (int q = 0; q < mine.count; q++)

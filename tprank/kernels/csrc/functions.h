@@ -20,6 +20,11 @@ INLINE vec sigmoid(vec x) {
     return where(x < 0.f, small, splat(1)) / (1.f + small);
 }
 
+INLINE vec hyperbolic_tangent(vec x) {
+    vec small = exponential(-2.f * absolute(x)), size = (1.f - small) / (1.f + small);
+    return where(x < 0.f, -size, size);
+}
+
 /* The standard normal distribution function, through Abramowitz and Stegun's erf (7.1.26, good to 1.5e-7). */
 INLINE vec normal_cdf(vec x) {
     vec z = absolute(x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
@@ -36,6 +41,8 @@ INLINE vec activate(activation kind, vec x) {
     case GELU: return x * normal_cdf(x);
     case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); /* 1 + tanh u = 2 sigmoid 2u */
     case RELU: return where(x < 0.f, splat(0), x);
+    case QUICK_GELU: return x * sigmoid(1.702f * x);
+    case TANH: return hyperbolic_tangent(x);
     default: return x;
     }
 }

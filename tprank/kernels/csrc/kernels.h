@@ -13,7 +13,7 @@ enum {
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } dtype;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, ACTIVATIONS } activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, ACTIVATIONS } activation;
 
 static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 ? 4 : 2; }
 static inline ptrdiff_t min(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
@@ -70,7 +70,7 @@ typedef struct {
 
 typedef struct {
     matrix qkv;           /* a row: query heads, then key heads, then value heads */
-    matrix rotation;      /* a row: dim / 2 cosines, then as many sines; data is NULL without rope */
+    matrix rotation;      /* a row: up to dim / 2 cosines, then as many sines; data is NULL without rope */
     const int32_t *slots; /* [rows]: block * PANEL + place in the block */
     kv_cache cache;
     _Atomic bool overflowed;
@@ -84,7 +84,9 @@ typedef struct {
     ptrdiff_t table_width;
     ptrdiff_t group, offset; /* query head h reads KV head (h + offset) / group */
     ptrdiff_t window;        /* a row sees this many positions, itself included; 0 for all */
-    float scale;
+    float scale, softcap;    /* a softcap of 0 is none */
+    matrix bias;             /* [query heads][places]; data is NULL without one */
+    const int32_t *shifts;   /* [rows]: a row's position p is place p + shift of the bias */
 } attention_args;
 
 /* One instruction set's kernels. False means that one could not get its scratch memory. */

@@ -133,8 +133,8 @@ BINDING(rotate_and_store) {
     const ptrdiff_t dim = args.cache.dim;
     if (given(&in, 1)) {
         args.rotation = read_matrix(&in, 1, READ);
-        require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns == dim && dim % 2 == 0,
-                "the rotation must be [rows, dim], and dim even");
+        require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns <= dim &&
+                         args.rotation.columns % 2 == 0, "the rotation must be [rows, an even number up to dim]");
     }
     require_below(&in, args.slots, args.qkv.rows, args.cache.blocks * PANEL, "a slot is outside the cache");
     if (require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= 2 * args.cache.heads * dim,
@@ -143,9 +143,20 @@ BINDING(rotate_and_store) {
     return close_arguments(&in) ? PyBool_FromLong(args.overflowed) : NULL;
 }
 
+static void read_adjustments(arguments *in, attention_args *args) {
+    args->softcap = read_real(in, 11);
+    if (!given(in, 12)) return;
+    args->bias = read_matrix(in, 12, READ);
+    args->shifts = read_vector(in, 13, "i", args->queries.rows);
+    require(in, args->bias.rows * args->cache.dim == args->queries.columns, "the bias must have a row a query head");
+    for (ptrdiff_t row = 0; row < args->queries.rows && !in->failed; row++)
+        require(in, args->shifts[row] >= 0 && args->shifts[row] < args->bias.columns - args->positions[row],
+                "a position is outside the bias");
+}
+
 BINDING(attend) {
     arguments in;
-    open_arguments(&in, items, count, 11);
+    open_arguments(&in, items, count, count > 11 ? 14 : 11);
     attention_args args = {.out = read_matrix(&in, 0, WRITE)};
     args.queries = read_matrix(&in, 1, READ);
     args.cache = read_cache(&in, 2, READ);
@@ -166,6 +177,7 @@ BINDING(attend) {
     require_below(&in, args.positions, rows, args.table_width * PANEL, "a position is beyond its block table");
     require_below(&in, args.tables, tables->shape[0] * args.table_width, args.cache.blocks,
                   "a block is outside the cache");
+    if (count > 11) read_adjustments(&in, &args);
     if (!in.failed) require_memory(&in, set_of(self)->attend(&args));
     return finish(&in);
 }

@@ -77,7 +77,7 @@ static void store_task(void *context, ptrdiff_t task, int thread) {
         float *values = queries + args->qkv.columns - cache->heads * dim, *keys = values - cache->heads * dim;
         if (args->rotation.data)
             for (float *head = queries; head < values; head += dim)
-                rotate(head, args->rotation.data + row * args->rotation.stride, dim / 2);
+                rotate(head, args->rotation.data + row * args->rotation.stride, args->rotation.columns / 2);
         for (ptrdiff_t head = 0; head < cache->heads; head++) {
             ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, place = args->slots[row] % PANEL;
             write_cached(args, cache->keys + (page * dim * PANEL + place) * size, PANEL, keys + head * dim, dim);

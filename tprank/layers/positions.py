@@ -1,0 +1,25 @@
+"""The ways in which attention learns of positions. Layers that share one hold the same object."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tprank.batch import Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Floats  # in radians a position, one for each pair of a head's dimensions that turns
+    scale: float  # of the cosines and sines
+    max_context: int  # beyond it the frequencies would change, or the model ends
+
+
+@dataclass(frozen=True, eq=False)
+class PositionBias:
+    """What is added to each head's scores.
+
+    `table(n)` is [heads, n], by the key's position; or if `relative` [heads, 2n - 1], by the key's position less the
+    query's, from 1 - n up.
+    """
+
+    table: Callable[[int], Floats]
+    relative: bool

@@ -1,0 +1,71 @@
+"""What the worker needs to know of any model: before it is loaded, and after."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeVar
+
+from tprank.backends.interface import Array, Cache, CacheLayout
+from tprank.batch import Batch, Capacity
+from tprank.layers.shard import Shard
+from tprank.parallel.partition import HeadShare
+from tprank.weights.matrix import Matrix
+
+Shapes = dict[str, tuple[int, int]]
+"""Of gathered buffers, by name."""
+
+Buffers = Mapping[str, Array]
+
+T = TypeVar("T")
+
+
+class Model(Protocol):
+    share: HeadShare
+    cache_layout: CacheLayout
+
+    def forward(self, batch: Batch, cache: Cache) -> Array:
+        """A row for each of `batch.logit_rows`: whole on rank 0 only, and valid until the next call."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model whose tensors were found and checked, but not read."""
+
+    kind: Literal["decoder", "encoder-decoder", "encoder"]
+    vocab_size: int
+    max_context: int
+    blocks: int  # how often building calls `Shard.on_block`
+    matrices: list[Matrix]  # every one, once
+    gathered: Callable[[Capacity], Shapes]
+    build: Callable[[Shard, Buffers], Model]
+    path: Literal["native", "adapter"] = "native"
+    stretches: bool = False  # `max_context` is only what it was trained on, and --max-context may be more
+    fit: Callable[[Capacity], Capacity] = lambda capacity: capacity  # from a decoder's capacity to this model's
+    read_shares: Mapping[Matrix, float] = field(default_factory=dict)  # of those that a token's step doesn't read whole
+    replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
+    other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
+
+    @property
+    def streamed_share(self) -> float:
+        """The share of the weights that a step reads."""
+        read = sum(_size(matrix) * self.read_shares.get(matrix, 1) for matrix in self.matrices)
+        return read / sum(map(_size, self.matrices))
+
+    @property
+    def sharded_share(self) -> float:
+        """The share of the weights that is split among the ranks."""
+        total = sum(map(_size, self.matrices))
+        return (total - sum(map(_size, self.replicated))) / (total + self.other_weights)
+
+
+def _size(matrix: Matrix) -> int:
+    return matrix.outputs * matrix.inputs
+
+
+def named(part: str, shapes: Shapes) -> Shapes:
+    """The shapes of one part of a model, under names that no other part has."""
+    return {f"{part}.{name}": shape for name, shape in shapes.items()}
+
+
+def of_part(part: str, everything: Mapping[str, T]) -> dict[str, T]:
+    """The reverse of `named`."""
+    return {name.removeprefix(f"{part}."): item for name, item in everything.items() if name.startswith(f"{part}.")}
