@@ -6,29 +6,39 @@ from typing import Annotated, Any
 import typer
 
 from tprank.cli import output
+from tprank.cli.dashboard import LATENCY_LABELS, duration
 from tprank.cli.options import Connect
+from tprank.cli.readings import ANSWER_SECONDS, UNAVAILABLE
+from tprank.cli.trend import QUANTILES, quantiles
+from tprank.cli.watch import watch
 from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError
 from tprank.launcher.display import describe, table
 from tprank.protocol.endpoint import READY
 
-_ANSWER_SECONDS = 30
-
 
 def status(
     connect: Connect = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until it is ready.")] = False,
-    timeout: Annotated[float | None, typer.Option(min=0, help="The most seconds to wait.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="The most seconds to wait or watch.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    watching: Annotated[bool, typer.Option("--watch", help="Keep showing its load, until Ctrl-C.")] = False,
+    interval: Annotated[float | None, typer.Option(help="Seconds between --watch's readings. Default: 1.")] = None,
 ) -> None:
     """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
+    if interval is not None and not watching:
+        raise typer.BadParameter("needs --watch", param_hint="--interval")
+    if interval is not None and not 0.05 <= interval <= 3600:
+        raise typer.BadParameter("should be from 0.05 to 3600 seconds", param_hint="--interval")
+    if watching:
+        raise typer.Exit(0 if watch(connect, wait, timeout, interval or 1.0, as_json) else 1)
     try:
         report = _report(connect, wait, timeout)
     except TprankError as error:
         if not as_json:
             raise
-        report = {"state": "unavailable", "error": str(error)}
+        report = {"state": UNAVAILABLE, "error": str(error)}
     if as_json:
         output.write_json(report)
     else:
@@ -37,21 +47,27 @@ def status(
 
 
 def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str, Any]:
-    with Client(connect, timeout or _ANSWER_SECONDS) as client:
+    with Client(connect, timeout or ANSWER_SECONDS) as client:
         if wait:
             client.wait_ready(timeout)
         endpoint = discovery.read(discovery.locate(connect) or discovery.only_deployment())
         states = [replica.state for replica in endpoint.replicas]
+        restarts = sum(replica.restarts for replica in endpoint.replicas)
+        known = {"replicas": states, "restarts": restarts, "http": endpoint.http}
         if not wait and READY not in states and discovery.are_alive([endpoint])[0]:
-            return {"state": states[0], "replicas": states}
+            return {"state": states[0], **known}
         info, stats = client.info(), client.stats()
-    return {"state": "draining" if stats["draining"] else READY, "replicas": states, "info": info, "stats": stats}
+    return {"state": "draining" if stats["draining"] else READY, **known, "info": info, "stats": stats}
 
 
 def _text(report: dict[str, Any]) -> str:
     text = str(report["state"])
     if len(report["replicas"]) > 1:
         text += f" (replicas: {', '.join(report['replicas'])})"
+    if report["restarts"]:
+        text += f"; restarts: {report['restarts']}"
+    if report["http"]:
+        text += f"; HTTP at {report['http']}"
     if "info" not in report:
         return text
     info, stats = report["info"], report["stats"]
@@ -63,8 +79,17 @@ def _text(report: dict[str, Any]) -> str:
         f"  KV cache  {stats['kv_tokens_used']:,} of {stats['kv_tokens_total']:,} tokens in use, "
         f"{stats['preemptions']:,} preemptions\n"
         f"  guesses   {stats['tokens_accepted']:,} of {stats['tokens_drafted']:,} were right\n"
-        f"  steps     {stats['steps']:,}\n\n" + "\n\n".join(map(_speed, stats["replicas"]))
+        f"  steps     {stats['steps']:,}\n\n" + "\n\n".join([*_latencies(stats), *map(_speed, stats["replicas"])])
     )
+
+
+def _latencies(stats: dict[str, Any]) -> list[str]:
+    rows = [
+        [label, *map(duration, quantiles(stats[name]).values())]
+        for name, label in LATENCY_LABELS.items()
+        if name in stats and any(stats[name]["counts"])
+    ]
+    return [table([["time to", *QUANTILES], *rows], indent="  ")] if rows else []
 
 
 def _speed(replica: dict[str, Any]) -> str:
