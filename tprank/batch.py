@@ -13,6 +13,17 @@ Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
+class TileCapacity:
+    """Of a vision-language model. Its tower turns a square tile into `tokens` features, which go into a slot."""
+
+    side: int  # in pixels
+    tokens: int
+    placeholder: int  # the token whose places in a prompt the features take
+    slots: int
+    a_step: int  # the most tiles to encode in one batch
+
+
+@dataclass(frozen=True)
 class Capacity:
     """What the workers can take. The engine builds no batch beyond it."""
 
@@ -22,6 +33,7 @@ class Capacity:
     max_batch_tokens: int
     max_logit_rows: int
     max_source_tokens: int = 0  # that a step can encode; 0 unless the model is an encoder-decoder
+    tiles: TileCapacity | None = None
 
 
 def nothing() -> Ints:
@@ -35,7 +47,8 @@ class Batch:
     A sequence's rows have consecutive positions. Every earlier position is in the cache already, and position p lives
     in block `block_tables[sequence, p // BLOCK_TOKENS]`. Sequences may share blocks that they only read.
 
-    Every field is an array of one or two dimensions; those that a model has no use for are empty.
+    Every field is an array of one or two dimensions, with items of four bytes; those that a model has no use for
+    are empty.
     """
 
     tokens: Ints  # [T]
@@ -50,3 +63,10 @@ class Batch:
     source_lengths: Ints = field(default_factory=nothing)  # [S]
     source_tokens: Ints = field(default_factory=nothing)  # the whole sources that this step encodes first
     source_starts: Ints = field(default_factory=nothing)  # [S + 1]; a sequence whose source is encoded has no tokens
+
+    # An encoder's texts are whole, and use no cache.
+    token_types: Ints = field(default_factory=nothing)  # [T]: which text of a pair a token belongs to
+
+    # Tiles that are encoded before the forward. Token `vocab_size + slot * tile tokens + i` is a slot's feature i.
+    tiles: Ints = field(default_factory=nothing)  # [N, 3 * side * side]: the bits of float32 values
+    tile_slots: Ints = field(default_factory=nothing)  # [N]

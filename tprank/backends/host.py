@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import torch
 
 from tprank.backends import host_cache
 from tprank.backends.host_experts import HostExperts
@@ -42,6 +43,8 @@ class HostLinear:
 class HostBackend:
     """interface.py documents its methods."""
 
+    device = torch.device("cpu")
+
     def __init__(self, kernels: Kernels, weights: Weights) -> None:
         self._kernels = kernels
         self._weights = weights
@@ -59,6 +62,9 @@ class HostBackend:
 
     def fetch(self, array: Floats) -> Floats:
         return array
+
+    def adopt(self, tensor: torch.Tensor) -> Array:
+        return tensor.contiguous().numpy()
 
     def linear(
         self,

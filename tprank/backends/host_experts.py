@@ -34,6 +34,10 @@ class HostExperts:
             odds = np.exp(scores.astype(np.float64) - scores.max(axis=1, keepdims=True))
         picked = np.take_along_axis(odds, chosen, axis=1)
         totals = (picked if normalise else odds).cumsum(axis=1)[:, -1:]  # unlike sum, always in one order
+        return self.assign(chosen, (picked / totals).astype(np.float32))
+
+    def assign(self, chosen: NDArray[np.intp], weights: Floats) -> Visits:
+        k = chosen.shape[1]
         order = np.argsort(chosen.ravel(), kind="stable")
         counts = np.bincount(chosen.ravel())
         runs = [
@@ -41,7 +45,7 @@ class HostExperts:
             for expert, (count, stop) in enumerate(zip(counts.tolist(), counts.cumsum().tolist(), strict=True))
             if count
         ]
-        return Visits(order // k, runs, np.argsort(order).reshape(-1, k), (picked / totals).astype(np.float32))
+        return Visits(order // k, runs, np.argsort(order).reshape(-1, k), weights)
 
     def expand(self, hidden: Floats, x: Floats, routing: Visits) -> None:
         visitors = x[routing.rows]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from tprank.backends.rows import Rows
@@ -76,6 +77,9 @@ class Experts(Protocol):
     def route(self, scores: Array, k: int, normalise: bool) -> Routing:
         """The k best of scores [T, experts]. Their weights are the softmax of all, or if `normalise` of the k."""
 
+    def assign(self, chosen: Array, weights: Array) -> Routing:
+        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
+
     def expand(self, hidden: Array, x: Array, routing: Routing) -> None:
         """hidden [T * k, columns] = activation(gate(x)) * up(x), in an order that is the same on every rank."""
 
@@ -84,6 +88,8 @@ class Experts(Protocol):
 
 
 class Backend(Protocol):
+    device: torch.device
+
     @property
     def weight_bytes(self) -> int:
         """Of the matrices that were loaded so far."""
@@ -96,6 +102,9 @@ class Backend(Protocol):
 
     def fetch(self, array: Array) -> Floats:
         """The values on the host. They may change with the array."""
+
+    def adopt(self, tensor: torch.Tensor) -> Array:
+        """A tensor on `device` as an array, which may share its memory. `torch.as_tensor` goes the other way."""
 
     def linear(
         self,

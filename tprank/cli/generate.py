@@ -65,6 +65,8 @@ def generate(
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         messages = [*opening(system), {"role": "user", "content": prompt}]
         templated = uses_template(client, raw, system)
+        if raw and image and (shown := client.info().get("images")) and shown["placeholder"] not in prompt:
+            raise InvalidRequest(f"with --raw it needs {shown['placeholder']} in each image's place", "prompt")
         as_json = as_json or "logprobs" in params
         beams = params.get("num_beams", client.info()["defaults"].get("num_beams", 1))
         if not as_json and params.get("n", 1) == beams == 1:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tprank.batch import Floats
-from tprank.engine.choices import Choice, Text
+from tprank.engine.choices import Choice, Guide, Text
 from tprank.engine.sampling import Decoding, Token, all_banned, describe, largest, log_softmax, penalise
 from tprank.engine.sequence import Sequence, Task
 
@@ -27,30 +27,30 @@ class Beam:
 class BeamSearch(Task):
     """Beams are ordinary sequences and may get their logits in different steps; the search moves on with the last."""
 
-    def __init__(self, client: Hashable, prompt: list[int], decoding: Decoding, text: Text) -> None:
+    def __init__(
+        self, client: Hashable, prompt: list[int], decoding: Decoding, text: Text, guide: Guide | None = None
+    ) -> None:
         super().__init__(client, len(prompt))
         self.decoding = decoding
         self.choices: list[Choice] = []  # filled at the end, best first
-        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text), np.float32(0))}
+        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text, guide), np.float32(0))}
         self._finished: list[Beam] = []
+        self._guided = guide is not None
         self.sequences = tuple(self._beams)
 
     def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
         beam, alternatives = self._beams[sequence], self.decoding.logprobs
         logprobs = log_softmax(logits)
-        scores = penalise(logprobs, sequence.tokens, self.prompt_length, self.decoding) + beam.score
-        width = self.decoding.num_beams
-        going_on = scores.copy()
-        going_on[list(self.decoding.stop_ids)] = -np.inf
-        # Only the best `width` of all may finish. Twice as many that go on leave room for stop strings among them.
-        best = dict.fromkeys([*largest(scores, width).tolist(), *largest(going_on, 2 * width).tolist()])
-        ids = [token for token in best if scores[token] > -np.inf]
-        top = describe(0, logprobs, alternatives or 0).alternatives
+        scores = penalise(logprobs, sequence.tokens, self.prompt_length, self.decoding, beam.choice.allowed())
+        if self.decoding.rules.renormalise and scores.max() > -np.inf:
+            scores = log_softmax(scores)
+        # Twice as many that go on as there are beams leave room for stop strings among them.
+        ids = largest(scores, 2 * self.decoding.num_beams + len(self.decoding.stop_ids))
+        top = describe(0, logprobs, alternatives).alternatives if alternatives else ()
         beam.candidates = [
-            Candidate(
-                scores[token], Token(token) if alternatives is None else Token(token, float(logprobs[token]), top)
-            )
-            for token in ids
+            Candidate(score, Token(token) if alternatives is None else Token(token, float(logprobs[token]), top))
+            for token, score in zip(ids.tolist(), scores[ids] + beam.score, strict=True)
+            if score > -np.inf
         ]
         if any(other.candidates is None for other in self._beams.values()):
             return []
@@ -68,8 +68,7 @@ class BeamSearch(Task):
                 break
             if place >= width and token.id in self.decoding.stop_ids:
                 continue
-            old = self._beams[parent].choice
-            choice = Choice(0, old.text.fork(), old.length, list(old.unsent))
+            choice = self._beams[parent].choice.fork()
             choice.push(token, self.decoding)
             if not choice.finish_reason:
                 survivors.append((parent, Beam(choice, score)))
@@ -103,8 +102,8 @@ class BeamSearch(Task):
         return bool(self._normalised(best_running, length) <= self._finished[-1].score)
 
     def _conclude(self) -> None:
-        if len(self._finished) < self.decoding.n:
-            raise all_banned()
+        if len(self._finished) < (1 if self._guided else self.decoding.n):  # a grammar may have fewer texts than `n`
+            raise all_banned(self._guided)
         self.choices = [beam.choice for beam in self._finished[: self.decoding.n]]
         for index, choice in enumerate(self.choices):
             choice.index = index

@@ -5,7 +5,7 @@ from array import array
 from collections import OrderedDict
 
 from tprank.batch import BLOCK_TOKENS
-from tprank.engine.sequence import Sequence
+from tprank.engine.sequence import Sequence, Source
 
 
 def blocks_for(tokens: int) -> int:
@@ -41,19 +41,24 @@ class BlockPool:
         """Give a sequence without blocks the cached ones of its longest known prefix."""
         if not self._prefix_cache:
             return
+        if sequence.source:
+            found = [self._by_digest.get(digest) for digest in _source_digests(sequence.source)]
+            if None not in found:
+                sequence.source_blocks, sequence.encoded = self._hold([b for b in found if b is not None]), True
         for index in range(sequence.wanted // BLOCK_TOKENS):
             block = self._by_digest.get(_digest(sequence, index))
             if block is None:
                 break
-            self._hold(sequence, block)
+            sequence.blocks += self._hold([block])
             sequence.computed += BLOCK_TOKENS
 
-    def share(self, source: Sequence, sequence: Sequence, tokens: int) -> None:
-        """Give a sequence without blocks the first `tokens` computed positions of `source`."""
-        for block in source.blocks[: blocks_for(tokens)]:
-            self._hold(sequence, block)
+    def share(self, parent: Sequence, sequence: Sequence, tokens: int) -> None:
+        """Give a sequence without blocks the first `tokens` computed positions of `parent`, and its source."""
+        sequence.blocks = self._hold(parent.blocks[: blocks_for(tokens)])
         sequence.computed = tokens
-        sequence.digests = source.digests[: tokens // BLOCK_TOKENS]
+        sequence.digests = parent.digests[: tokens // BLOCK_TOKENS]
+        sequence.tiles, sequence.source, sequence.encoded = parent.tiles, parent.source, parent.encoded
+        sequence.source_blocks = self._hold(parent.source_blocks)
 
     def reserve(self, sequence: Sequence) -> bool:
         """Make room to write all of the sequence's known tokens. If there is none, change nothing and say so."""
@@ -61,8 +66,10 @@ class BlockPool:
         open_block = sequence.blocks[index] if index < len(sequence.blocks) else None
         shared = open_block is not None and self.holders[open_block] > 1
         missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if missing + shared > self.available:
+        for_source = blocks_for(len(sequence.to_encode)) - len(sequence.source_blocks) if sequence.to_encode else 0
+        if missing + shared + for_source > self.available:
             return False
+        sequence.source_blocks.extend(self._take() for _ in range(for_source))
         if open_block is not None:
             if shared:
                 sequence.blocks[index] = self._take()
@@ -91,26 +98,35 @@ class BlockPool:
         if not self._prefix_cache:
             return
         for index in range(since // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
-            digest = _digest(sequence, index)
-            if digest not in self._by_digest:
-                self._by_digest[digest] = sequence.blocks[index]
-                self._digest_of[sequence.blocks[index]] = digest
+            self._enter(_digest(sequence, index), sequence.blocks[index])
+
+    def mark_encoded(self, sequence: Sequence) -> None:
+        assert sequence.source
+        sequence.encoded = True
+        if self._prefix_cache:
+            for digest, block in zip(_source_digests(sequence.source), sequence.source_blocks, strict=True):
+                self._enter(digest, block)
 
     def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.blocks):  # a prefix's end is evicted before its start
+        for block in reversed(sequence.source_blocks + sequence.blocks):  # a prefix's end is evicted before its start
             self._drop(block)
-        sequence.blocks = []
-        sequence.computed = 0
+        sequence.blocks, sequence.source_blocks = [], []
+        sequence.computed, sequence.encoded = 0, False
 
     def take_copies(self) -> list[tuple[int, int]]:
         """The (source, destination) copies that must precede the next forward."""
         copies, self._copies = self._copies, []
         return copies
 
-    def _hold(self, sequence: Sequence, block: int) -> None:
-        self._idle.pop(block, None)
-        self.holders[block] = self.holders.get(block, 0) + 1
-        sequence.blocks.append(block)
+    def _hold(self, blocks: list[int]) -> list[int]:
+        for block in blocks:
+            self._idle.pop(block, None)
+            self.holders[block] = self.holders.get(block, 0) + 1
+        return list(blocks)
+
+    def _enter(self, digest: bytes, block: int) -> None:
+        if digest not in self._by_digest:
+            self._by_digest[digest], self._digest_of[block] = block, digest
 
     def _take(self) -> int:
         if self._free:
@@ -139,10 +155,17 @@ class BlockPool:
 
 
 def _digest(sequence: Sequence, index: int) -> bytes:
-    """The key of a whole block. Each digest covers the one before it, and so the whole prefix."""
+    """The key of a whole block. Each digest covers the one before it, and so the whole prefix, images and source too."""
     digests = sequence.digests
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS
         tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
-        digests.append(hashlib.sha256((digests[-1] if digests else b"") + tokens).digest())
+        tokens += b"".join(tile.digest for first, tile in sequence.tiles if start <= first < start + BLOCK_TOKENS)
+        before = digests[-1] if digests else sequence.source.digest if sequence.source else b""
+        digests.append(hashlib.sha256(before + tokens).digest())
     return digests[index]
+
+
+def _source_digests(source: Source) -> list[bytes]:
+    """Every token of a source depends on all the others."""
+    return [source.digest + index.to_bytes(4) for index in range(blocks_for(len(source.tokens)))]

@@ -7,7 +7,7 @@ from typing import Protocol, Self
 
 from tprank.batch import Floats
 from tprank.engine.drafts import Drafter
-from tprank.engine.sampling import Decoding, Token, next_token
+from tprank.engine.sampling import Allowed, Decoding, Token, next_token
 from tprank.engine.sequence import Sequence, Task
 from tprank.errors import InvalidRequest
 
@@ -27,35 +27,63 @@ class Text(Protocol):
     def fork(self) -> Self: ...
 
 
+class Guide(Protocol):
+    """One choice's place in a grammar. Its methods raise InvalidRequest if the grammar gives up."""
+
+    def allowed(self) -> Allowed:
+        """For each token, whether it may come next. Stop tokens may once the text is complete."""
+
+    def push(self, token: int) -> bool:
+        """Add a token other than a stop token; say whether nothing can follow it."""
+
+    def fork(self) -> Self: ...
+
+
 @dataclass
 class Choice:
     """One answer as it grows. `unsent` and `text` are emptied by whoever reports them."""
 
     index: int
     text: Text
+    guide: Guide | None = None
     length: int = 0
     unsent: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
 
+    def allowed(self) -> Allowed | None:
+        return self.guide.allowed() if self.guide else None
+
     def push(self, token: Token, decoding: Decoding) -> None:
         self.unsent.append(token)
         self.length += 1
-        if token.id in decoding.stop_ids or self.text.push(token.id):
+        full = self.length >= decoding.max_tokens
+        if token.id in decoding.stop_ids:
+            self.finish_reason = "length" if full and decoding.rules.last else "stop"
+        elif self.text.push(token.id) or (self.guide and self.guide.push(token.id)):
             self.finish_reason = "stop"
-        elif self.length >= decoding.max_tokens:
+        elif full:
             self.finish_reason = "length"
         if self.finish_reason:
             self.text.close()
 
+    def fork(self, index: int = 0) -> "Choice":
+        return Choice(index, self.text.fork(), self.guide and self.guide.fork(), self.length, list(self.unsent))
+
 
 class Sampling(Task):
     def __init__(
-        self, client: Hashable, prompt: list[int], decoding: Decoding, text: Text, resume: list[list[int]]
+        self,
+        client: Hashable,
+        prompt: list[int],
+        decoding: Decoding,
+        text: Text,
+        resume: list[list[int]],
+        guide: Guide | None = None,
     ) -> None:
         """`resume` has the ids that each choice produced before a break. They are replayed, and not reported again."""
         super().__init__(client, len(prompt))
         self.decoding = decoding
-        self.choices = [Choice(index, text.fork()) for index in range(decoding.n)]
+        self.choices = [Choice(0, text, guide).fork(index) for index in range(decoding.n)]
         self._choice_of: dict[Sequence, Choice] = {}
         self._drafters: defaultdict[Sequence, Drafter] = defaultdict(Drafter)
         for choice in self.choices:
@@ -85,7 +113,7 @@ class Sampling(Task):
             siblings = [other for other, choice in self._choice_of.items() if not choice.length and not other.blocks]
         for member in (sequence, *siblings):
             choice = self._choice_of[member]
-            token = next_token(logits, member.tokens, self.prompt_length, choice.index, self.decoding)
+            token = next_token(logits, member.tokens, self.prompt_length, choice.index, self.decoding, choice.allowed())
             choice.push(token, self.decoding)
             self.generated += 1
             if choice.finish_reason:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from itertools import accumulate
 
-import numpy as np
-
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
+from tprank.engine.batches import batch_of
 from tprank.engine.blocks import BlockPool
 from tprank.engine.scheduler import Scheduler, Span
 from tprank.engine.sequence import Sequence, Task
+from tprank.engine.tiles import Features
 from tprank.errors import TprankError
 
 
@@ -19,12 +19,17 @@ class Engine:
         self._forward = forward
         self.pool = BlockPool(capacity.kv_blocks, prefix_cache)
         self.scheduler = Scheduler(capacity, self.pool, speculation)
+        self._features = Features(capacity.tiles, capacity.vocab_size) if capacity.tiles else None
         self._steps = self._sequences = self._computed = self._generated = 0
         self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
+
+    @property
+    def running(self) -> list[Task]:
+        return self.scheduler.running
 
     def add(self, task: Task) -> None:
         self.scheduler.add(task)
@@ -36,16 +41,20 @@ class Engine:
     def step(self) -> dict[Task, TprankError | None]:
         """Run one batch. Returns the tasks that got logits, each with its error if it failed."""
         spans = self.scheduler.schedule()
-        batch = self._batch(spans)
-        logits = self._forward(batch)
+        if self._features:
+            spans = self._features.afford(spans, self.scheduler.running)
+        batch = batch_of(spans, self.pool.take_copies())
+        logits = self._forward(self._features.fill(batch, spans) if self._features else batch)
         self._steps += 1
         self._sequences += len(spans)
-        self._computed += len(batch.tokens)
+        self._computed += len(batch.tokens) + len(batch.source_tokens)
 
         # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
         rows = [span.logit_rows for span in spans]
         for span in spans:
             self._mark_computed(span.sequence, span.length)
+            if span.sequence.to_encode:
+                self.pool.mark_encoded(span.sequence)
 
         outcomes: dict[Task, TprankError | None] = {}
         for span, count, end in zip(spans, rows, accumulate(rows), strict=True):
@@ -83,28 +92,6 @@ class Engine:
                 self.pool.release(old)
         return None
 
-    def _batch(self, spans: list[Span]) -> Batch:
-        tokens: list[int] = []
-        positions: list[int] = []
-        logit_rows: list[int] = []
-        tables = np.zeros((len(spans), max(len(span.sequence.blocks) for span in spans)), np.int32)
-        for table, span in zip(tables, spans, strict=True):
-            sequence = span.sequence
-            end = sequence.computed + span.length
-            tokens += sequence.tokens[sequence.computed : end]
-            tokens += span.draft
-            positions += range(sequence.computed, end + len(span.draft))
-            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
-            table[: len(sequence.blocks)] = sequence.blocks
-        return Batch(
-            tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
-            starts=np.array([0, *accumulate(span.length + len(span.draft) for span in spans)], np.int32),
-            block_tables=tables,
-            copies=np.array(self.pool.take_copies(), np.int32).reshape(-1, 2),
-            logit_rows=np.array(logit_rows, np.int32),
-        )
-
     def stats(self) -> dict[str, int]:
         return {
             "running": len(self.scheduler.running),
@@ -119,4 +106,5 @@ class Engine:
             "tokens_generated": self._generated,
             "tokens_drafted": self._drafted,
             "tokens_accepted": self._accepted,
+            "tiles_encoded": self._features.encoded if self._features else 0,
         }

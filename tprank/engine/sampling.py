@@ -17,6 +17,19 @@ from tprank.batch import Floats
 from tprank.errors import InvalidRequest, TprankError
 
 Indices = NDArray[np.intp]
+Allowed = NDArray[np.bool_]
+
+_STRIPES = 256
+
+
+class Rules(NamedTuple):
+    """What only a model's own generation config can ask for."""
+
+    first: tuple[int, ...] = ()  # forced
+    last: tuple[int, ...] = ()  # forced when `max_tokens` cuts an answer off
+    never_first: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    renormalise: bool = False  # a beam's scores, after the penalties
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,12 @@ class Decoding:
     num_beams: int = 1
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+    rules: Rules = Rules()
+
+    def forced(self, length: int) -> tuple[int, ...]:
+        """The only tokens that may follow `length` new ones, if there is such a rule."""
+        last = self.rules.last if length == self.max_tokens - 1 else ()
+        return last or (() if length else self.rules.first)
 
 
 class Token(NamedTuple):
@@ -66,7 +85,10 @@ def log_softmax(logits: Floats) -> Floats:
 def largest(scores: Floats, count: int) -> Indices:
     """The ids of the `count` largest scores, best first; among equals, the lowest id first."""
     count = min(count, len(scores))
-    candidates = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    # At least `count` scores reach the count-th largest of the stripes' peaks, which is far quicker to find.
+    striped = scores[: len(scores) - len(scores) % _STRIPES]
+    peaks = striped.reshape(-1, _STRIPES).max(0) if len(striped) and count <= _STRIPES // 2 else scores
+    candidates = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
     return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
@@ -75,14 +97,25 @@ def describe(token: int, logprobs: Floats, alternatives: int) -> Token:
     return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in ids))
 
 
-def penalise(scores: Floats, tokens: list[int], prompt_length: int, decoding: Decoding) -> Floats:
+def penalise(
+    scores: Floats, tokens: list[int], prompt_length: int, decoding: Decoding, allowed: Allowed | None = None
+) -> Floats:
     """Apply biases, penalties and bans, in transformers' order. `scores` is left as it is."""
-    too_short = len(tokens) - prompt_length < decoding.min_tokens
+    length = len(tokens) - prompt_length
+    if forced := decoding.forced(length):
+        scores = np.full_like(scores, -np.inf)
+        scores[list(forced)] = 0
+        return scores
+    banned = [
+        word[-1] for word in decoding.rules.bad_words if tuple(tokens[len(tokens) + 1 - len(word) :]) == word[:-1]
+    ]
+    banned += () if length else decoding.rules.never_first
+    banned += decoding.stop_ids if length < decoding.min_tokens else ()
     counts_output = decoding.presence_penalty or decoding.frequency_penalty
     reads_history = counts_output or decoding.repetition_penalty != 1 or decoding.no_repeat_ngram_size
-    if not (too_short or reads_history or decoding.logit_bias):
+    if not (banned or reads_history or decoding.logit_bias or allowed is not None):
         return scores
-    scores = scores.copy()
+    scores = scores.copy() if allowed is None else np.where(allowed, scores, np.float32(-np.inf))
     history = np.array(tokens if reads_history else [], np.intp)
     if decoding.logit_bias:
         scores[list(decoding.logit_bias)] += np.fromiter(decoding.logit_bias.values(), np.float32)
@@ -94,8 +127,7 @@ def penalise(scores: Floats, tokens: list[int], prompt_length: int, decoding: De
         scores[ids] -= (decoding.presence_penalty + decoding.frequency_penalty * counts).astype(np.float32)
     if decoding.no_repeat_ngram_size:
         scores[_would_repeat(history, decoding.no_repeat_ngram_size)] = -np.inf
-    if too_short:
-        scores[list(decoding.stop_ids)] = -np.inf
+    scores[banned] = -np.inf
     return scores
 
 
@@ -109,7 +141,9 @@ def _would_repeat(history: Indices, size: int) -> Indices:
     return history[ends]
 
 
-def all_banned() -> InvalidRequest:
+def all_banned(guided: bool = False) -> InvalidRequest:
+    if guided:
+        return InvalidRequest("every token that the schema or regex allows next is banned by another parameter")
     return InvalidRequest("together with min_tokens, it bans every token of the vocabulary", "no_repeat_ngram_size")
 
 
@@ -154,12 +188,19 @@ def noise(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
-def next_token(logits: Floats, tokens: list[int], prompt_length: int, choice: int, decoding: Decoding) -> Token:
+def next_token(
+    logits: Floats,
+    tokens: list[int],
+    prompt_length: int,
+    choice: int,
+    decoding: Decoding,
+    allowed: Allowed | None = None,
+) -> Token:
     peak(logits)
-    scores = penalise(logits, tokens, prompt_length, decoding)
+    scores = penalise(logits, tokens, prompt_length, decoding, allowed)
     token = int(scores.argmax())
     if scores[token] == -np.inf:
-        raise all_banned()
+        raise all_banned(allowed is not None)
     if decoding.temperature > 0:
         ids, weights = distribution(scores, decoding)
         cumulative = weights.cumsum(dtype=np.float64)

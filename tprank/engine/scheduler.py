@@ -60,7 +60,7 @@ class Scheduler:
             ready += self._admit(ready)
         if self.waiting:
             self._make_way()
-        spans = self._spend_budget(ready)
+        spans = self._spend_budget(self._encodable(ready) if self._capacity.max_source_tokens else ready)
         if self._speculation and not (cache_is_tight or self.waiting) and all(span.length == 1 for span in ready):
             return self._with_drafts(spans)
         return spans
@@ -103,7 +103,7 @@ class Scheduler:
         sibling = next((other for other in task.sequences if other.blocks), None)
         if sibling is None:
             self._pool.attach_prefix(sequence)
-        elif sibling.computed < shared:
+        elif sibling.computed < shared or sibling.to_encode:
             return False
         else:
             self._pool.share(sibling, sequence, shared)
@@ -120,7 +120,7 @@ class Scheduler:
         for task in self.running:
             load[task.client] += len(task.sequences)
         for span in ready:
-            backlog[span.task.client] += span.length
+            backlog[span.task.client] += span.length + len(span.sequence.to_encode)
         admitted: list[Span] = []
         while True:
             has_rows = load.total() < self._capacity.max_logit_rows
@@ -140,7 +140,7 @@ class Scheduler:
                 return admitted
             self._promote(client)
             load[client] += len(task.sequences)
-            backlog[client] += sequence.gap
+            backlog[client] += sequence.gap + len(sequence.to_encode)
             admitted.append(_begin(task, sequence))
 
     def _promote(self, client: Hashable) -> None:
@@ -157,6 +157,15 @@ class Scheduler:
         if newcomer is not None and any(sequence.blocks for task in further for sequence in task.sequences):
             self._promote(newcomer)
             self.running.sort(key=lambda task: task is not firsts.get(task.client, task))
+
+    def _encodable(self, ready: list[Span]) -> list[Span]:
+        """Without the sequences whose sources must wait. The first in line that doesn't fit is first next time."""
+        room, fitting = self._capacity.max_source_tokens, []
+        for span in ready:
+            room -= len(span.sequence.to_encode)
+            if room >= 0 or not span.sequence.to_encode:
+                fitting.append(span)
+        return fitting
 
     def _spend_budget(self, ready: list[Span]) -> list[Span]:
         """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
@@ -190,5 +199,6 @@ class Scheduler:
 
 def _begin(task: Task, sequence: Sequence) -> Span:
     if task.cached_tokens is None:
-        task.cached_tokens = min(sequence.computed, task.prompt_length)
+        cached = task.prompt_tokens * sequence.encoded if sequence.source else sequence.computed
+        task.cached_tokens = min(cached, task.prompt_tokens)
     return Span(task, sequence, sequence.gap)

@@ -3,20 +3,27 @@
 from collections.abc import Hashable
 
 from tprank.batch import Floats
-from tprank.engine.sampling import log_softmax
+from tprank.engine.sampling import Token, describe, log_softmax
 from tprank.engine.sequence import Sequence, Task
 
 
 class Scoring(Task):
-    def __init__(self, client: Hashable, context: list[int], targets: list[int]) -> None:
+    def __init__(
+        self, client: Hashable, context: list[int], targets: list[int], alternatives: int | None = None
+    ) -> None:
         super().__init__(client, len(context))
         self.targets = targets
-        self.logprobs: list[float] = []
+        self.alternatives = alternatives
+        self.scored: list[Token] = []
         if targets:
             self.sequences = (Sequence(context + targets[:-1], wanted=len(context) - 1),)
 
+    @property
+    def logprobs(self) -> list[float | None]:
+        return [token.logprob for token in self.scored]
+
     def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
-        self.logprobs.append(float(log_softmax(logits)[self.targets[len(self.logprobs)]]))
-        if len(self.logprobs) == len(self.targets):
+        self.scored.append(describe(self.targets[len(self.scored)], log_softmax(logits), self.alternatives or 0))
+        if len(self.scored) == len(self.targets):
             self.sequences = ()
         return []

@@ -11,6 +11,19 @@ from tokenizers import Tokenizer
 
 BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
+_PRINTED = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTED} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)).difference(_PRINTED)))
+}
+"""Byte-level BPE writes a printable byte as itself, and the others as the characters from U+0100 on."""
+
+
+def raw_bytes(piece: str) -> bytes | None:
+    """Of a piece that holds only part of a character."""
+    if BYTE_PIECE.fullmatch(piece):
+        return bytes.fromhex(piece[3:5])
+    return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else None
+
 
 class RustCodec:
     """A tokenizer of the `tokenizers` library, as nearly every model has."""

@@ -1,17 +1,18 @@
 """The model's own generation settings, and how a request's parameters override them."""
 
-import json
 import math
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
-from tprank.engine.sampling import Decoding
+from tprank.batch import Capacity
+from tprank.engine.sampling import Decoding, Rules
 from tprank.errors import InvalidRequest, StartupError
 from tprank.protocol.requests import Generate, Parameters, explain
+from tprank.weights.files import CONFIG, read_json
 
 T = TypeVar("T")
 
@@ -27,8 +28,7 @@ _PARAMETERS = {
 
 # Settings that would change the output and that tprank doesn't compute, each with its neutral value.
 _UNSUPPORTED = {
-    "bad_words_ids": [],
-    "begin_suppress_tokens": [],
+    "constraints": [],
     "diversity_penalty": 0,
     "dola_layers": None,
     "encoder_no_repeat_ngram_size": 0,
@@ -37,18 +37,33 @@ _UNSUPPORTED = {
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": None,
     "force_words_ids": [],
-    "forced_bos_token_id": None,
-    "forced_eos_token_id": None,
+    "forced_decoder_ids": [],
     "guidance_scale": 1,
     "num_beam_groups": 1,
     "penalty_alpha": 0,
-    "renormalize_logits": False,
     "sequence_bias": [],
     "token_healing": False,
     "top_h": None,
     "typical_p": 1,
     "watermarking_config": None,
 }
+
+
+Ids = int | list[int] | None
+
+
+class _Tokens(BaseModel, strict=True):
+    """The settings that no request has."""
+
+    eos_token_id: Ids = None
+    suppress_tokens: Ids = None
+    begin_suppress_tokens: Ids = None
+    forced_bos_token_id: int | None = None
+    forced_eos_token_id: Ids = None
+    bad_words_ids: list[list[int]] | None = None
+    renormalize_logits: bool | None = None
+    max_length: int | None = None
+    min_length: int | None = None
 
 
 @dataclass(frozen=True)
@@ -58,13 +73,19 @@ class Defaults:
     suppressed: tuple[int, ...] = ()
     max_length: int | None = None  # these two count the prompt too
     min_length: int = 0
+    rules: Rules = Rules()
+    start_id: int | None = None  # an encoder-decoder's prompt
 
     @classmethod
-    def load(cls, folder: Path, vocab_size: int, tokenizer_eos: int | None) -> Self:
+    def load(cls, folder: Path, capacity: Capacity, tokenizer_eos: int | None) -> Self:
         """Read generation_config.json, or config.json where older checkpoints keep the same settings."""
         path = folder / "generation_config.json"
-        model = _read(folder / "config.json")
-        config = _read(path) if path.exists() else model
+        model = read_json(folder / CONFIG)
+        model = {
+            **(model.get("text_config") or {}),
+            **{name: value for name, value in model.items() if value is not None},
+        }
+        config = read_json(path) if path.exists() else model
         for name, neutral in _UNSUPPORTED.items():
             if config.get(name) not in (None, neutral):
                 raise StartupError(
@@ -73,17 +94,40 @@ class Defaults:
                 )
         given = {ours: config[theirs] for theirs, ours in _PARAMETERS.items() if config.get(theirs) is not None}
         try:
-            parameters = Parameters.model_validate(given)
+            parameters, own = Parameters.model_validate(given), _Tokens.model_validate(config)
         except ValidationError as error:
             message, name = explain(error)
             raise StartupError(f"the model's generation config is invalid: {name}: {message}") from None
 
-        def known(ids: int | list[int] | None) -> tuple[int, ...]:
-            return tuple(token for token in ([ids] if isinstance(ids, int) else ids or ()) if 0 <= token < vocab_size)
+        def known(ids: Ids) -> tuple[int, ...]:
+            tokens = [ids] if isinstance(ids, int) else ids or ()
+            return tuple(token for token in tokens if 0 <= token < capacity.vocab_size)
 
-        eos = known(config.get("eos_token_id")) or known(model.get("eos_token_id")) or known(tokenizer_eos)
-        suppressed = known(config.get("suppress_tokens"))
-        return cls(parameters, frozenset(eos), suppressed, config.get("max_length"), config.get("min_length") or 0)
+        def required(name: str, ids: Ids) -> tuple[int, ...]:
+            if ids is not None and len(known(ids)) < (1 if isinstance(ids, int) else len(ids)):
+                raise StartupError(f"the model's generation config is invalid: {name}: {ids} is outside the vocabulary")
+            return known(ids)
+
+        eos = known(own.eos_token_id) or known(model.get("eos_token_id")) or known(tokenizer_eos)
+        words = [required("bad_words_ids", word) for word in own.bad_words_ids or ()]
+        rules = Rules(
+            first=required("forced_bos_token_id", own.forced_bos_token_id),
+            last=required("forced_eos_token_id", own.forced_eos_token_id),
+            never_first=known(own.begin_suppress_tokens),
+            bad_words=tuple(word for word in words if len(word) > 1 or (word and word[0] not in eos)),
+            renormalise=bool(own.renormalize_logits),
+        )
+        start_id = None
+        if capacity.max_source_tokens:
+            starts = (
+                source.get(name) for name in ("decoder_start_token_id", "bos_token_id") for source in (config, model)
+            )
+            start_id = next((token for token in starts if token is not None), None)
+            if not isinstance(start_id, int) or not known(start_id):
+                raise StartupError(f"an encoder-decoder needs one token as its decoder_start_token_id, not {start_id}")
+        return cls(
+            parameters, frozenset(eos), known(own.suppress_tokens), own.max_length, own.min_length or 0, rules, start_id
+        )
 
     def describe(self) -> dict[str, Any]:
         return self.parameters.model_dump(exclude_unset=True) | {"eos_token_ids": sorted(self.eos_ids)}
@@ -113,6 +157,10 @@ class Defaults:
 
     def decoding(self, request: Generate, prompt_length: int, max_tokens: int) -> Decoding:
         model, beams = self.parameters, self.beams(request)
+        # transformers forces the second token of a sequence, so after a longer prompt it forces none.
+        rules = self.rules._replace(
+            first=self.rules.first if prompt_length == 1 else (), last=() if request.ignore_eos else self.rules.last
+        )
         if request.n > beams > 1:
             raise InvalidRequest(f"{request.n} choices need at least as many beams, not {beams}", "n")
         if (request.min_tokens or 0) > max_tokens:
@@ -139,6 +187,7 @@ class Defaults:
             num_beams=beams,
             length_penalty=_first(request.length_penalty, model.length_penalty, 1.0),
             early_stopping=_first(request.early_stopping, model.early_stopping, False),
+            rules=rules,
         )
 
 
@@ -153,10 +202,3 @@ def _asks_to_sample(request: Generate) -> bool | None:
 
 def _first(requested: T | None, model: T | None, neutral: T) -> T:
     return requested if requested is not None else model if model is not None else neutral
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"can't read {path}: {error}") from None

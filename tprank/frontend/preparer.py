@@ -31,14 +31,14 @@ class Preparer(Generic[T]):
         else:
             self._queues.pop(ticket.peer, None)
 
-    def collect(self) -> Iterator[tuple[Ticket, Future[T]]]:
+    def collect(self, pause: bool = False) -> Iterator[tuple[Ticket, Future[T]]]:
         """What has been prepared, if anything, even for a request that has been closed since. Starts the next."""
         if self._current and self._current[1].done():
             done, self._current = self._current, None
             if done[0].peer in self._queues:  # to the back of the round
                 self._queues[done[0].peer] = self._queues.pop(done[0].peer)
             yield done
-        if self._current is None and self._queues:
+        if self._current is None and self._queues and not pause:
             peer, queue = next(iter(self._queues.items()))
             ticket, work = queue.popleft()
             if not queue:

@@ -2,10 +2,12 @@
 
 from tprank.engine.beams import BeamSearch
 from tprank.engine.choices import Choice, Sampling
+from tprank.engine.encoders import Encoding, Result
 from tprank.engine.scoring import Scoring
-from tprank.protocol.wire import Body
+from tprank.errors import TprankError
+from tprank.protocol.wire import Body, error_body
 
-Work = Sampling | BeamSearch | Scoring
+Work = Sampling | BeamSearch | Scoring | Encoding
 
 
 def progress(task: Work) -> list[Body]:
@@ -16,15 +18,25 @@ def progress(task: Work) -> list[Body]:
 def result(task: Work, earlier: list[Body]) -> Body:
     cached = task.cached_tokens or 0
     if isinstance(task, Scoring):
-        return {"type": "result", "token_ids": task.targets, "logprobs": task.logprobs, "cached_tokens": cached}
+        tops = {} if task.alternatives is None else {"top_logprobs": [token.alternatives for token in task.scored]}
+        return {"type": "result", "token_ids": task.targets, "logprobs": task.logprobs, "cached_tokens": cached, **tops}
+    if isinstance(task, Encoding):
+        results = [_encoded(result, "labels" in task.about) for result in task.results]
+        return {"type": "result", "results": results, "prompt_tokens": task.prompt_tokens, **task.about}
     return {
         "type": "result",
         "chunks": earlier + _chunks(task),
-        "prompt_tokens": task.prompt_length,
+        "prompt_tokens": task.prompt_tokens,
         "completion_tokens": sum(choice.length for choice in task.choices),
         "cached_tokens": cached,
         "seed": task.decoding.seed,
     }
+
+
+def _encoded(result: Result, as_numbers: bool) -> object:
+    if isinstance(result, TprankError):
+        return error_body(result)
+    return result.tolist() if as_numbers else result.astype("<f4").tobytes()
 
 
 def _chunks(task: Sampling | BeamSearch) -> list[Body]:

@@ -5,14 +5,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from tprank.engine.encoders import EncoderEngine
 from tprank.engine.engine import Engine
+from tprank.engine.tiles import pixel_bytes
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
-from tprank.frontend import replies
+from tprank.frontend import replies, tokenizer
 from tprank.frontend.diagnosis import speed_report
 from tprank.frontend.intake import Intake
 from tprank.frontend.ledger import Ledger, Ticket
 from tprank.frontend.preparer import Preparer
 from tprank.frontend.tally import Outcome, Tally
+from tprank.frontend.texts import TextIntake
 from tprank.protocol import requests, wire
 from tprank.protocol.keys import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
@@ -20,8 +23,10 @@ from tprank.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_INLINE_BYTES = 8192  # a larger request is prepared on another thread
-_HUGE_BYTES = 2**18  # and a larger one still on a third, where it holds up only its like
+_INLINE_BYTES = 8192
+_HUGE_BYTES = 2**18
+_LANES = ("large", "huge", "grammar", "images")  # a thread each, so that slow requests hold up only their like
+_PIXEL_BYTES = 2**29  # images wait while the open requests' tiles take this much: a small file has large ones
 _SOCKET_SECONDS = 0.005  # between two steps, or a quarter of the last step if that is more
 _HOUSEKEEPING_SECONDS = 0.25
 _PROGRESS_SECONDS = 1.0  # how often a request that doesn't stream hears of its tokens, so that it can be resumed
@@ -30,6 +35,7 @@ _TICK_SECONDS = 1.0
 STREAM_SECONDS = 0.03
 """The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
 
+_ForModel = requests.Generate | requests.Score | requests.Texts
 Prepared = tuple[requests.Message, replies.Work | wire.Body | None]
 
 
@@ -47,14 +53,21 @@ class Host:
 
 
 class Service:
-    def __init__(self, listener: Listener, intake: Intake, engine: Engine, settings: Settings, host: Host) -> None:
+    def __init__(
+        self,
+        listener: Listener,
+        intake: Intake | TextIntake,
+        engine: Engine | EncoderEngine,
+        settings: Settings,
+        host: Host,
+    ) -> None:
         self._listener = listener
         self._intake = intake
         self._engine = engine
         self._host = host
         self._drain_timeout = settings.drain_timeout
         self._ledger = Ledger(settings.max_requests)
-        self._large, self._huge = self._preparers = Preparer[Prepared](), Preparer[Prepared]()
+        self._preparers = {lane: Preparer[Prepared]() for lane in _LANES}
         self._drain_deadline: float | None = None
         self._tally = Tally(settings.log_requests)
         self._started = time.monotonic()
@@ -64,7 +77,9 @@ class Service:
         step_seconds = housekept = ticked = 0.0
         while not self._drained():
             if not self._engine.busy:
-                self._listener.wait(0.002 if self._large.busy or self._huge.busy else _HOUSEKEEPING_SECONDS)
+                self._listener.wait(
+                    0.002 if any(each.busy for each in self._preparers.values()) else _HOUSEKEEPING_SECONDS
+                )
             self._serve_socket(max(_SOCKET_SECONDS, step_seconds / 4))
             now = time.monotonic()
             if now - housekept >= _HOUSEKEEPING_SECONDS:
@@ -80,7 +95,7 @@ class Service:
         for ticket in self._ledger:
             self._fail(ticket, ServerUnavailable("the server was stopped before this request was done"))
         self._listener.flush()
-        for preparer in self._preparers:
+        for preparer in self._preparers.values():
             preparer.close()
 
     def _drained(self) -> bool:
@@ -98,8 +113,9 @@ class Service:
     def _serve_socket(self, seconds: float) -> None:
         for envelope in self._listener.receive(seconds):
             self._accept(envelope)
-        for preparer in self._preparers:
-            for ticket, future in preparer.collect():
+        for lane, preparer in self._preparers.items():
+            pause = lane == "images" and preparer.busy and pixel_bytes(self._ledger.by_task) > _PIXEL_BYTES
+            for ticket, future in preparer.collect(pause):
                 if ticket in self._ledger:
                     self._dispatch(ticket, future.result)
         for peer in self._listener.flush():
@@ -117,7 +133,7 @@ class Service:
                 self._close(earlier, "cancelled")
             else:
                 self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
-        elif len(body) <= _INLINE_BYTES and b"resume" not in body:  # a replay takes long for its size
+        elif (lane := self._lane(body)) is None:
             self._dispatch(ticket, lambda: self._prepare(ticket, body, admit=True))
         else:
             try:
@@ -125,8 +141,17 @@ class Service:
             except TprankError as error:
                 self._fail(ticket, error)
                 return
-            preparer = self._huge if len(body) > _HUGE_BYTES else self._large
-            preparer.add(ticket, lambda: self._prepare(ticket, body, admit=False))
+            self._preparers[lane].add(ticket, lambda: self._prepare(ticket, body, admit=False))
+
+    def _lane(self, body: bytes) -> str | None:
+        """Which thread prepares a request, if not this one. It is told without unpacking, and errs towards a thread."""
+        if self._intake.images and wire.may_hold_images(body):
+            return "images"
+        if b"json_schema" in body or b"regex" in body:
+            return "grammar"
+        if len(body) > _HUGE_BYTES:
+            return "huge"
+        return "large" if len(body) > _INLINE_BYTES or b"resume" in body else None
 
     def _admit(self, ticket: Ticket) -> None:
         if self._drain_deadline is not None:
@@ -136,17 +161,12 @@ class Service:
     def _prepare(self, ticket: Ticket, body: bytes, admit: bool) -> Prepared:
         """The slow part of a request. Unless it has to admit it, it changes nothing, and may run on any thread."""
         request = requests.decode(body)
-        if admit and isinstance(request, requests.Generate | requests.Score):
-            self._admit(ticket)
-        match request:
-            case requests.Generate():
-                return request, self._intake.generation(ticket.peer, request)
-            case requests.Score():
-                return request, self._intake.scoring(ticket.peer, request)
-            case requests.Tokenize():
-                return request, {"ids": self._intake.tokenize(request.text)}
-            case requests.Detokenize():
-                return request, {"text": self._intake.detokenize(request.ids)}
+        if isinstance(request, _ForModel):
+            if admit:
+                self._admit(ticket)
+            return request, self._intake.task(ticket.peer, request)
+        if isinstance(request, requests.Tokenize | requests.Detokenize):
+            return request, tokenizer.answer(self._intake.vocabulary, request)
         return request, None
 
     def _dispatch(self, ticket: Ticket, prepare: Callable[[], Prepared]) -> None:
@@ -172,7 +192,7 @@ class Service:
             return
         ticket.task = task
         ticket.stream = isinstance(request, requests.Generate) and request.stream
-        if isinstance(request, requests.Generate | requests.Score) and request.timeout:
+        if isinstance(request, _ForModel) and request.timeout:
             ticket.deadline = ticket.arrived + request.timeout
         self._ledger.by_task[task] = ticket
         self._engine.add(task)
@@ -195,7 +215,7 @@ class Service:
         try:
             outcomes = self._engine.step()
         except Exception:
-            running = (self._ledger.by_task[task].name for task in self._engine.scheduler.running)
+            running = (self._ledger.by_task[task].name for task in self._engine.running)
             log.error("a step failed while these requests were running: %s", ", ".join(running))
             raise
         now = time.monotonic()
@@ -246,7 +266,7 @@ class Service:
         if ticket.task:
             self._engine.remove(ticket.task)
         else:
-            for preparer in self._preparers:
+            for preparer in self._preparers.values():
                 preparer.discard(ticket)
 
 

@@ -30,8 +30,8 @@ class Tally:
         task = ticket.task
         assert task is not None
         if not ticket.prompt_tokens:
-            ticket.prompt_tokens = task.prompt_length
-            self._counts["tokens_prompt"] += task.prompt_length
+            ticket.prompt_tokens = task.prompt_tokens
+            self._counts["tokens_prompt"] += task.prompt_tokens
             self._counts["tokens_from_cache"] += task.cached_tokens or 0
         if not isinstance(task, Sampling) or not task.generated:  # a beam's tokens are final only at the end
             return
@@ -66,7 +66,7 @@ def _account(ticket: Ticket, outcome: Outcome, seconds: float) -> str:
     text = f"failed ({type(outcome).__name__})" if isinstance(outcome, TprankError) else outcome
     text += f" after {seconds:.3f} s"
     if task := ticket.task:
-        text += f": {task.prompt_length} prompt tokens, {task.cached_tokens or 0} cached, {task.generated} generated"
+        text += f": {task.prompt_tokens} prompt tokens, {task.cached_tokens or 0} cached, {task.generated} generated"
     if ticket.first_token_at is not None:
         text += f", the first after {ticket.first_token_at - ticket.arrived:.3f} s"
     return text

@@ -6,7 +6,7 @@ from typing import Any, Self
 from tokenizers import Tokenizer, models
 
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.codecs import PythonCodec, RustCodec
+from tprank.frontend.codecs import PythonCodec, RustCodec, raw_bytes
 
 _LEAST_PIECES = 16
 _PROBE = 'Yes, it\'s an unbelievably well-made (tiny) thing: "42".'
@@ -33,6 +33,7 @@ class Vocabulary:
         self.tidy = tidy
         pieces = self.codec.pieces
         self.special = {piece: token for piece, token in self.codec.special.items() if token < size}
+        self._names = {token: piece for piece, token in pieces.items()}
         self.longest_token = self.codec.longest_piece
         self.visible = frozenset(pieces.values()).difference(self.codec.special.values())
         if len(self.visible) < _LEAST_PIECES:  # without files, transformers makes an empty tokenizer
@@ -101,11 +102,25 @@ class Vocabulary:
     def decode_continuation(self, ids: Sequence[int]) -> str:
         return self.decode([self._anchor, *ids])[self._anchor_length :]
 
-    def decode_each(self, ids: Sequence[int]) -> list[str]:
-        """`decode_continuation` of each token alone."""
-        return [
-            text[self._anchor_length :] for text in self.codec.decode_many([(self._anchor, token) for token in ids])
-        ]
+    def pieces(self, ids: Sequence[int]) -> list[bytes | str]:
+        """The bytes that each token adds to a text; for a special token, which adds none, its name."""
+        distinct = list(set(ids))
+        texts = self.codec.decode_many([(self._anchor, token) for token in distinct])
+        found: dict[int, bytes | str] = {}
+        for token, text in zip(distinct, texts, strict=True):
+            name, text = self._names.get(token, ""), text[self._anchor_length :]
+            if token not in self.visible:
+                found[token] = name
+            else:
+                found[token] = ("\N{REPLACEMENT CHARACTER}" in text and raw_bytes(name)) or text.encode()
+        return [found[token] for token in ids]
+
+    def encode_start(self, text: str, tokens: int) -> list[int]:
+        """`encode` of enough of the text's start that its first `tokens` tokens are those of the whole."""
+        length = 8 * tokens + 4096
+        while len(ids := self.encode(text[:length], special=True)) < tokens + 64 and length < len(text):
+            length *= 4
+        return ids
 
     def check(self, ids: Sequence[int], field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():

@@ -1,5 +1,6 @@
 """What start-up shows: progress, then the ranks and how to connect."""
 
+import math
 import shlex
 import sys
 from itertools import groupby
@@ -46,21 +47,35 @@ class Display:
         self.note(
             f"ready in {seconds:.1f} s\n\n{describe(infos[0], [rank for info in infos for rank in info['ranks']])}\n\n"
             f"  listening on {', '.join(addresses)}\n"
-            f"  try     tprank generate --connect {shlex.quote(target)} 'Hello!'\n"
-            f"  or      tprank.Client({target!r}).generate('Once upon a time')\n"
+            f"{_examples(infos[0], target)}"
             f"  stop    tprank stop --connect {shlex.quote(target)}\n"
         )
+
+
+def _examples(info: dict[str, Any], target: str) -> str:
+    if "generate" not in info["serves"]:
+        return f"  try     tprank.Client({target!r}).{info['serves'][-1]}('Hello!')\n"
+    return (
+        f"  try     tprank generate --connect {shlex.quote(target)} 'Hello!'\n"
+        f"  or      tprank.Client({target!r}).generate('Once upon a time')\n"
+    )
 
 
 def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
     rows = [["replica", "rank", "host", "pid", "cores", "threads", "heads", "weights", "KV cache, full"]]
     for rank in ranks:
         place = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
-        cache = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
-        rows.append([*map(str, place), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(cache)])
+        full = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
+        rows.append([*map(str, place), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
+    cache = (
+        f"KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}"
+        if info["kv_cache_tokens"]
+        else "no KV cache"
+    )
     return (
         f"  {info['model']}: {info['family']}, {info['weights']} weights, context {info['max_context']:,}\n"
-        f"  KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}; kernels {info['kernels']}\n"
+        f"  {info['kind']} on the {info['path']} path; {math.floor(1000 * info['sharded_share']) / 10:g}% of its weights are sharded\n"
+        f"  {cache}; kernels {info['kernels']} on {info['device']}\n"
         f"  {info['mpi']}; gathers: {info['collectives']}\n\n" + table(rows, indent="  ")
     )
 

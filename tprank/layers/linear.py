@@ -7,9 +7,9 @@ from tprank.backends.interface import Array, Projection
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.shard import Shard
-from tprank.weights.checkpoint import Tensor
 from tprank.weights.forms import shared_form
 from tprank.weights.matrix import Matrix
+from tprank.weights.tensors import Tensor
 
 
 def side_by_side(shard: Shard, matrices: Sequence[Matrix]) -> Projection:

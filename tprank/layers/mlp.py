@@ -10,9 +10,9 @@ from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
 from tprank.layers.linear import GatheredLinear
 from tprank.layers.shard import Shard
-from tprank.weights.checkpoint import Tensor
 from tprank.weights.forms import shared_form
 from tprank.weights.matrix import Matrix
+from tprank.weights.tensors import Tensor
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,8 @@ class Mixture:
                     f"{gate.weight.name} and {up.weight.name} are quantised differently, which tprank can't serve in "
                     "an expert: use --weights int8"
                 )
-        self._shard, self._spec, self._hidden = shard, spec, hidden
+        self._shard, self._hidden = shard, hidden
+        self._count, self._active, self._normalise = spec.router.outputs, spec.active, spec.normalise
         self._inner, self._outer = shard.deal(spec.ups[0].outputs), shard.deal(spec.downs[0].outputs)
         inner, outer = self._inner.of(shard.rank), self._outer.of(shard.rank)
         self._router = shard.backend.linear([spec.router])
@@ -73,11 +74,11 @@ class Mixture:
         self._experts = shard.backend.experts(gates, ups, [down[outer] for down in spec.downs], spec.activation)
 
     def expand(self, x: Array) -> tuple[Array, Routing]:
-        shard, spec = self._shard, self._spec
-        scores = shard.backend.empty(len(x), spec.router.outputs)
+        shard = self._shard
+        scores = shard.backend.empty(len(x), self._count)
         self._router(scores, x)
-        routing = self._experts.route(scores, spec.active, spec.normalise)
-        hidden = self._hidden[: len(x) * spec.active]
+        routing = self._experts.route(scores, self._active, self._normalise)
+        hidden = self._hidden[: len(x) * self._active]
         self._experts.expand(hidden[:, self._inner.of(shard.rank)], x, routing)
         shard.collectives.gather(hidden, self._inner)
         return hidden, routing

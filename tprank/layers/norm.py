@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tprank.backends.interface import Array, Projection
 from tprank.kernels.tensors import widen
 from tprank.layers.shard import Shard
-from tprank.weights.checkpoint import Tensor
+from tprank.weights.tensors import Tensor
 
 
 @dataclass(frozen=True)

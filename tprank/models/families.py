@@ -1,16 +1,29 @@
-"""From a model's folder to its declaration, by `model_type`."""
+"""From a model's folder to its blueprint: by `model_type` if it is of a native family, otherwise by the adapter."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tprank.errors import StartupError
-from tprank.models import decoder, gpt2, llama
+from tprank.models import (
+    bart,
+    bert,
+    configs,
+    decoder,
+    encoder,
+    encoder_decoder,
+    gemma,
+    gpt2,
+    llama,
+    neox,
+    opt,
+    t5,
+    towers,
+    vision,
+)
 from tprank.models.blueprint import Blueprint
 from tprank.models.options import Config, refuse
 from tprank.models.spec import DecoderSpec
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.files import CONFIG, read_json
 from tprank.weights.schemes import read_scheme
 
 DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
@@ -18,55 +31,90 @@ DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "mistral": llama.mistral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "phi3": llama.phi3,
+    "mixtral": llama.mixtral,
+    "qwen3_moe": llama.qwen3_moe,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3_text,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
+    "gpt_neox": neox.gpt_neox,
+    "bloom": neox.bloom,
+    "falcon": neox.falcon,
+    "opt": opt.opt,
 }
-
-
-
-def _decoder(config: Config, checkpoint: Checkpoint) -> Blueprint:
-    return decoder.blueprint(declare_decoder(config, checkpoint))
-
-
-FAMILIES: dict[str, Callable[[Config, Checkpoint], Blueprint]] = {
-    **dict.fromkeys(DECODERS, _decoder),
+ENCODER_DECODERS = {"t5": t5.t5, "bart": bart.bart, "marian": bart.marian}
+ENCODERS = {
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+    "distilbert": bert.distilbert,
+    "mpnet": bert.mpnet,
 }
+TOWERS = {"idefics3": towers.idefics3, "smolvlm": towers.idefics3, "llava": towers.llava}
 
 UNSUPPORTED = {
     "add_cross_attention": "this family has no encoder to attend to",
     "attention_chunk_size": "it has no chunked attention",
     "per_layer_config": "all layers must share one config",
     "pruned_heads": "all layers must have the same heads",
-    "transformers_weights": "it reads model.safetensors, or the files that its index names",
 }
-"""Fields that any family's config may have, and that must be absent, false or empty."""
+"""Fields that any native family's config may have, and that must be absent, false or empty."""
+
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
 
 
 def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpoint, Blueprint]:
     """The model's family, checkpoint and blueprint. Every tensor's presence and shape is checked; none is loaded."""
-    config = read_config(folder)
-    fields = read_json(folder / CONFIG)
+    fields = configs.read_fields(folder)
+    config, family = read_config(folder, trust_remote_code), fields["model_type"]
     checkpoint = Checkpoint(folder, read_scheme(fields))
-    return fields["model_type"], checkpoint, FAMILIES[fields["model_type"]](config, checkpoint)
+    if not _is_native(fields, trust_remote_code):
+        from tprank.models import adapter
+
+        blueprint = adapter.blueprint(config, checkpoint, trust_remote_code)
+    elif family in DECODERS:
+        blueprint = decoder.blueprint(DECODERS[family](config, checkpoint))
+    elif family in ENCODER_DECODERS:
+        blueprint = encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
+    elif family in ENCODERS:
+        blueprint = encoder.blueprint(ENCODERS[family](config, checkpoint))
+    else:
+        blueprint = _vision_language(config, checkpoint.renamed(towers.NAMES))
+    return family, checkpoint, blueprint
 
 
-def declare_decoder(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
-    """A language model of one of the DECODERS, alone or as a part of another model."""
-    return DECODERS[config.model_type](config, checkpoint)
-
-
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
     """The config of a model that tprank can serve, as far as that can be told without its weights."""
-    fields = read_json(folder / CONFIG)
-    family = fields.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        refuse("model_type", family, f"its families are {', '.join(FAMILIES)}")
-    _check_common(fields)
+    fields = configs.read_fields(folder)
+    native, family = _is_native(fields, trust_remote_code), fields["model_type"]
+    if fields.get("transformers_weights"):
+        refuse("transformers_weights", fields["transformers_weights"], "it reads weights from files of the usual names")
+    if native:
+        _check_native(fields)
     read_scheme(fields)
-    return _parse(folder)
+    config = configs.parse(folder, fields, trust_remote_code)
+    if not native and config.is_encoder_decoder:
+        refuse("model_type", family, f"its encoder-decoders are {', '.join(ENCODER_DECODERS)}")
+    for name in () if native and family in ENCODERS else config.architectures or ():
+        if name.endswith(_OTHER_HEADS):
+            refuse("architectures", name, f"that head writes no text, and its encoders are {', '.join(ENCODERS)}")
+    return config
 
 
-def _check_common(fields: dict[str, Any]) -> None:
+def _is_native(fields: dict[str, Any], trust_remote_code: bool) -> bool:
+    """BERT, BART and their kin can also be saved as decoders."""
+    family = fields["model_type"]
+    if trust_remote_code and configs.brings_code(fields):
+        return False
+    if family in ENCODERS:
+        return not fields.get("is_decoder")
+    if family in ENCODER_DECODERS:
+        return fields.get("is_encoder_decoder") is not False
+    return family in DECODERS or family in TOWERS
+
+
+def _check_native(fields: dict[str, Any]) -> None:
     if fields["model_type"] in DECODERS:
         if fields.get("is_causal") not in (None, True):
             refuse("is_causal", fields["is_causal"], "its attention is causal")
@@ -77,15 +125,13 @@ def _check_common(fields: dict[str, Any]) -> None:
             refuse(field, fields[field], reason)
 
 
-def _parse(folder: Path) -> Config:
-    """transformers supplies the defaults, and reads the layouts of older releases."""
-    from transformers import AutoConfig
-
-    try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise types of their own
-        raise StartupError(f"transformers rejects {folder / CONFIG}: {' '.join(str(error).split())}") from error
-    for field in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "max_position_embeddings"):
-        if getattr(config, field, 1) < 1:
-            refuse(field, getattr(config, field), "it must be positive")
-    return config
+def _vision_language(config: Config, checkpoint: Checkpoint) -> Blueprint:
+    text = config.text_config
+    if text.model_type not in DECODERS:
+        refuse("text_config.model_type", text.model_type, f"behind a tower it has {', '.join(DECODERS)}")
+    _check_native(text.to_dict())
+    text.tie_word_embeddings = config.tie_word_embeddings
+    language = DECODERS[text.model_type](text, checkpoint)
+    if language.entry.positions is not None or language.entry.norm or language.entry.widen:
+        refuse("text_config.model_type", text.model_type, "behind a tower it has the families with rope")
+    return vision.blueprint(TOWERS[config.model_type](config, checkpoint), language)

@@ -1,6 +1,6 @@
 """Config values that several families share. Each is honoured as transformers honours it, or refused."""
 
-from dataclasses import replace
+import math
 from typing import Any, NoReturn
 
 import torch
@@ -8,8 +8,6 @@ import torch
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
 from tprank.layers.positions import Rope
-from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.matrix import Matrix
 
 Config = Any
 """A transformers config: its fields depend on the family."""
@@ -41,26 +39,29 @@ def activation(config: Config, field: str) -> Activation:
     return ACTIVATIONS[name]
 
 
-def table(checkpoint: Checkpoint, name: str, entries: int, width: int) -> Matrix:
-    return replace(Matrix.find(checkpoint, name, entries, width), table=True)
+def head_dim(width: int, heads: int, field: str = "num_attention_heads") -> int:
+    """Of a family whose heads together are as wide as the model."""
+    if heads < 1 or width % heads:
+        refuse(field, heads, f"it must divide the width, {width}")
+    return width // heads
 
 
-def embedding_and_head(config: Config, checkpoint: Checkpoint, embedding_name: str) -> tuple[Matrix, Matrix]:
-    """One object twice if they are tied. Either may stand in for the other, and two that differ are not tied."""
-    names = [embedding_name, "lm_head"]
-    if checkpoint.find(f"{embedding_name}.qweight"):
-        raise StartupError(f"{embedding_name} is quantised: of AWQ and GPTQ modules, tprank reads linear layers only")
-    if config.tie_word_embeddings and not checkpoint.find("lm_head.qweight"):
-        names = [name for name in names if checkpoint.find(f"{name}.weight")] or [embedding_name]
-    found = [table(checkpoint, name, config.vocab_size, config.hidden_size) for name in names]
-    embedding, head = found[0], found[-1]
-    if config.tie_word_embeddings and (head is embedding or head.equals(embedding)):
-        return embedding, embedding
-    return embedding, head
+def kv_heads(config: Config, field: str = "num_key_value_heads") -> int:
+    count: int = getattr(config, field)
+    if count < 1 or config.num_attention_heads % count:
+        refuse(field, count, f"it must divide the {config.num_attention_heads} attention heads")
+    return count
 
 
-def windows(config: Config) -> list[int | None]:
-    """Each layer's sliding window, or None where it sees everything."""
+def softcap(config: Config, field: str) -> float | None:
+    cap: float | None = getattr(config, field)
+    if cap is not None and cap <= 0:
+        refuse(field, cap, "a cap is positive, or null")
+    return cap
+
+
+def windows(config: Config, *, by_layer: bool = True) -> list[int | None]:
+    """Each layer's sliding window, or None where it sees everything. Not every family reads `layer_types`."""
     window = getattr(config, "sliding_window", None)
     if window is not None and (not isinstance(window, int) or window < 1):
         refuse("sliding_window", window, "a window is a positive number of tokens, or null")
@@ -72,34 +73,42 @@ def windows(config: Config) -> list[int | None]:
             refuse("layer_types", kind, "it has full_attention and sliding_attention")
         if kind == "sliding_attention" and window is None:
             refuse("layer_types", kind, "no sliding_window is in force")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    found = [window if kind == "sliding_attention" else None for kind in kinds]
+    if not by_layer and set(found) != {window}:  # transformers' cache would heed them, and its forward wouldn't
+        refuse("layer_types", kinds, f"in {config.model_type} models all layers have the one sliding_window")
+    return found
 
 
 def require_no_window(config: Config) -> None:
     """In a family without windows transformers' forward ignores one but its cache doesn't, so it has two answers."""
     for window in windows(config):
-        if window is not None and window < config.max_position_embeddings:
+        if window is not None and window < getattr(config, "max_position_embeddings", math.inf):
             refuse("sliding_window", window, f"{config.model_type} models have no sliding window")
 
 
-def rope(config: Config, head_dim: int) -> Rope:
+def rope(config: Config, head_dim: int, *, partial: bool = False, layer_type: str | None = None) -> Rope:
+    """`partial` says that the family can turn only the start of each head."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    parameters = config.rope_parameters
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type")
     if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
         refuse("rope_type", kind, f"it has default, {', '.join(ROPE_INIT_FUNCTIONS)}")
+    if kind != "proportional" and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
+        if not partial:
+            refuse("partial_rotary_factor", fraction, f"{config.model_type} models turn whole heads")
+        if not 0 < (turned := int(head_dim * fraction)) <= head_dim or turned % 2:
+            refuse("partial_rotary_factor", fraction, f"of {head_dim} dimensions it must turn whole pairs")
+        head_dim = turned
     if head_dim % 2:
         refuse("head_dim", head_dim, "rope turns pairs of dimensions")
-    if kind != "proportional" and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
-        refuse("partial_rotary_factor", fraction, f"{config.model_type} models turn whole heads")
     if getattr(config, "rope_interleaved", False):
         refuse("rope_interleaved", True, f"{config.model_type} models pair a head's first half with its second")
     try:
         if kind == "default":
             frequencies, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
         else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
         refuse("rope_parameters", parameters, f"{type(error).__name__}: {error}")
     if frequencies.shape != (head_dim // 2,) or not frequencies.isfinite().all():

@@ -29,6 +29,24 @@ class BlockSpec:
     cross: AttentionSpec | None = None  # to an encoder's output, with the heads that `attention` has
     result_norms: tuple[NormSpec, NormSpec] | None = None  # a sandwich's
 
+    def __post_init__(self) -> None:
+        """Tell each matrix which norm it reads, for the sake of rounding it to integers."""
+        readers = [
+            ("attention", self.attention_norm, ("query", "key", "value")),
+            ("cross", self.cross_norm, ("query",)),
+            ("mlp", self.mlp_norm, ("up", "gate", "ups", "gates")),
+        ]
+        for name, norm, fields in readers:
+            if part := getattr(self, name):
+                told = {field: _after(norm, getattr(part, field)) for field in fields if getattr(part, field, None)}
+                object.__setattr__(self, name, replace(part, **told))
+
+
+def _after(norm: NormSpec | None, matrix: Matrix | list[Matrix]) -> object:
+    if isinstance(matrix, list):
+        return [_after(norm, each) for each in matrix]
+    return replace(matrix, gains=norm.weight if norm else None, gain_offset=norm.offset if norm else 0.0)
+
 
 @dataclass(frozen=True)
 class StackSpec:

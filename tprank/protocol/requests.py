@@ -108,8 +108,13 @@ class Parameters(Message):
     json_schema: Annotated[dict[str, Any], AfterValidator(_shallow)] | None = Field(
         None, description="Answer with JSON that fits this schema."
     )
-    regex: str | None = Field(None, description="Answer with text that this regular expression matches whole.")
-    truncate: bool = Field(False, description="Drop the start of a prompt that is too long.")
+    regex: str | None = Field(
+        None,
+        min_length=1,
+        max_length=limits.REGEX_CHARS,
+        description="Answer with text that this regular expression matches whole.",
+    )
+    truncate: bool = Field(False, description="Cut a prompt that is too long, rather than refusing it.")
     timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
 
 

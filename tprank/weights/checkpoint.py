@@ -1,85 +1,41 @@
-"""Slices of the tensors in safetensors files.
+"""A model's tensors, by name."""
 
-Slices are read, not mapped: pages of a mapping would count towards a rank's memory for as long as it stays open.
-"""
-
+import copy
 import hashlib
-import json
 import math
-from dataclasses import dataclass, replace
-from io import FileIO
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-
-import numpy as np
+from typing import Self
 
 from tprank.errors import StartupError
-from tprank.kernels.interface import STORAGE, Stored
-from tprank.weights.files import CONFIG, weight_files
+from tprank.kernels.interface import STORAGE
+from tprank.weights.files import CONFIG, no_weights, weight_files
 from tprank.weights.schemes import Scheme
+from tprank.weights.tensors import READABLE, Tensor, read_tensors
 
-DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-READABLE = STORAGE | {
-    name: np.dtype(code)
-    for name, code in {"F64": "f8", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1", "BOOL": "?"}.items()
-}
-LARGEST_HEADER = 100_000_000  # the format's own limit
-
-
-@dataclass(frozen=True)
-class Tensor:
-    """Where a tensor lies. `dtype` is a key of STORAGE, or the file's own name for any other type."""
-
-    name: str
-    path: Path
-    offset: int
-    size: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def read(self, rows: range | None = None) -> Stored:
-        """tensor[rows], for consecutive rows; by default all of it, whatever its rank."""
-        out = np.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), READABLE[self.dtype])
-        with FileIO(self.path) as file:
-            self._fill(out, file, 0 if rows is None else rows.start * math.prod(self.shape[1:]))
-        return out
-
-    def read_columns(self, columns: range) -> Stored:
-        """tensor[:, columns], for consecutive columns."""
-        out = np.empty((self.shape[0], len(columns)), READABLE[self.dtype])
-        with FileIO(self.path) as file:
-            for index, row in enumerate(out):
-                self._fill(row, file, index * self.shape[1] + columns.start)
-        return out
-
-    def reshaped(self, *shape: int) -> "Tensor":
-        """The same values in another shape, one of whose sizes may be -1. Reads nothing."""
-        return replace(self, shape=np.broadcast_to(0, self.shape).reshape(shape).shape)
-
-    def at(self, index: int) -> "Tensor":
-        """tensor[index], such as one expert of a stack. Reads nothing."""
-        size = self.size // self.shape[0]
-        offset = self.offset + range(self.shape[0])[index] * size
-        return replace(self, name=f"{self.name}[{index}]", offset=offset, size=size, shape=self.shape[1:])
-
-    def _fill(self, out: Stored, file: FileIO, first: int) -> None:
-        file.seek(self.offset + first * out.itemsize)
-        rest = out.reshape(-1).view(np.uint8).data
-        while rest.nbytes:
-            if not (count := file.readinto(rest)):
-                raise StartupError(f"{self.path} ends inside {self.name}: download it again")
-            rest = rest[count:]
+_OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
 
 
 class Checkpoint:
-    """The tensors of a model's folder, by name, and how they are quantised if they are."""
+    """The tensors of a model's folder, and how they are quantised if they are. Each knows its name as stored."""
 
     def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
         self.folder = folder
         self.scheme = scheme
-        self._tensors = {tensor.name: tensor for name in weight_files(folder) for tensor in _read_header(folder / name)}
+        if not (files := weight_files(folder)):
+            raise no_weights(str(folder), [path.name for path in folder.glob("*")])
+        self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
+        self._tensors = {_rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
+
+    def renamed(self, rules: Mapping[str, str] | Callable[[str], str]) -> Self:
+        """The same tensors under other names: each regular expression is replaced in turn."""
+        view = copy.copy(self)
+        rename = rules if callable(rules) else lambda name: _rewrite(name, rules)
+        view._tensors = {rename(name): tensor for name, tensor in self._tensors.items()}
+        return view
 
     def names(self) -> list[str]:
-        """Every tensor's name, as it is stored."""
         return list(self._tensors)
 
     def find(self, name: str) -> Tensor | None:
@@ -110,34 +66,12 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """A digest of the config and a sample of each tensor: enough to tell a model from its fine-tunes."""
         digest = hashlib.sha256((self.folder / CONFIG).read_bytes())
-        for name, tensor in sorted(self._tensors.items()):
-            with FileIO(tensor.path) as file:
-                file.seek(tensor.offset + tensor.size // 2)
-                digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + file.read(min(256, tensor.size // 2)))
+        for name, tensor in sorted(self.stored.items()):
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.sample())
         return digest.hexdigest()[:12]
 
 
-def _read_header(path: Path) -> list[Tensor]:
-    """A file is the header's length in 8 bytes, the header in JSON, and then the tensors' bytes."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(length) if length <= LARGEST_HEADER else b"")
-        tensors = []
-        for name, entry in header.items():
-            if name != "__metadata__":
-                start, stop = map(int, entry["data_offsets"])
-                if not 0 <= start <= stop:
-                    raise ValueError(name)
-                dtype = DTYPES.get(entry["dtype"], entry["dtype"].upper())
-                tensors.append(Tensor(name, path, 8 + length + start, stop - start, dtype, tuple(entry["shape"])))
-    except FileNotFoundError as error:
-        raise StartupError(f"{path} is missing: tprank reads weights from safetensors files only") from error
-    except OSError as error:
-        raise StartupError(f"can't read {path}: {error.strerror}") from error
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise StartupError(f"{path} is not a safetensors file, or is cut short: download it again") from error
-    needed, size = max((tensor.offset + tensor.size for tensor in tensors), default=0), path.stat().st_size
-    if size < needed:
-        raise StartupError(f"{path} is cut short, at {size} of {needed} bytes: download it again")
-    return tensors
+def _rewrite(name: str, rules: Mapping[str, str]) -> str:
+    for pattern, replacement in rules.items():
+        name = re.sub(pattern, replacement, name)
+    return name

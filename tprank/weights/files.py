@@ -1,6 +1,7 @@
 """Which files of a model's folder hold what."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -9,6 +10,7 @@ from tprank.errors import StartupError
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+TORCH_WEIGHTS = "pytorch_model.bin"
 MODULES = "modules.json"
 
 COMMON_FILES = [
@@ -25,7 +27,7 @@ COMMON_FILES = [
     "chat_template.jinja",
     "chat_template.json",
 ]
-"""The small files of a text decoder. Stored fingerprints cover these, in this order."""
+"""The small files of a text decoder. Stored fingerprints cover these and the next, in this order."""
 
 OTHER_FILES = [
     MODULES,
@@ -48,6 +50,17 @@ OTHER_FILES = [
 ]
 """Those of sentence-transformers, of image processors and of less common tokenizers."""
 
+_FOREIGN = {
+    ".gguf": "a GGUF model",
+    "/model.bin": "a CTranslate2 model",
+    "/adapter_config.json": "a PEFT adapter",
+    ".onnx": "an ONNX model",
+    "/tf_model.h5": "a TensorFlow model",
+    "/flax_model.msgpack": "a Flax model",
+}
+_ORIGINAL = "serve the transformers checkpoint that it was made from, with --weights int8 or int4 for a smaller size"
+_CURES = {"/adapter_config.json": "merge it into its base model with merge_and_unload(), and serve the result"}
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
@@ -62,13 +75,39 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the tensors. As in transformers, a single file wins over an index."""
-    if (folder / WEIGHTS).exists() or not (folder / INDEX).exists():
-        return [WEIGHTS]
-    files = read_json(folder / INDEX).get("weight_map")
-    if not isinstance(files, dict) or not files or not all(isinstance(name, str) for name in files.values()):
-        raise StartupError(f"{folder / INDEX} has no weight_map from tensors to files")
-    return sorted(set(files.values()))
+    """The names of the files that should hold the tensors, if any. The order of preference is transformers'."""
+    for name in (WEIGHTS, TORCH_WEIGHTS):
+        if (folder / name).exists():
+            return [name]
+        if (index := folder / index_of(name)).exists():
+            files = read_json(index).get("weight_map")
+            if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
+                raise StartupError(f"{index} has no weight_map from tensors to files")
+            return sorted(set(files.values()))
+    return []
+
+
+def index_of(name: str) -> str:
+    return f"{name}.index.json"
+
+
+def foreign_format(model: str, names: Collection[str]) -> StartupError | None:
+    """If these are the files of another program's format, the error that says so."""
+    for ending, kind in _FOREIGN.items():
+        if any(f"/{name}".endswith(ending) for name in names):
+            return StartupError(f"{model} is {kind}, which tprank doesn't read: {_CURES.get(ending, _ORIGINAL)}")
+    return None
+
+
+def no_weights(model: str, names: Collection[str]) -> StartupError:
+    missing = f"{model} has no weights: {WEIGHTS} is missing, and so are {TORCH_WEIGHTS} and an index of shards"
+    return foreign_format(model, names) or StartupError(missing)
+
+
+def require_config(model: str, folder: Path, names: Collection[str]) -> None:
+    if not (folder / CONFIG).exists():
+        missing = f"{model} has no {CONFIG}: tprank serves models in transformers' format"
+        raise foreign_format(model, names) or StartupError(missing)
 
 
 def module_files(folder: Path) -> list[str]:
@@ -78,4 +117,4 @@ def module_files(folder: Path) -> list[str]:
     except (OSError, KeyError, TypeError, ValueError):  # whoever needs the modules reports a damaged list
         return []
     inside = [path for path in paths if path.parts and not path.is_absolute() and ".." not in path.parts]
-    return [str(path / name) for path in inside for name in (CONFIG, WEIGHTS, "pytorch_model.bin")]
+    return [str(path / name) for path in inside for name in (CONFIG, WEIGHTS, TORCH_WEIGHTS)]

@@ -9,12 +9,12 @@ from tprank.weights.published import PublishedWeight
 
 
 def form_of(matrix: Matrix, wanted: Weights) -> str:
-    """Published 4-bit codes are never rounded to 4 bits again, and tables keep at least 8."""
+    """Published 4-bit codes are never rounded to 4 bits again, and delicate matrices keep at least 8."""
     if matrix.precise and wanted not in STORAGE:
         return matrix.weight.dtype if matrix.weight.dtype in STORAGE else "float32"
     if wanted == "auto" or (wanted == "int4" and isinstance(matrix.weight, PublishedWeight)):
         return matrix.weight.dtype
-    return "int8" if wanted == "int4" and matrix.table else wanted
+    return "int8" if wanted == "int4" and matrix.delicate else wanted
 
 
 def shared_form(matrices: Sequence[Matrix], wanted: Weights) -> str | None:

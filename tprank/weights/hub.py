@@ -6,10 +6,22 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, list_repo_files, snapshot_download
 
 from tprank.errors import StartupError
-from tprank.weights.files import COMMON_FILES, CONFIG, OTHER_FILES, module_files, weight_files
+from tprank.weights.files import (
+    COMMON_FILES,
+    CONFIG,
+    OTHER_FILES,
+    TORCH_WEIGHTS,
+    WEIGHTS,
+    foreign_format,
+    index_of,
+    module_files,
+    no_weights,
+    require_config,
+    weight_files,
+)
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
@@ -23,6 +35,8 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
     path = Path(model).expanduser()
     if path.is_dir():
         return path
+    if path.is_file() and (error := foreign_format(model, [path.name])):
+        raise error
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
     try:
@@ -31,8 +45,8 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
         return _snapshot(model, revision, weights, code, cached_only=False)
     except StartupError:
         raise
-    except Exception as error:  # the hub's client lets its HTTP library's errors through
-        raise StartupError(_explain(error, model, revision)) from error
+    except Exception as fault:  # the hub's client lets its HTTP library's errors through
+        raise StartupError(_explain(fault, model, revision)) from fault
 
 
 def fetch_together(group: "Group", model: str, revision: str = "main", *, code: bool = False) -> Path:
@@ -67,14 +81,27 @@ def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_on
     # The small files come first: the index names the weights, so other copies of them in the repository stay there.
     folder = download(revision, COMMON_FILES + OTHER_FILES, *(["*.py"] if code else []))
     if not (folder / CONFIG).exists():
-        raise StartupError(f"{model} has no {CONFIG}: tprank serves models in transformers' format")
+        require_config(model, folder, [] if cached_only else _listing(model, revision))
     if not weights:
         return folder
-    names = weight_files(folder)
+    for name in (WEIGHTS, TORCH_WEIGHTS):
+        if not weight_files(folder):
+            with contextlib.suppress(errors.LocalEntryNotFoundError) if cached_only else contextlib.nullcontext():
+                download(folder.name, [name, index_of(name)])
+    if not (names := weight_files(folder)):
+        raise no_weights(model, [] if cached_only else _listing(model, revision))
     download(folder.name, names + module_files(folder))
     if missing := [name for name in names if not (folder / name).exists()]:
-        raise StartupError(f"{model} has no {missing[0]}: tprank reads weights from safetensors files only")
+        raise StartupError(f"{model} has no {missing[0]}, which its index lists")
     return folder
+
+
+def _listing(model: str, revision: str) -> list[str]:
+    """Only to word an error."""
+    try:
+        return list_repo_files(model, revision=revision)
+    except Exception:
+        return []
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:

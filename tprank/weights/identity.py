@@ -4,7 +4,7 @@ import hashlib
 from pathlib import Path
 
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.files import COMMON_FILES, weight_files
+from tprank.weights.files import COMMON_FILES, OTHER_FILES, module_files, weight_files
 
 _WHOLE_BYTES = 64 * 2**20
 
@@ -13,6 +13,7 @@ def fingerprint(folder: Path, chat_template: Path | None) -> str:
     """A digest of the configs, tokenizer, template and weights. Of large weights it reads a sample of each tensor."""
     weights = [folder / name for name in weight_files(folder)]
     paths = [*(folder / name for name in COMMON_FILES), *filter(None, [chat_template])]
+    paths += [folder / name for name in OTHER_FILES + module_files(folder)] + sorted(folder.glob("*.py"))
     if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
         paths += weights
     digest = hashlib.sha256(Checkpoint(folder).fingerprint().encode())

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from tprank.batch import Floats
 from tprank.kernels.interface import Stored
 from tprank.kernels.tensors import widen
-from tprank.weights.checkpoint import Checkpoint, Tensor
+from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.published import PublishedWeight
+from tprank.weights.tensors import Tensor
 
 CHUNK_VALUES = 1 << 19
 """How many weights are read at a time, which bounds the memory that loading needs."""
@@ -28,7 +29,7 @@ class Matrix:
     transposed: bool  # stored as [inputs, outputs]
     picked: NDArray[np.intp]
     gains: Tensor | None = None  # the weight of the norm whose output it reads
-    table: bool = False  # an embedding or an output head
+    delicate: bool = False  # keeps 8 bits under --weights int4: an embedding, an output head or a vision tower's
     precise: bool = False  # never rounded to integers: a router or a classifier, whose errors change a choice
     gain_offset: float = 0.0  # what the norm adds to its weight
 
@@ -44,9 +45,9 @@ class Matrix:
             weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
         return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))
 
-    def after(self, gains: Tensor, offset: float = 0.0) -> "Matrix":
-        """The same matrix, knowing that its inputs come from a norm with this weight."""
-        return replace(self, gains=gains, gain_offset=offset)
+    @classmethod
+    def whole(cls, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> "Matrix":
+        return cls(weight, bias, transposed, np.arange(weight.shape[transposed]))
 
     def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
         return replace(self, picked=self.picked[outputs])

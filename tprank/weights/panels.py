@@ -33,7 +33,7 @@ def pack(matrices: Sequence[Matrix], dtype: str, arena: Arena, *, gated: bool = 
     weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[dtype])
     for matrix, place in zip(matrices, places, strict=True):
         for chunk, values in matrix.chunks():
-            weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = _convert(values, dtype, matrix.weight.name)
+            weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = convert(values, dtype, matrix.weight.name)
     return Panels(weights, bias)
 
 
@@ -56,7 +56,7 @@ def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[NDArray[np
     return places, count, bias if any(matrix.bias for matrix in matrices) else None
 
 
-def _convert(values: Stored, dtype: str, name: str) -> Stored:
+def convert(values: Stored, dtype: str, name: str) -> Stored:
     if values.dtype == STORAGE[dtype]:
         return values
     converted = as_tensor(values).to(getattr(torch, dtype))

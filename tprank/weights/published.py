@@ -17,8 +17,9 @@ from tprank.errors import StartupError
 from tprank.kernels.codes import Codes
 from tprank.kernels.interface import GROUP, ZERO_STEPS, Stored, groups_for
 from tprank.kernels.tensors import widen
-from tprank.weights.checkpoint import Checkpoint, Tensor
+from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.schemes import Scheme
+from tprank.weights.tensors import Tensor
 
 NIBBLE_OF_OUTPUT = {"awq": np.array([0, 4, 1, 5, 2, 6, 3, 7]), "gptq": np.arange(8)}
 

@@ -44,7 +44,7 @@ def pack_quantised(
 ) -> QuantisedPanels:
     """As `pack` does, in the one form that all of `matrices` have: int8, int4, or the checkpoint's own."""
     first, nibbles = matrices[0], form != "int8"
-    published = first.weight if isinstance(first.weight, PublishedWeight) and form == first.weight.dtype else None
+    published = published_in(first, form)
     span, order = (published.span, published.order) if published else (1, None)
     places, count, bias = arrange(matrices, gated=gated)
     groups = groups_for(first.inputs)
@@ -52,13 +52,24 @@ def pack_quantised(
     scales = arena.allocate((count, -(-groups // span), PANEL), np.dtype(np.float16))
     zeros = arena.allocate(scales.shape, np.dtype(np.uint8)) if nibbles else None
     for matrix, place in zip(matrices, places, strict=True):
-        for chunk, part in _stored(matrix) if published else rounded(matrix, form, kernels):
+        for chunk, part in codes_of(matrix, form, kernels):
             where = place[chunk] // PANEL, slice(None), place[chunk] % PANEL
             lines[where], scales[where] = to_lines(part.values), part.scales
             if zeros is not None:
                 zeros[where] = part.zeros
     codes = lines.view(np.uint8 if nibbles else np.int8).reshape(*lines.shape, 4)
     return QuantisedPanels(codes, scales, zeros, span, order, bias, first.inputs)
+
+
+def published_in(matrix: Matrix, form: str) -> PublishedWeight | None:
+    """The checkpoint's own codes, if `form` keeps them."""
+    return matrix.weight if isinstance(matrix.weight, PublishedWeight) and form == matrix.weight.dtype else None
+
+
+def codes_of(matrix: Matrix, form: str, kernels: Kernels) -> Iterator[tuple[slice, Codes]]:
+    if published := published_in(matrix, form):
+        return ((chunk, published.read_codes(outputs)) for chunk, outputs in matrix.runs())
+    return rounded(matrix, form, kernels)
 
 
 def rounded(matrix: Matrix, form: str, kernels: Kernels) -> Iterator[tuple[slice, Codes]]:
@@ -81,9 +92,3 @@ def _importance(gains: Floats) -> Floats:
     squares = np.square(gains)
     typical = np.sort(squares)[len(squares) // 2]
     return np.clip(squares / typical, 1 / 16, 16) if typical > 0 else np.ones_like(gains)
-
-
-def _stored(matrix: Matrix) -> Iterator[tuple[slice, Codes]]:
-    assert isinstance(matrix.weight, PublishedWeight)
-    for chunk, outputs in matrix.runs():
-        yield chunk, matrix.weight.read_codes(outputs)

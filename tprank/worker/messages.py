@@ -55,6 +55,12 @@ def check(batch: Batch, capacity: Capacity) -> None:
         "copies": capacity.kv_blocks,
         "logit_rows": rows,
     }
+    if not capacity.kv_blocks:  # an encoder
+        limits["positions"] = capacity.max_context
+    if tiles := capacity.tiles:
+        if len(batch.tile_slots) > tiles.a_step or batch.tiles.size != len(batch.tile_slots) * 3 * tiles.side**2:
+            raise ValueError(f"a batch's tiles don't fit {tiles}")
+        limits |= {"tokens": capacity.vocab_size + tiles.slots * tiles.tokens, "tile_slots": tiles.slots}
     if capacity.max_source_tokens:
         _check_sources(batch, capacity)
         limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}

@@ -1,0 +1,180 @@
+"""A prompt's image files to tiles and placeholder tokens, as the model's own processor makes them."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from PIL import Image
+
+from tprank.batch import Capacity, Floats
+from tprank.engine.sequence import Placements, Tile
+from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.vocabulary import Vocabulary
+from tprank.protocol import limits, pixels
+
+_SPLITTING = ("Idefics3", "SmolVLM")
+_WHOLE = ("CLIP", "Llava", "Siglip")
+"""Image processors, by their classes' names: those that cut an image into a grid of tiles, and those that make one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Picture:
+    """The ids that stand for one image. Each tile comes with its place among them."""
+
+    ids: list[int]
+    tiles: Placements
+
+
+class ImageProcessor:
+    """Pillow's side of transformers' processors, which needs no torchvision. One thread at a time may use it."""
+
+    def __init__(self, folder: Path, tokenizer: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
+        assert capacity.tiles
+        self._vocabulary = vocabulary
+        self._tiles = capacity.tiles
+        self._max_context = capacity.max_context
+        self._known: WeakValueDictionary[bytes, Tile] = WeakValueDictionary()
+        self._processor, self.chat_template = _load(folder)
+        self._splits = _kind(self._processor) in _SPLITTING
+        self._frame = getattr(tokenizer, "fake_image_token", "<fake_token_around_image>")
+        self._overview = getattr(tokenizer, "global_image_token", "<global-img>")
+        self.placeholder: str = tokenizer.convert_ids_to_tokens(self._tiles.placeholder) or ""
+        if vocabulary.encode(self.placeholder * 2, special=False) != [self._tiles.placeholder] * 2:
+            raise StartupError(f"the tokenizer in {folder} has no special token {self._tiles.placeholder} for images")
+        try:
+            self._levels = _levels(self._processor)
+            self._picture(Image.new("RGB", (90, 60)))
+        except Exception as error:  # transformers has no one error for settings that contradict each other
+            raise StartupError(f"the image processor in {folder} doesn't fit its model: {_one_line(error)}") from None
+
+    def describe(self) -> dict[str, Any]:
+        return {"placeholder": self.placeholder, "tile_pixels": self._tiles.side, "tile_tokens": self._tiles.tokens}
+
+    def expand(self, ids: list[int], files: list[bytes], truncate: bool) -> "Illustrated":
+        """The prompt with each of its placeholders replaced by the ids of an image."""
+        if len(files) > limits.IMAGES:
+            raise InvalidRequest(f"there are {len(files):,}; the limit is {limits.IMAGES}", "images")
+        places = [place for place, token in enumerate(ids) if token == self._tiles.placeholder]
+        if len(places) != len(files):
+            raise InvalidRequest(
+                f"there are {len(files)}, but the prompt has {len(places)} {self.placeholder}; it needs one an image",
+                "images",
+            )
+        ids, pictures, length = list(ids), [], 0
+        seen: dict[bytes, Picture] = {}
+        for index in reversed(range(len(files))):
+            if length > self._max_context:
+                if truncate:  # it would drop the others anyway
+                    break
+                raise InvalidRequest(
+                    f"the last {len(pictures)} take {length:,} tokens, and the context holds {self._max_context:,}; "
+                    "send fewer",
+                    "images",
+                )
+            file, place = files[index], places[index]
+            try:
+                picture = seen[file] = seen.get(file) or self._picture(pixels.decode(file))
+            except ValueError as error:
+                raise InvalidRequest(f"item {index}: {error}", "images") from None
+            pictures.append((len(ids) - place - 1, picture))
+            ids[place : place + 1] = picture.ids
+            length += len(picture.ids)
+        return Illustrated(ids, pictures[::-1], self._vocabulary.bos_id)
+
+    def _picture(self, image: Image.Image) -> Picture:
+        """Raises ValueError."""
+        run = self.placeholder * self._tiles.tokens
+        unscaled = {"do_rescale": False, "do_normalize": False}  # a queued tile takes a quarter of the memory
+        if self._splits:
+            result = self._processor([image], **unscaled, do_pad=False, return_row_col_info=True)
+            squares, rows, columns = result["pixel_values"][0], result["rows"][0][0], result["cols"][0][0]
+            grid = "".join(
+                "".join(f"{self._frame}<row_{row + 1}_col_{column + 1}>{run}" for column in range(columns)) + "\n"
+                for row in range(rows)
+            )
+            text = (grid and f"{grid}\n") + f"{self._frame}{self._overview}{run}{self._frame}"
+        else:
+            if self._processor.do_pad and max(image.size) ** 2 > limits.IMAGE_PIXELS:
+                raise ValueError(
+                    f"this model pads it to a square, which passes the limit of {limits.IMAGE_PIXELS:,} pixels"
+                )
+            squares, text = self._processor([image], **unscaled)["pixel_values"], run
+        ids = self._vocabulary.encode(text, special=False)
+        self._vocabulary.check(ids, "images")
+        starts = [place for place, token in enumerate(ids) if token == self._tiles.placeholder][:: self._tiles.tokens]
+        return Picture(ids, tuple(zip(starts, map(self._tile, squares), strict=True)))
+
+    def _tile(self, square: Any) -> Tile:
+        """Requests that are open together share the memory of a tile that they all have."""
+        square, side = np.ascontiguousarray(square), self._tiles.side
+        if square.shape != (3, side, side) or square.dtype != np.uint8:
+            raise ValueError(
+                f"the processor makes a tile of {list(square.shape)}, and the model takes {[3, side, side]}"
+            )
+        digest = hashlib.sha256(square.data).digest()
+        return self._known.setdefault(digest, Tile(digest, square, self._levels, self._tiles.tokens))
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """A prompt with its images."""
+
+    ids: list[int]
+    pictures: list[tuple[int, Picture]]  # each with the number of ids after it, which truncation doesn't change
+    bos_id: int | None
+
+    def place(self, kept: list[int]) -> tuple[list[int], Placements]:
+        """The prompt and its tiles, given what truncation has left of `ids`. An image stays whole or goes whole."""
+        head = kept[:1] if len(kept) < len(self.ids) and self.ids[0] == self.bos_id else []
+        tail, whole = len(kept) - len(head), []
+        for after, picture in self.pictures:
+            if after + len(picture.ids) <= tail:
+                whole.append((after, picture))
+            else:
+                tail = min(tail, after)
+        if not whole:
+            raise InvalidRequest("truncation would leave none of them; shorten the text after the last", "images")
+        prompt = head + self.ids[-tail:]
+        return prompt, tuple(
+            (len(prompt) - after - len(picture.ids) + start, tile)
+            for after, picture in whole
+            for start, tile in picture.tiles
+        )
+
+
+def _load(folder: Path) -> tuple[Any, Any]:
+    """The image processor, and the chat template if the processor has one of its own."""
+    from transformers import AutoImageProcessor, ProcessorMixin
+
+    try:
+        processor = AutoImageProcessor.from_pretrained(
+            folder, backend="pil", local_files_only=True, trust_remote_code=False
+        )
+        settings, _ = ProcessorMixin.get_processor_dict(folder, local_files_only=True)
+    except Exception as error:  # transformers has no one error for this
+        raise StartupError(f"can't load the image processor in {folder}: {_one_line(error)}") from None
+    if _kind(processor) not in _SPLITTING + _WHOLE:
+        known = ", ".join(_SPLITTING + _WHOLE)
+        raise StartupError(f"{folder} has the image processor {_kind(processor)}; tprank has those of {known}")
+    return processor, settings.get("chat_template")
+
+
+def _kind(processor: Any) -> str:
+    return type(processor).__name__.partition("ImageProcessor")[0]
+
+
+def _levels(processor: Any) -> Floats:
+    """[3, 256]: what the processor's rescaling and normalisation make of each byte of each channel."""
+    levels = np.tile(np.arange(256, dtype=np.uint8), (3, 1, 1))
+    if processor.do_rescale:
+        levels = processor.rescale(levels, processor.rescale_factor)
+    if processor.do_normalize:
+        levels = processor.normalize(levels, processor.image_mean, processor.image_std)
+    return np.array(levels[:, 0], np.float32)
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(str(error).split())

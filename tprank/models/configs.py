@@ -1,0 +1,71 @@
+"""A model's config, as transformers reads it: with its defaults, and from the layouts of older releases."""
+
+import contextlib
+import fcntl
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from tprank.errors import StartupError
+from tprank.models.options import Config, refuse
+from tprank.weights.files import CONFIG, foreign_format, read_json, require_config
+
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_decoder_layers",
+    "decoder_layers",
+)
+
+
+def read_fields(folder: Path) -> dict[str, Any]:
+    names = [path.name for path in folder.glob("*")]
+    require_config(str(folder), folder, names)
+    fields = read_json(folder / CONFIG)
+    if not isinstance(fields.get("model_type"), str):
+        raise foreign_format(str(folder), names) or StartupError(f"{folder / CONFIG} names no model_type")
+    return fields
+
+
+def brings_code(fields: dict[str, Any]) -> bool:
+    return isinstance(fields.get("auto_map"), dict) and "AutoModelForCausalLM" in fields["auto_map"]
+
+
+def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Config:
+    from transformers import CONFIG_MAPPING, AutoConfig, __version__
+
+    if fields["model_type"] not in CONFIG_MAPPING and not (trust_remote_code and brings_code(fields)):
+        cure = (
+            "read the code that it brings, then pass --trust-remote-code" if brings_code(fields) else "try a newer one"
+        )
+        refuse("model_type", fields["model_type"], f"transformers {__version__} doesn't know it; {cure}")
+    try:
+        with importing(trust_remote_code):
+            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # its validators raise types of their own
+        raise StartupError(f"transformers rejects {folder / CONFIG}: {one_line(error)}") from error
+    for field in _SIZES:
+        if isinstance(size := getattr(config, field, None) if field in fields else None, int) and size < 1:
+            refuse(field, size, "it must be positive")
+    return config
+
+
+@contextlib.contextmanager
+def importing(remote_code: bool) -> Iterator[None]:
+    """transformers copies a model's code before it imports it, and one rank must not read another's half a copy."""
+    if not remote_code:
+        yield
+        return
+    from transformers.utils.hub import HF_MODULES_CACHE
+
+    Path(HF_MODULES_CACHE).mkdir(parents=True, exist_ok=True)
+    with (Path(HF_MODULES_CACHE) / "tprank.lock").open("w") as lock:
+        with contextlib.suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
