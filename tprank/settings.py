@@ -19,7 +19,7 @@ Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda"]
 Kernels = Literal["auto", "native", "torch"]
-Collectives = Literal["auto", "mpi"]
+Collectives = Literal["auto", "mpi", "torch"]
 Launcher = Literal["auto", "mpirun", "srun", "external"]
 
 
@@ -78,9 +78,9 @@ class Settings(BaseModel):
     kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
-    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU.")
+    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
     kernels: Kernels = Field("auto", description="The C kernels, or torch, which a GPU always uses.")
-    collectives: Collectives = Field("auto", description="mpi gathers through MPI even where memory can be shared.")
+    collectives: Collectives = Field("auto", description="Gather through MPI or torch.distributed, never memory.")
 
     bind: Annotated[str, AfterValidator(_address)] | None = Field(None, description="tcp://HOST:PORT or ipc://PATH.")
     advertise: Annotated[str, AfterValidator(_host)] | None = Field(None, description="The host that clients dial.")
@@ -95,6 +95,10 @@ class Settings(BaseModel):
     drain_timeout: float = Field(30, ge=0, description="Seconds that open requests get to finish at a stop.")
     log_requests: bool = Field(False, description="Log each request's id, outcome, sizes and times; never its text.")
     quiet: bool = Field(False, description="Show only warnings and errors.")
+
+    @property
+    def uses_torch(self) -> bool:
+        return self.device == "cuda" or self.kernels == "torch"
 
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> Self:
@@ -116,4 +120,8 @@ class Settings(BaseModel):
             raise StartupError(*explain(error)) from None
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
+        if settings.device == "cuda" and settings.kernels == "native":
+            raise StartupError("the native kernels run only on CPUs; leave this out with --device cuda", "kernels")
+        if settings.collectives == "torch" and not settings.uses_torch:
+            raise StartupError("torch needs --kernels torch or --device cuda", "collectives")
         return settings

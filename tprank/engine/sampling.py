@@ -22,7 +22,8 @@ Allowed = NDArray[np.bool_]
 _STRIPES = 256
 
 
-class Rules(NamedTuple):
+@dataclass(frozen=True)
+class Rules:
     """What only a model's own generation config can ask for."""
 
     first: tuple[int, ...] = ()  # forced

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -158,8 +158,10 @@ class Defaults:
     def decoding(self, request: Generate, prompt_length: int, max_tokens: int) -> Decoding:
         model, beams = self.parameters, self.beams(request)
         # transformers forces the second token of a sequence, so after a longer prompt it forces none.
-        rules = self.rules._replace(
-            first=self.rules.first if prompt_length == 1 else (), last=() if request.ignore_eos else self.rules.last
+        rules = replace(
+            self.rules,
+            first=self.rules.first if prompt_length == 1 else (),
+            last=() if request.ignore_eos else self.rules.last,
         )
         if request.n > beams > 1:
             raise InvalidRequest(f"{request.n} choices need at least as many beams, not {beams}", "n")

@@ -49,12 +49,14 @@ def self_check(name: str) -> str | None:
         return faulty_kernel(native_sets()[name])
 
 
+def rounder() -> Kernels:
+    """The quickest to quantise weights. All give the same codes."""
+    return next((kernels for name, kernels in native_sets().items() if not self_check(name)), twins)
+
+
 def start(name: str, threads: int) -> Kernels:
-    """The kernels called `name`, on `threads` threads."""
-    # Beside native kernels torch only converts weights, and its idle threads would spin on the pool's cores.
-    torch.set_num_threads(threads if name == TWINS else 1)
-    if name == TWINS:
-        return twins
+    """The native kernels called `name`, on `threads` threads."""
+    torch.set_num_threads(1)  # its idle threads would spin on the pool's cores
     from tprank.kernels import _native
 
     try:

@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the tests' oracle, and the fallback where there is no compiler.
+"""The kernels in plain torch: the oracle of the tests, and of the native kernels' self-check.
 
 interface.py documents them. They agree with the native kernels within float tolerance, but a row's last bits may
 change with its batch.

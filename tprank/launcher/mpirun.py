@@ -10,7 +10,7 @@ from pathlib import Path
 from tprank.errors import StartupError
 from tprank.launcher import environment
 
-_FORWARDED = ("HF_", "TPRANK_", "MPI4PY_", "UCX_", "PYTHONPATH", "LD_LIBRARY_PATH")
+_FORWARDED = ("HF_", "TPRANK_", "MPI4PY_", "UCX_", "CUDA_", "NCCL_", "GLOO_", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 def find() -> str:

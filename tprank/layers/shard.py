@@ -2,16 +2,13 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from tprank.backends.interface import Array, Backend
 from tprank.batch import Capacity
 from tprank.kernels.interface import PANEL
+from tprank.parallel.interface import Collectives
 from tprank.parallel.partition import Partition
 from tprank.settings import Weights
-
-if TYPE_CHECKING:  # importing it loads MPI, which declaring a model doesn't need
-    from tprank.parallel.collectives import Collectives
 
 
 @dataclass(frozen=True)
@@ -19,7 +16,7 @@ class Shard:
     rank: int
     ranks: int
     backend: Backend
-    collectives: "Collectives"
+    collectives: Collectives
     weights: Weights
     capacity: Capacity  # but for its kv_blocks, which follow from the memory that the weights leave
     on_block: Callable[[], None] = lambda: None  # to be called as each block is loaded

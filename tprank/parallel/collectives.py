@@ -1,22 +1,22 @@
-"""Gathers: each rank has written its part of a buffer, and afterwards every rank has the whole.
-
-No float is added across ranks, so the transport has no say in the result. Between two gathers a rank may write only
-its own part of a buffer, and only if no rank reads that buffer between the same two gathers.
-"""
+"""The transports of gathers on the host, and the choice among all transports."""
 
 import logging
 import math
 import shutil
 from collections.abc import Sequence
-from typing import Protocol
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
+import torch
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
 from tprank.parallel.group import Group
+from tprank.parallel.interface import Alone, Collectives
 from tprank.parallel.partition import Partition
+from tprank.parallel.tensors import Distributed, Staged
 
 logger = logging.getLogger(__name__)
 
@@ -26,42 +26,6 @@ MPI_RESERVE = 8 << 20
 
 LINE = 32
 """Four-byte items in two cache lines, which processors fetch as a pair."""
-
-
-class Collectives(Protocol):
-    name: str
-
-    def allocate(self, floats: int) -> Floats:
-        """The memory that gathered buffers must lie in. All ranks call it, once."""
-
-    def gather(self, buffer: Floats, columns: Partition) -> None:
-        """Each rank wrote its columns."""
-
-    def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
-        """Each rank wrote its columns, and only rank 0 will read."""
-
-    def gather_rows(self, buffer: Floats, owners: NDArray[np.intp]) -> None:
-        """Rank owners[t] wrote row t."""
-
-    def barrier(self) -> None:
-        """Nothing was written, but every rank has finished reading."""
-
-
-class Alone:
-    """One rank has everything already."""
-
-    name = "none"
-
-    def __init__(self, group: Group) -> None:
-        self._group = group
-
-    def allocate(self, floats: int) -> Floats:
-        return _aligned(np.zeros(floats + LINE, np.float32))
-
-    def barrier(self, *_: object) -> None:
-        self._group.beats += 1
-
-    gather = gather_to_first = gather_rows = barrier
 
 
 class SharedMemory:
@@ -103,9 +67,6 @@ class Messages:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def allocate(self, floats: int) -> Floats:
-        return _aligned(np.zeros(floats + LINE, np.float32))
-
     def gather(self, buffer: Floats, columns: Partition) -> None:
         mine = np.ascontiguousarray(buffer[:, columns.of(self._group.rank)])
         parts = np.empty(buffer.size, np.float32)
@@ -141,21 +102,40 @@ class Messages:
             buffer[:, part] = parts[rows * part.start : rows * part.stop].reshape(rows, part.stop - part.start)
 
 
-def connect(group: Group, shapes: Sequence[tuple[int, int]], *, native: bool) -> tuple[Collectives, list[Floats]]:
+def connect(
+    group: Group,
+    shapes: Sequence[tuple[int, int]],
+    *,
+    native: bool,
+    like: torch.Tensor | None = None,
+    shares_gpu: bool = False,
+) -> tuple[Collectives, list[Any]]:
     """The best transport for these ranks, and a gathered buffer of each shape. All ranks call it together.
 
-    `native` says that all of them run the native kernels, whose barrier shared memory needs.
+    `native` says that all of them have the C extension, whose barrier shared memory needs. Buffers are NumPy arrays,
+    or tensors of the type and device of `like`.
     """
     sizes = [-(-math.prod(shape) // LINE) * LINE for shape in shapes]
+    on_host = like is None or like.is_cpu
     collectives: Collectives
+    memory: Any = None
     if group.size == 1:
-        collectives = Alone(group)
-    elif group.collectives == "auto" and native and _can_share(group, 4 * sum(sizes)):
-        collectives = SharedMemory(group)
-    else:
+        collectives = Alone(group.beat)
+    elif group.collectives == "auto" and on_host and native and _can_share(group, 4 * sum(sizes)):
+        collectives = shared = SharedMemory(group)
+        memory = shared.allocate(sum(sizes)) if like is None else torch.from_numpy(shared.allocate(sum(sizes)))
+    elif like is None:
         collectives = Messages(group)
-    parts = np.split(collectives.allocate(sum(sizes)), np.cumsum(sizes))
-    return collectives, [part[: math.prod(shape)].reshape(shape) for part, shape in zip(parts, shapes, strict=False)]
+    elif group.collectives == "mpi" or shares_gpu:
+        collectives = Staged(group)
+    else:
+        collectives = Distributed(group, like.device)
+    if memory is None:
+        memory = _aligned(np.zeros(sum(sizes) + LINE, np.float32)) if like is None else like.new_zeros(sum(sizes))
+    starts = accumulate(sizes, initial=0)
+    return collectives, [
+        memory[start : start + math.prod(shape)].reshape(shape) for start, shape in zip(starts, shapes, strict=False)
+    ]
 
 
 def _can_share(group: Group, size: int) -> bool:

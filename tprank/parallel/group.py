@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import mpi4py
 import msgpack
 import numpy as np
+from numpy.typing import NDArray
 
 from tprank.batch import Ints
 from tprank.settings import Collectives
@@ -78,6 +79,9 @@ class Group:
         self.beats += 1
         return time.perf_counter() - start
 
+    def beat(self) -> None:
+        self.beats += 1
+
     def barrier(self, *, idle: bool = False) -> None:
         self.wait(self.world.Ibarrier(), idle=idle)
 
@@ -90,6 +94,10 @@ class Group:
         self.wait(self.world.Iallgatherv(mine, (everyone, lengths.tolist())))
         parts = np.split(everyone, lengths.cumsum()[:-1])
         return [msgpack.unpackb(part.tobytes(), strict_map_key=False) for part in parts]
+
+    def all_gather(self, mine: NDArray[np.uint8], everyone: NDArray[np.uint8]) -> None:
+        """Parts of one size, in rank order. The time counts as a gather's."""
+        self.wait_seconds += self.wait(self.world.Iallgather(mine, everyone))
 
     def broadcast(self, message: Ints) -> None:
         """On rank 0: send `message` to the ranks that wait in `receive`."""

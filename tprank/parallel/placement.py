@@ -20,6 +20,7 @@ class Placement:
     cores: tuple[int, ...]  # the logical processors that the rank may run on
     threads: int
     replicas: int = 1  # that share the host
+    local_rank: int = 0  # among the ranks of all of them on this host
 
 
 def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -> Placement:
@@ -46,7 +47,8 @@ def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):
                 os.sched_setaffinity(int(thread.name), placement.cores)
-    return replace(placement, replicas=replicas)
+    before = sum(host == group.host for host, _ in everyone[: group.rank])
+    return replace(placement, replicas=replicas, local_rank=replica * neighbours + before)
 
 
 def divide(cores: list[list[int]], index: int, parts: int, threads: int | None, quota: float) -> Placement:

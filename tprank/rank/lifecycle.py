@@ -100,6 +100,10 @@ def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog)
 
     stop = threading.Event()
     listener = owner.listen(stop.set) if group.rank == 0 else None
+    if settings.device == "cuda":  # before a download that would be of no use
+        from tprank.backends.gpus import count_gpus
+
+        count_gpus()
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
     placement = place(group, settings.threads, owner.slot)
 

@@ -51,6 +51,11 @@ class Checkpoint:
         """The same for int32."""
         return self._require(name, shape, ["I32"])
 
+    def readable(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+        """The same for any type, and perhaps any shape."""
+        found = self.find(name)
+        return self._require(name, found.shape if found and shape is None else shape or (), list(READABLE))
+
     def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
         tensor = self.find(name)
         if tensor is None:

@@ -1,5 +1,6 @@
 """One rank's shard of the model, and the loop that keeps all ranks in step."""
 
+import logging
 import os
 import time
 from collections.abc import Callable
@@ -9,8 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
+from tprank.backends import gpus
+from tprank.backends.device import DeviceBackend
 from tprank.backends.host import HostBackend
+from tprank.backends.interface import Backend
 from tprank.batch import Batch, Capacity, Floats
 from tprank.errors import StartupError
 from tprank.kernels import choice
@@ -26,12 +31,15 @@ from tprank.worker import agreement, messages
 from tprank.worker.messages import Command
 from tprank.worker.meter import Meter
 
+logger = logging.getLogger(__name__)
+
 DEFAULT_BATCH_TOKENS = 256
 """Enough rows for the matmul's full speed. More would only make running streams wait longer for a prompt."""
 
+GPU_BATCH_TOKENS = 2048
 MAX_LOGIT_ROWS = 128
 
-SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives"}
+SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives", "device"}
 
 
 class Worker:
@@ -46,37 +54,60 @@ class Worker:
         self._group = group
         agreement.require_same(group, "tprank version", __version__)
         agreement.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
+        device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else agreement.CPU
+        if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
+            logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
         kernels_name = agreement.choose_kernels(group, settings)
-        self._backend = backend = HostBackend(choice.start(kernels_name, placement.threads), settings.weights)
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
         agreement.require_same(group, "checkpoint", checkpoint.fingerprint())
         capacity = _capacity(blueprint, settings)
         sizes = agreement.weight_bytes(blueprint, settings)
-        agreement.require_room(group, sizes.total())
+        agreement.require_room(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
         weights = agreement.weights_name(sizes, settings)
+        dtype = gpus.compute_dtype(device, weights)
+        self._backend = backend = _backend(kernels_name, device, dtype, settings, placement.threads)
 
-        shapes = blueprint.gathered(capacity)
-        collectives, buffers = connect(group, list(shapes.values()), native=kernels_name != choice.TWINS)
-        loaded = count(1)
-        shard = Shard(
-            *(group.rank, group.size, backend, collectives, settings.weights, capacity),
-            on_block=lambda: progress(next(loaded), blueprint.blocks),
-        )
-        self._model = blueprint.build(shard, dict(zip(shapes, buffers, strict=True)))
+        default_kv_dtype = "float16" if device == agreement.CPU and weights != "float32" else str(dtype)
+        kv_dtype = default_kv_dtype.removeprefix("torch.") if settings.kv_dtype == "auto" else settings.kv_dtype
+        shapes, loaded = blueprint.gathered(capacity), count(1)
+        with gpus.loading(device):
+            collectives, buffers = connect(
+                group,
+                list(shapes.values()),
+                native=all(group.exchange(bool(choice.native_sets()))),
+                like=backend.empty(0, 0) if kernels_name == choice.TWINS else None,
+                shares_gpu=agreement.shares_gpu(group, device),
+            )
+            shard = Shard(
+                *(group.rank, group.size, backend, collectives, settings.weights, capacity),
+                on_block=lambda: progress(next(loaded), blueprint.blocks),
+            )
+            self._model = blueprint.build(shard, dict(zip(shapes, buffers, strict=True)))
+            share, layout = self._model.share, self._model.cache_layout
+            self._kv_bytes_per_token = backend.cache_bytes(layout, kv_dtype)
+            blocks = 0
+            if layout.layers:
+                replicas = (
+                    placement.replicas if device == agreement.CPU else gpus.sharers(placement.replicas, group.size)
+                )
+                blocks = agreement.cache_blocks(
+                    group, self._kv_bytes_per_token, settings.kv_cache_tokens, replicas, device
+                )
+            self._cache = backend.cache(layout, blocks, kv_dtype)
+            self.capacity = replace(capacity, kv_blocks=blocks)
+            self._meter = Meter()
+            self._meters: list[dict[str, float]] | None = None
+            self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
+            self._step(
+                _first_token(self.capacity)
+            )  # finds the bandwidth of a step that does little but read the weights
 
-        default_kv_dtype = "float32" if weights == "float32" else "float16"
-        kv_dtype = default_kv_dtype if settings.kv_dtype == "auto" else settings.kv_dtype
-        share, layout = self._model.share, self._model.cache_layout
-        self._kv_bytes_per_token = backend.cache_bytes(layout, kv_dtype)
-        blocks = agreement.cache_blocks(group, self._kv_bytes_per_token, settings.kv_cache_tokens, placement.replicas)
-        self._cache = backend.cache(layout, blocks, kv_dtype)
-
-        self.capacity = replace(capacity, kv_blocks=blocks)
         mine = {
             "rank": group.rank,
             "host": group.host,
             "pid": os.getpid(),
+            "device": str(device),
             "threads": placement.threads,
             "cores": placement.cores,
             "heads": [share.heads.start, share.heads.stop],
@@ -89,16 +120,13 @@ class Worker:
             "kind": blueprint.kind,
             "path": blueprint.path,
             "sharded_share": blueprint.sharded_share,
+            "device": device.type,
             "kernels": kernels_name,
             "weights": weights,
             "kv_dtype": kv_dtype,
             "collectives": collectives.name,
             "ranks": group.exchange(mine),
         }
-        self._meter = Meter()
-        self._meters: list[dict[str, float]] | None = None
-        self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
-        self._step(_first_token(self.capacity))  # finds the bandwidth of a step that does little but read the weights
 
     def run(self, batch: Batch) -> Floats:
         """One step on every rank. Returns the logits [L, vocab_size], valid until the next call.
@@ -142,7 +170,10 @@ class Worker:
     def _step(self, batch: Batch) -> Floats:
         start, waited = time.perf_counter(), self._group.wait_seconds
         self._cache.copy_blocks(batch.copies)
-        logits = self._backend.fetch(self._model.forward(batch, self._cache))
+        logits = self._model.forward(batch, self._cache)
+        logits = self._backend.fetch(
+            logits[:1, :1] if self._group.rank else logits
+        )  # the others only wait for their device
         context = int(batch.positions[batch.starts[1:] - 1].sum())
         read = self._streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
@@ -150,12 +181,20 @@ class Worker:
         return logits
 
 
+def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int) -> Backend:
+    if kernels != choice.TWINS:
+        return HostBackend(choice.start(kernels, threads), settings.weights)
+    rounder = choice.rounder()
+    torch.set_num_threads(threads)
+    return DeviceBackend(device, dtype, settings.weights, rounder)
+
+
 def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
     """With no cache yet."""
     max_context = settings.max_context or blueprint.max_context
     if max_context > blueprint.max_context and not blueprint.stretches:
         raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.max_context}")
-    rows = settings.max_batch_tokens or DEFAULT_BATCH_TOKENS
+    rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
     return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
 
 

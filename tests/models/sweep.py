@@ -1,0 +1,144 @@
+"""Every causal architecture of the installed transformers, built tiny and served on 1, 2 and 3 ranks.
+
+Each must match transformers, past its windows too, or be refused. Writes the table of docs/architectures.md.
+
+python -m tests.models.sweep [MODEL_TYPE ...]
+"""
+
+import json
+import sys
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from tests.parallel.jobs import run_job
+from tprank.errors import StartupError
+from tprank.models import adapter
+from tprank.models.adapter import miniature, stock
+from tprank.models.families import declare
+
+PAGE = Path(__file__).parents[2] / "docs/architectures.md"
+PROMPTS = [np.random.default_rng(length).integers(3, 290, size=length).tolist() for length in (75, 32, 9)]
+TOLERANCE = 1e-3
+LAYERS = 6
+LAYER_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
+
+
+def shallow(fields):
+    depths = {fields[name] for name in LAYER_FIELDS if type(fields.get(name)) is int and fields[name] > LAYERS}
+    cut = {}
+    for name, value in fields.items():
+        if isinstance(value, dict):
+            value = shallow(value)
+        elif name in LAYER_FIELDS and value in depths:
+            value = LAYERS
+        elif isinstance(value, list) and len(value) in depths:
+            value = value[:LAYERS]
+        elif "original_max_position" in name and "llama_4_scaling_beta" in fields:
+            value = 16
+        cut[name] = value
+    return cut
+
+
+@torch.no_grad()
+def build(family, folder):
+    """Save a tiny model, and transformers' answers after loading it again."""
+    config = AutoConfig.for_model(family)
+    fields = shallow(config.to_dict())
+    fields |= {name: value for name, value in (("is_decoder", True), ("is_encoder_decoder", False)) if name in fields}
+    config = type(config).from_dict(miniature.shrunk(fields, heads=4))
+    if stock.build(config, False, empty=True).num_parameters() > 2e8:
+        raise ValueError("too large")
+    model = stock.build(config, False)
+    miniature.randomise(model, seed=7)
+    model.save_pretrained(folder)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    logits = torch.cat([model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0] for prompt in PROMPTS])
+    assert logits.isfinite().all()
+    np.save(folder / "expected.npy", logits.log_softmax(-1).numpy())
+
+
+def job(root):
+    """One rank. The proofs have been done, and would take most of the time."""
+    from tests.worker import job as lockstep
+    from tprank.parallel.group import Group
+
+    group, errors = Group(), {}
+    for family, called in json.loads((root / "plan.json").read_text()).items():
+        adapter.prove = lambda *_, called=called: set(called)
+        worker = lockstep.start(root / family)
+        if group.rank:
+            worker.follow()
+            continue
+        got = torch.as_tensor(lockstep.chunked(worker, PROMPTS, 1)).log_softmax(-1).numpy()
+        errors[family] = float(np.nan_to_num(np.abs(got - np.load(root / family / "expected.npy")), nan=np.inf).max())
+        worker.stop()
+    if not group.rank:
+        (root / f"{group.size}.json").write_text(json.dumps(errors))
+
+
+def sweep(families, root):
+    served, refused, unbuilt, plan, prove = {}, {}, [], {}, adapter.prove
+    for family in families:
+        try:
+            with stock.quiet():
+                build(family, root / family)
+        except Exception as error:
+            unbuilt.append(family)
+            print(f"{family}: can't be built tiny: {str(error).strip()[:100]!r}", flush=True)
+            continue
+        called = []
+        adapter.prove = lambda *given, called=called: called.extend(prove(*given)) or set(called)
+        try:
+            served[family], plan[family] = declare(root / family)[2].path, called
+        except StartupError as error:
+            refused[family] = str(error).rpartition("would: ")[2]
+        print(f"{family}: {served.get(family) or refused[family]}", flush=True)
+    (root / "plan.json").write_text(json.dumps(plan))
+    errors = defaultdict(float)
+    for ranks in (1, 2, 3):
+        run_job(ranks, "tests.models.sweep", "--job", root, timeout=1800)
+        for family, error in json.loads((root / f"{ranks}.json").read_text()).items():
+            errors[family] = max(errors[family], error)
+    return served, refused, unbuilt, errors
+
+
+def page(served, refused, unbuilt, errors):
+    def names(families):
+        return ", ".join(f"`{family}`" for family in families)
+
+    causes = defaultdict(list)
+    for family, cause in refused.items():
+        causes[cause.partition(" (")[0]].append(family)
+    rows = [f"| Matches, {path} | {names(f for f in served if served[f] == path)} |" for path in ("native", "adapter")]
+    rows += [
+        f"| Refused: {cause} | {names(found)} |" for cause, found in sorted(causes.items(), key=lambda x: -len(x[1]))
+    ]
+    return (
+        "# Causal architectures\n\n"
+        f"`python -m tests.models.sweep` writes this page. It builds each causal architecture of transformers "
+        f"{transformers.__version__}\nfrom its default config, narrow and with windows of {miniature.SPAN} tokens, and "
+        "serves prompts of up to 75 tokens, chunked and\nbatched, on 1, 2 and 3 ranks. "
+        f"{len(served)} match transformers, with log-probabilities within {max(errors.values()):.0e}; "
+        f"{len(refused)} are refused;\nnone is wrong. Another config of the same type may fare otherwise: "
+        "[the adapter's proof](models.md#the-adapter) decides at load.\n\n"
+        "| outcome | `model_type` |\n|---|---|\n" + "\n".join(rows) + "\n"
+        f"| Not swept: the default config doesn't run in small | {names(unbuilt)} |\n"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--job"]:
+        job(Path(sys.argv[2]))
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            results = sweep(sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), Path(folder))
+        if wrong := {family: error for family, error in results[3].items() if error > TOLERANCE}:
+            sys.exit(f"WRONG: {wrong}")
+        print(page(*results)) if sys.argv[1:] else PAGE.write_text(page(*results))

@@ -1,0 +1,16 @@
+"""The path of causal models that have no native family: transformers' own module, with its heavy parts swapped."""
+
+from tprank.models.adapter.model import declare
+from tprank.models.adapter.proof import prove
+from tprank.models.adapter.stock import Unfit, refusal
+from tprank.models.blueprint import Blueprint
+from tprank.models.options import Config
+from tprank.weights.checkpoint import Checkpoint
+
+
+def blueprint(config: Config, checkpoint: Checkpoint, trust_remote_code: bool) -> Blueprint:
+    called = prove(config, trust_remote_code)
+    try:
+        return declare(config, checkpoint, trust_remote_code, called)
+    except Unfit as error:
+        raise refusal(config, error.message) from error

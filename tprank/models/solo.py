@@ -1,0 +1,30 @@
+"""A whole model in this process, with no MPI: for the adapter's proof, and for trying a backend."""
+
+from dataclasses import replace
+
+from tprank.backends.interface import Array, Backend
+from tprank.batch import Batch, Capacity, Floats
+from tprank.layers.shard import Shard
+from tprank.models.blueprint import Blueprint
+from tprank.parallel.interface import Alone
+from tprank.settings import Weights
+
+
+class Solo:
+    def __init__(
+        self, blueprint: Blueprint, backend: Backend, weights: Weights, kv_blocks: int, rows: int = 256
+    ) -> None:
+        capacity = blueprint.fit(Capacity(blueprint.vocab_size, blueprint.max_context, 0, rows, min(rows, 128)))
+        buffers = {name: backend.empty(*shape) for name, shape in blueprint.gathered(capacity).items()}
+        self._backend = backend
+        self._model = blueprint.build(Shard(0, 1, backend, Alone(), weights, capacity), buffers)
+        self._cache = backend.cache(self._model.cache_layout, kv_blocks)
+        self.capacity = replace(capacity, kv_blocks=kv_blocks)
+
+    def forward(self, batch: Batch) -> Array:
+        self._cache.copy_blocks(batch.copies)
+        return self._model.forward(batch, self._cache)
+
+    def run(self, batch: Batch) -> Floats:
+        """As `Worker.run`."""
+        return self._backend.fetch(self.forward(batch))

@@ -1,0 +1,45 @@
+"""Gathers: each rank has written its part of a buffer, and afterwards every rank has the whole.
+
+No float is added across ranks, so the transport has no say in the result. Between two gathers a rank may write only
+its own part of a buffer, and only if no rank reads that buffer between the same two gathers.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tprank.parallel.partition import Partition
+
+
+class Collectives(Protocol):
+    """A buffer is an array of the ranks' backend."""
+
+    name: str
+
+    def gather(self, buffer: Any, columns: Partition) -> None:
+        """Each rank wrote its columns."""
+
+    def gather_to_first(self, buffer: Any, columns: Partition) -> None:
+        """Each rank wrote its columns, and only rank 0 will read."""
+
+    def gather_rows(self, buffer: Any, owners: NDArray[np.intp]) -> None:
+        """Rank owners[t] wrote row t."""
+
+    def barrier(self) -> None:
+        """Nothing was written, but every rank has finished reading."""
+
+
+class Alone:
+    """One rank has everything already. `beat` tells its watchdog that it is getting on."""
+
+    name = "none"
+
+    def __init__(self, beat: Callable[[], None] = lambda: None) -> None:
+        self._beat = beat
+
+    def barrier(self, *_: object) -> None:
+        self._beat()
+
+    gather = gather_to_first = gather_rows = barrier
