@@ -1,8 +1,8 @@
 """Serve a Hugging Face model across MPI ranks. Importing this package loads neither torch nor MPI."""
 
-from tprank.client.asynchronous import AsyncClient
-from tprank.client.blocking import Client
-from tprank.client.results import Choice, Chunk, Completion, Score
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from tprank.errors import (
     InvalidRequest,
     Overloaded,
@@ -12,8 +12,31 @@ from tprank.errors import (
     TprankError,
     Unauthorized,
 )
-from tprank.launcher.server import Server, serve
 from tprank.version import __version__
+
+if TYPE_CHECKING:
+    from tprank.client.asynchronous import AsyncClient
+    from tprank.client.blocking import Client
+    from tprank.client.results import Choice, Chunk, Completion, Score
+    from tprank.launcher.server import Server, serve
+else:
+
+    def __getattr__(name: str) -> object:
+        """These need ZeroMQ, which the models alone don't."""
+        if name not in _HOMES:
+            raise AttributeError(f"module 'tprank' has no attribute {name!r}")
+        return getattr(import_module(f"tprank.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+_HOMES = {
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.blocking",
+    **dict.fromkeys(["Choice", "Chunk", "Completion", "Score"], "client.results"),
+    **dict.fromkeys(["Server", "serve"], "launcher.server"),
+}
 
 __all__ = [
     "AsyncClient",

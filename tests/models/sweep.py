@@ -40,7 +40,7 @@ def shallow(fields):
             value = LAYERS
         elif isinstance(value, list) and len(value) in depths:
             value = value[:LAYERS]
-        elif "original_max_position" in name and "llama_4_scaling_beta" in fields:
+        elif name == "original_max_position_embeddings" and "llama_4_scaling_beta" in fields:
             value = 16
         cut[name] = value
     return cut

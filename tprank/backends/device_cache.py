@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.interface import CacheLayout, Sight
+from tprank.backends.interface import Array, CacheLayout, Sight
 from tprank.backends.rows import Rows
 from tprank.batch import BLOCK_TOKENS, Ints
 
-Put = Callable[[Ints], Tensor]
+Put = Callable[[Array], Tensor]
 
 _SHORT = 64
 """Sequences of up to this many keys are alike. Beyond it, those within a factor of four are."""
@@ -64,7 +64,7 @@ class DevicePlaces:
     @cached_property
     def bundles(self) -> tuple[list[Bundle], Tensor]:
         """And where each row's result lies among all of theirs."""
-        rows = self._rows
+        rows, put = self._rows, self._put
         sequences, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
         lengths = np.maximum.reduceat(rows.reach, firsts) + 1
         kinds = 100 * np.ceil(np.log2(counts) / 2) + np.ceil(np.log2(np.maximum(lengths / _SHORT, 1)) / 2)
@@ -76,10 +76,10 @@ class DevicePlaces:
                 np.minimum(np.arange(lengths[members].max()), lengths[members, None] - 1), BLOCK_TOKENS
             )
             slots = rows.tables[sequences[members, None], blocks] * BLOCK_TOKENS + places
-            bundles.append(Bundle(*map(self._put, (own.ravel(), slots.ravel(), rows.positions[own], rows.reach[own]))))
+            bundles.append(Bundle(put(own.ravel()), put(slots.ravel()), put(rows.positions[own]), put(rows.reach[own])))
             order[own.ravel()] = done + np.arange(own.size)
             done += own.size
-        return bundles, self._put(order)
+        return bundles, put(order)
 
 
 class DeviceCache:

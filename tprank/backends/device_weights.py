@@ -93,7 +93,7 @@ class DeviceWeights:
         if self.zeros is not None:
             groups -= by_group(self.zeros) / ZERO_STEPS
         groups *= by_group(self.scales)
-        weights = groups.flatten(-2)[..., : self.inputs].to(dtype)
+        weights: Tensor = groups.flatten(-2)[..., : self.inputs].to(dtype)
         return weights if self.restore is None else weights.gather(-1, self.restore.expand_as(weights))
 
 

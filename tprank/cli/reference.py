@@ -1,79 +1,117 @@
 """Stock transformers, as the oracle of `tprank verify`."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+import transformers
 
-from tprank.kernels import choice, twins
-from tprank.kernels.interface import STORAGE, Stored
+from tprank.kernels import choice
+from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor, widen
-from tprank.models.families import declare
+from tprank.models import configs, families
+from tprank.models.adapter.stock import quiet
+from tprank.models.blueprint import Blueprint
+from tprank.models.sentences import Usage
 from tprank.settings import Settings, Weights
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.forms import form_of
 from tprank.weights.hub import fetch
 from tprank.weights.matrix import Matrix
+from tprank.weights.published import PublishedWeight
 from tprank.weights.quantised import rounded
+
+State = dict[str, torch.Tensor]
 
 
 @torch.no_grad()
-def reference_logprobs(settings: Settings, sequences: list[list[int]]) -> list[float]:
-    """The log-probability of every token but each sequence's first."""
-    model = reference_model(fetch(settings.model, settings.revision), settings.weights)
-    values: list[float] = []
-    for tokens in map(torch.tensor, sequences):
-        logprobs = model(tokens[None]).logits[0, :-1].log_softmax(-1)
-        values += logprobs.gather(1, tokens[1:, None])[:, 0].tolist()
+def reference_values(settings: Settings, prompts: list[list[int]], answers: list[list[int]]) -> list[float]:
+    """What `verify` gets from a server: log-probabilities, or an encoder's embeddings and logits."""
+    folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
+    model, values = reference_model(folder, settings.weights, settings.trust_remote_code), []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        if not answer:
+            values += _encoded(model, folder, prompt)
+            continue
+        if model.config.is_encoder_decoder:
+            start = model.generation_config.decoder_start_token_id
+            tokens = [model.generation_config.bos_token_id if start is None else start, *answer]
+            logits = model(input_ids=torch.tensor([prompt]), decoder_input_ids=torch.tensor([tokens])).logits
+        else:
+            tokens = prompt + answer
+            logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits
+        values += logits[0, :-1].log_softmax(-1).gather(1, torch.tensor(tokens)[1:, None])[:, 0].tolist()
     return values
 
 
+def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
+    ids = torch.tensor([tokens])
+    embed = Usage.read(folder, model.config.hidden_size).embedding
+    values: list[float] = embed(model.base_model(input_ids=ids).last_hidden_state[0].numpy(), 0).tolist()
+    return values + (model(input_ids=ids).logits[0].tolist() if model is not model.base_model else [])
+
+
 @torch.no_grad()
-def reference_model(folder: Path, wanted: Weights) -> Any:
+def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False) -> Any:
     """The model in float32, with the values that tprank holds for `--weights wanted`."""
-    _, checkpoint, spec = declare(folder)
-    if checkpoint.scheme:
-        model = _without_quantised_layers(folder, checkpoint, tied=spec.head is spec.embedding)
-    else:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-    def module_of(matrix: Matrix) -> Any:
-        name = matrix.weight.name.rpartition(".")[0]
-        return (model if hasattr(model, name.partition(".")[0]) else model.base_model).get_submodule(name)
-
-    for matrix in spec.matrices():
-        module, form = module_of(matrix), form_of(matrix, wanted)
-        weight = module.weight if isinstance(module, torch.nn.Linear | torch.nn.Embedding) else module.weight.T
-        if checkpoint.scheme or form != matrix.weight.dtype:
-            for chunk, values in _held(matrix, form):
-                weight[torch.tensor(matrix.picked[chunk])] = values.float()
-    for mlp in (block.mlp for block in spec.blocks):
-        if mlp.divisors:
-            module_of(mlp.down).weight /= _floats(mlp.divisors.read())
+    family, checkpoint, blueprint = families.declare(folder, trust_remote_code)
+    config = configs.parse(folder, configs.read_fields(folder), trust_remote_code)
+    kind = _auto_class(family, config, blueprint)
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    with quiet():
+        if not checkpoint.scheme and all(form_of(each, wanted) in (each.weight.dtype, "float32") for each in blueprint.matrices):
+            return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+        if checkpoint.scheme:  # transformers reads AWQ and GPTQ only through other packages
+            del config.quantization_config
+        with torch.device("meta"):
+            own_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
+        state = _held_state(family, checkpoint, blueprint, wanted)
+        model = own_class.from_pretrained(None, config=config, state_dict=state, **options)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model
 
 
-def _without_quantised_layers(folder: Path, checkpoint: Checkpoint, *, tied: bool) -> Any:
-    """transformers reads AWQ and GPTQ only through other packages, so it gets the float tensors alone."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, tie_word_embeddings=tied)
-    config.quantization_config = None
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    for name, parameter in model.named_parameters():
-        if tensor := checkpoint.find(name):
-            parameter.copy_(_floats(tensor.read()))
-    return model
+def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
+    if blueprint.kind == "encoder":
+        classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+        return transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+    if blueprint.kind == "encoder-decoder":
+        return transformers.AutoModelForSeq2SeqLM
+    has_tower = blueprint.path == "native" and family in families.TOWERS
+    return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
+
+
+def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wanted: Weights) -> State:
+    """The checkpoint's float tensors, with each of the blueprint's matrices as it is held."""
+    stored = checkpoint.stored
+    state = {name: as_tensor(widen(tensor.read())) for name, tensor in stored.items() if tensor.dtype in STORAGE}
+    for matrix in blueprint.matrices:
+        name, _, expert = matrix.weight.name.removesuffix("]").partition("[")
+        if isinstance(matrix.weight, PublishedWeight):
+            name, turned = name.removesuffix("qweight") + "weight", family == "gpt2" and "lm_head" not in name
+            weight = state.setdefault(name, torch.zeros(matrix.weight.shape[:: -1 if turned else 1]))
+        else:
+            weight, turned = (state[name][int(expert)] if expert else state[name]).view(matrix.weight.shape), matrix.transposed
+        # A tied table may be stored under several names.
+        copies = [other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)]
+        for chunk, values in _held(matrix, form_of(matrix, wanted)):
+            for copy in copies or [weight]:
+                (copy.T if turned else copy)[torch.tensor(matrix.picked[chunk])] = values.float()
+    for name in [name for name in state if name.endswith(".scales")]:
+        scales = state.pop(name)
+        if found := re.fullmatch(r"(.*)\.(act|gelu_impl)\.scales", name):  # AWQ divides the next layer's inputs
+            down = next(key for part in ("c_proj", "dense_4h_to_h") if (key := f"{found[1]}.{part}.weight") in state)
+            state[down] /= scales
+    return state
 
 
 def _held(matrix: Matrix, form: str) -> Iterator[tuple[slice, torch.Tensor]]:
     if form in ("int8", "int4"):
-        for chunk, codes in rounded(matrix, form, next(iter(choice.native_sets().values()), twins)):
+        for chunk, codes in rounded(matrix, form, choice.rounder()):
             yield chunk, as_tensor(codes.weights()[:, : matrix.inputs])
     else:
         for chunk, values in matrix.chunks():
-            yield chunk, _floats(values).to(getattr(torch, form if form in STORAGE else "float32"))
-
-
-def _floats(values: Stored) -> torch.Tensor:
-    return as_tensor(widen(values))
+            yield chunk, as_tensor(widen(values)).to(getattr(torch, form if form in STORAGE else "float32"))

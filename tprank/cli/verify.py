@@ -30,21 +30,19 @@ INTEGER_TOLERANCE = 1.0
 class Run:
     info: dict[str, Any]
     prompts: list[list[int]]
-    answers: list[tprank.Completion]
-    scores: list[tprank.Score]
+    answers: list[list[int]]  # an encoder's are empty
+    values: list[float]  # log-probabilities; or an encoder's embeddings, and its head's logits
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCES[self.info["kv_dtype"]] if self.info["weights"] in TOLERANCES else INTEGER_TOLERANCE
+        if self.info["weights"] not in TOLERANCES:
+            return INTEGER_TOLERANCE
+        on_gpu = TOLERANCES[self.info["weights"]] if self.info["device"] == "cuda" else 0
+        return max(on_gpu, TOLERANCES[self.info["kv_dtype"] if self.info["kv_cache_tokens"] else "float32"])
 
     @property
-    def tokens(self) -> list[list[int]]:
-        return [prompt + answer.token_ids for prompt, answer in zip(self.prompts, self.answers, strict=True)]
-
-    @property
-    def logprobs(self) -> list[float]:
-        pairs = zip(self.scores, self.answers, strict=True)
-        return [value for score, answer in pairs for value in score.logprobs + (answer.logprobs or [])]
+    def noun(self) -> str:
+        return "values" if self.info["kind"] == "encoder" else "log-probabilities"
 
 
 @server_flags("replicas", "name", "endpoint_file", "bind", "quiet")
@@ -62,35 +60,41 @@ def verify(
     one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens)
 
     claim = f"{len(many.info['ranks'])} ranks against 1"
-    if many.tokens != one.tokens:
+    if many.answers != one.answers:
         passed = _verdict(False, f"{claim}: the generated tokens differ")
-    elif many.info["kernels"] == "torch":  # only the native kernels promise the same bits
-        passed = _compare(claim, many.logprobs, one.logprobs, many.tolerance)
+    elif many.info["kernels"] == "torch" or many.info["path"] != "native":  # nothing else promises the same bits
+        passed = _compare(claim, many, one.values, many.tolerance)
     else:
-        same = sum(a == b for a, b in zip(many.logprobs, one.logprobs, strict=True))
-        total = len(one.logprobs)
-        passed = _verdict(same == total, f"{claim}: {same} of {total} log-probabilities have the same bits")
+        same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
+        passed = _verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {many.noun} have the same bits")
     if reference:
         say("tprank: running transformers in float32")
-        from tprank.cli.reference import reference_logprobs
+        from tprank.cli.reference import reference_values
 
-        expected = reference_logprobs(sharded, many.tokens)
-        limit = many.tolerance if tolerance is None else tolerance
-        passed &= _compare("against transformers", many.logprobs, expected, limit)
+        expected = reference_values(sharded, many.prompts, many.answers)
+        passed &= _compare("against transformers", many, expected, many.tolerance if tolerance is None else tolerance)
     raise typer.Exit(0 if passed else 1)
 
 
 def _run(settings: Settings, texts: list[str], tokens: int) -> Run:
     say(f"tprank: running {'unsharded' if settings.ranks == 1 else 'sharded'}")
     with tprank.Server(settings) as server, server.client() as client:
-        prompts = [client.tokenize(text) for text in texts]
-        answers = client.generate(prompts, max_tokens=tokens, temperature=0, ignore_eos=True, logprobs=0)
-        return Run(client.info(), prompts, answers, [client.score(prompt) for prompt in prompts])
+        info, prompts = client.info(), [client.tokenize(text) for text in texts]
+        values: list[float] = []
+        if info["kind"] == "encoder":
+            for prompt in prompts:
+                values += client.embed(prompt).tolist()
+                values += client.classify(prompt, logits=True).values() if "classify" in info["serves"] else ()
+            return Run(info, prompts, [[] for _ in prompts], values)
+        answers = client.generate(prompts, max_tokens=tokens, temperature=0, num_beams=1, ignore_eos=True, logprobs=0)
+        for prompt, answer in zip(prompts, answers, strict=True):
+            values += (client.score(prompt).logprobs if info["kind"] == "decoder" else []) + (answer.logprobs or [])
+        return Run(info, prompts, [answer.token_ids for answer in answers], values)
 
 
-def _compare(claim: str, got: list[float], expected: list[float], limit: float) -> bool:
-    differences = [abs(a - b) for a, b in zip(got, expected, strict=True)]
-    text = f"{claim}: {len(got)} log-probabilities differ by at most {max(differences):.2g} (tolerance {limit:g})"
+def _compare(claim: str, run: Run, expected: list[float], limit: float) -> bool:
+    differences = [abs(a - b) for a, b in zip(run.values, expected, strict=True)]
+    text = f"{claim}: {len(expected)} {run.noun} differ by at most {max(differences):.2g} (tolerance {limit:g})"
     return _verdict(all(difference <= limit for difference in differences), text)
 
 

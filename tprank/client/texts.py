@@ -139,4 +139,4 @@ def _cut(texts: list[Any]) -> Iterator[range]:
 def _length(text: Any) -> int:
     if isinstance(text, list | tuple):
         return sum(len(part) if isinstance(part, str) else 1 for part in text)
-    return len(text) if isinstance(text, str) or getattr(text, "ndim", 0) else 1
+    return len(text) if isinstance(text, str) or getattr(text, "ndim", False) else 1

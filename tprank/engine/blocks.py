@@ -155,7 +155,7 @@ class BlockPool:
 
 
 def _digest(sequence: Sequence, index: int) -> bytes:
-    """The key of a whole block. Each digest covers the one before it, and so the whole prefix, images and source too."""
+    """The key of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
     digests = sequence.digests
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS

@@ -90,7 +90,7 @@ def _place_images(messages: list[dict[str, Any]], count: int, placeholder: str) 
 
 
 def _joined(parts: list[dict[str, Any]], placeholder: str | None) -> str:
-    return "\n".join(part.get("text", placeholder) for part in parts)
+    return "\n".join(part.get("text", placeholder or "") for part in parts)
 
 
 def _normalise(message: dict[str, Any], index: int, placeholder: str | None) -> dict[str, Any]:

@@ -73,7 +73,7 @@ class Defaults:
     suppressed: tuple[int, ...] = ()
     max_length: int | None = None  # these two count the prompt too
     min_length: int = 0
-    rules: Rules = Rules()
+    rules: Rules = field(default_factory=Rules)
     start_id: int | None = None  # an encoder-decoder's prompt
 
     @classmethod

@@ -57,7 +57,7 @@ class Framer:
 
     def frame(self, given: Any, prompt: str, truncate: bool) -> Text:
         """`given` is a text, a list of two, or a list of token ids, which are taken raw."""
-        parts = [given] if isinstance(given, str) else given
+        parts: Any = [given] if isinstance(given, str) else given
         kinds = set(map(type, parts)) if isinstance(parts, list) else {None}
         if not (kinds <= {int} or (kinds == {str} and (isinstance(given, str) or len(parts) == 2))):
             raise InvalidRequest("should be a string, a list of token ids or, to classify, a pair of strings", "texts")

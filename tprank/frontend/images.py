@@ -63,7 +63,8 @@ class ImageProcessor:
                 f"there are {len(files)}, but the prompt has {len(places)} {self.placeholder}; it needs one an image",
                 "images",
             )
-        ids, pictures, length = list(ids), [], 0
+        ids, length = list(ids), 0
+        pictures: list[tuple[int, Picture]] = []
         seen: dict[bytes, Picture] = {}
         for index in reversed(range(len(files))):
             if length > self._max_context:

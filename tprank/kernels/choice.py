@@ -1,6 +1,7 @@
 """Which kernels this process can run, and starting the chosen ones."""
 
 import os
+from functools import cache
 from importlib import import_module
 
 import torch
@@ -49,6 +50,7 @@ def self_check(name: str) -> str | None:
         return faulty_kernel(native_sets()[name])
 
 
+@cache
 def rounder() -> Kernels:
     """The quickest to quantise weights. All give the same codes."""
     return next((kernels for name, kernels in native_sets().items() if not self_check(name)), twins)

@@ -67,6 +67,7 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
         place = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
         full = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
         rows.append([*map(str, place), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
+    sharded = math.floor(1000 * info["sharded_share"]) / 10
     cache = (
         f"KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}"
         if info["kv_cache_tokens"]
@@ -74,7 +75,7 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
     )
     return (
         f"  {info['model']}: {info['family']}, {info['weights']} weights, context {info['max_context']:,}\n"
-        f"  {info['kind']} on the {info['path']} path; {math.floor(1000 * info['sharded_share']) / 10:g}% of its weights are sharded\n"
+        f"  {info['kind']} on the {info['path']} path; {sharded:g}% of its weights are sharded\n"
         f"  {cache}; kernels {info['kernels']} on {info['device']}\n"
         f"  {info['mpi']}; gathers: {info['collectives']}\n\n" + table(rows, indent="  ")
     )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tprank.backends.interface import Array, Projection
 from tprank.kernels.tensors import widen
 from tprank.layers.shard import Shard
@@ -22,8 +24,8 @@ def build_norm(shard: Shard, spec: NormSpec | None) -> Projection:
     """Without a spec it only copies."""
     if spec is None:
         return _copy
-    weight = (widen(spec.weight.read()) + spec.offset) * spec.scale
-    bias = widen(spec.bias.read()) * spec.scale if spec.bias else None
+    weight = (widen(spec.weight.read()) + np.float32(spec.offset)) * np.float32(spec.scale)
+    bias = widen(spec.bias.read()) * np.float32(spec.scale) if spec.bias else None
     return shard.backend.norm(weight, bias, spec.epsilon, spec.centered)
 
 

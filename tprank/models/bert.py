@@ -1,4 +1,4 @@
-"""BERT and its kin: learned positions, post-norm blocks and a bias on every layer. They differ mostly in their names."""
+"""BERT and its kin: learned positions, post-norm blocks and a bias on every layer. They differ mostly in names."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -61,7 +61,7 @@ def mpnet(config: Config, checkpoint: Checkpoint) -> EncoderSpec:
     def table(length: int) -> Floats:
         from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
-        return weight[MPNetEncoder.relative_position_bucket(torch.arange(1 - length, length)).numpy()].T
+        return weight.T.take(MPNetEncoder.relative_position_bucket(torch.arange(1 - length, length)).tolist(), axis=1)
 
     names = Names(projections=("attn.q", "attn.k", "attn.v", "attn.o"), attention_norm="attention.LayerNorm")
     bias = PositionBias(table, relative=True)

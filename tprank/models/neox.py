@@ -111,7 +111,7 @@ def _slopes(heads: int) -> Floats:
     """ALiBi's: a geometric series for the largest power of two, then every other term of the next one's."""
     power = 1 << heads.bit_length() - 1
     steps = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
-    return np.exp2(-8 * steps / power).astype(np.float32)
+    return np.array(np.exp2(-8 * steps / power), np.float32)
 
 
 def _coarse_alibi(heads: int, dim: int) -> Callable[[int], Floats]:

@@ -50,7 +50,7 @@ def gelu(x: Vector) -> Vector:
 
 
 def sigmoid(x: Vector) -> Vector:
-    return np.exp(-np.logaddexp(0, -x))
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
 
 
 def softmax(x: Vector) -> Vector:

@@ -66,6 +66,7 @@ def _bias(config: Config, checkpoint: Checkpoint, side: str) -> PositionBias:
         places = T5Attention._relative_position_bucket(
             torch.arange(1 - length, length), side == "encoder", buckets, reach
         )
-        return weight[places.numpy()].T
+        rows: Floats = weight[places.numpy()]
+        return rows.T
 
     return PositionBias(table, relative=True)

@@ -89,7 +89,9 @@ def _initialise(group: Group, backend: str, device: torch.device) -> None:
     listener = socket.create_server((address, 0)) if group.rank == 0 else None
     host, port = group.exchange(listener and listener.getsockname())[0]
     descriptor = listener.detach() if listener else None
-    store = distributed.TCPStore(host, port, group.size, group.rank == 0, master_listen_fd=descriptor)
+    store = distributed.TCPStore(  # type: ignore[attr-defined]
+        host, port, group.size, group.rank == 0, master_listen_fd=descriptor
+    )
     gpu = device if device.type == "cuda" else None
     distributed.init_process_group(backend, store=store, rank=group.rank, world_size=group.size, device_id=gpu)
     atexit.register(distributed.destroy_process_group)

@@ -6,7 +6,6 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Self
 
-import zmq
 from pydantic import BaseModel, Field, ValidationError
 
 from tprank.errors import StartupError, Unauthorized
@@ -30,6 +29,8 @@ class ServerKeys(ClientKeys, frozen=True):
 
     @classmethod
     def generate(cls) -> Self:
+        import zmq  # not for a process that only reads settings
+
         server_public, server_secret = zmq.curve_keypair()
         client_public, client_secret = zmq.curve_keypair()
         return cls(

@@ -32,12 +32,14 @@ def miniature(config: Config, heads: int | None) -> Config:
     return small
 
 
-def shrunk(fields: dict[str, Any], heads: int | None) -> dict[str, Any]:
+def shrunk(fields: dict[Any, Any], heads: int | None) -> dict[Any, Any]:
     before = next((fields[name] for name in _HEADS if type(fields.get(name)) is int), 0)
     small = {}
     for name, value in fields.items():
         if isinstance(value, dict):
             value = shrunk(value, heads)
+        elif not isinstance(name, str):
+            pass
         elif "softcap" in name and isinstance(value, int | float) and value:
             value = type(value)(2)
         elif type(value) is int and _SPANS.fullmatch(name) and "layer" not in name and "pattern" not in name:
@@ -51,8 +53,8 @@ def shrunk(fields: dict[str, Any], heads: int | None) -> dict[str, Any]:
     return small
 
 
-def _narrowed(name: Any, value: Any, before: int, heads: int) -> Any:
-    if type(value) is not int or not isinstance(name, str):
+def _narrowed(name: str, value: Any, before: int, heads: int) -> Any:
+    if type(value) is not int:
         return value
     if name.endswith(("token_id", "token_index")):
         return min(value, VOCABULARY - 1)

@@ -35,7 +35,7 @@ def refusal(config: Config, cause: str) -> StartupError:
 def build(config: Config, trust_remote_code: bool, *, empty: bool = False) -> Any:
     """In float32, with plain attention. If `empty`, its parameters take no memory, though its buffers are real."""
 
-    def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter | None:
+    def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> Any:
         return torch.nn.Parameter(parameter.to("meta"), False) if empty and not parameter.is_meta else None
 
     with (
