@@ -13,7 +13,7 @@ venv=${TPRANK_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 python=${PYTHON:-python3}
 mpi=""
-extras=()
+extras=(http)
 
 fail() {
   echo "setup.sh: $1" >&2

@@ -6,7 +6,7 @@ set -euo pipefail
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export TPRANK_VENV=${TPRANK_VENV:-$PWD/.venv-tests}
-launch/setup.sh --mpi wheel --extra http --extra dev
+launch/setup.sh --mpi wheel --extra dev
 PATH=$(cd "$TPRANK_VENV/bin" && pwd):$PATH
 
 ruff check .

@@ -1,6 +1,7 @@
 """The options of `tprank serve` and `tprank.serve`, validated once. The descriptions are the command line's help."""
 
 import os
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -51,6 +52,22 @@ def _shell_words(text: str) -> str:
     return text
 
 
+def http_address(text: str) -> str:
+    try:
+        address = Address.parse(f"tcp://{text}")
+    except ValueError:
+        raise ValueError(f"should be HOST:PORT, such as 127.0.0.1:8000, not {text!r}") from None
+    return f"{address.host}:{address.port}"
+
+
+def check_api_key(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("should be printable ASCII without spaces, as it goes in a header")
+    return text
+
+
+API_KEY_VARIABLE = "TPRANK_API_KEY"
+
 File = Annotated[Path, AfterValidator(_absolute)]
 
 
@@ -90,6 +107,16 @@ class Settings(BaseModel):
     auth: bool = Field(True, description="Encrypt, and admit only clients that have the endpoint file.")
     max_requests: int = Field(8192, ge=1, description="Open requests a replica; more are answered Overloaded.")
 
+    http: Annotated[str, AfterValidator(http_address)] | None = Field(
+        None, description="Serve OpenAI's API on HOST:PORT."
+    )
+    # Settings travel as the arguments of child processes, which anyone on the host can read.
+    api_key: Annotated[str, AfterValidator(check_api_key)] | None = Field(
+        None, exclude=True, repr=False, description="For HTTP. Default: TPRANK_API_KEY, else one in the endpoint file."
+    )
+    http_no_auth: bool = Field(False, description="Let anyone who reaches the HTTP port use the model.")
+    served_model_name: str | None = Field(None, min_length=1, description="The model's name over HTTP.")
+
     restarts: int = Field(3, ge=0, description="Restarts in a row of a failed replica; a healthy minute resets it.")
     stall_timeout: float = Field(20, ge=3, description="Seconds without progress after which a rank counts as dead.")
     drain_timeout: float = Field(30, ge=0, description="Seconds that open requests get to finish at a stop.")
@@ -120,6 +147,11 @@ class Settings(BaseModel):
             raise StartupError(*explain(error)) from None
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
+        for name in ("api_key", "http_no_auth", "served_model_name"):
+            if getattr(settings, name) and not settings.http:
+                raise StartupError("has no use without --http", name)
+        if settings.api_key and settings.http_no_auth:
+            raise StartupError("has no use with --http-no-auth", "api_key")
         if settings.device == "cuda" and settings.kernels == "native":
             raise StartupError("the native kernels run only on CPUs; leave this out with --device cuda", "kernels")
         if settings.collectives == "torch" and not settings.uses_torch:

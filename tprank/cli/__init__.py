@@ -13,6 +13,7 @@ from tprank.cli import (
     demo,
     download,
     endpoint,
+    gateway,
     generate,
     listing,
     plan,
@@ -34,6 +35,7 @@ app.command("list")(listing.list_deployments)
 app.command()(status.status)
 app.command()(stop.stop)
 app.command()(endpoint.endpoint)
+app.command()(gateway.gateway)
 app.command()(download.download)
 app.command()(verify.verify)
 app.command()(bench.bench)

@@ -138,7 +138,7 @@ class _Layout:
             names = [f"{name} {one_line(rank.host)[:20]}" for name, rank in zip(names, ranks, strict=True)]
         indent = max(_LABEL if self.width >= 60 else 5, 1 + max(map(len, names)))
         cells = max(4, min(_LONGEST_BAR, self.width - indent - len(" 100% 100%")))
-        busy, waiting, free = self.glyphs
+        busy, waiting, free = list(self.glyphs)
         legend = ((busy, "green"), " computing  ", (waiting, "yellow"), " waiting")
         lines = [Text.assemble(("rank".ljust(indent), "dim cyan"), *legend)]
         for name, rank in zip(names, ranks, strict=True):

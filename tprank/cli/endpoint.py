@@ -20,9 +20,17 @@ def endpoint(
     export: Annotated[
         Path | None, typer.Option(help="Write a credential that can use the server but not stop it.")
     ] = None,
+    api_key: Annotated[bool, typer.Option("--api-key", help="Print the key that was made for HTTP.")] = False,
 ) -> None:
     """Print the path of a deployment's endpoint file, or export a copy for someone else."""
     location = discovery.locate(connect) or discovery.only_deployment()
+    if api_key:
+        if export:
+            raise typer.BadParameter("give either --export or --api-key")
+        if not (key := discovery.read(location).api_key):
+            raise TprankError("this deployment made no key: it takes the one that it was started with")
+        output.write(key)
+        return
     with Client(location if isinstance(location, Path) else str(location)) as client:
         client.info()  # it has to be serving, or the copy would lack its address
     if export is None:

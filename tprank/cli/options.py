@@ -86,8 +86,9 @@ def _flags(argument: str, model: type[BaseModel], skip: Collection[str]) -> Call
     return decorate
 
 
-def server_flags(*skip: str) -> Callable[[Command], Command]:
-    return _flags("options", Settings, {"model", *skip})
+def server_flags(*skip: str, http: bool = False) -> Callable[[Command], Command]:
+    of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name")
+    return _flags("options", Settings, {"model", *of_http, *skip})
 
 
 def request_flags(*skip: str) -> Callable[[Command], Command]:

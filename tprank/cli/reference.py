@@ -61,7 +61,9 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
     kind = _auto_class(family, config, blueprint)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     with quiet():
-        if not checkpoint.scheme and all(form_of(each, wanted) in (each.weight.dtype, "float32") for each in blueprint.matrices):
+        if not checkpoint.scheme and all(
+            form_of(each, wanted) in (each.weight.dtype, "float32") for each in blueprint.matrices
+        ):
             return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
         if checkpoint.scheme:  # transformers reads AWQ and GPTQ only through other packages
             del config.quantization_config
@@ -94,9 +96,14 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
             name, turned = name.removesuffix("qweight") + "weight", family == "gpt2" and "lm_head" not in name
             weight = state.setdefault(name, torch.zeros(matrix.weight.shape[:: -1 if turned else 1]))
         else:
-            weight, turned = (state[name][int(expert)] if expert else state[name]).view(matrix.weight.shape), matrix.transposed
+            weight, turned = (
+                (state[name][int(expert)] if expert else state[name]).view(matrix.weight.shape),
+                matrix.transposed,
+            )
         # A tied table may be stored under several names.
-        copies = [other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)]
+        copies = [
+            other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)
+        ]
         for chunk, values in _held(matrix, form_of(matrix, wanted)):
             for copy in copies or [weight]:
                 (copy.T if turned else copy)[torch.tensor(matrix.picked[chunk])] = values.float()

@@ -9,7 +9,7 @@ from tprank.launcher import environment
 from tprank.settings import DEFAULT_MODEL
 
 
-@server_flags()
+@server_flags(http=True)
 def serve(
     options: Options, model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL
 ) -> None:

@@ -66,7 +66,9 @@ def verify(
         passed = _compare(claim, many, one.values, many.tolerance)
     else:
         same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
-        passed = _verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {many.noun} have the same bits")
+        passed = _verdict(
+            same == len(one.values), f"{claim}: {same} of {len(one.values)} {many.noun} have the same bits"
+        )
     if reference:
         say("tprank: running transformers in float32")
         from tprank.cli.reference import reference_values

@@ -10,13 +10,14 @@ from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily as Counter
+from prometheus_client.core import GaugeMetricFamily as Gauge
+from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 Stats = dict[str, Any]
 
-Counter, Gauge = CounterMetricFamily, GaugeMetricFamily
 Table = dict[str, tuple[type[Counter] | type[Gauge], str, str]]  # a key of `stats`: its metric's kind, name and help
 
 _OF_A_REPLICA: Table = {

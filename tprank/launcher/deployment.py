@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import shlex
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,6 +14,7 @@ from tprank.client.discovery import are_alive
 from tprank.errors import StartupError, TprankError
 from tprank.launcher import slurm
 from tprank.launcher.environment import in_slurm_job
+from tprank.launcher.gateway import Gateway, base_url, given_key, listen
 from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import Endpoint, Replica, path_of
 from tprank.protocol.keys import ServerKeys
@@ -38,6 +40,10 @@ class Deployment:
             keys=self.keys.for_clients() if self.keys else None,
             admin_token=self.keys.admin_token if self.keys else None,
         )
+        self._api_key = given_key(settings.api_key) if settings.http else None
+        if not self._api_key:  # also without --http, for a `tprank gateway` that comes later
+            self._api_key = self.endpoint.api_key = f"tprank-{secrets.token_urlsafe(24)}"
+        self.gateway: Gateway | None = None
 
     def bind_address(self, replica: int) -> Address:
         settings = self._settings
@@ -66,11 +72,30 @@ class Deployment:
                     fcntl.flock(folder, fcntl.LOCK_EX)
                 self._check_vacant()
                 yield
+                self._open_http()
                 self.endpoint.write(self.path)
             finally:
                 os.close(folder)
         except OSError as error:
             raise StartupError(f"can't write the endpoint file {self.path}: {error.strerror}") from None
+
+    def _open_http(self) -> None:
+        settings = self._settings
+        if settings.http:
+            listener = listen(settings.http)
+            self.endpoint.http = base_url(settings.http, listener, settings.advertise or slurm.own_address())
+            key = None if settings.http_no_auth else self._api_key
+            self.gateway = Gateway(listener, self.path, key, settings.served_model_name)
+
+    @property
+    def http_note(self) -> str | None:
+        """For start-up. It never shows the key, which would end up in a job's log."""
+        if not self.endpoint.http:
+            return None
+        if self._settings.http_no_auth:
+            return f"{self.endpoint.http}, open to anyone who reaches it"
+        made = f"`tprank endpoint --connect {shlex.quote(self.target)} --api-key` prints its key"
+        return f"{self.endpoint.http}; {made if self.endpoint.api_key else 'it takes the key that you gave'}"
 
     def _check_vacant(self) -> None:
         if not self.path.exists() or (self.path.is_file() and not self.path.stat().st_size):
@@ -93,6 +118,8 @@ class Deployment:
             say(f"tprank: can't update {self.path}: {error.strerror}")
 
     def release(self) -> None:
+        if self.gateway:
+            self.gateway.stop()
         with contextlib.suppress(TprankError, OSError):
             if Endpoint.read(self.path).deployment == self.endpoint.deployment:
                 self.path.unlink()

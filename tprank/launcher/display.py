@@ -42,11 +42,14 @@ class Display:
             self._bar.stop()
             self._bar = None
 
-    def ready(self, infos: list[dict[str, Any]], target: str, addresses: list[str], seconds: float) -> None:
+    def ready(
+        self, infos: list[dict[str, Any]], target: str, addresses: list[str], seconds: float, http: str | None
+    ) -> None:
         self.close()
+        openai = f"  OpenAI API at {http}\n" if http else ""
         self.note(
             f"ready in {seconds:.1f} s\n\n{describe(infos[0], [rank for info in infos for rank in info['ranks']])}\n\n"
-            f"  listening on {', '.join(addresses)}\n"
+            f"  listening on {', '.join(addresses)}\n{openai}"
             f"{_examples(infos[0], target)}"
             f"  stop    tprank stop --connect {shlex.quote(target)}\n"
         )

@@ -7,6 +7,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from tprank.settings import API_KEY_VARIABLE
+
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
@@ -66,4 +68,6 @@ def child_environment() -> dict[str, str]:
 
 def launcher_environment() -> dict[str, str]:
     """For mpirun or srun: without what would give their tasks the shape of the job or the task that runs them."""
-    return {name: value for name, value in child_environment().items() if not _OUTER_SHAPE.fullmatch(name)}
+    environment = child_environment()
+    environment.pop(API_KEY_VARIABLE, None)  # a launcher may repeat its environment in a command line
+    return {name: value for name, value in environment.items() if not _OUTER_SHAPE.fullmatch(name)}

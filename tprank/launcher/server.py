@@ -10,13 +10,17 @@ from typing import Any, Self
 from tprank.client.blocking import Client
 from tprank.errors import StartupError
 from tprank.launcher import environment, events
-from tprank.settings import Settings
+from tprank.launcher.gateway import given_key
+from tprank.protocol.endpoint import Endpoint
+from tprank.settings import API_KEY_VARIABLE, Settings
 
 
 class Server:
     """Lives until `stop()`, or until the process that made it exits. A forked child never stops it."""
 
     endpoint_file: Path
+    base_url: str | None = None  # with `http`, what the openai package takes
+    api_key: str | None = None
 
     def __init__(self, settings: Settings) -> None:
         if settings.launcher == "external":
@@ -30,12 +34,16 @@ class Server:
             [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._owner), scratch],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env=environment.child_environment(),
+            env=environment.child_environment() | ({API_KEY_VARIABLE: settings.api_key} if settings.api_key else {}),
             start_new_session=True,  # Ctrl-C at a Python prompt is not meant for the server
         )
         atexit.register(self.stop)
         try:
             self.endpoint_file = self._await_ready()
+            if settings.http:
+                endpoint = Endpoint.read(self.endpoint_file)
+                self.base_url = endpoint.http
+                self.api_key = None if settings.http_no_auth else given_key(settings.api_key) or endpoint.api_key
         except BaseException:
             self.stop()
             raise

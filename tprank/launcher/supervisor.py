@@ -96,6 +96,8 @@ class Supervisor:
         while not all(replica.finished for replica in self._replicas):
             for replica in self._replicas:
                 replica.attend()
+            if self._deployment.gateway:
+                self._deployment.gateway.attend()
             if not announced and all(replica.info for replica in self._replicas):
                 announced = True
                 self._announce()
@@ -125,7 +127,7 @@ class Supervisor:
         deployment = self._deployment
         addresses = [str(replica.address) for replica in deployment.endpoint.replicas]
         infos = [replica.info for replica in self._replicas if replica.info]
-        self._display.ready(infos, deployment.target, addresses, time.monotonic() - self._started)
+        self._display.ready(infos, deployment.target, addresses, time.monotonic() - self._started, deployment.http_note)
         self._on_ready(deployment.path)
 
     def _answer(self, body: bytes) -> wire.Body:

@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tprank.errors import StartupError
-from tprank.models.families import read_config
+from tprank.models.families import DECODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Shape
 from tprank.settings import Settings
 from tprank.weights.hub import fetch
@@ -12,6 +12,11 @@ from tprank.weights.hub import fetch
 
 def shape_of(settings: Settings) -> Shape:
     config = read_config(fetch(settings.model, settings.revision, weights=False))
+    if config.model_type not in DECODERS or hasattr(config, "num_experts_per_tok") or settings.uses_torch:
+        raise StartupError(
+            "plan knows the costs of dense decoders of the native families, on the native kernels; for this "
+            f"{config.model_type} model, serve it with a few rank counts and measure"
+        )
     stored = str(config.dtype or "float32").removeprefix("torch.")
     weights: str = settings.weights
     table_weights = {"auto": stored, "int4": "int8"}.get(weights, weights)
@@ -30,7 +35,9 @@ def shape_of(settings: Settings) -> Shape:
         weights=weights,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        hidden=getattr(config, "intermediate_size", None) or config.n_inner or 4 * config.hidden_size,
+        hidden=max(
+            size for weight in model.base_model.parameters() if weight not in embeddings for size in weight.shape
+        ),
         kv_width=getattr(config, "num_key_value_heads", heads) * head_dim,
         body=sum(weight.numel() for weight in model.parameters()) - head.numel() - tables,
         head=head.numel(),

@@ -112,7 +112,7 @@ class Bare:
         assert self._own is not None
         self._own.update(0, READY)
         address = str(self._own.endpoint.replicas[0].address)
-        self._display.ready([info], self._own.target, [address], time.monotonic() - self._started)
+        self._display.ready([info], self._own.target, [address], time.monotonic() - self._started, self._own.http_note)
 
     def pulse(self) -> None:
         """Nobody is listening."""

@@ -76,7 +76,9 @@ def rounded(matrix: Matrix, form: str, kernels: Kernels) -> Iterator[tuple[slice
     """The matrix as int8 or int4, a few outputs at a time. Each output is rounded alone, so ranks have no say."""
     inputs, groups = matrix.inputs, groups_for(matrix.inputs)
     importance = np.zeros(groups * GROUP, np.float32)
-    importance[:inputs] = _importance(widen(matrix.gains.read()) + np.float32(matrix.gain_offset)) if matrix.gains else 1
+    importance[:inputs] = (
+        _importance(widen(matrix.gains.read()) + np.float32(matrix.gain_offset)) if matrix.gains else 1
+    )
     for chunk, values in matrix.chunks():
         weights = np.zeros((len(values), groups * GROUP), np.float32)
         weights[:, :inputs] = widen(values)

@@ -1,0 +1,63 @@
+"""Errors in OpenAI's shape, with its status codes."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError, Unauthorized
+from tprank.protocol.requests import quote
+
+_STATUS = {InvalidRequest: 400, RequestTimeout: 408, Overloaded: 429, ServerUnavailable: 503, Unauthorized: 502}
+_TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        self.status = status
+        kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+        self.headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status, {})
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, which can also carry the lone surrogate that an error quotes."""
+    return Response(json.dumps(body, separators=(",", ":")), status, headers, "application/json")
+
+
+def refusal(error: Exception) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case TprankError():
+            item = "" if error.index is None else f"item {error.index}: "
+            code = "context_length_exceeded" if "fit the context" in error.message else None
+            return Refusal(_STATUS.get(type(error), 500), f"{item}{error}", error.field, code)
+        case RequestValidationError():
+            return _invalid(error.errors())
+        case HTTPException():
+            found = Refusal(error.status_code, error.detail)
+            found.headers = dict(error.headers or {})
+            return found
+    return Refusal(500, f"the gateway failed on this request ({type(error).__name__}); see its log")
+
+
+def _invalid(faults: Any) -> Refusal:
+    fault = max(faults, key=lambda fault: len(fault["loc"]))  # of a union's forms, the one that got furthest
+    path = [str(part) for part in fault["loc"][1:]]
+    if fault["type"] == "json_invalid":
+        return Refusal(400, "the body is not valid JSON")
+    if not path and fault["type"] != "value_error":
+        return Refusal(400, "the body should be a JSON object, sent with Content-Type: application/json")
+    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+    message = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}.get(
+        fault["type"], message
+    )
+    place = ".".join(quote(part).strip("'") for part in path if "[" not in part and part not in ("str", "int"))
+    return Refusal(400, f"{place}: {message}" if place else message, path[0][:40] if path else None)
