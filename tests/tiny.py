@@ -3,6 +3,7 @@
 Their sizes are awkward on purpose: heads that don't divide among the ranks, and widths that end inside a panel.
 """
 
+import json
 from itertools import product
 from pathlib import Path
 from string import ascii_lowercase
@@ -20,6 +21,12 @@ CHAT_TEMPLATE = (
 _COMMON = {"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 1}
 _LLAMA = {"num_hidden_layers": 2, "intermediate_size": 100, "max_position_embeddings": 512}
 _GPT = {"n_layer": 2, "n_positions": 512}
+_MIXTURE = {**_LLAMA, "num_attention_heads": 6, "num_key_value_heads": 3, "num_experts_per_tok": 3}
+_GEMMA = {
+    **_LLAMA,
+    **{"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 20},
+    **{"sliding_window": 13, "query_pre_attn_scalar": 30},
+}
 CONFIGS = {
     "llama": {**_LLAMA, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3},
     "mistral": {**_LLAMA, "hidden_size": 60, "num_attention_heads": 6, "num_key_value_heads": 2, "sliding_window": 21},
@@ -27,25 +34,42 @@ CONFIGS = {
     "qwen3": {**_LLAMA, "hidden_size": 40, "num_attention_heads": 10, "num_key_value_heads": 5, "head_dim": 36},
     "gpt2": {**_GPT, "n_embd": 57, "n_head": 3},
     "gpt_bigcode": {**_GPT, "n_embd": 70, "n_head": 5, "n_inner": 90},
+    "phi3": {**_LLAMA, "hidden_size": 72, "num_attention_heads": 6, "num_key_value_heads": 2, "pad_token_id": None},
+    "mixtral": {**_MIXTURE, "hidden_size": 48, "num_local_experts": 5},
+    "qwen3_moe": {**_MIXTURE, "hidden_size": 40, "head_dim": 12, "num_experts": 6, "moe_intermediate_size": 36},
+    "gemma2": {**_GEMMA, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 5.0},
+    "gemma3_text": {**_GEMMA, "layer_types": ["sliding_attention", "full_attention"]},
+    "gpt_neox": {**_LLAMA, "hidden_size": 80, "num_attention_heads": 5},
+    "bloom": {"n_layer": 2, "hidden_size": 66, "n_head": 6},
+    "falcon": {"num_hidden_layers": 2, "hidden_size": 70, "num_attention_heads": 7, "max_position_embeddings": 512},
+    "opt": {"num_hidden_layers": 2, "hidden_size": 65, "num_attention_heads": 5, "ffn_dim": 90},
 }
 FAMILIES = tuple(CONFIGS)
 
 
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_overrides) -> Path:
     """Write a model that transformers and tprank can both load. The same arguments give the same weights."""
-    config = AutoConfig.for_model(family, **{**_COMMON, **CONFIGS[family], **config_overrides})
-    model = AutoModelForCausalLM.from_config(config)
-    generator = torch.Generator().manual_seed(seed)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 2:
-                parameter.copy_(noise * 1.5 / config.hidden_size**0.5)
-            else:  # a fresh model's zero biases and unit norms would hide faults
-                parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
-    model.to(dtype).save_pretrained(folder)
+    config = AutoConfig.for_model(family, **{**_COMMON, **CONFIGS.get(family, {}), **config_overrides})
+    randomised(AutoModelForCausalLM.from_config(config), config.hidden_size, seed).to(dtype).save_pretrained(folder)
     make_tokenizer(config.vocab_size).save_pretrained(folder)
     return Path(folder)
+
+
+@torch.no_grad()
+def randomised(model, width, seed=0):
+    """A fresh model's small weights, zero biases and unit norms would hide faults."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.ndim >= 2:
+            parameter.copy_(noise if "relative" in name else noise * 1.5 / width**0.5)
+        else:
+            parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
+    return model
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def make_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:

@@ -89,8 +89,8 @@ def test_verify_passes_a_sound_model(tiny_model):
 
 
 def test_verify_fails_when_transformers_differs(tiny_model, monkeypatch):
-    real = reference.reference_logprobs
-    monkeypatch.setattr(reference, "reference_logprobs", lambda *given: [value + 0.002 for value in real(*given)])
+    real = reference.reference_values
+    monkeypatch.setattr(reference, "reference_values", lambda *given: [value + 0.002 for value in real(*given)])
     run = CliRunner().invoke(app, ["verify", str(tiny_model)])
     assert run.exit_code == 1
     assert "FAILED  against transformers" in run.stdout

@@ -10,6 +10,8 @@ from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
+from tests.tiny import randomised
+
 _BERT = {"num_hidden_layers": 2, "intermediate_size": 100, "vocab_size": 301, "max_position_embeddings": 200}
 CONFIGS = {
     "bert": {**_BERT, "hidden_size": 60, "num_attention_heads": 5, "layer_norm_eps": 1e-2},
@@ -47,16 +49,7 @@ def make_tokenizer(family):
 
 def make_encoder(folder, family="bert", kind=AutoModelForSequenceClassification, **overrides) -> Path:
     config = AutoConfig.for_model(family, **{"vocab_size": 301, "id2label": LABELS, **CONFIGS[family], **overrides})
-    model = kind.from_config(config)
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.ndim == 2:
-                parameter.copy_(noise if "relative" in name else noise * 1.5 / config.hidden_size**0.5)
-            else:  # a fresh model's zero biases and unit norms would hide faults
-                parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
-    model.save_pretrained(folder)
+    randomised(kind.from_config(config), config.hidden_size).save_pretrained(folder)
     make_tokenizer(family).save_pretrained(folder)
     return Path(folder)
 
@@ -78,10 +71,6 @@ def write_modules(folder, *modules, inputs=None, model=None):
     for name, content in files.items():
         if content is not None:
             (folder / name).write_text(json.dumps(content))
-
-
-def edit_json(path, **fields):
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
 def tokenised(folder, texts, **options):

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests.models.oracle import load
 from tests.parallel.jobs import run_job
 from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
@@ -24,12 +25,15 @@ SPLITS = {
     "random delays": {"stumble": True},
 }
 SPLIT_CASES = (*FAMILIES, "float16 cache", "int4", "gptq, ordered")
+LIKE_OTHERS = ("phi3", "qwen3_moe", "gemma3_text", "falcon")
+"""Families with the wiring of another one."""
 RUNS = {
     **{name: (name, case.settings) for name, case in CASES.items()},
     **{
         f"{name}, {split}": (name, CASES[name].settings | options)
         for name in SPLIT_CASES
         for split, options in SPLITS.items()
+        if name not in LIKE_OTHERS
     },
     **{f"{name}, twins": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
 }
@@ -74,7 +78,7 @@ def reference(jobs, name):
     if weights.startswith("int"):
         return answers(reference_model(folder, weights))
     plain = folder / "dequantised"
-    return answers(AutoModelForCausalLM.from_pretrained(plain if plain.exists() else folder, dtype=torch.float32))
+    return answers(load(plain if plain.exists() else folder))
 
 
 def answers(model):

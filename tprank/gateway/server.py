@@ -43,7 +43,7 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):  # uvicorn raises the first two again as it ends
         signal.signal(number, leave)
     if stop:
-        threading.Thread(target=lambda: stop.wait() and leave(), daemon=True).start()
+        threading.Thread(target=lambda: leave(stop.wait()), daemon=True).start()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     gc.freeze()
     server.run([listener])

@@ -37,7 +37,7 @@ def listen(http: str) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, address.port), family=family, backlog=4096)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error.strerror
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(f"can't listen for HTTP on {http}: {cause}") from None
 
 

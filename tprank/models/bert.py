@@ -61,7 +61,8 @@ def mpnet(config: Config, checkpoint: Checkpoint) -> EncoderSpec:
     def table(length: int) -> Floats:
         from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
-        return weight.T.take(MPNetEncoder.relative_position_bucket(torch.arange(1 - length, length)).tolist(), axis=1)
+        rows: Floats = weight[MPNetEncoder.relative_position_bucket(torch.arange(1 - length, length)).numpy()]
+        return rows.T
 
     names = Names(projections=("attn.q", "attn.k", "attn.v", "attn.o"), attention_norm="attention.LayerNorm")
     bias = PositionBias(table, relative=True)

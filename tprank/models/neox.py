@@ -119,6 +119,6 @@ def _coarse_alibi(heads: int, dim: int) -> Callable[[int], Floats]:
 
     def table(length: int) -> Floats:
         products = torch.from_numpy(_slopes(heads)).bfloat16()[:, None] * torch.arange(length)
-        return products.float().numpy() * np.float32(dim**-0.5)
+        return np.asarray(products.float().numpy() * np.float32(dim**-0.5))
 
     return table

@@ -46,7 +46,8 @@ def relu(x: Vector) -> Vector:
 
 
 def gelu(x: Vector) -> Vector:
-    return x * (1 + np.array([math.erf(value) for value in (x / math.sqrt(2)).tolist()])) / 2
+    result: Vector = x * (1 + np.array([math.erf(value) for value in (x / math.sqrt(2)).tolist()])) / 2
+    return result
 
 
 def sigmoid(x: Vector) -> Vector:

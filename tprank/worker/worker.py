@@ -99,9 +99,7 @@ class Worker:
             self._meter = Meter()
             self._meters: list[dict[str, float]] | None = None
             self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
-            self._step(
-                _first_token(self.capacity)
-            )  # finds the bandwidth of a step that does little but read the weights
+            self._step(_first_token(self.capacity))  # it does little but read the weights, and so finds the bandwidth
 
         mine = {
             "rank": group.rank,
@@ -171,9 +169,7 @@ class Worker:
         start, waited = time.perf_counter(), self._group.wait_seconds
         self._cache.copy_blocks(batch.copies)
         logits = self._model.forward(batch, self._cache)
-        logits = self._backend.fetch(
-            logits[:1, :1] if self._group.rank else logits
-        )  # the others only wait for their device
+        logits = self._backend.fetch(logits[:1, :1] if self._group.rank else logits)  # other ranks only wait for it
         context = int(batch.positions[batch.starts[1:] - 1].sum())
         read = self._streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited

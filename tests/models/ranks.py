@@ -1,0 +1,89 @@
+"""Jobs of 1, 2 and 3 real ranks that load whichever model a test names, and answer its requests."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import msgpack
+import numpy as np
+
+from tests.support import MPIRUN, ROOT
+from tprank.client.results import Completion
+from tprank.errors import StartupError
+from tprank.protocol import wire
+
+COUNTS = (1, 2, 3)
+
+
+@dataclass
+class Served:
+    replies: list
+    info: dict
+    stats: dict
+
+    @property
+    def completions(self):
+        return [Completion.from_reply(reply) for reply in self._results]
+
+    @property
+    def logprobs(self):
+        """Of all `score` requests, end to end."""
+        return np.concatenate([reply["logprobs"] for reply in self._results])
+
+    @property
+    def errors(self):
+        return [str(wire.error_from(reply)) if reply["type"] == "error" else None for reply in self.replies]
+
+    @property
+    def _results(self):
+        assert not any(self.errors), self.errors
+        return self.replies
+
+
+class Ranks(contextlib.ExitStack):
+    def __init__(self, folder):
+        super().__init__()
+        self._order, self._jobs = folder / "order", {}
+
+    def on(self, ranks, folder, *rounds, **options):
+        """Raises StartupError if the model is refused. Each round is a list of requests that run together."""
+        options = {"kv_cache_tokens": 4096, "threads": 2 if ranks == 1 else 1} | options
+        self._order.write_bytes(msgpack.packb({"folder": str(folder), "options": options, "rounds": rounds}))
+        job = self._job(ranks)
+        print(self._order, file=job.stdin, flush=True)
+        if "done\n" not in job.stdout:
+            del self._jobs[ranks]
+            raise AssertionError(f"the job of {ranks} ranks has ended; see its stderr")
+        result = msgpack.unpackb(self._order.with_suffix(".result").read_bytes())
+        if "refusal" in result:
+            raise StartupError(result["refusal"])
+        return Served(**result)
+
+    def each(self, folder, *rounds, **options):
+        return [self.on(ranks, folder, *rounds, **options) for ranks in COUNTS]
+
+    def alike(self, folder, *rounds, **options):
+        """What 1, 2 and 3 ranks all answer, to the bit."""
+        one, two, three = self.each(folder, *rounds, **options)
+        assert one.replies == two.replies == three.replies
+        return two
+
+    def _job(self, ranks):
+        if ranks not in self._jobs:
+            command = [MPIRUN, "-n", str(ranks), sys.executable, "-m", "mpi4py", "-m", "tests.models.job"]
+            environment = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            job = self._jobs[ranks] = subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+            self.enter_context(job)
+            self.callback(job.terminate)  # unlike a kill, this lets mpirun end its ranks
+        return self._jobs[ranks]
+
+
+def generate(prompt=None, **params):
+    return {"op": "generate", "prompt": prompt, "seed": 0, **params}
+
+
+def score(prompt, continuation=None, **params):
+    return {"op": "score", "prompt": prompt, "continuation": continuation, **params}

@@ -1,0 +1,82 @@
+"""The native decoders: each config value that changes the maths, each format of weights, and the torch kernels."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.models.oracle import SCORES, TORCH_PATHS, assert_near, load, scores
+from tests.published import Packer
+from tests.tiny import FAMILIES, make_checkpoint
+from tprank.cli.reference import reference_model
+from tprank.models.families import DECODERS
+
+NEW_FALCON = {"new_decoder_architecture": True, "num_attention_heads": 10, "hidden_size": 80, "num_kv_heads": 2}
+GEMMA_ROPES = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+}
+VARIANTS = [
+    ("phi3", {"partial_rotary_factor": 0.5, "sliding_window": 11, "tie_word_embeddings": True}),
+    ("mixtral", {"sliding_window": 11, "num_experts_per_tok": 1}),
+    ("qwen3_moe", {"norm_topk_prob": True, "attention_bias": True, "mlp_only_layers": [0]}),
+    ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 9}),
+    ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True}),
+    ("gemma3_text", {"rope_parameters": GEMMA_ROPES, "final_logit_softcapping": 2.0}),
+    ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    ("bloom", {"apply_residual_connection_post_layernorm": True, "n_head": 2}),
+    ("falcon", {"alibi": True, "parallel_attn": False, "multi_query": False, "bias": True}),
+    ("falcon", NEW_FALCON),
+    ("falcon", NEW_FALCON | {"num_ln_in_parallel_attn": 1}),
+    ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
+]
+
+
+def test_every_native_decoder_has_a_tiny_model():
+    assert set(FAMILIES) == set(DECODERS)
+
+
+@pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
+def test_a_variant_matches_transformers_with_the_same_bits_on_any_ranks(ranks, tmp_path, family, config):
+    folder = make_checkpoint(tmp_path, family, **config)
+    # With ALiBi, transformers' plain attention adds the bias twice; its default one is as Falcon was trained.
+    expected = scores(load(folder, attn_implementation="sdpa") if config.get("alibi") else load(folder))
+    assert_near(ranks.alike(folder, SCORES, max_batch_tokens=40).logprobs, expected)
+    assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40, kernels="torch").logprobs, expected)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_gloo_gathers_uneven_shards(ranks, tmp_path, family):
+    """tests/worker has the other transports."""
+    folder = make_checkpoint(tmp_path, family)
+    for count in (2, 3):
+        served = ranks.on(count, folder, SCORES, **TORCH_PATHS[1])
+        assert (served.info["collectives"], served.info["path"]) == ("gloo", "native")
+        assert_near(served.logprobs, scores(load(folder)))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("weights", ["bfloat16", "float16", "int8", "int4", "awq", "gptq"])
+def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
+    """torch widens the weights, and so must match. The integer kernels also round activations, and come near."""
+    folder = make_checkpoint(tmp_path / "model", family)
+    if weights in ("awq", "gptq"):
+        Packer(weights, order="shared" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+        expected, options = scores(load(folder / "dequantised")), {}
+    else:
+        expected, options = scores(reference_model(folder, weights)), {"weights": weights}
+    native, widened = (ranks.on(2, folder, SCORES, kv_dtype="float32", kernels=k, **options) for k in ("native", "torch"))
+    assert native.info["weights"] == widened.info["weights"] == weights
+    assert_near(widened.logprobs, expected)
+    assert np.median(np.abs(native.logprobs - expected)) < (1e-4 if "float" in weights else 0.03)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])
+@pytest.mark.parametrize("legacy", [False, True])
+def test_torchs_own_files_give_the_bits_of_safetensors(ranks, tmp_path, family, legacy):
+    """A model's own state has a mixture's experts stacked, and tied weights twice."""
+    folder = make_checkpoint(tmp_path, family)
+    expected = ranks.on(2, folder, SCORES).replies
+    torch.save(load(folder).state_dict(), folder / "pytorch_model.bin", _use_new_zipfile_serialization=not legacy)
+    (folder / "model.safetensors").unlink()
+    assert ranks.on(2, folder, SCORES).replies == expected
