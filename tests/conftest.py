@@ -15,6 +15,7 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_state(tmp_path_factory):
+    os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
     os.environ["TPRANK_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
     os.environ.pop("TPRANK_CONNECT", None)
 

@@ -24,8 +24,12 @@ _GPT = {"n_layer": 2, "n_positions": 512}
 _MIXTURE = {**_LLAMA, "num_attention_heads": 6, "num_key_value_heads": 3, "num_experts_per_tok": 3}
 _GEMMA = {
     **_LLAMA,
-    **{"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1, "head_dim": 20},
-    **{"sliding_window": 13, "query_pre_attn_scalar": 30},
+    "hidden_size": 56,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+    "head_dim": 20,
+    "sliding_window": 13,
+    "query_pre_attn_scalar": 30,
 }
 CONFIGS = {
     "llama": {**_LLAMA, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3},

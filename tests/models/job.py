@@ -43,7 +43,9 @@ def answer(worker, folder, options, rounds):
         while engine.busy:
             errors |= engine.step()
         outcomes = [errors.get(task) or task for task in tasks]
-        answers += [wire.error_body(one) if isinstance(one, TprankError) else replies.result(one, []) for one in outcomes]
+        answers += [
+            wire.error_body(one) if isinstance(one, TprankError) else replies.result(one, []) for one in outcomes
+        ]
     return {"replies": answers, "info": worker.description | intake.describe(), "stats": engine.stats()}
 
 

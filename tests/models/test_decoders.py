@@ -39,8 +39,8 @@ def test_every_native_decoder_has_a_tiny_model():
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_a_variant_matches_transformers_with_the_same_bits_on_any_ranks(ranks, tmp_path, family, config):
     folder = make_checkpoint(tmp_path, family, **config)
-    # With ALiBi, transformers' plain attention adds the bias twice; its default one is as Falcon was trained.
-    expected = scores(load(folder, attn_implementation="sdpa") if config.get("alibi") else load(folder))
+    expected = scores(load(folder, attn_implementation=None) if config.get("alibi") else load(folder))
+    assert_near(scores(reference_model(folder, "auto")), expected)
     assert_near(ranks.alike(folder, SCORES, max_batch_tokens=40).logprobs, expected)
     assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40, kernels="torch").logprobs, expected)
 
@@ -65,10 +65,14 @@ def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
         expected, options = scores(load(folder / "dequantised")), {}
     else:
         expected, options = scores(reference_model(folder, weights)), {"weights": weights}
-    native, widened = (ranks.on(2, folder, SCORES, kv_dtype="float32", kernels=k, **options) for k in ("native", "torch"))
+    native, widened = (
+        ranks.on(2, folder, SCORES, kv_dtype="float32", kernels=k, **options) for k in ("native", "torch")
+    )
     assert native.info["weights"] == widened.info["weights"] == weights
     assert_near(widened.logprobs, expected)
-    assert np.median(np.abs(native.logprobs - expected)) < (1e-4 if "float" in weights else 0.03)
+    assert np.median(np.abs(native.logprobs - expected)) < (
+        1e-4 if "float" in weights else 0.15
+    )  # logits spread by 1.5
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])

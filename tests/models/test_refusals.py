@@ -1,6 +1,5 @@
 """What can't be computed as transformers computes it is refused before loading, in one line that names the cause."""
 
-import json
 import shutil
 
 import pytest
@@ -8,7 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.published import Packer
-from tests.tiny import make_checkpoint
+from tests.tiny import edit_json, make_checkpoint
+from tests.worker.cases import split_in_shards
 from tprank.errors import StartupError
 from tprank.models.families import declare
 
@@ -26,8 +26,7 @@ def llama(originals, tmp_path):
 
 
 def edit_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    edit_json(folder / "config.json", **fields)
 
 
 def assert_refused(folder, cause):
@@ -39,7 +38,9 @@ def assert_refused(folder, cause):
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
-        ("llama", {"model_type": "mamba"}, "'mamba'.*llama, mistral"),
+        ("llama", {"model_type": "unheard-of"}, "'unheard-of'.*doesn't know it"),
+        ("llama", {"model_type": "whisper"}, "'whisper'.*t5, bart, marian"),
+        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "that head writes no text"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
         ("llama", {"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
         ("llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
@@ -114,10 +115,11 @@ def test_integer_weights(llama):
     [
         ("model.safetensors", lambda data: data[:-1], "cut short"),
         ("model.safetensors", lambda data: data[:100], "cut short"),
-        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "not a safetensors file"),
+        ("model.safetensors", lambda _: b"version https://git-lfs.github.com/spec/v1", "only a Git LFS pointer"),
+        ("model.safetensors", lambda _: b"<html>Not found</html>", "not a safetensors file"),
         ("model.safetensors", None, "is missing"),
         ("config.json", lambda data: data[:20], "not valid JSON"),
-        ("config.json", None, r"can't read .*config\.json"),
+        ("config.json", None, r"has no config\.json"),
     ],
 )
 def test_damaged_files(llama, name, damage, cause):
@@ -127,6 +129,42 @@ def test_damaged_files(llama, name, damage, cause):
     else:
         path.unlink()
     assert_refused(llama, cause)
+
+
+def test_a_missing_shard(llama):
+    split_in_shards(llama)
+    declare(llama)
+    (llama / "model-00002-of-00003.safetensors").unlink()
+    assert_refused(llama, "00002-of-00003.safetensors is missing")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"model-q4.gguf": "GGUF"}, "is a GGUF model"),
+        ({"model.bin": "", "config.json": '{"bos_token": "<s>"}'}, "is a CTranslate2 model"),
+        ({"adapter_config.json": "{}"}, "is a PEFT adapter.*merge"),
+    ],
+)
+def test_other_programs_formats(tmp_path, files, cause):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert_refused(tmp_path, cause)
+
+
+def test_torchs_files_are_read_for_their_weights_alone(llama):
+    class Program:
+        def __reduce__(self):
+            return (llama / "ran").touch, ()
+
+    tensors, path = load_file(llama / "model.safetensors"), llama / "pytorch_model.bin"
+    (llama / "model.safetensors").unlink()
+    torch.save(tensors | {"extra": Program()}, path)
+    assert_refused(llama, "holds more than weights")
+    assert not (llama / "ran").exists()
+    torch.save(tensors, path)
+    path.write_bytes(path.read_bytes()[:-99])
+    assert_refused(llama, "cut short")
 
 
 def test_longrope_caps_the_context_where_it_would_switch(llama):

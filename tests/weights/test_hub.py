@@ -42,6 +42,7 @@ def offer(monkeypatch, snapshot, files):
         return str(snapshot)
 
     monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: list(files))
 
 
 def test_a_folder_is_used_as_it_is(tmp_path):
@@ -58,9 +59,18 @@ def test_only_what_is_needed_is_downloaded_and_a_broken_download_is_finished(mon
         (snapshot / "two.safetensors").unlink()
 
 
-def test_a_model_without_safetensors_is_refused(monkeypatch, snapshot):
+def test_torchs_file_is_downloaded_only_for_want_of_safetensors(monkeypatch, snapshot):
     offer(monkeypatch, snapshot, {"config.json": "{}"} | UNNEEDED)
-    with pytest.raises(StartupError, match="safetensors files only"):
+    assert {path.name for path in hub.fetch("owner/name", "main").iterdir()} == {"config.json", "pytorch_model.bin"}
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [(["config.json"], "has no weights"), (["config.json", "model.bin"], "CTranslate2"), (["q4.gguf"], "GGUF")],
+)
+def test_a_repository_without_weights_of_ours_is_refused(monkeypatch, snapshot, names, cause):
+    offer(monkeypatch, snapshot, dict.fromkeys(names, "{}"))
+    with pytest.raises(StartupError, match=cause):
         hub.fetch("owner/name", "main")
 
 

@@ -1,0 +1,62 @@
+"""Images for tests, drawn here, and tiny vision-language models to show them to."""
+
+import io
+
+import numpy as np
+import transformers
+from PIL import Image, ImageDraw
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.tiny import CONFIGS, make_tokenizer, randomised
+
+TEMPLATE = (
+    "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{{ eos_token }}{% endfor %}assistant: "
+)
+_TOWER = {"hidden_size": 36, "intermediate_size": 50, "num_hidden_layers": 2, "num_attention_heads": 3}
+_SIDE = 32
+
+
+def noise(seed, size=(50, 30)):
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8))
+
+
+def drawing(colour="red", size=(400, 300)):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).circle((size[0] / 2, size[1] / 2), min(size) / 3, colour)
+    return image
+
+
+def file_of(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def make_vision_model(folder, family, tower="clip_vision_model", language="llama", **fields):
+    """Returns the processor that it saved beside the model."""
+    tokenizer = make_tokenizer(301)
+    marks = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    marks += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", *marks], "pad_token": "</s>"})
+    text = {"model_type": language, **CONFIGS[language], "vocab_size": len(tokenizer), "eos_token_id": 1}
+    vision = {**_TOWER, "image_size": _SIDE, "patch_size": 8}
+    if family == "llava":
+        vision["model_type"], square = tower, {"height": _SIDE, "width": _SIDE}
+        if tower == "clip_vision_model":
+            images = transformers.CLIPImageProcessorPil(size={"shortest_edge": _SIDE}, crop_size=square)
+        else:
+            images = transformers.SiglipImageProcessorPil(size=square)
+        processor = transformers.LlavaProcessor(
+            *(images, tokenizer, 8, fields.get("vision_feature_select_strategy", "default"), TEMPLATE),
+            num_additional_image_tokens=int(tower == "clip_vision_model"),
+        )
+    else:
+        fields = {"scale_factor": 2, "pad_token_id": 1, **fields}
+        images = transformers.Idefics3ImageProcessorPil(
+            size={"longest_edge": 3 * _SIDE}, max_image_size={"longest_edge": _SIDE}
+        )
+        processor = transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=TEMPLATE)
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, image_token_id=301, **fields)
+    randomised(AutoModelForImageTextToText.from_config(config), 100).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return processor
