@@ -6,7 +6,9 @@ import pytest
 from hypothesis import settings
 
 import tprank
-from tests.support import SMOLLM
+from tests.models.encoders import make_encoder
+from tests.pictures import make_vision_model
+from tests.support import ANY_PORT, SMOLLM
 from tests.tiny import make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -34,7 +36,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_server(tiny_model):
-    with tprank.serve(tiny_model, ranks=2, kv_cache_tokens=65536, quiet=True) as server:
+    with tprank.serve(tiny_model, ranks=2, kv_cache_tokens=65536, http=ANY_PORT, quiet=True) as server:
         yield server
 
 
@@ -45,7 +47,26 @@ def client(tiny_server):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    """A client of a real model, in float32."""
-    with tprank.serve(SMOLLM, ranks=2, weights="float32", quiet=True) as server, server.client() as client:
+def smollm_server():
+    """A real model, in float32."""
+    with tprank.serve(SMOLLM, ranks=2, weights="float32", http=ANY_PORT, quiet=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def smollm(smollm_server):
+    with smollm_server.client() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def encoder_server(tmp_path_factory):
+    with tprank.serve(make_encoder(tmp_path_factory.mktemp("bert")), ranks=2, http=ANY_PORT, quiet=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def vision_server(tmp_path_factory):
+    make_vision_model(folder := tmp_path_factory.mktemp("llava"), "llava")
+    with tprank.serve(folder, ranks=2, kv_cache_tokens=16384, http=ANY_PORT, quiet=True) as server:
+        yield server

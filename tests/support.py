@@ -18,6 +18,8 @@ ROOT = Path(__file__).parents[1]
 TPRANK = [sys.executable, "-m", "tprank"]
 MPIRUN = str(Path(sys.executable).with_name("mpirun"))
 
+ANY_PORT = "127.0.0.1:0"
+
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
 """Parameters that keep the tiny model busy for seconds."""
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.models.ranks import score
+from tests.models.served import score
 
 PROMPTS = [np.random.default_rng(length).integers(2, 290, size=length).tolist() for length in (75, 32, 9)]
 SCORES = [score(prompt) for prompt in PROMPTS]

@@ -4,42 +4,14 @@ import contextlib
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
 
 import msgpack
-import numpy as np
 
+from tests.models.served import Served
 from tests.support import MPIRUN, ROOT
-from tprank.client.results import Completion
 from tprank.errors import StartupError
-from tprank.protocol import wire
 
 COUNTS = (1, 2, 3)
-
-
-@dataclass
-class Served:
-    replies: list
-    info: dict
-    stats: dict
-
-    @property
-    def completions(self):
-        return [Completion.from_reply(reply) for reply in self._results]
-
-    @property
-    def logprobs(self):
-        """Of all `score` requests, end to end."""
-        return np.concatenate([reply["logprobs"] for reply in self._results])
-
-    @property
-    def errors(self):
-        return [str(wire.error_from(reply)) if reply["type"] == "error" else None for reply in self.replies]
-
-    @property
-    def _results(self):
-        assert not any(self.errors), self.errors
-        return self.replies
 
 
 class Ranks(contextlib.ExitStack):
@@ -79,11 +51,3 @@ class Ranks(contextlib.ExitStack):
             self.enter_context(job)
             self.callback(job.terminate)  # unlike a kill, this lets mpirun end its ranks
         return self._jobs[ranks]
-
-
-def generate(prompt=None, **params):
-    return {"op": "generate", "prompt": prompt, "seed": 0, **params}
-
-
-def score(prompt, continuation=None, **params):
-    return {"op": "score", "prompt": prompt, "continuation": continuation, **params}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tests.models.oracle import PROMPTS, SCORES, assert_near, generated, load, scores
-from tests.models.ranks import generate
+from tests.models.served import generate
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.cli.reference import reference_model
 from tprank.errors import StartupError

@@ -1,6 +1,5 @@
 """BERT and its kin against transformers, tiny and real, and what sentence-transformers' files ask for."""
 
-import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -8,6 +7,7 @@ from transformers import AutoModel, AutoModelForMaskedLM, pipeline
 
 from tests.models.encoders import FAMILIES, logits, make_encoder, mean_states, tokenised, write_modules
 from tests.models.oracle import TORCH_PATHS, assert_near
+from tests.models.served import classify, embed, rows
 from tests.tiny import edit_json
 from tprank.cli.reference import reference_model
 from tprank.errors import StartupError
@@ -16,18 +16,6 @@ from tprank.weights.hub import fetch
 TEXTS = ["A", "The Quick brown fox.", "0123456789," * 13, "a <pad> [PAD] b"]
 PAIRS = [["Who?", "Nobody, really."], ["x" * 50, "y"]]
 MEAN = ("Pooling", {"word_embedding_dimension": 60, "pooling_mode_mean_tokens": True})
-
-
-def embed(texts, **params):
-    return {"op": "embed", "texts": texts, **params}
-
-
-def classify(texts, **params):
-    return {"op": "classify", "texts": texts, **params}
-
-
-def rows(reply):
-    return np.array([np.frombuffer(row, "<f4") if isinstance(row, bytes) else row for row in reply["results"]])
 
 
 @pytest.mark.parametrize("family", FAMILIES)

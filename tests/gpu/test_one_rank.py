@@ -1,0 +1,67 @@
+"""One rank against transformers. With `-m gpu` it is a GPU; otherwise the same tests run on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.benchmarks import gpu as benchmark
+from tests.gpu.alone import MODELS, load
+from tests.models import oracle
+from tests.models.served import Served, answer, generate
+from tests.published import Packer
+from tests.tiny import CONFIGS, make_checkpoint
+from tprank.backends import gpus
+from tprank.cli.reference import reference_model
+from tprank.errors import StartupError
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return gpus.take_gpu(0) if request.param == "cuda" else torch.device("cpu")
+
+
+def served(folder, requests, device, dtype=torch.float32, weights="auto"):
+    solo = load(folder, device, dtype, weights)
+    return Served(**answer(solo.run, solo.capacity, folder, {}, [requests]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_native_family_matches_transformers(device, tmp_path, name):
+    """In 16 bits a router's choice may flip, so only the median is held. A model's log-probabilities spread by 1.5."""
+    requests, errors = MODELS[name](tmp_path)
+    oracle.assert_near(errors(served(tmp_path, requests, device)), 0)
+    for dtype, tolerance in [(torch.float16, 0.02), (torch.bfloat16, 0.15)]:
+        assert np.median(np.abs(errors(served(tmp_path, requests, device, dtype)))) < tolerance
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("weights", ["int8", "int4", "awq", "gptq"])
+def test_packed_weights_match_their_dequantised_values(device, tmp_path, family, weights):
+    folder = make_checkpoint(tmp_path / "model", family)
+    if weights in ("awq", "gptq"):
+        Packer(weights, order="own" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+        weights = "auto"
+    actual = served(folder, oracle.SCORES, device, weights=weights).logprobs
+    oracle.assert_near(actual, oracle.scores(reference_model(folder, weights)))
+
+
+@pytest.mark.parametrize("family", ["llama", "phi"])
+def test_beams_give_transformers_tokens_natively_and_on_the_adapter(device, tmp_path, family):
+    folder, prompt = make_checkpoint(tmp_path, family, **CONFIGS["llama"]), oracle.PROMPTS[1]
+    options = {"input_ids": torch.tensor([prompt]), "max_new_tokens": 20, "num_beams": 3}
+    (completion,) = served(folder, [generate(prompt, max_tokens=20, num_beams=3)], device).completions
+    assert [completion.token_ids] == oracle.generated(oracle.load(folder), len(prompt), **options)
+
+
+def test_the_benchmark_has_both_sides_do_all_of_its_work(device, tmp_path):
+    sides = benchmark.sides(make_checkpoint(tmp_path, "llama"), device, torch.float32)
+    ours, theirs = (side(oracle.PROMPTS, [3, 8, 5]) for side in sides.values())
+    assert ours == theirs
+    assert list(map(len, ours)) == [3, 8, 5]
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_is_one_line(tmp_path):
+    device = gpus.take_gpu(0)
+    with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(device):
+        load(make_checkpoint(tmp_path, "llama"), device, torch.float32, blocks=2**26)

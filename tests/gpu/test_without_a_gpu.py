@@ -1,0 +1,116 @@
+"""What can be shown of the CUDA path with no GPU. The meta device has no values, so reading one back is an error."""
+
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tests.gpu.alone import MODELS, load
+from tests.models.served import answer, generate
+from tests.published import Packer
+from tests.tiny import make_checkpoint
+from tprank.backends import gpus
+from tprank.backends.device import DeviceBackend
+from tprank.errors import StartupError
+from tprank.kernels import twins
+from tprank.models.families import declare
+from tprank.models.solo import Solo
+from tprank.worker import agreement
+
+META = torch.device("meta")
+UPLOADS = (torch.ops.aten._to_copy.default, torch.ops.aten.lift_fresh.default)
+
+
+class OnDevice(TorchDispatchMode):
+    """Counts operations, and lets a tensor of the host's do nothing but travel to the device."""
+
+    calls = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        self.calls += 1
+        result = operation(*arguments, **options or {})
+        tensors = [leaf for leaf in tree_leaves([arguments, options, result]) if isinstance(leaf, torch.Tensor)]
+        assert operation in UPLOADS or all(tensor.device == META for tensor in tensors), operation
+        return result
+
+
+def calls(folder, requests, weights="auto"):
+    """Of each step."""
+    solo, counts = load(folder, META, torch.bfloat16, weights), []
+
+    def run(batch):
+        with OnDevice() as mode:
+            result = solo.forward(batch)
+        assert result.device == META
+        assert len(result) == len(batch.logit_rows) or not solo.capacity.kv_blocks or not batch.block_tables.size
+        counts.append(mode.calls)
+        return np.random.default_rng(0).normal(size=result.shape).astype(np.float32)
+
+    assert all(reply["type"] == "result" for reply in answer(run, solo.capacity, folder, {}, [requests])["replies"])
+    return counts
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_forward_stays_on_its_device_and_reads_nothing_back(tmp_path, name):
+    requests, _ = MODELS[name](tmp_path)
+    assert calls(
+        tmp_path, [request | {"max_tokens": 2} if "max_tokens" in request else request for request in requests]
+    )
+
+
+@pytest.mark.parametrize("weights", ["int8", "int4", "awq", "gptq"])
+def test_so_do_packed_weights_and_beams(tmp_path, weights):
+    folder = make_checkpoint(tmp_path / "model", "mixtral")
+    if weights in ("awq", "gptq"):
+        Packer(weights, order="own" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+    assert calls(folder, [generate("abc", num_beams=2, max_tokens=2)], weights if "int" in weights else "auto")
+
+
+@pytest.mark.parametrize("fault", [lambda x: x + torch.ones(()).item(), lambda x: x.sum().item(), lambda x: x[x > 0]])
+def test_the_check_catches_a_stray_tensor_and_a_read(fault):
+    with pytest.raises((AssertionError, RuntimeError, NotImplementedError)), OnDevice():
+        fault(torch.ones(3, device=META))
+
+
+def test_more_sequences_take_no_more_calls(tmp_path):
+    folder = make_checkpoint(tmp_path, "llama")
+    few, many = (calls(folder, [generate([5, 6][: 1 + i % 2], max_tokens=2) for i in range(n)]) for n in (2, 40))
+    assert few == many
+
+
+def test_integer_weights_stay_packed(tmp_path):
+    blueprint, held = declare(make_checkpoint(tmp_path, "llama", hidden_size=288, intermediate_size=960))[2], {}
+    for weights in ("float32", "int8", "int4"):
+        Solo(blueprint, backend := DeviceBackend(META, torch.bfloat16, weights, twins), weights, 1)
+        held[weights] = backend.weight_bytes
+    assert held["int4"] < 0.17 * held["float32"] < held["int8"] < 0.27 * held["float32"]
+
+
+def test_a_rank_takes_the_gpu_of_its_local_rank_among_those_that_it_sees(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch, "ones", lambda *_, device: torch.zeros(1))
+    for visible, expected in [(4, [0, 1, 2]), (2, [0, 1, 0]), (1, [0, 0, 0])]:
+        monkeypatch.setattr(gpus, "count_gpus", lambda visible=visible: visible)
+        assert [gpus.take_gpu(rank).index for rank in range(3)] == expected
+
+
+def test_the_cache_is_sized_from_the_gpus_free_memory(monkeypatch):
+    group = SimpleNamespace(host="node", size=1, barrier=lambda: None, exchange=lambda value: [value])
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (16_000_000, 80_000_000))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="f00"))
+    assert agreement.cache_blocks(group, 1000, None, device=torch.device("cuda")) == 700
+    with pytest.raises(StartupError, match=r"20\.0 MB on GPU f00 of node, which has 16\.0 MB available: add GPUs"):
+        agreement.require_room(group, 20_000_000, torch.device("cuda"))
+    with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(torch.device("cuda")):
+        raise torch.OutOfMemoryError
+
+
+def test_the_suites_single_rank_needs_neither_zeromq_nor_mpi():
+    program = "import sys; sys.modules.update(zmq=None, mpi4py=None); import tests.gpu.test_one_rank"
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)
