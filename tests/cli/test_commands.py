@@ -55,6 +55,8 @@ def test_a_terminal_gets_no_control_characters_from_the_model(connect, client):
         (["generate", "a"], 1, "no server is running"),
         (["serve", "--bind", "localhost"], 2, "tcp://HOST:PORT"),
         (["serve", "./no-such-folder"], 1, "not a folder"),
+        (["serve", "--api-key", "key"], 2, "has no use without --http"),
+        (["serve", "--device", "cuda", "--kernels", "native"], 2, "only on CPUs"),
     ],
 )
 def test_mistakes_get_a_line_and_no_traceback(state_dir, arguments, status, words):
@@ -62,6 +64,15 @@ def test_mistakes_get_a_line_and_no_traceback(state_dir, arguments, status, word
     assert (run.returncode, run.stdout) == (status, "")
     assert words in run.stderr
     assert "Traceback" not in run.stderr
+
+
+def test_cuda_without_a_gpu_is_one_line(state_dir, tiny_model):
+    run = cli(
+        "serve", tiny_model, "-n", 2, "--device", "cuda", "--quiet", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    assert run.returncode == 1
+    assert len(run.stderr.splitlines()) == 1
+    assert "--device cuda" in run.stderr
 
 
 def test_chat_remembers_until_cleared(connect, client):

@@ -52,6 +52,13 @@ def test_four_ranks_on_two_hosts_have_one_hosts_bits(serve_on, one_host):
         assert undisturbed(server.client) == one_host
 
 
+def test_torch_gathers_between_hosts_through_gloo(serve_on, client):
+    with serve_on(f"{FIRST}:2\n{SECOND}:1\n", "--kernels", "torch") as server:
+        assert server.wait_ready().client.info()["collectives"] == "gloo"
+        text = "Uneven shards, on two hosts."
+        assert server.client.score(text).logprobs == pytest.approx(client.score(text).logprobs, abs=1e-3)
+
+
 def test_open_mpi_has_the_same_bits_and_restarts_too(hosts, serve_on, open_mpi, one_host):
     with serve_on(f"{FIRST}:1\n{SECOND}:1\n", env=open_mpi) as server:
         assert places(server.wait_ready()) == [FIRST, SECOND]

@@ -111,10 +111,10 @@ def nan_cache(heads, blocks, dim, dtype):
 
 
 @each_dtype
-@pytest.mark.parametrize(("dim", "rotated"), [(2, True), (19, False), (36, True), (64, True)])
+@pytest.mark.parametrize(("dim", "rotated"), [(2, 2), (19, 0), (19, 6), (36, 36), (64, 64), (64, 34)])
 def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rotated):
     qkv = normal(rng, 21, 7 * dim) * np.geomspace(1e-9, 1e3, 21, dtype=np.float32)[:, None]
-    rotation, slots = normal(rng, 21, dim) if rotated else None, ints(rng.permutation(48)[:21])
+    rotation, slots = normal(rng, 21, rotated) if rotated else None, ints(rng.permutation(48)[:21])
     results = []
     for implementation in (kernels, twins):
         rows, cache = qkv.copy(), nan_cache(2, 3, dim, dtype)
@@ -174,6 +174,23 @@ def test_attention_matches_its_twin_with_the_same_bits_in_any_batch(
     _native.set_threads(3)
     some = np.flatnonzero(rng.random(len(whole)) < 0.3)
     assert_same_bits(paged.attend(kernels, window, some), whole[some])
+
+
+@pytest.mark.parametrize(("softcap", "biased"), [(1.5, False), (0.0, True), (1.5, True)])
+@pytest.mark.parametrize("window", [0, 37])
+def test_capped_and_biased_attention_matches_its_twin_with_the_same_bits(kernels, rng, softcap, biased, window):
+    paged, bias = Paged(rng, "float32", 19, 5, 3, 2), normal(rng, 5, 299)
+
+    def attend(kernels, rows=slice(None)):
+        out, positions = np.empty(paged.queries[rows].shape, np.float32), paged.positions[rows]
+        sight = (*paged.geometry, window, softcap, *((bias, 149 - positions) if biased else (None, None)))
+        kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *sight)
+        return out
+
+    whole = attend(kernels)
+    np.testing.assert_allclose(whole, attend(twins), atol=2e-5, equal_nan=False)
+    assert np.abs(whole - paged.attend(kernels, window)).max() > 0.1
+    assert_same_bits(np.concatenate([attend(kernels, [row]) for row in range(len(whole))]), whole)
 
 
 def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):

@@ -50,7 +50,8 @@ def test_a_hundred_samples_fit_their_schemas(smollm):
 @pytest.mark.parametrize("schema", SCHEMAS, ids=range(len(SCHEMAS)))
 def test_even_a_random_model_is_held_to_the_schema(client, schema):
     choices = client.generate("a", json_schema=schema, temperature=1, seed=0, n=20, max_tokens=300).choices
-    assert len(finished := [choice.text for choice in choices if choice.finish_reason == "stop"]) > 10
+    finished = [choice.text for choice in choices if choice.finish_reason == "stop"]
+    assert len(finished) > 10
     for text in finished:
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
