@@ -1,13 +1,16 @@
 """Images for tests, drawn here, and tiny vision-language models to show them to."""
 
 import io
+import os
+import shutil
 
 import numpy as np
 import transformers
 from PIL import Image, ImageDraw
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tests.tiny import CONFIGS, make_tokenizer, randomised
+from tests.tiny import CONFIGS, edit_json, make_tokenizer, randomised
+from tprank.weights.hub import fetch
 
 TEMPLATE = (
     "{% for message in messages %}{{ message.role }}: {% for part in message.content %}"
@@ -60,3 +63,11 @@ def make_vision_model(folder, family, tower="clip_vision_model", language="llama
     randomised(AutoModelForImageTextToText.from_config(config), 100).save_pretrained(folder)
     processor.save_pretrained(folder)
     return processor
+
+
+def smolvlm(folder, longest_edge):
+    """SmolVLM-256M-Instruct, with a processor that scales every image to this size, where its own takes 2,048."""
+    for path in fetch("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
+        (shutil.copyfile if path.suffix == ".json" else os.symlink)(path, folder / path.name)
+    edit_json(folder / "preprocessor_config.json", size={"longest_edge": longest_edge})
+    return folder

@@ -1,4 +1,4 @@
-"""What sampling, beams, a flood of bad requests and a long prompt cost, and what caching and guessing save.
+"""What sampling, beams, a schema, a flood of bad requests and a long prompt cost, and what caching and guessing save.
 
 python -m tests.benchmarks.features [SECTION ...]
 """
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate
+from tests.benchmarks.report import MODEL, Report, alternate, per_second
 from tests.support import Wire
 from tprank.client import measure
 
@@ -37,6 +37,17 @@ def beams(report, server, client, prompt):
     generate = partial(measure.seconds_to_generate, client, client.tokenize(STORY), 64)
     got = alternate({"beams": partial(generate, num_beams=4), "greedy": generate})
     report.add_ratio("time for 4 beams, over greedy", got["beams"], got["greedy"], "<=", 2, "s")
+
+
+def schema(report, server, client, prompt):
+    person = {"properties": {"name": {"type": "string"}, "age": {"type": "integer"}, "job": {"type": "string"}}}
+    people = {"type": "array", "minItems": 30, "items": person | {"type": "object", "required": ["name", "age", "job"]}}
+    for streams in (1, 16):
+        speed = partial(per_second, streams * 64)
+        ask = partial(client.generate, ["A list of people, as JSON:"] * streams, max_tokens=64, ignore_eos=True)
+        assert all(answer.completion_tokens == 64 for answer in ask(json_schema=people))
+        got = alternate({"schema": partial(speed, partial(ask, json_schema=people)), "free": partial(speed, ask)}, 9)
+        report.add_ratio(f"{streams} at once under a schema, over free", got["schema"], got["free"], ">=", 0.9)
 
 
 def _send_invalid(endpoint_file, flowing, stop, rate):
@@ -113,7 +124,7 @@ def speculation(report, server, client, prompt):
             report.add_ratio(f"speculation on over off, where the answer {name}", got["on"], got["off"], ">=", target)
 
 
-SECTIONS = {section.__name__: section for section in (sampling, beams, flood, prefix, gaps, speculation)}
+SECTIONS = {section.__name__: section for section in (sampling, beams, schema, flood, prefix, gaps, speculation)}
 
 if __name__ == "__main__":
     report = Report()

@@ -5,6 +5,7 @@ import platform
 import re
 import statistics
 import sys
+import time
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,6 +24,18 @@ def alternate(runs, rounds=5):
             file=sys.stderr,
         )
     return results
+
+
+def per_second(count, work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return count / (time.perf_counter() - start)
+
+
+def fastest(runs):
+    """Of a peer's settings, the name of the best. Each is tried twice, since its first run may be cold."""
+    trials = alternate(runs, 2)
+    return max(trials, key=lambda name: max(trials[name]))
 
 
 def median_ratio(numerators, denominators):

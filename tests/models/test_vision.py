@@ -6,10 +6,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tests.models.oracle import TORCH_PATHS, assert_near, load
 from tests.models.vision import MODELS, TURNS, ask, errors
-from tests.pictures import drawing, file_of, make_vision_model, noise
-from tests.tiny import edit_json
+from tests.pictures import drawing, file_of, make_vision_model, noise, smolvlm
 from tprank.cli.reference import reference_model
-from tprank.weights.hub import fetch
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -68,11 +66,7 @@ def test_bad_images_are_refused_by_name(ranks, tmp_path):
 
 def test_smolvlm_sees_a_drawn_picture(ranks, tmp_path):
     """Its processor's own size makes 13 tiles of this picture, and minutes of this test; the tiny models have grids."""
-    for path in fetch("HuggingFaceTB/SmolVLM-256M-Instruct").iterdir():
-        (tmp_path / path.name).write_bytes(path.read_bytes()) if path.suffix == ".json" else (
-            tmp_path / path.name
-        ).symlink_to(path)
-    edit_json(tmp_path / "preprocessor_config.json", size={"longest_edge": 512})
+    smolvlm(tmp_path, longest_edge=512)
     turns = [("What colour is the circle?", [drawing("red")])]
     served = ranks.alike(tmp_path, [ask(*turns[0], logit_bias={}, ignore_eos=False)], kv_dtype="float32")
     assert "red" in served.completions[0].text.lower()
