@@ -55,6 +55,12 @@ def test_gloo_gathers_uneven_shards(ranks, tmp_path, family):
         assert_near(served.logprobs, scores(load(folder)))
 
 
+def test_tensors_can_be_staged_through_mpi_as_for_ranks_that_share_a_gpu(ranks, tmp_path):
+    served = ranks.on(3, make_checkpoint(tmp_path, "mixtral"), SCORES, kernels="torch", collectives="mpi")
+    assert served.info["collectives"] == "mpi"
+    assert_near(served.logprobs, scores(load(tmp_path)))
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("weights", ["bfloat16", "float16", "int8", "int4", "awq", "gptq"])
 def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
