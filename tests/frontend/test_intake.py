@@ -107,7 +107,7 @@ def test_tools_parts_and_variables_reach_the_template(load):
         {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"x": 7}'}}]},
     ]
     chat = task(intake, messages=messages, tools=[{"name": "f"}], chat_template_kwargs={"mood": "calm"})
-    assert intake.detokenize(chat.sequences[0].tokens) == "f calm {{ 1 + 1 }} 7"
+    assert intake.vocabulary.decode(chat.sequences[0].tokens) == "f calm {{ 1 + 1 }} 7"
 
 
 def test_a_template_that_raises_refuses_the_request(load):
@@ -133,7 +133,10 @@ def test_only_a_sample_needs_its_seed_to_resume(load):
 
 def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):
     intake, text = load(), "".join(f"word{number} and " for number in range(5000))
-    assert task(intake, prompt=text, max_tokens=1, truncate=True).sequences[0].tokens == intake.tokenize(text)[-511:]
+    assert (
+        task(intake, prompt=text, max_tokens=1, truncate=True).sequences[0].tokens
+        == intake.vocabulary.encode(text, special=True)[-511:]
+    )
 
 
 def test_text_that_makes_the_tokenizer_panic_is_refused(load):

@@ -76,7 +76,7 @@ def pair(request, tmp_path_factory):
 
 def answers(vocabulary):
     """Random tokens, among those that transformers' tidying looks for."""
-    texts = dict(zip(range(vocabulary.size), vocabulary.decode_each(range(vocabulary.size)), strict=True))
+    texts = {token: vocabulary.decode_continuation([token]) for token in range(vocabulary.size)}
     tricky = [token for token, text in texts.items() if text in FRAGMENTS] + sorted(vocabulary.open_ids)
     rng = random.Random(0)
     for _ in range(400):

@@ -7,6 +7,7 @@ import pytest
 
 from tprank.errors import StartupError
 from tprank.kernels import _native, choice
+from tprank.kernels.interface import Activation
 
 KERNELS = _native.instruction_sets()["portable"]
 
@@ -47,7 +48,7 @@ WRONG = [
     ("matmul", 2, floats(2, 5, 8)),
     ("matmul", 2, floats(4, 5, 16)[::2]),
     ("matmul", 3, floats(20)),
-    ("matmul", 4, 5),
+    ("matmul", 4, len(Activation)),
     ("matmul", 5, True),
     ("matmul_quantised", 0, floats(2, 33)),
     ("matmul_quantised", 1, floats(2, 0)),

@@ -47,6 +47,7 @@ def test_streams_survive(server, victim, number, cause):
     assert streams.finish() == server.expected
     assert server.client.stats()["requests_done"] == STREAMS  # all were in flight, and the new ranks finished them
     assert re.findall("failed: (.*)", server.log[logged:]) == re.findall(f"({cause}.*)", server.log[logged:]) != []
+    endpoint["replicas"][0]["restarts"] += 1
     assert server.endpoint() == endpoint
     wait_gone(job)
 

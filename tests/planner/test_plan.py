@@ -7,6 +7,7 @@ from safetensors import safe_open
 
 from tests.support import GPT2, SMOLLM, cli
 from tests.tiny import FAMILIES, make_checkpoint
+from tprank.errors import StartupError
 from tprank.planner import costs
 from tprank.planner.shape import shape_of
 from tprank.settings import Settings
@@ -41,7 +42,16 @@ def test_one_stream_of_a_large_model_runs_at_the_speed_of_memory():
     assert costs.Layout(LARGE, cluster(4, 1e12, 0), 4).decode_speed() == pytest.approx(4 / (69e9 * 1e-11), rel=0.03)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+MIXTURES = ("mixtral", "qwen3_moe")
+
+
+@pytest.mark.parametrize("family", MIXTURES)
+def test_a_model_whose_costs_are_not_modelled_is_refused(tmp_path, family):
+    with pytest.raises(StartupError, match="dense decoders"):
+        shape_of(Settings(model=str(make_checkpoint(tmp_path, family))))
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
 def test_the_config_alone_gives_the_checkpoints_size(tmp_path, family):
     with safe_open(make_checkpoint(tmp_path, family) / "model.safetensors", "np") as file:
         stored = sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118

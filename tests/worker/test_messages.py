@@ -13,7 +13,9 @@ BATCH = Batch(*(np.array(array, np.int32) for array in ARRAYS))
 
 def test_a_batch_survives_its_broadcast():
     messages.check(BATCH, CAPACITY)
-    assert tuple(array.tolist() for array in vars(messages.decode(messages.encode(BATCH))).values()) == ARRAYS
+    arrays = (*ARRAYS, [[3], [2]], [1, 2], [4, 5], [0, 0, 2], [], [[7, 8, 9]], [0])
+    batch = Batch(*(np.array(array, np.int32) for array in arrays))
+    assert tuple(array.tolist() for array in vars(messages.decode(messages.encode(batch))).values()) == arrays
 
 
 @pytest.mark.parametrize(

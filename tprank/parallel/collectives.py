@@ -5,10 +5,9 @@ import math
 import shutil
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from mpi4py import MPI
 from numpy.typing import NDArray
 
@@ -16,7 +15,9 @@ from tprank.batch import Floats
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Alone, Collectives
 from tprank.parallel.partition import Partition
-from tprank.parallel.tensors import Distributed, Staged
+
+if TYPE_CHECKING:
+    import torch
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ def connect(
     shapes: Sequence[tuple[int, int]],
     *,
     native: bool,
-    like: torch.Tensor | None = None,
+    like: "torch.Tensor | None" = None,
     shares_gpu: bool = False,
 ) -> tuple[Collectives, list[Any]]:
     """The best transport for these ranks, and a gathered buffer of each shape. All ranks call it together.
@@ -123,13 +124,17 @@ def connect(
         collectives = Alone(group.beat)
     elif group.collectives == "auto" and on_host and native and _can_share(group, 4 * sum(sizes)):
         collectives = shared = SharedMemory(group)
-        memory = shared.allocate(sum(sizes)) if like is None else torch.from_numpy(shared.allocate(sum(sizes)))
+        memory = shared.allocate(sum(sizes))
+        if like is not None:
+            from torch import from_numpy
+
+            memory = from_numpy(memory)
     elif like is None:
         collectives = Messages(group)
-    elif group.collectives == "mpi" or shares_gpu:
-        collectives = Staged(group)
     else:
-        collectives = Distributed(group, like.device)
+        from tprank.parallel.tensors import Distributed, Staged
+
+        collectives = Staged(group) if group.collectives == "mpi" or shares_gpu else Distributed(group, like.device)
     if memory is None:
         memory = _aligned(np.zeros(sum(sizes) + LINE, np.float32)) if like is None else like.new_zeros(sum(sizes))
     starts = accumulate(sizes, initial=0)
