@@ -38,7 +38,10 @@ def make(folder, name, **generation):
     model = AutoModelForSeq2SeqLM.from_config(AutoConfig.for_model(family, **tokens, **fields))
     sinusoids = {name: value.clone() for name, value in model.state_dict().items() if "embed_positions" in name}
     randomised(model, 60).load_state_dict(sinusoids if family == "marian" else {}, strict=False)
-    if family != "t5":
+    if family == "t5":  # it doesn't scale its scores, so trained queries are small
+        for name, parameter in model.named_parameters():
+            parameter.data /= 3 if name.endswith(".q.weight") else 1
+    else:
         model.final_logits_bias.normal_(generator=torch.Generator().manual_seed(0))
     model.save_pretrained(folder)
     tokenizer = make_tokenizer(301)

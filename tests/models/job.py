@@ -3,11 +3,13 @@
 A job loads any number of models, and so saves a start each.
 """
 
+import atexit
 import gc
 import sys
 from pathlib import Path
 
 import msgpack
+from torch import distributed
 
 from tests.models.served import answer
 from tests.worker.job import start
@@ -36,5 +38,8 @@ if __name__ == "__main__":
         if not group.rank:
             Path(path).with_suffix(".result").write_bytes(msgpack.packb(result))
             print("done", flush=True)
+        if distributed.is_initialized():  # transformers would save the adapter's miniature on rank 0 alone
+            atexit.unregister(distributed.destroy_process_group)
+            distributed.destroy_process_group()
         gc.collect()
         gc.freeze()
