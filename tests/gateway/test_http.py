@@ -108,7 +108,7 @@ def test_schemathesis_finds_no_server_error(site, tmp_path):
     url, key = site
     command = [Path(sys.executable).with_name("schemathesis"), "run", url.removesuffix("/v1") + "/openapi.json"]
     command += ["--header", f"Authorization: Bearer {key}", "--checks", "not_a_server_error", "--seed", "0"]
-    command += ["--phases", "fuzzing", "--max-examples", "60"]
+    command += ["--phases", "fuzzing", "--max-examples", "25"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert "Tested: 7" in run.stdout

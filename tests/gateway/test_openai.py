@@ -83,7 +83,7 @@ def test_echo_scores_the_prompt(api, client, new):
     assert choice.logprobs.text_offset[:4] == [0, 1, 2, 2]
 
 
-@pytest.mark.parametrize("form", [openai.omit, "float", "base64"], ids=str)
+@pytest.mark.parametrize("form", [openai.omit, "float", "base64"], ids=["default", "float", "base64"])
 def test_embeddings(api_of, encoder_server, form):
     with encoder_server.client() as client:
         expected, tokens = client.embed(["one", "two, three"], return_usage=True)

@@ -39,7 +39,7 @@ def test_every_native_family_matches_transformers(device, tmp_path, name):
 def test_packed_weights_match_their_dequantised_values(device, tmp_path, family, weights):
     folder = make_checkpoint(tmp_path / "model", family)
     if weights in ("awq", "gptq"):
-        Packer(weights, order="own" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+        Packer(weights, order="shared" if weights == "gptq" else None, unconverted=(".gate",))(folder)
         weights = "auto"
     actual = served(folder, oracle.SCORES, device, weights=weights).logprobs
     oracle.assert_near(actual, oracle.scores(reference_model(folder, weights)))

@@ -68,7 +68,7 @@ def test_a_forward_stays_on_its_device_and_reads_nothing_back(tmp_path, name):
 def test_so_do_packed_weights_and_beams(tmp_path, weights):
     folder = make_checkpoint(tmp_path / "model", "mixtral")
     if weights in ("awq", "gptq"):
-        Packer(weights, order="own" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+        Packer(weights, order="shared" if weights == "gptq" else None, unconverted=(".gate",))(folder)
     assert calls(folder, [generate("abc", num_beams=2, max_tokens=2)], weights if "int" in weights else "auto")
 
 
@@ -80,7 +80,7 @@ def test_the_check_catches_a_stray_tensor_and_a_read(fault):
 
 def test_more_sequences_take_no_more_calls(tmp_path):
     folder = make_checkpoint(tmp_path, "llama")
-    few, many = (calls(folder, [generate([5, 6][: 1 + i % 2], max_tokens=2) for i in range(n)]) for n in (2, 40))
+    few, many = (calls(folder, [generate([5, 6][: 1 + i % 2], max_tokens=2) for i in range(n)]) for n in (4, 40))
     assert few == many
 
 
