@@ -7,7 +7,8 @@ import pytest
 from typer.testing import CliRunner
 
 from tests.support import TPRANK, cli
-from tprank.cli import app, reference
+from tprank.cli import app
+from tprank.models import reference
 
 
 @pytest.fixture

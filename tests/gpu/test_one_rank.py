@@ -11,8 +11,8 @@ from tests.models.served import Served, answer, generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends import gpus
-from tprank.cli.reference import reference_model
 from tprank.errors import StartupError
+from tprank.models.reference import reference_model
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,9 +6,9 @@ import torch
 from tests.models.oracle import PROMPTS, SCORES, assert_near, generated, load, scores
 from tests.models.served import generate
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
-from tprank.cli.reference import reference_model
 from tprank.errors import StartupError
 from tprank.models.families import declare
+from tprank.models.reference import reference_model
 
 LLAMA = CONFIGS["llama"]
 GPTJ = {"n_embd": 64, "n_head": 4, "n_layer": 2, "rotary_dim": 8, "n_positions": 512}

@@ -13,8 +13,8 @@ from tests.models.encoder_decoders import MODELS, SCORES, make, scores
 from tests.models.oracle import PROMPTS, TORCH_PATHS, assert_near, generated, load
 from tests.models.served import generate, score
 from tests.tiny import edit_json
-from tprank.cli.reference import reference_model
 from tprank.errors import StartupError
+from tprank.models.reference import reference_model
 from tprank.weights.hub import fetch
 
 ENDS = [1, *range(100, 130)]  # so many that answers end at different lengths

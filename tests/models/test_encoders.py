@@ -9,8 +9,8 @@ from tests.models.encoders import FAMILIES, logits, make_encoder, mean_states, t
 from tests.models.oracle import TORCH_PATHS, assert_near
 from tests.models.served import classify, embed, rows
 from tests.tiny import edit_json
-from tprank.cli.reference import reference_model
 from tprank.errors import StartupError
+from tprank.models.reference import reference_model
 from tprank.weights.hub import fetch
 
 TEXTS = ["A", "The Quick brown fox.", "0123456789," * 13, "a <pad> [PAD] b"]

@@ -7,7 +7,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from tests.models.oracle import TORCH_PATHS, assert_near, load
 from tests.models.vision import MODELS, TURNS, ask, errors
 from tests.pictures import drawing, file_of, make_vision_model, noise, smolvlm
-from tprank.cli.reference import reference_model
+from tprank.models.reference import reference_model
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -14,7 +14,7 @@ from tests.parallel.jobs import run_job
 from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 from tests.worker.cases import CASES
-from tprank.cli.reference import reference_model
+from tprank.models.reference import reference_model
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]

@@ -71,7 +71,7 @@ def verify(
         )
     if reference:
         say("tprank: running transformers in float32")
-        from tprank.cli.reference import reference_values
+        from tprank.models.reference import reference_values
 
         expected = reference_values(sharded, many.prompts, many.answers)
         passed &= _compare("against transformers", many, expected, many.tolerance if tolerance is None else tolerance)
