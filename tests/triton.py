@@ -21,6 +21,8 @@ import tprank
 from tests.launcher.harness import free_port
 from tests.support import ROOT, SMOLLM, background, is_idle, wait_until
 
+MODELS = ROOT / "docs/examples/triton"
+
 
 def events(url, prompt, **parameters):
     body = json.dumps({"text_input": prompt, "parameters": parameters}).encode()
@@ -47,25 +49,24 @@ def check(url, client):
     with suppress(AssertionError):
         wait_until(lambda: is_idle(client), 5)
     print(
-        f"8 streams equal the client's; requests cancelled by a dropped connection: {client.stats()['requests_cancelled']}"
+        f"8 streams equal the client's; cancelled by a dropped connection: {client.stats()['requests_cancelled']}"
     )
 
 
 if __name__ == "__main__":
-    (site,) = Path(sys.argv[1]).glob("lib/python*/site-packages")
+    (site,) = Path(sys.argv[1]).absolute().glob("lib/python*/site-packages")
     home, version, port = site / "pytriton/tritonserver", site.parent.name.removeprefix("python"), free_port()
     with tempfile.TemporaryDirectory() as scratch, tprank.serve(SMOLLM, ranks=2, quiet=True) as server:
-        models = shutil.copytree(ROOT / "docs/examples/triton", Path(scratch, "models"))
-        shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", models / "tprank_llm")
-        command = [home / "bin/tritonserver", "--model-repository", models, "--backend-directory", home / "backends"]
-        command += ["--http-address", "127.0.0.1", "--http-port", port, "--allow-grpc", "0", "--allow-metrics", "0"]
+        backend = shutil.copytree(home / "backends/python", Path(scratch, "python"))
+        shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", backend)
+        command = [home / "bin/tritonserver", "--model-repository", MODELS, "--backend-directory", scratch]
+        command += ["--http-address", "127.0.0.1", "--http-port", port, "--exit-timeout-secs", 5, "--allow-grpc", "0", "--allow-metrics", "0"]
         environment = os.environ | {
             "TPRANK_CONNECT": str(server.endpoint_file),
-            "PYTHONPATH": f"{site}:{ROOT}",
-            "PYTHONHOME": sys.base_prefix,
+            "PATH": f"{site.parents[2] / 'bin'}:{os.defpath}",  # Triton takes the python3 that it finds
             "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{site / 'nvidia_pytriton.libs'}",
         }
-        with background(command, log := Path(scratch, "log"), env=environment) as triton:
+        with background(command, log := Path(scratch, "log"), env=environment, cwd=ROOT) as triton:
             try:
                 wait_until(lambda: is_ready(f"http://127.0.0.1:{port}") or triton.poll() is not None, 60)
                 check(f"http://127.0.0.1:{port}", server.client())
