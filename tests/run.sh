@@ -9,9 +9,26 @@ export TPRANK_VENV=${TPRANK_VENV:-$PWD/.venv-tests}
 launch/setup.sh --mpi wheel --extra dev
 PATH=$(cd "$TPRANK_VENV/bin" && pwd):$PATH
 
+python -m compileall -q tprank tests # hundreds of processes import these, and may not be allowed to cache them
 ruff check .
 ruff format --check .
-mypy
 lint-imports
 find .ci launch tests -type f \( -name '*.sh' -o -name '*.sbatch' -o -name run \) -exec shellcheck {} +
-pytest "$@"
+if (($#)); then
+  mypy
+  exec pytest "$@"
+fi
+
+# What starts no ranks runs beside the rest, in the time that they spend waiting.
+rankless=(tests/engine tests/frontend tests/gpu tests/kernels tests/protocol tests/weights)
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+(
+  export OMP_NUM_THREADS=1
+  nice -n 19 mypy && nice -n 19 pytest --timeout 900 -p no:cacheprovider "${rankless[@]}"
+) >"$log" 2>&1 &
+status=0
+pytest "${rankless[@]/#/--ignore=}" || status=$?
+wait $! || status=$?
+cat "$log"
+exit "$status"

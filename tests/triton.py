@@ -46,11 +46,9 @@ def check(url, client):
     left = events(url, "a", max_tokens=4000, min_tokens=4000)
     next(left)
     left.close()
-    with suppress(AssertionError):
-        wait_until(lambda: is_idle(client), 5)
-    print(
-        f"8 streams equal the client's; cancelled by a dropped connection: {client.stats()['requests_cancelled']}"
-    )
+    wait_until(lambda: is_idle(client))
+    assert client.stats()["requests_cancelled"] == 1
+    print("8 streams equal the client's, and a dropped connection cancels its request")
 
 
 if __name__ == "__main__":
@@ -60,7 +58,18 @@ if __name__ == "__main__":
         backend = shutil.copytree(home / "backends/python", Path(scratch, "python"))
         shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", backend)
         command = [home / "bin/tritonserver", "--model-repository", MODELS, "--backend-directory", scratch]
-        command += ["--http-address", "127.0.0.1", "--http-port", port, "--exit-timeout-secs", 5, "--allow-grpc", "0", "--allow-metrics", "0"]
+        command += [
+            "--http-address",
+            "127.0.0.1",
+            "--http-port",
+            port,
+            "--exit-timeout-secs",
+            5,
+            "--allow-grpc",
+            "0",
+            "--allow-metrics",
+            "0",
+        ]
         environment = os.environ | {
             "TPRANK_CONNECT": str(server.endpoint_file),
             "PATH": f"{site.parents[2] / 'bin'}:{os.defpath}",  # Triton takes the python3 that it finds

@@ -29,12 +29,34 @@ TOLERANCE = 1e-3
 LAYERS = 6
 LAYER_FIELDS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers")
 
+_HEADS = {"head_dim": 16}
+_EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1}
+_MAMBA = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "mamba_n_heads": 4}
+MISSING = {
+    **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"], _HEADS),
+    **dict.fromkeys(["deepseek_v2", "dots1"], _EXPERTS),
+    **dict.fromkeys(["bamba", "granitemoehybrid"], _MAMBA),
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
+    "gemma3n_text": {"num_kv_shared_layers": 0},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "mamba2": {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "n_groups": 1},
+    "nemotron": {"num_key_value_heads": 8},
+    "reformer": {"hidden_size": 256, "num_attention_heads": 4},
+    "rwkv": {"hidden_size": 64},
+    "xlm": {"emb_dim": 64},
+    "xlstm": {"hidden_size": 256, "num_heads": 4, "num_hidden_layers": 2},
+    "xmod": {"default_language": "en_XX"},
+}
+"""What some default configs lack, to run at all or in small."""
+
 
 def shallow(fields):
     depths = {fields[name] for name in LAYER_FIELDS if type(fields.get(name)) is int and fields[name] > LAYERS}
     cut = {}
     for name, value in fields.items():
-        if isinstance(value, dict):
+        if name == "per_layer_config" and value:
+            value = {layer: own for layer, own in value.items() if int(layer) < LAYERS}
+        elif isinstance(value, dict):
             value = shallow(value)
         elif name in LAYER_FIELDS and value in depths:
             value = LAYERS
@@ -49,7 +71,7 @@ def shallow(fields):
 @torch.no_grad()
 def build(family, folder):
     """Save a tiny model, and transformers' answers after loading it again."""
-    config = AutoConfig.for_model(family)
+    config = AutoConfig.for_model(family, **MISSING.get(family, {}))
     fields = shallow(config.to_dict())
     fields |= {name: value for name, value in (("is_decoder", True), ("is_encoder_decoder", False)) if name in fields}
     config = type(config).from_dict(miniature.shrunk(fields, heads=4))
@@ -58,7 +80,7 @@ def build(family, folder):
     model = stock.build(config, False)
     miniature.randomise(model, seed=7)
     model.save_pretrained(folder)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    model = AutoModelForCausalLM.from_pretrained(folder, **stock.PLAIN)
     logits = torch.cat([model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0] for prompt in PROMPTS])
     assert logits.isfinite().all()
     np.save(folder / "expected.npy", logits.log_softmax(-1).numpy())

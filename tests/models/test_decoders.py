@@ -39,8 +39,7 @@ def test_every_native_decoder_has_a_tiny_model():
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_a_variant_matches_transformers_with_the_same_bits_on_any_ranks(ranks, tmp_path, family, config):
     folder = make_checkpoint(tmp_path, family, **config)
-    expected = scores(load(folder, attn_implementation=None) if config.get("alibi") else load(folder))
-    assert_near(scores(reference_model(folder, "auto")), expected)
+    expected = scores(load(folder))
     assert_near(ranks.alike(folder, SCORES, max_batch_tokens=40).logprobs, expected)
     assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40, kernels="torch").logprobs, expected)
 

@@ -12,7 +12,7 @@ from tprank.kernels import choice
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor, widen
 from tprank.models import configs, families
-from tprank.models.adapter.stock import quiet
+from tprank.models.adapter.stock import PLAIN, quiet
 from tprank.models.blueprint import Blueprint
 from tprank.models.sentences import Usage
 from tprank.settings import Settings, Weights
@@ -59,18 +59,17 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
     family, checkpoint, blueprint = families.declare(folder, trust_remote_code)
     config = configs.parse(folder, configs.read_fields(folder), trust_remote_code)
     kind = _auto_class(family, config, blueprint)
-    options = {"dtype": torch.float32, "attn_implementation": "eager"}
     with quiet():
         if not checkpoint.scheme and all(
             form_of(each, wanted) in (each.weight.dtype, "float32") for each in blueprint.matrices
         ):
-            return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+            return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **PLAIN)
         if checkpoint.scheme:  # transformers reads AWQ and GPTQ only through other packages
             del config.quantization_config
         with torch.device("meta"):
             own_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
         state = _held_state(family, checkpoint, blueprint, wanted)
-        model = own_class.from_pretrained(None, config=config, state_dict=state, **options)
+        model = own_class.from_pretrained(None, config=config, state_dict=state, **PLAIN)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
     return model

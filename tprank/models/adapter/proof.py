@@ -18,6 +18,7 @@ from tprank.errors import StartupError
 from tprank.kernels import twins
 from tprank.models import configs
 from tprank.models.adapter import miniature, stock
+from tprank.models.adapter.attention import Window
 from tprank.models.adapter.model import declare
 from tprank.models.adapter.stock import Unfit
 from tprank.models.options import Config
@@ -50,9 +51,18 @@ def prove(config: Config, trust_remote_code: bool) -> set[str]:
                 miniature.randomise(model, seed=1)
                 _compare(model, trust_remote_code, called)
     except Exception as error:  # a model's code fails in its own ways
-        cause = error.message if isinstance(error, StartupError) else f"it fails on the adapter ({_brief(error)})"
-        raise stock.refusal(config, cause) from error
+        raise stock.refusal(config, _cause(error)) from error
     return called
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, Unfit):
+        return error.message
+    if isinstance(error, StartupError):  # of the miniature's checkpoint
+        return "its weights are stored in a layout of their own"
+    if repr(Window.__name__) in str(error):
+        return "its attention applies the mask itself, not through transformers' AttentionInterface"
+    return f"it fails on the adapter ({_brief(error)})"
 
 
 class _Differs(Unfit):

@@ -23,6 +23,9 @@ _CONTEXT_FIELDS = (
 )
 _UNSTATED_CONTEXT = 2048
 
+PLAIN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+"""Options for transformers' simplest code. Its faster experts fail on widths that are no multiple of 16 bytes."""
+
 
 class Unfit(StartupError):
     """The adapter would not compute what transformers computes."""
@@ -33,7 +36,7 @@ def refusal(config: Config, cause: str) -> StartupError:
 
 
 def build(config: Config, trust_remote_code: bool, *, empty: bool = False) -> Any:
-    """In float32, with plain attention. If `empty`, its parameters take no memory, though its buffers are real."""
+    """If `empty`, its parameters take no memory, though its buffers are real."""
 
     def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> Any:
         return torch.nn.Parameter(parameter.to("meta"), False) if empty and not parameter.is_meta else None
@@ -43,9 +46,7 @@ def build(config: Config, trust_remote_code: bool, *, empty: bool = False) -> An
         configs.importing(trust_remote_code),
         torch.nn.modules.module.register_module_parameter_registration_hook(on_meta),
     ):
-        model = AutoModelForCausalLM.from_config(
-            copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager", trust_remote_code=trust_remote_code
-        )
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **PLAIN)
     return model.eval().requires_grad_(False)
 
 
