@@ -3,7 +3,7 @@
 #
 #   sbatch [sbatch's options] launch/serve.sbatch MODEL [options]
 #   e.g.  sbatch --nodes=4 --cpus-per-task=32 launch/serve.sbatch Qwen/Qwen3-8B --replicas 2 --name qwen
-#   GPUs  sbatch --ntasks-per-node=4 --gpus-per-task=1 launch/serve.sbatch Qwen/Qwen3-8B --device cuda
+#   GPUs  sbatch --ntasks-per-node=4 --gpus-per-node=4 launch/serve.sbatch Qwen/Qwen3-8B --device cuda
 #
 # Clients connect to --name, or to job-JOBID. USR1 comes a minute before the time limit, and starts the drain.
 #

@@ -52,7 +52,9 @@ fi
 (
   cd "$root" # pip would split a constraints path at its spaces
   IFS=,
-  "$venv/bin/python" -m pip install --quiet --constraint constraints.txt --editable ".${extras[*]:+[${extras[*]}]}" >&2
+  # In setuptools' default mode, a script beside a checkout named tprank would import that folder as the package.
+  "$venv/bin/python" -m pip install --quiet --constraint constraints.txt --config-settings editable_mode=compat \
+    --editable ".${extras[*]:+[${extras[*]}]}" >&2
 )
 echo "$mpi" >"$venv/tprank-mpi"
 echo "$stamp" >"$venv/tprank-stamp"

@@ -56,6 +56,7 @@ def test_a_terminal_gets_no_control_characters_from_the_model(connect, client):
         (["generate", "a"], 1, "no server is running"),
         (["serve", "--bind", "localhost"], 2, "tcp://HOST:PORT"),
         (["serve", "./no-such-folder"], 1, "not a folder"),
+        (["generate", "a", "--model", "./no-such-folder"], 1, "not a folder"),
         (["serve", "--api-key", "key"], 2, "has no use without --http"),
         (["serve", "--device", "cuda", "--kernels", "native"], 2, "only on CPUs"),
     ],
@@ -74,6 +75,13 @@ def test_cuda_without_a_gpu_is_one_line(state_dir, tiny_model):
     assert run.returncode == 1
     assert len(run.stderr.splitlines()) == 1
     assert "--device cuda" in run.stderr
+
+
+def test_commands_that_write_text_refuse_an_encoder_at_once(encoder_server, tmp_path):
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    for command in (["generate", "a"], ["chat"], ["batch", tmp_path / "in.txt", tmp_path / "out"]):
+        run = cli(*command, "--connect", encoder_server.endpoint_file, input="")
+        assert (run.returncode, run.stderr.count("is an encoder")) == (1, 1)
 
 
 def test_chat_remembers_until_cleared(connect, client):

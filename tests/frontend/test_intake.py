@@ -65,6 +65,8 @@ def test_the_request_wins_then_the_model_then_neutral_values(load, config, given
 def test_a_setting_that_is_not_computed_is_refused_by_name(load):
     with pytest.raises(StartupError, match="typical_p"):
         load(typical_p=0.5)
+    with pytest.raises(StartupError, match="do_sample and num_beams"):
+        load(do_sample=True, num_beams=3)
 
 
 def test_a_chat_gets_the_rest_of_the_context_cut_to_the_cache(load):

@@ -17,10 +17,10 @@ WEATHER = {
     "function": {
         "name": "weather",
         "parameters": {
+            "$id": "https://example.invalid/weather",
             "$defs": {"city": {"enum": ["Paris", "Köln"]}},
             "properties": {"city": {"$ref": "#/$defs/city"}},
             "required": ["city"],
-            "additionalProperties": False,
         },
     },
 }
@@ -81,6 +81,16 @@ def test_echo_scores_the_prompt(api, client, new):
     assert choice.logprobs.token_logprobs == [None, *client.score("añ ox").logprobs, *answer.logprobs[:new]]
     assert choice.logprobs.tokens[:3] == ["a", "bytes:\\xc3", "bytes:\\xb1"]
     assert choice.logprobs.text_offset[:4] == [0, 1, 2, 2]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_offsets_point_at_each_token_in_the_text(api, stream):
+    options = {"echo": True, "logprobs": 0, "stream": stream, "extra_body": {"regex": "[a-z ]{12}"}, "stop": "  x"}
+    reply = api("completions.create", prompt="<s>ab </s> c", **options)
+    parts = [event.choices[0] for event in reply] if stream else reply.choices
+    text = "".join(part.text for part in parts)
+    places = [pair for part in parts for pair in zip(part.logprobs.text_offset, part.logprobs.tokens, strict=True)]
+    assert [text[offset : offset + len(token)] for offset, token in places] == [token for _, token in places]
 
 
 @pytest.mark.parametrize("form", [openai.omit, "float", "base64"], ids=["default", "float", "base64"])
@@ -178,6 +188,30 @@ def test_a_real_model_answers_from_its_tools_result(api_of, smollm_server):
         ({"max_tokens": 10**6, "stream": True}, openai.BadRequestError, "max_tokens", "context_length_exceeded"),
         ({"messages": []}, openai.BadRequestError, "messages", None),
         ({"tool_choice": "required"}, openai.BadRequestError, "tool_choice", None),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+            openai.BadRequestError,
+            "response_format",
+            None,
+        ),
+        (
+            {"response_format": {"type": "json_object", "json_schema": {"schema": {}}}},
+            openai.BadRequestError,
+            "response_format",
+            None,
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 5}}}},
+            openai.BadRequestError,
+            "response_format",
+            None,
+        ),
+        (
+            {"tools": [TIME], "tool_choice": "required", "extra_body": {"regex": "a"}},
+            openai.BadRequestError,
+            "tool_choice",
+            None,
+        ),
         ({"extra_body": {"images": ["a.png"]}}, openai.BadRequestError, "images", None),
         ({"extra_headers": {"Authorization": "Bearer wrong"}}, openai.AuthenticationError, None, "invalid_api_key"),
     ],

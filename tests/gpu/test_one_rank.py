@@ -10,7 +10,7 @@ from tests.models import oracle
 from tests.models.served import Served, answer, generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import gpus
+from tprank.backends import device_cache, gpus
 from tprank.errors import StartupError
 from tprank.models.reference import reference_model
 
@@ -32,6 +32,22 @@ def test_every_native_family_matches_transformers(device, tmp_path, name):
     oracle.assert_near(errors(served(tmp_path, requests, device)), 0)
     for dtype, tolerance in [(torch.float16, 0.02), (torch.bfloat16, 0.15)]:
         assert np.median(np.abs(errors(served(tmp_path, requests, device, dtype)))) < tolerance
+
+
+@pytest.mark.parametrize("name", ["gemma2", "t5", "bert"])
+def test_attention_is_cut_into_calls_of_bounded_size(device, tmp_path, monkeypatch, name):
+    monkeypatch.setattr(device_cache, "MOST_SCORES", 300)
+    monkeypatch.setattr(device_cache, "MOST_KEYS", 140)
+    sizes, mask = [], device_cache.Bundle.mask
+    monkeypatch.setattr(
+        device_cache.Bundle,
+        "mask",
+        lambda one, *rest: sizes.append((len(one.slots), one.reach.shape[1])) or mask(one, *rest),
+    )
+    requests, errors = MODELS[name](tmp_path)
+    oracle.assert_near(errors(served(tmp_path, requests, device)), 0)
+    assert max(keys for keys, _ in sizes) <= 140
+    assert max(keys * rows for keys, rows in sizes) <= 4 * 300  # padding to a bundle's longest
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])

@@ -100,6 +100,22 @@ def test_a_rank_takes_the_gpu_of_its_local_rank_among_those_that_it_sees(monkeyp
         assert [gpus.take_gpu(rank).index for rank in range(3)] == expected
 
 
+@pytest.mark.parametrize(
+    ("name", "generation", "weights", "expected"),
+    [
+        ("llama", 8, "float16", torch.float16),
+        ("llama", 8, "int4", torch.bfloat16),
+        ("llama", 7, "bfloat16", torch.float16),
+        ("flan", 8, "float16", torch.bfloat16),
+        ("gemma3_text", 7, "int8", torch.float32),
+    ],
+)
+def test_no_model_known_to_overflow_computes_in_float16(monkeypatch, tmp_path, name, generation, weights, expected):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+    MODELS[name](tmp_path)
+    assert gpus.compute_dtype(torch.device("cuda"), weights, declare(tmp_path)[2].outgrows_float16) == expected
+
+
 def test_the_cache_is_sized_from_the_gpus_free_memory(monkeypatch):
     group = SimpleNamespace(host="node", size=1, barrier=lambda: None, exchange=lambda value: [value])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (16_000_000, 80_000_000))

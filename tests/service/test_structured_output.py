@@ -1,10 +1,12 @@
 """Answers held to a schema or a regular expression, in the shared batch."""
 
+import datetime
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.support import ENDLESS, Wire, bits
@@ -56,6 +58,20 @@ def test_even_a_random_model_is_held_to_the_schema(client, schema):
         jsonschema.validate(json.loads(text), schema, format_checker=jsonschema.FormatChecker())
 
 
+def test_pydantic_reads_every_answer_to_its_own_schema(client):
+    class Event(pydantic.BaseModel, extra="forbid"):
+        day: datetime.date
+        time: datetime.datetime
+        format: pydantic.UUID4
+        const: int = pydantic.Field(ge=-(2**63), le=2**63 - 1)
+
+    zeros = dict.fromkeys(client.tokenize("0 2 6 9"), 2)
+    params = {"json_schema": Event.model_json_schema(), "logit_bias": zeros, "temperature": 1, "seed": 0, "n": 60}
+    for choice in client.generate("a", max_tokens=1000, **params).choices:
+        Event.model_validate_json(choice.text)
+    assert client.generate("a", json_schema={"type": "string", "format": "date", "pattern": "^2000-02-29"}).text
+
+
 @pytest.mark.parametrize("params", [{}, {"temperature": 1, "n": 3}, {"num_beams": 3, "n": 3}], ids=str)
 def test_a_regex_matches_the_whole_answer_however_it_is_searched(client, params):
     pattern = r" (yes|no|雲🌤), \d{2,4}"
@@ -97,6 +113,9 @@ def test_a_resumed_answer_goes_on_from_its_place_in_the_grammar(tiny_server, cli
         {"json_schema": {"enum": [f"value {number}" for number in range(20_000)]}},
         {"json_schema": {"type": "string", "format": "unheard-of"}},
         {"json_schema": {"not": {"type": "string"}}},
+        {"json_schema": record(id={"enum": [1, 1234567890123456789]})},
+        {"json_schema": {"type": "integer", "minimum": 2**53 + 1}},
+        {"json_schema": {"type": "string", "format": "date", "pattern": "^(2023-02-29|1900-02-29|0000-01-01)$"}},
         {"json_schema": "{}"},
         {"regex": "(unclosed"},
         {"regex": r"(a)\1"},

@@ -81,6 +81,24 @@ def test_a_cached_model_needs_no_network(snapshot, revision):
     assert hub.fetch("owner/name", revision) == snapshot
 
 
+def test_a_cache_that_nobody_has_checked_gets_a_warning_offline(snapshot, caplog):
+    for name, text in NEEDED.items():
+        (snapshot / name).write_text(text)
+    hub.fetch("owner/name")
+    assert "perhaps without files" in caplog.text
+
+
+def test_what_transformers_cached_is_completed(monkeypatch, tmp_path, caplog):
+    """It leaves out sentence-transformers' files, without which the embeddings would be others."""
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    whole, partial = hub.fetch(name), tmp_path / f"models--{name.replace('/', '--')}"
+    shutil.copytree(whole.parents[1] / "refs", partial / "refs")
+    shutil.copytree(whole, partial / "snapshots" / whole.name, ignore=shutil.ignore_patterns("modules.json", "1_*"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    assert (hub.fetch(name) / "1_Pooling/config.json").exists()
+    assert "perhaps without files" not in caplog.text
+
+
 def test_a_missing_model_offline_gets_a_hint(snapshot):
     shutil.rmtree(snapshot)
     with pytest.raises(StartupError, match="tprank download owner/name"):

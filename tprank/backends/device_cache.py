@@ -5,11 +5,12 @@ bundle, padded to its longest, and a bundle is one call of attention.
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -22,6 +23,9 @@ Put = Callable[[Array], Tensor]
 _SHORT = 64
 """Sequences of up to this many keys are alike. Beyond it, those within a factor of four are."""
 
+MOST_SCORES, MOST_KEYS = 1 << 22, 1 << 16
+"""Of one head in one bundle, which bounds a step's memory. Keys are copied out, those of a shared prefix many times."""
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -32,12 +36,12 @@ class Bundle:
     slots: Tensor  # [S * L]
     positions: Tensor  # [S, Q]
     reach: Tensor  # [S, Q]
-    masks: dict[Hashable, Tensor] = field(default_factory=dict)
+    masks: dict[Hashable, Tensor] | None  # those of earlier layers, unless they would take too much memory
 
     def mask(self, sight: Sight, kv_heads: int, group: int, offset: int, dtype: torch.dtype) -> Tensor:
         """What is added to the scores [S, KV heads, group * Q, L]. Layers that see alike share it."""
-        name = sight.window, id(sight.bias), kv_heads, group
-        if name not in self.masks:
+        name, masks = (sight.window, id(sight.bias), kv_heads, group), {} if self.masks is None else self.masks
+        if name not in masks:
             keys = torch.arange(len(self.slots) // len(self.reach), device=self.slots.device)
             age = self.reach[..., None] - keys
             hidden = (age < 0) | (age >= sight.window) if sight.window else age < 0
@@ -49,8 +53,8 @@ class Bundle:
                 table = functional.pad(sight.bias, (0, 0, offset, kv_heads * group - offset - len(sight.bias)))
                 added = table[:, places.clamp(max=table.shape[1] - 1)].unflatten(0, (kv_heads, group)).movedim(2, 0)
             mask = added.masked_fill(hidden[:, None, None], -torch.inf)
-            self.masks[name] = mask.expand(-1, -1, group, -1, -1).flatten(2, 3)
-        return self.masks[name]
+            masks[name] = mask.expand(-1, -1, group, -1, -1).flatten(2, 3)
+        return masks[name]
 
 
 class DevicePlaces:
@@ -65,21 +69,34 @@ class DevicePlaces:
     def bundles(self) -> tuple[list[Bundle], Tensor]:
         """And where each row's result lies among all of theirs."""
         rows, put = self._rows, self._put
-        sequences, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
+        firsts, counts = _runs(rows)
         lengths = np.maximum.reduceat(rows.reach, firsts) + 1
         kinds = 100 * np.ceil(np.log2(counts) / 2) + np.ceil(np.log2(np.maximum(lengths / _SHORT, 1)) / 2)
+        keeps_masks = int(counts @ lengths) <= MOST_SCORES
         bundles, order, done = [], np.empty(len(rows), np.int32), 0
         for kind in np.unique(kinds):
-            members = kinds == kind
-            own = firsts[members, None] + np.minimum(np.arange(counts[members].max()), counts[members, None] - 1)
-            blocks, places = np.divmod(
-                np.minimum(np.arange(lengths[members].max()), lengths[members, None] - 1), BLOCK_TOKENS
-            )
-            slots = rows.tables[sequences[members, None], blocks] * BLOCK_TOKENS + places
-            bundles.append(Bundle(put(own.ravel()), put(slots.ravel()), put(rows.positions[own]), put(rows.reach[own])))
-            order[own.ravel()] = done + np.arange(own.size)
-            done += own.size
+            alike = np.flatnonzero(kinds == kind)
+            count, length = counts[alike].max(), lengths[alike].max()
+            most = max(1, min(MOST_SCORES // count, MOST_KEYS) // length)
+            for members in np.split(alike, range(most, len(alike), most)):
+                own = firsts[members, None] + np.minimum(np.arange(count), counts[members, None] - 1)
+                blocks, places = np.divmod(np.minimum(np.arange(length), lengths[members, None] - 1), BLOCK_TOKENS)
+                slots = rows.tables[rows.sequences[firsts[members], None], blocks] * BLOCK_TOKENS + places
+                positions, reach = put(rows.positions[own]), put(rows.reach[own])
+                bundles.append(
+                    Bundle(put(own.ravel()), put(slots.ravel()), positions, reach, {} if keeps_masks else None)
+                )
+                order[own.ravel()] = done + np.arange(own.size)
+                done += own.size
         return bundles, put(order)
+
+
+def _runs(rows: Rows) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row and the length of each sequence's rows, cut up where they would have too many scores."""
+    _, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
+    most = np.maximum(1, MOST_SCORES // (np.maximum.reduceat(rows.reach, firsts) + 1))
+    firsts = np.flatnonzero((np.arange(len(rows)) - firsts.repeat(counts)) % most.repeat(counts) == 0)
+    return firsts, np.diff(firsts, append=len(rows))
 
 
 class DeviceCache:

@@ -44,13 +44,13 @@ def has_idle_gpu() -> bool:
     return torch.backends.cuda.is_built() and torch.cuda.device_count() > 0
 
 
-def compute_dtype(device: torch.device, weights: str) -> torch.dtype:
+def compute_dtype(device: torch.device, weights: str, outgrows_float16: bool) -> torch.dtype:
     """A GPU computes in the type of float weights. Beside integers it prefers bfloat16, which can't overflow."""
     if device.type == "cpu" or weights == "float32":
         return torch.float32
-    return (
-        torch.bfloat16 if weights != "float16" and torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
-    )
+    if torch.cuda.get_device_capability(device)[0] < 8:  # no bfloat16
+        return torch.float32 if outgrows_float16 else torch.float16
+    return torch.float16 if weights == "float16" and not outgrows_float16 else torch.bfloat16
 
 
 @contextlib.contextmanager

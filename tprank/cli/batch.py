@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from tprank.cli.generate import Raw, System, uses_template
+from tprank.cli.generate import Raw, System, require_writer, uses_template
 from tprank.cli.options import (
     Connect,
     Options,
@@ -97,6 +97,7 @@ def batch(
                 target = stack.enter_context(endpoint_of(connect, model, options))
                 server = stack.enter_context(closing(Server(target)))
                 if info := _greet(server, job):
+                    require_writer(info)
                     if source.is_plain and not job.finished:
                         with Client(target) as client:
                             uses_template(client, raw, system)

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from tprank.cli import output
-from tprank.cli.generate import Images, System, opening, read_images
+from tprank.cli.generate import Images, System, opening, read_images, require_writer
 from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
 from tprank.client import images
 from tprank.client.blocking import Client
@@ -28,6 +28,7 @@ def chat(
     shown = read_images(image)  # these go with the next line
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         info = client.info()
+        require_writer(info)
         if not info["chat_template"]:
             raise InvalidRequest(f"{info['model']} has no chat template; serve it with --chat-template")
         if shown and not info.get("images"):

@@ -32,6 +32,13 @@ def opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
+def require_writer(info: dict[str, Any]) -> None:
+    if info.get("kind") == "encoder":
+        raise InvalidRequest(
+            f"{info['model']} is an encoder, which writes no text; it can {' and '.join(info['serves'])}"
+        )
+
+
 def uses_template(client: Client, raw: bool, system: str | None) -> bool:
     """Whether plain text goes through the chat template. Tells the user if so."""
     templated = not raw and bool(client.info()["chat_template"])

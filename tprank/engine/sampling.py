@@ -73,7 +73,7 @@ def peak(logits: Floats) -> np.float32:
     """The largest of the model's logits, which must be a number."""
     largest: np.float32 = logits.max()
     if not math.isfinite(largest):
-        raise TprankError("the model's output is not finite; if its weights are sound, try --kv-dtype float32")
+        raise TprankError("the model's output is not finite; if its weights are sound, try --kv-dtype bfloat16")
     return largest
 
 

@@ -99,6 +99,12 @@ class Defaults:
             message, name = explain(error)
             raise StartupError(f"the model's generation config is invalid: {name}: {message}") from None
 
+        if parameters.do_sample and (parameters.num_beams or 1) > 1:
+            raise StartupError(
+                "the model's generation config sets both do_sample and num_beams, and tprank's beams don't sample; "
+                "serve a copy of the model without one of them"
+            )
+
         def known(ids: Ids) -> tuple[int, ...]:
             tokens = [ids] if isinstance(ids, int) else ids or ()
             return tuple(token for token in tokens if 0 <= token < capacity.vocab_size)

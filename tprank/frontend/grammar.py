@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tprank.engine.sampling import Allowed
 from tprank.errors import InvalidRequest
+from tprank.frontend.schemas import tightened
 from tprank.frontend.vocabulary import Vocabulary
 from tprank.protocol import limits
 from tprank.protocol.requests import Generate
@@ -41,8 +42,16 @@ class Guide:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = " ".join(self._matcher.get_error().split())[:300]
-            raise InvalidRequest(f"can't be followed: {cause!r}", self._field)
+            raise InvalidRequest(_explained(self._matcher.get_error()), self._field)
+
+
+def _explained(error: str) -> str:
+    if "NoExtensionBias" in error or "forced bytes" in error:
+        return "calls for text that this model has no tokens for, or for none at all"
+    if "coerce_one_of" in error:
+        return "has a oneOf whose forms may overlap, which can't be told token by token; use anyOf"
+    cause = " ".join(error.replace("<non-verbose/>", "").split())[:300]
+    return f"can't be followed: {cause!r}"
 
 
 class Grammars:
@@ -61,7 +70,7 @@ class Grammars:
             )
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_WORK)
         for warning in matcher.get_grammar_warnings():  # each says that some answers might not fit
-            raise InvalidRequest(f"can't be followed exactly: {warning[:300]!r}", field)
+            raise InvalidRequest(_explained(warning), field)
         guide = Guide(matcher, self._vocabulary.size, sorted(stop_ids), field)
         if not guide.allowed().any():
             raise InvalidRequest("allows no text that this model can write", field)
@@ -102,16 +111,13 @@ def _grammar(request: Generate) -> tuple[str, str]:
             raise InvalidRequest("give either this or json_schema", "regex")
         return "regex", LLMatcher.grammar_from_regex(request.regex)
     try:
-        schema = json.dumps(
-            {name: value for name, value in (request.json_schema or {}).items() if name != "x-guidance"},
-            allow_nan=False,
-            ensure_ascii=False,
-        )
+        schema = json.dumps(request.json_schema, allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError):
         raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
     if len(schema) > limits.SCHEMA_CHARS:
         raise InvalidRequest(f"has {len(schema):,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
     # With free white space, a model that is stuck can write it for ever.
     return "json_schema", LLMatcher.grammar_from_json_schema(
-        schema, overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+        json.dumps(tightened(request.json_schema)),
+        overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
     )

@@ -59,15 +59,15 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        return Reply(lambda: chat(upstream, body))
+        return Reply(lambda: chat(upstream, body), body.own_names())
 
     @app.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        return Reply(lambda: complete(upstream, body))
+        return Reply(lambda: complete(upstream, body), body.own_names())
 
     @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingBody) -> Response:
-        return Reply(lambda: embed(upstream, body))
+        return Reply(lambda: embed(upstream, body), body.own_names())
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -77,6 +77,7 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
     async def model(model: str) -> Response:
         return json_response(await card(model))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         """200 while a replica takes requests, else 503. It needs no key, and tells nothing more."""

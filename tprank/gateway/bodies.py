@@ -35,13 +35,20 @@ class Common(Strict):
     model: str | None = None
     user: str | None = None
 
+    def own_names(self) -> dict[str, str]:
+        """For the client's fields that an error may name, those of this body that they were made from."""
+        return {"op": "model", "texts": "input", "ids": "prompt", "continuation": "echo", "images": "messages"}
+
 
 class StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class SchemaFormat(Lenient):
-    schema_: dict[str, Any] = Field({}, alias="schema")
+class SchemaFormat(Strict):
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Strict):
@@ -54,14 +61,17 @@ class Generation(Common, Parameters):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | ({} if self.json_schema else {"json_schema": "response_format"})
+
     def params(self) -> dict[str, Any]:
         """For the client: those that were given."""
         params = {name: getattr(self, name) for name in self.model_fields_set & Parameters.model_fields.keys()}
-        if (shape := self.response_format) and shape.type != "text":
+        if (shape := self.response_format) and (shape.type == "json_schema") != bool(shape.json_schema):
+            raise InvalidRequest("has a json_schema if, and only if, that is its type", "response_format")
+        if shape and shape.type != "text":
             if params.keys() & {"json_schema", "regex"}:
                 raise InvalidRequest("give only one of this, json_schema and regex", "response_format")
-            if shape.type == "json_schema" and shape.json_schema is None:
-                raise InvalidRequest("of the type json_schema needs a json_schema", "response_format")
             params["json_schema"] = shape.json_schema.schema_ if shape.json_schema else {"type": "object"}
         return params
 
@@ -135,7 +145,16 @@ class ChatBody(Generation):
     safety_identifier: str | None = None
     modalities: list[Literal["text"]] | None = None
 
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | ({"json_schema": "tools"} if self.forces_call else {})
+
     def params(self) -> dict[str, Any]:
+        if self.forces_call and self.model_fields_set & {"json_schema", "regex"}:
+            raise InvalidRequest("holds the answer to a call, so it can't go with json_schema or regex", "tool_choice")
         params = super().params()
         if self.max_completion_tokens:
             params["max_tokens"] = self.max_completion_tokens

@@ -29,7 +29,7 @@ def _request(body: ChatBody, template_has_tools: bool) -> tuple[list[Json], dict
     messages = [message | {"role": "system"} if message["role"] == "developer" else message for message in messages]
     params = body.params()
     if schema := tools.forced_schema(body):
-        params |= {"json_schema": schema, "regex": None}
+        params |= {"json_schema": schema}
     offered = [] if body.tool_choice == "none" else [tool.model_dump(exclude_none=True) for tool in body.tools]
     if not template_has_tools:
         return tools.spelled_out(messages, offered), params

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -38,10 +38,13 @@ async def complete(upstream: Upstream, body: CompletionBody) -> Json | Events:
         read = [len(ids) for ids in await _ids(upstream, prompts)]
         used = usage(Chunk(0, "", [], None, prompt_tokens=count) for count in read)
     else:
-        results = await upstream.client.generate(prompts, **params)
+        client = upstream.client
+        results = (
+            await client.generate(prompts, **params) if prompts[1:] else [await client.generate(prompts[0], **params)]
+        )
         answers, used = [result.choices for result in results], usage(results)
     choices = [
-        await _choice(upstream, body, replace(choice, index=place * body.n + choice.index), echo)
+        await _choice(upstream, body, replace(choice, index=place * body.n + choice.index), echo, Written())
         for place, (echo, group) in enumerate(zip(echoes, answers, strict=True))
         for choice in group
     ]
@@ -66,10 +69,22 @@ async def _echoes(upstream: Upstream, body: CompletionBody, prompts: list[Any]) 
     return [Echo(text, [Scored(ids[0], None), *logprobs.scored(score)]) for text, ids, score in found]
 
 
-async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo: Echo, offset: int = 0) -> Json:
+@dataclass
+class Written:
+    """One choice so far, for its tokens' offsets."""
+
+    text: str = ""
+    tokens_end: int = 0
+
+
+async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo: Echo, written: Written) -> Json:
     details = None
     if body.logprobs is not None:
-        details = await logprobs.for_completion(upstream, echo.rows + logprobs.scored(choice), offset)
+        written.text += echo.text + choice.text
+        echoed, _ = await logprobs.for_completion(upstream, echo.rows, echo.text, 0)
+        start = written.tokens_end + len(echo.text)
+        new, written.tokens_end = await logprobs.for_completion(upstream, logprobs.scored(choice), written.text, start)
+        details = {name: echoed[name] + values for name, values in new.items()}
     return {
         "index": choice.index,
         "text": echo.text + choice.text,
@@ -81,7 +96,7 @@ async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo
 async def _stream(
     upstream: Upstream, body: CompletionBody, head: Json, prompts: list[Any], echoes: list[Echo]
 ) -> Events:
-    sent: Counter[int] = Counter()  # characters, by choice
+    sent: defaultdict[int, Written] = defaultdict(Written)
     lasts = []
     with contextlib.ExitStack() as cleanup:
         params = body.params()
@@ -91,7 +106,6 @@ async def _stream(
                 index = place * body.n + chunk.index
                 echo = Echo() if index in sent else echoes[place]
                 choice = await _choice(upstream, body, replace(chunk, index=index), echo, sent[index])
-                sent[index] += len(choice["text"])
                 lasts += [chunk] if chunk.prompt_tokens is not None else []
                 yield head | {"choices": [choice]}
     if body.stream_options.include_usage:

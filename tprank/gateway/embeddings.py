@@ -13,11 +13,7 @@ async def embed(upstream: Upstream, body: EmbeddingBody) -> Json:
     if body.dimensions not in (None, width := info.get("embedding_dimensions", body.dimensions)):
         raise InvalidRequest(f"this model's embeddings have {width}", "dimensions")
     options = body.model_dump(include={"truncate", "prompt_name"})
-    try:
-        vectors, tokens = await upstream.client.embed(several(body.input), return_usage=True, **options)
-    except InvalidRequest as error:
-        error.field = {"texts": "input", "op": "model"}.get(error.field or "", error.field)
-        raise
+    vectors, tokens = await upstream.client.embed(several(body.input), return_usage=True, **options)
     if body.encoding_format == "base64":
         values = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
     else:

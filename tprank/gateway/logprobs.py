@@ -31,8 +31,8 @@ async def for_chat(upstream: Upstream, rows: list[Scored]) -> Json:
     return {"content": content, "refusal": None}
 
 
-async def for_completion(upstream: Upstream, rows: list[Scored], offset: int = 0) -> Json:
-    """`offset` is the number of characters before the first token."""
+async def for_completion(upstream: Upstream, rows: list[Scored], text: str, start: int) -> tuple[Json, int]:
+    """Of tokens that begin at `start` in a choice's text so far; and where they end."""
     pieces = await _pieces(upstream, rows)
 
     def top(row: Scored) -> dict[str, float] | None:
@@ -43,12 +43,13 @@ async def for_completion(upstream: Upstream, rows: list[Scored], offset: int = 0
             found.setdefault(_shown(pieces[token]), logprob)
         return found
 
+    offsets = list(accumulate(rows, lambda at, row: at + _characters(pieces[row.token], text, at), initial=start))
     return {
         "tokens": [_shown(pieces[row.token]) for row in rows],
         "token_logprobs": [row.logprob for row in rows],
         "top_logprobs": [top(row) for row in rows],
-        "text_offset": list(accumulate((_characters(pieces[row.token]) for row in rows), initial=offset))[:-1],
-    }
+        "text_offset": offsets[:-1],
+    }, offsets[-1]
 
 
 async def _pieces(upstream: Upstream, rows: list[Scored]) -> dict[int, bytes | str]:
@@ -63,6 +64,9 @@ def _shown(piece: bytes | str) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
 
 
-def _characters(piece: bytes | str) -> int:
-    """How many begin in it."""
-    return sum(byte & 0xC0 != 0x80 for byte in piece) if isinstance(piece, bytes) else 0
+def _characters(piece: bytes | str, text: str, at: int) -> int:
+    """How many of the text's begin in it. Only a prompt shows special tokens, and tokenizers drop some spaces."""
+    if isinstance(piece, str):
+        return len(piece) if text.startswith(piece, at) else 0
+    is_dropped = piece.startswith(b" ") and text[at : at + 1] not in (" ", "")
+    return sum(byte & 0xC0 != 0x80 for byte in piece) - is_dropped

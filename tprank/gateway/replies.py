@@ -31,9 +31,9 @@ _STREAM_HEADERS = [
 class Reply(Response):
     """`work` gives one JSON body, or server-sent events. Until the first event, an error still gets its status."""
 
-    def __init__(self, work: Callable[[], Awaitable[Json | Events]]) -> None:
+    def __init__(self, work: Callable[[], Awaitable[Json | Events]], names: dict[str, str]) -> None:
         super().__init__()
-        self._work = work
+        self._work, self._names = work, names
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def dropped() -> None:
@@ -66,7 +66,9 @@ class Reply(Response):
                     await emit(json.dumps(event, separators=(",", ":")))
             return await emit("[DONE]", last=True)
         except Exception as error:
-            if not isinstance(error, TprankError | Refusal):
+            if isinstance(error, TprankError):
+                error.field = self._names.get(error.field or "", error.field)
+            elif not isinstance(error, Refusal):
                 log.exception("a request failed")
             if streaming:
                 return await emit(json.dumps(refusal(error).body), last=True)

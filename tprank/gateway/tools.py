@@ -21,7 +21,7 @@ _INSTRUCTION = (
 
 def forced_schema(body: ChatBody) -> Json | None:
     """Of one call, if `tool_choice` demands one."""
-    if body.tool_choice in ("none", "auto"):
+    if not body.forces_call:
         return None
     functions = [tool.function for tool in body.tools]
     if not isinstance(body.tool_choice, str):
@@ -48,7 +48,10 @@ def _call_schema(function: Function, home: str) -> Json:
         is_local = isinstance(target := schema.get("$ref"), str) and (target == "#" or target.startswith("#/"))
         return inner | {"$ref": home + schema["$ref"][1:]} if is_local else inner
 
-    arguments = {"type": "object"} | moved(function.parameters or {"additionalProperties": False})
+    arguments = {"type": "object"} | moved(function.parameters or {})
+    arguments.pop("$id", None)  # references would be resolved against it
+    if not arguments.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:  # a function takes only the arguments that it names
+        arguments.setdefault("additionalProperties", False)
     return {
         "type": "object",
         "properties": {"name": {"const": function.name}, "arguments": arguments},

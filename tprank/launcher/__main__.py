@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 
 from tprank.errors import StartupError
@@ -18,6 +19,7 @@ try:
     )
     status = supervisor.run()
 except StartupError as error:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the caller sends it as soon as it has read the cause
     events.emit("failed", cause=str(error))
     status = 1
 finally:

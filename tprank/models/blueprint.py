@@ -39,6 +39,7 @@ class Blueprint:
     build: Callable[[Shard, Buffers], Model]
     path: Literal["native", "adapter"] = "native"
     stretches: bool = False  # `max_context` is only what it was trained on, and --max-context may be more
+    outgrows_float16: bool = False  # its activations are known to pass 65,504
     fit: Callable[[Capacity], Capacity] = lambda capacity: capacity  # from a decoder's capacity to this model's
     read_shares: Mapping[Matrix, float] = field(default_factory=dict)  # of those that a token's step doesn't read whole
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole

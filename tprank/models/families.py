@@ -1,6 +1,7 @@
 """From a model's folder to its blueprint: by `model_type` if it is of a native family, otherwise by the adapter."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,7 @@ UNSUPPORTED = {
 }
 """Fields that any native family's config may have, and that must be absent, false or empty."""
 
+_LARGE_ACTIVATIONS = ("t5", "gemma")
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
 
 
@@ -81,7 +83,8 @@ def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpo
         blueprint = encoder.blueprint(ENCODERS[family](config, checkpoint))
     else:
         blueprint = _vision_language(config, checkpoint.renamed(towers.NAMES))
-    return family, checkpoint, blueprint
+    language = config.get_text_config().model_type
+    return family, checkpoint, replace(blueprint, outgrows_float16=language.startswith(_LARGE_ACTIVATIONS))
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Config:

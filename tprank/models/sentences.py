@@ -11,12 +11,9 @@ from tprank.errors import StartupError
 from tprank.models import readout
 from tprank.models.readout import Dense, LayerNorm, Readout, Stage
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.files import CONFIG, MODULES, read_json
+from tprank.weights.files import CONFIG, MODULES, SENTENCE_CONFIGS, read_json
 
 MODEL_FILE = "config_sentence_transformers.json"
-_INPUT_FILES = [
-    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
-]
 
 _ACTIVATIONS: dict[str, Stage] = {
     "Identity": readout.identity,
@@ -117,7 +114,7 @@ class Usage:
     def read(cls, folder: Path, width: int) -> Self:
         modules = _modules(folder)
         model = _parse(_Model, folder / MODEL_FILE) if modules else _Model()
-        paths = [folder / name for name in _INPUT_FILES if modules and (folder / name).exists()]
+        paths = [folder / name for name in SENTENCE_CONFIGS if modules and (folder / name).exists()]
         inputs = _parse(_Input, paths[0]) if paths else _Input()
         reranks = model.model_type == "CrossEncoder"
         if reranks and len(modules) > 1:

@@ -29,9 +29,13 @@ COMMON_FILES = [
 ]
 """The small files of a text decoder. Stored fingerprints cover these and the next, in this order."""
 
+SENTENCE_CONFIGS = [
+    f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
+]
+
 OTHER_FILES = [
     MODULES,
-    "sentence_bert_config.json",
+    *SENTENCE_CONFIGS,
     "config_sentence_transformers.json",
     "preprocessor_config.json",
     "processor_config.json",

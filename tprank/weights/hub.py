@@ -2,11 +2,12 @@
 
 import contextlib
 import glob
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download
 
 from tprank.errors import StartupError
 from tprank.weights.files import (
@@ -26,6 +27,8 @@ from tprank.weights.files import (
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
 
+log = logging.getLogger(__name__)
+
 
 def fetch(model: str, revision: str = "main", *, weights: bool = True, code: bool = False) -> Path:
     """The folder that holds `model`, downloaded if need be. A revision that is cached whole is used as it is.
@@ -41,8 +44,18 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
     try:
         with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-            return _snapshot(model, revision, weights, code, cached_only=True)
-        return _snapshot(model, revision, weights, code, cached_only=False)
+            folder = _snapshot(model, revision, weights, code, cached_only=True)
+            if _is_whole(model, folder):
+                return folder
+            revision = folder.name
+        folder = _snapshot(model, revision, weights, code, cached_only=False)
+        if not _is_whole(model, folder):
+            log.warning(
+                "the hub is out of reach, and another program cached %s, perhaps without files that change its answers "
+                "(pooling, generation settings): run `tprank download %s` on a host with a network",
+                *(model, model),
+            )
+        return folder
     except StartupError:
         raise
     except Exception as fault:  # the hub's client lets its HTTP library's errors through
@@ -94,6 +107,15 @@ def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_on
     if missing := [name for name in names if not (folder / name).exists()]:
         raise StartupError(f"{model} has no {missing[0]}, which its index lists")
     return folder
+
+
+def _is_whole(model: str, folder: Path) -> bool:
+    """The hub's client checks a snapshot against the commit's list of files, if it has that. transformers keeps none."""
+    try:
+        get_cached_repo_tree(model, revision=folder.name)
+    except errors.CachedRepoTreeNotFoundError:
+        return False
+    return True
 
 
 def _listing(model: str, revision: str) -> list[str]:

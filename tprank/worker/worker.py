@@ -65,7 +65,7 @@ class Worker:
         sizes = agreement.weight_bytes(blueprint, settings)
         agreement.require_room(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
         weights = agreement.weights_name(sizes, settings)
-        dtype = gpus.compute_dtype(device, weights)
+        dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
         self._backend = backend = _backend(kernels_name, device, dtype, settings, placement.threads)
 
         default_kv_dtype = "float16" if device == agreement.CPU and weights != "float32" else str(dtype)
