@@ -37,7 +37,7 @@ def test_every_native_family_matches_transformers(device, tmp_path, name):
 @pytest.mark.parametrize("name", ["gemma2", "t5", "bert"])
 def test_attention_is_cut_into_calls_of_bounded_size(device, tmp_path, monkeypatch, name):
     monkeypatch.setattr(device_cache, "MOST_SCORES", 300)
-    monkeypatch.setattr(device_cache, "MOST_KEYS", 140)
+    monkeypatch.setattr(device_cache, "MOST_KEYS", 150)
     sizes, mask = [], device_cache.Bundle.mask
     monkeypatch.setattr(
         device_cache.Bundle,
@@ -46,7 +46,7 @@ def test_attention_is_cut_into_calls_of_bounded_size(device, tmp_path, monkeypat
     )
     requests, errors = MODELS[name](tmp_path)
     oracle.assert_near(errors(served(tmp_path, requests, device)), 0)
-    assert max(keys for keys, _ in sizes) <= 140
+    assert max(keys for keys, _ in sizes) <= 150
     assert max(keys * rows for keys, rows in sizes) <= 4 * 300  # padding to a bundle's longest
 
 

@@ -36,6 +36,8 @@ MISSING = {
     **dict.fromkeys(["hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"], _HEADS),
     **dict.fromkeys(["deepseek_v2", "dots1"], _EXPERTS),
     **dict.fromkeys(["bamba", "granitemoehybrid"], _MAMBA),
+    # With unscaled scores, transformers' float32 is further from its own float64 than the tolerance.
+    **{family: {"attention_multiplier": 0.1} for family in ("granitemoe", "granitemoeshared")},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "gemma3n_text": {"num_kv_shared_layers": 0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
@@ -47,7 +49,7 @@ MISSING = {
     "xlstm": {"hidden_size": 256, "num_heads": 4, "num_hidden_layers": 2},
     "xmod": {"default_language": "en_XX"},
 }
-"""What some default configs lack, to run at all or in small."""
+"""What some default configs lack, to run at all, in small, or stably."""
 
 
 def shallow(fields):

@@ -110,7 +110,7 @@ def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_on
 
 
 def _is_whole(model: str, folder: Path) -> bool:
-    """The hub's client checks a snapshot against the commit's list of files, if it has that. transformers keeps none."""
+    """The hub's client checks a snapshot against the commit's list of files, if cached. transformers keeps none."""
     try:
         get_cached_repo_tree(model, revision=folder.name)
     except errors.CachedRepoTreeNotFoundError:
