@@ -28,13 +28,13 @@ if __name__ == "__main__":
     torch.set_num_threads(2)
     texts, peer, report = sentences(1000, 3, 80), SentenceTransformer(MINILM, device="cpu"), Report()
     with tprank.serve(MINILM, ranks=2, threads=1, weights="float32", quiet=True) as server, server.client() as client:
-        vectors, tokens = client.embed(texts, return_usage=True)
+        vectors, tokens = client.embed(texts, truncate=True, return_usage=True)
         difference = np.abs(vectors - peer.encode(texts)).max()
         print(f"  {tokens:,} tokens", file=sys.stderr)
         peers = {size: partial(per_second, 1000, partial(peer.encode, batch_size=size), texts) for size in BATCH_SIZES}
         best = fastest(peers)
         got = alternate(
-            {"tprank": partial(per_second, 1000, client.embed, texts), "sentence-transformers": peers[best]}, rounds
+            {"tprank": partial(per_second, 1000, partial(client.embed, truncate=True), texts), "sentence-transformers": peers[best]}, rounds
         )
     name = f"MiniLM embeddings of 1,000 sentences, over sentence-transformers in batches of {best}"
     report.add_ratio(name, got["tprank"], got["sentence-transformers"], ">=", 1, "sentences/s")
