@@ -34,7 +34,11 @@ if __name__ == "__main__":
         peers = {size: partial(per_second, 1000, partial(peer.encode, batch_size=size), texts) for size in BATCH_SIZES}
         best = fastest(peers)
         got = alternate(
-            {"tprank": partial(per_second, 1000, partial(client.embed, truncate=True), texts), "sentence-transformers": peers[best]}, rounds
+            {
+                "tprank": partial(per_second, 1000, partial(client.embed, truncate=True), texts),
+                "sentence-transformers": peers[best],
+            },
+            rounds,
         )
     name = f"MiniLM embeddings of 1,000 sentences, over sentence-transformers in batches of {best}"
     report.add_ratio(name, got["tprank"], got["sentence-transformers"], ">=", 1, "sentences/s")

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
 
 import numpy as np
 
@@ -12,16 +12,12 @@ from tprank.engine.sampling import Decoding, Token, all_banned, describe, larges
 from tprank.engine.sequence import Sequence, Task
 
 
-class Candidate(NamedTuple):
-    score: np.float32  # the sum of its tokens' penalised log-probabilities, in float32 as in transformers
-    token: Token
-
-
 @dataclass
 class Beam:
     choice: Choice
-    score: np.float32
-    candidates: list[Candidate] | None = None  # None until its logits arrive
+    score: float  # the sum of its tokens' penalised log-probabilities, added in float32 as in transformers
+    candidates: list[tuple[float, int]] | None = None  # its likeliest next tokens' scores and ids, once it has logits
+    described: dict[int, Token] | None = None  # those tokens with their log-probabilities, if wanted
 
 
 class BeamSearch(Task):
@@ -33,7 +29,7 @@ class BeamSearch(Task):
         super().__init__(client, len(prompt))
         self.decoding = decoding
         self.choices: list[Choice] = []  # filled at the end, best first
-        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text, guide), np.float32(0))}
+        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text, guide), 0.0)}
         self._finished: list[Beam] = []
         self._guided = guide is not None
         self.sequences = tuple(self._beams)
@@ -46,12 +42,11 @@ class BeamSearch(Task):
             scores = log_softmax(scores)
         # Twice as many that go on as there are beams leave room for stop strings among them.
         ids = largest(scores, 2 * self.decoding.num_beams + len(self.decoding.stop_ids))
-        top = describe(0, logprobs, alternatives).alternatives if alternatives else ()
-        beam.candidates = [
-            Candidate(score, Token(token) if alternatives is None else Token(token, float(logprobs[token]), top))
-            for token, score in zip(ids.tolist(), scores[ids] + beam.score, strict=True)
-            if score > -np.inf
-        ]
+        sums = scores[ids] + np.float32(beam.score)
+        beam.candidates = [pair for pair in zip(sums.tolist(), ids.tolist(), strict=True) if pair[0] > -np.inf]
+        if alternatives is not None:
+            top = describe(0, logprobs, alternatives).alternatives
+            beam.described = {token: Token(token, float(logprobs[token]), top) for _, token in beam.candidates}
         if any(other.candidates is None for other in self._beams.values()):
             return []
         return self._select(length=beam.choice.length + 1)
@@ -59,17 +54,18 @@ class BeamSearch(Task):
     def _select(self, length: int) -> list[tuple[Sequence, Sequence]]:
         width = self.decoding.num_beams
         ranked = sorted(
-            ((candidate, parent) for parent, beam in self._beams.items() for candidate in beam.candidates or ()),
-            key=lambda pair: -pair[0].score,
+            [(*candidate, parent) for parent, beam in self._beams.items() for candidate in beam.candidates or ()],
+            key=itemgetter(0),
+            reverse=True,
         )
         survivors: list[tuple[Sequence, Beam]] = []
-        for place, ((score, token), parent) in enumerate(ranked):
+        for place, (score, token, parent) in enumerate(ranked):
             if len(survivors) == width or (place >= width and length == self.decoding.max_tokens):
                 break
-            if place >= width and token.id in self.decoding.stop_ids:
+            if place >= width and token in self.decoding.stop_ids:
                 continue
-            choice = self._beams[parent].choice.fork()
-            choice.push(token, self.decoding)
+            choice, described = self._beams[parent].choice.fork(), self._beams[parent].described
+            choice.push(described[token] if described else Token(token), self.decoding)
             if not choice.finish_reason:
                 survivors.append((parent, Beam(choice, score)))
             elif place < width:
@@ -87,11 +83,11 @@ class BeamSearch(Task):
         self.sequences = tuple(self._beams)
         return forks
 
-    def _normalised(self, score: np.float32, length: int) -> np.float32:
+    def _normalised(self, score: float, length: int) -> float:
         with np.errstate(all="ignore"):
-            return score / np.float32(length**self.decoding.length_penalty)
+            return float(np.float32(score) / np.float32(length**self.decoding.length_penalty))
 
-    def _cannot_improve(self, best_running: np.float32, length: int) -> bool:
+    def _cannot_improve(self, best_running: float, length: int) -> bool:
         decoding = self.decoding
         if len(self._finished) < decoding.num_beams:
             return False
@@ -99,7 +95,7 @@ class BeamSearch(Task):
             return True
         if decoding.early_stopping == "never" and decoding.length_penalty > 0:
             length = decoding.max_tokens
-        return bool(self._normalised(best_running, length) <= self._finished[-1].score)
+        return self._normalised(best_running, length) <= self._finished[-1].score
 
     def _conclude(self) -> None:
         if len(self._finished) < (1 if self._guided else self.decoding.n):  # a grammar may have fewer texts than `n`

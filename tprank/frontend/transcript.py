@@ -1,6 +1,6 @@
 """Tokens to text, piece by piece, without ever taking anything back."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 from tprank.frontend.vocabulary import Vocabulary
@@ -60,7 +60,7 @@ class Transcript:
         return text
 
     def fork(self) -> Self:
-        return replace(self)
+        return type(self)(**vars(self))
 
     def _decode_pending(self) -> str:
         decode = self.vocabulary.decode_continuation if self.continues else self.vocabulary.decode
