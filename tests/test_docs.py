@@ -1,11 +1,13 @@
 """The docs' examples run, and their links lead somewhere."""
 
+import contextlib
 import re
 import subprocess
 import sys
 
 import pytest
 
+import tprank
 from tests.support import ROOT, SMOLLM
 from tprank.protocol.requests import Parameters
 from tprank.settings import Settings
@@ -24,6 +26,13 @@ def test_the_client_examples_run(program, tiny_model, tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert run.stdout.strip()
+
+
+def test_the_example_of_structured_output_runs(smollm_server, monkeypatch, capsys):
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/structured-output.md").read_text(), re.DOTALL)
+    monkeypatch.setattr(tprank, "serve", lambda _: contextlib.nullcontext(smollm_server))
+    exec(program, {})
+    assert re.fullmatch(r"\{'name': .*\}\n (yes|no)\n", capsys.readouterr().out)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
