@@ -19,16 +19,16 @@ if (($#)); then
   exec pytest "$@"
 fi
 
-# What starts no ranks runs beside the rest, in the time that they spend waiting.
-rankless=(tests/engine tests/frontend tests/gpu tests/kernels tests/protocol tests/weights)
+# Tests of servers spend much of their time waiting. Those that no clock affects run in those gaps, at the lowest priority.
+patient=(tests/{engine,frontend,gpu,kernels,models,protocol,weights,worker} tests/test_packaging.py)
 log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 (
   export OMP_NUM_THREADS=1
-  nice -n 19 mypy && nice -n 19 pytest --timeout 900 -p no:cacheprovider "${rankless[@]}"
+  nice -n 19 mypy && nice -n 19 pytest --timeout 1000 -p no:cacheprovider "${patient[@]}"
 ) >"$log" 2>&1 &
 status=0
-pytest "${rankless[@]/#/--ignore=}" || status=$?
+pytest "${patient[@]/#/--ignore=}" || status=$?
 wait $! || status=$?
 cat "$log"
 exit "$status"

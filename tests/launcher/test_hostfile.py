@@ -83,4 +83,5 @@ def test_an_empty_or_missing_file_is_refused(read, tmp_path):
 def test_the_examples_mean_what_they_say():
     two = {"node1": 2, "node2": 2}
     examples = {path.name: hostfile.read(path) for path in (ROOT / "hostfiles").iterdir()}
+    assert examples.pop("gpus") == {"node1": 4, "node2": 4}
     assert examples == {"mpich": two, "openmpi": two, "replicas": two | {"node3": 2}}

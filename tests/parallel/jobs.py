@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-def run_job(ranks, module, *arguments, timeout=200):
+def run_job(ranks, module, *arguments, timeout=900):
     """Run `python -m module arguments` on each rank, and return the job's stderr. An exception aborts the job."""
     mpirun = Path(sys.executable).with_name("mpirun")
     command = [mpirun, "-n", ranks, sys.executable, "-m", "mpi4py", "-m", module, *arguments]

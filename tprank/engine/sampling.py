@@ -89,8 +89,8 @@ def largest(scores: Floats, count: int) -> Indices:
     # At least `count` scores reach the count-th largest of the stripes' peaks, which is far quicker to find.
     striped = scores[: len(scores) - len(scores) % _STRIPES]
     peaks = striped.reshape(-1, _STRIPES).max(0) if len(striped) and count <= _STRIPES // 2 else scores
-    (candidates,) = (scores >= np.partition(peaks, -count)[-count]).nonzero()
-    return candidates[(-scores[candidates]).argsort(kind="stable")[:count]]
+    candidates = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
 
 
 def describe(token: int, logprobs: Floats, alternatives: int) -> Token:
