@@ -22,3 +22,7 @@ def say(text: str) -> None:
         sys.stderr.flush()
     except OSError:  # a closed terminal is no reason to stop serving
         return
+
+
+def first_line(error: object) -> str:
+    return str(error).strip().partition("\n")[0]

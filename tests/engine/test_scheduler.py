@@ -126,11 +126,11 @@ def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
     blocks = rng.choice([3, 6, 10, 20, 200])
     sizes = rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64])
     engine, _ = make_engine(blocks, *sizes, prefix_cache=rng.random() < 0.6, speculation=seed % 3 > 0)
-    todo = [random_request(rng, blocks) for _ in range(10)]
+    unsent = [random_request(rng, blocks) for _ in range(10)]
     tasks = {}
     for _ in range(20_000):
-        while todo and (not engine.busy or rng.random() < 0.3):
-            make = todo.pop()
+        while unsent and (not engine.busy or rng.random() < 0.3):
+            make = unsent.pop()
             engine.add(task := make())
             tasks[task] = make
         if not engine.busy:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from tprank.errors import StartupError
+from tprank.terminal import first_line
 
 
 def take_gpu(local_rank: int) -> torch.device:
@@ -17,7 +18,7 @@ def take_gpu(local_rank: int) -> torch.device:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).sum().item()
     except RuntimeError as error:
-        raise StartupError(f"--device cuda can't use GPU {device.index}: {_first_line(error)}") from error
+        raise StartupError(f"--device cuda can't use GPU {device.index}: {first_line(error)}") from error
     return device
 
 
@@ -31,7 +32,7 @@ def count_gpus() -> int:
     if not count:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         cause = "the driver shows none" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
-        raise StartupError(f"--device cuda finds no GPU: {_first_line(caught[0].message) if caught else cause}")
+        raise StartupError(f"--device cuda finds no GPU: {first_line(caught[0].message) if caught else cause}")
     return count
 
 
@@ -61,7 +62,3 @@ def loading(device: torch.device) -> Iterator[None]:
         raise StartupError(
             f"{device} ran out of memory at load: add GPUs, or lower --weights, --kv-cache-tokens or --max-batch-tokens"
         ) from error
-
-
-def _first_line(error: object) -> str:
-    return str(error).strip().partition("\n")[0]

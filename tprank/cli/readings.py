@@ -57,7 +57,7 @@ def readings(location: Path | Address, interval: float) -> Generator[Reading, No
             with suppress(TprankError):  # the question fails too, and says why
                 endpoint = discovery.read(location)
                 states = [replica.state for replica in endpoint.replicas]
-                model, restarts = endpoint.model or model, sum(replica.restarts for replica in endpoint.replicas)
+                model, restarts = endpoint.model or model, endpoint.restarts
             silence = time.monotonic() - asked if question else 0
             if question and states and READY not in states:
                 stats = recent = None

@@ -52,8 +52,7 @@ def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str,
             client.wait_ready(timeout)
         endpoint = discovery.read(discovery.locate(connect) or discovery.only_deployment())
         states = [replica.state for replica in endpoint.replicas]
-        restarts = sum(replica.restarts for replica in endpoint.replicas)
-        known = {"replicas": states, "restarts": restarts, "http": endpoint.http}
+        known = {"replicas": states, "restarts": endpoint.restarts, "http": endpoint.http}
         if not wait and READY not in states and discovery.are_alive([endpoint])[0]:
             return {"state": states[0], **known}
         info, stats = client.info(), client.stats()

@@ -14,6 +14,7 @@ from tprank.engine.sequence import Placements, Tile
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.vocabulary import Vocabulary
 from tprank.protocol import limits, pixels
+from tprank.terminal import one_line
 
 _SPLITTING = ("Idefics3", "SmolVLM")
 _WHOLE = ("CLIP", "Llava", "Siglip")
@@ -48,7 +49,9 @@ class ImageProcessor:
             self._levels = _levels(self._processor)
             self._picture(Image.new("RGB", (90, 60)))
         except Exception as error:  # transformers has no one error for settings that contradict each other
-            raise StartupError(f"the image processor in {folder} doesn't fit its model: {_one_line(error)}") from None
+            raise StartupError(
+                f"the image processor in {folder} doesn't fit its model: {one_line(str(error))}"
+            ) from None
 
     def describe(self) -> dict[str, Any]:
         return {"placeholder": self.placeholder, "tile_pixels": self._tiles.side, "tile_tokens": self._tiles.tokens}
@@ -156,7 +159,7 @@ def _load(folder: Path) -> tuple[Any, Any]:
         )
         settings, _ = ProcessorMixin.get_processor_dict(folder, local_files_only=True)
     except Exception as error:  # transformers has no one error for this
-        raise StartupError(f"can't load the image processor in {folder}: {_one_line(error)}") from None
+        raise StartupError(f"can't load the image processor in {folder}: {one_line(str(error))}") from None
     if _kind(processor) not in _SPLITTING + _WHOLE:
         known = ", ".join(_SPLITTING + _WHOLE)
         raise StartupError(f"{folder} has the image processor {_kind(processor)}; tprank has those of {known}")
@@ -175,7 +178,3 @@ def _levels(processor: Any) -> Floats:
     if processor.do_normalize:
         levels = processor.normalize(levels, processor.image_mean, processor.image_std)
     return np.array(levels[:, 0], np.float32)
-
-
-def _one_line(error: Exception) -> str:
-    return " ".join(str(error).split())

@@ -12,6 +12,7 @@ from tprank.frontend.vocabulary import Vocabulary
 from tprank.protocol import limits
 from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
+from tprank.terminal import one_line
 
 _TOKENIZE_CHARS = 4 * limits.LIST_ITEMS
 
@@ -20,7 +21,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     try:
         return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has no one error for this
-        cause = " ".join(str(error).split())
+        cause = one_line(str(error))
         if "trust_remote_code" in cause:
             cause = "it brings code of its own; read that, then pass --trust-remote-code"
         raise StartupError(f"can't load the tokenizer in {folder}: {cause}") from None

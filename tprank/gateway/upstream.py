@@ -50,8 +50,8 @@ class Upstream:
         assert self._location is not None
         restarts = 0
         try:
-            replicas = discovery.read(self._location).replicas
-            restarts = sum(replica.restarts for replica in replicas)
+            endpoint = discovery.read(self._location)
+            replicas, restarts = endpoint.replicas, endpoint.restarts
             return await self._probe.stats() if any(replica.state == READY for replica in replicas) else None, restarts
         except TprankError:
             return None, restarts

@@ -8,6 +8,7 @@ from typing import Any
 
 from tprank.errors import StartupError
 from tprank.models.options import Config, refuse
+from tprank.terminal import one_line
 from tprank.weights.files import CONFIG, foreign_format, read_json, require_config
 
 _SIZES = (
@@ -45,7 +46,7 @@ def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Conf
         with importing(trust_remote_code):
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # its validators raise types of their own
-        raise StartupError(f"transformers rejects {folder / CONFIG}: {one_line(error)}") from error
+        raise StartupError(f"transformers rejects {folder / CONFIG}: {one_line(str(error))}") from error
     for field in _SIZES:
         if isinstance(size := getattr(config, field, None) if field in fields else None, int) and size < 1:
             refuse(field, size, "it must be positive")
@@ -65,7 +66,3 @@ def importing(remote_code: bool) -> Iterator[None]:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-def one_line(error: BaseException) -> str:
-    return " ".join(str(error).split())

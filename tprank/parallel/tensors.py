@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from tprank.errors import StartupError
 from tprank.parallel.group import Group
 from tprank.parallel.partition import Partition
+from tprank.terminal import first_line
 
 
 class _Padded:
@@ -67,9 +68,8 @@ class Distributed(_Padded):
                 _initialise(group, self.name, device)
             self._exchange(torch.zeros(1, device=device))
         except (OSError, RuntimeError) as error:
-            cause = str(error).strip().partition("\n")[0]
             raise StartupError(
-                f"the ranks can't connect through {self.name} ({cause}); try --collectives mpi"
+                f"the ranks can't connect through {self.name} ({first_line(error)}); try --collectives mpi"
             ) from error
 
     def _exchange(self, mine: Tensor) -> Tensor:

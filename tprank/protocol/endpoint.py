@@ -35,6 +35,10 @@ class Endpoint(BaseModel):
     http: str | None = None  # the base URL of `serve --http`
     api_key: str | None = Field(None, repr=False)  # the gateway's, unless the user brings one
 
+    @property
+    def restarts(self) -> int:
+        return sum(replica.restarts for replica in self.replicas)
+
     @classmethod
     def read(cls, path: Path) -> Self:
         try:

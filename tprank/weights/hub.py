@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download
 
 from tprank.errors import StartupError
+from tprank.terminal import first_line
 from tprank.weights.files import (
     COMMON_FILES,
     CONFIG,
@@ -141,5 +142,4 @@ def _explain(error: Exception, model: str, revision: str) -> str:
                 f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
                 f"run `tprank download {model}` on a host with a network and share its HF_HOME"
             )
-    cause = str(error).strip().partition("\n")[0]
-    return f"can't download {model}: {type(error).__name__}: {cause}"
+    return f"can't download {model}: {type(error).__name__}: {first_line(error)}"

@@ -49,9 +49,6 @@ class Matrix:
     def whole(cls, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> "Matrix":
         return cls(weight, bias, transposed, np.arange(weight.shape[transposed]))
 
-    def with_bias(self, bias: Tensor | None) -> "Matrix":
-        return replace(self, bias=bias)
-
     def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
         return replace(self, picked=self.picked[outputs])
 

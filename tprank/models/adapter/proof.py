@@ -23,6 +23,7 @@ from tprank.models.adapter.model import declare
 from tprank.models.adapter.stock import Unfit
 from tprank.models.options import Config
 from tprank.models.solo import Solo
+from tprank.terminal import one_line
 from tprank.weights.checkpoint import Checkpoint
 
 TOLERANCE = 1e-3
@@ -165,4 +166,4 @@ def _batch(pieces: list[tuple[int, list[int], int]]) -> Batch:
 
 
 def _brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {configs.one_line(error)[:160]}"
+    return f"{type(error).__name__}: {one_line(str(error))[:160]}"

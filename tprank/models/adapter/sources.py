@@ -1,6 +1,7 @@
 """Where in a checkpoint a module's weights lie, by transformers' own rules for older names and layouts."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class Sources:
     def matrix(self, name: str, outputs: int, inputs: int, *, bias: bool = False, transposed: bool = False) -> Matrix:
         weight = self._resolve(f"{name}.weight").removesuffix(".weight")
         found = Matrix.find(self._checkpoint, weight, outputs, inputs, transposed=transposed)
-        return found.with_bias(self._checkpoint.tensor(self._resolve(f"{name}.bias"), outputs) if bias else None)
+        return replace(found, bias=self._checkpoint.tensor(self._resolve(f"{name}.bias"), outputs) if bias else None)
 
     def are_tied(self, first: str, second: str) -> bool:
         return self._partners.get(f"{first}.weight") == f"{second}.weight"
