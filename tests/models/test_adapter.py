@@ -5,6 +5,7 @@ import torch
 
 from tests.models.oracle import PROMPTS, SCORES, assert_near, generated, load, scores
 from tests.models.served import generate
+from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
 from tprank.models.families import declare
@@ -55,6 +56,14 @@ def test_it_generates_and_takes_other_weights_and_kernels(ranks, tmp_path):
     model = load(folder)
     expected = generated(model, 32, input_ids=torch.tensor(PROMPTS[1:2]), max_new_tokens=9, num_beams=3)
     assert [ranks.on(2, folder, [generate(PROMPTS[1], max_tokens=9, num_beams=3)]).completions[0].token_ids] == expected
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_it_reads_published_four_bit_checkpoints(ranks, tmp_path, method):
+    Packer(method)(folder := make_checkpoint(tmp_path / "model", "olmo2", **MODELS["olmo2"]))
+    served = ranks.on(2, folder, SCORES, kv_dtype="float32", kernels="torch")
+    assert (served.info["path"], served.info["weights"]) == ("adapter", method)
+    assert_near(served.logprobs, scores(load(folder / "dequantised")))
 
 
 @pytest.mark.parametrize(
