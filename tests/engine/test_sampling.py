@@ -25,13 +25,15 @@ def reference_distribution(scores, temperature, top_k, top_p, min_p):
 @pytest.mark.parametrize("spread", [0.3, 3, 8])
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
 def test_the_distribution_is_that_of_transformers(spread, temperature):
-    scores = logits(spread)
+    """Float32 moves the nucleus's edge by about 1e-7 of the mass. With this seed no token that matters lies so near."""
+    scores = logits(spread, seed=3)
     for top_k, top_p, min_p in itertools.product([0, 1, 40], [1.0, 0.999, 0.9, 0.3], [0.0, 0.05]):
-        expected = reference_distribution(scores, temperature, top_k, top_p, min_p)
         ids, weights = distribution(scores, Decoding(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p))
         got = np.zeros(len(scores))
         got[ids] = weights / weights.sum(dtype=np.float64)
-        assert np.abs(got - expected).sum() < 1e-5, (top_k, top_p, min_p)
+        for edge in [top_p - 5e-7, top_p + 5e-7] if top_p < 1 else [top_p]:
+            expected = reference_distribution(scores, temperature, top_k, edge, min_p)
+            assert np.abs(got - expected).sum() < 1e-5, (top_k, edge, min_p)
 
 
 @pytest.mark.parametrize("vary", ["seed", "choice", "position"])

@@ -70,10 +70,15 @@ def test_beams_give_transformers_tokens_natively_and_on_the_adapter(device, tmp_
 
 
 def test_the_benchmark_has_both_sides_do_all_of_its_work(device, tmp_path):
-    sides = benchmark.sides(make_checkpoint(tmp_path, "llama"), device, torch.float32)
-    ours, theirs = (side(oracle.PROMPTS, [3, 8, 5]) for side in sides.values())
-    assert ours == theirs
-    assert list(map(len, ours)) == [3, 8, 5]
+    sides, lengths = benchmark.sides(make_checkpoint(tmp_path, "llama"), device, torch.float32), [3, 8, 5]
+    model = oracle.load(tmp_path)
+    expected = [
+        oracle.generated(model, len(prompt), input_ids=torch.tensor([prompt]), max_new_tokens=length)[0]
+        for prompt, length in zip(oracle.PROMPTS, lengths, strict=True)
+    ]
+    ours, theirs = (side(oracle.PROMPTS, lengths) for side in sides.values())
+    assert ours == theirs == expected
+    assert list(map(len, ours)) == lengths
 
 
 @pytest.mark.gpu

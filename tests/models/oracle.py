@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
+from tests.models.margins import DecisiveRouters, decisive_generate
 from tests.models.served import score
 
 PROMPTS = [np.random.default_rng(length).integers(2, 290, size=length).tolist() for length in (75, 32, 9)]
@@ -26,14 +27,15 @@ def chosen(logits, tokens):
 @torch.no_grad()
 def scores(model):
     """What answers SCORES."""
-    logits = (model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, :-1] for prompt in PROMPTS)
+    with DecisiveRouters():
+        logits = [model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, :-1] for prompt in PROMPTS]
     return np.concatenate([chosen(rows, prompt[1:]) for rows, prompt in zip(logits, PROMPTS, strict=True)])
 
 
 def generated(model, skip, **options):
     """Each returned sequence's tokens after the first `skip`, without the padding after its EOS."""
-    ends = np.ravel(model.generation_config.eos_token_id)
-    rows = [row[skip:] for row in model.generate(do_sample=False, **options).tolist()]
+    ends = np.ravel(options.get("eos_token_id", model.generation_config.eos_token_id))
+    rows = [row[skip:] for row in decisive_generate(model, **options).tolist()]
     return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
 

@@ -20,6 +20,12 @@ from tprank.weights.hub import fetch
 ENDS = [1, *range(100, 130)]  # so many that answers end at different lengths
 
 
+def random_sources(*seeds):
+    """Three of different lengths. Not every seed will do: the oracle must make each choice by a wide margin."""
+    pairs = zip(seeds, (75, 32, 9), strict=True)
+    return [np.random.default_rng(seed).integers(2, 290, size=length).tolist() for seed, length in pairs]
+
+
 def answers(model, sources, **options):
     return [generated(model, 1, input_ids=torch.tensor([source]), **options) for source in sources]
 
@@ -55,8 +61,9 @@ def test_narrow_weights(ranks, tmp_path, name, weights):
 def test_greedy_and_beams_share_a_cache_too_small_for_them(ranks, tmp_path, name):
     folder = make(tmp_path, name, eos_token_id=ENDS, max_new_tokens=40, min_new_tokens=18)
     model = load(folder, AutoModelForSeq2SeqLM)
-    expected = answers(model, PROMPTS) + answers(model, PROMPTS, num_beams=3, num_return_sequences=2)
-    requests = [generate(source, **params) for params in ({}, {"num_beams": 3, "n": 2}) for source in PROMPTS]
+    sources = random_sources(*{"t5": (12, 8, 24), "bart": (0, 1, 5), "marian": (1, 4, 4)}[name])
+    expected = answers(model, sources) + answers(model, sources, num_beams=3, num_return_sequences=2)
+    requests = [generate(source, **params) for params in ({}, {"num_beams": 3, "n": 2}) for source in sources]
     served = ranks.alike(folder, requests, kv_cache_tokens=256)
     assert choices(served) == expected
     assert served.stats["preemptions"] > 0
@@ -75,14 +82,14 @@ def test_greedy_and_beams_share_a_cache_too_small_for_them(ranks, tmp_path, name
 )
 @pytest.mark.parametrize("beams", [1, 4])
 def test_the_models_generation_settings_are_honoured(ranks, tmp_path, settings, beams):
-    folder = make(tmp_path, "bart", eos_token_id=ENDS, max_length=20, num_beams=beams)
-    plain = answers(load(folder, AutoModelForSeq2SeqLM), PROMPTS)
+    folder, sources = make(tmp_path, "bart", eos_token_id=ENDS, max_length=20, num_beams=beams), random_sources(1, 0, 1)
+    plain = answers(load(folder, AutoModelForSeq2SeqLM), sources)
     if "bad_words_ids" in settings:
         settings = settings | {"bad_words_ids": [plain[0][0][:1], plain[1][0][:2], plain[2][0][:3]]}
     edit_json(folder / "generation_config.json", **settings)
-    expected = answers(load(folder, AutoModelForSeq2SeqLM), PROMPTS)
+    expected = answers(load(folder, AutoModelForSeq2SeqLM), sources)
     assert expected != plain
-    assert choices(ranks.on(2, folder, [generate(source) for source in PROMPTS])) == expected
+    assert choices(ranks.on(2, folder, [generate(source) for source in sources])) == expected
 
 
 @pytest.mark.parametrize(

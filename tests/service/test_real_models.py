@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tprank
+from tests.models.oracle import assert_near, generated
 from tests.support import GPT2, SMOLLM
 from tprank.weights.hub import fetch
 
@@ -21,13 +22,8 @@ class Reference:
         return self.model(torch.tensor([ids])).logits[0, :-1].log_softmax(-1)
 
     def generate(self, ids, **options):
-        """Each returned sequence's new tokens, without the padding after its EOS."""
-        eos = options.get("eos_token_id", self.model.generation_config.eos_token_id)
-        ends = eos if isinstance(eos, list) else [eos]
         inputs = torch.tensor([ids])
-        rows = self.model.generate(inputs, attention_mask=torch.ones_like(inputs), do_sample=False, **options)
-        rows = [row[len(ids) :] for row in rows.tolist()]
-        return [row[: next((i + 1 for i, token in enumerate(row) if token in ends), len(row))] for row in rows]
+        return generated(self.model, len(ids), input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
 
 
 @pytest.fixture(scope="module", params=[SMOLLM, GPT2])
@@ -51,9 +47,13 @@ def test_greedy_text_and_log_probabilities(pair, prompt):
     expected = rows.gather(1, torch.tensor(ids + answer.token_ids)[1:, None])[:, 0].tolist()
     assert client.score(prompt).logprobs + answer.logprobs == pytest.approx(expected, abs=1e-3)
     assert client.score(prompt, answer.token_ids).logprobs == answer.logprobs
-    top = rows[len(ids) - 1 :].topk(3)
-    assert [[token for token, _ in row] for row in answer.top_logprobs] == top.indices.tolist()
-    assert [value for row in answer.top_logprobs for _, value in row] == pytest.approx(top.values.flatten(), abs=1e-3)
+    # Nearly equal alternatives may come in either order, so each must have its own value and that of its rank.
+    for row, alternatives in zip(rows[len(ids) - 1 :], answer.top_logprobs, strict=True):
+        tokens, values = map(list, zip(*alternatives, strict=True))
+        assert len(set(tokens)) == 3
+        assert values == sorted(values, reverse=True)
+        assert_near(values, row[tokens])
+        assert_near(values, row.topk(3).values)
 
 
 def test_a_prompt_of_several_chunks(pair):

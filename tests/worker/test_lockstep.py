@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from tests.models.margins import DecisiveRouters
 from tests.models.oracle import load
 from tests.parallel.jobs import run_job
 from tests.published import Packer
@@ -82,7 +83,7 @@ def reference(jobs, name):
 
 
 def answers(model):
-    with torch.no_grad():
+    with torch.no_grad(), DecisiveRouters():
         return log_probabilities(torch.cat([model(torch.tensor([prompt])).logits[0] for prompt in PROMPTS]))
 
 
