@@ -16,7 +16,6 @@ from tests.support import TPRANK, background, is_idle, wait_until
 from tests.tiny import make_checkpoint
 
 SAMPLED = ("--max-tokens", 6, "--temperature", 1)
-HERE = Path(__file__).parent
 
 
 @pytest.fixture
@@ -181,17 +180,6 @@ def test_a_file_in_the_manifests_place_is_left_alone(batch):
     run = batch("out.tprank", "out", *SAMPLED)
     assert (run.status, "not a manifest" in run.log) == (1, True)
     assert json.loads(Path("out.tprank").read_text()) == prompts(1)[0]
-
-
-@pytest.mark.parametrize("name", ["requests.jsonl", "requests.csv"])
-def test_an_output_of_format_1_resumes(command, name):
-    """The files were written by the first release. Never write them again: add new ones for a new format."""
-    shutil.copytree(HERE / "format-1", ".", dirs_exist_ok=True)
-    before = lines(f"{name}.out")
-    with MockServer() as server:
-        run = command(name, f"{name}.out", "--connect", server.address, "--temperature", 0.5, "--stop", "é")
-    assert (run.status, server.seen) == (3, [("first", "left")])
-    assert set(before) < set(lines(f"{name}.out"))
 
 
 def test_a_private_server_is_not_started_for_a_finished_job(command, batch, tiny_model, tmp_path):

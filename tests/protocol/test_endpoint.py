@@ -1,24 +1,14 @@
-import json
-from pathlib import Path
-
 import pytest
 
 import tprank
+from tests.release.harness import STORED
 from tprank.protocol.endpoint import Endpoint
-
-FORMAT_1 = Path(__file__).with_name("endpoint-format-1.json")
-
-
-def test_a_file_of_format_1_opens_whole():
-    endpoint = Endpoint.read(FORMAT_1)
-    assert endpoint.model_dump(exclude_unset=True) == json.loads(FORMAT_1.read_text())
-    assert (endpoint.replicas[0].restarts, endpoint.http, endpoint.api_key) == (0, None, None)
 
 
 def test_secrets_stay_out_of_its_repr():
-    endpoint = Endpoint.read(FORMAT_1)
-    assert endpoint.keys.client_secret not in repr(endpoint)
-    assert endpoint.admin_token not in repr(endpoint)
+    endpoint = Endpoint.read(STORED / "0.1.0/endpoint.json")
+    for secret in (endpoint.keys.client_secret, endpoint.admin_token, endpoint.api_key):
+        assert secret not in repr(endpoint)
 
 
 @pytest.mark.parametrize(
