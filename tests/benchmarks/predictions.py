@@ -50,7 +50,7 @@ def beside_measured(weights, bandwidth):
             "prefill": lambda: measure.prefill_speed(client, list(range(256))),
         }
         got = {name: statistics.median(work() for _ in range(3)) for name, work in works.items()}
-    cells = [f"{advice[name]:.0f} / {speed:.0f}" for name, speed in got.items()]
+    cells = [f"{advice[name] / speed:.2f} \N{MULTIPLICATION SIGN}" for name, speed in got.items()]
     read = got["decode"] * report["weight_gb"]
     print(f"| {weights} | {' | '.join(cells)} | {read:.1f} GB/s, {read / bandwidth:.0%} |", flush=True)
 
