@@ -24,7 +24,7 @@ class NoText:
     def push(self, token):
         return False
 
-    def close(self):
+    def close(self, stop_token):
         pass
 
     def take(self):

@@ -141,6 +141,26 @@ def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):
     )
 
 
+@pytest.mark.parametrize("truncate", [False, True])
+def test_a_text_far_beyond_the_context_is_tokenised_only_as_far_as_the_context(tiny_model, monkeypatch, truncate):
+    intake, text = Intake.load(tiny_model, Capacity(301, 100_000, 10_000, 256, 128)), "12345 " * 66_000
+    read, encode = [], intake.vocabulary.codec.encode
+    monkeypatch.setattr(intake.vocabulary.codec, "encode", lambda part, **how: read.append(part) or encode(part, **how))
+    if truncate:
+        tokens = task(intake, prompt=text, max_tokens=1, truncate=True).sequences[0].tokens
+        assert tokens == encode(text, special=True, target=False)[-99_999:]
+    else:
+        with pytest.raises(InvalidRequest, match=r"396,000 characters don't fit the context of 100,000 tokens"):
+            task(intake, prompt=text)
+    assert max(map(len, read)) <= (2**17 if truncate else 2**15)
+    assert sum(map(len, read)) <= (2**18 if truncate else 2**17)
+
+
+def test_a_text_of_several_windows_that_just_fits_is_taken_whole(tiny_model):
+    intake, text = Intake.load(tiny_model, Capacity(301, 70_001, 10_000, 256, 128)), "1" + " a" * 69_999
+    assert task(intake, prompt=text, max_tokens=1).prompt_length == 70_000
+
+
 def test_text_that_makes_the_tokenizer_panic_is_refused(load):
     intake = load()
     tokenizer = intake.vocabulary.codec._tokenizer

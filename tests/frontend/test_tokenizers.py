@@ -90,6 +90,15 @@ def test_chunks_join_to_what_transformers_decodes(pair):
         assert "".join(run(Transcript(vocabulary), ids)[0]) == vocabulary.decode_long(ids) == expected
 
 
+def test_kept_special_tokens_are_decoded_as_in_transformers(pair):
+    tokenizer, vocabulary = pair
+    special, rng = frozenset(vocabulary.special.values()), random.Random(0)
+    for ids in answers(vocabulary):
+        ids = [rng.choice(sorted(special)) if special and rng.random() < 0.3 else token for token in ids]
+        chunks, _ = run(Transcript(vocabulary, kept=special), ids)
+        assert "".join(chunks) == vocabulary.decode_long(ids, skip_special_tokens=False) == tokenizer.decode(ids)
+
+
 def test_stop_strings_are_found_in_the_text_as_transformers_decodes_it(pair):
     tokenizer, vocabulary = pair
     for ids in answers(vocabulary):

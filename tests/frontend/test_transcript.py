@@ -69,6 +69,8 @@ def test_chunks_join_to_the_full_decode(pair, data):
     assert "".join(run(Transcript(vocabulary), ids)[0]) == tokenizer.decode(ids)
     prompt = vocabulary.encode("ab", special=True)
     assert "ab" + "".join(run(Transcript(vocabulary, continues=True), ids)[0]) == tokenizer.decode(prompt + ids)
+    kept = Transcript(vocabulary, kept=frozenset(vocabulary.special.values()))
+    assert "".join(run(kept, ids)[0]) == tokenizer.decode(ids, skip_special_tokens=False)
 
 
 @settings(max_examples=300)

@@ -42,7 +42,7 @@ BAD_PARAMETERS = [
     {"min_tokens": 9, "max_tokens": 8},
     {"max_new_tokens": 1, "max_tokens": 2},
     {"temperature": -1},
-    {"top_p": 0},
+    {"top_p": -0.1},
     {"top_k": -2},
     {"logprobs": 65},
     {"num_beams": 33},
@@ -118,6 +118,7 @@ def test_extreme_but_valid_numbers_give_the_greedy_tokens(client):
     greedy = bits(client.generate("a", max_tokens=5))
     assert bits(client.generate("a", max_tokens=5, temperature=1e-45)) == greedy
     assert bits(client.generate("a", max_tokens=5, top_p=1e-9)) == greedy
+    assert bits(client.generate("a", max_tokens=5, top_p=0, temperature=2)) == greedy
 
 
 @pytest.mark.parametrize(("size", "words"), [(5 * 2**20, "characters"), (40 * 2**20, "bytes")])

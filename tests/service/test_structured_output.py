@@ -103,6 +103,24 @@ def test_a_resumed_answer_goes_on_from_its_place_in_the_grammar(tiny_server, cli
         assert wire.ask(request | {"resume": [client.tokenize("no JSON")]})["error"] == "InvalidRequest"
 
 
+def test_slow_grammars_hold_up_neither_quick_ones_nor_other_requests(tiny_server):
+    request = {"op": "generate", "prompt": "What is a regex?", "max_tokens": 1}
+    with Wire(tiny_server.endpoint_file) as wire:
+        for name in (b"slow 1", b"slow 2"):
+            wire.send(request | {"regex": "((a{1000}){1000}){1000}"}, name)
+        wire.send(request | {"regex": "(yes|no)"}, b"regex")
+        wire.send(request | {"json_schema": SCHEMAS[0], "prompt": "a " * 5000, "truncate": True}, b"schema")
+        wire.send(request, b"plain")
+        replies = [(name, reply["type"]) for name, reply in (wire.receive() for _ in range(5))]
+    assert set(replies[:3]) == {(b"regex", "result"), (b"schema", "result"), (b"plain", "result")}
+    assert replies[3:] == [(b"slow 1", "error"), (b"slow 2", "error")]
+
+
+def test_long_forced_text_is_written_whole(client):
+    text = "ab é雲🌤 " * 100
+    assert json.loads(client.generate("a", json_schema={"const": text}, max_tokens=2000).text) == text
+
+
 @pytest.mark.parametrize(
     "params",
     [
@@ -121,6 +139,7 @@ def test_a_resumed_answer_goes_on_from_its_place_in_the_grammar(tiny_server, cli
         {"regex": r"(a)\1"},
         {"regex": "a" * 20_000},
         {"regex": "a", "json_schema": {}},
+        {"regex": "[ab](a{100}){20}", "n": 100},
     ],
     ids=lambda params: str(params)[:50],
 )

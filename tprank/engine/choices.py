@@ -18,8 +18,8 @@ class Text(Protocol):
     def push(self, token: int) -> bool:
         """Add a token; say whether the text now holds a stop string."""
 
-    def close(self) -> None:
-        """No more tokens follow: release what was held back."""
+    def close(self, stop_token: int | None = None) -> None:
+        """No more tokens follow: release what was held back. A stop token adds no text, but may end a stop string."""
 
     def take(self) -> str:
         """The text released since the last call."""
@@ -64,7 +64,7 @@ class Choice:
         elif full:
             self.finish_reason = "length"
         if self.finish_reason:
-            self.text.close()
+            self.text.close(token.id if token.id in decoding.stop_ids else None)
 
     def fork(self, index: int = 0) -> "Choice":
         return Choice(index, self.text.fork(), self.guide and self.guide.fork(), self.length, list(self.unsent))

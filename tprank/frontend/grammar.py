@@ -1,7 +1,8 @@
 """Structured output: a JSON schema or a regular expression, as the tokens that it allows at each step."""
 
 import json
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Self
 
@@ -16,33 +17,54 @@ from tprank.protocol import limits
 from tprank.protocol.requests import Generate
 
 _WORK = LLParserLimits(verbose_errors=False)
-"""Its defaults bound one mask's work, for which every rank waits, at about 15 ms."""
+"""llguidance's defaults. They bound a compilation at a few seconds, and a mask at about 15 ms but for forced text."""
+_LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, max_grammar_size=20_000)
+"""Enough for the schemas that programs send. A grammar that needs more fails this within tens of milliseconds."""
+
+_SPELLED_BYTES = 1024
 
 
+@dataclass(frozen=True)
 class Guide:
     """One choice's place in a grammar."""
 
-    def __init__(self, matcher: LLMatcher, size: int, stop_ids: list[int], field: str) -> None:
-        self._matcher, self._size, self._stop_ids, self._field = matcher, size, stop_ids, field
+    matcher: LLMatcher
+    vocab_size: int
+    field: str
+    stop_ids: tuple[int, ...] = ()
+    choices: int = 1  # of its request, each of which has a guide
 
     def allowed(self) -> Allowed:
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
-        allowed[self._stop_ids] = self._matcher.is_accepting()
+        # Every rank waits while each choice walks to the end of its forced text.
+        if (forced := len(self.matcher.compute_ff_bytes())) * self.choices > limits.FORCED_BYTES:
+            raise InvalidRequest(
+                f"leaves no choice of {forced:,} bytes in a row; the limit is {limits.FORCED_BYTES:,}, "
+                "divided among the choices or beams",
+                self.field,
+            )
+        allowed = np.unpackbits(bits, count=self.vocab_size, bitorder="little").view(np.bool_)
+        allowed[list(self.stop_ids)] = self.matcher.is_accepting()
         return allowed
 
     def push(self, token: int) -> bool:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self._check()
-        return self._matcher.is_stopped()
+        return self.matcher.is_stopped()
 
     def fork(self) -> Self:
-        return type(self)(self._matcher.deep_copy(), self._size, self._stop_ids, self._field)
+        return replace(self, matcher=self.matcher.deep_copy())
+
+    def for_request(self, stop_ids: frozenset[int], choices: int) -> Self:
+        guide = replace(self, stop_ids=tuple(stop_ids), choices=choices)
+        if not guide.allowed().any():
+            raise InvalidRequest("allows no text that this model can write", self.field)
+        return guide
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InvalidRequest(_explained(self._matcher.get_error()), self._field)
+        if self.matcher.is_error():
+            raise InvalidRequest(_explained(self.matcher.get_error()), self.field)
 
 
 def _explained(error: str) -> str:
@@ -54,38 +76,48 @@ def _explained(error: str) -> str:
     return f"can't be followed: {cause!r}"
 
 
-class Grammars:
-    """Compiling takes milliseconds to a second, so it is for a thread other than the service's."""
+class GrammarCompiler:
+    """Makes a request's first guide. That takes milliseconds to seconds, so it is not for the service's thread."""
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, eos_ids: frozenset[int]) -> None:
+        self._vocabulary, self._eos_ids = vocabulary, eos_ids
+        self._tokenizer = cache(self._make_tokenizer)
 
-    def guide(self, request: Generate, stop_ids: frozenset[int]) -> Guide | None:
-        if request.json_schema is None and request.regex is None:
-            return None
+    def compile(self, request: Generate) -> Guide | None:
+        return self._compile(request, _WORK) if request.has_grammar else None
+
+    def is_quick(self, request: Generate) -> bool:
+        """Whether the request's grammar compiles with little work. A faulty one never does."""
+        try:
+            self._compile(request, _LITTLE_WORK)
+        except InvalidRequest:
+            return False
+        return True
+
+    def _compile(self, request: Generate, work: LLParserLimits) -> Guide:
         field, grammar = _grammar(request)
         if not self._vocabulary.piecewise:
             raise InvalidRequest(
                 "this model's tokens change with their neighbours, so no grammar can steer them", field
             )
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_WORK)
+        matcher = LLMatcher(self._tokenizer(request.skip_special_tokens), grammar, log_level=0, limits=work)
         for warning in matcher.get_grammar_warnings():  # each says that some answers might not fit
             raise InvalidRequest(_explained(warning), field)
-        guide = Guide(matcher, self._vocabulary.size, sorted(stop_ids), field)
-        if not guide.allowed().any():
-            raise InvalidRequest("allows no text that this model can write", field)
+        guide = Guide(matcher, self._vocabulary.size, field)
+        guide.allowed()  # much of the work waits for the first mask
         return guide
 
-    @cached_property
-    def _tokenizer(self) -> LLTokenizer:
-        """With an end token of its own, past the model's: which tokens stop is each request's affair."""
-        size = self._vocabulary.size
-        pieces = [piece if isinstance(piece, bytes) else b"" for piece in self._vocabulary.pieces(range(size))]
-        return LLTokenizer(TokenizerWrapper(_Speller(self._vocabulary, pieces)))
+    def _make_tokenizer(self, skip_special_tokens: bool) -> LLTokenizer:
+        """A grammar sees the text that the user gets, so a special token has its name there, or can't be chosen."""
+        vocabulary = self._vocabulary
+        pieces = [piece if isinstance(piece, bytes) else b"" for piece in vocabulary.pieces(range(vocabulary.size))]
+        for token in () if skip_special_tokens else set(vocabulary.special.values()) - self._eos_ids:
+            pieces[token] = vocabulary.decode_continuation([token]).encode()
+        return LLTokenizer(TokenizerWrapper(_Speller(vocabulary, pieces)))
 
 
 class _Speller(SimpleNamespace):
-    """Where a grammar leaves no choice of text, llguidance asks how the model would split it."""
+    """The model's tokenizer as llguidance takes it. It has an end token of its own: a request says which ones stop."""
 
     def __init__(self, vocabulary: Vocabulary, pieces: list[bytes]) -> None:
         end = len(pieces)
@@ -95,6 +127,9 @@ class _Speller(SimpleNamespace):
         self._longest = max(map(len, pieces))
 
     def __call__(self, text: bytes) -> list[int]:
+        """How the model would split text that a grammar forces. Each step asks anew, and takes only the first token."""
+        if len(text) > _SPELLED_BYTES:
+            text = text[:_SPELLED_BYTES].decode(errors="ignore").encode()
         ids = self._vocabulary.encode_after("", text.decode(errors="replace"))
         if b"".join(self._pieces[token] for token in ids if token < len(self._pieces)) == text:
             return ids

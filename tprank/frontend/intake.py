@@ -14,14 +14,14 @@ from tprank.engine.sequence import Source
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.chat import ChatTemplate
 from tprank.frontend.defaults import Defaults
-from tprank.frontend.grammar import Grammars
+from tprank.frontend.grammar import GrammarCompiler, Guide
 from tprank.frontend.images import ImageProcessor
 from tprank.frontend.prompts import Prompts
 from tprank.frontend.room import Room
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.frontend.transcript import Transcript
 from tprank.frontend.vocabulary import Vocabulary
-from tprank.protocol.requests import Generate, Score, Texts
+from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, Score, Texts
 from tprank.protocol.wire import Body
 
 
@@ -34,7 +34,7 @@ class Intake:
     defaults: Defaults
     capacity: Capacity
     prompts: Prompts
-    grammars: Grammars
+    grammars: GrammarCompiler
     images: ImageProcessor | None = None
 
     @classmethod
@@ -42,7 +42,9 @@ class Intake:
         cls, folder: Path, capacity: Capacity, chat_template: Path | None = None, trust_remote_code: bool = False
     ) -> Self:
         tokenizer = load_tokenizer(folder, trust_remote_code)
-        vocabulary = Vocabulary.of(tokenizer, capacity.vocab_size)
+        vocabulary = Vocabulary.of(
+            tokenizer, capacity.vocab_size, capacity.tiles.placeholder if capacity.tiles else None
+        )
         images = ImageProcessor(folder, tokenizer, vocabulary, capacity) if capacity.tiles else None
         if images and images.chat_template:
             tokenizer.chat_template = images.chat_template
@@ -51,13 +53,14 @@ class Intake:
                 tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
             except (OSError, UnicodeError) as error:
                 raise StartupError(f"can't read the chat template {chat_template}: {error}") from None
+        defaults = Defaults.load(folder, capacity, tokenizer.eos_token_id)
         return cls(
             vocabulary,
-            ChatTemplate(tokenizer, images.placeholder if images else None),
-            Defaults.load(folder, capacity, tokenizer.eos_token_id),
+            ChatTemplate(tokenizer, vocabulary.escapes, images.placeholder if images else None),
+            defaults,
             capacity,
             Prompts(vocabulary, capacity.max_context),
-            Grammars(vocabulary),
+            GrammarCompiler(vocabulary, defaults.eos_ids),
             images,
         )
 
@@ -76,7 +79,8 @@ class Intake:
             raise InvalidRequest(f"this model writes text; to {type(request).__name__.lower()}, serve an encoder", "op")
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
 
-    def generation(self, client: Hashable, request: Generate) -> Sampling | BeamSearch:
+    def generation(self, client: Hashable, request: Generate, guide: Guide | None = None) -> Sampling | BeamSearch:
+        """`guide` is the request's grammar, if that has been compiled already."""
         self.vocabulary.check(request.stop_token_ids, "stop_token_ids")
         self.vocabulary.check(list(request.logit_bias), "logit_bias")
         for ids in request.resume:
@@ -103,26 +107,43 @@ class Intake:
             )
 
         max_tokens = request.max_tokens or self.defaults.max_tokens(request, len(prompt), left)
-        return self._search(client, request, prompt, max_tokens).given(tiles, source)
+        guide = guide or self.grammars.compile(request)
+        return self._search(client, request, prompt, max_tokens, guide).given(tiles, source)
 
-    def _search(self, client: Hashable, request: Generate, prompt: list[int], max_tokens: int) -> Sampling | BeamSearch:
+    def _search(
+        self, client: Hashable, request: Generate, prompt: list[int], max_tokens: int, guide: Guide | None
+    ) -> Sampling | BeamSearch:
         decoding = self.defaults.decoding(request, len(prompt), max_tokens)
         if request.resume and decoding.temperature and request.seed is None:
             raise InvalidRequest("is needed to resume a sample", "seed")
         stops = self.defaults.stops(request)
-        # A special token has no text to be found in.
         special = {self.vocabulary.special[stop] for stop in stops if stop in self.vocabulary.special}
         decoding = replace(decoding, stop_ids=decoding.stop_ids | special)
-        is_raw = request.messages is None and not self.capacity.max_source_tokens
-        text = Transcript(self.vocabulary, stops, is_raw and not self.vocabulary.visible.isdisjoint(prompt))
-        if guide := self.grammars.guide(request, decoding.stop_ids):
+        kept = self._kept_special_tokens(request)
+        text = Transcript(self.vocabulary, stops, self._continues_text(request, prompt), kept=kept)
+        if guide:
+            guide = guide.for_request(decoding.stop_ids, max(decoding.n, decoding.num_beams))
             # The text is exactly what the grammar saw, and the model's own habits must not break it.
-            text = Transcript(self.vocabulary, tuple(request.stop), continues=True, verbatim=True)
+            text = Transcript(self.vocabulary, tuple(request.stop), continues=True, verbatim=True, kept=kept)
             least, ngram = request.min_tokens or 0, request.no_repeat_ngram_size or 0
             decoding = replace(decoding, rules=Rules(), min_tokens=least, no_repeat_ngram_size=ngram)
         if decoding.num_beams > 1:
             return BeamSearch(client, prompt, decoding, text, guide)
         return Sampling(client, prompt, decoding, text, request.resume, guide)
+
+    def _kept_special_tokens(self, request: Generate) -> frozenset[int]:
+        special = self.vocabulary.special
+        if not request.skip_special_tokens:
+            return frozenset(special.values())
+        return frozenset(special[tag] for tag in TOOL_CALL_TAGS if request.tools and tag in special)
+
+    def _continues_text(self, request: Generate, prompt: list[int]) -> bool:
+        """Whether the answer joins on to text of the prompt's, and so keeps its leading space."""
+        if self.capacity.max_source_tokens:
+            return False
+        if request.messages is not None:
+            return bool(request.chat_template_kwargs.get("continue_final_message"))
+        return not (request.skip_special_tokens and self.vocabulary.visible.isdisjoint(prompt))
 
     def scoring(self, client: Hashable, request: Score) -> Scoring:
         context, source = self._read(request.prompt, "prompt", request.truncate, special=True)
@@ -147,6 +168,8 @@ class Intake:
         if request.prompt is not None and request.messages is None:
             for name in request.model_fields_set & {"tools", "chat_template_kwargs"}:
                 raise InvalidRequest("goes with messages, not with a raw prompt", name)
+            if "parse_special_tokens" in request.model_fields_set and not request.parse_special_tokens:
+                raise InvalidRequest("can be false only with messages; a raw prompt is parsed", "parse_special_tokens")
             return "prompt", request.prompt, True
         if request.prompt is None and request.messages is not None:
             # A processor's template leaves BOS to the tokenizer, and an encoder needs its EOS.

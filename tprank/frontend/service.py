@@ -4,6 +4,9 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import NamedTuple
 
 from tprank.engine.encoders import EncoderEngine
 from tprank.engine.engine import Engine
@@ -11,6 +14,7 @@ from tprank.engine.tiles import pixel_bytes
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.frontend import replies, tokenizer
 from tprank.frontend.diagnosis import speed_report
+from tprank.frontend.grammar import GrammarCompiler, Guide
 from tprank.frontend.intake import Intake
 from tprank.frontend.ledger import Ledger, Ticket
 from tprank.frontend.preparer import Preparer
@@ -25,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 8192
 _HUGE_BYTES = 2**18
-_LANES = ("large", "huge", "grammar", "images")  # a thread each, so that slow requests hold up only their like
 _PIXEL_BYTES = 2**29  # images wait while the open requests' tiles take this much: a small file has large ones
 _SOCKET_SECONDS = 0.005  # between two steps, or a quarter of the last step if that is more
 _HOUSEKEEPING_SECONDS = 0.25
@@ -36,7 +39,26 @@ STREAM_SECONDS = 0.03
 """The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
 
 _ForModel = requests.Generate | requests.Score | requests.Texts
-Prepared = tuple[requests.Message, replies.Work | wire.Body | None]
+
+
+class Lane(Enum):
+    """A thread that prepares requests of one kind, so that slow ones hold up only their like."""
+
+    LARGE = auto()
+    HUGE = auto()
+    GRAMMAR = auto()
+    SLOW_GRAMMAR = auto()
+    IMAGES = auto()
+
+
+class Handover(NamedTuple):
+    """The rest of a request's preparation, for another thread. It holds the body, which is smaller than its values."""
+
+    lane: Lane
+    prepare: "Callable[[], Prepared]"
+
+
+Prepared = tuple[requests.Message, replies.Work | wire.Body | None] | Handover
 
 
 @dataclass(frozen=True)
@@ -67,7 +89,7 @@ class Service:
         self._host = host
         self._drain_timeout = settings.drain_timeout
         self._ledger = Ledger(settings.max_requests)
-        self._preparers = {lane: Preparer[Prepared]() for lane in _LANES}
+        self._preparers = {lane: Preparer[Prepared]() for lane in Lane}
         self._drain_deadline: float | None = None
         self._tally = Tally(settings.log_requests)
         self._started = time.monotonic()
@@ -114,7 +136,7 @@ class Service:
         for envelope in self._listener.receive(seconds):
             self._accept(envelope)
         for lane, preparer in self._preparers.items():
-            pause = lane == "images" and preparer.busy and pixel_bytes(self._ledger.by_task) > _PIXEL_BYTES
+            pause = lane is Lane.IMAGES and preparer.busy and pixel_bytes(self._ledger.by_task) > _PIXEL_BYTES
             for ticket, future in preparer.collect(pause):
                 if ticket in self._ledger:
                     self._dispatch(ticket, future.result)
@@ -133,45 +155,63 @@ class Service:
                 self._close(earlier, "cancelled")
             else:
                 self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
-        elif (lane := self._lane(body)) is None:
-            self._dispatch(ticket, lambda: self._prepare(ticket, body, admit=True))
         else:
-            try:
-                self._admit(ticket)
-            except TprankError as error:
-                self._fail(ticket, error)
-                return
-            self._preparers[lane].add(ticket, lambda: self._prepare(ticket, body, admit=False))
-
-    def _lane(self, body: bytes) -> str | None:
-        """Which thread prepares a request, if not this one. It is told without unpacking, and errs towards a thread."""
-        if self._intake.images and wire.may_hold_images(body):
-            return "images"
-        if b"json_schema" in body or b"regex" in body:
-            return "grammar"
-        if len(body) > _HUGE_BYTES:
-            return "huge"
-        return "large" if len(body) > _INLINE_BYTES or b"resume" in body else None
+            self._dispatch(ticket, lambda: self._prepare(ticket, body, None))
 
     def _admit(self, ticket: Ticket) -> None:
         if self._drain_deadline is not None:
             raise ServerUnavailable("the server is stopping, and takes no new requests")
         self._ledger.open(ticket)
 
-    def _prepare(self, ticket: Ticket, body: bytes, admit: bool) -> Prepared:
-        """The slow part of a request. Unless it has to admit it, it changes nothing, and may run on any thread."""
-        request = requests.decode(body)
+    def _prepare(self, ticket: Ticket, body: bytes, lane: Lane | None, guide: Guide | None = None) -> Prepared:
+        """The slow part of a request, as far as it is for this lane. In a lane, it changes nothing.
+
+        No lane is the service's own thread. `guide` is the request's grammar, once that has been compiled.
+        """
+        if lane is None and len(body) > _INLINE_BYTES:
+            return self._hand_over(ticket, body, self._lane_by_size(body))
+        request, intake = requests.decode(body), self._intake
+        if isinstance(request, requests.Generate) and isinstance(intake, Intake):
+            if request.has_grammar and guide is None:
+                return Handover(Lane.GRAMMAR, partial(self._compile, ticket, body, intake.grammars, Lane.GRAMMAR))
+            if request.images and lane is not Lane.IMAGES:
+                return self._hand_over(ticket, body, Lane.IMAGES, guide)
+            if request.resume and lane is None:
+                return self._hand_over(ticket, body, Lane.LARGE)
+            if guide:
+                return request, intake.generation(ticket.peer, request, guide)
         if isinstance(request, _ForModel):
-            if admit:
+            if lane is None:
                 self._admit(ticket)
-            return request, self._intake.task(ticket.peer, request)
+            return request, intake.task(ticket.peer, request)
         if isinstance(request, requests.Tokenize | requests.Detokenize):
             return request, tokenizer.answer(self._intake.vocabulary, request)
         return request, None
 
+    def _compile(self, ticket: Ticket, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
+        request = requests.decode(body)
+        assert isinstance(request, requests.Generate)
+        if lane is Lane.GRAMMAR and not grammars.is_quick(request):
+            return Handover(Lane.SLOW_GRAMMAR, partial(self._compile, ticket, body, grammars, Lane.SLOW_GRAMMAR))
+        return self._hand_over(ticket, body, self._lane_by_size(body), grammars.compile(request))
+
+    def _hand_over(self, ticket: Ticket, body: bytes, lane: Lane, guide: Guide | None = None) -> Handover:
+        return Handover(lane, partial(self._prepare, ticket, body, lane, guide))
+
+    def _lane_by_size(self, body: bytes) -> Lane:
+        if self._intake.images and wire.may_hold_images(body):
+            return Lane.IMAGES
+        return Lane.HUGE if len(body) > _HUGE_BYTES else Lane.LARGE
+
     def _dispatch(self, ticket: Ticket, prepare: Callable[[], Prepared]) -> None:
         try:
-            request, prepared = prepare()
+            outcome = prepare()
+            if isinstance(outcome, Handover):
+                if ticket not in self._ledger:
+                    self._admit(ticket)
+                self._preparers[outcome.lane].add(ticket, outcome.prepare)
+                return
+            request, prepared = outcome
             if isinstance(prepared, replies.Work):
                 self._begin(ticket, request, prepared)
             elif isinstance(request, requests.Cancel):

@@ -32,7 +32,7 @@ def answer(vocabulary: Vocabulary, request: Tokenize | Detokenize) -> Body:
         vocabulary.check(request.ids, "ids")
         if request.pieces:
             return {"pieces": vocabulary.pieces(request.ids)}
-        return {"text": vocabulary.decode_long(request.ids)}
+        return {"text": vocabulary.decode_long(request.ids, request.skip_special_tokens)}
     if len(request.text) > _TOKENIZE_CHARS:
         raise InvalidRequest(f"has {len(request.text):,} characters; the limit is {_TOKENIZE_CHARS:,}", "text")
     with blaming("text"):

@@ -1,5 +1,6 @@
 """Tokens to text, piece by piece, without ever taking anything back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,20 +18,25 @@ class Transcript:
 
     Text passes two gates. Tokens stay `_pending` while a later one could change how they decode; text stays `_held`
     while it could be the start of a stop string.
+
+    Stop strings are looked for in the text that the user gets. One that holds a special token's name is also looked for
+    in what the model wrote, which is that text with the `_skipped` names put back.
     """
 
     vocabulary: Vocabulary
     stops: tuple[str, ...] = ()
     continues: bool = False  # whether text precedes it, so that a leading space is kept
     verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
+    kept: frozenset[int] = frozenset()  # the special tokens that the text shows
     _pending: tuple[int, ...] = ()
     _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
     _released: str = ""
+    _skipped: tuple[tuple[int, str], ...] = ()  # names that a stop string holds, by their places from `_held` on
 
     def push(self, token: int) -> bool:
-        if token not in self.vocabulary.visible:
-            return False
+        if token not in self.vocabulary.visible and token not in self.kept:
+            return self._note_skipped(token) and self._cut_at_stop(self._unreleased())
         self._pending += (token,)
         is_open = token in self.vocabulary.open_ids
         if is_open and len(self._pending) > _SEARCHED_RUN:
@@ -42,18 +48,19 @@ class Transcript:
         if self._cut_at_stop(text):
             return True
         if self.vocabulary.piecewise and not is_open and not self._may_lose_a_space(fresh):
-            safe = min((_partial_match(text, stop) for stop in self.stops), default=len(text))
+            safe = min(self._starts(text, _partial_match), default=len(text))
             self._released += text[:safe]
+            self._skipped = tuple((place - safe, name) for place, name in self._skipped if place >= safe)
             self._held, self._skip, self.continues = text[safe:], 0, True
             self._pending = self._pending[-_CHARACTER_BYTES:] if fresh.endswith(_INCOMPLETE) else ()
             self._skip = len(self._decode_pending()) - 1 if self._pending else 0
         return False
 
-    def close(self) -> None:
-        text = self._held + self._tidy(self._decode_pending())
-        if not self._cut_at_stop(text):
-            self._released += text
-            self._held, self._pending = "", ()
+    def close(self, stop_token: int | None = None) -> None:
+        if stop_token is not None and stop_token not in self.vocabulary.visible:
+            self._note_skipped(stop_token)
+        if not self._cut_at_stop(text := self._unreleased()):
+            self._end(text)
 
     def take(self) -> str:
         text, self._released = self._released, ""
@@ -61,6 +68,9 @@ class Transcript:
 
     def fork(self) -> Self:
         return type(self)(**vars(self))
+
+    def _unreleased(self) -> str:
+        return self._held + self._tidy(self._decode_pending())
 
     def _decode_pending(self) -> str:
         decode = self.vocabulary.decode_continuation if self.continues else self.vocabulary.decode
@@ -72,19 +82,40 @@ class Transcript:
     def _may_lose_a_space(self, text: str) -> bool:
         return bool(self.vocabulary.tidy) and not self.verbatim and " " in text[len(text.rstrip(_TIDIED)) :]
 
+    def _note_skipped(self, token: int) -> bool:
+        """Whether a stop string holds the token's name. Only then is its place kept."""
+        name = self.vocabulary.names.get(token)
+        if not name or not any(name in stop for stop in self.stops):
+            return False
+        most = max(map(len, self.stops))  # more names than that are in no match
+        self._skipped = (*self._skipped[-most:], (len(self._unreleased()), name))
+        return True
+
     def _cut_at_stop(self, text: str) -> bool:
-        starts = [start for stop in self.stops if (start := text.find(stop)) >= 0]
-        if starts:
-            self._released += text[: min(starts)]
-            self._held, self._pending = "", ()
+        if starts := self._starts(text, str.find):
+            self._end(text[: min(starts)])
         return bool(starts)
+
+    def _end(self, text: str) -> None:
+        self._released += text
+        self._held, self._pending, self._skipped = "", (), ()
+
+    def _starts(self, text: str, find: Callable[[str, str], int]) -> list[int]:
+        """The places in `text` at which `find` has the stop strings begin."""
+        starts = [start for stop in self.stops if (start := find(text, stop)) >= 0]
+        if not self._skipped:
+            return starts
+        written, places = text, list(range(len(text)))
+        for place, name in reversed(self._skipped):
+            written = written[:place] + name + written[place:]
+            places[place:place] = [min(place, len(text))] * len(name)
+        naming = (stop for stop in self.stops if any(name in stop for _, name in self._skipped))
+        return starts + [places[start] for stop in naming if (start := find(written, stop)) >= 0]
 
 
 def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts; the text's length if there is none."""
+    """Where the longest end of `text` that begins `stop` starts; -1 if there is none."""
     start = max(0, len(text) - len(stop))
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
+    while (start := text.find(stop[0], start)) >= 0 and not stop.startswith(text[start:]):
         start += 1
-    return len(text)
+    return start

@@ -1,19 +1,23 @@
 """Text to tokens and back, as the model's tokenizer does it in transformers."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 from tokenizers import Tokenizer, models
 
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.codecs import PythonCodec, RustCodec, raw_bytes
+from tprank.frontend.codecs import EscapedEncoder, PythonCodec, RustCodec, raw_bytes
+from tprank.frontend.escapes import Escapes
 
 _LEAST_PIECES = 16
+_WINDOW_CHARS = 2**15  # a tokenizer takes some hundred bytes of memory a character
+_CUT_TOKENS = 64  # a cut in a text may change the tokens near it
 _PROBE = 'Yes, it\'s an unbelievably well-made (tiny) thing: "42".'
 
 
 class Vocabulary:
-    """Safe to use from several threads.
+    """A model's tokenizer, safe to use from several threads.
 
     `visible` tokens have text; that of `open_ids` may change with the next token. If it is `piecewise`, the text of
     any other token is the same wherever it stands after the first. `tidy` is what transformers then does to a text.
@@ -25,6 +29,7 @@ class Vocabulary:
         size: int,
         bos_id: int | None = None,
         tidy: Callable[[str], str] | None = None,
+        image_id: int | None = None,
     ) -> None:
         """`size` is the model's vocabulary, which may be larger or smaller than the tokenizer's."""
         self.codec = tokenizer if isinstance(tokenizer, PythonCodec) else RustCodec(tokenizer)
@@ -33,7 +38,9 @@ class Vocabulary:
         self.tidy = tidy
         pieces = self.codec.pieces
         self.special = {piece: token for piece, token in self.codec.special.items() if token < size}
-        self._names = {token: piece for piece, token in pieces.items()}
+        self.names = {token: piece for piece, token in pieces.items()}
+        # Not every tokenizer calls its image token special.
+        self.escapes = Escapes([*self.codec.special, *(piece for piece in pieces if pieces[piece] == image_id)])
         self.longest_token = self.codec.longest_piece
         self.visible = frozenset(pieces.values()).difference(self.codec.special.values())
         if len(self.visible) < _LEAST_PIECES:  # without files, transformers makes an empty tokenizer
@@ -48,7 +55,7 @@ class Vocabulary:
         self.piecewise = self._is_piecewise()
 
     @classmethod
-    def of(cls, tokenizer: Any, size: int) -> Self:
+    def of(cls, tokenizer: Any, size: int, image_id: int | None = None) -> Self:
         """From any tokenizer of transformers."""
         backend = getattr(tokenizer, "backend_tokenizer", None)
         tidies = tokenizer.clean_up_tokenization_spaces
@@ -56,10 +63,11 @@ class Vocabulary:
             insists = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
             tidies = tidies and getattr(tokenizer, insists, False)
         tidy = tokenizer.clean_up_tokenization if tidies else None
-        return cls(PythonCodec(tokenizer, size) if backend is None else backend, size, tokenizer.bos_token_id, tidy)
+        codec = PythonCodec(tokenizer, size) if backend is None else backend
+        return cls(codec, size, tokenizer.bos_token_id, tidy, image_id)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        """With `special`, add what the tokenizer puts round a text, but never a second BOS."""
+        """With `special`, add what the tokenizer puts round a text, but never a second BOS. Escapes are text."""
         return self._encode(text, special, target=False)
 
     def encode_target(self, text: str, *, special: bool = True) -> list[int]:
@@ -68,19 +76,33 @@ class Vocabulary:
 
     def _encode(self, text: str, special: bool, target: bool) -> list[int]:
         try:
-            ids = self.codec.encode(text, special=special, target=target)
+            if self.escapes.occur_in(text):
+                ids = self._encode_escaped(text, special)
+            else:
+                ids = self.codec.encode(text, special=special, target=target)
         except BaseException as error:  # it panics where its regular expressions give up, and that is no Exception
             raise ValueError(f"the model's tokenizer can't split this text: {str(error)[:100]}") from None
         if special and ids[:2] == [self.bos_id] * 2:
             return ids[1:]
         return ids
 
-    def encode_end(self, text: str, tokens: int, *, special: bool) -> list[int]:
-        """`encode` of enough of the text's end that its last `tokens` tokens are those of the whole."""
-        length = 8 * tokens + 4096
-        while len(ids := self.encode(text[-length:], special=special)) < tokens + 64 and length < len(text):
-            length *= 4
-        return ids
+    @cached_property
+    def _encode_escaped(self) -> EscapedEncoder:
+        return self.codec.escaped_encoder(self.escapes)
+
+    def clip(self, text: str, tokens: int, *, keep_end: bool = False) -> str:
+        """Enough of a text's start, or of its end, to give that many of the whole's tokens. All of it, if it has fewer.
+
+        Tokens are counted a window at a time, so the work depends on `tokens`, and not on what is clipped off.
+        """
+        length = count = 0
+        while count <= tokens:
+            if length + _WINDOW_CHARS >= len(text):
+                return text
+            start = len(text) - length - _WINDOW_CHARS if keep_end else length
+            count += len(self.encode(text[start : start + _WINDOW_CHARS], special=False)) - _CUT_TOKENS
+            length += _WINDOW_CHARS
+        return text[-length:] if keep_end else text[:length]
 
     def encode_after(self, before: str, text: str) -> list[int]:
         """The ids of `text` where it follows `before`. Alone, SentencePiece would put a space in front of it."""
@@ -91,12 +113,13 @@ class Vocabulary:
         return self.encode(text, special=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text before `tidy`, without special tokens."""
+        """The text before `tidy`, with the names of any special tokens."""
         return self.codec.decode(ids)
 
-    def decode_long(self, ids: Sequence[int]) -> str:
+    def decode_long(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         """A whole text, tidied. It releases the GIL if the tokenizer can."""
-        text = self.codec.decode_many([ids])[0]
+        shown = [token for token in ids if token in self.visible] if skip_special_tokens else ids
+        text = self.codec.decode_many([shown])[0]
         return self.tidy(text) if self.tidy else text
 
     def decode_continuation(self, ids: Sequence[int]) -> str:
@@ -108,19 +131,12 @@ class Vocabulary:
         texts = self.codec.decode_many([(self._anchor, token) for token in distinct])
         found: dict[int, bytes | str] = {}
         for token, text in zip(distinct, texts, strict=True):
-            name, text = self._names.get(token, ""), text[self._anchor_length :]
+            name, text = self.names.get(token, ""), text[self._anchor_length :]
             if token not in self.visible:
                 found[token] = name
             else:
                 found[token] = ("\N{REPLACEMENT CHARACTER}" in text and raw_bytes(name)) or text.encode()
         return [found[token] for token in ids]
-
-    def encode_start(self, text: str, tokens: int) -> list[int]:
-        """`encode` of enough of the text's start that its first `tokens` tokens are those of the whole."""
-        length = 8 * tokens + 4096
-        while len(ids := self.encode(text[:length], special=True)) < tokens + 64 and length < len(text):
-            length *= 4
-        return ids
 
     def check(self, ids: Sequence[int], field: str) -> None:
         for token in (min(ids), max(ids)) if ids else ():

@@ -26,6 +26,8 @@ NGRAM_SIZE = 128
 TEXTS = 256
 SCHEMA_CHARS = 2**17
 REGEX_CHARS = 2**14
+FORCED_BYTES = 2**17
+"""Text in a row that a grammar leaves no choice of, times the request's choices or beams."""
 
 IMAGES = 64
 IMAGE_PIXELS = 2**26

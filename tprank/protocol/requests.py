@@ -18,6 +18,9 @@ from pydantic import (
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
+TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
+"""The marks round a call. In the answer to a request with `tools` they stay, even where they are special tokens."""
+
 
 def _shallow(value: Any) -> Any:
     level = [value]
@@ -84,7 +87,7 @@ class Parameters(Message):
     min_tokens: int | None = Field(None, ge=0, description="Ban the stop tokens until there are this many.")
     temperature: float | None = Field(None, ge=0, description="0 is greedy; above 0 samples.")
     top_k: int | None = Field(None, ge=-1, description="Sample from the likeliest K tokens; 0 is off.")
-    top_p: float | None = Field(None, gt=0, le=1, description="Sample from the likeliest tokens of this total mass.")
+    top_p: float | None = Field(None, ge=0, le=1, description="Sample from the likeliest tokens of this total mass.")
     min_p: float | None = Field(None, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
     do_sample: bool | None = Field(None, description="Sample or not, whatever the model's default.")
     seed: int | None = Field(None, description="The same seed gives the same sample.")
@@ -114,6 +117,10 @@ class Parameters(Message):
         max_length=limits.REGEX_CHARS,
         description="Answer with text that this regular expression matches whole.",
     )
+    skip_special_tokens: bool = Field(True, description="Leave special tokens out of the answer's text.")
+    parse_special_tokens: bool = Field(
+        False, description="Take a special token's name in a user's or a tool's message as that token, not as text."
+    )
     truncate: bool = Field(False, description="Cut a prompt that is too long, rather than refusing it.")
     timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
 
@@ -126,6 +133,10 @@ class Generate(Parameters):
     images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
     stream: bool = False
     resume: list[TokenIds] = Field([], max_length=limits.CHOICES, fail_fast=True)
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.json_schema is not None or self.regex is not None
 
 
 class Score(Message):
@@ -160,6 +171,7 @@ class Tokenize(Message):
 class Detokenize(Message):
     ids: TokenIds
     pieces: bool = False
+    skip_special_tokens: bool = True
 
 
 class Shutdown(Message):
