@@ -103,3 +103,17 @@ def test_a_grammar_takes_what_the_schema_takes(schema):
 def test_a_keyword_that_restricts_and_has_no_rewrite_is_refused_by_name(schema, keyword):
     with pytest.raises(InvalidRequest, match=keyword):
         compiled(schema)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "is_quick"),
+    [
+        ({"regex": r"\w{1,200}|(yes|no)"}, True),
+        ({"json_schema": {"properties": {f"field {n}": {"format": "email"} for n in range(50)}}}, True),
+        ({"regex": "((a{1000}){1000}){1000}"}, False),
+        ({"json_schema": {"type": "integer", "multipleOf": 999983, "minimum": 1}}, False),
+    ],
+    ids=range(4),
+)
+def test_a_slow_grammar_is_told_from_a_quick_one(grammar, is_quick):
+    assert COMPILER.is_quick(Generate(**grammar)) == is_quick

@@ -89,7 +89,8 @@ class GrammarCompiler:
     def is_quick(self, request: Generate) -> bool:
         """Whether the request's grammar compiles with little work. A faulty one never does."""
         try:
-            self._compile(request, _LITTLE_WORK)
+            guide = self._compile(request, _LITTLE_WORK)
+            guide.push(int(guide.allowed().argmax()))  # that forced text has used up the work shows only here
         except InvalidRequest:
             return False
         return True
