@@ -26,6 +26,7 @@ class Packer:
     order: str | None = None  # activation order: "shared" by modules with as many inputs, or each its "own"
     unconverted: tuple[str, ...] = ()
     head: bool = False
+    gptqmodel: bool = False  # which signs the config, and takes the zero points' ones from whole words
     fields: dict = field(default_factory=dict)
 
     def config(self):
@@ -33,7 +34,8 @@ class Packer:
         if self.method == "awq":
             return {"version": "GEMM", "zero_point": True, "modules_to_not_convert": self.unconverted, **common}
         layout = {"checkpoint_format": self.layout} if self.layout else {}
-        return {"desc_act": bool(self.order), "sym": self.symmetric, **layout, **common}
+        meta = {"meta": {"quantizer": ["gptqmodel:7.3.4"]}} if self.gptqmodel else {}
+        return {"desc_act": bool(self.order), "sym": self.symmetric, **layout, **meta, **common}
 
     def module(self, name, weight):
         """The tensors of a module with this weight [outputs, inputs], and the weight that they stand for."""
@@ -53,10 +55,14 @@ class Packer:
         if self.method == "awq":
             tensors = {"qweight": words(codes, AWQ_COLUMNS), "qzeros": words(zeros, AWQ_COLUMNS)}
         else:
-            stored = zeros if self.layout == "gptq_v2" else (zeros - 1) % 16
-            tensors = {"qweight": words(codes.T).T, "qzeros": words(stored), "g_idx": groups.int()}
+            tensors = {"qweight": words(codes.T).T, "qzeros": self._gptq_zeros(zeros), "g_idx": groups.int()}
         tensors = {f"{name}.{part}": tensor.contiguous() for part, tensor in (tensors | {"scales": scales}).items()}
         return tensors, ((codes - zeros[groups]) * scales[groups].float()).T
+
+    def _gptq_zeros(self, zeros):
+        if self.layout == "gptq_v2":
+            return words(zeros)
+        return words(zeros) - 0x11111111 if self.gptqmodel else words((zeros - 1) % 16)
 
     def __call__(self, folder):
         """Quantise the checkpoint in `folder`, and leave a float one of the same weights in folder/dequantised."""

@@ -75,8 +75,14 @@ class PublishedWeight:
         scales = widen(self.scales.read_columns(outputs)).T
         if not (np.abs(scales) <= np.finfo(np.float16).max).all():
             raise StartupError(f"{self.scales.name} has values that are not finite, or too large for float16")
-        zeros = (_nibbles(self.qzeros.read_columns(words)) + np.uint8(self.scheme.zeros_less_one)) & 15
-        return Codes(values, scales.astype(np.float16), zeros[:, places].T * np.uint8(ZERO_STEPS))
+        return Codes(values, scales.astype(np.float16), self._zeros(words)[:, places].T * np.uint8(ZERO_STEPS))
+
+    def _zeros(self, words: range) -> Stored:
+        """The zero points [groups, 8 words], in the order of their nibbles."""
+        packed = self.qzeros.read_columns(words).view(np.uint32)
+        if self.scheme.zeros_less_one == "word":
+            return _nibbles(packed + np.uint32(0x11111111))
+        return (_nibbles(packed) + np.uint8(self.scheme.zeros_less_one == "nibble")) & 15
 
     def read(self, rows: range) -> Floats:
         """Consecutive outputs, dequantised."""

@@ -27,12 +27,15 @@ class Scheme:
     method: Literal["awq", "gptq"]
     group_size: int | None  # inputs to a scale; None for whole rows
     ordered: bool  # the inputs were grouped in activation order, which g_idx must then give
-    zeros_less_one: bool  # GPTQ's first format stores each zero point less one, modulo 16
+    # GPTQ's first format stores each zero point less one. Where one is 0, it matters from what the one was taken.
+    zeros_less_one: Literal["nibble", "word"] | None
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme | None:
     """From the fields of config.json. None if it is not quantised."""
+    text = config.get("text_config")
     fields = config.get("quantization_config") or config.get("quantization")
+    fields = fields or (text.get("quantization_config") if isinstance(text, dict) else None)
     if not fields:
         return None
     method = fields.get("quant_method") if isinstance(fields, dict) else None
@@ -65,6 +68,18 @@ def read_scheme(config: dict[str, Any]) -> Scheme | None:
     if not isinstance(size, int) or (size != -1 and (size < 1 or size % GROUP)):
         refuse("group_size", f"groups are multiples of {GROUP}, or -1 for whole rows")
 
-    less_one = method == "gptq" and "gptq_v2" not in layouts
+    less_one = _subtracts_from(fields) if method == "gptq" and "gptq_v2" not in layouts else None
     ordered = method == "gptq" and bool(fields.get("desc_act"))
     return Scheme(method, None if size == -1 else size, ordered, less_one)
+
+
+def _subtracts_from(fields: dict[str, Any]) -> Literal["nibble", "word"]:
+    """GPTQModel subtracts 0x11111111 from each packed word, so a 0 borrows from the next nibble. AutoGPTQ subtracts
+    before it packs.
+
+    GPTQModel signs its files "gptqmodel:VERSION": in `meta.quantizer`, alone or in a list, or in `meta.packer`.
+    """
+    meta = fields.get("meta")
+    entries = [meta.get("quantizer"), meta.get("packer")] if isinstance(meta, dict) else []
+    tools = [tool for entry in entries for tool in (entry if isinstance(entry, list) else [entry])]
+    return "word" if any(str(tool).lower().partition(":")[0] == "gptqmodel" for tool in tools) else "nibble"
