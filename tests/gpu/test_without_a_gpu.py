@@ -8,13 +8,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from tests.gpu.alone import MODELS, load
 from tests.models.served import answer, generate
 from tests.published import Packer
-from tests.tiny import make_checkpoint
+from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends import gpus
 from tprank.backends.device import DeviceBackend
 from tprank.errors import StartupError
@@ -82,6 +83,21 @@ def test_more_sequences_take_no_more_calls(tmp_path):
     folder = make_checkpoint(tmp_path, "llama")
     few, many = (calls(folder, [generate([5, 6][: 1 + i % 2], max_tokens=2) for i in range(n)]) for n in (4, 40))
     assert few == many
+
+
+@pytest.mark.parametrize(("family", "config"), [("llama", {}), ("phi", CONFIGS["llama"])], ids=["native", "adapter"])
+def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, config):
+    blueprint, offered = declare(make_checkpoint(tmp_path, family, **config))[2], []
+
+    def attend(*arguments, fused=functional.scaled_dot_product_attention, **options):
+        offered.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return fused(*arguments, **options)
+
+    monkeypatch.setattr(functional, "scaled_dot_product_attention", attend)
+    torch.backends.cuda.enable_cudnn_sdp(True)
+    solo = Solo(blueprint, DeviceBackend(torch.device("cpu"), torch.float32, "auto", twins), "auto", 4)
+    answer(solo.run, solo.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
+    assert set(offered) == {False}
 
 
 def test_integer_weights_stay_packed(tmp_path):

@@ -30,6 +30,9 @@ class DeviceBackend:
         self.device, self.dtype = device, dtype
         self.weight_bytes = 0
         self._weights, self._rounder = weights, rounder
+        # On Hopper and Blackwell torch sends masked attention to cuDNN, which builds a plan for every new length and is
+        # reported to corrupt outputs. The switch is the process's, so it covers an adapted module's own calls too.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty((rows, columns), dtype=self.dtype, device=self.device)
