@@ -10,7 +10,6 @@ from tprank.batch import Floats
 class Rope:
     frequencies: Floats  # in radians a position, one for each pair of a head's dimensions that turns
     scale: float  # of the cosines and sines
-    max_context: int  # beyond it the frequencies would change, or the model ends
 
 
 @dataclass(frozen=True, eq=False)

@@ -38,12 +38,16 @@ class Blueprint:
     gathered: Callable[[Capacity], Shapes]
     build: Callable[[Shard, Buffers], Model]
     path: Literal["native", "adapter"] = "native"
-    stretches: bool = False  # `max_context` is only what it was trained on, and --max-context may be more
+    stretches_to: int = 0  # a longer context than `max_context`, which --max-context may ask for
     outgrows_float16: bool = False  # its activations are known to pass 65,504
     fit: Callable[[Capacity], Capacity] = lambda capacity: capacity  # from a decoder's capacity to this model's
     read_shares: Mapping[Matrix, float] = field(default_factory=dict)  # of those that a token's step doesn't read whole
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
+
+    @property
+    def context_limit(self) -> int:
+        return max(self.max_context, self.stretches_to)
 
     @property
     def streamed_share(self) -> float:

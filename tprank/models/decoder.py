@@ -23,7 +23,7 @@ def blueprint(spec: DecoderSpec) -> Blueprint:
         kind="decoder",
         vocab_size=spec.head.outputs,
         max_context=spec.max_context,
-        stretches=spec.stretches,
+        stretches_to=spec.stretches_to,
         blocks=len(spec.stack.blocks),
         matrices=spec.matrices(),
         read_shares=read_shares,

@@ -53,6 +53,6 @@ def _declare(
         EntrySpec(embedding, scale=config.hidden_size**0.5),
         StackSpec(blocks, parts.norm("model.norm"), Wiring.SANDWICH),
         head,
-        min(rope.max_context for rope in ropes.values()),
+        *options.rope_context(config),
         softcap=options.softcap(config, "final_logit_softcapping"),
     )

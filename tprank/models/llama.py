@@ -120,4 +120,5 @@ def _declare(
         for layer, window in enumerate(options.windows(config, by_layer=by_layer))
     ]
     embedding, head = parts.embedding_and_head(config, "model.embed_tokens")
-    return DecoderSpec(EntrySpec(embedding), StackSpec(blocks, parts.norm("model.norm")), head, rope.max_context)
+    stack = StackSpec(blocks, parts.norm("model.norm"))
+    return DecoderSpec(EntrySpec(embedding), stack, head, *options.rope_context(config))

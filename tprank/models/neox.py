@@ -13,7 +13,7 @@ from tprank.layers.positions import PositionBias
 from tprank.models import options
 from tprank.models.options import Config
 from tprank.models.parts import Parts
-from tprank.models.spec import BlockSpec, DecoderSpec, EntrySpec, StackSpec, Wiring
+from tprank.models.spec import UNBOUNDED, BlockSpec, DecoderSpec, EntrySpec, StackSpec, Wiring
 from tprank.weights.checkpoint import Checkpoint
 
 BLOOM_CONTEXT = 2048
@@ -38,7 +38,7 @@ def gpt_neox(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     wiring = Wiring.PARALLEL if config.use_parallel_residual else Wiring.PRE_NORM
     embedding, head = parts.embedding_and_head(config, "gpt_neox.embed_in")
     stack = StackSpec(blocks, parts.norm("gpt_neox.final_layer_norm"), wiring)
-    return DecoderSpec(EntrySpec(embedding), stack, head, rope.max_context)
+    return DecoderSpec(EntrySpec(embedding), stack, head, *options.rope_context(config))
 
 
 def bloom(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
@@ -61,7 +61,7 @@ def bloom(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     embedding, head = parts.embedding_and_head(config, "transformer.word_embeddings")
     entry = EntrySpec(embedding, norm=parts.norm("transformer.word_embeddings_layernorm"))
     stack = StackSpec(blocks, parts.norm("transformer.ln_f"), wiring)
-    return DecoderSpec(entry, stack, head, BLOOM_CONTEXT, stretches=True)
+    return DecoderSpec(entry, stack, head, BLOOM_CONTEXT, stretches_to=UNBOUNDED)
 
 
 def falcon(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
@@ -87,8 +87,8 @@ def falcon(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     wiring = Wiring.PARALLEL if config.parallel_attn else Wiring.PRE_NORM
     embedding, head = parts.embedding_and_head(config, "transformer.word_embeddings")
     stack = StackSpec(blocks, parts.norm("transformer.ln_f"), wiring)
-    context = rope.max_context if rope else config.max_position_embeddings
-    return DecoderSpec(EntrySpec(embedding), stack, head, context, stretches=not rope)
+    context = options.rope_context(config) if rope else (config.max_position_embeddings, UNBOUNDED)
+    return DecoderSpec(EntrySpec(embedding), stack, head, *context)
 
 
 def _falcon_norms(config: Config) -> tuple[str, str]:

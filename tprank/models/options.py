@@ -113,9 +113,31 @@ def rope(config: Config, head_dim: int, *, partial: bool = False, layer_type: st
         refuse("rope_parameters", parameters, f"{type(error).__name__}: {error}")
     if frequencies.shape != (head_dim // 2,) or not frequencies.isfinite().all():
         refuse("rope_parameters", parameters, f"they don't give {head_dim // 2} finite frequencies")
+    return Rope(frequencies.float().numpy(), float(scale))
 
-    # Dynamic rope changes its frequencies past max_position_embeddings, and longrope past the original length.
-    max_context = config.max_position_embeddings
-    if kind == "longrope":
-        max_context = min(max_context, parameters["original_max_position_embeddings"])
-    return Rope(frequencies.float().numpy(), float(scale), max_context)
+
+def rope_context(config: Config, stated: int | None = None) -> tuple[int, int]:
+    """The default context of a model with rope, and the longest that its rope scaling allows.
+
+    `stated` is the config's length, by default `max_position_embeddings`.
+    """
+    stated = stated or config.max_position_embeddings
+    parameters = getattr(config, "rope_parameters", None) or {}
+    by_layer = {kind: rope for kind, rope in parameters.items() if isinstance(rope, dict)}
+    ropes = list(by_layer.values()) or [parameters]
+
+    # These two change their frequencies past a length, which would outdate the keys in the cache.
+    ends = [rope["original_max_position_embeddings"] for rope in ropes if rope.get("rope_type") == "longrope"]
+    ends += [stated for rope in ropes if rope.get("rope_type") == "dynamic"]
+    if ends:
+        return (end := min(stated, *ends)), end
+
+    def scaled(rope: dict[str, Any]) -> int:
+        """The recipes for YaRN and linear scaling leave the stated length as it was trained. Configs with a rope for
+        each type of layer (Gemma 3) state the scaled one."""
+        original = rope.get("original_max_position_embeddings") or (0 if by_layer else stated)
+        return int(original * (rope.get("factor") or 1)) if rope.get("rope_type") in ("yarn", "linear") else 0
+
+    # A window's layers never see distances beyond it, so they need no scaling.
+    unbounded = [rope for kind, rope in by_layer.items() if kind != "sliding_attention"] or ropes
+    return stated, max(stated, min(map(scaled, unbounded)))

@@ -1,5 +1,6 @@
 """A model as a family declares it: whole tensors and constants, with no word about ranks."""
 
+import sys
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
@@ -8,6 +9,9 @@ from tprank.layers.attention import AttentionSpec
 from tprank.layers.mlp import MixtureSpec, MlpSpec
 from tprank.layers.norm import NormSpec
 from tprank.weights.matrix import Matrix
+
+UNBOUNDED = sys.maxsize
+"""The longest context of a model whose positions need no table and no rope."""
 
 
 class Wiring(Enum):
@@ -102,7 +106,7 @@ class DecoderSpec:
     stack: StackSpec
     head: Matrix  # the same object as the entry's tokens if they are tied
     max_context: int
-    stretches: bool = False  # no table or rope ends at `max_context`
+    stretches_to: int = 0  # a longer context that its positions allow
     narrow: Matrix | None = None  # between the stack and the head
     softcap: float | None = None  # of the logits
 

@@ -11,7 +11,7 @@ from tprank.layers.positions import PositionBias
 from tprank.models import options
 from tprank.models.options import Config
 from tprank.models.parts import Parts
-from tprank.models.spec import BlockSpec, DecoderSpec, EncoderDecoderSpec, EntrySpec, StackSpec
+from tprank.models.spec import UNBOUNDED, BlockSpec, DecoderSpec, EncoderDecoderSpec, EntrySpec, StackSpec
 from tprank.weights.checkpoint import Checkpoint
 
 TRAINED_CONTEXT = 512
@@ -26,7 +26,7 @@ def t5(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
         decoder = replace(decoder, norm=replace(decoder.norm, scale=config.d_model**-0.5))
     context = getattr(config, "n_positions", None) or TRAINED_CONTEXT
     return EncoderDecoderSpec(
-        EntrySpec(source), encoder, DecoderSpec(EntrySpec(target), decoder, head, context, stretches=True)
+        EntrySpec(source), encoder, DecoderSpec(EntrySpec(target), decoder, head, context, stretches_to=UNBOUNDED)
     )
 
 
@@ -58,6 +58,7 @@ def _bias(config: Config, checkpoint: Checkpoint, side: str) -> PositionBias:
     """The first block's serves the whole stack."""
     buckets, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
     name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first T5 checkpoints have one, never used
     weight = widen(checkpoint.tensor(name, buckets, config.num_heads).read())
 
     def table(length: int) -> Floats:

@@ -52,6 +52,7 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
     experts = [matrix for sides, _ in plan.mixtures.values() for side in sides for matrix in side]
     body = [*plan.linears.values(), *experts]
     widest = max(embedding.inputs, *(max(matrix.inputs, matrix.outputs) for matrix in body), 0)
+    max_context, longest = stock.context(plan.module)
 
     def gathered(capacity: Capacity) -> Shapes:
         turn = capacity.max_batch_tokens, widest
@@ -61,7 +62,8 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
         kind="decoder",
         path="adapter",
         vocab_size=min(embedding.outputs, head.outputs),
-        max_context=stock.max_context(config),
+        max_context=max_context,
+        stretches_to=longest,
         blocks=len(plan.linears) + len(plan.mixtures),
         matrices=list(dict.fromkeys([embedding, *body, head])),
         read_shares={} if embedding is head else {embedding: 0.0},

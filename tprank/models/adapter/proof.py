@@ -1,23 +1,25 @@
 """The adapter's proof: a miniature of the model goes the whole way, and must give stock transformers' logits.
 
 Random weights show faults that trained ones may hide until some rare input, and a miniature costs the same few seconds
-whatever the model's size and `--weights`.
+whatever the model's width and `--weights`. It keeps every layer, since any one may be the one that differs.
 """
 
 import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from tprank.backends.device import DeviceBackend
 from tprank.batch import Batch, Floats
 from tprank.errors import StartupError
 from tprank.kernels import twins
 from tprank.models import configs
-from tprank.models.adapter import miniature, stock
+from tprank.models.adapter import miniature, stock, trace
 from tprank.models.adapter.attention import Window
 from tprank.models.adapter.model import declare
 from tprank.models.adapter.stock import Unfit
@@ -32,7 +34,10 @@ TOLERANCE = 1e-3
 _LENGTHS = (47, 29)
 _CHUNKS = (13, 1, 1, 17, 2, 64)
 _MOST_WEIGHTS = 200_000_000
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
+_PLAIN_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
+
+_Piece = tuple[int, slice]
+"""A probe's number, and some of its tokens."""
 
 
 def prove(config: Config, trust_remote_code: bool) -> set[str]:
@@ -41,8 +46,10 @@ def prove(config: Config, trust_remote_code: bool) -> set[str]:
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not (
             trust_remote_code and configs.brings_code(config.to_dict())
         ):
+            if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+                raise Unfit("it is a vision-language model of no native family, and has no causal language model class")
             raise Unfit("transformers has no causal language model of this type")
-        if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS:
+        if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _PLAIN_LAYERS:
             raise Unfit(f"it has layers of the kind {', '.join(sorted(map(str, others)))}")
         with stock.quiet(), torch.no_grad():
             model, called = _miniature(config, trust_remote_code)
@@ -98,67 +105,76 @@ def _called(model: Any) -> set[str]:
 
 
 def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
-    probes = _probes(model)
-    expected = [_stock_logits(model, probe) for probe in probes]
-    limit = TOLERANCE * float(expected[0].std())
-
-    def require(got: Floats, wanted: Floats, cause: str) -> None:
-        if got.shape != wanted.shape or not np.abs(got - wanted).max() <= limit:
-            raise _Differs(cause)
-
     if any(
         isinstance(module, torch.nn.Conv1d) and stock.kind_of(name) in called for name, module in model.named_modules()
     ):
         raise Unfit("it has recurrent or convolutional layers, whose state the KV cache can't hold")
-    half = len(probes[0]) // 2
-    require(_stock_logits(model, probes[0][:half]), expected[0][:half], "its attention is not causal")
+    probes, expected, traces = _probes(model), [], []
+    for probe in probes:
+        with trace.recording() as recorded:
+            expected.append(_stock_logits(model, probe))
+        traces.append(recorded)
+    limit, length = TOLERANCE * float(expected[0].std()), len(probes[0])
+
+    def require(forward: Callable[[], Floats], pieces: list[_Piece], cause: str, rows: int | None = None) -> None:
+        """`forward` must give the logits of `pieces`, or of their first `rows`. It may leave out a head's padding."""
+        with trace.following((traces[index], tokens) for index, tokens in pieces):
+            got = forward()[:rows]
+        wanted = np.concatenate([expected[index][tokens] for index, tokens in pieces])[:rows, : got.shape[-1]]
+        if got.shape != wanted.shape or not np.abs(got - wanted).max() <= limit:
+            raise _Differs(cause)
+
+    whole, half = [(0, slice(0, length))], slice(0, length // 2)
+    require(partial(_stock_logits, model, probes[0][half]), [(0, half)], "its attention is not causal")
 
     with tempfile.TemporaryDirectory(prefix="tprank-") as folder:
         model.save_pretrained(folder)
         blueprint = declare(model.config, Checkpoint(Path(folder)), trust_remote_code, called)
         solo = Solo(blueprint, DeviceBackend(torch.device("cpu"), torch.float32, "float32", twins), "float32", 8)
-    expected = [logits[:, : blueprint.vocab_size] for logits in expected]
-    require(
-        solo.run(_batch([(0, probes[0], 0)])), expected[0], "its layers are not the plain ones that the adapter has"
-    )
-    done = [0, 0]
-    for chunk in _CHUNKS:
-        pieces = [(index, probe[done[index] :][: chunk + index], done[index]) for index, probe in enumerate(probes)]
-        pieces = [piece for piece in pieces if piece[1]]
-        if pieces:
-            wanted = np.concatenate([expected[index][start : start + len(tokens)] for index, tokens, start in pieces])
-            require(solo.run(_batch(pieces)), wanted, "it takes positions or state from elsewhere than the KV cache")
-        done = [start + chunk + index for index, start in enumerate(done)]
+    require(partial(_stock_logits, model, probes[0], range(length)), whole, "it doesn't count positions from 0")
+    require(partial(solo.run, _batch(probes, whole)), whole, "its layers are not the plain ones that the adapter has")
+    for pieces in _steps(probes):
+        cause = "it takes positions or state from elsewhere than the KV cache"
+        require(partial(solo.run, _batch(probes, pieces)), pieces, cause)
 
-    far = _stock_logits(model, probes[0], last_position=blueprint.max_context - 1)[:-1, : blueprint.vocab_size]
-    require(far, expected[0][:-1], "its positions change with the longest sequence of a batch")
+    far = [*range(length - 1), blueprint.context_limit - 1]
+    cause = "its positions change with the longest sequence of a batch"
+    require(partial(_stock_logits, model, probes[0], far), whole, cause, rows=length - 1)
+
+
+def _steps(probes: list[list[int]]) -> Iterator[list[_Piece]]:
+    """The probes side by side, in chunks of unlike sizes."""
+    done = [0] * len(probes)
+    for chunk in _CHUNKS:
+        ends = [min(done[index] + chunk + index, len(probe)) for index, probe in enumerate(probes)]
+        if pieces := [(index, slice(done[index], end)) for index, end in enumerate(ends) if end > done[index]]:
+            yield pieces
+        done = ends
 
 
 def _probes(model: Any) -> list[list[int]]:
-    vocabulary, context = model.config.get_text_config().vocab_size, stock.max_context(model.config)
+    vocabulary, context = model.config.get_text_config().vocab_size, stock.context(model)[0]
     return [
         np.random.default_rng(length).integers(vocabulary, size=min(length, context)).tolist() for length in _LENGTHS
     ]
 
 
-def _stock_logits(model: Any, tokens: list[int], last_position: int | None = None) -> Floats:
-    ids, options = torch.tensor([tokens]), {}
-    if last_position is not None:
-        options["position_ids"] = torch.tensor([[*range(len(tokens) - 1), last_position]])
+def _stock_logits(model: Any, tokens: list[int], positions: Iterable[int] | None = None) -> Floats:
+    ids = torch.tensor([tokens])
+    options = {} if positions is None else {"position_ids": torch.tensor([list(positions)])}
     logits: Floats = (
         model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options).logits[0].numpy()
     )
     return logits
 
 
-def _batch(pieces: list[tuple[int, list[int], int]]) -> Batch:
-    """A piece is a sequence's number, some of its tokens, and the first one's position."""
-    tokens = [token for _, piece, _ in pieces for token in piece]
+def _batch(probes: list[list[int]], pieces: list[_Piece]) -> Batch:
+    tokens = [token for index, piece in pieces for token in probes[index][piece]]
     arrays = (
         tokens,
-        [start + offset for _, piece, start in pieces for offset in range(len(piece))],
-        np.cumsum([0, *(len(piece) for _, piece, _ in pieces)]),
-        [range(index, 8, 2) for index, _, _ in pieces],
+        [position for _, piece in pieces for position in range(piece.start, piece.stop)],
+        np.cumsum([0, *(piece.stop - piece.start for _, piece in pieces)]),
+        [range(index, 8, 2) for index, _ in pieces],
         np.zeros((0, 2)),
         range(len(tokens)),
     )

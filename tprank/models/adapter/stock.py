@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 from tprank.errors import StartupError
 from tprank.models import configs
-from tprank.models.options import Config
+from tprank.models.options import Config, rope_context
 
 _CONTEXT_FIELDS = (
     "max_position_embeddings",
@@ -55,16 +55,14 @@ def kind_of(name: str) -> str:
     return re.sub(r"\d+(?=\.|$)", "", name)
 
 
-def max_context(config: Config) -> int:
-    """It ends where a rope would change its frequencies."""
-    text = config.get_text_config()
+def context(model: Any) -> tuple[int, int]:
+    """A module's default context, and its longest."""
+    text = model.config.get_text_config()
     lengths = (getattr(text, field, None) for field in _CONTEXT_FIELDS)
-    context: int = next((length for length in lengths if isinstance(length, int) and length > 0), _UNSTATED_CONTEXT)
-    ropes = getattr(text, "rope_parameters", None) or {}
-    for rope in [ropes, *ropes.values()]:
-        if isinstance(rope, dict) and rope.get("rope_type") == "longrope":
-            context = min(context, rope["original_max_position_embeddings"])
-    return context
+    stated: int = next((length for length in lengths if isinstance(length, int) and length > 0), _UNSTATED_CONTEXT)
+    default, longest = rope_context(text, stated)
+    # A model with a table of positions, such as GPT-J, ignores a rope scaling in its config.
+    return default, longest if any(hasattr(module, "rope_type") for module in model.modules()) else default
 
 
 @contextlib.contextmanager
