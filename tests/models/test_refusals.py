@@ -5,12 +5,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from tests.published import Packer
 from tests.tiny import edit_json, make_checkpoint
 from tests.worker.cases import split_in_shards
 from tprank.errors import StartupError
-from tprank.models.families import declare
+from tprank.frontend.tokenizer import load_tokenizer
+from tprank.models.families import check_config, declare
 
 UP = "model.layers.1.mlp.up_proj.weight"
 
@@ -71,6 +73,31 @@ def test_config_values(originals, tmp_path, family, fields, cause):
     folder = shutil.copytree(originals[family], tmp_path / "model")
     edit_config(folder, **fields)
     assert_refused(folder, cause)
+    (folder / "model.safetensors").unlink()
+    if cause.startswith(("lacks the tensor", "shape")):
+        check_config(folder)
+    else:
+        with pytest.raises(StartupError, match=cause):
+            check_config(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "cause"),
+    [
+        ("qwen3_vl", {}, "it is a vision-language model of no native family"),
+        ("nemotron_h", {}, "it has layers of the kind linear_attention$"),
+        ("lfm2", {"full_attn_idxs": [2]}, "it has layers of the kind conv$"),
+        ("roberta", {"is_decoder": True, "num_hidden_layers": 1}, "it doesn't count positions from 0"),
+        # The 16-bit checkpoint is the cure for fp8 only where the architecture can be served.
+        ("deepseek_v32", {"quantization_config": {"quant_method": "fp8"}}, "layers of the kind indexed_attention"),
+        ("olmo2", {"quantization_config": {"quant_method": "fp8"}, "num_hidden_layers": 1}, r"quantised \(fp8\)"),
+        ("llava", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised \(fp8\)"),
+    ],
+)
+def test_a_config_alone_is_refused_with_its_true_cause(tmp_path, family, fields, cause):
+    AutoConfig.for_model(family, **fields).to_json_file(tmp_path / "config.json")
+    with pytest.raises(StartupError, match=cause):
+        check_config(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -150,6 +177,36 @@ def test_other_programs_formats(tmp_path, files, cause):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     assert_refused(tmp_path, cause)
+
+
+@pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
+def test_an_adapter_beside_the_weights(llama, weights):
+    (llama / "adapter_config.json").write_text("{}")
+    (llama / weights).touch()
+    assert_refused(llama, r"has a PEFT adapter \(adapter_config\.json\).*untuned base.*merge_and_unload")
+
+
+def test_an_adapter_among_the_weights(llama):
+    lora = UP.replace("weight", "lora_A.default.weight")
+    save_file(load_file(llama / "model.safetensors") | {lora: torch.ones(4, 72)}, llama / "model.safetensors")
+    assert_refused(llama, f"has a PEFT adapter .{lora}")
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({}, "has no tokenizer files, such as tokenizer.json"),
+        ({"tokenizer.json": "version https://git-lfs.github.com/spec/v1"}, "tokenizer.json is only a Git LFS pointer"),
+        ({"vocab.txt": "a"}, "can't build this model's tokenizer from vocab.txt"),
+    ],
+)
+def test_a_missing_tokenizer_is_not_blamed_on_a_package(llama, files, cause):
+    (llama / "tokenizer.json").unlink()
+    for name, text in files.items():
+        (llama / name).write_text(text)
+    with pytest.raises(StartupError, match=cause) as caught:
+        load_tokenizer(llama)
+    assert "install" not in str(caught.value)
 
 
 def test_torchs_files_are_read_for_their_weights_alone(llama):

@@ -15,6 +15,9 @@ def download(
     ] = False,
 ) -> None:
     """Fetch a model into the Hugging Face cache, for nodes that are offline, and print its folder."""
+    from tprank.launcher.preflight import require_servable
     from tprank.weights.hub import fetch
 
+    if not trust_remote_code:  # the check would run the model's code
+        require_servable(model, revision, trust_remote_code=False)
     output.write(str(fetch(model, revision, code=trust_remote_code)))

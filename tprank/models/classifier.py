@@ -29,9 +29,14 @@ class Classifier:
     scores: Readout
 
 
+def classifies(architectures: list[str] | None) -> bool:
+    """Whether the checkpoint has this head. A tagger's has the same names, so only `architectures` can tell."""
+    return any(name.endswith("ForSequenceClassification") for name in architectures or [])
+
+
 def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | None) -> Classifier | None:
-    """`activation` is a cross-encoder's. A tagger's head has the same names, so only `architectures` can tell."""
-    if not any(name.endswith("ForSequenceClassification") for name in config.architectures or []):
+    """`activation` is a cross-encoder's."""
+    if not classifies(config.architectures):
         return None
     count, width = config.num_labels, config.hidden_size
     if not count or sorted(config.id2label) != list(range(count)):

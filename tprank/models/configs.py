@@ -9,7 +9,7 @@ from typing import Any
 from tprank.errors import StartupError
 from tprank.models.options import Config, refuse
 from tprank.terminal import one_line
-from tprank.weights.files import CONFIG, foreign_format, read_json, require_config
+from tprank.weights.files import CONFIG, foreign_format, read_json, require_model
 
 _SIZES = (
     "vocab_size",
@@ -23,7 +23,7 @@ _SIZES = (
 
 def read_fields(folder: Path) -> dict[str, Any]:
     names = [path.name for path in folder.glob("*")]
-    require_config(str(folder), folder, names)
+    require_model(str(folder), folder, names)
     fields = read_json(folder / CONFIG)
     if not isinstance(fields.get("model_type"), str):
         raise foreign_format(str(folder), names) or StartupError(f"{folder / CONFIG} names no model_type")

@@ -24,7 +24,8 @@ from tprank.models import (
 from tprank.models.blueprint import Blueprint
 from tprank.models.options import Config, refuse
 from tprank.models.spec import DecoderSpec
-from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.checkpoint import BlankCheckpoint, Checkpoint
+from tprank.weights.files import unmerged_adapter
 from tprank.weights.schemes import read_scheme
 
 DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
@@ -68,34 +69,52 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "Masked
 
 def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpoint, Blueprint]:
     """The model's family, checkpoint and blueprint. Every tensor's presence and shape is checked; none is loaded."""
-    fields = configs.read_fields(folder)
-    config, family = read_config(folder, trust_remote_code), fields["model_type"]
+    fields, config = configs.read_fields(folder), read_config(folder, trust_remote_code)
+    make_blueprint = _choose_path(fields, config, trust_remote_code)
     checkpoint = Checkpoint(folder, read_scheme(fields))
+    blueprint = make_blueprint(checkpoint)
+    if lora := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
+        raise unmerged_adapter(str(folder), lora)
+    outgrows_float16 = config.get_text_config().model_type.startswith(_LARGE_ACTIVATIONS)
+    return fields["model_type"], checkpoint, replace(blueprint, outgrows_float16=outgrows_float16)
+
+
+def check_config(folder: Path, trust_remote_code: bool = False) -> None:
+    """Raises whatever `declare` would raise about the config, and needs no weights."""
+    fields = configs.read_fields(folder)
+    make_blueprint = _choose_path(fields, read_config(folder, trust_remote_code), trust_remote_code)
+    read_scheme(fields)
+    if _is_native(fields, trust_remote_code):
+        make_blueprint(BlankCheckpoint(folder))
+
+
+def _choose_path(fields: dict[str, Any], config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:
+    """The function that declares this model. Call it before `read_scheme`, whose cure is the 16-bit checkpoint: that is
+    no cure for an architecture that the adapter's proof refuses."""
+    family = fields["model_type"]
     if not _is_native(fields, trust_remote_code):
         from tprank.models import adapter
 
-        blueprint = adapter.blueprint(config, checkpoint, trust_remote_code)
-    elif family in DECODERS:
-        blueprint = decoder.blueprint(DECODERS[family](config, checkpoint))
-    elif family in ENCODER_DECODERS:
-        blueprint = encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
-    elif family in ENCODERS:
-        blueprint = encoder.blueprint(ENCODERS[family](config, checkpoint))
-    else:
-        blueprint = _vision_language(config, checkpoint.renamed(towers.NAMES))
-    language = config.get_text_config().model_type
-    return family, checkpoint, replace(blueprint, outgrows_float16=language.startswith(_LARGE_ACTIVATIONS))
+        called = adapter.prove(config, trust_remote_code)
+        return lambda checkpoint: adapter.blueprint(config, checkpoint, trust_remote_code, called)
+    if family in DECODERS:
+        return lambda checkpoint: decoder.blueprint(DECODERS[family](config, checkpoint))
+    if family in ENCODER_DECODERS:
+        return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
+    if family in ENCODERS:
+        return lambda checkpoint: encoder.blueprint(ENCODERS[family](config, checkpoint))
+    return lambda checkpoint: _vision_language(config, checkpoint.renamed(towers.NAMES))
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
-    """The config of a model that tprank can serve, as far as that can be told without its weights."""
+    """The model's config, unless its type, head or quantisation already rules it out."""
     fields = configs.read_fields(folder)
     native, family = _is_native(fields, trust_remote_code), fields["model_type"]
     if fields.get("transformers_weights"):
         refuse("transformers_weights", fields["transformers_weights"], "it reads weights from files of the usual names")
     if native:
         _check_native(fields)
-    read_scheme(fields)
+        read_scheme(fields)
     config = configs.parse(folder, fields, trust_remote_code)
     if not native and config.is_encoder_decoder:
         refuse("model_type", family, f"its encoder-decoders are {', '.join(ENCODER_DECODERS)}")

@@ -54,6 +54,7 @@ def llava(config: Config, checkpoint: Checkpoint) -> TowerSpec:
     if not isinstance(layer, int) or not 0 < abs(layer) <= total:
         options.refuse("vision_feature_layer", layer, f"it takes the output of one of the {total} layers")
     tower = _tower(config, checkpoint, layer % (total + 1), clip=vision.model_type == "clip_vision_model")
+    checkpoint.dismiss(r"^tower\.(encoder\.layers|post_layernorm|head)\.")  # what follows the chosen layer
     parts, width = (
         replace(_parts(vision, checkpoint), bias=config.multimodal_projector_bias),
         config.text_config.hidden_size,

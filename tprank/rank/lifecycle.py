@@ -95,6 +95,7 @@ def _check_world(group: "Group", settings: Settings) -> None:
 
 
 def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog) -> None:
+    from tprank.launcher.preflight import require_servable
     from tprank.parallel.placement import place
     from tprank.weights.hub import fetch_together
 
@@ -104,6 +105,8 @@ def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog)
         from tprank.backends.gpus import count_gpus
 
         count_gpus()
+    if group.rank == 0:
+        require_servable(settings.model, settings.revision, settings.trust_remote_code)
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
     placement = place(group, settings.threads, owner.slot)
 

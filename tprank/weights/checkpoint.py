@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
 from tprank.weights.files import CONFIG, no_weights, weight_files
 from tprank.weights.schemes import Scheme
-from tprank.weights.tensors import READABLE, Tensor, read_tensors
+from tprank.weights.tensors import READABLE, LoadedTensor, Tensor, read_tensors
 
 _OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
 
@@ -27,6 +29,7 @@ class Checkpoint:
             raise no_weights(str(folder), [path.name for path in folder.glob("*")])
         self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
         self._tensors = {_rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
+        self._used: set[str] = set()  # shared with its renamed views
 
     def renamed(self, rules: Mapping[str, str] | Callable[[str], str]) -> Self:
         """The same tensors under other names: each regular expression is replaced in turn."""
@@ -56,6 +59,14 @@ class Checkpoint:
         found = self.find(name)
         return self._require(name, found.shape if found and shape is None else shape or (), list(READABLE))
 
+    def dismiss(self, pattern: str) -> None:
+        """Count as used the tensors that match this regular expression, and that are known to change no answer."""
+        self._used.update(tensor.name for name, tensor in self._tensors.items() if re.search(pattern, name))
+
+    def unused(self) -> list[Tensor]:
+        """The tensors that nothing has asked for, under any name."""
+        return [tensor for name, tensor in self.stored.items() if name not in self._used]
+
     def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
         tensor = self.find(name)
         if tensor is None:
@@ -66,6 +77,7 @@ class Checkpoint:
             raise StartupError(f"{name} has the shape {list(tensor.shape)}, but {CONFIG} calls for {list(shape)}")
         if tensor.size != math.prod(shape) * READABLE[tensor.dtype].itemsize:
             raise StartupError(f"{tensor.path} is damaged: {name} has {tensor.size} bytes for the shape {list(shape)}")
+        self._used.add(tensor.name)
         return tensor
 
     def fingerprint(self) -> str:
@@ -74,6 +86,17 @@ class Checkpoint:
         for name, tensor in sorted(self.stored.items()):
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.sample())
         return digest.hexdigest()[:12]
+
+
+class BlankCheckpoint(Checkpoint):
+    """Stands in for weights that are not downloaded yet: it has every required tensor, as zeros that take no memory."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.scheme, self.stored, self._tensors, self._used = folder, None, {}, {}, set()
+
+    def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
+        zeros = np.broadcast_to(np.float32(0), shape)
+        return LoadedTensor(name, self.folder, 0, zeros.nbytes, "float32", shape, zeros)
 
 
 def _rewrite(name: str, rules: Mapping[str, str]) -> str:

@@ -12,6 +12,8 @@ WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TORCH_WEIGHTS = "pytorch_model.bin"
 MODULES = "modules.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 
 COMMON_FILES = [
     CONFIG,
@@ -54,16 +56,39 @@ OTHER_FILES = [
 ]
 """Those of sentence-transformers, of image processors and of less common tokenizers."""
 
+RARE_FILES = [
+    ADAPTER_CONFIG,
+    *ADAPTER_WEIGHTS,
+    "additional_chat_templates/*.jinja",
+    "config.*.json",
+    "tokenizer.*.json",
+    "byte_maps.json",
+    "emoji.json",
+    "entity_vocab.json",
+    "normalizer.json",
+    "prophetnet.tokenizer",
+    "spm_char.model",
+    "vocab-*.json",
+    "word_pronunciation.json",
+    "word_shape.json",
+]
+"""Patterns of all else that transformers or tprank heeds in a folder. Stored fingerprints don't cover these."""
+
+VOCABULARY_FILES = ["*.model", "*.tiktoken", "*.vocab", "*vocab*.json", "*vocab*.txt"]
+"""Patterns of vocabularies under any name, which a tokenizer with code of its own may read."""
+
+_LFS_POINTER = b"version https://git-lfs"
 _FOREIGN = {
     ".gguf": "a GGUF model",
     "/model.bin": "a CTranslate2 model",
-    "/adapter_config.json": "a PEFT adapter",
+    f"/{ADAPTER_CONFIG}": "a PEFT adapter",
     ".onnx": "an ONNX model",
     "/tf_model.h5": "a TensorFlow model",
     "/flax_model.msgpack": "a Flax model",
 }
 _ORIGINAL = "serve the transformers checkpoint that it was made from, with --weights int8 or int4 for a smaller size"
-_CURES = {"/adapter_config.json": "merge it into its base model with merge_and_unload(), and serve the result"}
+_MERGE = "merge it into its base model with merge_and_unload(), and serve the result"
+_CURES = {f"/{ADAPTER_CONFIG}": _MERGE}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,6 +116,17 @@ def weight_files(folder: Path) -> list[str]:
     return []
 
 
+def vocabulary_files(folder: Path) -> list[Path]:
+    """The files from which some tokenizer could take its tokens."""
+    patterns = ["tokenizer.json", "tokenizer.*.json", "tekken.json", "*.spm", "*.tokenizer", *VOCABULARY_FILES]
+    return sorted({path for pattern in patterns for path in folder.glob(pattern) if path.is_file()})
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_POINTER)) == _LFS_POINTER
+
+
 def index_of(name: str) -> str:
     return f"{name}.index.json"
 
@@ -108,10 +144,20 @@ def no_weights(model: str, names: Collection[str]) -> StartupError:
     return foreign_format(model, names) or StartupError(missing)
 
 
-def require_config(model: str, folder: Path, names: Collection[str]) -> None:
+def unmerged_adapter(model: str, evidence: str) -> StartupError:
+    return StartupError(
+        f"{model} has a PEFT adapter ({evidence}), which tprank doesn't apply, so it would serve the untuned base "
+        f"model: {_MERGE}"
+    )
+
+
+def require_model(model: str, folder: Path, names: Collection[str]) -> None:
+    """Refuses a folder that has no config, or that has an adapter. `names` include files not yet downloaded."""
     if not (folder / CONFIG).exists():
         missing = f"{model} has no {CONFIG}: tprank serves models in transformers' format"
         raise foreign_format(model, names) or StartupError(missing)
+    if ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS):
+        raise unmerged_adapter(model, ADAPTER_CONFIG)
 
 
 def module_files(folder: Path) -> list[str]:

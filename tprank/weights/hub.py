@@ -4,6 +4,7 @@ import contextlib
 import glob
 import logging
 from collections.abc import Callable
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,15 +14,16 @@ from tprank.errors import StartupError
 from tprank.terminal import first_line
 from tprank.weights.files import (
     COMMON_FILES,
-    CONFIG,
     OTHER_FILES,
+    RARE_FILES,
     TORCH_WEIGHTS,
+    VOCABULARY_FILES,
     WEIGHTS,
     foreign_format,
     index_of,
     module_files,
     no_weights,
-    require_config,
+    require_model,
     weight_files,
 )
 
@@ -63,6 +65,16 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
         raise StartupError(_explain(fault, model, revision)) from fault
 
 
+def fetch_preview(model: str, revision: str = "main", *, code: bool = False) -> Path | None:
+    """A folder with all but the weights of `model`, if `fetch` has weights to download; otherwise None."""
+    if Path(model).expanduser().is_dir():
+        return None
+    folder = fetch(model, revision, weights=False, code=code)
+    usual = {WEIGHTS, TORCH_WEIGHTS, index_of(TORCH_WEIGHTS)}
+    names = weight_files(folder) or usual.intersection(_listing(model, folder, cached_only=False))
+    return None if all((folder / name).exists() for name in names) else folder
+
+
 def fetch_together(group: "Group", model: str, revision: str = "main", *, code: bool = False) -> Path:
     """`fetch` for a whole job. All ranks get the same commit, or raise the same error.
 
@@ -89,25 +101,44 @@ def fetch_together(group: "Group", model: str, revision: str = "main", *, code: 
 
 def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_only: bool) -> Path:
     def download(revision: str, names: list[str], *wildcards: str) -> Path:
-        patterns = [*map(glob.escape, names), *wildcards]
-        return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
+        return _download(model, revision, [*map(glob.escape, names), *wildcards], cached_only=cached_only)
 
     # The small files come first: the index names the weights, so other copies of them in the repository stay there.
     folder = download(revision, COMMON_FILES + OTHER_FILES, *(["*.py"] if code else []))
-    if not (folder / CONFIG).exists():
-        require_config(model, folder, [] if cached_only else _listing(model, revision))
+    listing = _listing(model, folder, cached_only=cached_only)
+    require_model(model, folder, listing)
+    _complete(model, folder, listing, RARE_FILES + (VOCABULARY_FILES if code else []))
     if not weights:
         return folder
-    for name in (WEIGHTS, TORCH_WEIGHTS):
-        if not weight_files(folder):
-            with contextlib.suppress(errors.LocalEntryNotFoundError) if cached_only else contextlib.nullcontext():
-                download(folder.name, [name, index_of(name)])
-    if not (names := weight_files(folder)):
-        raise no_weights(model, [] if cached_only else _listing(model, revision))
+    for name in (WEIGHTS, TORCH_WEIGHTS):  # a whole file goes before an index, as it does in a folder
+        with contextlib.suppress(errors.LocalEntryNotFoundError) if cached_only else contextlib.nullcontext():
+            download(folder.name, [name, index_of(name)])
+        if names := weight_files(folder):
+            break
+    else:
+        raise no_weights(model, listing)
     download(folder.name, names + module_files(folder))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise StartupError(f"{model} has no {missing[0]}, which its index lists")
     return folder
+
+
+def _download(model: str, revision: str, patterns: list[str], *, cached_only: bool = False) -> Path:
+    return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
+
+
+def _complete(model: str, folder: Path, listing: list[str], patterns: list[str]) -> None:
+    """Adds the files that match `patterns`. A cache from an older tprank lacks them, and must still serve offline."""
+    wanted = [name for name in listing if any(fnmatch(name, pattern) for pattern in patterns)]
+    if missing := [name for name in wanted if not (folder / name).exists()]:
+        try:
+            _download(model, folder.name, list(map(glob.escape, missing)))
+        except errors.LocalEntryNotFoundError:
+            log.warning(
+                "the hub is out of reach, and the cache of %s lacks %s, which may change its answers: run "
+                "`tprank download %s` on a host with a network",
+                *(model, ", ".join(missing), model),
+            )
 
 
 def _is_whole(model: str, folder: Path) -> bool:
@@ -119,12 +150,14 @@ def _is_whole(model: str, folder: Path) -> bool:
     return True
 
 
-def _listing(model: str, revision: str) -> list[str]:
-    """Only to word an error."""
-    try:
-        return list_repo_files(model, revision=revision)
-    except Exception:
-        return []
+def _listing(model: str, folder: Path, *, cached_only: bool) -> list[str]:
+    """The names of a snapshot's files, downloaded or not. Where neither cache nor hub tells, those that are there."""
+    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in get_cached_repo_tree(model, revision=folder.name)]
+    if not cached_only:
+        with contextlib.suppress(Exception):  # the hub's client lets its HTTP library's errors through
+            return list_repo_files(model, revision=folder.name)
+    return [path.name for path in folder.glob("*")]
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:

@@ -16,6 +16,7 @@ import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE, Stored
+from tprank.weights.files import is_lfs_pointer
 
 DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 READABLE = STORAGE | {
@@ -23,7 +24,6 @@ READABLE = STORAGE | {
     for name, code in {"F64": "f8", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1", "BOOL": "?"}.items()
 }
 LARGEST_HEADER = 100_000_000  # the format's own limit
-_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True)
@@ -103,9 +103,8 @@ class LoadedTensor(Tensor):
 
 def read_tensors(path: Path) -> list[Tensor]:
     try:
-        with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
+        if is_lfs_pointer(path):
+            raise StartupError(f"{path} is only a Git LFS pointer: run `git lfs pull` in its folder")
         return _read_header(path) if path.suffix == ".safetensors" else _load(path)
     except FileNotFoundError as error:
         raise StartupError(f"{path} is missing, but the model's index lists it: download it again") from error

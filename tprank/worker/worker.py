@@ -22,6 +22,7 @@ from tprank.kernels import choice
 from tprank.layers.shard import Shard
 from tprank.models.blueprint import Blueprint
 from tprank.models.families import declare
+from tprank.models.omissions import omissions
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
@@ -61,6 +62,8 @@ class Worker:
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
         agreement.require_same(group, "checkpoint", checkpoint.fingerprint())
+        for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
+            logger.warning("%s", omission)
         capacity = _capacity(blueprint, settings)
         sizes = agreement.weight_bytes(blueprint, settings)
         agreement.require_room(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
@@ -188,8 +191,8 @@ def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: S
 def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
     """With no cache yet."""
     max_context = settings.max_context or blueprint.max_context
-    if max_context > blueprint.max_context and not blueprint.stretches:
-        raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.max_context}")
+    if max_context > blueprint.context_limit:
+        raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
     rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
     return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
 

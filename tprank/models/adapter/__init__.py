@@ -7,9 +7,11 @@ from tprank.models.blueprint import Blueprint
 from tprank.models.options import Config
 from tprank.weights.checkpoint import Checkpoint
 
+__all__ = ["blueprint", "prove"]
 
-def blueprint(config: Config, checkpoint: Checkpoint, trust_remote_code: bool) -> Blueprint:
-    called = prove(config, trust_remote_code)
+
+def blueprint(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, called: set[str]) -> Blueprint:
+    """`called` is what `prove` returned."""
     try:
         return declare(config, checkpoint, trust_remote_code, called)
     except Unfit as error:

@@ -1,0 +1,71 @@
+"""What a checkpoint holds that tprank serves it without.
+
+None of it makes an answer differ from transformers' for the same task, so it is served, with a warning for each.
+"""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from tprank.kernels.interface import STORAGE
+from tprank.kernels.tensors import widen
+from tprank.models import classifier, configs
+from tprank.models.blueprint import Blueprint
+from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODULES
+from tprank.weights.tensors import Tensor
+
+_CONSTANTS = re.compile(
+    r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|(attn|attention)\.bias|_float_tensor)$"
+)
+"""Buffers that older releases of transformers saved, and that follow from the config."""
+
+_IGNORED_FIELDS = ("dual_chunk_attention_config", "sparse_attention_config")
+"""Fields that change what other engines compute, and that transformers ignores."""
+
+_NAMES_SHOWN = 4
+
+
+def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: bool) -> Iterator[str]:
+    """A warning for each, once `blueprint` has been declared from `checkpoint`."""
+    folder, fields = checkpoint.folder, configs.read_fields(checkpoint.folder)
+    if unused := _unused_tensors(checkpoint, blueprint, fields):
+        more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
+        names, saved_as = ", ".join(unused[:_NAMES_SHOWN]) + more, " or ".join(fields.get("architectures") or ())
+        if blueprint.kind == "encoder" and saved_as and not classifier.classifies([saved_as]):
+            yield f"this {saved_as} checkpoint only embeds, without its head: tprank doesn't use the tensors {names}"
+        else:
+            yield f"the model that {CONFIG} describes has no place for the tensors {names}, so they are not used"
+    for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):
+        if (folder / name).exists():
+            yield f"{name} is half of a PEFT adapter, and is not applied: the answers are the base weights' alone"
+    if blueprint.kind != "encoder" and (folder / MODULES).exists():
+        yield f"{MODULES} is not applied: this {fields['model_type']} model writes text, and only encoders embed"
+    if (code := _model_code(fields)) and not (trust_remote_code and configs.brings_code(fields)):
+        cure = "; --trust-remote-code runs it" if configs.brings_code(fields) else ""
+        yield f"the model's own code ({code}) is not run: it is served as transformers' {fields['model_type']}{cure}"
+    for field in _IGNORED_FIELDS:
+        if fields.get(field):
+            yield f"{CONFIG} has a {field}, which is not applied, as in transformers"
+
+
+def _unused_tensors(checkpoint: Checkpoint, blueprint: Blueprint, fields: dict[str, Any]) -> list[str]:
+    def matters(tensor: Tensor) -> bool:
+        if _CONSTANTS.search(tensor.name):
+            return False
+        if blueprint.kind == "encoder" and tensor.name.split(".")[-3:-2] == ["pooler"]:  # only a classifier's input
+            return False
+        # AutoGPTQ gives a bias of zeros to layers that have none.
+        return not (tensor.name.endswith(".bias") and tensor.dtype in STORAGE) or bool(widen(tensor.read()).any())
+
+    head: tuple[str, ...] = ()
+    if blueprint.kind == "encoder" and classifier.classifies(fields.get("architectures")):  # rank 0 alone reads it
+        hidden, _, output = classifier.HEADS[fields["model_type"]]
+        head = (f"{hidden}.", f"{output}.")
+    return sorted(tensor.name for tensor in checkpoint.unused() if not tensor.name.startswith(head) and matters(tensor))
+
+
+def _model_code(fields: dict[str, Any]) -> str | None:
+    """The first model class that the config maps to code of its own."""
+    classes = fields["auto_map"] if isinstance(fields.get("auto_map"), dict) else {}
+    return next((str(code) for kind, code in classes.items() if kind.startswith("AutoModel")), None)
