@@ -18,11 +18,16 @@ from tests.support import background, wait_until
 ADDRESSES = ("198.51.100.1", "198.51.100.2")  # set aside for documentation, and routed nowhere
 INTERFACE = "mpi0"
 NODES = ("alpha", "beta")
+GPUS = {"alpha": 4, "beta": 2}  # Slurm takes any device file for a GPU
+
+UNPACKED_SLURM = os.environ.get("TPRANK_TEST_SLURM")
+"""A folder that .ci/unpack-slurm.sh has filled. Without one, the tests use the Slurm that is installed."""
+PATH = os.pathsep.join([f"{UNPACKED_SLURM}/bin", os.environ["PATH"]]) if UNPACKED_SLURM else os.environ["PATH"]
 
 
 def require(*programs, root=True):
     """Skip a test that this machine can't run; in continuous integration, fail it."""
-    lacks = [program for program in programs if not shutil.which(program)]
+    lacks = [program for program in programs if not shutil.which(program, path=PATH)]
     lacks += ["root"] if root and os.geteuid() else []
     if lacks:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {', '.join(lacks)}")
@@ -128,7 +133,10 @@ def slurm_cluster():
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as daemons:
         folder = Path(name)
         (folder / "slurm.conf").write_text(_slurm_conf(folder))
-        slurm = Slurm(os.environ | {"SLURM_CONF": str(folder / "slurm.conf"), "HF_HUB_OFFLINE": "1"})
+        (folder / "gres.conf").write_text(_gres_conf(folder))
+        if UNPACKED_SLURM:  # a newer slurmd wants a cgroup from systemd, whatever tracks its processes
+            (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
+        slurm = Slurm(os.environ | {"PATH": PATH, "SLURM_CONF": str(folder / "slurm.conf"), "HF_HUB_OFFLINE": "1"})
 
         def start(log, *command):
             daemons.enter_context(background(command, folder / f"{log}.log", env=slurm.environment))
@@ -139,7 +147,7 @@ def slurm_cluster():
         wait_until((folder / "munge").exists)
         start("controller", "slurmctld", "-D")
         for node in NODES:
-            start(node, "slurmd", "-D", "-N", node)
+            start(node, "slurmd", "-D", "-N", node, "-d", shutil.which("slurmstepd", path=PATH))
         try:
             wait_until(lambda: slurm("sinfo", "--noheader", "--Node", "--format=%t").split() == ["idle"] * 2, 60)
         except AssertionError as error:
@@ -169,10 +177,18 @@ def _slurm_conf(folder):
         "DefMemPerNode": 4000,
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1",
         "KillWait": 20,
-    }
+        "GresTypes": "gpu",
+    } | ({"PluginDir": f"{UNPACKED_SLURM}/plugins"} if UNPACKED_SLURM else {})
     lines = [f"{name}={value}" for name, value in settings.items()]
     for node in NODES:
         lines.append(
-            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} CPUs=2 RealMemory=4000"
+            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} "
+            f"CPUs=2 RealMemory=4000 Gres=gpu:{GPUS[node]}"
         )
     return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""])
+
+
+def _gres_conf(folder):
+    for index in range(max(GPUS.values())):
+        (folder / f"gpu{index}").symlink_to(os.devnull)
+    return "".join(f"NodeName={node} Name=gpu File={folder}/gpu[0-{count - 1}]\n" for node, count in GPUS.items())

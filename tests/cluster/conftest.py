@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.cluster.beds import require, slurm_cluster, two_hosts
+from tests.cluster.beds import PATH, require, slurm_cluster, two_hosts
 from tests.launcher.harness import undisturbed
 
 
@@ -34,7 +34,15 @@ def open_mpi(tmp_path):
     folder = tmp_path / "open-mpi"
     folder.mkdir()
     (folder / "mpirun").symlink_to(shutil.which("mpirun.openmpi"))
-    return {"MPI4PY_LIBMPI": "libmpi.so.40", "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    return {"MPI4PY_LIBMPI": "libmpi.so.40", "PATH": f"{folder}{os.pathsep}{PATH}"}
+
+
+@pytest.fixture
+def open_mpi_5():
+    """The variables that choose the Open MPI 5 under the prefix TPRANK_TEST_OPEN_MPI_5, which .ci/run fills."""
+    prefix = os.environ.get("TPRANK_TEST_OPEN_MPI_5", "$TPRANK_TEST_OPEN_MPI_5")
+    require(f"{prefix}/bin/mpirun", root=False)
+    return {"MPI4PY_LIBMPI": f"{prefix}/lib/libmpi.so.40", "TPRANK_MPIRUN": f"{prefix}/bin/mpirun"}
 
 
 @pytest.fixture(scope="session")
