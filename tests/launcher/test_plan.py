@@ -11,6 +11,17 @@ from tprank.launcher.plan import deal, plan
 from tprank.settings import Settings
 
 JOB = {"JOB_ID": "7", "JOB_NODELIST": "n[1-3]", "JOB_CPUS_PER_NODE": "32(x2),16", "MPI_TYPE": "pmix"}
+DETAILS = """JobId=7 JobName=tprank
+   NumNodes=3 NumCPUs=80
+     Nodes=n[1-2] CPU_IDs=0-31 Mem=4000 GRES={}
+     Nodes=n3 CPU_IDs=0-7,16-23 Mem=4000 GRES={}
+   {}
+"""
+UNEVEN_GPUS = (
+    "gpu:a100:3(IDX:0,2-3),gpu:t4:1(IDX:4),gpumem:80(IDX:0)",
+    "nic:1(IDX:0),gpu:2(IDX:0-1)",
+    "TresPerJob=gres/gpu:10",
+)
 
 
 @pytest.fixture
@@ -23,14 +34,16 @@ def variables(monkeypatch):
 
 @pytest.fixture
 def in_job(variables, monkeypatch):
-    def scontrol(*command):
-        return "n1\nn2\nn3\n" if "hostnames" in command else f"NodeName={command[-1]} NodeAddr={command[-1]}-ib"
+    def in_job(settings, gres=("", "", ""), **job):
+        def scontrol(*command):
+            if "hostnames" in command:
+                return {"n[1-3]": "n1\nn2\nn3\n", "n[1-2]": "n1\nn2\n", "n3": "n3\n"}[command[-1]]
+            return DETAILS.format(*gres) if "job" in command else f"NodeName={command[-1]} NodeAddr={command[-1]}-ib"
 
-    def in_job(settings, **job):
+        monkeypatch.setattr(slurm, "ask", scontrol)
         variables(**{f"SLURM_{name}": value for name, value in (JOB | job).items()})
         return plan(Settings.from_options("model", **settings))
 
-    monkeypatch.setattr(slurm, "ask", scontrol)
     return in_job
 
 
@@ -83,6 +96,52 @@ def test_fewer_ranks_than_tasks_get_the_spare_cpus(in_job):
 @pytest.mark.parametrize(("settings", "job"), [({"ranks": 99}, {}), ({}, {"STEP_ID": "0", "PTY_PORT": "1"})])
 def test_steps_overlap_where_they_would_wait_for_cpus_for_ever(in_job, settings, job):
     assert "--overlap" in in_job(settings, **job)[0].command
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected", "overlap"),
+    [
+        ({}, [["--gpus=10"]], False),
+        ({"ranks": 99}, [["--gpus-per-node=2"]], True),
+        ({"replicas": 3}, [["--gpus-per-node=4"]] * 2 + [["--gpus-per-node=2"]], False),
+        ({"replicas": 2}, [["--gpus-per-node=2"]] * 2, False),
+        ({"replicas": 6}, [["--gpus-per-node=2"]] * 4 + [["--gpus-per-node=1"]] * 2, False),
+        ({"replicas": 9, "ranks": 1}, [["--gpus-per-node=1"]] * 6 + [["--gpus-per-node=2"]] * 3, True),
+        ({"replicas": 3, "launcher_args": "--gpus-per-task=1"}, [["--gpus-per-task=1"]] * 3, False),
+    ],
+    ids=["whole-job", "overlapping", "whole-nodes", "straddling", "shared-nodes", "too-few-gpus", "users-choice"],
+)
+def test_a_step_asks_for_its_share_of_the_gpus(in_job, settings, expected, overlap):
+    launches = in_job(settings, UNEVEN_GPUS, NTASKS="6", TASKS_PER_NODE="2(x3)")
+    assert [[word for word in launch.command if word.startswith("--gpus")] for launch in launches] == expected
+    assert {"--overlap" in launch.command for launch in launches} == {overlap}
+
+
+@pytest.mark.parametrize(
+    ("request_line", "expected"),
+    [
+        ("", []),
+        ("TresPerNode=gres/gpumem:80", []),
+        ("NtasksPerTRES=1", ["--gpus-per-node=2"]),
+        ("TresPerNode=gres/gpu:2,gres/nic:1", ["--gpus-per-node=2", "--gres=nic:1"]),
+        ("TresPerNode=gres:nic:1,gres:gpu:a100:2", ["--gpus-per-node=2", "--gres=nic:1"]),
+    ],
+)
+def test_a_step_asks_only_for_the_kinds_of_gres_that_the_job_did(in_job, request_line, expected):
+    [launch] = in_job({}, ("gpu:2(IDX:0-1)", "gpu:2(IDX:0-1)", request_line))
+    assert [word for word in launch.command if word.startswith("--g")] == expected
+
+
+def test_the_daemons_of_mpirun_ask_for_their_share_of_the_gpus(in_job):
+    launches = in_job({"replicas": 3, "launcher": "mpirun"}, UNEVEN_GPUS)
+    assert [launch.variables for launch in launches] == [{"SLURM_GPUS_PER_NODE": count} for count in "442"]
+
+
+def test_a_step_inherits_the_jobs_bindings_but_not_its_size(variables):
+    size = ["GPUS", "GPUS_PER_NODE", "GPUS_PER_TASK", "GPUS_PER_SOCKET", "GRES", "CPUS_PER_GPU", "NTASKS_PER_GPU"]
+    kept = {"SLURM_JOB_ID", "SLURM_GPU_BIND", "SLURM_TRES_BIND", "SLURM_HINT"}
+    variables(**dict.fromkeys([*kept, *(f"SLURM_{name}" for name in size), "SRUN_OUTPUT"], "1"))
+    assert {name for name in environment.launcher_environment() if name.startswith(("SLURM_", "SRUN_"))} == kept
 
 
 def test_the_users_launcher_arguments_come_last_as_words(in_job):

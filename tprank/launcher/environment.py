@@ -1,5 +1,6 @@
 """What this process can tell from its environment, and what its children need in theirs."""
 
+import ctypes
 import os
 import re
 import signal
@@ -15,9 +16,12 @@ _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _OUTER_SHAPE = re.compile(
     r"PMI_(RANK|SIZE|FD|PORT|ID|JOBID)|OMPI_COMM_WORLD_\w+|"
-    r"SLURM_(STEP_?ID|NTASKS_PER_\w+|CPUS_PER_TASK|TRES_PER_TASK|DISTRIBUTION|CPU_BIND\w*|PTY_\w+)"
+    r"SLURM_(STEP_?ID|NTASKS_PER_\w+|CPUS_PER_(TASK|GPU)|TRES_PER_TASK|DISTRIBUTION|CPU_BIND\w*|PTY_\w+)|"
+    r"SLURM_(GRES|GPUS|GPUS_PER_\w+)|"
+    r"SLURM_STDOUTMODE|SRUN_OUTPUT"  # the ranks' events would go to a file
 )
 _SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here
+_PR_SET_PDEATHSIG = 1
 
 
 def in_slurm_job() -> bool:
@@ -51,6 +55,14 @@ def launched_size() -> int:
 
 def _number(names: tuple[str, ...], default: int) -> int:
     return next((int(os.environ[name]) for name in names if os.environ.get(name, "").isdigit()), default)
+
+
+def die_with_parent(parent: int, number: signal.Signals) -> None:
+    """Have the kernel send this process, just forked from `parent`, a signal when the thread that forked it ends."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(number))
+    if os.getppid() != parent:
+        os._exit(1)
 
 
 def python_command(module: str) -> list[str]:

@@ -6,22 +6,28 @@ import signal
 import subprocess
 import time
 from collections import deque
+from functools import partial
 
 import psutil
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, events
-from tprank.launcher.orders import Orders
+from tprank.launcher.orders import QUIT, Orders
+from tprank.launcher.plan import Launch
 from tprank.protocol.keys import ServerKeys
 
 _GRACE_SECONDS = 0.5
 
 
 class Job:
-    """Rank 0 reads our end of its stdin, and leaves when it closes. So no rank outlives the supervisor."""
+    """A launcher and its ranks, none of which outlives the supervisor.
 
-    def __init__(self, launcher: list[str], orders: Orders, keys: ServerKeys | None) -> None:
-        self.name = launcher[0].rpartition("/")[2]
+    Rank 0 reads our end of its stdin, and leaves when told to or when it closes. Open MPI 5 doesn't pass the closing
+    on, and a launcher that still waits for its nodes has no rank 0, so the launcher is also signalled when we die.
+    """
+
+    def __init__(self, launch: Launch, orders: Orders, keys: ServerKeys | None) -> None:
+        self.name = launch.command[0].rpartition("/")[2]
         self.started = self.heard = time.monotonic()
         self.output: deque[str] = deque(maxlen=8)  # the launcher's own last words
         self.killed_at: float | None = None
@@ -30,15 +36,16 @@ class Job:
         self._descendants: list[psutil.Process] = []
         try:
             self._process = subprocess.Popen(
-                [*launcher, *environment.python_command("tprank.rank"), orders.model_dump_json()],
+                [*launch.command, *environment.python_command("tprank.rank"), orders.model_dump_json()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=environment.launcher_environment(),
+                env=environment.launcher_environment() | launch.variables,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which drains
+                preexec_fn=partial(environment.die_with_parent, os.getpid(), signal.SIGTERM),
             )
         except OSError as error:
-            raise StartupError(f"can't run {launcher[0]}: {error.strerror}") from None
+            raise StartupError(f"can't run {launch.command[0]}: {error.strerror}") from None
         assert self._process.stdin is not None
         assert self._process.stdout is not None
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
@@ -74,6 +81,7 @@ class Job:
             with contextlib.suppress(psutil.Error):
                 if self._process.returncode is None:
                     self._descendants = psutil.Process(self._process.pid).children(recursive=True)
+            self.tell(QUIT)
             self._stdin.close()
 
     def poll(self) -> int | None:

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from tprank.settings import Settings
 
-DRAIN = b"drain\n"
+DRAIN, QUIT = b"drain\n", b"quit\n"
 
 
 class Orders(BaseModel, frozen=True):

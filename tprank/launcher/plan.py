@@ -2,7 +2,7 @@
 
 import shlex
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class Launch:
     slot: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
     host: str | None  # rank 0's host, if we know a name for it that others can dial
     cpus: int | None = None  # a rank's share of a Slurm job
+    variables: dict[str, str] = field(default_factory=dict)  # for the launcher's environment
 
 
 def plan(settings: Settings) -> list[Launch]:
@@ -57,23 +58,39 @@ def _launches(settings: Settings) -> list[Launch]:
 def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
     allocation = slurm.Allocation.of_this_job()
     placement = deal(allocation.slots, settings.ranks, settings.replicas, spread=True)
-    share = {node: allocation.cpus[node] // ranks for node, ranks in Counter(chain(*placement)).items()}
-    overlap = 0 in share.values() or environment.step_holds_cpus()
-    plugin = _plugin(settings, placement[0], extra)
+    ranks_on = Counter(chain(*placement))
+    share = {node: allocation.cpus[node] // ranks for node, ranks in ranks_on.items()}
+    gpus = [_gpu_shares(nodes, ranks_on, allocation.gpus) for nodes in placement]
+    short_of_gpus = any(sum(shares.get(node, 0) for shares in gpus) > held for node, held in allocation.gpus.items())
+    overlap = 0 in share.values() or short_of_gpus or environment.step_holds_cpus()
+    plugin = _plugin(settings, placement[0], allocation, extra)
     launches = []
     for index, nodes in enumerate(placement):
         cpus = max(1, min(share[node] for node in nodes))
-        command = mpirun.command(nodes) if plugin is None else srun.command(nodes, cpus, overlap=overlap) + plugin
-        launches.append(Launch(command + extra, len(nodes), _slot(placement, index), slurm.address_of(nodes[0]), cpus))
+        variables = {}
+        if plugin is None:
+            command, variables = mpirun.command(nodes), srun.gpu_variables(gpus[index])
+        else:
+            command = srun.command(nodes, cpus, overlap=overlap) + plugin
+            command += srun.gres_flags(gpus[index], allocation, extra, overlap=overlap)
+        host = slurm.address_of(nodes[0])
+        launches.append(Launch(command + extra, len(nodes), _slot(placement, index), host, cpus, variables))
     return launches
 
 
-def _plugin(settings: Settings, nodes: list[str], extra: list[str]) -> list[str] | None:
+def _gpu_shares(nodes: list[str], ranks_on: Counter[str], held: dict[str, int]) -> dict[str, int]:
+    """A replica's GPUs on each of its nodes, in proportion to its ranks there; where that makes none, all of them."""
+    return {
+        node: held.get(node, 0) * ranks // ranks_on[node] or held.get(node, 0) for node, ranks in Counter(nodes).items()
+    }
+
+
+def _plugin(settings: Settings, nodes: list[str], job: slurm.Allocation, extra: list[str]) -> list[str] | None:
     """srun's flag for its PMI plugin, or None where mpirun is to start the ranks."""
     if settings.launcher == "mpirun":
         return None
     try:
-        return srun.plugin(nodes, extra)
+        return srun.plugin(nodes, job, extra)
     except StartupError as error:
         if settings.launcher == "srun" or extra:  # the user's words are meant for srun
             raise StartupError(f"{error}; try --launcher mpirun") from None

@@ -95,7 +95,7 @@ class Replica:
             cpus=self._launch.cpus,
         )
         self._cause = self._ready_at = None
-        self.job = Job(self._launch.command, orders, self._deployment.keys)
+        self.job = Job(self._launch, orders, self._deployment.keys)
 
     def _silence_limit(self) -> float:
         if self.info is None or self._launch_seconds is None:

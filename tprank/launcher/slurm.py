@@ -10,23 +10,29 @@ from tprank.errors import StartupError
 from tprank.terminal import one_line
 
 _ANSWER_SECONDS = 60
+_GPU_REQUEST = re.compile(r"^ +(TresPer\w+=\S*gres[:/]gpu\b|NtasksPerTRES=)", re.MULTILINE)
+_GPU_COUNT = re.compile(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)\(")  # in gpu:4(IDX:0-3), or gpu:a100:1(IDX:0),gpu:t4:1(IDX:1)
 
 
 @dataclass(frozen=True)
 class Allocation:
     slots: dict[str, int]  # tasks on each node
     cpus: dict[str, int]  # what those tasks may use together
+    gpus: dict[str, int]  # of the nodes that have any, if the job asked for some
+    other_gres: list[str]  # what else it asked for on each node, such as nic:1
 
     @classmethod
     def of_this_job(cls) -> Self:
-        nodes = ask("scontrol", "show", "hostnames", _variable("SLURM_JOB_NODELIST")).split()
+        nodes = _expand(_variable("SLURM_JOB_NODELIST"))
         cpus = _per_node("SLURM_JOB_CPUS_PER_NODE", nodes)
         # A job that asks for no tasks is told that it has one a CPU, but threads serve a node better than ranks.
         counted = "SLURM_NTASKS" in os.environ or "SLURM_NTASKS_PER_NODE" in os.environ
         slots = _per_node("SLURM_TASKS_PER_NODE", nodes) if counted else dict.fromkeys(nodes, 1)
         if counted and (each := os.environ.get("SLURM_CPUS_PER_TASK", "")).isdigit():
             cpus = {node: min(cpus[node], slots[node] * int(each)) for node in nodes}
-        return cls(slots, cpus)
+        # The variables tell only some of what the job asked for, and what its first node got.
+        details = ask("scontrol", "--details", "show", "job", os.environ["SLURM_JOB_ID"])
+        return cls(slots, cpus, _gpus(details), _other_gres(details))
 
 
 def address_of(node: str) -> str | None:
@@ -62,6 +68,26 @@ def _variable(name: str) -> str:
     if not os.environ.get(name):
         raise StartupError(f"SLURM_JOB_ID is set, but {name} is not: run this under sbatch or salloc, or unset it")
     return os.environ[name]
+
+
+def _expand(nodelist: str) -> list[str]:
+    """The names in a list such as `n[1-3]`."""
+    return ask("scontrol", "show", "hostnames", nodelist).split()
+
+
+def _gpus(details: str) -> dict[str, int]:
+    if not _GPU_REQUEST.search(details):  # an exclusive job holds its nodes' GPUs without having asked
+        return {}
+    gpus: dict[str, int] = {}
+    for nodelist, gres in re.findall(r"^ +Nodes=(\S+) CPU_IDs=.* GRES=(\S+)", details, re.MULTILINE):
+        if count := sum(map(int, _GPU_COUNT.findall(gres))):
+            gpus |= dict.fromkeys(_expand(nodelist), count)
+    return gpus
+
+
+def _other_gres(details: str) -> list[str]:
+    request = re.search(r"^ +TresPerNode=(\S+)", details, re.MULTILINE)
+    return re.findall(r"gres[:/](?!gpu\b)([^,]+)", request[1]) if request else []
 
 
 def _per_node(name: str, nodes: list[str]) -> dict[str, int]:

@@ -10,19 +10,19 @@ from tprank.terminal import one_line
 
 _PLUGINS = ("pmi2", "pmix", "cray_shasta")
 _PROBE_SECONDS = 120
+_GRES_FLAG = re.compile(r"-G|--gpus|--ntasks-per-gpu|--tres-per-task|--gres(=|$)")
 
 
 def command(nodes: list[str], cpus: int, *, overlap: bool) -> list[str]:
     """What goes before the program, to start a rank with `cpus` CPUs on each of `nodes`.
 
     A step takes only its own CPUs, and counts no memory against the job's other steps, so that replicas run side by
-    side. With `overlap` it shares CPUs too.
+    side. With `overlap` it shares CPUs and GPUs too.
     """
     return [
         "srun",
-        f"--nodes={len(set(nodes))}",
         f"--ntasks={len(nodes)}",
-        f"--nodelist={','.join(nodes)}",
+        f"--nodelist={','.join(nodes)}",  # this gives the number of nodes too; Slurm 23.11 refuses --nodes beside it
         "--distribution=arbitrary",
         f"--cpus-per-task={cpus}",  # some releases don't inherit the job's
         *(["--overlap", "--overcommit"] if overlap else ["--exact"]),
@@ -34,7 +34,27 @@ def command(nodes: list[str], cpus: int, *, overlap: bool) -> list[str]:
     ]
 
 
-def plugin(nodes: list[str], extra: list[str]) -> list[str]:
+def gres_flags(gpus: dict[str, int], job: slurm.Allocation, extra: list[str], *, overlap: bool) -> list[str]:
+    """The flags that give a step so many of the job's `gpus` on each of its nodes, unless the user has chosen.
+
+    A step that names no GRES inherits the whole job's request, which fewer nodes can't meet, or which leaves none for
+    the node's other steps. One that names any inherits none. srun takes no count for each node, so uneven nodes give
+    the smallest, unless a total can mean nothing but all that they have. Slurm refuses that to a step that overlaps.
+    """
+    if not any(gpus.values()) or any(_GRES_FLAG.match(word) for word in extra):
+        return []
+    others = [f"--gres={','.join(job.other_gres)}"] if job.other_gres else []
+    if len(set(gpus.values())) > 1 and gpus.items() <= job.gpus.items() and not overlap:
+        return [f"--gpus={sum(gpus.values())}", *others]
+    return [f"--gpus-per-node={min(gpus.values())}", *others]
+
+
+def gpu_variables(gpus: dict[str, int]) -> dict[str, str]:
+    """A request for GPUs that reaches the srun with which mpirun starts its daemons, on any of the replica's nodes."""
+    return {"SLURM_GPUS_PER_NODE": str(min(gpus.values()))} if any(gpus.values()) else {}
+
+
+def plugin(nodes: list[str], job: slurm.Allocation, extra: list[str]) -> list[str]:
     """The flag for a PMI plugin under which MPI joins tasks on `nodes` into one job, unless the user has chosen.
 
     Only a trial can tell: srun lists plugins that it can't load, and an MPI library doesn't say which it speaks.
@@ -42,9 +62,11 @@ def plugin(nodes: list[str], extra: list[str]) -> list[str]:
     if "SLURM_MPI_TYPE" in os.environ or any(re.match(r"--mpi(=|$)", word) for word in extra):
         return []
     listed = re.findall(r"\w+", slurm.ask("srun", "--mpi=list"))
-    faults = []
+    pair, faults = nodes[:2], []
+    gpus = {node: job.gpus.get(node, 0) for node in pair}
+    trial = command(pair, 1, overlap=True) + gres_flags(gpus, job, extra, overlap=True)
     for name in filter(listed.__contains__, _PLUGINS):
-        if not (fault := _try([*command(nodes[:2], 1, overlap=True), f"--mpi={name}", *extra], len(nodes[:2]))):
+        if not (fault := _try([*trial, f"--mpi={name}", *extra], len(pair))):
             return [f"--mpi={name}"]
         faults.append(f"{name}: {fault}")
     raise StartupError(f"none of srun's PMI plugins works with this MPI library ({'; '.join(faults) or 'it has none'})")

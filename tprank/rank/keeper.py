@@ -1,15 +1,14 @@
 """A small parent for each rank, which sees what a process can't tell of itself: that it was killed or stopped."""
 
-import ctypes
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Iterable
 from typing import NoReturn
 
+from tprank.launcher.environment import die_with_parent
+
 _POLL_SECONDS = 0.05
-_PR_SET_PDEATHSIG = 1
 
 
 def fork_under_keeper(stall_timeout: float, forwarded: Iterable[int], report: Callable[[str], None]) -> None:
@@ -17,10 +16,7 @@ def fork_under_keeper(stall_timeout: float, forwarded: Iterable[int], report: Ca
     launcher, keeper = os.getppid(), os.getpid()
     child = os.fork()
     if child == 0:
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != keeper:
-            os._exit(1)
+        die_with_parent(keeper, signal.SIGKILL)
         return
     for number in forwarded:
         signal.signal(number, lambda received, _: os.kill(child, received))
