@@ -8,6 +8,7 @@ import shlex
 import socket
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from tprank.client.discovery import are_alive
@@ -22,11 +23,19 @@ from tprank.settings import Settings
 from tprank.terminal import say
 
 
+def _name(settings: Settings) -> str:
+    return settings.name or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
+
+
+def endpoint_path(settings: Settings) -> Path:
+    return settings.endpoint_file or path_of(_name(settings))
+
+
 class Deployment:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        name = settings.name or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
-        self.path = settings.endpoint_file or path_of(name)
+        name = _name(settings)
+        self.path = endpoint_path(settings)
         self.target = name if self.path == path_of(name) else str(self.path)
         self.identity: dict[str, Any] = {}
         self.keys = None

@@ -27,13 +27,14 @@ class Supervisor:
     def __init__(
         self,
         settings: Settings,
+        display: Display,
         on_ready: Callable[[Path], None] = lambda _: None,
         should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         self._settings = settings
         self._on_ready = on_ready
         self._should_stop = should_stop
-        self._display = Display(settings.quiet)
+        self._display = display
         self._deployment = Deployment(settings)
         self._replicas: list[Replica] = []
         self._stop_asked = False
@@ -109,7 +110,7 @@ class Supervisor:
                 return
             if self._stop_asked and not draining:
                 draining = True
-                self._display.note("stopping once the open requests are done; Ctrl-C twice stops at once")
+                self._display.stopping()
                 for replica in self._replicas:
                     replica.stop(drain=True)
             self._sleep(listener)
