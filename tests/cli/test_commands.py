@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import re
 import subprocess
 
 import pytest
@@ -54,6 +55,8 @@ def test_a_terminal_gets_no_control_characters_from_the_model(connect, client):
         (["generate", "a", "--ranks", 2], 2, "needs --model"),
         (["generate", ""], 1, "prompt: is empty"),
         (["generate", "a"], 1, "no server is running"),
+        (["stop", "one", "--connect", "other"], 2, "either NAME or --connect"),
+        (["status", "--job", 7], 2, "needs --wait"),
         (["serve", "--bind", "localhost"], 2, "tcp://HOST:PORT"),
         (["serve", "./no-such-folder"], 1, "not a folder"),
         (["generate", "a", "--model", "./no-such-folder"], 1, "not a folder"),
@@ -89,6 +92,23 @@ def test_chat_remembers_until_cleared(connect, client):
     first = client.chat([user("one")], **LETTERS).text
     second = client.chat([user("one"), {"role": "assistant", "content": first}, user("two")], **LETTERS).text
     assert run.stdout.splitlines() == [first, second, client.chat([user("two")], **LETTERS).text]
+
+
+def test_chat_lists_its_commands_and_sends_the_model_nothing_for_that(connect, client):
+    run = cli("chat", *LETTER_FLAGS, *connect, input="/help\none\n")
+    assert run.stdout == client.chat([user("one")], **LETTERS).text + "\n"
+    assert re.findall(r"^  (/\w+)", run.stderr, re.MULTILINE) == ["/clear", "/help", "/exit"]
+
+
+def test_status_takes_its_target_as_an_argument(tiny_server):
+    run = CliRunner().invoke(app, ["status", str(tiny_server.endpoint_file), "--wait", "--json"])
+    assert (run.exit_code, json.loads(run.stdout)["state"]) == (0, "ready")
+
+
+def test_a_private_server_shows_its_ranks_but_no_way_to_connect(tiny_model):
+    run = cli("generate", "a", "--max-tokens", 1, "--model", tiny_model, check=True)
+    assert "replica  rank  host" in run.stderr
+    assert not re.findall(r"--connect|endpoint\.json|listening|tprank stop|Ctrl-C", run.stderr)
 
 
 def test_bench_does_the_work_that_it_reports(connect, client):

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import tprank
 from tests.cluster.jobs import Job
 from tests.launcher.harness import Streams, kill, rank_pid, serving, undisturbed, wait_gone
-from tests.support import ROOT, TPRANK, wait_until
+from tests.support import ROOT, TPRANK, background, wait_until
 
 
 def connect(job, monkeypatch):
@@ -27,7 +29,7 @@ def places(client):
 
 
 def test_a_job_on_two_nodes_has_one_hosts_bits_restarts_and_drains(slurm, tmp_path, monkeypatch, tiny_model, one_host):
-    job = Job(slurm, tmp_path, [], "serve.sbatch", tiny_model, "--threads", 1)
+    job = Job(slurm, tmp_path, ["--gpus=6"], "serve.sbatch", tiny_model, "--threads", 1)
     with connect(job, monkeypatch) as client:
         assert [(node, cpus) for node, _, cpus in places(client)] == [("alpha", "2"), ("beta", "2")]
         endpoint = json.loads(job.endpoint_file.read_text())
@@ -50,7 +52,7 @@ def test_a_job_on_two_nodes_has_one_hosts_bits_restarts_and_drains(slurm, tmp_pa
 
 
 def test_replicas_share_nodes_as_steps_and_scancel_leaves_nothing(slurm, tmp_path, monkeypatch, tiny_model, one_host):
-    job = Job(slurm, tmp_path, ["--nodes=1", "--ntasks=2"], "serve.sbatch", tiny_model, "--replicas", 2)
+    job = Job(slurm, tmp_path, ["--nodes=1", "--ntasks=2", "--gpus=2"], "serve.sbatch", tiny_model, "--replicas", 2)
     with connect(job, monkeypatch) as client:
         (node, step, cpus), (other_node, other_step, other_cpus) = places(client)
         assert (node, cpus) == (other_node, other_cpus) == ("alpha", "1")
@@ -62,6 +64,24 @@ def test_replicas_share_nodes_as_steps_and_scancel_leaves_nothing(slurm, tmp_pat
     wait_until(job.ended)
     wait_gone(ranks)
     assert not job.endpoint_file.exists()
+
+
+@pytest.mark.parametrize(
+    ("shape", "replicas", "expected"),
+    [
+        ("--nodes=2 --gpus=6", 2, ["alpha 0,1,2,3", "beta 0,1"]),
+        ("--nodes=1 --ntasks=2 --gres=gpu:4", 2, ["alpha 0,1", "alpha 2,3"]),
+        ("--nodes=1 --ntasks=2 --gpus=1", 2, ["alpha 0", "alpha 0"]),
+        ("--nodes=2 --ntasks=3 --gpus=6 --exclusive", 1, ["alpha 0,1,2,3", "alpha 0,1,2,3", "beta 0,1"]),
+    ],
+    ids=["a-node-each", "one-node", "too-few-gpus", "uneven-nodes"],
+)
+def test_steps_run_side_by_side_on_their_shares_of_the_gpus(slurm, tmp_path, shape, replicas, expected):
+    script = shlex.join([sys.executable, "-m", "tests.cluster.steps", str(replicas), str(tmp_path)])
+    job = slurm("sbatch", "--parsable", f"--output={tmp_path}/log", *shape.split(), "--wrap", script, cwd=ROOT)
+    wait_until(lambda: slurm.job(job)["JobState"] in ("COMPLETED", "FAILED"), 60)
+    assert slurm.job(job)["JobState"] == "COMPLETED", (tmp_path / "log").read_text()
+    assert sorted((tmp_path / "tasks").read_text().splitlines()) == expected
 
 
 def test_open_mpi_serves_whether_or_not_srun_can_start_it(slurm, tmp_path, monkeypatch, tiny_model, one_host, open_mpi):
@@ -93,6 +113,25 @@ def test_a_task_can_start_a_server_of_its_own(slurm, tiny_model, client):
     task = ["srun", "--mpi=pmi2", "--ntasks=1", "--cpus-per-task=2", *TPRANK, "generate", "a", "--raw", "--seed", 1]
     text = slurm(*task, "--max-tokens", 20, "--model", tiny_model, "-n", 2, "--json")
     assert json.loads(text)["token_ids"] == client.generate("a", seed=1, max_tokens=20).token_ids
+
+
+@pytest.mark.parametrize(
+    ("arguments", "by_id", "cause"),
+    [(["./no-such-folder"], False, "not a folder"), (["model", "--replcas", 2], True, "No such option")],
+    ids=["tprank-fails", "tprank-never-starts"],
+)
+def test_status_waits_for_a_queued_job_and_ends_with_the_cause_of_its_death(slurm, tmp_path, arguments, by_id, cause):
+    job = Job(
+        slurm, tmp_path, ["--hold", "--nodes=1"], "serve.sbatch", *arguments, "--name", "mine", "--launcher=mpirun"
+    )
+    status = [*TPRANK, "status", "mine", "--wait", *(["--job", job.id] if by_id else [])]
+    environment = slurm.environment | {"TPRANK_STATE_DIR": str(tmp_path)}
+    with background(status, tmp_path / "status", env=environment) as waiter:
+        with pytest.raises(subprocess.TimeoutExpired):
+            waiter.wait(2)
+        slurm("scontrol", "release", job.id)
+        assert waiter.wait(60) == 1
+    assert cause in (tmp_path / "status").read_text().splitlines()[-1]
 
 
 @pytest.mark.parametrize("script", ["serve.sbatch", "batch.sbatch"])

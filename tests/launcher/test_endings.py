@@ -16,6 +16,7 @@ import pytest
 import tprank
 from tests.launcher.harness import Streams, kill, rank_pid, serving, wait_gone
 from tests.support import ENDLESS, cli, wait_until
+from tprank.protocol.run_record import RunRecord
 
 MAKER = """
 import json, os, sys, time
@@ -46,6 +47,7 @@ def test_without_restarts_a_dead_rank_ends_the_server_and_fails_its_clients(tmp_
         assert server.process.wait(10) == 1
         assert re.search(r"rank 0 on \S+: killed by signal 9", server.log)
         assert not server.endpoint_file.exists()
+        assert re.search(r"no replica is left.*killed by signal 9", RunRecord.read(server.endpoint_file).cause)
         wait_gone(family)
 
 
@@ -56,7 +58,8 @@ def test_a_rank_that_fails_to_load_gives_its_cause(tmp_path, tiny_model, state_d
     with pytest.raises(tprank.StartupError, match=r"rank \d on .*model\.safetensors"):
         tprank.serve(broken, ranks=2, name="broken", quiet=True)
     assert set(psutil.Process().children(recursive=True)) <= before
-    assert not list(state_dir.iterdir())
+    assert [path.name for path in state_dir.iterdir()] == [".broken.json.run"]
+    assert re.match(r"rank \d on .*model\.safetensors", RunRecord.read(state_dir / "broken.json").cause)
 
 
 def test_a_rank_that_is_killed_while_it_loads_is_named(tmp_path, tiny_model):
@@ -81,8 +84,9 @@ def test_a_server_can_be_stopped_while_it_loads(tmp_path, tiny_model, how):
         if how == "signal":
             server.process.send_signal(signal.SIGINT)
         else:
-            cli("stop", "--connect", server.endpoint_file, check=True)
+            cli("stop", server.endpoint_file, check=True)
         assert server.process.wait(30) == 0
+        assert RunRecord.read(server.endpoint_file) is None
         assert not server.endpoint_file.exists()
         wait_gone(family)
 

@@ -14,6 +14,7 @@ from tests.launcher.harness import free_port, serving
 from tests.support import cli
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.keys import ServerKeys
+from tprank.protocol.run_record import RunRecord
 
 
 def stale_endpoint():
@@ -67,6 +68,7 @@ def test_start_up_shows_progress_the_ranks_the_mpi_and_how_to_connect(server):
         assert re.search(rf"^  0 +{rank['rank']} +{re.escape(rank['host'])} +{rank['pid']} ", server.log, re.MULTILINE)
     assert server.endpoint()["replicas"][0]["address"] in server.log
     assert "tprank generate --connect served" in server.log
+    assert "tprank stop served" in server.log
 
 
 def test_ranks_are_bound_to_the_cores_that_they_report(server):
@@ -115,6 +117,7 @@ def test_a_second_server_fails_before_loading_and_harms_nothing(server, tiny_mod
     assert "loading" not in second.stderr
     assert "Traceback" not in second.stderr
     assert server.endpoint() == before
+    assert RunRecord.read(server.endpoint_file).pid == server.process.pid
     assert not server.endpoint_file.with_name("b.json").exists()
     assert_unharmed(server)
 

@@ -22,25 +22,72 @@ from tprank.cli import (
     stop,
     verify,
 )
+from tprank.cli.help import GroupedCommand
+from tprank.cli.options import Command
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 from tprank.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(serve.serve)
-app.command()(generate.generate)
-app.command()(chat.chat)
-app.command()(batch.batch)
-app.command("list")(listing.list_deployments)
-app.command()(status.status)
-app.command()(stop.stop)
-app.command()(endpoint.endpoint)
-app.command()(gateway.gateway)
-app.command()(download.download)
-app.command()(verify.verify)
-app.command()(bench.bench)
-app.command()(plan.plan)
-app.command()(demo.demo)
+app = typer.Typer(
+    epilog="`tprank COMMAND --help` has its options and examples. To see it work: `tprank demo`.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+def _register(name: str, command: Command, summary: str, *examples: str) -> None:
+    """`summary` and each example, which begins with the command's arguments, fit a line of 80 columns."""
+    epilog = "\n".join(f"tprank {name} {example}".rstrip() for example in examples)
+    app.command(name, cls=GroupedCommand, short_help=summary, epilog=epilog)(command)
+
+
+_register(
+    "serve",
+    serve.serve,
+    "Start a model's ranks and supervise them.",
+    "openai-community/gpt2 -n 2",
+    "Qwen/Qwen3-8B --name qwen --weights int8 --http 127.0.0.1:8000",
+    "Qwen/Qwen3-8B --hostfile hosts --replicas 2",
+)
+_register(
+    "generate",
+    generate.generate,
+    "Stream one answer.",
+    "'Why is the sky blue?' --temperature 0.7 --max-tokens 200",
+    "'Once upon a time' --model openai-community/gpt2 -n 2",
+)
+_register("chat", chat.chat, "Hold a conversation.", "--connect qwen --system 'Be brief.'", "--model Qwen/Qwen3-8B")
+_register(
+    "batch",
+    batch.batch,
+    "Answer a file of requests.",
+    "in.jsonl out.jsonl --connect qwen --max-tokens 200",
+    "in.csv out-0.jsonl --model Qwen/Qwen3-8B -n 4 --shard 0/2",
+)
+_register("list", listing.list_deployments, "Show the deployments.", "")
+_register(
+    "status", status.status, "Show a deployment's model, ranks and load.", "qwen --wait --timeout 600", "qwen --watch"
+)
+_register("stop", stop.stop, "Drain a deployment and stop it.", "qwen")
+_register(
+    "endpoint",
+    endpoint.endpoint,
+    "Print or export a deployment's credential.",
+    "--connect qwen --export guest.json",
+    "--connect qwen --api-key",
+)
+_register(
+    "gateway", gateway.gateway, "Serve OpenAI's API in front of a deployment.", "--connect qwen --http 127.0.0.1:8000"
+)
+_register("download", download.download, "Fetch a model, for nodes that are offline.", "Qwen/Qwen3-8B")
+_register("verify", verify.verify, "Compare N ranks with one, and with transformers.", "openai-community/gpt2 -n 3")
+_register(
+    "bench", bench.bench, "Measure a deployment's speed.", "--connect qwen --clients 32", "--model Qwen/Qwen3-8B -n 2"
+)
+_register("plan", plan.plan, "Measure the hosts, and recommend ranks and replicas.", "Qwen/Qwen3-8B --hostfile hosts")
+_register("demo", demo.demo, "Stream several answers at once from 2 ranks.", "", "openai-community/gpt2")
 
 
 def _show_version(asked: bool) -> None:

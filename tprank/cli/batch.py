@@ -51,7 +51,7 @@ def _encoding(name: str) -> str:
     return name
 
 
-@server_flags()
+@server_flags(private=True)
 @request_flags()
 def batch(
     input_path: Annotated[

@@ -15,7 +15,7 @@ from tprank.launcher.display import table
 from tprank.terminal import say
 
 
-@server_flags()
+@server_flags(private=True)
 def bench(
     options: Options,
     connect: Connect = None,

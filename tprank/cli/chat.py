@@ -10,10 +10,11 @@ from tprank.cli.options import Connect, Options, PrivateModel, check_params, end
 from tprank.client import images
 from tprank.client.blocking import Client
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout
+from tprank.launcher.display import table
 from tprank.terminal import say
 
 
-@server_flags()
+@server_flags(private=True)
 @request_flags("n", "num_beams", "length_penalty", "early_stopping", "logprobs")
 def chat(
     params: Options,
@@ -23,7 +24,7 @@ def chat(
     system: System = None,
     image: Images = None,
 ) -> None:
-    """Hold a conversation, a line a turn."""
+    """Hold a conversation, a line a turn. /help lists its commands."""
     check_params(params)
     shown = read_images(image)  # these go with the next line
     with endpoint_of(connect, model, options) as target, Client(target) as client:
@@ -37,17 +38,28 @@ def chat(
         if interactive:
             with contextlib.suppress(ImportError):
                 import readline  # noqa: F401  (gives input() line editing and history)
-            say(f"Talking to {info['model']}. /clear forgets, Ctrl-C interrupts, and /exit or Ctrl-D leaves.")
-            if info.get("images"):
-                say("/image FILE shows it an image with your next line.")
+            say(f"Talking to {info['model']}. /help lists the commands, and Ctrl-D leaves.")
         messages = opening(system)
         while (line := _read("> " if interactive else "")) != "/exit":
             if line == "/clear":
                 messages, shown = opening(system), []
+            elif line == "/help":
+                say(_help(bool(info.get("images"))))
             elif info.get("images") and line.partition(" ")[0] == "/image":
                 shown += _image(line.removeprefix("/image").strip())
             elif line:
                 messages, shown = _turn(client, messages, line, shown, params), []
+
+
+def _help(takes_images: bool) -> str:
+    rows = [
+        *([["/image FILE", "Show the model an image with your next line."]] if takes_images else []),
+        ["/clear", "Forget the conversation."],
+        ["/help", "List these commands. Any other line goes to the model."],
+        ["/exit, Ctrl-D", "Leave."],
+        ["Ctrl-C", "Interrupt an answer, and forget that turn."],
+    ]
+    return table(rows, indent="  ")
 
 
 def _image(name: str) -> list[bytes]:

@@ -49,7 +49,7 @@ def uses_template(client: Client, raw: bool, system: str | None) -> bool:
     return templated
 
 
-@server_flags()
+@server_flags(private=True)
 @request_flags()
 def generate(
     prompt: Annotated[str, typer.Argument(help="The prompt; - reads it from stdin.")],

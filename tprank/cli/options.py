@@ -28,9 +28,32 @@ Connect = Annotated[
         "else the only one running.",
     ),
 ]
+Name = Annotated[str | None, typer.Argument(metavar="NAME", help="The same as --connect NAME.", show_default=False)]
 PrivateModel = Annotated[
-    str | None, typer.Option("--model", help="Start a private server of this model, with any of serve's options.")
+    str | None,
+    typer.Option("--model", metavar="MODEL", help="Start a private server of this model, for this command alone."),
 ]
+
+# The groups of --help. Each begins at the field that is named, and goes on in the order of the model's fields.
+_SERVER_GROUPS = {
+    "model": "Model",
+    "ranks": "Ranks and hosts",
+    "weights": "Memory and compute",
+    "bind": "Access",
+    "http": "HTTP",
+    "restarts": "Supervision and logs",
+}
+_REQUEST_GROUPS = {
+    "max_tokens": "Length and stopping",
+    "temperature": "Sampling",
+    "stop": "Length and stopping",
+    "repetition_penalty": "Penalties",
+    "logprobs": "Request",
+    "num_beams": "Beam search",
+    "json_schema": "Structured output",
+    "skip_special_tokens": "Request",
+    "truncate": "Request",
+}
 
 _SPELLINGS = {
     "ranks": ["-n", "--ranks", "--tensor-parallel-size"],
@@ -53,16 +76,20 @@ def _bare(annotation: Any) -> Any:
     return list[_bare(arguments[0])] if origin is list else annotation  # type: ignore[misc]
 
 
-def _flags(argument: str, model: type[BaseModel], skip: Collection[str]) -> Callable[[Command], Command]:
+def _flags(
+    argument: str, model: type[BaseModel], groups: dict[str, str], skip: Collection[str]
+) -> Callable[[Command], Command]:
     """Add a flag for each of `model`'s fields. The command gets those that were given in its `argument`."""
     fields = {name: field for name, field in model.model_fields.items() if name not in skip}
+    title = ""
+    group_of = {name: (title := groups.get(name, title)) for name in model.model_fields}
     added = []
     for name, field in fields.items():
         kind = _AS_TEXT[name][0] if name in _AS_TEXT else _bare(field.annotation)
         flag = "--" + name.replace("_", "-")
         spellings = _SPELLINGS.get(name, [f"{flag}/--no-{flag[2:]}" if field.default is True else flag])
-        default = f" Default: {field.default}." if field.default and kind is not bool else ""
-        option = typer.Option(*spellings, help=f"{field.description}{default}")
+        default = f" Default: {'on' if field.default is True else field.default}." if field.default else ""
+        option = typer.Option(*spellings, help=f"{field.description}{default}", rich_help_panel=group_of[name])
         annotation: Any = Annotated[kind | None, option]
         added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 
@@ -86,13 +113,15 @@ def _flags(argument: str, model: type[BaseModel], skip: Collection[str]) -> Call
     return decorate
 
 
-def server_flags(*skip: str, http: bool = False) -> Callable[[Command], Command]:
+def server_flags(*skip: str, http: bool = False, private: bool = False) -> Callable[[Command], Command]:
+    """`private` is for a client's command, where these flags go with --model."""
+    groups = {name: f"{title}, with --model" if private else title for name, title in _SERVER_GROUPS.items()}
     of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name")
-    return _flags("options", Settings, {"model", *of_http, *skip})
+    return _flags("options", Settings, groups, {"model", *of_http, *skip})
 
 
 def request_flags(*skip: str) -> Callable[[Command], Command]:
-    return _flags("params", requests.Parameters, skip)
+    return _flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
 
 
 def _flag(field: str) -> str:
@@ -105,6 +134,12 @@ def _as_usage() -> Iterator[None]:
         yield
     except TprankError as error:
         raise typer.BadParameter(error.message, param_hint=error.field and _flag(error.field)) from None
+
+
+def target_of(name: str | None, connect: str | None) -> str | None:
+    if name is not None and connect is not None:
+        raise typer.BadParameter("give either NAME or --connect")
+    return connect if name is None else name
 
 
 def checked_settings(model: str, options: Options) -> Settings:

@@ -6,6 +6,7 @@ import typer
 
 from tprank.cli.options import Options, checked_settings, server_flags
 from tprank.launcher import environment
+from tprank.launcher.display import Display
 from tprank.settings import DEFAULT_MODEL
 
 
@@ -13,7 +14,10 @@ from tprank.settings import DEFAULT_MODEL
 def serve(
     options: Options, model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL
 ) -> None:
-    """Start the ranks and supervise them. Started by mpirun or srun itself, be one rank."""
+    """Start a model's ranks and supervise them.
+
+    Started by mpirun or srun itself, it is one rank.
+    """
     settings = checked_settings(model, options)
     if settings.launcher == "external" or (settings.launcher == "auto" and environment.is_rank()):
         from tprank.rank.lifecycle import run_rank
@@ -23,6 +27,9 @@ def serve(
             raise typer.BadParameter("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")
         run_rank(settings, Bare(settings))
 
+    from tprank.launcher.recording import recorded
     from tprank.launcher.supervisor import Supervisor
 
-    raise typer.Exit(Supervisor(settings).run())
+    with recorded(settings):
+        status = Supervisor(settings, Display(settings.quiet, foreground=True)).run()
+    raise typer.Exit(status)

@@ -7,9 +7,10 @@ import typer
 
 from tprank.cli import output
 from tprank.cli.dashboard import LATENCY_LABELS, duration
-from tprank.cli.options import Connect
+from tprank.cli.options import Connect, Name, target_of
 from tprank.cli.readings import ANSWER_SECONDS, UNAVAILABLE
 from tprank.cli.trend import QUANTILES, quantiles
+from tprank.cli.waiting import wait_ready
 from tprank.cli.watch import watch
 from tprank.client import discovery
 from tprank.client.blocking import Client
@@ -19,22 +20,31 @@ from tprank.protocol.endpoint import READY
 
 
 def status(
+    name: Name = None,
     connect: Connect = None,
-    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is ready.")] = False,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait until it is ready, or has failed.")] = False,
+    job: Annotated[
+        int | None, typer.Option(min=1, metavar="ID", help="The Slurm job that is to start it; --wait ends with it.")
+    ] = None,
     timeout: Annotated[float | None, typer.Option(min=0, help="The most seconds to wait or watch.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     watching: Annotated[bool, typer.Option("--watch", help="Keep showing its load, until Ctrl-C.")] = False,
     interval: Annotated[float | None, typer.Option(help="Seconds between --watch's readings. Default: 1.")] = None,
 ) -> None:
     """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
+    target, job_id = target_of(name, connect), None if job is None else str(job)
+    if job is not None and not wait:
+        raise typer.BadParameter("needs --wait", param_hint="--job")
     if interval is not None and not watching:
         raise typer.BadParameter("needs --watch", param_hint="--interval")
     if interval is not None and not 0.05 <= interval <= 3600:
         raise typer.BadParameter("should be from 0.05 to 3600 seconds", param_hint="--interval")
     if watching:
-        raise typer.Exit(0 if watch(connect, wait, timeout, interval or 1.0, as_json) else 1)
+        raise typer.Exit(0 if watch(target, wait, job_id, timeout, interval or 1.0, as_json) else 1)
     try:
-        report = _report(connect, wait, timeout)
+        if wait:
+            wait_ready(target, timeout, job_id)
+        report = _report(target, wait, timeout)
     except TprankError as error:
         if not as_json:
             raise
@@ -48,8 +58,6 @@ def status(
 
 def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str, Any]:
     with Client(connect, timeout or ANSWER_SECONDS) as client:
-        if wait:
-            client.wait_ready(timeout)
         endpoint = discovery.read(discovery.locate(connect) or discovery.only_deployment())
         states = [replica.state for replica in endpoint.replicas]
         known = {"replicas": states, "restarts": endpoint.restarts, "http": endpoint.http}

@@ -1,12 +1,12 @@
 """`tprank stop`."""
 
-from tprank.cli.options import Connect
+from tprank.cli.options import Connect, Name, target_of
 from tprank.client.blocking import Client
 from tprank.terminal import say
 
 
-def stop(connect: Connect = None) -> None:
+def stop(name: Name = None, connect: Connect = None) -> None:
     """Let a deployment finish its open requests, and stop it."""
-    with Client(connect) as client:
+    with Client(target_of(name, connect)) as client:
         client.shutdown()
     say("tprank: stopped")

@@ -15,25 +15,33 @@ from rich.live import Live
 
 from tprank.cli import dashboard, output
 from tprank.cli.readings import UNAVAILABLE, Reading, readings
+from tprank.cli.waiting import wait_ready
 from tprank.client import discovery
-from tprank.client.blocking import Client
+from tprank.client.run_monitor import RunMonitor
 from tprank.errors import ServerUnavailable
 from tprank.protocol.endpoint import READY
 
 Show = Callable[[Reading], None]
 
 
-def watch(target: str | None, wait: bool, seconds: float | None, interval: float, as_json: bool) -> bool:
+def watch(
+    target: str | None, wait: bool, job: str | None, seconds: float | None, interval: float, as_json: bool
+) -> bool:
     """Until Ctrl-C, which is a success, or for `seconds`, which is one if the deployment is ready then."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the terminal is restored
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     found = wait
     try:
-        location = discovery.locate(target) or _only_deployment(wait, seconds)
+        location = discovery.locate(target) or _only_deployment(wait, job, seconds)
+        monitor = RunMonitor(location, job) if wait else None
         with _display(as_json) as show, contextlib.closing(readings(location, interval)) as source:
             for reading in source:
                 if reading.state == UNAVAILABLE and not found:  # a mistyped name, rather than a stopped server
                     raise ServerUnavailable(reading.note)
+                if reading.state == READY:  # the wait is over, and the watch outlasts restarts and stops
+                    monitor = None
+                elif monitor and (ending := monitor.ending()):
+                    raise ServerUnavailable(ending)
                 found = found or reading.state not in ("connecting", "silent")
                 show(reading)
                 if time.monotonic() >= deadline:
@@ -43,10 +51,9 @@ def watch(target: str | None, wait: bool, seconds: float | None, interval: float
     return True
 
 
-def _only_deployment(wait: bool, seconds: float | None) -> Path:
+def _only_deployment(wait: bool, job: str | None, seconds: float | None) -> Path:
     if wait:
-        with Client() as client:
-            client.wait_ready(seconds)
+        wait_ready(None, seconds, job)
     return discovery.only_deployment()
 
 

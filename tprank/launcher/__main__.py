@@ -7,17 +7,21 @@ import sys
 
 from tprank.errors import StartupError
 from tprank.launcher import events
+from tprank.launcher.display import Display
+from tprank.launcher.recording import recorded
 from tprank.launcher.supervisor import Supervisor
 from tprank.settings import Settings
 
 settings, parent, scratch = Settings.model_validate_json(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
 try:
-    supervisor = Supervisor(
-        settings,
-        on_ready=lambda path: events.emit("ready", path=str(path)),
-        should_stop=lambda: os.getppid() != parent,  # a pipe would be held open by the caller's forked children
-    )
-    status = supervisor.run()
+    with recorded(settings):
+        supervisor = Supervisor(
+            settings,
+            Display(settings.quiet, private=bool(scratch)),
+            on_ready=lambda path: events.emit("ready", path=str(path)),
+            should_stop=lambda: os.getppid() != parent,  # a pipe would be held open by the caller's forked children
+        )
+        status = supervisor.run()
 except StartupError as error:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the caller sends it as soon as it has read the cause
     events.emit("failed", cause=str(error))

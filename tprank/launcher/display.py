@@ -13,8 +13,16 @@ from tprank.terminal import say
 
 
 class Display:
-    def __init__(self, quiet: bool) -> None:
+    """A server's notes on stderr.
+
+    A `private` server ends with the program that started it, whose own client is the way to it, so it gives no hints.
+    Only one in the `foreground` gets Ctrl-C.
+    """
+
+    def __init__(self, quiet: bool, *, private: bool = False, foreground: bool = False) -> None:
         self._quiet = quiet
+        self._private = private
+        self._foreground = foreground
         self._bar: Progress | None = None
         self._quarter = 0
 
@@ -46,13 +54,19 @@ class Display:
         self, infos: list[dict[str, Any]], target: str, addresses: list[str], seconds: float, http: str | None
     ) -> None:
         self.close()
-        openai = f"  OpenAI API at {http}\n" if http else ""
-        self.note(
-            f"ready in {seconds:.1f} s\n\n{describe(infos[0], [rank for info in infos for rank in info['ranks']])}\n\n"
-            f"  listening on {', '.join(addresses)}\n{openai}"
-            f"{_examples(infos[0], target)}"
-            f"  stop    tprank stop --connect {shlex.quote(target)}\n"
-        )
+        access = f"  OpenAI API at {http}\n" if http else ""
+        if not self._private:
+            access = (
+                f"  listening on {', '.join(addresses)}\n{access}{_examples(infos[0], target)}"
+                f"  stop    tprank stop {shlex.quote(target)}\n"
+            )
+        ranks = [rank for info in infos for rank in info["ranks"]]
+        self.note(f"ready in {seconds:.1f} s\n\n{describe(infos[0], ranks)}\n" + (access and f"\n{access}"))
+
+    def stopping(self) -> None:
+        if not self._private:
+            hint = "; Ctrl-C twice stops at once" if self._foreground else ""
+            self.note(f"stopping once the open requests are done{hint}")
 
 
 def _examples(info: dict[str, Any], target: str) -> str:

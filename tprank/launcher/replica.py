@@ -62,7 +62,7 @@ class Replica:
             self.job.kill()
 
     def attend(self) -> None:
-        """Start, listen to or bury the job. Raises StartupError if the first one never got ready."""
+        """Start, listen to or bury the job. Raises StartupError if the first one never got ready, or none will."""
         now = time.monotonic()
         away, self._attended = now - self._attended, now
         if self.job is None:
@@ -161,6 +161,8 @@ class Replica:
         if self._failures > self._settings.restarts:
             say(f"tprank: replica {self._index} has no restarts left (--restarts is {self._settings.restarts})")
             self._deployment.update(self._index, STOPPED)
+            if all(replica.state == STOPPED for replica in self._deployment.endpoint.replicas):
+                raise StartupError(f"no replica is left; the last failure was: {self._cause}")
             return
         # A job that had served comes back soon; one that can't even start is probably waiting for a repair.
         delay = min(0.125 * 2 ** min(self._failures, 3), 1) if self._ready_at else 2 ** min(self._failures, 5)

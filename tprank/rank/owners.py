@@ -13,6 +13,7 @@ from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
 from tprank.launcher.identity import require_identity
 from tprank.launcher.orders import DRAIN, Orders
+from tprank.launcher.recording import record_failure, record_start, record_stop
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY
 from tprank.protocol.keys import ServerKeys
@@ -97,6 +98,7 @@ class Bare:
         self._started = time.monotonic()
 
     def listen(self, drain: Callable[[], None]) -> Listener:
+        record_start(self._settings)
         own = self._own = Deployment(self._settings)
         self.deployment, self.keys = own.endpoint.deployment, own.keys
         with own.claim():
@@ -118,13 +120,15 @@ class Bare:
         """Nobody is listening."""
 
     def stopping(self) -> None:
-        self._display.note("stopping once the open requests are done")
+        self._display.stopping()
 
     def failed(self, cause: str) -> None:
         self.release()
+        record_failure(self._settings, cause)
         say(f"tprank: error: {one_line(cause)}")
 
     def release(self) -> None:
         self._display.close()
         if self._own:
             self._own.release()
+            record_stop(self._settings)

@@ -1,0 +1,65 @@
+"""Every command's `--help`, and the flags that are made from the models of settings and parameters."""
+
+import re
+import shlex
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from tprank.cli import app
+from tprank.cli.options import Options, request_flags, server_flags
+from tprank.protocol.requests import Parameters
+from tprank.settings import Settings
+
+COMMANDS = typer.main.get_command(app).commands
+SWITCHES = [
+    (name, field.default)
+    for model in (Parameters, Settings)
+    for name, field in model.model_fields.items()
+    if field.annotation is bool
+]
+
+
+def help_of(*command):
+    return CliRunner().invoke(app, [*command, "--help"], prog_name="tprank", terminal_width=78).stdout
+
+
+def test_the_list_of_commands_cuts_no_summary_short():
+    summaries = help_of().partition("Commands:\n")[2].partition("\n\n")[0].splitlines()
+    assert [line.split()[0] for line in summaries] == list(COMMANDS)
+    assert not [line for line in summaries if line.endswith("...")]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_fits_80_columns_and_lists_every_option_in_a_short_group(name):
+    text = help_of(name)
+    assert max(map(len, text.splitlines())) <= 80
+    groups = [re.findall(r"^  (-[\w-]+)", section, re.MULTILINE) for section in text.split("\n\n")]
+    assert max(map(len, groups)) <= 12
+    options = [one.opts[0] for one in COMMANDS[name].params if one.param_type_name == "option"]
+    assert sorted(flag for group in groups for flag in group) == sorted([*options, "--help"])
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_ends_with_examples_that_the_command_accepts(name):
+    examples = [shlex.split(line) for line in help_of(name).partition("\nExamples:\n")[2].splitlines()]
+    assert examples
+    for words in examples:
+        assert words[:2] == ["tprank", name]
+        COMMANDS[name].make_context(name, words[2:])  # raises on a flag or a value that it doesn't take
+
+
+@pytest.mark.parametrize(("name", "default"), SWITCHES)
+def test_every_switch_can_be_turned_from_its_default(name, default):
+    given, probe = [], typer.Typer()
+
+    @probe.command()
+    @server_flags(http=True)
+    @request_flags()
+    def command(params: Options, options: Options) -> None:
+        given.append(params | options)
+
+    for flags in ([], [("--no-" if default else "--") + name.replace("_", "-")]):
+        CliRunner().invoke(probe, flags)
+    assert given == [{}, {name: not default}]
