@@ -5,16 +5,15 @@ import time
 from collections.abc import Iterator
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from tprank.errors import ServerUnavailable, TprankError, Unauthorized
 from tprank.protocol import wire
 from tprank.protocol.address import Address
+from tprank.protocol.heartbeat import Heartbeat
 from tprank.protocol.keys import ClientKeys
 
 HANDSHAKE_SECONDS = 4.0
-_HEARTBEAT_MS = 1000
-_HEARTBEAT_TIMEOUT_MS = 4000
+HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 4.5
 _NEVER_MS = 10**9  # with -1, a peer that hangs up takes its last replies with it, if they are still unread
 _HELLO_ID = b"hello"
 _HELLO_SECONDS = 0.5
@@ -38,13 +37,12 @@ class Link:
         self.socket.linger = 0
         self.socket.sndhwm = self.socket.rcvhwm = 0  # the open requests bound both queues
         self.socket.reconnect_ivl = _NEVER_MS
-        self.socket.heartbeat_ivl = _HEARTBEAT_MS
-        self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
         if keys:
             self.socket.curve_serverkey = keys.server_public.encode()
             self.socket.curve_publickey = keys.client_public.encode()
             self.socket.curve_secretkey = keys.client_secret.encode()
-        self.monitor = self.socket.get_monitor_socket(addr=f"inproc://monitor-{id(self)}-{self.opened}")
+        self._heartbeat = Heartbeat(self.socket, address, HEARTBEAT_SECONDS, SILENCE_SECONDS)
+        self.monitor = self._heartbeat.monitor
         try:
             self.socket.ipv6 = Address.parse(address).is_ipv6
             self.socket.connect(address)
@@ -88,8 +86,10 @@ class Link:
 
     def watch(self) -> None:
         """Take in what ZeroMQ has to tell about the connection, and give up on a silent handshake."""
-        while self.failure is None and self.monitor.poll(0):
-            match recv_monitor_message(self.monitor)["event"]:
+        for event in self._heartbeat.attend():
+            if self.failure:
+                break
+            match event:
                 case zmq.EVENT_CONNECTED:
                     self._accepted = True
                 case zmq.EVENT_HANDSHAKE_SUCCEEDED:
@@ -113,6 +113,5 @@ class Link:
             self.failure = Unauthorized(f"{self.address} hung up; unless it has --no-auth, use its endpoint file")
 
     def close(self, linger_ms: int = 0) -> None:
-        self.socket.disable_monitor()
-        self.monitor.close(0)
+        self._heartbeat.close()
         self.socket.close(linger_ms)

@@ -17,10 +17,10 @@ from zmq.utils import z85
 from tprank.errors import InvalidRequest, StartupError
 from tprank.protocol import limits, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
+from tprank.protocol.heartbeat import Heartbeat
 from tprank.protocol.keys import ServerKeys
 
-_HEARTBEAT_MS = 2000
-_HEARTBEAT_TIMEOUT_MS = 10_000
+HEARTBEAT_SECONDS, SILENCE_SECONDS = 2.0, 10.0
 _LINGER_MS = 1000
 # Plain ints: arithmetic on pyzmq's flag enums costs more than the send itself.
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
@@ -50,14 +50,15 @@ class Listener:
         self.socket.sndhwm = 256
         self.socket.backlog = 1024
         self.socket.maxmsgsize = limits.FRAME_BYTES
-        self.socket.heartbeat_ivl = _HEARTBEAT_MS  # a dead client's forked child may hold its connection open
-        self.socket.heartbeat_timeout = _HEARTBEAT_TIMEOUT_MS
+        # A dead client's forked child may hold its connection open.
+        self._heartbeat = Heartbeat(self.socket, str(address), HEARTBEAT_SECONDS, SILENCE_SECONDS)
         self.socket.ipv6 = address.is_ipv6
         if keys:
             self._require(keys)
         try:
             self.address = self._bind(address)
         except BaseException:
+            self._heartbeat.close()
             self.socket.close(0)
             self._context.term()
             raise
@@ -136,6 +137,7 @@ class Listener:
 
     def flush(self) -> set[bytes]:
         """Send what will go of the backlogs. Returns the peers found to have left since the last call."""
+        self._heartbeat.attend()
         for peer, backlog in list(self._backlogs.items()):
             while backlog.replies and self._try_send(backlog.replies[0]):
                 backlog.size -= _cost(backlog.replies.popleft())
@@ -152,6 +154,7 @@ class Listener:
         return bool(self._backlogs)
 
     def close(self) -> None:
+        self._heartbeat.close()
         self.socket.close(_LINGER_MS)
         self._context.term()
         if self.address.path:
