@@ -6,6 +6,7 @@ import os
 import secrets
 import shlex
 import socket
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,8 @@ from tprank.protocol.endpoint import Endpoint, Replica, path_of
 from tprank.protocol.keys import ServerKeys
 from tprank.settings import Settings
 from tprank.terminal import say
+
+_RESTORE_SECONDS = 0.5
 
 
 def _name(settings: Settings) -> str:
@@ -53,6 +56,7 @@ class Deployment:
         if not self._api_key:  # also without --http, for a `tprank gateway` that comes later
             self._api_key = self.endpoint.api_key = f"tprank-{secrets.token_urlsafe(24)}"
         self.gateway: Gateway | None = None
+        self._writing, self._released = threading.Lock(), threading.Event()
 
     def bind_address(self, replica: int) -> Address:
         settings = self._settings
@@ -74,19 +78,42 @@ class Deployment:
     def claim(self) -> Iterator[None]:
         """Take the endpoint file, unless a live server has it. The body binds a socket, so that we count as live."""
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                with contextlib.suppress(OSError):  # some network file systems have no locks
-                    fcntl.flock(folder, fcntl.LOCK_EX)
+            with self._folder_locked():
                 self._check_vacant()
                 yield
                 self._open_http()
                 self.endpoint.write(self.path)
-            finally:
-                os.close(folder)
         except OSError as error:
             raise StartupError(f"can't write the endpoint file {self.path}: {error.strerror}") from None
+        threading.Thread(target=self._restore_file, name="tprank-endpoint", daemon=True).start()
+
+    @contextlib.contextmanager
+    def _folder_locked(self) -> Iterator[None]:
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            with contextlib.suppress(OSError):  # some network file systems have no locks
+                fcntl.flock(folder, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(folder)
+
+    def _restore_file(self) -> None:
+        """Write the endpoint file again whenever it is gone: without it, nobody new can reach or stop the server."""
+        while not self._released.wait(_RESTORE_SECONDS):
+            with contextlib.suppress(OSError):  # it may work the next time
+                if self.path.exists():
+                    continue
+                with self._folder_locked(), self._writing:
+                    if not (self.path.exists() or self._released.is_set()):
+                        self.endpoint.write(self.path)
+                        say(f"tprank: {self.path} was deleted, and has been written again")
+
+    def _file_owner(self) -> str | None:
+        try:
+            return Endpoint.read(self.path).deployment
+        except TprankError:
+            return None
 
     def _open_http(self) -> None:
         settings = self._settings
@@ -122,13 +149,16 @@ class Deployment:
         entry = self.endpoint.replicas[replica]
         entry.state, entry.address = state, address or entry.address
         try:
-            self.endpoint.write(self.path)
+            with self._writing:
+                if self._file_owner() in (None, self.endpoint.deployment):  # another may have found the name vacant
+                    self.endpoint.write(self.path)
         except OSError as error:
             say(f"tprank: can't update {self.path}: {error.strerror}")
 
     def release(self) -> None:
         if self.gateway:
             self.gateway.stop()
-        with contextlib.suppress(TprankError, OSError):
-            if Endpoint.read(self.path).deployment == self.endpoint.deployment:
+        with self._writing, contextlib.suppress(OSError):
+            self._released.set()
+            if self._file_owner() == self.endpoint.deployment:
                 self.path.unlink()
