@@ -1,6 +1,7 @@
 """The asyncio client: Client's methods as coroutines. Cancelling a task cancels its requests."""
 
 import asyncio
+import copy
 from collections.abc import Sequence
 from typing import Any, Self, overload
 
@@ -17,6 +18,11 @@ class AsyncClient:
     def __init__(self, target: Target = None, timeout: float | None = None) -> None:
         self._session = Session(target, timeout)
 
+    def for_caller(self, name: str) -> Self:
+        client = copy.copy(self)
+        client._session = self._session.for_caller(name)
+        return client
+
     @overload
     async def generate(self, prompt: Prompt, **params: Any) -> Completion: ...
     @overload
@@ -32,10 +38,10 @@ class AsyncClient:
         return await asyncio.wrap_future(self._session.generate("messages", messages, return_exceptions, params))
 
     def stream(self, prompt: Prompt, **params: Any) -> AsyncStream:
-        return AsyncStream(self, self._session.connection(), self._session.stream_request("prompt", prompt, params))
+        return AsyncStream(self._session, self._session.stream_request("prompt", prompt, params))
 
     def stream_chat(self, messages: Messages, **params: Any) -> AsyncStream:
-        return AsyncStream(self, self._session.connection(), self._session.stream_request("messages", messages, params))
+        return AsyncStream(self._session, self._session.stream_request("messages", messages, params))
 
     @overload
     async def score(self, prompt: Prompt, continuation: Prompt | None = None, **params: Any) -> Score: ...

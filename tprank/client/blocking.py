@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self, TypeVar, overload
@@ -35,6 +36,15 @@ class Client:
     def __init__(self, target: Target = None, timeout: float | None = None) -> None:
         self._session = Session(target, timeout)
 
+    def for_caller(self, name: str) -> Self:
+        """This client, on behalf of one of a program's own users. The server takes turns among such callers.
+
+        The two share a connection, which only this client's `close` closes.
+        """
+        client = copy.copy(self)
+        client._session = self._session.for_caller(name)
+        return client
+
     @overload
     def generate(self, prompt: Prompt, **params: Any) -> Completion: ...
     @overload
@@ -59,11 +69,11 @@ class Client:
 
     def stream(self, prompt: Prompt, **params: Any) -> Stream:
         """`generate`, a chunk at a time."""
-        return Stream(self, self._session.connection(), self._session.stream_request("prompt", prompt, params))
+        return Stream(self._session, self._session.stream_request("prompt", prompt, params))
 
     def stream_chat(self, messages: Messages, **params: Any) -> Stream:
         """`chat`, a chunk at a time."""
-        return Stream(self, self._session.connection(), self._session.stream_request("messages", messages, params))
+        return Stream(self._session, self._session.stream_request("messages", messages, params))
 
     @overload
     def score(self, prompt: Prompt, continuation: Prompt | None = None, **params: Any) -> Score: ...

@@ -21,16 +21,18 @@ class Call:
     on_progress: Callable[[list[wire.Body]], None] | None = None
     replica: int | None = None  # only this one may answer
     is_shutdown: bool = False
+    caller: bytes = b""  # of those that share the connection
+    is_optional: bool = False  # not worth waiting for a silent replica
 
     request_id: bytes = b""
     deadline: float = math.inf
     waiting_since: float = 0.0
+    hello_ahead: float = math.nan  # when the hello was sent that its replica has to read first
     deployment: object = None  # the one that has seen it
     crashes: int = 0  # since its last new token
     _chunks: list[wire.Body] = field(default_factory=list)
 
-    def begin(self, request_id: bytes) -> None:
-        self.request_id = request_id
+    def begin(self) -> None:
         self.waiting_since = time.monotonic()
         self.deadline = self.waiting_since + (self.request.timeout or math.inf)
 

@@ -7,6 +7,7 @@ import queue
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,6 +23,7 @@ MAX_CRASHES = 3
 """A request that has seen so many connections die, with no new token between them, may be the cause."""
 
 _TICK_SECONDS = 0.05
+_FEW_CALLS = 4
 _CANCEL = wire.pack({"op": "cancel"})
 
 
@@ -37,8 +39,8 @@ class Connection:
         self._poller.register(self._ear.fileno(), zmq.POLLIN)
         self.routes = Routes(location, self._poller)
         self._ids = itertools.count(1)
-        self._open: dict[bytes, Call] = {}
-        self._waiting: dict[bytes, Call] = {}
+        self._open: dict[Call, None] = {}
+        self._waiting: dict[bytes, dict[Call, None]] = {}  # by caller
         self._thread = threading.Thread(target=self._run, name="tprank-client", daemon=True)
         self._thread.start()
 
@@ -66,18 +68,32 @@ class Connection:
     # The rest runs on the connection's thread.
 
     def start(self, call: Call) -> None:
-        call.begin(b"%d" % next(self._ids))
-        self._open[call.request_id] = self._waiting[call.request_id] = call
+        call.begin()
+        self._open[call] = None
+        self._enqueue(call)
 
     def cancel(self, call: Call) -> None:
-        self._open.pop(call.request_id, None)
-        self._waiting.pop(call.request_id, None)
+        self._open.pop(call, None)
+        self._dequeue(call)
+        self._withdraw(call)
+
+    def _enqueue(self, call: Call) -> None:
+        call.waiting_since = time.monotonic()
+        self._waiting.setdefault(call.caller, {})[call] = None
+
+    def _dequeue(self, call: Call) -> None:
+        if call in (line := self._waiting.get(call.caller, {})):
+            del line[call]
+            if not line:
+                del self._waiting[call.caller]
+
+    def _withdraw(self, call: Call) -> None:
         for route in self.routes:
             if route.calls.pop(call.request_id, None) and route.link:
                 route.link.send(call.request_id, _CANCEL)
 
     def _finish(self, call: Call, outcome: Outcome) -> None:
-        if call.request_id in self._open:
+        if call in self._open:
             self.cancel(call)
             call.finish(outcome)
 
@@ -100,6 +116,9 @@ class Connection:
                 self._run_commands()
                 if tick:
                     self._expire(now)
+                    for call in self.routes.stranded(now):
+                        self._withdraw(call)
+                        self._enqueue(call)
                     ticked = now
                 if self._open and (self._waiting or tick):
                     self._dispatch(now)
@@ -115,7 +134,7 @@ class Connection:
     def _wind_up(self) -> None:
         self._run_commands()
         while self._open:
-            for call in list(self._open.values()):
+            for call in list(self._open):
                 self._finish(call, _copy(self._end or ServerUnavailable("the client was closed")))
         self.routes.close()
         self._bell.close()
@@ -142,28 +161,39 @@ class Connection:
         call.crashes += 1
         if call.crashes >= MAX_CRASHES:
             self._finish(call, ServerUnavailable(f"{cause}, {MAX_CRASHES} times without a new token for this request"))
-        elif call.request_id in self._open:
-            call.waiting_since = time.monotonic()
-            self._waiting[call.request_id] = call
+        elif call in self._open:
+            self._enqueue(call)
 
     def _expire(self, now: float) -> None:
-        for call in [call for call in self._open.values() if now > call.deadline]:
-            self._finish(call, RequestTimeout(f"the request was not done after {call.request.timeout:g} s"))
+        for call in list(self._open):
+            if now > call.deadline:
+                self._finish(call, RequestTimeout(f"the request was not done after {call.request.timeout:g} s"))
+            elif call.is_optional and call.replica is not None and self.routes.is_silent(call.replica, now):
+                self._finish(call, RequestTimeout(f"replica {call.replica} is silent"))
 
     def _dispatch(self, now: float) -> None:
+        """Send what there is room for, first of the callers that have the least under way."""
         self.routes.maintain(now)
-        for call in list(self._waiting.values()):
-            if call.request_id not in self._waiting:
+        if self._waiting:
+            sent = Counter(call.caller for route in self.routes for call in route.calls.values())
+            for caller in sorted(self._waiting, key=sent.__getitem__):
+                self._dispatch_for(caller, sent[caller], now)
+
+    def _dispatch_for(self, caller: bytes, sent: int, now: float) -> None:
+        """The last eighth of a replica's room is kept for callers that have few calls under way."""
+        for call in list(self._waiting.get(caller, ())):
+            if call not in self._open:
                 continue
             route = self._route_for(call, now)
             if isinstance(route, TprankError):
                 lost = call.deployment is not None
                 self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
-            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT:
+            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT * (1 if sent < _FEW_CALLS else 7 / 8):
                 call.waiting_since = now
                 break
             elif route:
                 self._send(call, route)
+                sent += 1
 
     def _route_for(self, call: Call, now: float) -> Route | TprankError | None:
         routes = self.routes
@@ -184,7 +214,11 @@ class Connection:
             self._finish(call, ServerUnavailable("the server went away, and another has taken its place"))
             return
         call.deployment = deployment
-        del self._waiting[call.request_id]
+        self._dequeue(call)
+        if len(self.routes.replicas) > 1:  # until that hello is answered, the call is unread, and free to move
+            route.link.refresh_hello(time.monotonic(), age=0)
+            call.hello_ahead = route.link.asked
+        call.request_id = wire.request_id(call.caller, next(self._ids))  # replies to an earlier attempt are ignored
         route.calls[call.request_id] = call
         route.link.send(call.request_id, call.data())
 

@@ -6,6 +6,7 @@ import io
 import os
 import re
 import stat
+import string
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_URL_PIECE = re.compile(r".{1,65536}[^%]*", re.DOTALL)  # unquoting takes 50 bytes for each escape
 _SOURCE_KEYS = ("image", "url", "path", "base64")  # those of transformers' image parts
 _NO_SOURCE = object()
 _CHANNELS = ((), (3,), (4,))
@@ -124,10 +126,10 @@ def _from_data_url(url: str) -> bytes:
     if not comma:
         raise ValueError("the data URL has no comma before its data")
     try:
-        content = unquote_to_bytes(data)
+        content = b"".join(unquote_to_bytes(piece[0]) for piece in _URL_PIECE.finditer(data))
         if not header.lower().endswith(";base64"):
             return content
-        content = b"".join(content.split()).rstrip(b"=")
+        content = content.translate(None, string.whitespace.encode()).rstrip(b"=")
         return base64.b64decode(content + b"=" * (-len(content) % 4), altchars=b"-_", validate=True)
     except ValueError:
         raise ValueError("the data URL is not valid base64") from None

@@ -25,9 +25,10 @@ LIST_WINDOW = 128
 class Job:
     """Calls that end in one future. Cancelling the future cancels them."""
 
-    def __init__(self, connection: Connection, begin: Callable[["Job"], None]) -> None:
+    def __init__(self, connection: Connection, begin: Callable[["Job"], None], caller: bytes = b"") -> None:
         self.future: Future[Any] = Future()
         self.connection = connection
+        self._caller = caller
         self._calls: set[Call] = set()
         self.future.add_done_callback(lambda future: future.cancelled() and connection.post(self._abandon))
         if not connection.post(lambda: begin(self)):
@@ -45,9 +46,14 @@ class Job:
             except (LookupError, TypeError) as error:
                 self.settle(TprankError(f"the server's reply is malformed: {error!r}"))
 
-        call = Call(request, on_done, **options)
+        call = Call(request, on_done, caller=self._caller, **options)
         self._calls.add(call)
         self.connection.start(call)
+
+    def make_optional(self) -> None:
+        """Let the open calls time out as soon as their replicas are silent."""
+        for call in self._calls:
+            call.is_optional = True
 
     def settle(self, value: Any) -> None:
         self._abandon()
@@ -100,15 +106,20 @@ class Pacer:
         self.fill(job)
 
 
-def survey(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Any]) -> None:
-    """Ask every ready replica, once there is one."""
+def survey(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Body]) -> None:
+    """Ask every ready replica, once there is one. After the first answer, a silent replica is only named."""
     replies: dict[int, Body] = {}
+    silent: list[int] = []
 
     def collect(index: int, outcome: Outcome) -> None:
         if isinstance(outcome, dict):
             replies[index] = {name: value for name, value in outcome.items() if name != "type"}
+            job.make_optional()
+        elif isinstance(outcome, RequestTimeout):
+            silent.append(index)
         if not job.open:
-            job.settle(merge(dict(sorted(replies.items()))) if replies else outcome)
+            gaps = {"silent_replicas": sorted(silent)}
+            job.settle(merge(dict(sorted(replies.items()))) | gaps if replies else outcome)
 
     def ask_all(greeting: Outcome) -> None:
         if isinstance(greeting, TprankError):

@@ -17,6 +17,7 @@ HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 4.5
 _NEVER_MS = 10**9  # with -1, a peer that hangs up takes its last replies with it, if they are still unread
 _HELLO_ID = b"hello"
 _HELLO_SECONDS = 0.5
+STALE_SECONDS = 2.0
 _NOW = int(zmq.DONTWAIT)
 
 
@@ -59,8 +60,15 @@ class Link:
         except zmq.Again:  # without a limit on the queue, this means that the connection is gone
             self._lost()
 
-    def refresh_hello(self, now: float) -> None:
-        if self.up and self.asked == math.inf and now - self.answered > _HELLO_SECONDS:
+    def is_stale(self, now: float) -> bool:
+        return now - self.answered > STALE_SECONDS
+
+    def is_silent(self, now: float) -> bool:
+        """Whether a hello has long gone unanswered: the peer is in a long step, or has stalled."""
+        return now - (self.asked if self.shaken else self.opened) > STALE_SECONDS
+
+    def refresh_hello(self, now: float, age: float = _HELLO_SECONDS) -> None:
+        if self.up and self.asked == math.inf and now - self.answered >= age:
             self._greet()
 
     def _greet(self) -> None:

@@ -19,7 +19,6 @@ from tprank.protocol.endpoint import READY, RESTARTING, STARTING, Endpoint
 _RETRY_SECONDS = 0.1
 _SETTLE_SECONDS = 0.25  # so that the first replica to answer doesn't get all of the first requests
 _UNREACHABLE_SECONDS = 3.0
-_STALE_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -118,13 +117,32 @@ class Routes:
         if not all(link.up for link in links) and all(now - link.opened < _SETTLE_SECONDS for link in links):
             return None
         up = {route: route.link for route in self.replicas if route.link and route.up}
-        stale = [link for link in up.values() if now - link.answered > _STALE_SECONDS]  # this client has been idle
+        stale = [link for link in up.values() if link.is_stale(now)]  # this client has been idle
         if len(up) > 1 and any(now - link.asked < _SETTLE_SECONDS for link in stale):
             return None
         # A replica that leaves a hello unanswered may have stalled, which its supervisor takes a while to find out.
         return min(
-            up, key=lambda route: (now - up[route].asked > _STALE_SECONDS, route.load, random.random()), default=None
+            up,
+            key=lambda route: (up[route].is_silent(now), up[route].is_stale(now), route.load, random.random()),
+            default=None,
         )
+
+    def is_silent(self, index: int, now: float) -> bool:
+        link = self.replicas[index].link if index < len(self.replicas) else None
+        return link is not None and link.is_silent(now)
+
+    def stranded(self, now: float) -> list[Call]:
+        """The calls that a silent replica has not even read, if another replica is answering."""
+        up = {route: route.link for route in self.replicas if route.link and route.up}
+        if all(link.is_stale(now) for link in up.values()):
+            return []
+        return [
+            call
+            for route, link in up.items()
+            if link.is_silent(now)
+            for call in route.calls.values()
+            if call.hello_ahead == link.asked and call.replica is None
+        ]
 
     def is_ready(self, index: int) -> bool:
         """Whether a replica that is not up yet is said to be ready, and is still being dialled."""

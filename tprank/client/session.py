@@ -1,6 +1,8 @@
 """What Client and AsyncClient share: every operation as a future, and a connection for each process."""
 
 import contextlib
+import copy
+import hashlib
 import os
 import threading
 import time
@@ -9,7 +11,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import Any, Self
 
 from tprank.client import discovery, encoding, jobs
 from tprank.client.connection import Connection
@@ -31,6 +33,9 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Session:
+    caller = b""
+    _lender: "Session | None" = None  # of a caller's connection
+
     def __init__(self, target: discovery.Target, timeout: float | None) -> None:
         self.location = discovery.locate(target)
         self.timeout = encoding.check_timeout(timeout)
@@ -39,7 +44,18 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connection": None}
 
+    def for_caller(self, name: str) -> Self:
+        if not isinstance(name, str):
+            raise InvalidRequest(f"should be a string, not {type(name).__name__}", "name")
+        session = copy.copy(self)
+        session._lender = self._lender or self
+        # A digest fits a request's id, and keeps the name out of the server's log.
+        session.caller = hashlib.blake2s(name.encode(errors="surrogatepass"), digest_size=8).hexdigest().encode()
+        return session
+
     def connection(self) -> Connection:
+        if self._lender:
+            return self._lender.connection()
         with _connecting:
             if self._connection is None or not self._connection.usable:
                 self._connection = Connection(self.location)
@@ -51,7 +67,7 @@ class Session:
             self._connection.close()
 
     def _run(self, begin: Callable[[jobs.Job], None]) -> Future[Any]:
-        return jobs.Job(self.connection(), begin).future
+        return jobs.Job(self.connection(), begin, self.caller).future
 
     def _one(self, request: Request, convert: Callable[[Body], Any]) -> Future[Any]:
         return self._run(partial(jobs.single, request=request, convert=convert))
@@ -104,7 +120,8 @@ class Session:
     def encode(
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
-        return TextJob(self.connection(), Order(op, given, params, self.timeout, keep_errors, with_usage)).future
+        order = Order(op, given, params, self.timeout, keep_errors, with_usage)
+        return TextJob(self.connection(), order, self.caller).future
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
@@ -115,6 +132,10 @@ class Session:
     def pieces(self, ids: Any) -> Future[list[bytes | str]]:
         request = encoding.encode("detokenize", {"ids": ids, "pieces": True}, self.timeout)
         return self._one(request, itemgetter("pieces"))
+
+    def ask(self, op: str) -> Future[Body]:
+        """One replica's answer to an operation without fields."""
+        return self._one(encoding.encode(op, {}, self.timeout), dict)
 
     def info(self) -> Future[Body]:
         return self._run(partial(jobs.survey, op="info", timeout=self.timeout, merge=jobs.merge_info))

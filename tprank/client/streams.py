@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import queue
+from collections import deque
 from collections.abc import Callable
 from typing import Self
 
@@ -11,13 +12,16 @@ from tprank.client.call import Call, Outcome
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Choice, Chunk, usage
+from tprank.client.session import Session
 from tprank.errors import ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
 Item = Chunk | TprankError | None  # None ends the stream
 
 
-def _start(connection: Connection, request: Request, put: Callable[[Item], None]) -> Callable[[], object]:
+def _start(
+    connection: Connection, request: Request, caller: bytes, put: Callable[[Item], None]
+) -> Callable[[], object]:
     """Returns what cancels the request. Nothing here refers to the stream, which can thus be collected."""
 
     def on_progress(chunks: list[Body]) -> None:
@@ -34,19 +38,20 @@ def _start(connection: Connection, request: Request, put: Callable[[Item], None]
         put(Chunk(**vars(Choice.join([last])), **usage(outcome)))
         put(None)
 
-    call = Call(request, on_done, on_progress)
+    call = Call(request, on_done, on_progress, caller=caller)
     if not connection.post(lambda: connection.start(call)):
         put(ServerUnavailable("the client was closed"))
     return lambda: connection.post(lambda: connection.cancel(call))
 
 
 class _Lifetime:
-    def __init__(self, owner: object, connection: Connection, request: Request, put: Callable[[Item], None]) -> None:
+    def __init__(self, session: Session, request: Request, put: Callable[[Item], None]) -> None:
         self._open = False
-        self._owner = owner  # a collected client would close the connection
+        self._session = session  # a collected one would close the connection
+        connection = session.connection()
         self._pid = connection.pid
         self._put = put
-        self._cancel = _start(connection, request, put)
+        self._cancel = _start(connection, request, session.caller, put)
         self._open = True
 
     def _check_process(self) -> None:
@@ -70,9 +75,9 @@ class _Lifetime:
 
 
 class Stream(_Lifetime):
-    def __init__(self, owner: object, connection: Connection, request: Request) -> None:
+    def __init__(self, session: Session, request: Request) -> None:
         self._items: queue.SimpleQueue[Item] = queue.SimpleQueue()
-        super().__init__(owner, connection, request, self._items.put)
+        super().__init__(session, request, self._items.put)
 
     def __iter__(self) -> Self:
         return self
@@ -90,17 +95,39 @@ class Stream(_Lifetime):
         self.close()
 
 
+class _Mailbox:
+    """A queue that any thread can fill, and any event loop can read."""
+
+    def __init__(self) -> None:
+        self._items: deque[Item] = deque()
+        self._readers: set[asyncio.Future[None]] = set()
+
+    def put(self, item: Item) -> None:
+        self._items.append(item)
+        for reader in self._readers.copy():
+            with contextlib.suppress(RuntimeError):  # its loop has closed
+                reader.get_loop().call_soon_threadsafe(_wake, reader)
+
+    async def get(self) -> Item:
+        while not self._items:
+            self._readers.add(reader := asyncio.get_running_loop().create_future())
+            try:
+                if not self._items:  # one may have come before `put` could know of this reader
+                    await reader
+            finally:
+                self._readers.remove(reader)
+        return self._items.popleft()
+
+
+def _wake(reader: asyncio.Future[None]) -> None:
+    if not reader.done():
+        reader.set_result(None)
+
+
 class AsyncStream(_Lifetime):
-    def __init__(self, owner: object, connection: Connection, request: Request) -> None:
-        self._open = False
-        loop = asyncio.get_running_loop()
-        items = self._items = asyncio.Queue[Item]()
-
-        def put(item: Item) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(items.put_nowait, item)
-
-        super().__init__(owner, connection, request, put)
+    def __init__(self, session: Session, request: Request) -> None:
+        self._items = _Mailbox()
+        super().__init__(session, request, self._items.put)
 
     def __aiter__(self) -> Self:
         return self

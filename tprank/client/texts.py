@@ -34,7 +34,7 @@ class Order:
 class TextJob(jobs.Job):
     """Paced like any list, but its window, its errors and its results count texts rather than requests."""
 
-    def __init__(self, connection: Connection, order: Order) -> None:
+    def __init__(self, connection: Connection, order: Order, caller: bytes) -> None:
         for name in order.params.keys() & {"op", "texts"}:
             raise InvalidRequest(f"is not a parameter of {order.op}", name)
         several = _several(order.given, pairs=order.op == "classify")
@@ -45,7 +45,7 @@ class TextJob(jobs.Job):
         self._pieces = [piece for places in _cut(texts) for piece in self._encode(texts, places)]
         self._places = {id(request): places for places, request in self._pieces}
         pacer = jobs.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
-        super().__init__(connection, pacer.fill)
+        super().__init__(connection, pacer.fill, caller)
 
     def _encode(self, texts: list[Any], places: range) -> Iterator[tuple[range, Request | TprankError]]:
         fields = {**self._order.params, "texts": texts[places.start : places.stop]}

@@ -1,6 +1,7 @@
 """The open requests, and the bounds on them."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ from tprank.engine.sequence import Task
 from tprank.errors import Overloaded
 from tprank.frontend.replies import Work
 from tprank.protocol import limits
-from tprank.protocol.wire import Body
+from tprank.protocol.wire import Body, caller_of
 
 
 @dataclass(eq=False)
@@ -30,9 +31,14 @@ class Ticket:
     last_token_at: float = 0.0
 
     @property
+    def client(self) -> bytes:
+        """Whose turns it takes: its connection's, or those of one of the callers that share the connection."""
+        return self.peer + caller_of(self.request_id)
+
+    @property
     def name(self) -> str:
         """For the log: the connection, then the id that its client chose, which may be any bytes."""
-        own = self.request_id.decode() if self.request_id.isalnum() else self.request_id.hex()
+        own = self.request_id.decode() if self.request_id.replace(b":", b"").isalnum() else self.request_id.hex()
         return f"{self.peer[-4:].hex()}-{own}"
 
 
@@ -42,6 +48,7 @@ class Ledger:
         self.by_task: dict[Task, Ticket] = {}
         self._max_requests = max_requests
         self._count = self._bytes = 0
+        self._by_client: Counter[bytes] = Counter()
 
     def __len__(self) -> int:
         return self._count
@@ -60,12 +67,13 @@ class Ledger:
         own = len(self.of(ticket.peer))
         if own >= limits.OPEN_REQUESTS_A_CLIENT:
             raise Overloaded(f"this client has {own:,} requests open, which is the limit")
-        share = 7 / 8 if own else 1
+        share = 7 / 8 if self._by_client[ticket.client] else 1
         if self._count >= self._max_requests * share:
             raise Overloaded(f"{self._count:,} requests are open (--max-requests is {self._max_requests:,}); try later")
         if self._bytes + ticket.size > limits.OPEN_REQUEST_BYTES * share:
             raise Overloaded(f"the open requests hold {self._bytes:,} bytes already; try later")
         self.by_peer.setdefault(ticket.peer, {})[ticket.request_id] = ticket
+        self._by_client[ticket.client] += 1
         self._count += 1
         self._bytes += ticket.size
 
@@ -78,5 +86,8 @@ class Ledger:
             del self.by_peer[ticket.peer]
         if ticket.task:
             del self.by_task[ticket.task]
+        self._by_client[ticket.client] -= 1
+        if not self._by_client[ticket.client]:
+            del self._by_client[ticket.client]
         self._count -= 1
         self._bytes -= ticket.size

@@ -10,12 +10,23 @@ from tprank.protocol import limits
 
 VERSION = b"tprank/1"
 
+_CALLER = b"caller:"
+
 Body = dict[str, Any]
 Container = TypeVar("Container", bound=Sized)
 
 _ERRORS = {
     kind.__name__: kind for kind in (InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, Unauthorized)
 }
+
+
+def request_id(caller: bytes, number: int) -> bytes:
+    """The id of a connection's request. A server schedules each `caller` as a client of its own."""
+    return b"%b%b:%d" % (_CALLER, caller, number) if caller else b"%d" % number
+
+
+def caller_of(request_id: bytes) -> bytes:
+    return request_id.removeprefix(_CALLER).partition(b":")[0] if request_id.startswith(_CALLER) else b""
 
 
 def pack(body: Body) -> bytes:
