@@ -35,5 +35,10 @@ def api_of(request):
 
 
 @pytest.fixture
+def site(tiny_server):
+    return tiny_server.base_url, tiny_server.api_key
+
+
+@pytest.fixture
 def api(api_of, tiny_server):
     return api_of(tiny_server)

@@ -43,11 +43,6 @@ def metrics(url, key):
     }
 
 
-@pytest.fixture
-def site(tiny_server):
-    return tiny_server.base_url, tiny_server.api_key
-
-
 @pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/openapi.json", "/v1/completions", "/health/", "/absent"])
 def test_everything_but_health_needs_the_key(site, path):
     url, key = site
@@ -64,6 +59,12 @@ def test_everything_but_health_needs_the_key(site, path):
 def test_a_malformed_body_gets_400(site, body):
     status, text = fetch(*site, "/v1/completions", body)
     assert (status, json.loads(text)["error"]["type"]) == (400, "invalid_request_error")
+
+
+def test_an_unknown_route_lists_the_known_ones(site):
+    status, text = fetch(*site, "/v1/responses", {})
+    assert status == 404
+    assert re.search("'/v1/responses'.*POST /v1/chat/completions, .*GET /health", json.loads(text)["error"]["message"])
 
 
 def test_a_large_body_gets_413_whether_or_not_it_states_its_length(site):
@@ -104,12 +105,25 @@ def test_metrics_count_what_was_served(site, client):
     assert before["kv_cache_size_tokens", "0"] == 65536
 
 
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def map_body(context, body):
+    is_generation = isinstance(body, dict) and "completions" in context.operation.path
+    return body | {"timeout": 1} if is_generation and body.get("timeout") is None else body
+"""
+"""A valid body may ask for minutes of text."""
+
+
 def test_schemathesis_finds_no_server_error(site, tmp_path):
     url, key = site
     command = [Path(sys.executable).with_name("schemathesis"), "run", url.removesuffix("/v1") + "/openapi.json"]
     command += ["--header", f"Authorization: Bearer {key}", "--checks", "not_a_server_error", "--seed", "0"]
     command += ["--phases", "fuzzing", "--max-examples", "25"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    (hooks := tmp_path / "hooks.py").write_text(HOOKS)
+    environment = os.environ | {"SCHEMATHESIS_HOOKS": str(hooks)}
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     assert "Tested: 7" in run.stdout
 

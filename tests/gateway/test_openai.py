@@ -1,7 +1,9 @@
 """The official openai package, sync and async, gets what the ZeroMQ client gets."""
 
+import asyncio
 import base64
 import json
+import re
 
 import numpy as np
 import openai
@@ -9,6 +11,10 @@ import pydantic
 import pytest
 
 from tests.pictures import file_of, noise
+from tprank.errors import InvalidRequest
+from tprank.gateway.bodies import EmbeddingBody
+from tprank.gateway.embeddings import embed
+from tprank.gateway.upstream import Model, Upstream
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"max_tokens": 12, "temperature": 0.9, "top_p": 0.95, "seed": 4, "n": 2, "frequency_penalty": 0.5}
@@ -104,6 +110,37 @@ def test_embeddings(api_of, encoder_server, form):
     ]
     assert np.array(rows, np.float32).tobytes() == expected.tobytes()
     assert reply.usage.prompt_tokens == tokens
+
+
+@pytest.mark.parametrize("fault", ["no start", "no end", "half a frame", "outside the vocabulary"])
+def test_token_ids_to_embed_must_be_the_models_own(api_of, encoder_server, fault):
+    api = api_of(encoder_server)
+    with encoder_server.client() as client:
+        ids = client.tokenize("one two")
+        assert np.array_equal(api("embeddings.create", input=ids).data[0].embedding, client.embed("one two"))
+        assert client.embed(ids[1:-1]).shape == client.embed(ids).shape
+    foreign = {"no start": ids[1:], "no end": ids[:-1], "half a frame": ids[:1]}.get(fault, [ids[0], 10**5, ids[-1]])
+    with pytest.raises(openai.BadRequestError, match=r"item 1: input: .*check_embedding_ctx_length=False"):
+        api("embeddings.create", input=[ids, foreign])
+
+
+def test_without_a_frame_token_ids_must_split_their_text_as_the_model_does():
+    class Unframed:
+        """Its tokens are "a", "b" and "ab"."""
+
+        async def tokenize(self, text):
+            return [["a", "b", "ab"].index(token) for token in re.findall("ab|a|b", text)]
+
+        async def detokenize(self, ids):
+            return "".join(["a", "b", "ab"][token] for token in ids)
+
+        async def embed(self, texts, **_):
+            return np.ones((len(texts), 2), np.float32), 0
+
+    upstream = Upstream(Unframed(), Model({"model": "m", "embedding_dimensions": 2, "vocab_size": 3}))
+    assert len(asyncio.run(embed(upstream, EmbeddingBody(input=[[2, 0], [1, 0]])))["data"]) == 2
+    with pytest.raises(InvalidRequest, match=r"in another way; .*check_embedding_ctx_length=False"):
+        asyncio.run(embed(upstream, EmbeddingBody(input=[0, 1])))
 
 
 def test_an_image_is_a_data_url_and_nothing_else(api_of, vision_server, tmp_path):

@@ -6,32 +6,42 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from tprank.errors import TprankError
-from tprank.gateway.bodies import ChatBody, CompletionBody, EmbeddingBody
+from tprank.gateway.bodies import ChatBody, Common, CompletionBody, EmbeddingBody
 from tprank.gateway.chat import chat
 from tprank.gateway.completions import complete
 from tprank.gateway.embeddings import embed
 from tprank.gateway.errors import Refusal, json_response, refusal
 from tprank.gateway.guard import Guard
 from tprank.gateway.metrics import exposition
-from tprank.gateway.replies import Json, Reply
-from tprank.gateway.upstream import Upstream
+from tprank.gateway.posts import Posts
+from tprank.gateway.replies import Json
+from tprank.gateway.upstream import Connector
+from tprank.protocol.requests import quote
 from tprank.version import __version__
+
+_SCHEMAS = "#/components/schemas/{model}"
 
 
 def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI:
-    upstream, started = Upstream(target, name), int(time.time())
+    connector, started = Connector(target, name), int(time.time())
+    posts = Posts(connector)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await upstream.close()
+        await connector.close()
 
     async def refuse(_: Request, error: Exception) -> Response:
         return refusal(error).response()
+
+    async def no_such_route(request: Request, _: Exception) -> Response:
+        paths = app.openapi()["paths"]
+        known = ", ".join(f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
+        return Refusal(404, f"there is no route {quote(request.scope['path'])}; this server has {known}").response()
 
     app = FastAPI(
         title="tprank",
@@ -41,14 +51,15 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"description": "An error, in OpenAI's shape."}},
-        exception_handlers=dict.fromkeys(
-            (Refusal, TprankError, RequestValidationError, HTTPException, Exception), refuse
-        ),
+        exception_handlers={
+            404: no_such_route,
+            **dict.fromkeys((Refusal, TprankError, HTTPException, Exception), refuse),
+        },
     )
     app.add_middleware(Guard, key=key)
 
     async def card(model: str | None = None) -> Json:
-        info = await upstream.info(model)
+        info = (await connector.model(model)).info
         return {
             "id": info["model"],
             "object": "model",
@@ -57,17 +68,17 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
             "max_model_len": info["max_context"],
         }
 
-    @app.post("/v1/chat/completions")
-    async def chat_completions(body: ChatBody) -> Response:
-        return Reply(lambda: chat(upstream, body), body.own_names())
+    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
+    async def chat_completions(request: Request) -> Response:
+        return await posts.answer(request, ChatBody, chat)
 
-    @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        return Reply(lambda: complete(upstream, body), body.own_names())
+    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
+    async def completions(request: Request) -> Response:
+        return await posts.answer(request, CompletionBody, complete)
 
-    @app.post("/v1/embeddings")
-    async def embeddings(body: EmbeddingBody) -> Response:
-        return Reply(lambda: embed(upstream, body), body.own_names())
+    @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
+    async def embeddings(request: Request) -> Response:
+        return await posts.answer(request, EmbeddingBody, embed)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -81,13 +92,22 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
     @app.get("/health")
     async def health() -> Response:
         """200 while a replica takes requests, else 503. It needs no key, and tells nothing more."""
-        stats, _ = await upstream.reading()
-        ready = bool(stats and not all(replica["draining"] for replica in stats["replicas"]))
+        ready = await connector.takes_requests()
         return json_response({"status": "ready" if ready else "unavailable"}, 200 if ready else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text, content_type = exposition(*await upstream.reading())
+        text, content_type = exposition(*await connector.reading())
         return Response(text, media_type=content_type)
 
+    _, schemas = models_json_schema(
+        [(kind, "validation") for kind in (ChatBody, CompletionBody, EmbeddingBody)], ref_template=_SCHEMAS
+    )
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])  # it is cached
     return app
+
+
+def _takes(kind: type[Common]) -> Json:
+    """A route's body, for OpenAPI alone: FastAPI would parse and validate it on the main loop."""
+    schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

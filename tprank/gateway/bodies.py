@@ -1,17 +1,68 @@
-"""OpenAI's request bodies. A generation's also takes tprank's own parameters; any other field is refused."""
+"""OpenAI's request bodies. A generation's also takes tprank's own parameters; any other field is refused.
 
-from typing import Annotated, Any, Literal
+Validation reports a few faults however large the body is: each list stops at its first bad item, and each union
+chooses its form before it looks inside.
+"""
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+import json
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
 from tprank.errors import InvalidRequest
+from tprank.gateway import json_text
 from tprank.protocol import limits
 from tprank.protocol.requests import Parameters
 
 MOST_PROMPTS = 2048
+PARAMETER_BYTES = 64 * 2**20
+"""A list's parameters, times its prompts: each prompt travels with a copy."""
 
-Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
-Inputs = str | Ids | Annotated[list[str] | list[Ids], Field(min_length=1, max_length=MOST_PROMPTS)]
+_NAME_CHARS = 1024
+
+
+def _forms(choose: Callable[[Any], object], otherwise: str) -> Discriminator:
+    return Discriminator(
+        lambda value: f"[{choose(value)}]", custom_error_type="form", custom_error_message=f"should be {otherwise}"
+    )
+
+
+def _type_name(value: Any) -> str:
+    return "dict" if isinstance(value, BaseModel) else type(value).__name__
+
+
+def _input_form(value: Any) -> str:
+    return f"list of {_type_name(value[0])}" if isinstance(value, list) and value else _type_name(value)
+
+
+def _part_form(value: Any) -> str | None:
+    form = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
+    return form if isinstance(form, str) else None
+
+
+def _only(*neutral: object) -> BeforeValidator:
+    """For a field of OpenAI's that tprank lacks: the values with which it changes no answer."""
+
+    def check(value: Any) -> Any:
+        if value not in neutral:
+            cure = f", or send {' or '.join(map(json.dumps, neutral))}" if neutral else ""
+            raise ValueError(f"would change the answer, and tprank doesn't support that; leave it out{cure}")
+        return value
+
+    return BeforeValidator(check)
+
+
+Unsupported = Annotated[None, _only()]
+Ids = Annotated[list[int], Field(min_length=1, max_length=limits.LIST_ITEMS, fail_fast=True)]
+_SEVERAL = Field(max_length=MOST_PROMPTS, fail_fast=True)
+Inputs = Annotated[
+    Annotated[str, Tag("[str]")]
+    | Annotated[Ids, Tag("[list of int]")]
+    | Annotated[list[str], _SEVERAL, Tag("[list of str]")]
+    | Annotated[list[Ids], _SEVERAL, Tag("[list of list]")],
+    _forms(_input_form, "a string, a list of token ids, or a list of either; and not an empty list"),
+]
 
 
 class Strict(BaseModel):
@@ -19,10 +70,12 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+    def _drop_nulls_and_all_but_one_unknown(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known.add(next((name for name, value in fields.items() if value is not None and name not in known), ""))
+        return {name: value for name, value in fields.items() if value is not None and name in known}
 
 
 class Lenient(Strict):
@@ -32,8 +85,34 @@ class Lenient(Strict):
 
 
 class Common(Strict):
+    """`listed` names the field that may hold several prompts."""
+
+    listed: ClassVar[str]
+
     model: str | None = None
+    # These change no answer.
     user: str | None = None
+    safety_identifier: str | None = None
+    metadata: dict[str, Any] | None = None
+    store: bool | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+
+    @property
+    def end_user(self) -> str:
+        return (self.safety_identifier or self.user or "")[:_NAME_CHARS]
+
+    @property
+    def prompts(self) -> list[Any]:
+        given = getattr(self, self.listed)
+        return given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
+
+    @property
+    def may_answer_at_length(self) -> bool:
+        """Whether working out the reply can take long, however short the body."""
+        return False
 
     def own_names(self) -> dict[str, str]:
         """For the client's fields that an error may name, those of this body that they were made from."""
@@ -61,6 +140,10 @@ class Generation(Common, Parameters):
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
 
+    @property
+    def may_answer_at_length(self) -> bool:
+        return self.logprobs is not None and not self.stream
+
     def own_names(self) -> dict[str, str]:
         return super().own_names() | ({} if self.json_schema else {"json_schema": "response_format"})
 
@@ -77,11 +160,29 @@ class Generation(Common, Parameters):
 
 
 class CompletionBody(Generation):
+    listed = "prompt"
+
     prompt: Inputs
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
-    best_of: Literal[1] = 1
-    suffix: Literal[""] = ""
+    best_of: int = 1
+    suffix: Annotated[str, _only("")] = ""
+
+    @property
+    def may_answer_at_length(self) -> bool:
+        return super().may_answer_at_length or self.echo or len(self.prompts) > 1
+
+    def params(self) -> dict[str, Any]:
+        if self.best_of not in (1, self.n):
+            raise InvalidRequest("can only be 1 or n, since tprank returns every answer that it samples", "best_of")
+        params, count = super().params(), len(self.prompts)
+        if count > 1 and count * (size := sum(map(len, json_text.pieces(params)))) > PARAMETER_BYTES:
+            raise InvalidRequest(
+                f"{count:,} prompts with {size:,} bytes of parameters each are more than the limit of "
+                f"{PARAMETER_BYTES:,} bytes; send fewer at a time",
+                "prompt",
+            )
+        return params
 
 
 class TextPart(Lenient):
@@ -95,7 +196,19 @@ class ImageUrl(Lenient):
 
 class ImagePart(Lenient):
     type: Literal["image_url"]
-    image_url: ImageUrl | str
+    image_url: Annotated[
+        Annotated[ImageUrl, Tag("[dict]")] | Annotated[str, Tag("[str]")], _forms(_type_name, "a map with a url")
+    ]
+
+
+Part = Annotated[
+    Annotated[TextPart, Tag("[text]")] | Annotated[ImagePart, Tag("[image_url]")],
+    _forms(_part_form, "a map whose type is 'text' or 'image_url'"),
+]
+Content = Annotated[
+    Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
+    _forms(_type_name, "a string or a list of parts"),
+]
 
 
 class Call(Lenient):
@@ -111,10 +224,12 @@ class ToolCall(Lenient):
 
 class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] | None = None
+    content: Content | None = None
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    function_call: Unsupported = None
+    audio: Unsupported = None
 
 
 class Function(Strict):
@@ -129,21 +244,31 @@ class Tool(Strict):
     function: Function
 
 
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("[str]")] | Annotated[Tool, Tag("[dict]")],
+    _forms(_type_name, "'none', 'auto', 'required' or a function"),
+]
+
+
 class ChatBody(Generation):
+    listed = "messages"
+
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=128)
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
-    # These change no answer.
-    metadata: dict[str, Any] | None = None
-    store: bool | None = None
-    service_tier: str | None = None
-    prompt_cache_key: str | None = None
-    safety_identifier: str | None = None
-    modalities: list[Literal["text"]] | None = None
+    prediction: dict[str, Any] | None = None  # only a hint for speed
+    modalities: Annotated[list[str], _only(["text"], [])] = ["text"]
+    verbosity: Annotated[str, _only("medium")] = "medium"
+    reasoning_effort: Annotated[str, _only("medium")] = "medium"
+    functions: Annotated[list[Any], _only([])] = []
+    function_call: Annotated[str, _only("none", "auto")] = "none"
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Unsupported = None
 
     @property
     def forces_call(self) -> bool:
@@ -166,12 +291,10 @@ class ChatBody(Generation):
 
 
 class EmbeddingBody(Common):
+    listed = "input"
+
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
-    prompt_name: str | None = None
-
-
-def several(given: str | list[int] | list[str] | list[list[int]]) -> list[Any]:
-    return [given] if isinstance(given, str) or isinstance(given[0], int) else list(given)
+    prompt_name: str | None = Field(None, max_length=_NAME_CHARS)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from tprank.client.results import Choice
+from tprank.client.streams import AsyncStream
 from tprank.gateway import logprobs, tools
 from tprank.gateway.bodies import ChatBody
 from tprank.gateway.replies import Events, Json, heading, usage
@@ -11,10 +12,11 @@ from tprank.gateway.upstream import Upstream
 
 
 async def chat(upstream: Upstream, body: ChatBody) -> Json | Events:
-    info = await upstream.info(body.model)
+    info = upstream.model.info
     messages, params = _request(body, info.get("tools", False))
     if body.stream:
-        return _stream(upstream, body, heading("chatcmpl", "chat.completion.chunk", info["model"]), messages, params)
+        head = heading("chatcmpl", "chat.completion.chunk", info["model"])
+        return _events(upstream, body, head, upstream.client.stream_chat(messages, **params))
     result, choices = await upstream.client.chat(messages, **params), []
     for choice in result.choices:
         fields, message = await _read(upstream, choice, CallReader(body))
@@ -49,11 +51,9 @@ async def _read(upstream: Upstream, choice: Choice, reader: CallReader) -> tuple
     return {"index": choice.index, "logprobs": details, "finish_reason": reason}, message
 
 
-async def _stream(
-    upstream: Upstream, body: ChatBody, head: Json, messages: list[Json], params: dict[str, Any]
-) -> Events:
+async def _events(upstream: Upstream, body: ChatBody, head: Json, stream: AsyncStream) -> Events:
     readers: dict[int, CallReader] = {}
-    async with upstream.client.stream_chat(messages, **params) as stream:
+    async with stream:
         async for chunk in stream:
             if chunk.index not in readers:
                 readers[chunk.index] = CallReader(body)

@@ -9,9 +9,9 @@ from typing import Any
 
 from tprank.client.results import Choice, Chunk
 from tprank.client.streams import AsyncStream
-from tprank.errors import InvalidRequest
+from tprank.errors import InvalidRequest, TprankError
 from tprank.gateway import logprobs
-from tprank.gateway.bodies import CompletionBody, several
+from tprank.gateway.bodies import CompletionBody
 from tprank.gateway.logprobs import Scored
 from tprank.gateway.replies import Events, Json, heading, usage
 from tprank.gateway.upstream import Upstream
@@ -22,17 +22,17 @@ class Echo:
     """What goes before a prompt's answers."""
 
     text: str = ""
-    rows: list[Scored] = field(default_factory=list)
+    details: Json = field(default_factory=dict)  # its log-probabilities
 
 
 async def complete(upstream: Upstream, body: CompletionBody) -> Json | Events:
-    head = heading("cmpl", "text_completion", (await upstream.info(body.model))["model"])
-    prompts, params = several(body.prompt), body.params()
+    head = heading("cmpl", "text_completion", upstream.model.info["model"])
+    prompts, params = body.prompts, body.params()
     if body.max_tokens == 0 and (body.stream or not body.echo):
         raise InvalidRequest("can be 0 only with echo, and without stream", "max_tokens")
     echoes = await _echoes(upstream, body, prompts)
     if body.stream:
-        return _stream(upstream, body, head, prompts, echoes)
+        return _events(upstream, body, head, [upstream.client.stream(one, **params) for one in prompts], echoes)
     if body.max_tokens == 0:
         answers = [[Choice(index, "", [], "length") for index in range(body.n)]] * len(prompts)
         read = [len(ids) for ids in await _ids(upstream, prompts)]
@@ -65,8 +65,11 @@ async def _echoes(upstream: Upstream, body: CompletionBody, prompts: list[Any]) 
     if body.logprobs is None:
         return [Echo(text) for text in texts]
     scores = await client.score(prompts, logprobs=body.logprobs, timeout=body.timeout)
-    found = zip(texts, await _ids(upstream, prompts), scores, strict=True)
-    return [Echo(text, [Scored(ids[0], None), *logprobs.scored(score)]) for text, ids, score in found]
+    echoes = []
+    for text, ids, score in zip(texts, await _ids(upstream, prompts), scores, strict=True):
+        details, _ = await logprobs.for_completion(upstream, [Scored(ids[0], None), *logprobs.scored(score)], text, 0)
+        echoes.append(Echo(text, details))
+    return echoes
 
 
 @dataclass
@@ -81,10 +84,9 @@ async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo
     details = None
     if body.logprobs is not None:
         written.text += echo.text + choice.text
-        echoed, _ = await logprobs.for_completion(upstream, echo.rows, echo.text, 0)
         start = written.tokens_end + len(echo.text)
         new, written.tokens_end = await logprobs.for_completion(upstream, logprobs.scored(choice), written.text, start)
-        details = {name: echoed[name] + values for name, values in new.items()}
+        details = {name: echo.details.get(name, []) + values for name, values in new.items()}
     return {
         "index": choice.index,
         "text": echo.text + choice.text,
@@ -93,14 +95,14 @@ async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo
     }
 
 
-async def _stream(
-    upstream: Upstream, body: CompletionBody, head: Json, prompts: list[Any], echoes: list[Echo]
+async def _events(
+    upstream: Upstream, body: CompletionBody, head: Json, streams: list[AsyncStream], echoes: list[Echo]
 ) -> Events:
     sent: defaultdict[int, Written] = defaultdict(Written)
     lasts = []
     with contextlib.ExitStack() as cleanup:
-        params = body.params()
-        streams = [cleanup.enter_context(contextlib.closing(upstream.client.stream(one, **params))) for one in prompts]
+        for stream in streams:
+            cleanup.callback(stream.close)
         async with contextlib.aclosing(_merged(streams)) as chunks:
             async for place, chunk in chunks:
                 index = place * body.n + chunk.index
@@ -118,16 +120,27 @@ async def _merged(streams: list[AsyncStream]) -> AsyncGenerator[tuple[int, Chunk
         async for chunk in streams[0]:
             yield 0, chunk
         return
-    reads = {asyncio.ensure_future(anext(stream, None)): place for place, stream in enumerate(streams)}
+    arrived = asyncio.Queue[tuple[int, Chunk | TprankError | None]]()
+
+    async def read(place: int) -> None:
+        try:
+            async for chunk in streams[place]:
+                arrived.put_nowait((place, chunk))
+            arrived.put_nowait((place, None))
+        except TprankError as error:
+            error.index = place
+            arrived.put_nowait((place, error))
+
+    readers = {place: asyncio.create_task(read(place)) for place in range(len(streams))}
     try:
-        while reads:
-            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
-            for read in done:
-                place = reads.pop(read)
-                if found := read.result():
-                    reads[asyncio.ensure_future(anext(streams[place], None))] = place
-                    yield place, found
+        while readers:
+            place, item = await arrived.get()
+            if isinstance(item, TprankError):
+                raise item
+            if item is None:
+                del readers[place]
+            else:
+                yield place, item
     finally:
-        for read in reads:
-            read.cancel()
-        await asyncio.gather(*reads, return_exceptions=True)
+        for reader in readers.values():
+            reader.cancel()

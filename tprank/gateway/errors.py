@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
@@ -13,6 +13,7 @@ from tprank.protocol.requests import quote
 
 _STATUS = {InvalidRequest: 400, RequestTimeout: 408, Overloaded: 429, ServerUnavailable: 503, Unauthorized: 502}
 _TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
+_MESSAGES = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}
 
 
 class Refusal(Exception):
@@ -39,8 +40,6 @@ def refusal(error: Exception) -> Refusal:
             item = "" if error.index is None else f"item {error.index}: "
             code = "context_length_exceeded" if "fit the context" in error.message else None
             return Refusal(_STATUS.get(type(error), 500), f"{item}{error}", error.field, code)
-        case RequestValidationError():
-            return _invalid(error.errors())
         case HTTPException():
             found = Refusal(error.status_code, error.detail)
             found.headers = dict(error.headers or {})
@@ -48,16 +47,13 @@ def refusal(error: Exception) -> Refusal:
     return Refusal(500, f"the gateway failed on this request ({type(error).__name__}); see its log")
 
 
-def _invalid(faults: Any) -> Refusal:
-    fault = max(faults, key=lambda fault: len(fault["loc"]))  # of a union's forms, the one that got furthest
-    path = [str(part) for part in fault["loc"][1:]]
-    if fault["type"] == "json_invalid":
-        return Refusal(400, "the body is not valid JSON")
-    if not path and fault["type"] != "value_error":
-        return Refusal(400, "the body should be a JSON object, sent with Content-Type: application/json")
-    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    message = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}.get(
-        fault["type"], message
-    )
-    place = ".".join(quote(part).strip("'") for part in path if "[" not in part and part not in ("str", "int"))
+def invalid(error: ValidationError) -> Refusal:
+    """A body's first fault, without its input, which may be huge."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    path = [str(part) for part in fault["loc"]]
+    if fault["type"] == "too_long":
+        message = f"has more than the limit of {fault['ctx']['max_length']:,} items"
+    else:
+        message = _MESSAGES.get(fault["type"], fault["msg"].removeprefix("Value error, ").removeprefix("Input "))
+    place = ".".join(quote(part).strip("'") for part in path if not part.startswith("["))  # not a union's form
     return Refusal(400, f"{place}: {message}" if place else message, path[0][:40] if path else None)

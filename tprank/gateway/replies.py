@@ -6,34 +6,38 @@ import json
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from tprank.client.results import Chunk, Completion
 from tprank.errors import TprankError
-from tprank.gateway.errors import Refusal, json_response, refusal
+from tprank.gateway import json_text
+from tprank.gateway.errors import Refusal, refusal
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
+Work = Callable[[], AbstractAsyncContextManager[Json | Events]]
 
-_STREAM_HEADERS = [
+STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_STRETCH_CHARACTERS = 2**16
 
 
 class Reply(Response):
     """`work` gives one JSON body, or server-sent events. Until the first event, an error still gets its status."""
 
-    def __init__(self, work: Callable[[], Awaitable[Json | Events]], names: dict[str, str]) -> None:
+    def __init__(self, work: Work) -> None:
         super().__init__()
-        self._work, self._names = work, names
+        self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def dropped() -> None:
@@ -50,29 +54,59 @@ class Reply(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         streaming = False
-
-        async def emit(data: str, last: bool = False) -> None:
-            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": not last})
-
         try:
-            answer = await self._work()
-            if isinstance(answer, dict):
-                return await json_response(answer)(scope, receive, send)
-            async with contextlib.aclosing(answer) as events:
-                async for event in events:
-                    if not streaming:
-                        streaming = True
-                        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                    await emit(json.dumps(event, separators=(",", ":")))
-            return await emit("[DONE]", last=True)
+            async with self._work() as answer:
+                if isinstance(answer, dict):
+                    return await _send_whole(answer, send)
+                async with contextlib.aclosing(answer) as events:
+                    async for event in events:
+                        data = b"".join([stretch async for stretch in _encoded(event)])
+                        if not streaming:
+                            streaming = True
+                            await send(_start(STREAM_HEADERS))
+                        await send(_body(b"data: %b\n\n" % data, more=True))
+                        await asyncio.sleep(0)  # nothing else here waits while a backlog of events goes out
+            return await send(_body(b"data: [DONE]\n\n"))
         except Exception as error:
-            if isinstance(error, TprankError):
-                error.field = self._names.get(error.field or "", error.field)
-            elif not isinstance(error, Refusal):
+            if not isinstance(error, TprankError | Refusal):
                 log.exception("a request failed")
             if streaming:
-                return await emit(json.dumps(refusal(error).body), last=True)
+                return await send(last_event(refusal(error)))
             return await refusal(error).response()(scope, receive, send)
+
+
+async def _send_whole(answer: Json, send: Send) -> None:
+    stretches = [stretch async for stretch in _encoded(answer)]
+    await send(_start([(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, stretches)))]))
+    for stretch in stretches[:-1]:
+        await send(_body(stretch, more=True))
+        await asyncio.sleep(0)
+    await send(_body(stretches[-1]))
+
+
+async def _encoded(value: Json) -> AsyncIterator[bytes]:
+    """A value's text in stretches, between which the other connections are served."""
+    stretch, size = [], 0
+    for piece in json_text.pieces(value):
+        stretch.append(piece)
+        size += len(piece)
+        if size >= _STRETCH_CHARACTERS:
+            yield "".join(stretch).encode()
+            stretch, size = [], 0
+            await asyncio.sleep(0)
+    yield "".join(stretch).encode()
+
+
+def _start(headers: list[tuple[bytes, bytes]]) -> Message:
+    return {"type": "http.response.start", "status": 200, "headers": headers}
+
+
+def _body(data: bytes, more: bool = False) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
+
+
+def last_event(error: Refusal) -> Message:
+    return _body(f"data: {json.dumps(error.body)}\n\n".encode())
 
 
 def heading(prefix: str, kind: str, model: str) -> Json:

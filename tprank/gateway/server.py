@@ -1,10 +1,12 @@
 """The gateway as a process."""
 
+import asyncio
 import contextlib
 import gc
 import resource
 import signal
 import socket
+import sys
 import threading
 from pathlib import Path
 
@@ -12,9 +14,33 @@ import uvicorn
 
 from tprank import logs
 from tprank.gateway.app import create_app
+from tprank.gateway.closing import Closing
 
-_DRAIN_SECONDS, _FLUSH_SECONDS = 30, 3
+_DRAIN_SECONDS, _FLUSH_SECONDS, _FAREWELL_SECONDS = 30, 3, 1
+_SWITCH_SECONDS = 0.0002  # while a lane computes, the main loop waits this long for the GIL after each system call
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or we could close one as they reuse it
+
+
+class _Server(uvicorn.Server):
+    """Gives open requests `patience` seconds to finish when it stops."""
+
+    def __init__(self, app: Closing, patience: int) -> None:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            ws="none",
+            backlog=4096,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=patience + _FAREWELL_SECONDS,
+        )
+        super().__init__(config)
+        self._app, self._patience = app, patience
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(self._patience, self._app.give_up)
+        await super().shutdown(sockets)
 
 
 def serve(
@@ -25,17 +51,7 @@ def serve(
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # a connection is a file, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    config = uvicorn.Config(
-        create_app(target, key, name),
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
-        backlog=4096,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_FLUSH_SECONDS if stop else _DRAIN_SECONDS,
-    )
-    server = uvicorn.Server(config)
+    server = _Server(Closing(create_app(target, key, name)), _FLUSH_SECONDS if stop else _DRAIN_SECONDS)
 
     def leave(*_: object) -> None:
         server.should_exit = True
@@ -45,5 +61,6 @@ def serve(
     if stop:
         threading.Thread(target=lambda: leave(stop.wait()), daemon=True).start()
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()
     server.run([listener])

@@ -1,60 +1,118 @@
 """The deployment behind the gateway."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tprank.client import discovery
 from tprank.client.asynchronous import AsyncClient
-from tprank.errors import TprankError
+from tprank.client.session import Session
+from tprank.errors import ServerUnavailable, TprankError
 from tprank.gateway.errors import Refusal
 from tprank.protocol.endpoint import READY
 from tprank.protocol.requests import quote
+from tprank.protocol.wire import Body
 
 _FRESH_SECONDS = 5.0  # a gateway may outlive its deployment, and meet another under the same name
 _PROBE_SECONDS = 10.0
 
 
-class Upstream:
-    def __init__(self, target: Path | str, name: str | None) -> None:
-        self.client, self._probe = AsyncClient(target), AsyncClient(target, _PROBE_SECONDS)
-        self._location, self._name = discovery.locate(target), name
-        self._info: dict[str, Any] = {}
-        self._asked, self._asking = -_FRESH_SECONDS, asyncio.Lock()
-        self._pieces: dict[int, bytes | str] = {}
+@dataclass
+class Model:
+    """What the gateway has learned of the model that is being served."""
 
-    async def info(self, model: str | None = None) -> dict[str, Any]:
-        """The deployment's, with `model` as its name over HTTP. Refuses a request for another."""
-        async with self._asking:
-            if not self._info or time.monotonic() - self._asked > _FRESH_SECONDS:
-                info = await self.client.info()
-                if info["fingerprint"] != self._info.get("fingerprint"):
-                    self._pieces = {}
-                self._info, self._asked = info | {"model": self._name or info["model"]}, time.monotonic()
-        if model not in (None, self._info["model"]):
-            message = f"there is no model {quote(model)} here; this server has {self._info['model']!r}"
-            raise Refusal(404, message, "model", "model_not_found")
-        return self._info
+    info: Body
+    pieces: dict[int, bytes | str] = field(default_factory=dict)
+    framing: tuple[list[int], list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Upstream:
+    """The deployment as one request uses it, on any event loop."""
+
+    client: AsyncClient
+    model: Model
 
     async def pieces(self, ids: Iterable[int]) -> dict[int, bytes | str]:
         """`Client.pieces` by id, of at least these."""
-        known = self._pieces
+        known = self.model.pieces
         if missing := list(set(ids).difference(known)):
             known.update(zip(missing, await self.client.pieces(missing), strict=True))
         return known
 
+    async def framing(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the model's tokenizer puts before a text, and after it."""
+        if self.model.framing is None:
+            bare, filled = await asyncio.gather(self.client.tokenize(""), self.client.tokenize("a"))
+            before = next((place for place, token in enumerate(bare) if token != filled[place]), len(bare))
+            self.model.framing = bare[:before], bare[before:]
+        return self.model.framing
+
+
+class Connector:
+    """The gateway's connections. Questions about the deployment have their own, where no upload is ahead of them."""
+
+    def __init__(self, target: Path | str, name: str | None) -> None:
+        self._client, self._probe = AsyncClient(target), Session(target, None)
+        self._name = name
+        self._model: Model | None = None
+        self._refresh: asyncio.Task[Model] | None = None
+        self._refreshed = 0.0
+        self._restarts = 0
+
+    async def upstream(self, model: str | None, caller: str) -> Upstream:
+        return Upstream(self._client.for_caller(caller), await self.model(model))
+
+    async def model(self, name: str | None = None) -> Model:
+        """The model being served, which has to be the one named. Under load it is refreshed before anyone waits."""
+        model, age = self._model, time.monotonic() - self._refreshed
+        if model is None or age > _FRESH_SECONDS / 3:
+            if self._refresh is None or self._refresh.done():
+                self._refresh = asyncio.create_task(self._learn())
+                self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
+            if model is None or age > _FRESH_SECONDS:
+                model = await asyncio.shield(self._refresh)
+        if name not in (None, model.info["model"]):
+            message = f"there is no model {quote(name)} here; this server has {model.info['model']!r}"
+            raise Refusal(404, message, "model", "model_not_found")
+        return model
+
+    async def _learn(self) -> Model:
+        info = await asyncio.wrap_future(self._probe.ask("info"))
+        info["model"] = self._name or info["model"]
+        if self._model is None or self._model.info["fingerprint"] != info["fingerprint"]:
+            self._model = Model(info)
+        self._model.info, self._refreshed = info, time.monotonic()
+        return self._model
+
+    async def takes_requests(self) -> bool:
+        with contextlib.suppress(TprankError, TimeoutError):
+            self._check_ready()
+            stats = await asyncio.wait_for(asyncio.wrap_future(self._probe.ask("stats")), _PROBE_SECONDS)
+            return not stats["draining"]
+        return False
+
     async def reading(self) -> tuple[dict[str, Any] | None, int]:
-        """The stats if a replica answers, and the number of restarts. It waits for none that is starting."""
-        assert self._location is not None
-        restarts = 0
+        """The stats if a replica answers, and the number of restarts."""
+        with contextlib.suppress(TprankError, TimeoutError):
+            self._check_ready()
+            return await asyncio.wait_for(asyncio.wrap_future(self._probe.stats()), _PROBE_SECONDS), self._restarts
+        return None, self._restarts
+
+    def _check_ready(self) -> None:
+        """A probe must not wait for replicas that are starting. Without an endpoint file, only asking them tells."""
+        assert self._probe.location is not None
         try:
-            endpoint = discovery.read(self._location)
-            replicas, restarts = endpoint.replicas, endpoint.restarts
-            return await self._probe.stats() if any(replica.state == READY for replica in replicas) else None, restarts
+            endpoint = discovery.read(self._probe.location)
         except TprankError:
-            return None, restarts
+            return
+        self._restarts = endpoint.restarts
+        if all(replica.state != READY for replica in endpoint.replicas):
+            raise ServerUnavailable("no replica is ready")
 
     async def close(self) -> None:
-        await asyncio.gather(self.client.close(), self._probe.close())
+        await asyncio.gather(self._client.close(), asyncio.to_thread(self._probe.close))
