@@ -23,26 +23,26 @@ class Preparer(Generic[T]):
         return bool(self._current or self._queues)
 
     def add(self, ticket: Ticket, work: Callable[[], T]) -> None:
-        self._queues.setdefault(ticket.peer, deque()).append((ticket, work))
+        self._queues.setdefault(ticket.client, deque()).append((ticket, work))
 
     def discard(self, ticket: Ticket) -> None:
-        if queue := deque(entry for entry in self._queues.get(ticket.peer, ()) if entry[0] is not ticket):
-            self._queues[ticket.peer] = queue
+        if queue := deque(entry for entry in self._queues.get(ticket.client, ()) if entry[0] is not ticket):
+            self._queues[ticket.client] = queue
         else:
-            self._queues.pop(ticket.peer, None)
+            self._queues.pop(ticket.client, None)
 
     def collect(self, pause: bool = False) -> Iterator[tuple[Ticket, Future[T]]]:
         """What has been prepared, if anything, even for a request that has been closed since. Starts the next."""
         if self._current and self._current[1].done():
             done, self._current = self._current, None
-            if done[0].peer in self._queues:  # to the back of the round
-                self._queues[done[0].peer] = self._queues.pop(done[0].peer)
+            if done[0].client in self._queues:  # to the back of the round
+                self._queues[done[0].client] = self._queues.pop(done[0].client)
             yield done
         if self._current is None and self._queues and not pause:
-            peer, queue = next(iter(self._queues.items()))
+            client, queue = next(iter(self._queues.items()))
             ticket, work = queue.popleft()
             if not queue:
-                del self._queues[peer]
+                del self._queues[client]
             self._current = ticket, self._thread.submit(work)
 
     def close(self) -> None:

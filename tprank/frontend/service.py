@@ -179,11 +179,11 @@ class Service:
             if request.resume and lane is None:
                 return self._hand_over(ticket, body, Lane.LARGE)
             if guide:
-                return request, intake.generation(ticket.peer, request, guide)
+                return request, intake.generation(ticket.client, request, guide)
         if isinstance(request, _ForModel):
             if lane is None:
                 self._admit(ticket)
-            return request, intake.task(ticket.peer, request)
+            return request, intake.task(ticket.client, request)
         if isinstance(request, requests.Tokenize | requests.Detokenize):
             return request, tokenizer.answer(self._intake.vocabulary, request)
         return request, None
