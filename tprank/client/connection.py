@@ -180,15 +180,15 @@ class Connection:
                 self._dispatch_for(caller, sent[caller], now)
 
     def _dispatch_for(self, caller: bytes, sent: int, now: float) -> None:
-        """The last eighth of a replica's room is kept for callers that have few calls under way."""
+        """The last eighth of a replica's room is not for a named caller that has several calls under way."""
         for call in list(self._waiting.get(caller, ())):
             if call not in self._open:
                 continue
-            route = self._route_for(call, now)
+            route, share = self._route_for(call, now), 7 / 8 if caller and sent >= _FEW_CALLS else 1
             if isinstance(route, TprankError):
                 lost = call.deployment is not None
                 self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
-            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT * (1 if sent < _FEW_CALLS else 7 / 8):
+            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT * share:
                 call.waiting_since = now
                 break
             elif route:
