@@ -1,9 +1,15 @@
 """The package as others get it: a wheel, built from the source distribution, used far from the checkout."""
 
+import ast
+import configparser
 import os
 import shutil
 import subprocess
 import sys
+from importlib.metadata import packages_distributions
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support import ROOT
 
@@ -12,6 +18,25 @@ import sys, tprank
 with tprank.serve(sys.argv[1], ranks=2, kernels="native", quiet=True) as server:
     print(tprank.__file__, server.client().generate("a", max_tokens=5).token_ids, sep="\\n")
 """
+
+
+def imported_packages():
+    nodes = [node for path in (ROOT / "tprank").rglob("*.py") for node in ast.walk(ast.parse(path.read_bytes()))]
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    return {module.partition(".")[0] for module in modules} - {"tprank", *sys.stdlib_module_names}
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    """One that only a dependency brings can go, or change, with that dependency's next release."""
+    (setup := configparser.ConfigParser()).read(ROOT / "setup.cfg")
+    extras = [lines for name, lines in setup["options.extras_require"].items() if name != "dev"]
+    lines = "\n".join([setup["options"]["install_requires"], *extras]).splitlines()
+    declared = {canonicalize_name(Requirement(line).name) for line in lines if line}
+    providers = packages_distributions()
+    assert {
+        name for name in imported_packages() if declared.isdisjoint(map(canonicalize_name, providers[name]))
+    } == set()
 
 
 def test_a_built_wheel_serves_on_the_native_kernels(tmp_path, tiny_model, client):
