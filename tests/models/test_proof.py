@@ -3,6 +3,8 @@
 import pytest
 from transformers import AutoConfig
 
+from tests.models.oracle import SCORES, assert_near, load, scores
+from tests.tiny import CONFIGS, make_checkpoint
 from tprank.errors import StartupError
 from tprank.models.adapter import attention, prove, swaps, trace
 
@@ -21,6 +23,20 @@ def test_rounding_that_compounds_refuses_no_model(deep, monkeypatch):
     monkeypatch.setattr(trace, "ROUNDING", 0)
     with pytest.raises(StartupError):
         prove(deep, False)
+
+
+def test_gemma_4_with_shared_keys_and_embeddings_for_each_layer_matches_transformers(ranks, tmp_path):
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 13}
+    sizes = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 301}
+    folder = make_checkpoint(tmp_path, "gemma4_text", num_kv_shared_layers=2, **CONFIGS["llama"] | layers | sizes)
+    assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40).logprobs, scores(load(folder)))
+
+
+def test_a_mask_may_be_sliced_only_whole():
+    window = attention.Window(5)
+    assert window[:, :, -0:, :] is window
+    with pytest.raises(StartupError, match="applies the mask itself"):
+        window[:, :, -1:, :]
 
 
 def test_a_small_fault_in_one_late_layer_is_found(deep, monkeypatch):

@@ -18,6 +18,7 @@ from tprank.models.adapter.swaps import Gatherer
 from tprank.parallel.partition import HeadShare
 
 NAME = "tprank"
+OWN_MASKING = "its attention applies the mask itself, not through transformers' AttentionInterface"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,12 @@ class Window:
     """Stands in for a mask. A model that does anything to it but pass it on fails, and is refused."""
 
     size: int
+
+    def __getitem__(self, index: object) -> "Window":
+        """Only slices that keep everything, as Gemma 4 takes before the layers that share their keys."""
+        if any(part not in (slice(None), slice(0, None)) for part in (index if isinstance(index, tuple) else [index])):
+            raise Unfit(OWN_MASKING)
+        return self
 
 
 class PagedAttention:

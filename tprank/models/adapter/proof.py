@@ -20,7 +20,7 @@ from tprank.errors import StartupError
 from tprank.kernels import twins
 from tprank.models import configs
 from tprank.models.adapter import miniature, stock, trace
-from tprank.models.adapter.attention import Window
+from tprank.models.adapter.attention import OWN_MASKING, Window
 from tprank.models.adapter.model import declare
 from tprank.models.adapter.stock import Unfit
 from tprank.models.options import Config
@@ -69,7 +69,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, StartupError):  # of the miniature's checkpoint
         return "its weights are stored in a layout of their own"
     if repr(Window.__name__) in str(error):
-        return "its attention applies the mask itself, not through transformers' AttentionInterface"
+        return OWN_MASKING
     return f"it fails on the adapter ({_brief(error)})"
 
 
