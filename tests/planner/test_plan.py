@@ -65,11 +65,11 @@ def test_real_configs(model, weights, millions):
 
 
 def test_plan_measures_this_host_and_prints_a_command():
+    """test_probe.py has the figures' values, on a made-up clock."""
     report = json.loads(cli("plan", SMOLLM, "--weights", "int4", "--json").stdout)
     (host,) = report["hosts"]
-    assert 0.01 < host["gb_per_second"] < 10_000
-    assert report["gather_microseconds"] > 0
     assert shlex.split(report["latency"]["command"]) == ["tprank", "serve", SMOLLM, "-n", "2", "--weights=int4"]
+    assert report["gather_microseconds"] > 0
     assert 0 < report["latency"]["decode"] < 2 * host["gb_per_second"] / report["weight_gb"]
 
 

@@ -77,7 +77,7 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
 
     small = _seconds(group, partial(gathers, buffer[:1], 100)) / 100
     large = _seconds(group, partial(gathers, buffer, 4)) / 4
-    return small, buffer.nbytes * (group.size - 1) / group.size / max(large - small, 1e-9)
+    return small, buffer[1:].nbytes * (group.size - 1) / group.size / max(large - small, 1e-9)
 
 
 def main(group: Group, settings: Settings, form: str, width: int) -> None:

@@ -1,0 +1,71 @@
+"""The probe's arithmetic, on a made-up host whose clock moves only by the work that it is given."""
+
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.tiny import make_checkpoint
+from tprank.cli import app
+from tprank.planner import costs, probe, survey
+
+WIDTH = 64
+MEMORY, LINK, LATENCY, FLOPS = 7e9, 3e9, 5e-6, 40e9  # bytes a second, seconds, and operations a second
+
+
+class Host:
+    """Its clock, kernels and collectives, and a group of two ranks."""
+
+    size, now = 2, 0.0
+
+    def perf_counter(self):
+        return self.now
+
+    def barrier(self):
+        self.now += 1  # waiting for other ranks must not count
+
+    def matmul(self, out, x, *arguments):
+        read = sum(array.nbytes for array in arguments if isinstance(array, np.ndarray))
+        self.now += read / MEMORY if len(x) == 1 else 2 * out.size * x.shape[1] / FLOPS
+
+    matmul_quantised = matmul
+
+    def gather(self, buffer, columns):
+        self.now += LATENCY + buffer[:, columns.of(1)].nbytes / LINK
+
+
+@pytest.fixture
+def host(monkeypatch):
+    monkeypatch.setattr(probe, "time", host := Host())
+    monkeypatch.setattr(probe, "_BYTES", 1e5)
+    monkeypatch.setattr(probe, "connect", lambda _, shapes, native: (host, [np.empty(*shapes, np.float32)]))
+    return host
+
+
+@pytest.mark.parametrize("weights", costs.BYTES_A_WEIGHT)
+def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, monkeypatch, tmp_path, weights):
+    measured = {}
+    monkeypatch.setattr(probe, "place", lambda *_: SimpleNamespace(threads=1))
+    monkeypatch.setattr(probe.agreement, "choose_kernels", lambda *_: "made-up")
+    monkeypatch.setattr(probe.choice, "start", lambda *_: host)
+    monkeypatch.setattr(probe.events, "emit", lambda _, **fields: measured.update(fields))
+    group = SimpleNamespace(rank=0, size=2, host="a", barrier=host.barrier, exchange=lambda seat: [seat, seat])
+
+    def in_this_process(settings, shape):
+        probe.main(group, settings, shape.weights, shape.width)
+        seats = [costs.Seat(**seat) for seat in measured["seats"]]
+        return costs.Cluster(seats, costs.Link(*measured["link"]), None), measured["kernels"]
+
+    monkeypatch.setattr(survey, "survey", in_this_process)
+    folder = make_checkpoint(tmp_path, "qwen3", hidden_size=WIDTH)
+    report = json.loads(CliRunner().invoke(app, ["plan", str(folder), "--weights", weights, "--json"]).stdout)
+    (only,) = report["hosts"]
+    assert (only["gb_per_second"], only["gflops"]) == pytest.approx((2 * MEMORY / 1e9, 2 * FLOPS / 1e9))
+    assert report["gather_microseconds"] == pytest.approx((LATENCY + WIDTH // 2 * 4 / LINK) * 1e6)
+
+
+def test_a_links_bandwidth_leaves_out_its_latency(host):
+    _, bytes_a_second = probe._link(host, WIDTH, native=True)
+    assert bytes_a_second == pytest.approx(LINK)
