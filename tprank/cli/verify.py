@@ -8,6 +8,7 @@ import typer
 import tprank
 from tprank.cli import output
 from tprank.cli.options import Options, checked_settings, server_flags
+from tprank.errors import TprankError
 from tprank.settings import Settings
 from tprank.terminal import say
 
@@ -20,29 +21,56 @@ PROMPTS = [
 ]
 
 TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.5}
-"""The largest difference from transformers in a token's log-probability, by the KV cache's format."""
-
-INTEGER_TOLERANCE = 1.0
-"""The same on the integer kernels. The reference has their weights, but doesn't round its activations to 8 bits."""
+"""The largest difference in a token's log-probability, by the narrowest float type that activations pass through."""
 
 
 @dataclass(frozen=True)
-class Run:
+class Formats:
+    """What a server rounds, and so what can be asked of its results."""
+
     info: dict[str, Any]
-    prompts: list[list[int]]
-    answers: list[list[int]]  # an encoder's are empty
-    values: list[float]  # log-probabilities; or an encoder's embeddings, and its head's logits
+
+    @property
+    def native_kernels(self) -> bool:
+        return bool(self.info["kernels"] != "torch")
+
+    @property
+    def same_bits(self) -> bool:
+        """Whether results are independent of the ranks and the batches."""
+        return self.native_kernels and self.info["path"] == "native"
+
+    @property
+    def integer_activations(self) -> bool:
+        return self.native_kernels and self.info["weights"] not in TOLERANCES
+
+    @property
+    def kv_dtype(self) -> str:
+        return str(self.info["kv_dtype"]) if self.info["kv_cache_tokens"] else "float32"
 
     @property
     def tolerance(self) -> float:
-        if self.info["weights"] not in TOLERANCES:
-            return INTEGER_TOLERANCE
-        on_gpu = TOLERANCES[self.info["weights"]] if self.info["device"] == "cuda" else 0
-        return max(on_gpu, TOLERANCES[self.info["kv_dtype"] if self.info["kv_cache_tokens"] else "float32"])
+        """Of the float types alone."""
+        on_gpu = TOLERANCES.get(self.info["weights"], TOLERANCES["bfloat16"]) if self.info["device"] == "cuda" else 0
+        return max(on_gpu, TOLERANCES[self.kv_dtype])
+
+    @property
+    def own_tolerance(self) -> float:
+        """Between two runs of tprank. Those with integer activations are given the same batches, and round alike."""
+        return TOLERANCES["float32"] if self.same_bits or self.integer_activations else self.tolerance
 
     @property
     def noun(self) -> str:
         return "values" if self.info["kind"] == "encoder" else "log-probabilities"
+
+
+@dataclass(frozen=True)
+class Run:
+    """One server's results."""
+
+    formats: Formats
+    prompts: list[list[int]]
+    answers: list[list[int]]  # an encoder's are empty
+    values: list[float]  # log-probabilities; or an encoder's embeddings, and its head's logits
 
 
 @server_flags("replicas", "name", "endpoint_file", "bind", "quiet")
@@ -57,47 +85,117 @@ def verify(
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
     sharded = checked_settings(model, {"quiet": True} | ({} if "hostfile" in options else {"ranks": 2}) | options)
     many = _run(sharded, prompt or PROMPTS, tokens)
-    one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens)
-
-    claim = f"{len(many.info['ranks'])} ranks against 1"
-    if many.answers != one.answers:
-        passed = _verdict(False, f"{claim}: the generated tokens differ")
-    elif many.info["kernels"] == "torch" or many.info["path"] != "native":  # nothing else promises the same bits
-        passed = _compare(claim, many, one.values, many.tolerance)
-    else:
-        same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
-        passed = _verdict(
-            same == len(one.values), f"{claim}: {same} of {len(one.values)} {many.noun} have the same bits"
-        )
+    one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens, many.answers)
+    passed = _against_one_rank(many, one)
     if reference:
-        say("tprank: running transformers in float32")
-        from tprank.models.reference import reference_values
-
-        expected = reference_values(sharded, many.prompts, many.answers)
-        passed &= _compare("against transformers", many, expected, many.tolerance if tolerance is None else tolerance)
+        passed &= _against_transformers(sharded, many, tolerance)
     raise typer.Exit(0 if passed else 1)
 
 
-def _run(settings: Settings, texts: list[str], tokens: int) -> Run:
+def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[int]] | None = None) -> Run:
+    """Where bits may differ, a near-tie may go either way. The server then scores the `answers` of an earlier run."""
     say(f"tprank: running {'unsharded' if settings.ranks == 1 else 'sharded'}")
     with tprank.Server(settings) as server, server.client() as client:
-        info, prompts = client.info(), [client.tokenize(text) for text in texts]
-        values: list[float] = []
-        if info["kind"] == "encoder":
-            for prompt in prompts:
-                values += client.embed(prompt).tolist()
-                values += client.classify(prompt, logits=True).values() if "classify" in info["serves"] else ()
-            return Run(info, prompts, [[] for _ in prompts], values)
-        answers = client.generate(prompts, max_tokens=tokens, temperature=0, num_beams=1, ignore_eos=True, logprobs=0)
-        for prompt, answer in zip(prompts, answers, strict=True):
-            values += (client.score(prompt).logprobs if info["kind"] == "decoder" else []) + (answer.logprobs or [])
-        return Run(info, prompts, [answer.token_ids for answer in answers], values)
+        formats, prompts = Formats(client.info()), [client.tokenize(text) for text in texts]
+        if formats.info["kind"] == "encoder":
+            return Run(formats, prompts, [[] for _ in prompts], _encoded(client, prompts))
+        if answers is None or formats.same_bits:
+            answers, values = _generated(client, prompts, tokens)
+            # Integer activations amplify a last bit, so only runs of the very same batches can be compared.
+            if formats.same_bits or not formats.integer_activations:
+                return Run(formats, prompts, answers, values)
+        return Run(formats, prompts, answers, _scored(client, prompts, answers))
 
 
-def _compare(claim: str, run: Run, expected: list[float], limit: float) -> bool:
-    differences = [abs(a - b) for a, b in zip(run.values, expected, strict=True)]
-    text = f"{claim}: {len(expected)} {run.noun} differ by at most {max(differences):.2g} (tolerance {limit:g})"
+def _encoded(client: "tprank.Client", prompts: list[list[int]]) -> list[float]:
+    values: list[float] = []
+    for prompt in prompts:
+        values += client.embed(prompt).tolist()
+        values += client.classify(prompt, logits=True).values() if "classify" in client.info()["serves"] else ()
+    return values
+
+
+def _generated(client: "tprank.Client", prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], list[float]]:
+    answers = client.generate(prompts, max_tokens=tokens, temperature=0, num_beams=1, ignore_eos=True, logprobs=0)
+    values: list[float] = []
+    for prompt, answer in zip(prompts, answers, strict=True):
+        values += client.score(prompt).logprobs if client.info()["kind"] == "decoder" else []
+        values += answer.logprobs or []
+    return [answer.token_ids for answer in answers], values
+
+
+def _scored(client: "tprank.Client", prompts: list[list[int]], answers: list[list[int]]) -> list[float]:
+    is_decoder = client.info()["kind"] == "decoder"
+    pairs = zip(prompts, answers, strict=True)
+    scores = [client.score(prompt + answer) if is_decoder else client.score(prompt, answer) for prompt, answer in pairs]
+    return [value for score in scores for value in score.logprobs]
+
+
+def _against_one_rank(many: Run, one: Run) -> bool:
+    claim, noun = f"{len(many.formats.info['ranks'])} ranks against 1", many.formats.noun
+    if not many.formats.same_bits:
+        return _compare(claim, noun, many.values, one.values, many.formats.own_tolerance)
+    if many.answers != one.answers:
+        return _verdict(False, f"{claim}: the generated tokens differ")
+    same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
+    return _verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {noun} have the same bits")
+
+
+def _against_transformers(settings: Settings, run: Run, tolerance: float | None) -> bool:
+    from tprank.kernels.choice import native_sets
+    from tprank.models.reference import reference_values
+
+    formats, name = run.formats, run.formats.info["kernels"]
+    if tolerance is None and formats.integer_activations and name not in native_sets():
+        raise TprankError(
+            f"this host lacks the ranks' {name} kernels, so it can't check their layers: run verify on one of the "
+            "ranks' hosts, or give --tolerance"
+        )
+    say("tprank: running transformers in float32")
+    expected, passed = reference_values(settings, run.prompts, run.answers), True
+    if name in native_sets() and (formats.integer_activations or formats.kv_dtype != "float32"):
+        passed = _layer_by_layer(settings, run, expected, max(TOLERANCES["float32"], tolerance or 0))
+    if tolerance is None and formats.integer_activations:
+        largest = max(_differences(run.values, expected))
+        output.write(f"        rounding the activations moves the {formats.noun} by at most {largest:.2g}")
+        return passed
+    limit = formats.tolerance if tolerance is None else tolerance
+    return _compare("against transformers", formats.noun, run.values, expected, limit) and passed
+
+
+def _layer_by_layer(settings: Settings, run: Run, expected: list[float], limit: float) -> bool:
+    """Three tight checks that lead from the server's values to transformers'. tprank.kernels.audit says why."""
+    say("tprank: running each layer beside its torch twin")
+    from tprank.cli.replay import replayed_values
+    from tprank.kernels import audit, choice
+
+    formats, info = run.formats, run.formats.info
+    kernels = choice.start(info["kernels"], 1)
+    requests = info["max_batch_tokens"], run.prompts, run.answers
+    record = audit.Audit(kernels)
+    audited = replayed_values(settings, record.kernels, formats.kv_dtype, *requests)
+    unrounded = replayed_values(settings, audit.unrounded(kernels), "float32", *requests)
+    worst, error = max(record.errors.items(), key=lambda pair: pair[1])
+    verdicts = [
+        _compare("the server against its replay", formats.noun, run.values, audited, formats.own_tolerance),
+        _verdict(
+            error <= audit.TOLERANCE,
+            f"layer by layer against torch: {record.calls} results differ by at most {error:.2g} of their size, "
+            f"in {worst} (tolerance {audit.TOLERANCE:g})",
+        ),
+        _compare("against transformers without rounding", formats.noun, unrounded, expected, limit),
+    ]
+    return all(verdicts)
+
+
+def _compare(claim: str, noun: str, values: list[float], expected: list[float], limit: float) -> bool:
+    differences = _differences(values, expected)
+    text = f"{claim}: {len(expected)} {noun} differ by at most {max(differences):.2g} (tolerance {limit:g})"
     return _verdict(all(difference <= limit for difference in differences), text)
+
+
+def _differences(values: list[float], expected: list[float]) -> list[float]:
+    return [abs(a - b) for a, b in zip(values, expected, strict=True)]
 
 
 def _verdict(passed: bool, text: str) -> bool:

@@ -59,10 +59,15 @@ def matmul_quantised(
     gated: bool,
     accumulate: bool,
     /,
+    *,
+    rounds: bool = True,
 ) -> None:
+    """Unless it `rounds`, x stays as it is, which no native kernel offers."""
     if not out.size:
         return
-    rounded = _round_rows(as_tensor(x if order is None else x[:, order]))
+    rows = as_tensor(x if order is None else x[:, order])
+    rows = functional.pad(rows, (0, groups_for(x.shape[1]) * GROUP - x.shape[1]))
+    rows = _round_rows(rows) if rounds else rows
 
     def by_output(array: Stored, first: int) -> Stored:
         part = array[first : first + WIDENED_PANELS].swapaxes(1, 2)
@@ -72,13 +77,13 @@ def matmul_quantised(
     for first in range(0, len(codes), WIDENED_PANELS):
         points = None if zeros is None else by_output(zeros, first)
         part = Codes(from_lines(by_output(codes, first)), by_output(scales, first), points)
-        parts.append(rounded @ as_tensor(part.weights(span)).T)
+        parts.append(rows @ as_tensor(part.weights(span)).T)
     _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated, accumulate)
 
 
 def _round_rows(x: torch.Tensor) -> torch.Tensor:
-    """x, padded to whole groups, with each value moved to the nearest of its group's 255 levels."""
-    groups = functional.pad(x, (0, groups_for(x.shape[1]) * GROUP - x.shape[1])).unflatten(1, (-1, GROUP))
+    """x, of whole groups, with each value moved to the nearest of its group's 255 levels."""
+    groups = x.unflatten(1, (-1, GROUP))
     largest = groups.abs().amax(-1, keepdim=True).clamp(min=2.0**-100)
     codes = torch.round(groups * (torch.tensor(127.0) / largest))
     return torch.flatten(codes * (largest / 127), 1)

@@ -1,4 +1,4 @@
-"""A whole model in this process, with no MPI: for the adapter's proof, and for trying a backend."""
+"""A whole model in this process, with no MPI: for the adapter's proof, for `tprank verify`, and to try a backend."""
 
 from dataclasses import replace
 
@@ -12,13 +12,19 @@ from tprank.settings import Weights
 
 class Solo:
     def __init__(
-        self, blueprint: Blueprint, backend: Backend, weights: Weights, kv_blocks: int, rows: int = 256
+        self,
+        blueprint: Blueprint,
+        backend: Backend,
+        weights: Weights,
+        kv_blocks: int,
+        rows: int = 256,
+        kv_dtype: str | None = None,
     ) -> None:
         capacity = blueprint.fit(Capacity(blueprint.vocab_size, blueprint.max_context, 0, rows, min(rows, 128)))
         buffers = {name: backend.empty(*shape) for name, shape in blueprint.gathered(capacity).items()}
         self._backend = backend
         self._model = blueprint.build(Shard(0, 1, backend, Alone(), weights, capacity), buffers)
-        self._cache = backend.cache(self._model.cache_layout, kv_blocks)
+        self._cache = backend.cache(self._model.cache_layout, kv_blocks, kv_dtype)
         self.capacity = replace(capacity, kv_blocks=kv_blocks)
 
     def forward(self, batch: Batch) -> Array:

@@ -1,0 +1,110 @@
+"""`tprank verify` of models that round their activations or their KV cache, sound and with planted faults."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from typer.testing import CliRunner
+
+from tests.models import encoder_decoders, encoders
+from tests.models.oracle import PROMPTS, assert_near
+from tests.tiny import CONFIGS, make_checkpoint
+from tprank.backends import host
+from tprank.cli import app, verify
+from tprank.cli.replay import replayed_values
+from tprank.errors import TprankError
+from tprank.kernels import audit, choice
+from tprank.models.reference import reference_values
+from tprank.settings import Settings
+
+RANKS, REPLAY = "2 ranks against 1", "the server against its replay"
+LAYERS, UNROUNDED = "layer by layer against torch", "against transformers without rounding"
+
+
+def invoke(model, *flags):
+    return CliRunner().invoke(app, ["verify", str(model), "--weights", "int4", *flags])
+
+
+def claims(result, verdict):
+    return [line[8:].partition(":")[0] for line in result.stdout.splitlines() if line.startswith(verdict)]
+
+
+@pytest.fixture(scope="module")
+def sound(tiny_model):
+    """The command's result, and what its last server answered."""
+    runs, run = [], verify._run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(verify, "_run", lambda *given: runs.append(run(*given)) or runs[-1])
+        return invoke(tiny_model), runs[-1]
+
+
+@pytest.fixture
+def failures(sound, tiny_model, monkeypatch):
+    """The claims that fail when both servers answer as before, but for `changes`."""
+
+    def find(*flags, **changes):
+        monkeypatch.setattr(verify, "_run", lambda *_: replace(sound[1], **changes))
+        result = invoke(tiny_model, *flags)
+        assert result.exit_code == 1
+        return claims(result, "FAILED") or result.exception
+
+    return find
+
+
+def test_a_sound_model_passes(sound):
+    assert (sound[0].exit_code, claims(sound[0], "ok")) == (0, [RANKS, REPLAY, LAYERS, UNROUNDED])
+
+
+def test_a_sound_model_on_the_adapter_passes(tmp_path):
+    result = invoke(make_checkpoint(tmp_path, "phi", **CONFIGS["llama"]))
+    assert (result.exit_code, claims(result, "ok")) == (0, [RANKS, REPLAY, LAYERS, UNROUNDED])
+
+
+def test_one_wrong_value_from_the_servers_fails(sound, failures):
+    *others, last = sound[1].values
+    assert failures(values=[*others, last + 0.002]) == [REPLAY]
+
+
+def test_a_kernel_that_is_a_hundredth_off_fails(failures, monkeypatch):
+    def start(name, _):
+        kernels = choice.native_sets()[name]
+
+        def matmul_quantised(out, *arguments):
+            kernels.matmul_quantised(out, *arguments)
+            out[:, -1] *= 1.01
+
+        return audit.replaced(kernels, matmul_quantised=matmul_quantised)
+
+    monkeypatch.setattr(choice, "start", start)
+    assert failures() == [REPLAY, LAYERS]
+
+
+def test_one_scale_a_matrix_that_is_packed_wrongly_fails(failures, monkeypatch):
+    pack = host.pack_quantised
+
+    def planted(*given, **options):
+        panels = pack(*given, **options)
+        panels.scales[0, 0, 0] *= np.float16(1.05)
+        return panels
+
+    monkeypatch.setattr(host, "pack_quantised", planted)
+    assert failures() == [REPLAY, UNROUNDED]
+
+
+def test_a_tolerance_that_is_given_bounds_the_servers_own_values(failures):
+    assert failures("--tolerance", "0.001") == ["against transformers"]
+
+
+def test_integer_kernels_that_this_host_lacks_are_not_passed_unchecked(sound, failures):
+    error = failures(formats=verify.Formats(sound[1].formats.info | {"kernels": "native-other"}))
+    assert isinstance(error, TprankError)
+    assert "lacks the ranks' native-other kernels" in str(error)
+
+
+@pytest.mark.parametrize("kind", ["encoder", "encoder-decoder"])
+def test_other_kinds_of_model_are_replayed(tmp_path, kind):
+    folder = encoders.make_encoder(tmp_path) if kind == "encoder" else encoder_decoders.make(tmp_path, "bart")
+    settings = Settings(model=str(folder), weights="int8")
+    requests = PROMPTS, [[]] * 3 if kind == "encoder" else encoder_decoders.TARGETS
+    actual = replayed_values(settings, audit.unrounded(choice.rounder()), "float32", 16, *requests)
+    assert_near(actual, reference_values(settings, *requests))

@@ -1,0 +1,79 @@
+"""The audit of kernels against their twins, on a tiny model's own calls."""
+
+import numpy as np
+import pytest
+
+from tests.models.oracle import PROMPTS
+from tests.tiny import make_checkpoint
+from tests.worker.job import make_batch
+from tprank.backends.host import HostBackend
+from tprank.kernels import audit, choice, twins
+from tprank.kernels.interface import Activation
+from tprank.models.families import declare
+from tprank.models.solo import Solo
+
+SETS = choice.native_sets()
+
+
+@pytest.fixture(scope="module")
+def logits(tmp_path_factory):
+    """Of a model that calls every kernel: its router's weights stay floats."""
+    blueprint = declare(make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral"))[2]
+    batch = make_batch([(PROMPTS[0], 0, range(5))])
+    return lambda kernels: Solo(blueprint, HostBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16").run(batch)
+
+
+def faulty(record):
+    return {name for name, error in record.errors.items() if error > audit.TOLERANCE}
+
+
+@pytest.mark.parametrize("name", SETS)
+def test_sound_kernels_pass_and_keep_their_bits(logits, name):
+    record = audit.Audit(SETS[name])
+    assert logits(record.kernels).tobytes() == logits(SETS[name]).tobytes()
+    assert record.errors.keys() == set(audit.FORWARD_KERNELS)
+    assert not faulty(record)
+
+
+@pytest.mark.parametrize("name", audit.FORWARD_KERNELS)
+def test_one_value_that_is_a_hundredth_off_names_its_kernel(logits, name):
+    sound = SETS["native-portable"]
+
+    def planted(out, *arguments):
+        result = getattr(sound, name)(out, *arguments)
+        out[-1, np.abs(out[-1]).argmax()] *= 1.01
+        return result
+
+    record = audit.Audit(audit.replaced(sound, **{name: planted}))
+    logits(record.kernels)
+    assert faulty(record) == {name}
+
+
+def test_a_key_that_is_stored_one_step_off_is_found(logits):
+    sound = SETS["native-portable"]
+
+    def planted(qkv, rotation, slots, keys, values):
+        sound.rotate_and_store(qkv, rotation, slots, keys, values)
+        keys[0, 0, 0] += 1
+
+    record = audit.Audit(audit.replaced(sound, rotate_and_store=planted))
+    logits(record.kernels)
+    assert faulty(record) == {"rotate_and_store"}
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_is_never_near(value):
+    odd, plain = np.float32([[1, value]]), np.ones((1, 2), np.float32)
+    assert {audit.relative_error(*pair) for pair in [(odd, plain), (plain, odd), (odd, odd)]} == {np.inf}
+
+
+def test_rounding_moves_an_activation_by_half_a_step_at_most_and_unrounded_kernels_not_at_all():
+    x = np.random.default_rng(0).standard_normal((50, 32), np.float32)
+    identity = np.eye(32, dtype=np.int8).reshape(2, 16, 8, 4).swapaxes(1, 2)
+    weights = identity, np.ones((2, 1, 16), np.float16), None, 1, None, None
+    rounded, exact = np.empty_like(x), np.empty_like(x)
+    for kernels, out in [(twins, rounded), (audit.unrounded(twins), exact)]:
+        kernels.matmul_quantised(out, x, *weights, Activation.IDENTITY, False, False)
+    np.testing.assert_array_equal(exact, x)
+    steps = np.abs(x).max(1, keepdims=True) / 127
+    assert np.abs((rounded - x) / steps).max() == pytest.approx(0.5, abs=0.005)

@@ -1,0 +1,74 @@
+"""Kernels for checking a model whose activations or KV cache are rounded.
+
+Rounding turns a difference in a value's last bit into one of a whole step, and later layers amplify that. No tight
+bound therefore holds between such a model's output and an oracle's. Two hold in its place: every kernel call agrees
+with its twin on the same inputs, and the model agrees with the oracle once the rounding is taken out.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+
+from tprank.batch import Floats, Ints
+from tprank.kernels import twins
+from tprank.kernels.interface import Kernels, Stored
+from tprank.kernels.tensors import widen
+
+FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "rotation", "rotate_and_store", "attend")
+
+TOLERANCE = 1e-3
+"""Of `relative_error` between a kernel and its twin, which differ only in the order of their float32 sums."""
+
+
+def relative_error(actual: Floats, expected: Floats) -> float:
+    """The largest error of any value, as a share of its own size plus its row's root mean square. NaN is infinite."""
+    if not expected.size:
+        return 0.0
+    size = np.abs(expected, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        scale = size + np.sqrt(np.square(size).mean(-1, keepdims=True)) + np.finfo(np.float32).tiny
+        return float(np.nan_to_num((np.abs(actual - expected) / scale).max(), nan=np.inf, posinf=np.inf))
+
+
+class Audit:
+    """`kernels` gives the results of the `audited` ones, and repeats each call of a forward with the kernel's twin."""
+
+    def __init__(self, audited: Kernels) -> None:
+        self.calls = 0
+        self.errors: dict[str, float] = {}  # each kernel's largest `relative_error`
+        self._audited = audited
+        calls: dict[str, Callable[..., object]] = {name: partial(self._call, name) for name in FORWARD_KERNELS}
+        self.kernels = replaced(audited, **calls | {"rotate_and_store": self._rotate_and_store})
+
+    def _call(self, name: str, out: Floats, *arguments: Any) -> None:
+        expected = out.copy()
+        getattr(twins, name)(expected, *arguments)  # first, as `out` may be an input too
+        getattr(self._audited, name)(out, *arguments)
+        self._record(name, relative_error(out, expected))
+
+    def _rotate_and_store(self, qkv: Floats, rotation: Floats | None, slots: Ints, *cache: Stored) -> bool:
+        turned, expected = qkv.copy(), [half.copy() for half in cache]
+        twins.rotate_and_store(turned, rotation, slots, *expected)
+        overflowed = self._audited.rotate_and_store(qkv, rotation, slots, *cache)
+        # The cache rounds, so the twin must store the very keys that the kernel turned.
+        twins.rotate_and_store(qkv.copy(), None, slots, *expected)
+        pairs = [(qkv, turned), *zip(map(widen, cache), map(widen, expected), strict=True)]
+        self._record("rotate_and_store", max(relative_error(*pair) for pair in pairs))
+        return overflowed
+
+    def _record(self, name: str, error: float) -> None:
+        self.calls += 1
+        self.errors[name] = max(error, self.errors.get(name, 0.0))
+
+
+def unrounded(kernels: Kernels) -> Kernels:
+    """The same kernels, but that integer weights multiply the activations as they are."""
+    return replaced(kernels, matmul_quantised=partial(twins.matmul_quantised, rounds=False))
+
+
+def replaced(kernels: Kernels, **others: Callable[..., object]) -> Kernels:
+    """The same kernels, but for `others`."""
+    return cast(Kernels, SimpleNamespace(**vars(kernels) | others))
