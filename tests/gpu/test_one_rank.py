@@ -1,18 +1,21 @@
 """One rank against transformers. With `-m gpu` it is a GPU; otherwise the same tests run on the CPU."""
 
-import numpy as np
 import pytest
 import torch
 
 from tests.benchmarks import gpu as benchmark
 from tests.gpu.alone import MODELS, load
+from tests.gpu.narrow import layer_errors
 from tests.models import oracle
 from tests.models.served import Served, answer, generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import device_cache, gpus
+from tprank.backends import device_cache, device_linear, gpus
 from tprank.errors import StartupError
 from tprank.models.reference import reference_model
+
+NARROW = {torch.float16: 0.025, torch.bfloat16: 0.125}
+"""How far any value of a layer's result may be from float32's. The worst of these models comes to half of it."""
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -20,18 +23,30 @@ def device(request):
     return gpus.take_gpu(0) if request.param == "cuda" else torch.device("cpu")
 
 
-def served(folder, requests, device, dtype=torch.float32, weights="auto"):
-    solo = load(folder, device, dtype, weights)
+def served(folder, requests, device, weights="auto"):
+    solo = load(folder, device, torch.float32, weights)
     return Served(**answer(solo.run, solo.capacity, folder, {}, [requests]))
 
 
 @pytest.mark.parametrize("name", MODELS)
 def test_every_native_family_matches_transformers(device, tmp_path, name):
-    """In 16 bits a router's choice may flip, so only the median is held. A model's log-probabilities spread by 1.5."""
     requests, errors = MODELS[name](tmp_path)
     oracle.assert_near(errors(served(tmp_path, requests, device)), 0)
-    for dtype, tolerance in [(torch.float16, 0.02), (torch.bfloat16, 0.15)]:
-        assert np.median(np.abs(errors(served(tmp_path, requests, device, dtype)))) < tolerance
+    for dtype, error in layer_errors(tmp_path, requests, device, NARROW).items():
+        assert error < NARROW[dtype], dtype
+
+
+def test_one_wrong_value_in_a_16_bit_layer_is_found(device, tmp_path, monkeypatch):
+    sound = device_linear.DeviceLinear.__call__
+
+    def planted(linear, out, x):
+        sound(linear, out, x)
+        if out.dtype == torch.bfloat16:
+            out[-1, -1] = 0
+
+    monkeypatch.setattr(device_linear.DeviceLinear, "__call__", planted)
+    errors = layer_errors(make_checkpoint(tmp_path, "llama"), oracle.SCORES, device, NARROW)
+    assert [dtype for dtype, error in errors.items() if error > NARROW[dtype]] == [torch.bfloat16]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "t5", "bert"])

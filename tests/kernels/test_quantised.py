@@ -134,8 +134,10 @@ def test_rounding_is_closer_than_min_max_and_closest_where_it_matters(kernels, r
     weights = normal(rng, 2000, 32)
     low, high = weights.min(1, keepdims=True), weights.max(1, keepdims=True)
     base, step = (low, (high - low) / 15) if bits == 4 else (0, np.maximum(high, -low) / 127)
-    min_max = np.square(np.round((weights - base) / step) * step + base - weights).mean()
-    assert np.square(quantised(kernels, bits, weights).weights() - weights).mean() < 0.88 * min_max
+    min_max = np.square(np.round((weights - base) / step) * step + base - weights)
+    errors = quantised(kernels, bits, weights).weights() - weights
+    assert np.abs(errors / step).max() < (1 if bits == 4 else 0.7)  # a closer grid may clip a group's extremes
+    assert np.square(errors).mean() < 0.88 * min_max.mean()
     importance = np.where(np.arange(32) < 4, 16, 1).astype(np.float32)
     errors = np.square(quantised(kernels, bits, weights, importance).weights() - weights)
     assert errors[:, :4].mean() < 0.6 * errors[:, 4:].mean()

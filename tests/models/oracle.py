@@ -13,6 +13,13 @@ SCORES = [score(prompt) for prompt in PROMPTS]
 TORCH_PATHS = [{"kernels": "torch"}, {"kernels": "torch", "collectives": "torch"}]
 """Through shared memory, and through gloo."""
 
+WITHOUT_ROUNDING = [
+    {"kv_dtype": "float32", "kernels": "native", "wrapper": "unrounded"},
+    {"kv_dtype": "float32", "kernels": "torch"},
+]
+"""Options under which any weights must match transformers. torch widens them. Each native integer matmul is held to
+its twin on the same inputs, and its rounding of the activations, which would compound, is then taken out."""
+
 
 def load(folder, kind=AutoModelForCausalLM, **options):
     """With plain attention: the fused one ignores Gemma's cap."""

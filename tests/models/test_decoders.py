@@ -1,10 +1,9 @@
 """The native decoders: each config value that changes the maths, each format of weights, and the torch kernels."""
 
-import numpy as np
 import pytest
 import torch
 
-from tests.models.oracle import SCORES, TORCH_PATHS, assert_near, load, scores
+from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 from tprank.models.families import DECODERS
@@ -63,21 +62,16 @@ def test_tensors_can_be_staged_through_mpi_as_for_ranks_that_share_a_gpu(ranks, 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("weights", ["bfloat16", "float16", "int8", "int4", "awq", "gptq"])
 def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
-    """torch widens the weights, and so must match. The integer kernels also round activations, and come near."""
     folder = make_checkpoint(tmp_path / "model", family)
     if weights in ("awq", "gptq"):
         Packer(weights, order="shared" if weights == "gptq" else None, unconverted=(".gate",))(folder)
         expected, options = scores(load(folder / "dequantised")), {}
     else:
         expected, options = scores(reference_model(folder, weights)), {"weights": weights}
-    native, widened = (
-        ranks.on(2, folder, SCORES, kv_dtype="float32", kernels=k, **options) for k in ("native", "torch")
-    )
-    assert native.info["weights"] == widened.info["weights"] == weights
-    assert_near(widened.logprobs, expected)
-    assert np.median(np.abs(native.logprobs - expected)) < (
-        1e-4 if "float" in weights else 0.15
-    )  # logits spread by 1.5
+    for kernels in WITHOUT_ROUNDING:
+        served = ranks.on(2, folder, SCORES, **kernels, **options)
+        assert served.info["weights"] == weights
+        assert_near(served.logprobs, expected, 1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])

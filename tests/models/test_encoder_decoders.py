@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, MarianTokenizer
 
 from tests.models.encoder_decoders import MODELS, SCORES, make, scores
-from tests.models.oracle import PROMPTS, TORCH_PATHS, assert_near, generated, load
+from tests.models.oracle import PROMPTS, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, generated, load
 from tests.models.served import generate, score
 from tests.tiny import edit_json
 from tprank.errors import StartupError
@@ -50,11 +50,8 @@ def test_scores_match_on_any_ranks_and_kernels(ranks, tmp_path, name):
 def test_narrow_weights(ranks, tmp_path, name, weights):
     folder = make(tmp_path, name)
     expected = scores(reference_model(folder, weights))
-    native, widened = (
-        ranks.on(2, folder, SCORES, weights=weights, kv_dtype="float32", kernels=k) for k in ("native", "torch")
-    )
-    assert_near(widened.logprobs, expected)
-    assert np.median(np.abs(native.logprobs - expected)) < (1e-4 if weights == "bfloat16" else 0.15)
+    for kernels in WITHOUT_ROUNDING:
+        assert_near(ranks.on(2, folder, SCORES, weights=weights, **kernels).logprobs, expected, 1e-4)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])

@@ -6,7 +6,7 @@ from torch.nn import functional
 from transformers import AutoModel, AutoModelForMaskedLM, pipeline
 
 from tests.models.encoders import FAMILIES, logits, make_encoder, mean_states, tokenised, write_modules
-from tests.models.oracle import TORCH_PATHS, assert_near
+from tests.models.oracle import TORCH_PATHS, WITHOUT_ROUNDING, assert_near
 from tests.models.served import classify, embed, rows
 from tests.tiny import edit_json
 from tprank.errors import StartupError
@@ -37,9 +37,9 @@ def test_embeddings_and_logits_match_on_any_ranks_and_kernels(ranks, tmp_path, f
 def test_narrow_weights(ranks, tmp_path, weights):
     folder = make_encoder(tmp_path, "mpnet")
     expected = mean_states(folder, TEXTS, reference_model(folder, weights).base_model)
-    for kernels, tolerance in [("torch", 1e-4), ("native", 1e-4 if weights == "float16" else 0.15)]:
-        served = ranks.on(2, folder, [embed(TEXTS)], weights=weights, kernels=kernels)
-        assert_near(rows(served.replies[0]), expected, tolerance)
+    for kernels in WITHOUT_ROUNDING:
+        served = ranks.on(2, folder, [embed(TEXTS)], weights=weights, **kernels)
+        assert_near(rows(served.replies[0]), expected, 1e-4)
 
 
 @pytest.mark.parametrize("kind", [AutoModel, AutoModelForMaskedLM])

@@ -1,10 +1,9 @@
 """Vision-language models against transformers and its processors, tiny and real."""
 
-import numpy as np
 import pytest
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from tests.models.oracle import TORCH_PATHS, assert_near, load
+from tests.models.oracle import TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load
 from tests.models.vision import MODELS, TURNS, ask, errors
 from tests.pictures import drawing, file_of, make_vision_model, noise, smolvlm
 from tprank.models.reference import reference_model
@@ -25,11 +24,8 @@ def test_answers_match_on_any_ranks_and_kernels(ranks, tmp_path, name):
 def test_a_four_bit_language_model(ranks, tmp_path, name):
     processor, requests = make_vision_model(tmp_path, **MODELS[name]), [ask(*turn) for turn in TURNS]
     model = reference_model(tmp_path, "int4")
-    native, widened = (
-        ranks.on(2, tmp_path, requests, weights="int4", kv_dtype="float32", kernels=k) for k in ("native", "torch")
-    )
-    assert_near(errors(model, processor, TURNS, widened), 0)
-    assert np.median(np.abs(errors(model, processor, TURNS, native))) < 0.15
+    for kernels in WITHOUT_ROUNDING:
+        assert_near(errors(model, processor, TURNS, ranks.on(2, tmp_path, requests, weights="int4", **kernels)), 0)
 
 
 def test_a_repeated_image_is_encoded_once_and_another_never_takes_its_cache(ranks, tmp_path):

@@ -42,6 +42,7 @@ def test_an_output_is_rounded_closely_and_alike_in_any_slice(tmp_path, form, err
     matrix, arena = find(tmp_path, {"layer.weight": weight}, weight.shape), Arena()
     whole = pack_quantised([matrix], form, arena, KERNELS).rows(np.arange(48))
     assert np.sqrt(np.square(whole - weight.numpy()).mean()) < error
+    assert np.abs(whole - weight.numpy()).max() < 4 * error
     assert arena.used == held_bytes(matrix, form)
     some = pack_quantised(pieces(matrix), form, Arena(), KERNELS).rows(np.arange(32))
     np.testing.assert_array_equal(some, np.concatenate([whole[PICKED], np.zeros((14, 75))]))

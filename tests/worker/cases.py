@@ -17,7 +17,7 @@ class Case:
     settings: dict = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     edit: object = None  # changes the saved folder
-    tolerance: float = 1e-3
+    rounds: bool = False  # its activations or its KV cache, which the float32 reference does not
 
     def build(self, folder):
         make_checkpoint(folder, self.family, dtype=self.dtype, **self.config)
@@ -75,18 +75,14 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 ALTERNATING = ["sliding_attention", "full_attention"]
 ORIGINAL = {"original_max_position_embeddings": 128}
 EXACT_CACHE = {"kv_dtype": "float32"}
-ROUNDED_ACTIVATIONS = 0.6
-"""The integer kernels round activations to 8 bits, which stock transformers doesn't, and random weights amplify that.
-Another test holds them to 1e-3 of a transformers that does."""
 
 
 def rounded(family, weights, **config):
-    return Case(family, config, {"weights": weights, **EXACT_CACHE}, tolerance=ROUNDED_ACTIVATIONS)
+    return Case(family, config, {"weights": weights, **EXACT_CACHE}, rounds=True)
 
 
 def published(family, packer, weights="auto"):
-    tolerance = 1e-3 if weights == "float32" else ROUNDED_ACTIVATIONS
-    return Case(family, settings={"weights": weights, **EXACT_CACHE}, edit=packer, tolerance=tolerance)
+    return Case(family, settings={"weights": weights, **EXACT_CACHE}, edit=packer, rounds=weights != "float32")
 
 
 CASES = {
@@ -118,9 +114,8 @@ CASES = {
     "float16": Case("gpt2", settings=EXACT_CACHE, dtype=torch.float16),
     "widened": Case("qwen2", settings={"weights": "float32"}, dtype=torch.bfloat16),
     "mixed dtypes": Case("llama", edit=tensor_edit(mixed_dtypes)),
-    # A 16-bit cache rounds keys and values to 11 or 8 bits, which the float32 reference doesn't.
-    "float16 cache": Case("qwen3", dtype=torch.bfloat16, tolerance=0.03),
-    "bfloat16 cache": Case("gpt_bigcode", settings={"kv_dtype": "bfloat16"}, tolerance=0.2),
+    "float16 cache": Case("qwen3", dtype=torch.bfloat16, rounds=True),
+    "bfloat16 cache": Case("gpt_bigcode", settings={"kv_dtype": "bfloat16"}, rounds=True),
     "int8": rounded("mistral", "int8"),
     "int8, learned positions": rounded("gpt2", "int8"),
     "int4": rounded("qwen3", "int4"),

@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -13,13 +14,16 @@ import numpy as np
 
 from tprank.batch import Batch
 from tprank.errors import StartupError
-from tprank.kernels import choice
+from tprank.kernels import audit, choice
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.worker import agreement
 from tprank.worker import worker as worker_module
+from tprank.worker.meter import Meter
 from tprank.worker.worker import Worker
+
+AUDIT_TOLERANCE = 1e-4
 
 
 def make_batch(pieces, wanted=None, copies=()):
@@ -81,15 +85,41 @@ class Stumbling:
         return call
 
 
-def start(folder, threads=1, **options):
-    settings = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options})
-    return Worker(Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None)
+def start(folder, threads=1, wrapper=None, **options):
+    """The native kernels run inside one of WRAPPERS."""
+    settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), choice.start
+    with patch.object(choice, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))):
+        return Worker(Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None)
 
 
-def serve(rank, folder, prompts, stumble=False, **options):
-    real_start = choice.start
-    with patch.object(choice, "start", lambda *given: Stumbling(real_start(*given))) if stumble else nullcontext():
-        worker = start(folder, **options)
+def audited(kernels):
+    """Kernels that raise unless each result is their twin's. All ranks end if one raises."""
+    record = audit.Audit(kernels)
+
+    def call(name, *arguments):
+        result = getattr(record.kernels, name)(*arguments)
+        assert record.errors[name] <= AUDIT_TOLERANCE, f"{name} is {record.errors[name]:.2g} from its twin"
+        return result
+
+    return audit.replaced(kernels, **{name: partial(call, name) for name in audit.FORWARD_KERNELS})
+
+
+def unrounded(kernels):
+    """Integer matmuls are audited, and the model goes on with what they would give if they didn't round."""
+    rounding, exact = audited(kernels), audit.unrounded(kernels)
+
+    def matmul_quantised(out, *arguments):
+        rounding.matmul_quantised(out.copy(), *arguments)
+        exact.matmul_quantised(out, *arguments)
+
+    return audit.replaced(kernels, matmul_quantised=matmul_quantised)
+
+
+WRAPPERS = {None: lambda kernels: kernels, "stumbling": Stumbling, "audited": audited, "unrounded": unrounded}
+
+
+def serve(rank, folder, prompts, **options):
+    worker = start(folder, **options)
     if rank:
         worker.follow()
         return {}, None
@@ -133,6 +163,14 @@ def start_ups(rank, last, folders):
     }
 
 
+def bytes_read(folder):
+    """What this rank's meter is told of one step in which two sequences reach the positions 4 and 22."""
+    worker = start(folder)
+    with patch.object(Meter, "record") as record:
+        worker._step(make_batch([([5] * 5, 0, [0, 0]), ([5] * 23, 0, [1, 2])]))
+    return record.call_args.args[2]
+
+
 def default_blocks(folder):
     with patch.object(agreement, "available_memory", return_value=40 << 20):
         return start(folder, kv_cache_tokens=None).capacity.kv_blocks
@@ -146,6 +184,7 @@ if __name__ == "__main__":
         logits, seen[name] = serve(group.rank, plan["folders"][model], plan["prompts"], **options)
         arrays |= {f"{name}/{way}": array for way, array in logits.items()}
     seen["start-ups"] = group.exchange(start_ups(group.rank, group.rank == group.size - 1, plan["folders"]))
+    seen["bytes read"] = group.exchange(bytes_read(plan["folders"]["tied"]))
     seen["default blocks"] = group.exchange(default_blocks(plan["folders"]["llama"]))
     if group.rank == 0:
         np.savez(root / f"{group.size}.npz", **arrays)

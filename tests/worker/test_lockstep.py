@@ -1,6 +1,7 @@
 """Workers on 1 to 4 real ranks: right by transformers, and the same bits however the work is split."""
 
 import json
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,17 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.models.margins import DecisiveRouters
-from tests.models.oracle import load
+from tests.models.oracle import assert_near, load
 from tests.parallel.jobs import run_job
 from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
-from tests.worker.cases import CASES
+from tests.worker.cases import CASES, EXACT_CACHE
+from tests.worker.job import alone
+from tprank.backends.host import HostBackend
+from tprank.kernels import audit, choice
+from tprank.models.families import declare
 from tprank.models.reference import reference_model
+from tprank.models.solo import Solo
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
@@ -23,11 +29,12 @@ SPLITS = {
     "2 threads": {"threads": 2},
     "mpi": {"collectives": "mpi"},
     "mpi, 2 threads": {"collectives": "mpi", "threads": 2},
-    "random delays": {"stumble": True},
+    "random delays": {"wrapper": "stumbling"},
 }
 SPLIT_CASES = (*FAMILIES, "float16 cache", "int4", "gptq, ordered")
 LIKE_OTHERS = ("phi3", "qwen3_moe", "gemma3_text", "falcon")
 """Families with the wiring of another one."""
+ROUNDING = [name for name, case in CASES.items() if case.rounds]
 RUNS = {
     **{name: (name, case.settings) for name, case in CASES.items()},
     **{
@@ -38,6 +45,12 @@ RUNS = {
     },
     **{f"{name}, twins": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
 }
+CHECKS = {
+    f"{name}, {wrapper}": (name, CASES[name].settings | options | {"wrapper": wrapper})
+    for name in ROUNDING
+    for wrapper, options in {"audited": {}, "unrounded": EXACT_CACHE}.items()
+}
+"""Runs on two ranks only. tprank.kernels.audit says why a model that rounds needs them."""
 
 
 class Jobs:
@@ -48,8 +61,11 @@ class Jobs:
         for index, case in enumerate(CASES.values()):
             case.build(root / f"model{index}")
         self.folders["fine-tune"] = str(make_checkpoint(root / "fine-tune", "llama", seed=1))
-        (root / "plan.json").write_text(json.dumps({"folders": self.folders, "prompts": PROMPTS, "runs": RUNS}))
-        self.stderr = {ranks: run_job(ranks, "tests.worker.job", root) for ranks in RANKS}
+        self.stderr = {}
+        for ranks in RANKS:
+            plan = {"folders": self.folders, "prompts": PROMPTS, "runs": RUNS | (CHECKS if ranks == 2 else {})}
+            (root / "plan.json").write_text(json.dumps(plan))
+            self.stderr[ranks] = run_job(ranks, "tests.worker.job", root)
         self.logits = {ranks: dict(np.load(root / f"{ranks}.npz")) for ranks in RANKS}
         self.seen = {ranks: json.loads((root / f"{ranks}.json").read_text()) for ranks in RANKS}
 
@@ -89,8 +105,13 @@ def answers(model):
 
 @pytest.mark.parametrize("name", CASES)
 def test_log_probabilities_match_transformers(jobs, name):
-    actual = log_probabilities(jobs.logits[2][f"{name}/alone"])
-    np.testing.assert_allclose(actual, reference(jobs, name), rtol=0, atol=CASES[name].tolerance)
+    run = f"{name}, unrounded" if CASES[name].rounds else name
+    assert_near(log_probabilities(jobs.logits[2][f"{run}/alone"]), reference(jobs, name))
+
+
+@pytest.mark.parametrize("name", ROUNDING)
+def test_a_model_that_rounds_has_the_bits_of_a_run_in_which_each_kernel_matched_its_twin(jobs, name):
+    assert jobs.logits[2][f"{name}/alone"].tobytes() == jobs.logits[2][f"{name}, audited/alone"].tobytes()
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if isinstance(case.edit, Packer)])
@@ -100,13 +121,30 @@ def test_the_reference_of_verify_is_the_dequantised_checkpoint(jobs, name):
     np.testing.assert_allclose(answers(reference_model(folder, "auto")), expected, rtol=0, atol=1e-4)
 
 
-def round_activations(order):
+def integer_inputs(folder, weights):
+    """tprank's logits on one rank, and all rows that its integer matmuls were given, by their width."""
+    inputs, kernels = defaultdict(list), choice.rounder()
+
+    def matmul_quantised(out, x, *arguments):
+        inputs[x.shape[1]].append(torch.tensor(x))
+        kernels.matmul_quantised(out, x, *arguments)
+
+    backend = HostBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
+    logits = alone(Solo(declare(folder)[2], backend, weights, 5), PROMPTS)
+    return logits, {width: torch.cat(rows) for width, rows in inputs.items()}
+
+
+def round_activations(ours, order):
+    """A hook that finds each row of a layer's input among `ours`, and gives the layer that one in 8 bits."""
+
     def hook(_, arguments):
-        x = arguments[0].clone()
+        ((theirs,),) = arguments
+        x = ours[torch.cdist(theirs, ours).argmin(1)]
+        assert_near(x, theirs, 1e-4)
         for group in order.split(32):
-            step = x[..., group].abs().amax(-1, keepdim=True) / 127
-            x[..., group] = (x[..., group] / step).round() * step
-        return x
+            largest = x[:, group].abs().amax(-1, keepdim=True)
+            x[:, group] = (x[:, group] * (torch.tensor(127.0) / largest)).round() * largest / 127
+        return x[None]
 
     return hook
 
@@ -115,23 +153,27 @@ def round_activations(order):
     "name", ["int8", "int4", "awq", "awq, partly", "gptq", "gptq, ordered", "gptq, each in its order"]
 )
 def test_rounded_activations_are_all_that_sets_the_integer_kernels_apart(jobs, name):
-    """A value on the edge between two codes may go either way and disturb later rows, so not all rows can match."""
-    folder = Path(jobs.folders[name])
-    model, stored = reference_model(folder, CASES[name].settings["weights"]), load_file(folder / "model.safetensors")
+    """A value on the edge between two codes may go either way, so each layer goes on from tprank's own input."""
+    folder, weights = Path(jobs.folders[name]), CASES[name].settings["weights"]
+    logits, ours = integer_inputs(folder, weights)
+    assert logits.tobytes() == jobs.logits[2][f"{name}/alone"].tobytes()
+    model, stored = reference_model(folder, weights), load_file(folder / "model.safetensors")
     for key, module in model.named_modules():
         if f"{key}.qweight" in stored or (name.startswith("int") and isinstance(module, torch.nn.Linear)):
             inputs = module.in_features if isinstance(module, torch.nn.Linear) else module.nx
             order = stored.get(f"{key}.g_idx", torch.zeros(inputs)).argsort(stable=True)
-            module.register_forward_pre_hook(round_activations(order))
-    errors = np.abs(log_probabilities(jobs.logits[2][f"{name}/alone"]) - answers(model)).max(1)
-    assert (errors < 1e-3).mean() > 0.25
+            module.register_forward_pre_hook(round_activations(ours[inputs], order))
+    assert_near(log_probabilities(logits), answers(model), 1e-4)
 
 
 @pytest.mark.parametrize("name", ["int8", "int8, learned positions", "int4", "int4, tied"])
-def test_rounded_weights_stay_near_the_checkpoints(jobs, name):
-    exact = answers(AutoModelForCausalLM.from_pretrained(jobs.folders[name], dtype=torch.float32))
-    errors = log_probabilities(jobs.logits[2][f"{name}/alone"]) - exact
-    assert 0 < np.abs(errors).mean() < (0.08 if name.startswith("int8") else 0.4)
+def test_every_rounded_weight_stays_near_the_checkpoints(jobs, name):
+    """In steps of a grid that spans its matrix. Other tests hold the served model to these weights."""
+    folder, weights = Path(jobs.folders[name]), CASES[name].settings["weights"]
+    held, levels = reference_model(folder, weights).state_dict(), 255 if weights == "int8" else 15
+    for key, exact in load(folder).state_dict().items():
+        steps = (held[key] - exact).abs().max() / (2 * exact.abs().max() / levels)
+        assert 0 < steps < 1 if exact.ndim == 2 else steps == 0, key
 
 
 @pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith("twins")])
@@ -149,7 +191,7 @@ def test_the_twins_match_transformers_on_any_ranks(jobs, name):
     for ranks in RANKS:
         assert jobs.seen[ranks][f"{name}, twins"]["kernels"] == "torch"
         for _, rows, logits in jobs.ways(ranks, f"{name}, twins"):
-            np.testing.assert_allclose(log_probabilities(logits), expected[rows], rtol=0, atol=CASES[name].tolerance)
+            assert_near(log_probabilities(logits), expected[rows], 0.03 if name == "float16 cache" else 1e-3)
 
 
 def test_the_description_says_what_ran(jobs):
@@ -171,6 +213,12 @@ def test_tied_weights_are_held_once(jobs):
     held = {name: jobs.seen[1][name]["ranks"][0]["weight_bytes"] for name in CASES}
     assert held["tied"] == held["tied, head only"] == held["tied, stored twice"] == held["llama"] - 304 * 72 * 4
     assert held["tied, but different"] == held["llama"]
+
+
+@pytest.mark.parametrize("ranks", RANKS)
+def test_bandwidth_counts_a_ranks_weights_and_the_cache_of_each_sequence(jobs, ranks):
+    shares = jobs.seen[ranks]["tied"]["ranks"]
+    assert jobs.seen[ranks]["bytes read"] == [one["weight_bytes"] + 26 * one["kv_bytes_per_token"] for one in shares]
 
 
 @pytest.mark.parametrize("ranks", RANKS)

@@ -1,0 +1,83 @@
+"""A model in a 16-bit type against itself in float32, layer by layer.
+
+End to end, rounding compounds and may change a router's choice. So each layer's result is compared with that of a
+float32 run and then replaced by it, which gives the next layer the same inputs in both runs.
+"""
+
+from functools import partial
+
+import torch
+
+from tests.models.served import answer
+from tprank.backends.device import DeviceBackend
+from tprank.kernels import choice
+from tprank.kernels.audit import relative_error
+from tprank.models.families import declare
+from tprank.models.solo import Solo
+
+
+def layer_errors(folder, requests, device, dtypes):
+    """For each type, the largest relative error of any layer's result."""
+    results = []
+    _run(folder, requests, _Watched(device, torch.float32, partial(_record, results)))
+    errors = {dtype: [] for dtype in dtypes}
+    for dtype, found in errors.items():
+        expected = iter(results)
+        _run(folder, requests, _Watched(device, dtype, partial(_compare, expected, found)))
+        assert next(expected, None) is None
+    return {dtype: max(found) for dtype, found in errors.items()}
+
+
+def _run(folder, requests, backend):
+    solo = Solo(declare(folder)[2], backend, "auto", 256, 64)
+    answer(solo.run, solo.capacity, folder, {}, [requests])
+
+
+def _record(results, result):
+    results.append(result.clone())
+    return result
+
+
+def _compare(expected, errors, result):
+    exact = next(expected)
+    errors.append(relative_error(result.float().cpu().numpy(), exact.cpu().numpy()))
+    return exact
+
+
+class _Watched(DeviceBackend):
+    """Passes each layer's result through `watch`, which returns the float32 values to go on with."""
+
+    def __init__(self, device, dtype, watch):
+        super().__init__(device, dtype, "auto", choice.rounder())
+        self._watch = watch
+
+    def _watched(self, layer, place=0):
+        def call(*arguments):
+            layer(*arguments)
+            arguments[place].copy_(self._watch(arguments[place]))
+
+        return call
+
+    def linear(self, *given, **options):
+        linear = super().linear(*given, **options)
+        watched = self._watched(linear)
+        watched.rows = linear.rows
+        return watched
+
+    def norm(self, *given):
+        return self._watched(super().norm(*given))
+
+    def cache(self, *given):
+        cache = super().cache(*given)
+        cache.attend = self._watched(cache.attend, 1)
+        return cache
+
+    def experts(self, *given):
+        experts = super().experts(*given)
+        route = experts.route
+        experts.route = lambda scores, *rest: route(self._watch(scores), *rest)
+        experts.expand, experts.contract = self._watched(experts.expand), self._watched(experts.contract)
+        return experts
+
+    def fetch(self, array):
+        return super().fetch(self._watch(array))
