@@ -14,6 +14,7 @@ from tprank.kernels.tensors import as_tensor, widen
 from tprank.models import configs, families
 from tprank.models.adapter.stock import PLAIN, quiet
 from tprank.models.blueprint import Blueprint
+from tprank.models.classifier import classifies
 from tprank.models.sentences import Usage
 from tprank.settings import Settings, Weights
 from tprank.weights.checkpoint import Checkpoint
@@ -77,8 +78,8 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
 
 def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
     if blueprint.kind == "encoder":
-        classifies = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        return transformers.AutoModelForSequenceClassification if classifies else transformers.AutoModel
+        has_head = classifies(config.architectures)
+        return transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
     if blueprint.kind == "encoder-decoder":
         return transformers.AutoModelForSeq2SeqLM
     has_tower = blueprint.path == "native" and family in families.TOWERS
