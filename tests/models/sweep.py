@@ -1,6 +1,7 @@
 """Every causal architecture of the installed transformers, built tiny and served on 1, 2 and 3 ranks.
 
-Each must match transformers, past its windows too, or be refused. Writes the table of docs/architectures.md.
+Each must match transformers, past its windows too, or be refused. Writes docs/architectures.md, which sorts the types
+by what becomes of their published checkpoints.
 
 python -m tests.models.sweep [MODEL_TYPE ...]
 """
@@ -8,6 +9,7 @@ python -m tests.models.sweep [MODEL_TYPE ...]
 import json
 import sys
 import tempfile
+import textwrap
 from collections import defaultdict
 from pathlib import Path
 
@@ -15,13 +17,17 @@ import numpy as np
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 from tests.parallel.jobs import run_job
 from tprank.errors import StartupError
 from tprank.models import adapter
 from tprank.models.adapter import miniature, stock
-from tprank.models.families import declare
+from tprank.models.families import ENCODER_DECODERS, ENCODERS, declare
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 PROMPTS = [np.random.default_rng(length).integers(3, 290, size=length).tolist() for length in (75, 32, 9)]
@@ -39,7 +45,6 @@ MISSING = {
     # With unscaled scores, transformers' float32 is further from its own float64 than the tolerance.
     **{family: {"attention_multiplier": 0.1} for family in ("granitemoe", "granitemoeshared")},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
-    "gemma3n_text": {"num_kv_shared_layers": 0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "mamba2": {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "n_groups": 1},
     "nemotron": {"num_key_value_heads": 8},
@@ -50,6 +55,35 @@ MISSING = {
     "xmod": {"default_language": "en_XX"},
 }
 """What some default configs lack, to run at all, in small, or stably."""
+
+_SHARED_KV = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+}
+_GEMMA4_MOE = {
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
+}
+PUBLISHED = {
+    "gemma3n_text": _SHARED_KV,
+    "gemma4": {"text_config": _GEMMA4_MOE, "vision_config": {}},
+    "gemma4_text": _SHARED_KV | {"use_double_wide_mlp": True},
+    "lfm2": {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "num_hidden_layers": 16},
+}
+"""The kinds of layer that published checkpoints have, and default configs don't."""
+
+QUANTISED = {"bitnet", "deepseek_v3", "minimax_m2"}
+"""Published with a quantisation that is refused: BitNet's own, or fp8."""
+
+PARTS = {"apertus1p5_text", "aria_text", "gemma3n_text", "minimax_m3_vl_text", "ministral3", "moshi"}
+"""Language models that are published inside a multimodal checkpoint, whose type or layout is refused."""
 
 
 def shallow(fields):
@@ -73,7 +107,7 @@ def shallow(fields):
 @torch.no_grad()
 def build(family, folder):
     """Save a tiny model, and transformers' answers after loading it again."""
-    config = AutoConfig.for_model(family, **MISSING.get(family, {}))
+    config = AutoConfig.for_model(family, **MISSING.get(family, {}) | PUBLISHED.get(family, {}))
     fields = shallow(config.to_dict())
     fields |= {name: value for name, value in (("is_decoder", True), ("is_encoder_decoder", False)) if name in fields}
     config = type(config).from_dict(miniature.shrunk(fields, heads=4))
@@ -133,28 +167,54 @@ def sweep(families, root):
     return served, refused, unbuilt, errors
 
 
-def page(served, refused, unbuilt, errors):
-    def names(families):
-        return ", ".join(f"`{family}`" for family in families)
+def row_of(family, served, refused):
+    """What becomes of the type's published checkpoints, which are not always what the sweep builds."""
+    kind = transformers.CONFIG_MAPPING[family]
+    if family in ENCODERS or family in ENCODER_DECODERS:
+        return "Served natively, as the encoder or encoder-decoder that it is published as"
+    if family in {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"} or kind.is_encoder_decoder:
+        return "Refused: it is published as an encoder or an encoder-decoder"
+    if family in refused:
+        return f"Refused: {refused[family].partition(' (')[0]}"
+    if family not in served:
+        return "Not swept: the default config doesn't run in small"
+    if family in PARTS:
+        return "Refused as published, inside a multimodal model; its language model matches if saved alone"
+    if family in QUANTISED:
+        return "Refused as published, for its quantisation; a copy with plain 16-bit weights matches"
+    if family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or {"vision_config", "audio_config"} & {*kind.sub_configs}:
+        return f"Matches, {served[family]}, for text alone: it takes no images or audio"
+    return f"Matches, {served[family]}"
 
-    causes = defaultdict(list)
-    for family, cause in refused.items():
-        causes[cause.partition(" (")[0]].append(family)
-    rows = [f"| Matches, {path} | {names(f for f in served if served[f] == path)} |" for path in ("native", "adapter")]
-    rows += [
-        f"| Refused: {cause} | {names(found)} |" for cause, found in sorted(causes.items(), key=lambda x: -len(x[1]))
+
+def page(served, refused, unbuilt, errors):
+    rows = defaultdict(list)
+    for family in sorted([*served, *refused, *unbuilt]):
+        rows[row_of(family, served, refused)].append(family)
+
+    def count(start):
+        return sum(len(families) for outcome, families in rows.items() if outcome.startswith(start))
+
+    def order(outcome):
+        starts = ("Matches, native", "Matches", "Served", "Refused as", "Refused", "Not")
+        return [outcome.startswith(start) for start in starts].index(True), -len(rows[outcome])
+
+    paragraphs = [
+        f"What tprank does with each `model_type` for which transformers {transformers.__version__} has a causal "
+        f"language model: {count('Matches')} match transformers, {count('Served')} are served as encoders or "
+        f"encoder-decoders, and {count('Refused')} are refused.",
+        "`python -m tests.models.sweep` writes this page. It builds each type with random weights, narrow, with up to "
+        f"{LAYERS} layers and windows of {miniature.SPAN} tokens, and serves prompts of up to 75 tokens, chunked and "
+        f"batched, on 1, 2 and 3 ranks. A match has every log-probability within {max(errors.values()):.0e}.",
+        "The sweep runs no published checkpoint. It starts from transformers' default config, and allows for the ways "
+        "in which published ones are known to differ: other layers, another task, a quantisation. So a checkpoint of "
+        "a type that matches may still be refused. `tprank download MODEL` tells from its config, before it fetches "
+        "any weights. To compare the real weights with transformers, run `tprank verify MODEL`.",
     ]
-    return (
-        "# Causal architectures\n\n"
-        f"`python -m tests.models.sweep` writes this page. It builds each causal architecture of transformers "
-        f"{transformers.__version__}\nfrom its default config, narrow and with windows of {miniature.SPAN} tokens, and "
-        "serves prompts of up to 75 tokens, chunked and\nbatched, on 1, 2 and 3 ranks. "
-        f"{len(served)} match transformers, with log-probabilities within {max(errors.values()):.0e}; "
-        f"{len(refused)} are refused;\nnone is wrong. Another config of the same type may fare otherwise: "
-        "[the adapter's proof](models.md#the-adapter) decides at load.\n\n"
-        "| outcome | `model_type` |\n|---|---|\n" + "\n".join(rows) + "\n"
-        f"| Not swept: the default config doesn't run in small | {names(unbuilt)} |\n"
-    )
+    lines = [textwrap.fill(paragraph, 120, break_on_hyphens=False) + "\n" for paragraph in paragraphs]
+    lines += ["| outcome | `model_type` |", "|---|---|"]
+    lines += [f"| {outcome} | `{'`, `'.join(rows[outcome])}` |" for outcome in sorted(rows, key=order)]
+    return "\n".join(["# Causal architectures\n", *lines, ""])
 
 
 if __name__ == "__main__":
