@@ -1,5 +1,4 @@
 import os
-import shutil
 
 import pytest
 
@@ -33,7 +32,9 @@ def open_mpi(tmp_path):
     require("mpirun.openmpi", root=False)
     folder = tmp_path / "open-mpi"
     folder.mkdir()
-    (folder / "mpirun").symlink_to(shutil.which("mpirun.openmpi"))
+    # Started by its full path, it would prefer /usr/bin's srun to the cluster's own.
+    (folder / "mpirun").write_text('#!/bin/sh\nexec mpirun.openmpi "$@"\n')
+    (folder / "mpirun").chmod(0o700)
     return {"MPI4PY_LIBMPI": "libmpi.so.40", "PATH": f"{folder}{os.pathsep}{PATH}"}
 
 
