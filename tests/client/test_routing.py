@@ -9,8 +9,9 @@ import pytest
 import tprank
 from tests.support import wait_until
 from tprank.client import link
+from tprank.client.connection import CALLER_WINDOW
 from tprank.frontend.ledger import Ticket
-from tprank.protocol import limits, wire
+from tprank.protocol import wire
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.listener import Listener
@@ -56,13 +57,14 @@ def impatient(monkeypatch):
     monkeypatch.setattr(link, "STALE_SECONDS", 0.5)
 
 
-def test_a_caller_passes_another_who_has_filled_the_connection(tmp_path):
+@pytest.mark.parametrize(("callers", "sent"), [(1, CALLER_WINDOW), (7, 7 * CALLER_WINDOW)])
+def test_a_caller_passes_others_whose_requests_would_fill_the_connection(tmp_path, callers, sent):
     with deployment(tmp_path, 1) as (client, replica):
-        streams = [client.for_caller("ann").stream("a") for _ in range(2 * limits.OPEN_REQUESTS_A_CLIENT)]
+        streams = [client.for_caller(str(number % callers)).stream("a") for number in range(2000)]
         streams.append(client.for_caller("bob").stream("a"))
         assert client.tokenize("a") == [0]
-        wait_until(lambda: len(set(map(wire.caller_of, replica.working))) == 2)
-        assert len(replica.working) == limits.OPEN_REQUESTS_A_CLIENT * 7 // 8 + 1
+        wait_until(lambda: len(set(map(wire.caller_of, replica.working))) == callers + 1)
+        assert len(replica.working) == sent + 1
 
 
 @pytest.mark.parametrize("method", ["generate", "score", "embed"])

@@ -25,7 +25,7 @@ def open_requests(client):
     ("bodies", "least_open"),
     [
         ([{"prompt": ["a"] * 2048, "n": 8}], 128),
-        ([{"prompt": ["a"] * 2048, "stream": True}], 800),
+        ([{"prompt": ["a"] * 2048, "stream": True, "n": 8}], 128),
         ([{"prompt": ["a"] * 100, "stream": True}] * 20, 800),
         ([{"prompt": "a", "n": 32, "user": "greedy"}] * 100, 100),
     ],
@@ -40,6 +40,15 @@ def test_a_single_prompt_passes_another_callers_queue(site, client, bodies, leas
         assert fetch(*site, "/v1/completions", ONE_TOKEN | {"logprobs": 1})[0] == 200
         stats = client.stats()
         assert (stats["requests_done"], stats["waiting"] > 0) == (done + 1, True)
+    wait_until(lambda: is_idle(client))
+
+
+def test_a_streamed_list_does_not_wait_for_itself(site, client):
+    done = client.stats()["requests_done"]
+    body = {"prompt": ["a"] * 300, "stream": True, "logprobs": 64, "temperature": 1, **ENDLESS}
+    with contextlib.closing(send(*site, "/v1/completions", body)) as connection, connection.getresponse() as events:
+        assert events.readline().startswith(b'data: {"id"')
+        assert client.stats()["requests_done"] == done
     wait_until(lambda: is_idle(client))
 
 

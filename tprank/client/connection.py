@@ -22,6 +22,9 @@ from tprank.protocol.address import Address
 MAX_CRASHES = 3
 """A request that has seen so many connections die, with no new token between them, may be the cause."""
 
+CALLER_WINDOW = 128
+"""A named caller's open requests, a replica: as many as a list has."""
+
 _TICK_SECONDS = 0.05
 _FEW_CALLS = 4
 _CANCEL = wire.pack({"op": "cancel"})
@@ -180,20 +183,29 @@ class Connection:
                 self._dispatch_for(caller, sent[caller], now)
 
     def _dispatch_for(self, caller: bytes, sent: int, now: float) -> None:
-        """The last eighth of a replica's room is not for a named caller that has several calls under way."""
         for call in list(self._waiting.get(caller, ())):
             if call not in self._open:
                 continue
-            route, share = self._route_for(call, now), 7 / 8 if caller and sent >= _FEW_CALLS else 1
+            route = self._route_for(call, now)
             if isinstance(route, TprankError):
                 lost = call.deployment is not None
                 self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
-            elif route and len(route.calls) >= limits.OPEN_REQUESTS_A_CLIENT * share:
+            elif route and len(route.calls) >= self._room(caller, sent):
                 call.waiting_since = now
                 break
             elif route:
                 self._send(call, route)
                 sent += 1
+
+    def _room(self, caller: bytes, sent: int) -> int:
+        """How many calls a replica may have open for one more to be sent, by a caller with `sent` under way.
+
+        A replica reads a connection in order, so a named caller gets only a window; and the last eighth of the room is
+        kept for those that have few calls under way.
+        """
+        if not caller or sent < _FEW_CALLS:
+            return limits.OPEN_REQUESTS_A_CLIENT
+        return limits.OPEN_REQUESTS_A_CLIENT * 7 // 8 if sent < CALLER_WINDOW * len(self.routes.replicas) else 0
 
     def _route_for(self, call: Call, now: float) -> Route | TprankError | None:
         routes = self.routes

@@ -41,7 +41,8 @@ class Upstream:
         """`Client.pieces` by id, of at least these."""
         known = self.model.pieces
         if missing := list(set(ids).difference(known)):
-            known.update(zip(missing, await self.client.pieces(missing), strict=True))
+            apart = self.client.for_caller("pieces")  # a stream would wait behind its own list's other prompts
+            known.update(zip(missing, await apart.pieces(missing), strict=True))
         return known
 
     async def framing(self) -> tuple[list[int], list[int]]:
