@@ -19,7 +19,7 @@ LABELS = ["bad", "fair", "good"]
 DECODER, COMMIT = "tprank-tests/decoder", "0123456789abcdef0123456789abcdef01234567"
 """The decoder is served from a hub cache, because stored files repeat a model's name, and a folder's is its path."""
 
-# The models' answers, as transformers gives them in float64. No token wins by a near-tie.
+# The models' answers, as transformers gives them in float64. Greedy tokens, stored ones too, win by 0.004 or more.
 GREEDY = {"temperature": 0, "max_tokens": 6}
 PROMPT, PROMPT_IDS = "Once", [BOS, *b"Once"]
 ANSWER, ANSWER_LOGPROBS = "wlpddd", [-0.1760, -0.6156, -0.4274, -0.0844, -0.1348, -0.3082]

@@ -74,7 +74,8 @@ def test_flags_are_taken(line):
     assert "absent-hosts" in run("tprank", *line.split(), "--hostfile", "absent-hosts", status=1).stderr
 
 
-def test_bad_usage_exits_2():
+def test_an_unknown_choice_exits_2_and_a_launcher_that_cannot_start_exits_1():
+    run("tprank", "serve", DECODER, "--launcher", "srun", "--hostfile", "absent-hosts", status=1)
     run("tprank", "serve", "--weights", "no such format", status=2)
 
 
