@@ -44,6 +44,7 @@ MISSING = {
     **dict.fromkeys(["bamba", "granitemoehybrid"], _MAMBA),
     # With unscaled scores, transformers' float32 is further from its own float64 than the tolerance.
     **{family: {"attention_multiplier": 0.1} for family in ("granitemoe", "granitemoeshared")},
+    "gemma4_text": {"head_dim": 32, "global_head_dim": 64},  # unscaled too, and wide heads magnify rounding
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
     "mamba2": {"hidden_size": 64, "num_heads": 4, "head_dim": 32, "n_groups": 1},
