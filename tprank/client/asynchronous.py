@@ -66,8 +66,8 @@ class AsyncClient:
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.wrap_future(self._session.tokenize(text))
 
-    async def detokenize(self, ids: Sequence[int]) -> str:
-        return await asyncio.wrap_future(self._session.detokenize(ids))
+    async def detokenize(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        return await asyncio.wrap_future(self._session.detokenize(ids, skip_special_tokens))
 
     async def pieces(self, ids: Sequence[int]) -> list[bytes | str]:
         return await asyncio.wrap_future(self._session.pieces(ids))

@@ -103,9 +103,9 @@ class Client:
         """The ids that `generate` would use for this prompt."""
         return _wait(self._session.tokenize(text))
 
-    def detokenize(self, ids: Sequence[int]) -> str:
-        """The text of these ids, without special tokens."""
-        return _wait(self._session.detokenize(ids))
+    def detokenize(self, ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
+        """The text of these ids, by default without special tokens."""
+        return _wait(self._session.detokenize(ids, skip_special_tokens))
 
     def pieces(self, ids: Sequence[int]) -> list[bytes | str]:
         """Each token's bytes; a special token, which adds nothing to a text, gives its name as a string."""

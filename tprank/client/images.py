@@ -38,8 +38,9 @@ def attach(fields: Mapping[str, Any]) -> dict[str, Any]:
         if sources:
             raise InvalidRequest("the prompt is a (text, image) tuple, which names its own images", "images")
         text, *rest = fields.pop("prompt")
-        fields["messages"] = [{"role": "user", "content": text}]
         given = [source for item in rest for source in _several(item)]
+        parts = [*({"type": "image"} for _ in given), {"type": "text", "text": text}]
+        fields["messages"] = [{"role": "user", "content": parts}]
         sources = [
             (source, "prompt", f"image {index} of the (text, image) tuple: ") for index, source in enumerate(given)
         ]

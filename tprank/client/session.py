@@ -126,8 +126,9 @@ class Session:
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
 
-    def detokenize(self, ids: Any) -> Future[str]:
-        return self._one(encoding.encode("detokenize", {"ids": ids}, self.timeout), itemgetter("text"))
+    def detokenize(self, ids: Any, skip_special_tokens: bool) -> Future[str]:
+        fields = {"ids": ids, "skip_special_tokens": None if skip_special_tokens else False}  # older servers lack it
+        return self._one(encoding.encode("detokenize", fields, self.timeout), itemgetter("text"))
 
     def pieces(self, ids: Any) -> Future[list[bytes | str]]:
         request = encoding.encode("detokenize", {"ids": ids, "pieces": True}, self.timeout)

@@ -8,8 +8,7 @@ from tprank.engine.encoders import Text
 from tprank.errors import InvalidRequest
 from tprank.frontend.vocabulary import Vocabulary
 
-_SPARE_TOKENS = 64  # a cut in a text may change the tokens near it
-_WHOLE_CHARS = 2**16  # a longer text is tokenised only as far as it is needed
+_WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters
 
 
 @dataclass(frozen=True)
@@ -106,12 +105,11 @@ class Framer:
         return frame.fill(parts)
 
     def _split(self, string: str, truncate: bool) -> list[int]:
-        length = _WHOLE_CHARS if truncate else len(string)
-        while True:
-            ids = self.vocabulary.encode(string[-length:] if self.keeps_end else string[:length], special=False)
-            if length >= len(string) or len(ids) >= self.limit + _SPARE_TOKENS:
-                return ids
-            length *= 4
+        """The tokens of a text, or with `truncate` of enough of it."""
+        text = self.vocabulary.clip(string, self.limit, keep_end=self.keeps_end)
+        if len(text) < len(string) and not truncate:
+            raise self._too_long(f"{len(string):,} characters")
+        return self.vocabulary.encode(text, special=False)
 
     def _too_long(self, size: str) -> InvalidRequest:
         return InvalidRequest(

@@ -65,7 +65,9 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
             "object": "model",
             "created": started,
             "owned_by": "tprank",
-            "max_model_len": info["max_context"],
+            "max_model_len": min(
+                info["max_context"], info["kv_cache_tokens"] or info["max_context"]
+            ),  # an encoder has no cache
         }
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))

@@ -61,7 +61,8 @@ async def _echoes(upstream: Upstream, body: CompletionBody, prompts: list[Any]) 
     if body.truncate:
         raise InvalidRequest("can't go with truncate", "echo")
     client = upstream.client
-    texts = [prompt if isinstance(prompt, str) else await client.detokenize(prompt) for prompt in prompts]
+    skip = body.skip_special_tokens
+    texts = [one if isinstance(one, str) else await client.detokenize(one, skip_special_tokens=skip) for one in prompts]
     if body.logprobs is None:
         return [Echo(text) for text in texts]
     scores = await client.score(prompts, logprobs=body.logprobs, timeout=body.timeout)
@@ -85,7 +86,8 @@ async def _choice(upstream: Upstream, body: CompletionBody, choice: Choice, echo
     if body.logprobs is not None:
         written.text += echo.text + choice.text
         start = written.tokens_end + len(echo.text)
-        new, written.tokens_end = await logprobs.for_completion(upstream, logprobs.scored(choice), written.text, start)
+        rows = await logprobs.of_answer(upstream, choice, () if body.skip_special_tokens else "all")
+        new, written.tokens_end = await logprobs.for_completion(upstream, rows, written.text, start)
         details = {name: echo.details.get(name, []) + values for name, values in new.items()}
     return {
         "index": choice.index,

@@ -1,6 +1,7 @@
 """Errors in OpenAI's shape, with its status codes."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from tprank.protocol.requests import quote
 _STATUS = {InvalidRequest: 400, RequestTimeout: 408, Overloaded: 429, ServerUnavailable: 503, Unauthorized: 502}
 _TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
 _MESSAGES = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}
+_TOO_LONG = re.compile("don't fit the (context|KV cache)")
 
 
 class Refusal(Exception):
@@ -38,7 +40,7 @@ def refusal(error: Exception) -> Refusal:
             return error
         case TprankError():
             item = "" if error.index is None else f"item {error.index}: "
-            code = "context_length_exceeded" if "fit the context" in error.message else None
+            code = "context_length_exceeded" if _TOO_LONG.search(error.message) else None
             return Refusal(_STATUS.get(type(error), 500), f"{item}{error}", error.field, code)
         case HTTPException():
             found = Refusal(error.status_code, error.detail)

@@ -9,8 +9,9 @@ from tprank.errors import InvalidRequest
 from tprank.gateway.bodies import ChatBody, Function
 from tprank.gateway.replies import Json
 from tprank.protocol import limits
+from tprank.protocol.requests import TOOL_CALL_TAGS
 
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
+_OPEN, _CLOSE = TOOL_CALL_TAGS
 _TAGGED = re.compile(f"{_OPEN}(.*?)(?:{_CLOSE}|$)", re.DOTALL)
 _BARE = re.compile(r"\s*[\[{]")
 _INSTRUCTION = (
