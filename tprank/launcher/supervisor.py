@@ -14,6 +14,7 @@ from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
 from tprank.launcher.environment import STOP_SIGNALS
 from tprank.launcher.plan import plan
+from tprank.launcher.preflight import require_servable
 from tprank.launcher.replica import Replica
 from tprank.protocol import requests, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
@@ -85,6 +86,7 @@ class Supervisor:
         if Path(settings.model).is_dir():
             return settings
         self._display.note(f"fetching {settings.model}")
+        require_servable(settings.model, settings.revision, settings.trust_remote_code)
         folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
         return settings.model_copy(update={"revision": folder.name})
 
