@@ -103,10 +103,10 @@ def test_steps_overlap_where_they_would_wait_for_cpus_for_ever(in_job, settings,
     [
         ({}, [["--gpus=10"]], False),
         ({"ranks": 99}, [["--gpus-per-node=2"]], True),
-        ({"replicas": 3}, [["--gpus-per-node=4"]] * 2 + [["--gpus-per-node=2"]], False),
+        ({"replicas": 3}, [["--gpus=4"]] * 2 + [["--gpus=2"]], False),
         ({"replicas": 2}, [["--gpus-per-node=2"]] * 2, False),
-        ({"replicas": 6}, [["--gpus-per-node=2"]] * 4 + [["--gpus-per-node=1"]] * 2, False),
-        ({"replicas": 9, "ranks": 1}, [["--gpus-per-node=1"]] * 6 + [["--gpus-per-node=2"]] * 3, True),
+        ({"replicas": 6}, [["--gpus=2"]] * 4 + [["--gpus=1"]] * 2, False),
+        ({"replicas": 9, "ranks": 1}, [["--gpus=1"]] * 6 + [["--gpus=2"]] * 3, True),
         ({"replicas": 3, "launcher_args": "--gpus-per-task=1"}, [["--gpus-per-task=1"]] * 3, False),
     ],
     ids=["whole-job", "overlapping", "whole-nodes", "straddling", "shared-nodes", "too-few-gpus", "users-choice"],
@@ -134,7 +134,8 @@ def test_a_step_asks_only_for_the_kinds_of_gres_that_the_job_did(in_job, request
 
 def test_the_daemons_of_mpirun_ask_for_their_share_of_the_gpus(in_job):
     launches = in_job({"replicas": 3, "launcher": "mpirun"}, UNEVEN_GPUS)
-    assert [launch.variables for launch in launches] == [{"SLURM_GPUS_PER_NODE": count} for count in "442"]
+    assert [launch.variables for launch in launches] == [{"SLURM_GPUS": count} for count in "442"]
+    assert in_job({"launcher": "mpirun"}, UNEVEN_GPUS)[0].variables == {"SLURM_GPUS_PER_NODE": "2"}
 
 
 def test_a_step_inherits_the_jobs_bindings_but_not_its_size(variables):

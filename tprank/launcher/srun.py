@@ -40,18 +40,20 @@ def gres_flags(gpus: dict[str, int], job: slurm.Allocation, extra: list[str], *,
     A step that names no GRES inherits the whole job's request, which fewer nodes can't meet, or which leaves none for
     the node's other steps. One that names any inherits none. srun takes no count for each node, so uneven nodes give
     the smallest, unless a total can mean nothing but all that they have. Slurm refuses that to a step that overlaps.
+    One node gets a total too, as Slurm 22.05 holds a count a node against the job's other nodes as well.
     """
     if not any(gpus.values()) or any(_GRES_FLAG.match(word) for word in extra):
         return []
     others = [f"--gres={','.join(job.other_gres)}"] if job.other_gres else []
-    if len(set(gpus.values())) > 1 and gpus.items() <= job.gpus.items() and not overlap:
+    if len(gpus) == 1 or (len(set(gpus.values())) > 1 and gpus.items() <= job.gpus.items() and not overlap):
         return [f"--gpus={sum(gpus.values())}", *others]
     return [f"--gpus-per-node={min(gpus.values())}", *others]
 
 
 def gpu_variables(gpus: dict[str, int]) -> dict[str, str]:
     """A request for GPUs that reaches the srun with which mpirun starts its daemons, on any of the replica's nodes."""
-    return {"SLURM_GPUS_PER_NODE": str(min(gpus.values()))} if any(gpus.values()) else {}
+    name = "SLURM_GPUS" if len(gpus) == 1 else "SLURM_GPUS_PER_NODE"
+    return {name: str(min(gpus.values()))} if any(gpus.values()) else {}
 
 
 def plugin(nodes: list[str], job: slurm.Allocation, extra: list[str]) -> list[str]:
