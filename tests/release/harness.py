@@ -1,11 +1,14 @@
 """Running the command line, and comparing what comes back with what a release gave."""
 
+import atexit
 import contextlib
+import functools
 import json
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import UnionType
@@ -32,16 +35,36 @@ def environment(folder):
     }
 
 
-def run(*command, status=0, stdin="", **variables):
+def _variables(added):
+    return os.environ | {name: str(value) for name, value in added.items()}
+
+
+def run(*command, status=0, **variables):
     """The finished process, which must have exited with `status`."""
-    done = subprocess.run(
-        list(map(str, command)),
-        input=stdin,
-        capture_output=True,
-        encoding="utf-8",
-        timeout=PATIENCE,
-        env=os.environ | {name: str(value) for name, value in variables.items()},
-    )
+    words = list(map(str, command))
+    done = subprocess.run(words, input="", capture_output=True, text=True, timeout=PATIENCE, env=_variables(variables))
+    assert done.returncode == status, done.stderr
+    return done
+
+
+@functools.cache
+def _fork_server():
+    command = [sys.executable, "-P", Path(__file__).with_name("fork_server.py")]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    atexit.register(process.communicate)
+    return process
+
+
+def cli(*arguments, status=0, stdin="", **variables):
+    """`run` for the `tprank` command, without the time that it takes to import."""
+    words, server = list(map(str, arguments)), _fork_server()
+    with tempfile.TemporaryDirectory() as folder:
+        files = [Path(folder, name) for name in ("stdin", "stdout", "stderr")]
+        for file, text in zip(files, (stdin, "", ""), strict=True):
+            file.write_text(text)
+        call = [words, _variables(variables), Path.cwd(), PATIENCE, files]
+        print(json.dumps(call, default=str), file=server.stdin, flush=True)
+        done = subprocess.CompletedProcess(words, int(server.stdout.readline()), *map(Path.read_text, files[1:]))
     assert done.returncode == status, done.stderr
     return done
 
@@ -50,7 +73,7 @@ def run(*command, status=0, stdin="", **variables):
 def running(*command, stderr=None, **variables):
     """A process that gets SIGTERM at the end, unless it has ended."""
     words = list(map(str, command))
-    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stderr=stderr, env=os.environ | variables) as process:
+    with subprocess.Popen(words, stdin=subprocess.DEVNULL, stderr=stderr, env=_variables(variables)) as process:
         try:
             yield process
         finally:

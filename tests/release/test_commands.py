@@ -8,7 +8,7 @@ import pytest
 import tprank
 
 from .checkpoints import ANSWER, CHAT_ANSWER, COMMIT, DECODER, IMAGE_ANSWER, IMAGE_PROMPT, PROMPT, RED_PNG
-from .harness import STORED, Each, assert_matches, read_json, run
+from .harness import STORED, Each, assert_matches, cli, read_json, run
 from .messages import INFO, PARAMETERS_ANSWER, STATS, USAGE
 
 GREEDY = ["--temperature", 0, "--max-new-tokens", 6]
@@ -71,12 +71,12 @@ def _inputs(tmp_path, monkeypatch):
 @pytest.mark.parametrize("line", [*command_lines(0), *command_lines(1), *OTHER_LINES], ids=lambda line: line.split()[0])
 def test_flags_are_taken(line):
     """An unknown flag or a bad value exits 2. These lines get as far as starting ranks, for which they lack hosts."""
-    assert "absent-hosts" in run("tprank", *line.split(), "--hostfile", "absent-hosts", status=1).stderr
+    assert "absent-hosts" in cli(*line.split(), "--hostfile", "absent-hosts", status=1).stderr
 
 
 def test_an_unknown_choice_exits_2_and_a_launcher_that_cannot_start_exits_1():
-    run("tprank", "serve", DECODER, "--launcher", "srun", "--hostfile", "absent-hosts", status=1)
-    run("tprank", "serve", "--weights", "no such format", status=2)
+    cli("serve", DECODER, "--launcher", "srun", "--hostfile", "absent-hosts", status=1)
+    cli("serve", "--weights", "no such format", status=2)
 
 
 def test_version():
@@ -84,38 +84,36 @@ def test_version():
 
 
 def test_generate(decoder):
-    assert run("tprank", "generate", "-", "--raw", *GREEDY, stdin=PROMPT).stdout == f"{ANSWER}\n"
-    assert run("tprank", "generate", "Hi", *GREEDY, TPRANK_CONNECT=decoder).stdout == f"{CHAT_ANSWER}\n"
-    completion = json.loads(run("tprank", "generate", PROMPT, "--connect", "pinned", "--json", *EVERY_PARAMETER).stdout)
+    assert cli("generate", "-", "--raw", *GREEDY, stdin=PROMPT).stdout == f"{ANSWER}\n"
+    assert cli("generate", "Hi", *GREEDY, TPRANK_CONNECT=decoder).stdout == f"{CHAT_ANSWER}\n"
+    completion = json.loads(cli("generate", PROMPT, "--connect", "pinned", "--json", *EVERY_PARAMETER).stdout)
     choice = {"text": PARAMETERS_ANSWER, "token_ids": Each(int), "finish_reason": "length"}
     choice |= {"logprobs": Each(float), "top_logprobs": Each([[int, float]])}
     assert_matches(completion, choice | USAGE | {"seed": 7, "choices": [choice | {"index": 0}]})
 
 
 def test_chat(decoder):
-    printed = run("tprank", "chat", "--connect", decoder, *GREEDY, stdin="Hi\n/clear\nHi\n/exit\nHi\n").stdout
+    printed = cli("chat", "--connect", decoder, *GREEDY, stdin="Hi\n/clear\nHi\n/exit\nHi\n").stdout
     assert printed.split() == [CHAT_ANSWER] * 2
 
 
 def test_chat_with_an_image(vision_model):
-    printed = run(
-        "tprank", "chat", "--connect", vision_model, *GREEDY, stdin=f"/image red.png\n{IMAGE_PROMPT}\n"
-    ).stdout
+    printed = cli("chat", "--connect", vision_model, *GREEDY, stdin=f"/image red.png\n{IMAGE_PROMPT}\n").stdout
     assert printed.split() == [IMAGE_ANSWER]
 
 
 def test_list(decoder):
-    assert re.search(rf"^pinned +ready +{DECODER} +tcp://", run("tprank", "list").stdout, re.MULTILINE)
+    assert re.search(rf"^pinned +ready +{DECODER} +tcp://", cli("list").stdout, re.MULTILINE)
 
 
 def test_status(decoder):
-    report = json.loads(run("tprank", "status", "--connect", "pinned", "--wait", "--timeout", 200, "--json").stdout)
+    report = json.loads(cli("status", "--connect", "pinned", "--wait", "--timeout", 200, "--json").stdout)
     state = {"state": "ready", "replicas": ["ready"], "restarts": 0, "stats": STATS}
     assert_matches(report, state | {"http": read_json(decoder)["http"], "info": INFO})
-    absent = json.loads(run("tprank", "status", "--connect", "absent", "--json", status=1).stdout)
+    absent = json.loads(cli("status", "--connect", "absent", "--json", status=1).stdout)
     assert_matches(absent, {"state": "unavailable", "error": str})
 
-    lines = run("tprank", "status", "--watch", "--interval", 200, "--timeout", 0, "--json").stdout.splitlines()
+    lines = cli("status", "--watch", "--interval", 200, "--timeout", 0, "--json").stdout.splitlines()
     recent = dict.fromkeys(["generated_per_second", "prompt_per_second", "cache_hit_share"], float | None)
     recent["latencies"] = {"token_seconds": dict.fromkeys(["median", "95%", "99%"], float | None)}
     recent["ranks"] = Each({"replica": 0, "rank": int, "host": str, "computing": float, "waiting": float})
@@ -123,29 +121,29 @@ def test_status(decoder):
 
 
 def test_endpoint(decoder):
-    assert run("tprank", "endpoint").stdout == f"{decoder}\n"
-    assert run("tprank", "endpoint", "--api-key").stdout == f"{read_json(decoder)['api_key']}\n"
+    assert cli("endpoint").stdout == f"{decoder}\n"
+    assert cli("endpoint", "--api-key").stdout == f"{read_json(decoder)['api_key']}\n"
 
 
 @pytest.mark.parametrize("flags", [["--api-key", "key"], ["--http-no-auth"]], ids=["key", "no key"])
 def test_gateway(flags, tmp_path):
     """It gets as far as looking for a deployment."""
-    run("tprank", "gateway", "--http", "127.0.0.1:0", *flags, status=1, TPRANK_STATE_DIR=tmp_path)
+    cli("gateway", "--http", "127.0.0.1:0", *flags, status=1, TPRANK_STATE_DIR=tmp_path)
 
 
 def test_bench(decoder):
     sizes = ["--clients", 2, "--prompt-tokens", 2, "--new-tokens", 4, "--prefill-tokens", 2, "--repeats", 1]
-    speeds = json.loads(run("tprank", "bench", "--connect", decoder, *sizes, "--json").stdout)
+    speeds = json.loads(cli("bench", "--connect", decoder, *sizes, "--json").stdout)
     assert_matches(speeds, {f"{name}_tokens_per_second": float for name in ("decode", "prefill", "job")})
 
 
 def test_download(folder):
     (snapshot,) = folder.glob(f"hub/*/snapshots/{COMMIT}")
-    assert run("tprank", "download", DECODER, "--revision", COMMIT, "--trust-remote-code").stdout == f"{snapshot}\n"
+    assert cli("download", DECODER, "--revision", COMMIT, "--trust-remote-code").stdout == f"{snapshot}\n"
 
 
 def test_plan():
     """Measuring takes seconds, so this only has the flags parsed: an unknown one is refused before --help is obeyed."""
     flags = "--revision main --hostfile hosts --launcher mpirun --launcher-args=-v --weights int8 --kernels native"
-    run("tprank", "plan", DECODER, *flags.split(), "--streams", 2, "--json", "--help")
-    run("tprank", "plan", DECODER, "--no-such-flag", "--help", status=2)
+    cli("plan", DECODER, *flags.split(), "--streams", 2, "--json", "--help")
+    cli("plan", DECODER, "--no-such-flag", "--help", status=2)

@@ -8,7 +8,7 @@ import pytest
 import tprank
 
 from .checkpoints import ANSWER, DECODER, GREEDY, PROMPT
-from .harness import STORED, assert_matches, dead_address, read_json, run
+from .harness import STORED, assert_matches, cli, dead_address, read_json
 
 FIRST = STORED / "0.1.0"
 SOME_FAILED = 3
@@ -38,14 +38,14 @@ def test_an_endpoint_file_can_use_and_stop_a_server_that_has_its_key_file(releas
         old = relocated(release / "endpoint.json", live, tmp_path, read_json(live)["supervisor"])
         with tprank.Client(old) as client:
             assert client.generate(PROMPT, **GREEDY).text == ANSWER
-        run("tprank", "stop", "--connect", old)
+        cli("stop", "--connect", old)
         with pytest.raises(tprank.ServerUnavailable), tprank.Client(old) as client:
             client.info()
     assert keys.read_bytes() == (release / "keys.json").read_bytes()
 
 
 def test_an_export_of_an_endpoint_file_has_all_of_it_but_the_right_to_stop(old_endpoint, tmp_path):
-    run("tprank", "endpoint", "--connect", old_endpoint, "--export", tmp_path / "guest.json")
+    cli("endpoint", "--connect", old_endpoint, "--export", tmp_path / "guest.json")
     assert_matches(read_json(tmp_path / "guest.json"), read_json(old_endpoint) | {"admin_token": None})
     with pytest.raises(tprank.Unauthorized), tprank.Client(tmp_path / "guest.json") as guest:
         guest.shutdown()
@@ -55,7 +55,7 @@ def test_an_endpoint_file_may_lack_its_optional_fields(old_endpoint):
     endpoint = read_json(old_endpoint)
     del endpoint["http"], endpoint["api_key"], endpoint["replicas"][0]["restarts"]
     old_endpoint.write_text(json.dumps(endpoint))
-    report = json.loads(run("tprank", "status", "--json", "--connect", old_endpoint).stdout)
+    report = json.loads(cli("status", "--json", "--connect", old_endpoint).stdout)
     assert_matches(report, {"state": "ready", "restarts": 0, "http": None})
 
 
@@ -69,7 +69,7 @@ def test_a_new_endpoint_file_has_what_old_clients_read(decoder):
 
 def batch(job, *arguments, output="half.jsonl", status):
     (source,) = job.glob("input.*")
-    run("tprank", "batch", source, job / output, *read_json(job / "arguments.json"), *arguments, status=status)
+    cli("batch", source, job / output, *read_json(job / "arguments.json"), *arguments, status=status)
 
 
 def records(output):
