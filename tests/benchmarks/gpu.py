@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from tests.benchmarks.report import Report, alternate
 from tests.gpu.alone import load
 from tests.tiny import make_tokenizer
-from tprank.backends import gpus
-from tprank.engine.choices import Sampling
+from tprank.backends.torch import gpus
 from tprank.engine.engine import Engine
-from tprank.engine.sampling import Decoding
-from tprank.frontend.transcript import Transcript
-from tprank.frontend.vocabulary import Vocabulary
+from tprank.engine.sampler import SamplingParams
+from tprank.engine.tasks.generate import GenerateTask
+from tprank.frontend.detokenizer import Transcript
+from tprank.frontend.tokenizer import Vocabulary
 
 CONFIG = LlamaConfig(
     vocab_size=128256,
@@ -37,15 +37,15 @@ CONFIG = LlamaConfig(
 
 def sides(folder, device, dtype):
     """Each takes prompts and the lengths of their answers, and returns the answers' tokens."""
-    solo = load(folder, device, dtype, blocks=2048, rows=2048)
-    engine = Engine(solo.run, solo.capacity, prefix_cache=False, speculation=False)
-    vocabulary = Vocabulary.of(make_tokenizer(301), solo.capacity.vocab_size)
+    runner = load(folder, device, dtype, blocks=2048, rows=2048)
+    engine = Engine(runner.run, runner.capacity, prefix_cache=False, speculation=False)
+    vocabulary = Vocabulary.of(make_tokenizer(301), runner.capacity.vocab_size)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
     def ours(prompts, lengths):
         orders = enumerate(zip(prompts, lengths, strict=True))
         tasks = [
-            Sampling(i, prompt, Decoding(length), Transcript(vocabulary, (), True), [])
+            GenerateTask(i, prompt, SamplingParams(length), Transcript(vocabulary, (), True), [])
             for i, (prompt, length) in orders
         ]
         for task in tasks:

@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 from tests.models import encoder_decoders, encoders
 from tests.models.oracle import PROMPTS, assert_near
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import host
+from tprank.backends import native
 from tprank.cli import app, verify
 from tprank.cli.replay import replayed_values
 from tprank.errors import TprankError
-from tprank.kernels import audit, choice
+from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_values
 from tprank.settings import Settings
 
@@ -67,7 +67,7 @@ def test_one_wrong_value_from_the_servers_fails(sound, failures):
 
 def test_a_kernel_that_is_a_hundredth_off_fails(failures, monkeypatch):
     def start(name, _):
-        kernels = choice.native_sets()[name]
+        kernels = dispatch.native_sets()[name]
 
         def matmul_quantised(out, *arguments):
             kernels.matmul_quantised(out, *arguments)
@@ -75,19 +75,19 @@ def test_a_kernel_that_is_a_hundredth_off_fails(failures, monkeypatch):
 
         return audit.replaced(kernels, matmul_quantised=matmul_quantised)
 
-    monkeypatch.setattr(choice, "start", start)
+    monkeypatch.setattr(dispatch, "start", start)
     assert failures() == [REPLAY, LAYERS]
 
 
 def test_one_scale_a_matrix_that_is_packed_wrongly_fails(failures, monkeypatch):
-    pack = host.pack_quantised
+    pack = native.pack_quantised
 
     def planted(*given, **options):
         panels = pack(*given, **options)
         panels.scales[0, 0, 0] *= np.float16(1.05)
         return panels
 
-    monkeypatch.setattr(host, "pack_quantised", planted)
+    monkeypatch.setattr(native, "pack_quantised", planted)
     assert failures() == [REPLAY, UNROUNDED]
 
 
@@ -106,5 +106,5 @@ def test_other_kinds_of_model_are_replayed(tmp_path, kind):
     folder = encoders.make_encoder(tmp_path) if kind == "encoder" else encoder_decoders.make(tmp_path, "bart")
     settings = Settings(model=str(folder), weights="int8")
     requests = PROMPTS, [[]] * 3 if kind == "encoder" else encoder_decoders.TARGETS
-    actual = replayed_values(settings, audit.unrounded(choice.rounder()), "float32", 16, *requests)
+    actual = replayed_values(settings, audit.unrounded(dispatch.rounder()), "float32", 16, *requests)
     assert_near(actual, reference_values(settings, *requests))

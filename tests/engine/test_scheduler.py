@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from tprank.batch import BLOCK_TOKENS, Capacity
-from tprank.engine.beams import BeamSearch
-from tprank.engine.blocks import blocks_for
-from tprank.engine.choices import Sampling
 from tprank.engine.engine import Engine
-from tprank.engine.sampling import Decoding
+from tprank.engine.kv_cache import blocks_for
+from tprank.engine.sampler import SamplingParams
 from tprank.engine.scheduler import PREFILL_BESIDE_STREAMS
-from tprank.engine.scoring import Scoring
+from tprank.engine.tasks.beam_search import BeamSearchTask
+from tprank.engine.tasks.generate import GenerateTask
+from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, TprankError
 
 VOCABULARY = 12
@@ -63,8 +63,8 @@ def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculatio
     return Engine(model, capacity, prefix_cache, speculation), model
 
 
-def sampling(prompt, client="a", resume=(), **decoding):
-    return Sampling(client, list(prompt), Decoding(**decoding), NoText(), list(resume))
+def sampling(prompt, client="a", resume=(), **params):
+    return GenerateTask(client, list(prompt), SamplingParams(**params), NoText(), list(resume))
 
 
 def finish(engine):
@@ -76,7 +76,7 @@ def finish(engine):
 
 
 def outcome(task):
-    return task.logprobs if isinstance(task, Scoring) else [choice.unsent for choice in task.choices]
+    return task.logprobs if isinstance(task, ScoreTask) else [choice.unsent for choice in task.choices]
 
 
 def solo(make):
@@ -100,10 +100,10 @@ def random_request(rng, blocks):
             break
     if kind == "c":
         targets = rng.choices(range(VOCABULARY), k=new)
-        return lambda: Scoring(client, prompt, targets)
+        return lambda: ScoreTask(client, prompt, targets)
     common = {"max_tokens": new, "logprobs": 0, "stop_ids": frozenset(rng.sample(range(VOCABULARY), rng.randrange(2)))}
     if kind == "b":
-        return lambda: BeamSearch(client, prompt, Decoding(num_beams=beams, n=2, **common), NoText())
+        return lambda: BeamSearchTask(client, prompt, SamplingParams(num_beams=beams, n=2, **common), NoText())
     n, seed = rng.choice([1, 1, 2, 5]), rng.randrange(100)
     bias = {0: rng.choice([0, 4, 6])}  # a favourite token makes repeats, and so guesses that are often right
     return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, logit_bias=bias, **common)
@@ -171,7 +171,7 @@ def test_choices_share_one_prefill(max_tokens):
 
 def test_beams_share_their_prompts_blocks():
     engine, model = make_engine(prefix_cache=False)
-    engine.add(BeamSearch("a", [3] * 164, Decoding(max_tokens=8, num_beams=4), NoText()))
+    engine.add(BeamSearchTask("a", [3] * 164, SamplingParams(max_tokens=8, num_beams=4), NoText()))
     most = 0
     while engine.busy:
         engine.step()
@@ -252,11 +252,11 @@ def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
 
 
 def test_resumed_choices_go_on_as_if_never_broken():
-    decoding = {"n": 3, "max_tokens": 30, "temperature": 1.0, "seed": 9, "logprobs": 0, "frequency_penalty": 0.5}
-    whole = solo(lambda: sampling([1] * 40, **decoding))
+    params = {"n": 3, "max_tokens": 30, "temperature": 1.0, "seed": 9, "logprobs": 0, "frequency_penalty": 0.5}
+    whole = solo(lambda: sampling([1] * 40, **params))
     cuts = [7, 0, 30]
     resume = [[token.id for token in choice[:cut]] for choice, cut in zip(whole, cuts, strict=True)]
-    rest = solo(lambda: sampling([1] * 40, resume=resume, **decoding))
+    rest = solo(lambda: sampling([1] * 40, resume=resume, **params))
     assert rest == [choice[cut:] for choice, cut in zip(whole, cuts, strict=True)]
     with pytest.raises(InvalidRequest, match="resume"):
         sampling([1], resume=[[1, 2, 3]], max_tokens=2)
@@ -304,9 +304,9 @@ def test_guessing_backs_off_where_it_fails_and_under_load():
 
 def test_a_long_score_gets_logit_rows_beside_a_list_of_short_ones():
     engine, model = make_engine()
-    engine.add(long := Scoring("long", [1], [2] * 200))
+    engine.add(long := ScoreTask("long", [1], [2] * 200))
     for _ in range(3000):
-        engine.add(Scoring("list", [1], [3] * 8))
+        engine.add(ScoreTask("list", [1], [3] * 8))
     while long.sequences:
         engine.step()
     assert len(model.batches) <= 5

@@ -8,12 +8,12 @@ import pytest
 
 from tests.tiny import make_tokenizer
 from tprank.errors import InvalidRequest
-from tprank.frontend.grammar import GrammarCompiler
-from tprank.frontend.vocabulary import Vocabulary
+from tprank.frontend.structured_output import GrammarCompiler
+from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import Generate
 
-VOCABULARY = Vocabulary.of(make_tokenizer(258), 258)
-COMPILER = GrammarCompiler(VOCABULARY, frozenset({1}))
+TOKENIZER = ModelTokenizer.of(make_tokenizer(258), 258)
+COMPILER = GrammarCompiler(TOKENIZER, frozenset({1}))
 
 FLAG, UUID = {"type": "boolean"}, "123e4567-e89b-42d3-a456-426614174000"
 KEYS = ["a", "b", "ccc", "", UUID]
@@ -37,7 +37,7 @@ def writes(guide, value):
     """In any order of an object's properties."""
     orders = map(dict, itertools.permutations(value.items())) if isinstance(value, dict) else [value]
     for order in orders:
-        matcher, ids = guide.fork().matcher, VOCABULARY.encode(json.dumps(order), special=False)
+        matcher, ids = guide.fork().matcher, TOKENIZER.encode(json.dumps(order), special=False)
         if matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting():
             return True
     return False

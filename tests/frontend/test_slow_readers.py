@@ -9,8 +9,8 @@ import tprank
 from tests.support import ENDLESS, Wire, is_idle, wait_until
 from tprank.batch import Capacity
 from tprank.engine.engine import Engine
-from tprank.frontend.intake import Intake
-from tprank.frontend.service import Host, Service
+from tprank.frontend.input_processor import InputProcessor
+from tprank.frontend.service import RankHooks, Service
 from tprank.protocol import limits
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
@@ -33,12 +33,14 @@ def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
     listener = Listener(Address(path=str(folder / "socket")), None)
     rank = {"rank": 0, "replica": 0, "host": "here", "threads": 1, "cores": [0]}
     info = {"ranks": [rank]}
-    host = Host({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
+    host = RankHooks({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
     engine, settings = (
         Engine(counting_model, capacity, True, speculation=False),
         Settings(model="counting", drain_timeout=0),
     )
-    thread = threading.Thread(target=Service(listener, Intake.load(tiny_model, capacity), engine, settings, host).run)
+    thread = threading.Thread(
+        target=Service(listener, InputProcessor.load(tiny_model, capacity), engine, settings, host).run
+    )
     thread.start()
     Endpoint(replicas=[Replica(address=str(listener.address), state="ready")]).write(folder / "endpoint.json")
     yield folder / "endpoint.json"

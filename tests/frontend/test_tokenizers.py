@@ -10,10 +10,10 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer, BartTokenizer, MarianTokenizer, PreTrainedTokenizerFast
 
-from tests.frontend.test_transcript import run
+from tests.frontend.test_detokenizer import run
 from tests.tiny import make_tokenizer
-from tprank.frontend.transcript import Transcript
-from tprank.frontend.vocabulary import Vocabulary
+from tprank.frontend.detokenizer import Detokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.weights.hub import fetch
 
 ENGLISH = ["I do n't know , they 've gone .", "We 're here ! It 's a ' test ' , is it ?", "the cat sat on the mat"]
@@ -39,22 +39,22 @@ def marian(folder, separate):
         ids = {piece: token for token, piece in enumerate(["</s>", "<unk>", "<pad>", *side])}
         (folder / f"{name}.json").write_text(json.dumps(ids))
     files = [str(folder / name) for name in ("source.spm", "target.spm", "vocab.json", "target_vocab.json")]
-    tokenizer = MarianTokenizer(*files, separate_vocabs=separate, clean_up_tokenization_spaces=not separate)
-    return tokenizer, 3 + len(target)
+    hf_tokenizer = MarianTokenizer(*files, separate_vocabs=separate, clean_up_tokenization_spaces=not separate)
+    return hf_tokenizer, 3 + len(target)
 
 
 def bart(_):
     model = json.loads(make_tokenizer(400).backend_tokenizer.to_str())["model"]
-    tokenizer = BartTokenizer(model["vocab"], list(map(tuple, model["merges"])), clean_up_tokenization_spaces=True)
-    return tokenizer, len(tokenizer)
+    hf_tokenizer = BartTokenizer(model["vocab"], list(map(tuple, model["merges"])), clean_up_tokenization_spaces=True)
+    return hf_tokenizer, len(hf_tokenizer)
 
 
 def word_ends(_):
     """As in the first GPT, a word's last piece stands for the space, unless it ends the text."""
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
-    tokenizer.train_from_iterator(ENGLISH, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
-    return PreTrainedTokenizerFast(tokenizer_object=tokenizer), tokenizer.get_vocab_size()
+    hf_tokenizer = Tokenizer(models.BPE())
+    hf_tokenizer.pre_tokenizer, hf_tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
+    hf_tokenizer.train_from_iterator(ENGLISH, trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False))
+    return PreTrainedTokenizerFast(tokenizer_object=hf_tokenizer), hf_tokenizer.get_vocab_size()
 
 
 TOKENIZERS = {
@@ -68,56 +68,56 @@ TOKENIZERS = {
 
 @pytest.fixture(scope="module", params=TOKENIZERS)
 def pair(request, tmp_path_factory):
-    tokenizer, size = TOKENIZERS[request.param](tmp_path_factory.mktemp("tokenizer"))
-    vocabulary = Vocabulary.of(tokenizer, size)
-    assert vocabulary.piecewise == (request.param != "word-ends")
-    return tokenizer, vocabulary
+    hf_tokenizer, size = TOKENIZERS[request.param](tmp_path_factory.mktemp("tokenizer"))
+    tokenizer = ModelTokenizer.of(hf_tokenizer, size)
+    assert tokenizer.piecewise == (request.param != "word-ends")
+    return hf_tokenizer, tokenizer
 
 
-def answers(vocabulary):
+def answers(tokenizer):
     """Random tokens, among those that transformers' tidying looks for."""
-    texts = {token: vocabulary.decode_continuation([token]) for token in range(vocabulary.size)}
-    tricky = [token for token, text in texts.items() if text in FRAGMENTS] + sorted(vocabulary.open_ids)
+    texts = {token: tokenizer.decode_continuation([token]) for token in range(tokenizer.size)}
+    tricky = [token for token, text in texts.items() if text in FRAGMENTS] + sorted(tokenizer.open_ids)
     rng = random.Random(0)
     for _ in range(400):
-        yield [rng.choice(tricky if rng.random() < 0.8 else range(vocabulary.size)) for _ in range(rng.randrange(12))]
+        yield [rng.choice(tricky if rng.random() < 0.8 else range(tokenizer.size)) for _ in range(rng.randrange(12))]
 
 
 def test_chunks_join_to_what_transformers_decodes(pair):
-    tokenizer, vocabulary = pair
-    for ids in answers(vocabulary):
-        expected = tokenizer.decode(ids, skip_special_tokens=True)
-        assert "".join(run(Transcript(vocabulary), ids)[0]) == vocabulary.decode_long(ids) == expected
+    hf_tokenizer, tokenizer = pair
+    for ids in answers(tokenizer):
+        expected = hf_tokenizer.decode(ids, skip_special_tokens=True)
+        assert "".join(run(Detokenizer(tokenizer), ids)[0]) == tokenizer.decode_long(ids) == expected
 
 
 def test_kept_special_tokens_are_decoded_as_in_transformers(pair):
-    tokenizer, vocabulary = pair
-    special, rng = frozenset(vocabulary.special.values()), random.Random(0)
-    for ids in answers(vocabulary):
+    hf_tokenizer, tokenizer = pair
+    special, rng = frozenset(tokenizer.special.values()), random.Random(0)
+    for ids in answers(tokenizer):
         ids = [rng.choice(sorted(special)) if special and rng.random() < 0.3 else token for token in ids]
-        chunks, _ = run(Transcript(vocabulary, kept=special), ids)
-        assert "".join(chunks) == vocabulary.decode_long(ids, skip_special_tokens=False) == tokenizer.decode(ids)
+        chunks, _ = run(Detokenizer(tokenizer, kept=special), ids)
+        assert "".join(chunks) == tokenizer.decode_long(ids, skip_special_tokens=False) == hf_tokenizer.decode(ids)
 
 
 def test_stop_strings_are_found_in_the_text_as_transformers_decodes_it(pair):
-    tokenizer, vocabulary = pair
-    for ids in answers(vocabulary):
-        texts = [tokenizer.decode(ids[:count], skip_special_tokens=True) for count in range(len(ids) + 1)]
+    hf_tokenizer, tokenizer = pair
+    for ids in answers(tokenizer):
+        texts = [hf_tokenizer.decode(ids[:count], skip_special_tokens=True) for count in range(len(ids) + 1)]
         expected = next((text.partition("t.")[0] for text in texts if "t." in text), texts[-1])
-        assert "".join(run(Transcript(vocabulary, ("t.",)), ids)[0]) == expected
+        assert "".join(run(Detokenizer(tokenizer, ("t.",)), ids)[0]) == expected
 
 
 def test_text_is_released_as_it_comes(pair):
-    _, vocabulary = pair
-    chunks, _ = run(Transcript(vocabulary), vocabulary.encode_target("die Katze die Matte"))
-    assert chunks[-1] == ("" if vocabulary.piecewise else "".join(chunks))
+    _, tokenizer = pair
+    chunks, _ = run(Detokenizer(tokenizer), tokenizer.encode_target("die Katze die Matte"))
+    assert chunks[-1] == ("" if tokenizer.piecewise else "".join(chunks))
 
 
 def test_sources_and_targets_are_encoded_as_in_transformers_also_at_once(pair):
-    tokenizer, vocabulary = pair
+    hf_tokenizer, tokenizer = pair
     texts = (ENGLISH + GERMAN) * 20
     with ThreadPoolExecutor(2) as threads:
-        targets = threads.submit(lambda: [vocabulary.encode_target(text) for text in texts])
-        sources = threads.submit(lambda: [vocabulary.encode(text, special=True) for text in texts])
-    assert targets.result() == tokenizer(text_target=texts)["input_ids"]
-    assert sources.result() == tokenizer(texts)["input_ids"]
+        targets = threads.submit(lambda: [tokenizer.encode_target(text) for text in texts])
+        sources = threads.submit(lambda: [tokenizer.encode(text, special=True) for text in texts])
+    assert targets.result() == hf_tokenizer(text_target=texts)["input_ids"]
+    assert sources.result() == hf_tokenizer(texts)["input_ids"]

@@ -9,16 +9,18 @@ from tests.models import encoder_decoders, encoders, oracle, vision
 from tests.models.served import embed, rows
 from tests.pictures import make_vision_model
 from tests.tiny import FAMILIES, make_checkpoint
-from tprank.backends.device import DeviceBackend
-from tprank.kernels import choice
-from tprank.models.families import declare
-from tprank.models.solo import Solo
+from tprank.backends.torch.backend import TorchBackend
+from tprank.kernels import dispatch
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
 
 TEXTS = ["A", "The Quick brown fox.", "0123456789," * 13]
 
 
 def load(folder, device, dtype, weights="auto", blocks=256, rows=64):
-    return Solo(declare(folder)[2], DeviceBackend(device, dtype, weights, choice.rounder()), weights, blocks, rows)
+    return ModelRunner(
+        declare(folder)[2], TorchBackend(device, dtype, weights, dispatch.rounder()), weights, blocks, rows
+    )
 
 
 def _decoder(family, folder):

@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from tests.models.served import answer
-from tprank.backends.device import DeviceBackend
-from tprank.kernels import choice
+from tprank.backends.torch.backend import TorchBackend
+from tprank.kernels import dispatch
 from tprank.kernels.audit import relative_error
-from tprank.models.families import declare
-from tprank.models.solo import Solo
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
 
 
 def layer_errors(folder, requests, device, dtypes):
@@ -29,8 +29,8 @@ def layer_errors(folder, requests, device, dtypes):
 
 
 def _run(folder, requests, backend):
-    solo = Solo(declare(folder)[2], backend, "auto", 256, 64)
-    answer(solo.run, solo.capacity, folder, {}, [requests])
+    runner = ModelRunner(declare(folder)[2], backend, "auto", 256, 64)
+    answer(runner.run, runner.capacity, folder, {}, [requests])
 
 
 def _record(results, result):
@@ -44,11 +44,11 @@ def _compare(expected, errors, result):
     return exact
 
 
-class _Watched(DeviceBackend):
+class _Watched(TorchBackend):
     """Passes each layer's result through `watch`, which returns the float32 values to go on with."""
 
     def __init__(self, device, dtype, watch):
-        super().__init__(device, dtype, "auto", choice.rounder())
+        super().__init__(device, dtype, "auto", dispatch.rounder())
         self._watch = watch
 
     def _watched(self, layer, place=0):

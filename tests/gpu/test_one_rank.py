@@ -10,7 +10,8 @@ from tests.models import oracle
 from tests.models.served import Served, answer, generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import device_cache, device_linear, gpus
+from tprank.backends.torch import gpus, kv_cache
+from tprank.backends.torch import linear as torch_linear
 from tprank.errors import StartupError
 from tprank.models.reference import reference_model
 
@@ -24,8 +25,8 @@ def device(request):
 
 
 def served(folder, requests, device, weights="auto"):
-    solo = load(folder, device, torch.float32, weights)
-    return Served(**answer(solo.run, solo.capacity, folder, {}, [requests]))
+    runner = load(folder, device, torch.float32, weights)
+    return Served(**answer(runner.run, runner.capacity, folder, {}, [requests]))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -37,25 +38,25 @@ def test_every_native_family_matches_transformers(device, tmp_path, name):
 
 
 def test_one_wrong_value_in_a_16_bit_layer_is_found(device, tmp_path, monkeypatch):
-    sound = device_linear.DeviceLinear.__call__
+    sound = torch_linear.TorchLinear.__call__
 
     def planted(linear, out, x):
         sound(linear, out, x)
         if out.dtype == torch.bfloat16:
             out[-1, -1] = 0
 
-    monkeypatch.setattr(device_linear.DeviceLinear, "__call__", planted)
+    monkeypatch.setattr(torch_linear.TorchLinear, "__call__", planted)
     errors = layer_errors(make_checkpoint(tmp_path, "llama"), oracle.SCORES, device, NARROW)
     assert [dtype for dtype, error in errors.items() if error > NARROW[dtype]] == [torch.bfloat16]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "t5", "bert"])
 def test_attention_is_cut_into_calls_of_bounded_size(device, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(device_cache, "MOST_SCORES", 300)
-    monkeypatch.setattr(device_cache, "MOST_KEYS", 150)
-    sizes, mask = [], device_cache.Bundle.mask
+    monkeypatch.setattr(kv_cache, "MOST_SCORES", 300)
+    monkeypatch.setattr(kv_cache, "MOST_KEYS", 150)
+    sizes, mask = [], kv_cache.Bundle.mask
     monkeypatch.setattr(
-        device_cache.Bundle,
+        kv_cache.Bundle,
         "mask",
         lambda one, *rest: sizes.append((len(one.slots), one.reach.shape[1])) or mask(one, *rest),
     )

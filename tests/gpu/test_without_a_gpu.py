@@ -16,13 +16,13 @@ from tests.gpu.alone import MODELS, load
 from tests.models.served import answer, generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import gpus
-from tprank.backends.device import DeviceBackend
+from tprank.backends.torch import gpus
+from tprank.backends.torch.backend import TorchBackend
 from tprank.errors import StartupError
-from tprank.kernels import twins
-from tprank.models.families import declare
-from tprank.models.solo import Solo
-from tprank.worker import agreement
+from tprank.kernels import reference
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
+from tprank.worker import startup
 
 META = torch.device("meta")
 UPLOADS = (torch.ops.aten._to_copy.default, torch.ops.aten.lift_fresh.default)
@@ -43,17 +43,17 @@ class OnDevice(TorchDispatchMode):
 
 def calls(folder, requests, weights="auto"):
     """Of each step."""
-    solo, counts = load(folder, META, torch.bfloat16, weights), []
+    runner, counts = load(folder, META, torch.bfloat16, weights), []
 
     def run(batch):
         with OnDevice() as mode:
-            result = solo.forward(batch)
+            result = runner.forward(batch)
         assert result.device == META
-        assert len(result) == len(batch.logit_rows) or not solo.capacity.kv_blocks or not batch.block_tables.size
+        assert len(result) == len(batch.logit_rows) or not runner.capacity.kv_blocks or not batch.block_tables.size
         counts.append(mode.calls)
         return np.random.default_rng(0).normal(size=result.shape).astype(np.float32)
 
-    assert all(reply["type"] == "result" for reply in answer(run, solo.capacity, folder, {}, [requests])["replies"])
+    assert all(reply["type"] == "result" for reply in answer(run, runner.capacity, folder, {}, [requests])["replies"])
     return counts
 
 
@@ -95,15 +95,15 @@ def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, conf
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", attend)
     torch.backends.cuda.enable_cudnn_sdp(True)
-    solo = Solo(blueprint, DeviceBackend(torch.device("cpu"), torch.float32, "auto", twins), "auto", 4)
-    answer(solo.run, solo.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
+    runner = ModelRunner(blueprint, TorchBackend(torch.device("cpu"), torch.float32, "auto", reference), "auto", 4)
+    answer(runner.run, runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
     assert set(offered) == {False}
 
 
 def test_integer_weights_stay_packed(tmp_path):
     blueprint, held = declare(make_checkpoint(tmp_path, "llama", hidden_size=288, intermediate_size=960))[2], {}
     for weights in ("float32", "int8", "int4"):
-        Solo(blueprint, backend := DeviceBackend(META, torch.bfloat16, weights, twins), weights, 1)
+        ModelRunner(blueprint, backend := TorchBackend(META, torch.bfloat16, weights, reference), weights, 1)
         held[weights] = backend.weight_bytes
     assert held["int4"] < 0.17 * held["float32"] < held["int8"] < 0.27 * held["float32"]
 
@@ -136,9 +136,9 @@ def test_the_cache_is_sized_from_the_gpus_free_memory(monkeypatch):
     group = SimpleNamespace(host="node", size=1, barrier=lambda: None, exchange=lambda value: [value])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (16_000_000, 80_000_000))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="f00"))
-    assert agreement.cache_blocks(group, 1000, None, device=torch.device("cuda")) == 700
+    assert startup.cache_blocks(group, 1000, None, device=torch.device("cuda")) == 700
     with pytest.raises(StartupError, match=r"20\.0 MB on GPU f00 of node, which has 16\.0 MB available: add GPUs"):
-        agreement.require_room(group, 20_000_000, torch.device("cuda"))
+        startup.require_memory(group, 20_000_000, torch.device("cuda"))
     with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(torch.device("cuda")):
         raise torch.OutOfMemoryError
 

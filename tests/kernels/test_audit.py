@@ -6,13 +6,13 @@ import pytest
 from tests.models.oracle import PROMPTS
 from tests.tiny import make_checkpoint
 from tests.worker.job import make_batch
-from tprank.backends.host import HostBackend
-from tprank.kernels import audit, choice, twins
+from tprank.backends.native import NativeBackend
+from tprank.kernels import audit, dispatch, reference
 from tprank.kernels.interface import Activation
-from tprank.models.families import declare
-from tprank.models.solo import Solo
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
 
-SETS = choice.native_sets()
+SETS = dispatch.native_sets()
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,9 @@ def logits(tmp_path_factory):
     """Of a model that calls every kernel: its router's weights stay floats."""
     blueprint = declare(make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral"))[2]
     batch = make_batch([(PROMPTS[0], 0, range(5))])
-    return lambda kernels: Solo(blueprint, HostBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16").run(batch)
+    return lambda kernels: ModelRunner(blueprint, NativeBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16").run(
+        batch
+    )
 
 
 def faulty(record):
@@ -72,7 +74,7 @@ def test_rounding_moves_an_activation_by_half_a_step_at_most_and_unrounded_kerne
     identity = np.eye(32, dtype=np.int8).reshape(2, 16, 8, 4).swapaxes(1, 2)
     weights = identity, np.ones((2, 1, 16), np.float16), None, 1, None, None
     rounded, exact = np.empty_like(x), np.empty_like(x)
-    for kernels, out in [(twins, rounded), (audit.unrounded(twins), exact)]:
+    for kernels, out in [(reference, rounded), (audit.unrounded(reference), exact)]:
         kernels.matmul_quantised(out, x, *weights, Activation.IDENTITY, False, False)
     np.testing.assert_array_equal(exact, x)
     steps = np.abs(x).max(1, keepdims=True) / 127

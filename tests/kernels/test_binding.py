@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tprank.errors import StartupError
-from tprank.kernels import _native, choice
+from tprank.kernels import _native, dispatch
 from tprank.kernels.interface import Activation
 
 KERNELS = _native.instruction_sets()["portable"]
@@ -131,7 +131,7 @@ def test_the_barrier_lets_other_threads_run_and_survives_its_counters_wrapping()
 
 def test_the_environment_picks_an_instruction_set(monkeypatch):
     monkeypatch.setenv("TPRANK_INSTRUCTION_SET", "portable")
-    assert choice.candidates("auto") == ["native-portable"]
+    assert dispatch.candidates("auto") == ["native-portable"]
     monkeypatch.setenv("TPRANK_INSTRUCTION_SET", "mmx")
     with pytest.raises(StartupError, match=r"'mmx'.*portable"):
-        choice.candidates("auto")
+        dispatch.candidates("auto")

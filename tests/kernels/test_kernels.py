@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tprank.kernels import _native, twins
+from tprank.kernels import _native, reference
 from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
@@ -48,7 +48,7 @@ def test_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, dtype
             actual = normal(rng, rows, columns + 9)
             expected = actual.copy()
             kernels.matmul(actual[:, 4:-5], x, panels, bias, activation, gated, accumulate)
-            twins.matmul(expected[:, 4:-5], x, panels, bias, activation, gated, accumulate)
+            reference.matmul(expected[:, 4:-5], x, panels, bias, activation, gated, accumulate)
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5)
 
 
@@ -82,7 +82,7 @@ def test_activations_hold_far_from_zero_and_pass_nan_on(kernels, activation):
     x = np.array([*np.linspace(-120, 120, 4801), -1e15, 1e15, np.nan], np.float32)[:, None]
     actual = np.empty_like(x)
     kernels.matmul(actual, x, np.ones((1, 1, 16), np.float32), None, activation, False, False)
-    expected = twins.ACTIVATIONS[activation](torch.from_numpy(x).double())
+    expected = reference.ACTIVATIONS[activation](torch.from_numpy(x).double())
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
 
 
@@ -93,7 +93,7 @@ def test_norm_matches_its_twin_in_place(kernels, rng, width, runs, centered):
     actual = normal(rng, 19, width * runs + 2) + 3
     expected = actual.copy()
     kernels.norm(actual[:, 1:-1], actual[:, 1:-1], weight, bias, 1e-5, centered)
-    twins.norm(expected[:, 1:-1], expected[:, 1:-1], weight, bias, 1e-5, centered)
+    reference.norm(expected[:, 1:-1], expected[:, 1:-1], weight, bias, 1e-5, centered)
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
@@ -101,7 +101,7 @@ def test_rotation_matches_its_twin_at_far_positions(kernels):
     positions, frequencies = ints([0, 1, 77, 131071]), np.geomspace(1, 1e-6, 9, dtype=np.float32)
     actual, expected = np.empty((2, 4, 18), np.float32)
     kernels.rotation(actual, positions, frequencies, 1.25)
-    twins.rotation(expected, positions, frequencies, 1.25)
+    reference.rotation(expected, positions, frequencies, 1.25)
     np.testing.assert_allclose(actual, expected, atol=1e-6)
 
 
@@ -116,7 +116,7 @@ def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rot
     qkv = normal(rng, 21, 7 * dim) * np.geomspace(1e-9, 1e3, 21, dtype=np.float32)[:, None]
     rotation, slots = normal(rng, 21, rotated) if rotated else None, ints(rng.permutation(48)[:21])
     results = []
-    for implementation in (kernels, twins):
+    for implementation in (kernels, reference):
         rows, cache = qkv.copy(), nan_cache(2, 3, dim, dtype)
         assert implementation.rotate_and_store(rows, rotation, slots, *cache) is False
         results.append([rows, *map(widen, cache)])
@@ -124,7 +124,7 @@ def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rot
         np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("implementation", [*SETS.values(), twins], ids=[*SETS, "twins"])
+@pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "twins"])
 def test_a_key_too_large_for_float16_is_reported_and_gives_nan_from_there_on(implementation):
     qkv, rows, out = np.ones((3, 12), np.float32), ints([0, 1, 2]), np.empty((1, 4), np.float32)
     qkv[1, 4], qkv[2, 4] = 65519, -65520  # the first rounds to the largest float16, the second to minus infinity
@@ -147,7 +147,7 @@ class Paged:
         self.cache = nan_cache(kv_heads, 30, dim, dtype)
         self.slots = self.tables[self.sequences, self.positions // 16] * 16 + self.positions % 16
         self.qkv = normal(rng, sum(lengths), (heads + 2 * kv_heads) * dim)
-        twins.rotate_and_store(self.qkv, None, self.slots, *self.cache)
+        reference.rotate_and_store(self.qkv, None, self.slots, *self.cache)
         self.queries, self.geometry = self.qkv[:, : heads * dim], (group, offset, 2 * dim**-0.5)
 
     def attend(self, kernels, window, rows=slice(None)):
@@ -169,7 +169,7 @@ def test_attention_matches_its_twin_with_the_same_bits_in_any_batch(
 ):
     paged = Paged(rng, dtype, dim, heads, group, offset)
     whole = paged.attend(kernels, window)
-    np.testing.assert_allclose(whole, paged.attend(twins, window), atol=2e-5, equal_nan=False)
+    np.testing.assert_allclose(whole, paged.attend(reference, window), atol=2e-5, equal_nan=False)
     assert_same_bits(np.concatenate([paged.attend(kernels, window, [row]) for row in range(len(whole))]), whole)
     _native.set_threads(3)
     some = np.flatnonzero(rng.random(len(whole)) < 0.3)
@@ -183,12 +183,12 @@ def test_capped_and_biased_attention_matches_its_twin_with_the_same_bits(kernels
 
     def attend(kernels, rows=slice(None)):
         out, positions = np.empty(paged.queries[rows].shape, np.float32), paged.positions[rows]
-        sight = (*paged.geometry, window, softcap, *((bias, 149 - positions) if biased else (None, None)))
-        kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *sight)
+        params = (*paged.geometry, window, softcap, *((bias, 149 - positions) if biased else (None, None)))
+        kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *params)
         return out
 
     whole = attend(kernels)
-    np.testing.assert_allclose(whole, attend(twins), atol=2e-5, equal_nan=False)
+    np.testing.assert_allclose(whole, attend(reference), atol=2e-5, equal_nan=False)
     assert np.abs(whole - paged.attend(kernels, window)).max() > 0.1
     assert_same_bits(np.concatenate([attend(kernels, [row]) for row in range(len(whole))]), whole)
 
@@ -197,5 +197,5 @@ def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):
     paged = Paged(rng, "float32", 8, 1, 1, 0)
     expected = paged.attend(kernels, 5)
     expected[20:25] = np.nan
-    twins.rotate_and_store(paged.qkv[[20]] * np.nan, None, paged.slots[[20]], *paged.cache)
+    reference.rotate_and_store(paged.qkv[[20]] * np.nan, None, paged.slots[[20]], *paged.cache)
     np.testing.assert_array_equal(paged.attend(kernels, 5), expected)

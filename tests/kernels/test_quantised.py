@@ -3,14 +3,14 @@
 import numpy as np
 import pytest
 
-from tprank.kernels import _native, twins
+from tprank.kernels import _native, reference
 from tprank.kernels.check import faulty_kernel
 from tprank.kernels.codes import Codes
 from tprank.kernels.interface import Activation, Kernels, groups_for, panels_for
 
 SETS = _native.instruction_sets()
 each_width = pytest.mark.parametrize("bits", [8, 4])
-with_twins = pytest.mark.parametrize("implementation", [*SETS.values(), twins], ids=[*SETS, "twins"])
+with_twins = pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "twins"])
 PLAIN = (None, Activation.IDENTITY, False, False)
 
 
@@ -52,7 +52,7 @@ def test_the_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, b
             actual = normal(rng, rows, columns + 9)
             expected = actual.copy()
             kernels.matmul_quantised(actual[:, 4:-5], x, *weights, bias, activation, gated, accumulate)
-            twins.matmul_quantised(expected[:, 4:-5], x, *weights, bias, activation, gated, accumulate)
+            reference.matmul_quantised(expected[:, 4:-5], x, *weights, bias, activation, gated, accumulate)
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=5e-5)
 
 
@@ -116,7 +116,7 @@ def test_rounding_finds_the_codes_that_its_twin_finds(kernels, rng, bits):
     weights, importance = awkward_weights(rng), rng.uniform(0.1, 10, 96).astype(np.float32)
     importance[70:] = 0
     _native.set_threads(2)
-    actual, expected = (quantised(implementation, bits, weights, importance) for implementation in (kernels, twins))
+    actual, expected = (quantised(implementation, bits, weights, importance) for implementation in (kernels, reference))
     for part in ("values", "scales", "zeros"):
         np.testing.assert_array_equal(getattr(actual, part), getattr(expected, part))
 

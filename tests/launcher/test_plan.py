@@ -6,8 +6,8 @@ import pytest
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, slurm
-from tprank.launcher.orders import Orders
 from tprank.launcher.plan import deal, plan
+from tprank.launcher.rank_config import RankConfig
 from tprank.settings import Settings
 
 JOB = {"JOB_ID": "7", "JOB_NODELIST": "n[1-3]", "JOB_CPUS_PER_NODE": "32(x2),16", "MPI_TYPE": "pmix"}
@@ -158,7 +158,7 @@ def test_srun_needs_a_job_and_takes_no_hostfile(in_job):
 
 @pytest.mark.parametrize(("processors", "slot", "threads"), [(16, (0, 1), None), (64, (1, 2), 8)])
 def test_a_rank_keeps_to_its_cpus_whether_or_not_slurm_confines_it(processors, slot, threads):
-    orders = Orders(settings=Settings(model="model"), deployment="", bind="", slot=(1, 2), cpus=8)
+    orders = RankConfig(settings=Settings(model="model"), deployment="", bind="", slot=(1, 2), cpus=8)
     fitted = orders.fitted(processors, neighbours=2)
     assert (fitted.slot, fitted.settings.threads) == (slot, threads)
 

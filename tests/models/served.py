@@ -5,13 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from tprank.client.results import Completion
-from tprank.engine.encoders import EncoderEngine
 from tprank.engine.engine import Engine
+from tprank.engine.tasks.pooling import EncoderEngine
 from tprank.errors import TprankError
 from tprank.frontend import replies
-from tprank.frontend.intake import Intake
-from tprank.frontend.texts import TextIntake
-from tprank.models.families import ENCODERS, read_config
+from tprank.frontend.input_processor import InputProcessor
+from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.models.registry import ENCODERS, read_config
 from tprank.protocol import requests, wire
 
 
@@ -44,17 +44,17 @@ def answer(run, capacity, folder, options, rounds):
     """The requests of a round share their steps, and a round begins when the one before has ended."""
     trust = options.get("trust_remote_code", False)
     if read_config(folder, trust).model_type in ENCODERS:
-        intake = TextIntake.load(folder, capacity, options.get("max_context"), trust)
+        processor = PoolingInputProcessor.load(folder, capacity, options.get("max_context"), trust)
         engine = EncoderEngine(run, capacity)
     else:
-        intake = Intake.load(folder, capacity, None, trust)
+        processor = InputProcessor.load(folder, capacity, None, trust)
         engine = Engine(run, capacity, prefix_cache=True, speculation=True)
     answers = []
     for bodies in rounds:
         tasks, errors = [], {}
         for client, body in enumerate(bodies):
             try:
-                tasks.append(intake.task(client, requests.parse(body)))
+                tasks.append(processor.task(client, requests.parse(body)))
             except TprankError as error:
                 tasks.append(error)
             else:
@@ -66,7 +66,7 @@ def answer(run, capacity, folder, options, rounds):
         answers += [
             wire.error_body(one) if isinstance(one, TprankError) else replies.result(one, []) for one in outcomes
         ]
-    return {"replies": answers, "info": intake.describe(), "stats": engine.stats()}
+    return {"replies": answers, "info": processor.describe(), "stats": engine.stats()}
 
 
 def generate(prompt=None, **params):

@@ -25,9 +25,9 @@ from transformers.models.auto.modeling_auto import (
 
 from tests.parallel.jobs import run_job
 from tprank.errors import StartupError
-from tprank.models import adapter
-from tprank.models.adapter import miniature, stock
-from tprank.models.families import ENCODER_DECODERS, ENCODERS, declare
+from tprank.models import transformers_backend
+from tprank.models.registry import ENCODER_DECODERS, ENCODERS, declare
+from tprank.models.transformers_backend import miniature, stock
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 PROMPTS = [np.random.default_rng(length).integers(3, 290, size=length).tolist() for length in (75, 32, 9)]
@@ -130,7 +130,7 @@ def job(root):
 
     group, errors = Group(), {}
     for family, called in json.loads((root / "plan.json").read_text()).items():
-        adapter.prove = lambda *_, called=called: set(called)
+        transformers_backend.prove = lambda *_, called=called: set(called)
         worker = lockstep.start(root / family)
         if group.rank:
             worker.follow()
@@ -143,7 +143,7 @@ def job(root):
 
 
 def sweep(families, root):
-    served, refused, unbuilt, plan, prove = {}, {}, [], {}, adapter.prove
+    served, refused, unbuilt, plan, prove = {}, {}, [], {}, transformers_backend.prove
     for family in families:
         try:
             with stock.quiet():
@@ -153,7 +153,7 @@ def sweep(families, root):
             print(f"{family}: can't be built tiny: {str(error).strip()[:100]!r}", flush=True)
             continue
         called = []
-        adapter.prove = lambda *given, called=called: called.extend(prove(*given)) or set(called)
+        transformers_backend.prove = lambda *given, called=called: called.extend(prove(*given)) or set(called)
         try:
             served[family], plan[family] = declare(root / family)[2].path, called
         except StartupError as error:

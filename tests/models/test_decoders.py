@@ -6,8 +6,8 @@ import torch
 from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
-from tprank.models.families import DECODERS
 from tprank.models.reference import reference_model
+from tprank.models.registry import DECODERS
 
 NEW_FALCON = {"new_decoder_architecture": True, "num_attention_heads": 10, "hidden_size": 80, "num_kv_heads": 2}
 GEMMA_ROPES = {

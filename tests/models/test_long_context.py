@@ -7,7 +7,7 @@ import pytest
 from tests.models.oracle import SCORES, assert_near, load, scores
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
-from tprank.models.families import declare
+from tprank.models.registry import declare
 
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 YARN = PLAIN | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}

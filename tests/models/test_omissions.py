@@ -12,8 +12,8 @@ from tests.models.ranks import Ranks
 from tests.models.served import embed, rows
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
-from tprank.models.families import check_config, declare
 from tprank.models.omissions import omissions
+from tprank.models.registry import check_config, declare
 
 
 def warnings(folder, trust_remote_code=False):

@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from tests.models.oracle import SCORES, assert_near, load, scores
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.errors import StartupError
-from tprank.models.adapter import attention, prove, swaps, trace
+from tprank.models.transformers_backend import attention, prove, swaps, trace
 
 DEPTH = 24
 

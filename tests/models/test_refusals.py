@@ -12,7 +12,7 @@ from tests.tiny import edit_json, make_checkpoint
 from tests.worker.cases import split_in_shards
 from tprank.errors import StartupError
 from tprank.frontend.tokenizer import load_tokenizer
-from tprank.models.families import check_config, declare
+from tprank.models.registry import check_config, declare
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

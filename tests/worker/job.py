@@ -14,11 +14,11 @@ import numpy as np
 
 from tprank.batch import Batch
 from tprank.errors import StartupError
-from tprank.kernels import audit, choice
+from tprank.kernels import audit, dispatch
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
-from tprank.worker import agreement
+from tprank.worker import startup
 from tprank.worker import worker as worker_module
 from tprank.worker.meter import Meter
 from tprank.worker.worker import Worker
@@ -87,8 +87,8 @@ class Stumbling:
 
 def start(folder, threads=1, wrapper=None, **options):
     """The native kernels run inside one of WRAPPERS."""
-    settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), choice.start
-    with patch.object(choice, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))):
+    settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), dispatch.start
+    with patch.object(dispatch, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))):
         return Worker(Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None)
 
 
@@ -143,19 +143,19 @@ def start_ups(rank, last, folders):
         except StartupError as error:
             return str(error)
 
-    portable = {"native-portable": choice.native_sets()["native-portable"]}
+    portable = {"native-portable": dispatch.native_sets()["native-portable"]}
     sound = portable["native-portable"]
     suspect = SimpleNamespace(**vars(sound) | ({"norm": lambda *_: None} if last else {}))
     return {
         "context": outcome(max_context=513),
         "cache": outcome(kv_cache_tokens=10**9),
-        "memory": outcome(patch.object(agreement, "available_memory", return_value=1000)),
-        "unbuilt": outcome(patch.object(choice, "native_sets", dict), kernels="native"),
-        "one unbuilt": outcome(patch.object(choice, "native_sets", dict) if last else None),
-        "one older processor": outcome(patch.object(choice, "native_sets", portable.copy) if last else None),
-        "one faulty set": outcome(patch.object(choice, "native_sets", ({"native-faulty": suspect} | portable).copy)),
+        "memory": outcome(patch.object(startup, "available_memory", return_value=1000)),
+        "unbuilt": outcome(patch.object(dispatch, "native_sets", dict), kernels="native"),
+        "one unbuilt": outcome(patch.object(dispatch, "native_sets", dict) if last else None),
+        "one older processor": outcome(patch.object(dispatch, "native_sets", portable.copy) if last else None),
+        "one faulty set": outcome(patch.object(dispatch, "native_sets", ({"native-faulty": suspect} | portable).copy)),
         "no sound set": outcome(
-            patch.object(choice, "native_sets", {"native-portable": suspect}.copy), kernels="native"
+            patch.object(dispatch, "native_sets", {"native-portable": suspect}.copy), kernels="native"
         ),
         "version": outcome(patch.object(worker_module, "__version__", "0.0.0") if last else None),
         "checkpoint": outcome(folder=folders["fine-tune" if last else "llama"]),
@@ -172,7 +172,7 @@ def bytes_read(folder):
 
 
 def default_blocks(folder):
-    with patch.object(agreement, "available_memory", return_value=40 << 20):
+    with patch.object(startup, "available_memory", return_value=40 << 20):
         return start(folder, kv_cache_tokens=None).capacity.kv_blocks
 
 

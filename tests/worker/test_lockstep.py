@@ -17,11 +17,11 @@ from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
-from tprank.backends.host import HostBackend
-from tprank.kernels import audit, choice
-from tprank.models.families import declare
+from tprank.backends.native import NativeBackend
+from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_model
-from tprank.models.solo import Solo
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
@@ -123,14 +123,14 @@ def test_the_reference_of_verify_is_the_dequantised_checkpoint(jobs, name):
 
 def integer_inputs(folder, weights):
     """tprank's logits on one rank, and all rows that its integer matmuls were given, by their width."""
-    inputs, kernels = defaultdict(list), choice.rounder()
+    inputs, kernels = defaultdict(list), dispatch.rounder()
 
     def matmul_quantised(out, x, *arguments):
         inputs[x.shape[1]].append(torch.tensor(x))
         kernels.matmul_quantised(out, x, *arguments)
 
-    backend = HostBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
-    logits = alone(Solo(declare(folder)[2], backend, weights, 5), PROMPTS)
+    backend = NativeBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
+    logits = alone(ModelRunner(declare(folder)[2], backend, weights, 5), PROMPTS)
     return logits, {width: torch.cat(rows) for width, rows in inputs.items()}
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tprank.backends.rows import Rows
+from tprank.backends.attention_metadata import AttentionMetadata
 from tprank.batch import Floats, Ints
 from tprank.kernels.interface import Activation
 from tprank.weights.matrix import Matrix
@@ -17,7 +17,7 @@ Array = Any
 """A backend's own array. Layers only slice it, index it by arrays from `put`, assign, add and multiply."""
 
 Places = Any
-"""A backend's own form of `Rows`."""
+"""A backend's own form of `AttentionMetadata`."""
 
 Routing = Any
 """Which experts each row visits, and with what weight, in a backend's own form."""
@@ -36,7 +36,7 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionParams:
     """How a layer's queries on this rank look at the cache."""
 
     group: int  # query head h reads KV head (h + offset) // group
@@ -64,7 +64,7 @@ class Cache(Protocol):
         There may be no query heads. A rotation narrower than a head turns the head's first dimensions.
         """
 
-    def attend(self, layer: int, out: Array, queries: Array, places: Places, sight: Sight) -> None:
+    def attend(self, layer: int, out: Array, queries: Array, places: Places, params: AttentionParams) -> None:
         """out [T, heads * dim] = the attention of each row over its sequence, up to its reach."""
 
     def copy_blocks(self, copies: Ints) -> None:
@@ -130,7 +130,7 @@ class Backend(Protocol):
     def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Array:
         """What `Cache.store` turns rows at these positions by."""
 
-    def locate(self, rows: Rows) -> Places:
+    def locate(self, rows: AttentionMetadata) -> Places:
         """Called once a step, for all layers."""
 
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:

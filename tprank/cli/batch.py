@@ -7,6 +7,15 @@ from typing import Annotated
 
 import typer
 
+from tprank.batch_job.feeder import ServerLost
+from tprank.batch_job.job import BatchJob
+from tprank.batch_job.output import Output
+from tprank.batch_job.recipe import Recipe
+from tprank.batch_job.rows import Shard
+from tprank.batch_job.server import Server
+from tprank.batch_job.signals import Interrupted, Stop
+from tprank.batch_job.source import Format, Source
+from tprank.batch_job.text import TextFile
 from tprank.cli.generate import Raw, System, require_writer, uses_template
 from tprank.cli.options import (
     Connect,
@@ -18,15 +27,6 @@ from tprank.cli.options import (
     request_flags,
     server_flags,
 )
-from tprank.client.batch.feeder import ServerLost
-from tprank.client.batch.job import Job
-from tprank.client.batch.output import Output
-from tprank.client.batch.recipe import Recipe
-from tprank.client.batch.rows import Shard
-from tprank.client.batch.server import Server
-from tprank.client.batch.signals import Interrupted, Stop
-from tprank.client.batch.source import Format, Source
-from tprank.client.batch.text import TextFile
 from tprank.client.blocking import Client
 from tprank.errors import ServerUnavailable
 from tprank.protocol.wire import Body
@@ -92,7 +92,7 @@ def batch(
             source = Source(stack.enter_context(closing(TextFile(input_path, encoding))), input_format)
             _announce(source, output_path, raw, system)
             output = stack.enter_context(closing(Output(output_path)))
-            job = Job(source, output, Recipe(params, raw, system), shard or Shard(), retry_errors)
+            job = BatchJob(source, output, Recipe(params, raw, system), shard or Shard(), retry_errors)
             if not (job.finished and settings and job.came_from(_fingerprint(settings), launch)):
                 target = stack.enter_context(endpoint_of(connect, model, options))
                 server = stack.enter_context(closing(Server(target)))
@@ -138,7 +138,7 @@ def _fingerprint(settings: Settings) -> str:
     return fingerprint(fetch(settings.model, settings.revision), settings.chat_template)
 
 
-def _greet(server: Server, job: Job) -> Body | None:
+def _greet(server: Server, job: BatchJob) -> Body | None:
     """The server's `info`. A finished job can do without."""
     try:
         return server.greet()

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from pathlib import Path
 
-from tprank.backends.host import HostBackend
+from tprank.backends.native import NativeBackend
 from tprank.batch import BLOCK_TOKENS
-from tprank.engine.encoders import Text, batch_of
 from tprank.engine.engine import Engine
-from tprank.engine.scoring import Scoring
 from tprank.engine.sequence import Source
-from tprank.frontend.defaults import Defaults
+from tprank.engine.tasks.pooling import PoolingSequence, batch_of
+from tprank.engine.tasks.score import ScoreTask
+from tprank.frontend.generation_config import GenerationConfig
 from tprank.kernels.interface import Kernels
-from tprank.models.classifier import read_classifier
-from tprank.models.families import declare, read_config
-from tprank.models.sentences import Usage
-from tprank.models.solo import Solo
+from tprank.models.pooling.classifier import read_classifier
+from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
+from tprank.models.registry import declare, read_config
+from tprank.models.runtime.model_runner import ModelRunner
 from tprank.settings import Settings
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.hub import fetch
@@ -31,19 +31,19 @@ def replayed_values(
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
-    model = Solo(blueprint, HostBackend(kernels, settings.weights), settings.weights, blocks, rows, kv_dtype)
+    model = ModelRunner(blueprint, NativeBackend(kernels, settings.weights), settings.weights, blocks, rows, kv_dtype)
     return _encoded(model, folder, prompts) if blueprint.kind == "encoder" else _scored(model, folder, prompts, answers)
 
 
-def _scored(model: Solo, folder: Path, prompts: Tokens, answers: Tokens) -> list[float]:
+def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) -> list[float]:
     engine = Engine(model.run, model.capacity, prefix_cache=False, speculation=False)
-    start = Defaults.load(folder, model.capacity, None).start_id
+    start = GenerationConfig.load(folder, model.capacity, None).start_id
     values: list[float] = []
     for prompt, answer in zip(prompts, answers, strict=True):
         if start is None:
-            task = Scoring(0, prompt[:1], prompt[1:] + answer)
+            task = ScoreTask(0, prompt[:1], prompt[1:] + answer)
         else:
-            task = Scoring(0, [start], answer).given(source=Source(tuple(prompt)))
+            task = ScoreTask(0, [start], answer).given(source=Source(tuple(prompt)))
         engine.add(task)
         while engine.busy:
             if error := engine.step().get(task):
@@ -52,13 +52,13 @@ def _scored(model: Solo, folder: Path, prompts: Tokens, answers: Tokens) -> list
     return values
 
 
-def _encoded(model: Solo, folder: Path, prompts: Tokens) -> list[float]:
+def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
     config = read_config(folder)
-    usage = Usage.read(folder, config.hidden_size)
+    usage = SentenceTransformersConfig.read(folder, config.hidden_size)
     classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
     values: list[float] = []
     for prompt in prompts:
-        states = model.run(batch_of([Text(prompt, types=[0] * len(prompt))]))
+        states = model.run(batch_of([PoolingSequence(prompt, types=[0] * len(prompt))]))
         values += usage.embedding(states, 0).tolist()
         values += classifier.logits(states, 0).tolist() if classifier else []
     return values

@@ -20,8 +20,8 @@ def serve(
     """
     settings = checked_settings(model, options)
     if settings.launcher == "external" or (settings.launcher == "auto" and environment.is_rank()):
+        from tprank.rank.control_channel import Bare
         from tprank.rank.lifecycle import run_rank
-        from tprank.rank.owners import Bare
 
         if settings.replicas > 1 or settings.hostfile or settings.launcher_args:
             raise typer.BadParameter("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")

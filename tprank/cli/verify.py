@@ -142,7 +142,7 @@ def _against_one_rank(many: Run, one: Run) -> bool:
 
 
 def _against_transformers(settings: Settings, run: Run, tolerance: float | None) -> bool:
-    from tprank.kernels.choice import native_sets
+    from tprank.kernels.dispatch import native_sets
     from tprank.models.reference import reference_values
 
     formats, name = run.formats, run.formats.info["kernels"]
@@ -167,10 +167,10 @@ def _layer_by_layer(settings: Settings, run: Run, expected: list[float], limit: 
     """Three tight checks that lead from the server's values to transformers'. tprank.kernels.audit says why."""
     say("tprank: running each layer beside its torch twin")
     from tprank.cli.replay import replayed_values
-    from tprank.kernels import audit, choice
+    from tprank.kernels import audit, dispatch
 
     formats, info = run.formats, run.formats.info
-    kernels = choice.start(info["kernels"], 1)
+    kernels = dispatch.start(info["kernels"], 1)
     requests = info["max_batch_tokens"], run.prompts, run.answers
     record = audit.Audit(kernels)
     audited = replayed_values(settings, record.kernels, formats.kv_dtype, *requests)

@@ -5,36 +5,36 @@ from itertools import accumulate
 import numpy as np
 
 from tprank.batch import Batch, Ints
-from tprank.engine.scheduler import Span
+from tprank.engine.scheduler import ScheduledChunk
 
 
-def batch_of(spans: list[Span], copies: list[tuple[int, int]]) -> Batch:
+def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
     tokens: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
-    for span in spans:
-        sequence = span.sequence
-        end = sequence.computed + span.length
+    for chunk in chunks:
+        sequence = chunk.sequence
+        end = sequence.computed + chunk.length
         tokens += sequence.tokens[sequence.computed : end]
-        tokens += span.draft
-        positions += range(sequence.computed, end + len(span.draft))
-        logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
+        tokens += chunk.draft
+        positions += range(sequence.computed, end + len(chunk.draft))
+        logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
     return Batch(
         tokens=_ints(tokens),
         positions=_ints(positions),
-        starts=_ints([0, *accumulate(span.length + len(span.draft) for span in spans)]),
-        block_tables=_padded([span.sequence.blocks for span in spans]),
+        starts=_ints([0, *accumulate(chunk.length + len(chunk.draft) for chunk in chunks)]),
+        block_tables=_padded([chunk.sequence.blocks for chunk in chunks]),
         copies=_ints(copies).reshape(-1, 2),
         logit_rows=_ints(logit_rows),
-        **_sources(spans) if spans[0].sequence.source else {},
+        **_sources(chunks) if chunks[0].sequence.source else {},
     )
 
 
-def _sources(spans: list[Span]) -> dict[str, Ints]:
-    sequences = [span.sequence for span in spans]
+def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
+    sequences = [chunk.sequence for chunk in chunks]
     return {
         "source_tables": _padded([sequence.source_blocks for sequence in sequences]),
-        "source_lengths": _ints([span.task.prompt_tokens for span in spans]),
+        "source_lengths": _ints([chunk.task.prompt_tokens for chunk in chunks]),
         "source_tokens": _ints([token for sequence in sequences for token in sequence.to_encode]),
         "source_starts": _ints([0, *accumulate(len(sequence.to_encode) for sequence in sequences)]),
     }

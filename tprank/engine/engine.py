@@ -5,10 +5,10 @@ from itertools import accumulate
 
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
 from tprank.engine.batches import batch_of
-from tprank.engine.blocks import BlockPool
-from tprank.engine.scheduler import Scheduler, Span
+from tprank.engine.encoder_cache import EncoderCache
+from tprank.engine.kv_cache import BlockPool
+from tprank.engine.scheduler import ScheduledChunk, Scheduler
 from tprank.engine.sequence import Sequence, Task
-from tprank.engine.tiles import Features
 from tprank.errors import TprankError
 
 
@@ -19,7 +19,7 @@ class Engine:
         self._forward = forward
         self.pool = BlockPool(capacity.kv_blocks, prefix_cache)
         self.scheduler = Scheduler(capacity, self.pool, speculation)
-        self._features = Features(capacity.tiles, capacity.vocab_size) if capacity.tiles else None
+        self._encoder_cache = EncoderCache(capacity.tiles, capacity.vocab_size) if capacity.tiles else None
         self._steps = self._sequences = self._computed = self._generated = 0
         self._drafted = self._accepted = 0
 
@@ -40,26 +40,26 @@ class Engine:
 
     def step(self) -> dict[Task, TprankError | None]:
         """Run one batch. Returns the tasks that got logits, each with its error if it failed."""
-        spans = self.scheduler.schedule()
-        if self._features:
-            spans = self._features.afford(spans, self.scheduler.running)
-        batch = batch_of(spans, self.pool.take_copies())
-        logits = self._forward(self._features.fill(batch, spans) if self._features else batch)
+        chunks = self.scheduler.schedule()
+        if self._encoder_cache:
+            chunks = self._encoder_cache.afford(chunks, self.scheduler.running)
+        batch = batch_of(chunks, self.pool.take_copies())
+        logits = self._forward(self._encoder_cache.fill(batch, chunks) if self._encoder_cache else batch)
         self._steps += 1
-        self._sequences += len(spans)
+        self._sequences += len(chunks)
         self._computed += len(batch.tokens) + len(batch.source_tokens)
 
         # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
-        rows = [span.logit_rows for span in spans]
-        for span in spans:
-            self._mark_computed(span.sequence, span.length)
-            if span.sequence.to_encode:
-                self.pool.mark_encoded(span.sequence)
+        rows = [chunk.logit_rows for chunk in chunks]
+        for chunk in chunks:
+            self._mark_computed(chunk.sequence, chunk.length)
+            if chunk.sequence.to_encode:
+                self.pool.mark_encoded(chunk.sequence)
 
         outcomes: dict[Task, TprankError | None] = {}
-        for span, count, end in zip(spans, rows, accumulate(rows), strict=True):
-            if count and outcomes.get(span.task) is None:
-                outcomes[span.task] = self._advance(span, logits[end - count : end])
+        for chunk, count, end in zip(chunks, rows, accumulate(rows), strict=True):
+            if count and outcomes.get(chunk.task) is None:
+                outcomes[chunk.task] = self._advance(chunk, logits[end - count : end])
         for task, error in outcomes.items():
             if error or not task.sequences:
                 self.remove(task)
@@ -69,8 +69,8 @@ class Engine:
         sequence.computed += count
         self.pool.publish(sequence, since=sequence.computed - count)
 
-    def _advance(self, span: Span, logits: Floats) -> TprankError | None:
-        task, sequence, _, draft = span
+    def _advance(self, chunk: ScheduledChunk, logits: Floats) -> TprankError | None:
+        task, sequence, _, draft = chunk
         before, generated = task.sequences, task.generated
         self._drafted += len(draft)
         try:
@@ -106,5 +106,5 @@ class Engine:
             "tokens_generated": self._generated,
             "tokens_drafted": self._drafted,
             "tokens_accepted": self._accepted,
-            "tiles_encoded": self._features.encoded if self._features else 0,
+            "tiles_encoded": self._encoder_cache.encoded if self._encoder_cache else 0,
         }

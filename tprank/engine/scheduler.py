@@ -9,15 +9,15 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from tprank.batch import Capacity
-from tprank.engine.blocks import BlockPool
-from tprank.engine.drafts import break_even
+from tprank.engine.kv_cache import BlockPool
 from tprank.engine.sequence import Sequence, Task
+from tprank.engine.speculation.ngram import break_even
 
 PREFILL_BESIDE_STREAMS = 96
 """Prompt tokens a step while others decode: enough for the matmuls' full speed, few enough to keep streams smooth."""
 
 
-class Span(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """The next `length` uncomputed positions of a sequence, and after them any guesses at what follows."""
 
     task: Task
@@ -53,32 +53,32 @@ class Scheduler:
         for sequence in task.sequences:
             self._pool.release(sequence)
 
-    def schedule(self) -> list[Span]:
+    def schedule(self) -> list[ScheduledChunk]:
         self._step += 1
         ready, cache_is_tight = self._reserve_running()
         if not cache_is_tight and self.waiting:
             ready += self._admit(ready)
         if self.waiting:
             self._make_way()
-        spans = self._spend_budget(self._encodable(ready) if self._capacity.max_source_tokens else ready)
-        if self._speculation and not (cache_is_tight or self.waiting) and all(span.length == 1 for span in ready):
-            return self._with_drafts(spans)
-        return spans
+        chunks = self._spend_budget(self._encodable(ready) if self._capacity.max_source_tokens else ready)
+        if self._speculation and not (cache_is_tight or self.waiting) and all(chunk.length == 1 for chunk in ready):
+            return self._with_drafts(chunks)
+        return chunks
 
-    def _with_drafts(self, spans: list[Span]) -> list[Span]:
+    def _with_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Guesses get only rows and blocks that nothing else wants."""
-        rows, least_chance = self._capacity.max_logit_rows - len(spans), break_even(len(spans))
-        for index, span in enumerate(spans if least_chance < 1 else ()):
-            draft = span.task.draft(span.sequence, least_chance)[:rows]
-            if draft and self._pool.extend(span.sequence, len(draft)):
-                spans[index] = span._replace(draft=tuple(draft))
+        rows, least_chance = self._capacity.max_logit_rows - len(chunks), break_even(len(chunks))
+        for index, chunk in enumerate(chunks if least_chance < 1 else ()):
+            draft = chunk.task.draft(chunk.sequence, least_chance)[:rows]
+            if draft and self._pool.extend(chunk.sequence, len(draft)):
+                chunks[index] = chunk._replace(draft=tuple(draft))
                 rows -= len(draft)
-        return spans
+        return chunks
 
-    def _reserve_running(self) -> tuple[list[Span], bool]:
+    def _reserve_running(self) -> tuple[list[ScheduledChunk], bool]:
         """The whole gap of each running sequence that has room for it, and whether any was short of room."""
         line = deque((task, sequence) for task in self.running for sequence in task.sequences)
-        ready: list[Span] = []
+        ready: list[ScheduledChunk] = []
         tight = False
         while line:
             task, sequence = line.popleft()
@@ -109,7 +109,7 @@ class Scheduler:
             self._pool.share(sibling, sequence, shared)
         return True
 
-    def _admit(self, ready: list[Span]) -> list[Span]:
+    def _admit(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Start waiting tasks, always of the client that has the fewest sequences running.
 
         A client with nothing running needs only room in the cache. Its further tasks wait until a step has rows to
@@ -119,9 +119,9 @@ class Scheduler:
         backlog: Counter[Hashable] = Counter()
         for task in self.running:
             load[task.client] += len(task.sequences)
-        for span in ready:
-            backlog[span.task.client] += span.length + len(span.sequence.to_encode)
-        admitted: list[Span] = []
+        for chunk in ready:
+            backlog[chunk.task.client] += chunk.length + len(chunk.sequence.to_encode)
+        admitted: list[ScheduledChunk] = []
         while True:
             has_rows = load.total() < self._capacity.max_logit_rows
             clients = [
@@ -158,25 +158,25 @@ class Scheduler:
             self._promote(newcomer)
             self.running.sort(key=lambda task: task is not firsts.get(task.client, task))
 
-    def _encodable(self, ready: list[Span]) -> list[Span]:
+    def _encodable(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Without the sequences whose sources must wait. The first in line that doesn't fit is first next time."""
         room, fitting = self._capacity.max_source_tokens, []
-        for span in ready:
-            room -= len(span.sequence.to_encode)
-            if room >= 0 or not span.sequence.to_encode:
-                fitting.append(span)
+        for chunk in ready:
+            room -= len(chunk.sequence.to_encode)
+            if room >= 0 or not chunk.sequence.to_encode:
+                fitting.append(chunk)
         return fitting
 
-    def _spend_budget(self, ready: list[Span]) -> list[Span]:
+    def _spend_budget(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
         tokens, rows = self._capacity.max_batch_tokens, self._capacity.max_logit_rows
-        prompts = [span for span in ready if span.length > 1]
-        singles = sorted((span for span in ready if span.length == 1), key=lambda span: span.sequence.last_step)
+        prompts = [chunk for chunk in ready if chunk.length > 1]
+        singles = sorted((chunk for chunk in ready if chunk.length == 1), key=lambda chunk: chunk.sequence.last_step)
         room = min(tokens, rows)
-        spans = singles[: room - room // 4 if prompts else room]
-        tokens -= len(spans)
-        rows -= len(spans)
-        if spans:
+        chunks = singles[: room - room // 4 if prompts else room]
+        tokens -= len(chunks)
+        rows -= len(chunks)
+        if chunks:
             tokens = min(tokens, PREFILL_BESIDE_STREAMS)
 
         # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.
@@ -184,21 +184,21 @@ class Scheduler:
         if prompts:
             kept = min(prompts[0].length, (tokens + 1) // 2)
             kept_rows = min(prompts[0]._replace(length=kept).logit_rows, (rows + 1) // 2)
-        for span in sorted(prompts, key=lambda span: span.length):
-            if span is prompts[0]:
+        for chunk in sorted(prompts, key=lambda chunk: chunk.length):
+            if chunk is prompts[0]:
                 kept = kept_rows = 0
-            count = min(span.length, tokens - kept, span.sequence.wanted - span.sequence.computed + rows - kept_rows)
+            count = min(chunk.length, tokens - kept, chunk.sequence.wanted - chunk.sequence.computed + rows - kept_rows)
             if count > 0:
-                spans.append(span._replace(length=count))
+                chunks.append(chunk._replace(length=count))
                 tokens -= count
-                rows -= spans[-1].logit_rows
-        for span in spans:
-            span.sequence.last_step = self._step
-        return spans
+                rows -= chunks[-1].logit_rows
+        for chunk in chunks:
+            chunk.sequence.last_step = self._step
+        return chunks
 
 
-def _begin(task: Task, sequence: Sequence) -> Span:
+def _begin(task: Task, sequence: Sequence) -> ScheduledChunk:
     if task.cached_tokens is None:
         cached = task.prompt_tokens * sequence.encoded if sequence.source else sequence.computed
         task.cached_tokens = min(cached, task.prompt_tokens)
-    return Span(task, sequence, sequence.gap)
+    return ScheduledChunk(task, sequence, sequence.gap)

@@ -12,7 +12,7 @@ from PIL import Image
 from tprank.batch import Capacity, Floats
 from tprank.engine.sequence import Placements, Tile
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.vocabulary import Vocabulary
+from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol import limits, pixels
 from tprank.terminal import one_line
 
@@ -32,18 +32,18 @@ class Picture:
 class ImageProcessor:
     """Pillow's side of transformers' processors, which needs no torchvision. One thread at a time may use it."""
 
-    def __init__(self, folder: Path, tokenizer: Any, vocabulary: Vocabulary, capacity: Capacity) -> None:
+    def __init__(self, folder: Path, hf_tokenizer: Any, tokenizer: ModelTokenizer, capacity: Capacity) -> None:
         assert capacity.tiles
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._tiles = capacity.tiles
         self._max_context = capacity.max_context
         self._known: WeakValueDictionary[bytes, Tile] = WeakValueDictionary()
         self._processor, self.chat_template = _load(folder)
         self._splits = _kind(self._processor) in _SPLITTING
-        self._frame = getattr(tokenizer, "fake_image_token", "<fake_token_around_image>")
-        self._overview = getattr(tokenizer, "global_image_token", "<global-img>")
-        self.placeholder: str = tokenizer.convert_ids_to_tokens(self._tiles.placeholder) or ""
-        if vocabulary.encode(self.placeholder * 2, special=False) != [self._tiles.placeholder] * 2:
+        self._frame = getattr(hf_tokenizer, "fake_image_token", "<fake_token_around_image>")
+        self._overview = getattr(hf_tokenizer, "global_image_token", "<global-img>")
+        self.placeholder: str = hf_tokenizer.convert_ids_to_tokens(self._tiles.placeholder) or ""
+        if tokenizer.encode(self.placeholder * 2, special=False) != [self._tiles.placeholder] * 2:
             raise StartupError(f"the tokenizer in {folder} has no special token {self._tiles.placeholder} for images")
         try:
             self._levels = _levels(self._processor)
@@ -86,7 +86,7 @@ class ImageProcessor:
             pictures.append((len(ids) - place - 1, picture))
             ids[place : place + 1] = picture.ids
             length += len(picture.ids)
-        return Illustrated(ids, pictures[::-1], self._vocabulary.bos_id)
+        return Illustrated(ids, pictures[::-1], self._tokenizer.bos_id)
 
     def _picture(self, image: Image.Image) -> Picture:
         """Raises ValueError."""
@@ -106,8 +106,8 @@ class ImageProcessor:
                     f"this model pads it to a square, which passes the limit of {limits.IMAGE_PIXELS:,} pixels"
                 )
             squares, text = self._processor([image], **unscaled)["pixel_values"], run
-        ids = self._vocabulary.encode(text, special=False)
-        self._vocabulary.check(ids, "images")
+        ids = self._tokenizer.encode(text, special=False)
+        self._tokenizer.check(ids, "images")
         starts = [place for place, token in enumerate(ids) if token == self._tiles.placeholder][:: self._tiles.tokens]
         return Picture(ids, tuple(zip(starts, map(self._tile, squares), strict=True)))
 

@@ -8,18 +8,17 @@ from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from tprank.engine.encoders import EncoderEngine
+from tprank.engine.encoder_cache import pixel_bytes
 from tprank.engine.engine import Engine
-from tprank.engine.tiles import pixel_bytes
+from tprank.engine.tasks.pooling import EncoderEngine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
-from tprank.frontend import replies, tokenizer
-from tprank.frontend.diagnosis import speed_report
-from tprank.frontend.grammar import GrammarCompiler, Guide
-from tprank.frontend.intake import Intake
-from tprank.frontend.ledger import Ledger, Ticket
-from tprank.frontend.preparer import Preparer
-from tprank.frontend.tally import Outcome, Tally
-from tprank.frontend.texts import TextIntake
+from tprank.frontend import replies
+from tprank.frontend.input_processor import InputProcessor
+from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.requests import Preparer, RequestState, RequestTable
+from tprank.frontend.stats import Outcome, RequestStats, speed_report
+from tprank.frontend.structured_output import GrammarCompiler, Guide
+from tprank.frontend.tokenizer import answer_tokenizer_request
 from tprank.protocol import requests, wire
 from tprank.protocol.keys import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
@@ -62,7 +61,7 @@ Prepared = tuple[requests.Message, replies.Work | wire.Body | None] | Handover
 
 
 @dataclass(frozen=True)
-class Host:
+class RankHooks:
     """What the service needs of the rank that runs it."""
 
     hello: wire.Body
@@ -78,20 +77,20 @@ class Service:
     def __init__(
         self,
         listener: Listener,
-        intake: Intake | TextIntake,
+        processor: InputProcessor | PoolingInputProcessor,
         engine: Engine | EncoderEngine,
         settings: Settings,
-        host: Host,
+        rank: RankHooks,
     ) -> None:
         self._listener = listener
-        self._intake = intake
+        self._processor = processor
         self._engine = engine
-        self._host = host
+        self._rank = rank
         self._drain_timeout = settings.drain_timeout
-        self._ledger = Ledger(settings.max_requests)
+        self._requests = RequestTable(settings.max_requests)
         self._preparers = {lane: Preparer[Prepared]() for lane in Lane}
         self._drain_deadline: float | None = None
-        self._tally = Tally(settings.log_requests)
+        self._stats = RequestStats(settings.log_requests)
         self._started = time.monotonic()
 
     def run(self) -> None:
@@ -112,202 +111,202 @@ class Service:
                 ticked = time.monotonic()
                 step_seconds = ticked - now
             elif now - ticked >= _TICK_SECONDS:
-                self._host.tick()
+                self._rank.tick()
                 ticked = now
-        for ticket in self._ledger:
-            self._fail(ticket, ServerUnavailable("the server was stopped before this request was done"))
+        for state in self._requests:
+            self._fail(state, ServerUnavailable("the server was stopped before this request was done"))
         self._listener.flush()
         for preparer in self._preparers.values():
             preparer.close()
 
     def _drained(self) -> bool:
-        if self._host.should_stop():
+        if self._rank.should_stop():
             self._drain()
         if self._drain_deadline is None:
             return False
-        return not (self._ledger or self._listener.has_backlog) or time.monotonic() > self._drain_deadline
+        return not (self._requests or self._listener.has_backlog) or time.monotonic() > self._drain_deadline
 
     def _drain(self) -> None:
         if self._drain_deadline is None:
             self._drain_deadline = time.monotonic() + self._drain_timeout
-            self._host.on_drain()
+            self._rank.on_drain()
 
     def _serve_socket(self, seconds: float) -> None:
         for envelope in self._listener.receive(seconds):
             self._accept(envelope)
         for lane, preparer in self._preparers.items():
-            pause = lane is Lane.IMAGES and preparer.busy and pixel_bytes(self._ledger.by_task) > _PIXEL_BYTES
-            for ticket, future in preparer.collect(pause):
-                if ticket in self._ledger:
-                    self._dispatch(ticket, future.result)
+            pause = lane is Lane.IMAGES and preparer.busy and pixel_bytes(self._requests.by_task) > _PIXEL_BYTES
+            for state, future in preparer.collect(pause):
+                if state in self._requests:
+                    self._dispatch(state, future.result)
         for peer in self._listener.flush():
-            for ticket in list(self._ledger.of(peer).values()):
-                self._close(ticket, "cancelled")
+            for state in list(self._requests.of(peer).values()):
+                self._close(state, "cancelled")
         for peer in self._listener.congested():
-            for ticket in list(self._ledger.of(peer).values()):
-                self._fail(ticket, Overloaded("this client doesn't read its replies"))
+            for state in list(self._requests.of(peer).values()):
+                self._fail(state, Overloaded("this client doesn't read its replies"))
 
     def _accept(self, envelope: Envelope) -> None:
         peer, request_id, body = envelope
-        ticket = Ticket(peer, request_id, len(body), arrived=time.monotonic())
-        if earlier := self._ledger.of(peer).get(request_id):
+        state = RequestState(peer, request_id, len(body), arrived=time.monotonic())
+        if earlier := self._requests.of(peer).get(request_id):
             if _is_cancel(body):
                 self._close(earlier, "cancelled")
             else:
                 self._fail(earlier, InvalidRequest("this request id was used again while it was open"))
         else:
-            self._dispatch(ticket, lambda: self._prepare(ticket, body, None))
+            self._dispatch(state, lambda: self._prepare(state, body, None))
 
-    def _admit(self, ticket: Ticket) -> None:
+    def _admit(self, state: RequestState) -> None:
         if self._drain_deadline is not None:
             raise ServerUnavailable("the server is stopping, and takes no new requests")
-        self._ledger.open(ticket)
+        self._requests.open(state)
 
-    def _prepare(self, ticket: Ticket, body: bytes, lane: Lane | None, guide: Guide | None = None) -> Prepared:
+    def _prepare(self, state: RequestState, body: bytes, lane: Lane | None, guide: Guide | None = None) -> Prepared:
         """The slow part of a request, as far as it is for this lane. In a lane, it changes nothing.
 
         No lane is the service's own thread. `guide` is the request's grammar, once that has been compiled.
         """
         if lane is None and len(body) > _INLINE_BYTES:
-            return self._hand_over(ticket, body, self._lane_by_size(body))
-        request, intake = requests.decode(body), self._intake
-        if isinstance(request, requests.Generate) and isinstance(intake, Intake):
+            return self._hand_over(state, body, self._lane_by_size(body))
+        request, processor = requests.decode(body), self._processor
+        if isinstance(request, requests.Generate) and isinstance(processor, InputProcessor):
             if request.has_grammar and guide is None:
-                return Handover(Lane.GRAMMAR, partial(self._compile, ticket, body, intake.grammars, Lane.GRAMMAR))
+                return Handover(Lane.GRAMMAR, partial(self._compile, state, body, processor.grammars, Lane.GRAMMAR))
             if request.images and lane is not Lane.IMAGES:
-                return self._hand_over(ticket, body, Lane.IMAGES, guide)
+                return self._hand_over(state, body, Lane.IMAGES, guide)
             if request.resume and lane is None:
-                return self._hand_over(ticket, body, Lane.LARGE)
+                return self._hand_over(state, body, Lane.LARGE)
             if guide:
-                return request, intake.generation(ticket.client, request, guide)
+                return request, processor.generation(state.client, request, guide)
         if isinstance(request, _ForModel):
             if lane is None:
-                self._admit(ticket)
-            return request, intake.task(ticket.client, request)
+                self._admit(state)
+            return request, processor.task(state.client, request)
         if isinstance(request, requests.Tokenize | requests.Detokenize):
-            return request, tokenizer.answer(self._intake.vocabulary, request)
+            return request, answer_tokenizer_request(self._processor.tokenizer, request)
         return request, None
 
-    def _compile(self, ticket: Ticket, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
+    def _compile(self, state: RequestState, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
         request = requests.decode(body)
         assert isinstance(request, requests.Generate)
         if lane is Lane.GRAMMAR and not grammars.is_quick(request):
-            return Handover(Lane.SLOW_GRAMMAR, partial(self._compile, ticket, body, grammars, Lane.SLOW_GRAMMAR))
-        return self._hand_over(ticket, body, self._lane_by_size(body), grammars.compile(request))
+            return Handover(Lane.SLOW_GRAMMAR, partial(self._compile, state, body, grammars, Lane.SLOW_GRAMMAR))
+        return self._hand_over(state, body, self._lane_by_size(body), grammars.compile(request))
 
-    def _hand_over(self, ticket: Ticket, body: bytes, lane: Lane, guide: Guide | None = None) -> Handover:
-        return Handover(lane, partial(self._prepare, ticket, body, lane, guide))
+    def _hand_over(self, state: RequestState, body: bytes, lane: Lane, guide: Guide | None = None) -> Handover:
+        return Handover(lane, partial(self._prepare, state, body, lane, guide))
 
     def _lane_by_size(self, body: bytes) -> Lane:
-        if self._intake.images and wire.may_hold_images(body):
+        if self._processor.images and wire.may_hold_images(body):
             return Lane.IMAGES
         return Lane.HUGE if len(body) > _HUGE_BYTES else Lane.LARGE
 
-    def _dispatch(self, ticket: Ticket, prepare: Callable[[], Prepared]) -> None:
+    def _dispatch(self, state: RequestState, prepare: Callable[[], Prepared]) -> None:
         try:
             outcome = prepare()
             if isinstance(outcome, Handover):
-                if ticket not in self._ledger:
-                    self._admit(ticket)
-                self._preparers[outcome.lane].add(ticket, outcome.prepare)
+                if state not in self._requests:
+                    self._admit(state)
+                self._preparers[outcome.lane].add(state, outcome.prepare)
                 return
             request, prepared = outcome
             if isinstance(prepared, replies.Work):
-                self._begin(ticket, request, prepared)
+                self._begin(state, request, prepared)
             elif isinstance(request, requests.Cancel):
-                self._ledger.close(ticket)
+                self._requests.close(state)
             else:
-                self._ledger.close(ticket)
-                self._send(ticket, {"type": "result"} | (prepared or self._answer(ticket, request)))
+                self._requests.close(state)
+                self._send(state, {"type": "result"} | (prepared or self._answer(state, request)))
         except TprankError as error:
-            self._fail(ticket, error)
+            self._fail(state, error)
         except BaseException as error:  # nothing was broadcast yet; a panic in a Rust library is no Exception
-            log.exception("request %s could not be prepared", ticket.name)
-            fault = f"the server failed on this request ({type(error).__name__}); see {ticket.name} in its log"
-            self._fail(ticket, TprankError(fault))
+            log.exception("request %s could not be prepared", state.name)
+            fault = f"the server failed on this request ({type(error).__name__}); see {state.name} in its log"
+            self._fail(state, TprankError(fault))
 
-    def _begin(self, ticket: Ticket, request: requests.Message, task: replies.Work) -> None:
+    def _begin(self, state: RequestState, request: requests.Message, task: replies.Work) -> None:
         if not task.sequences:
-            self._finish(ticket, task)
+            self._finish(state, task)
             return
-        ticket.task = task
-        ticket.stream = isinstance(request, requests.Generate) and request.stream
+        state.task = task
+        state.stream = isinstance(request, requests.Generate) and request.stream
         if isinstance(request, _ForModel) and request.timeout:
-            ticket.deadline = ticket.arrived + request.timeout
-        self._ledger.by_task[task] = ticket
+            state.deadline = state.arrived + request.timeout
+        self._requests.by_task[task] = state
         self._engine.add(task)
 
-    def _answer(self, ticket: Ticket, request: requests.Message) -> wire.Body:
+    def _answer(self, state: RequestState, request: requests.Message) -> wire.Body:
         match request:
             case requests.Hello():
-                return self._host.hello | {"others": len(self._ledger) - len(self._ledger.of(ticket.peer))}
+                return self._rank.hello | {"others": len(self._requests) - len(self._requests.of(state.peer))}
             case requests.Stats():
-                state = {"draining": self._drain_deadline is not None, "uptime": time.monotonic() - self._started}
-                counts = self._engine.stats() | self._tally.read()
-                return counts | state | speed_report(self._host.info, self._host.meters(), counts["steps"])
+                status = {"draining": self._drain_deadline is not None, "uptime": time.monotonic() - self._started}
+                counts = self._engine.stats() | self._stats.read()
+                return counts | status | speed_report(self._rank.info, self._rank.meters(), counts["steps"])
             case requests.Shutdown():
-                check_admin(self._host.keys, request.token)
+                check_admin(self._rank.keys, request.token)
                 self._drain()
                 return {}
-        return self._host.info
+        return self._rank.info
 
     def _step(self) -> None:
         try:
             outcomes = self._engine.step()
         except Exception:
-            running = (self._ledger.by_task[task].name for task in self._engine.running)
+            running = (self._requests.by_task[task].name for task in self._engine.running)
             log.error("a step failed while these requests were running: %s", ", ".join(running))
             raise
         now = time.monotonic()
         for task, error in outcomes.items():
-            ticket = self._ledger.by_task[task]
-            assert ticket.task is not None
-            self._tally.advanced(ticket, now)
+            state = self._requests.by_task[task]
+            assert state.task is not None
+            self._stats.advanced(state, now)
             if error:
-                self._fail(ticket, error)
+                self._fail(state, error)
             elif not task.sequences:
-                self._finish(ticket, ticket.task)
+                self._finish(state, state.task)
             else:
-                due = now - ticket.reported >= (STREAM_SECONDS if ticket.stream else _PROGRESS_SECONDS)
-                if due or ticket.stream:
-                    ticket.chunks += replies.progress(ticket.task)
+                due = now - state.reported >= (STREAM_SECONDS if state.stream else _PROGRESS_SECONDS)
+                if due or state.stream:
+                    state.chunks += replies.progress(state.task)
                 if due:
-                    self._report(ticket, now)
+                    self._report(state, now)
 
-    def _report(self, ticket: Ticket, now: float) -> None:
-        if ticket.chunks:
-            self._send(ticket, {"type": "progress", "chunks": ticket.chunks})
-            ticket.chunks, ticket.reported = [], now
+    def _report(self, state: RequestState, now: float) -> None:
+        if state.chunks:
+            self._send(state, {"type": "progress", "chunks": state.chunks})
+            state.chunks, state.reported = [], now
 
     def _housekeep(self, now: float) -> None:
-        for ticket in self._ledger:
-            self._report(ticket, now)  # a preempted stream has no next step to send with
-            if now > ticket.deadline:
-                self._fail(ticket, RequestTimeout(f"not done after {ticket.deadline - ticket.arrived:g} s", "timeout"))
+        for state in self._requests:
+            self._report(state, now)  # a preempted stream has no next step to send with
+            if now > state.deadline:
+                self._fail(state, RequestTimeout(f"not done after {state.deadline - state.arrived:g} s", "timeout"))
         # ZeroMQ tells of a departed peer only when a send to it fails.
-        for peer in self._ledger.by_peer:
+        for peer in self._requests.by_peer:
             self._listener.probe(peer)
 
-    def _send(self, ticket: Ticket, body: wire.Body) -> None:
-        self._listener.send(ticket.peer, ticket.request_id, body)
+    def _send(self, state: RequestState, body: wire.Body) -> None:
+        self._listener.send(state.peer, state.request_id, body)
 
-    def _finish(self, ticket: Ticket, task: replies.Work) -> None:
-        self._close(ticket, "done")
-        self._send(ticket, replies.result(task, ticket.chunks))
+    def _finish(self, state: RequestState, task: replies.Work) -> None:
+        self._close(state, "done")
+        self._send(state, replies.result(task, state.chunks))
 
-    def _fail(self, ticket: Ticket, error: TprankError) -> None:
-        self._report(ticket, time.monotonic())
-        self._close(ticket, error)
-        self._send(ticket, wire.error_body(error))
+    def _fail(self, state: RequestState, error: TprankError) -> None:
+        self._report(state, time.monotonic())
+        self._close(state, error)
+        self._send(state, wire.error_body(error))
 
-    def _close(self, ticket: Ticket, outcome: Outcome) -> None:
-        self._tally.closed(ticket, outcome)
-        self._ledger.close(ticket)
-        if ticket.task:
-            self._engine.remove(ticket.task)
+    def _close(self, state: RequestState, outcome: Outcome) -> None:
+        self._stats.closed(state, outcome)
+        self._requests.close(state)
+        if state.task:
+            self._engine.remove(state.task)
         else:
             for preparer in self._preparers.values():
-                preparer.discard(ticket)
+                preparer.discard(state)
 
 
 def _is_cancel(body: bytes) -> bool:

@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from tprank.batch import Floats, Ints
-from tprank.kernels import twins
+from tprank.kernels import reference
 from tprank.kernels.interface import Kernels, Stored
 from tprank.kernels.tensors import widen
 
@@ -45,16 +45,16 @@ class Audit:
 
     def _call(self, name: str, out: Floats, *arguments: Any) -> None:
         expected = out.copy()
-        getattr(twins, name)(expected, *arguments)  # first, as `out` may be an input too
+        getattr(reference, name)(expected, *arguments)  # first, as `out` may be an input too
         getattr(self._audited, name)(out, *arguments)
         self._record(name, relative_error(out, expected))
 
     def _rotate_and_store(self, qkv: Floats, rotation: Floats | None, slots: Ints, *cache: Stored) -> bool:
         turned, expected = qkv.copy(), [half.copy() for half in cache]
-        twins.rotate_and_store(turned, rotation, slots, *expected)
+        reference.rotate_and_store(turned, rotation, slots, *expected)
         overflowed = self._audited.rotate_and_store(qkv, rotation, slots, *cache)
         # The cache rounds, so the twin must store the very keys that the kernel turned.
-        twins.rotate_and_store(qkv.copy(), None, slots, *expected)
+        reference.rotate_and_store(qkv.copy(), None, slots, *expected)
         pairs = [(qkv, turned), *zip(map(widen, cache), map(widen, expected), strict=True)]
         self._record("rotate_and_store", max(relative_error(*pair) for pair in pairs))
         return overflowed
@@ -66,7 +66,7 @@ class Audit:
 
 def unrounded(kernels: Kernels) -> Kernels:
     """The same kernels, but that integer weights multiply the activations as they are."""
-    return replaced(kernels, matmul_quantised=partial(twins.matmul_quantised, rounds=False))
+    return replaced(kernels, matmul_quantised=partial(reference.matmul_quantised, rounds=False))
 
 
 def replaced(kernels: Kernels, **others: Callable[..., object]) -> Kernels:

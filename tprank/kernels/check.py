@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tprank.batch import Ints
-from tprank.kernels import twins
+from tprank.kernels import reference
 from tprank.kernels.codes import Codes
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored
 from tprank.kernels.tensors import as_array, widen
@@ -22,7 +22,7 @@ def faulty_kernel(kernels: Kernels) -> str | None:
     """The name of a kernel that leaves other values in its arguments than its twin does, if there is one."""
     for name, arguments in _calls():
         results = []
-        for implementation in (kernels, twins):
+        for implementation in (kernels, reference):
             copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
             getattr(implementation, name)(*copies)
             results.append(np.concatenate([widen(value).ravel() for value in copies if isinstance(value, np.ndarray)]))

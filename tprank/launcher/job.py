@@ -12,21 +12,21 @@ import psutil
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, events
-from tprank.launcher.orders import QUIT, Orders
 from tprank.launcher.plan import Launch
+from tprank.launcher.rank_config import QUIT, RankConfig
 from tprank.protocol.keys import ServerKeys
 
 _GRACE_SECONDS = 0.5
 
 
-class Job:
+class MpiJob:
     """A launcher and its ranks, none of which outlives the supervisor.
 
     Rank 0 reads our end of its stdin, and leaves when told to or when it closes. Open MPI 5 doesn't pass the closing
     on, and a launcher that still waits for its nodes has no rank 0, so the launcher is also signalled when we die.
     """
 
-    def __init__(self, launch: Launch, orders: Orders, keys: ServerKeys | None) -> None:
+    def __init__(self, launch: Launch, orders: RankConfig, keys: ServerKeys | None) -> None:
         self.name = launch.command[0].rpartition("/")[2]
         self.started = self.heard = time.monotonic()
         self.output: deque[str] = deque(maxlen=8)  # the launcher's own last words

@@ -9,9 +9,9 @@ from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
 from tprank.launcher.events import Event
 from tprank.launcher.identity import identity_of, require_identity
-from tprank.launcher.job import Job
-from tprank.launcher.orders import DRAIN, Orders
+from tprank.launcher.job import MpiJob
 from tprank.launcher.plan import Launch
+from tprank.launcher.rank_config import DRAIN, RankConfig
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, RESTARTING, STOPPED
 from tprank.settings import Settings
@@ -26,7 +26,7 @@ _SLACK_SECONDS = 4  # beyond a rank's own limit, so that a rank which can still 
 
 class Replica:
     def __init__(self, index: int, launch: Launch, settings: Settings, deployment: Deployment, display: Display):
-        self.job: Job | None = None
+        self.job: MpiJob | None = None
         self.info: dict[str, Any] | None = None  # from the first time that it was ready
         self.wants_stop = False
         self._index = index
@@ -85,7 +85,7 @@ class Replica:
             self._fail(self.job, f"it is still not ready after {self._reload_limit:.0f} s")
 
     def _start(self) -> None:
-        orders = Orders(
+        orders = RankConfig(
             settings=self._settings.model_copy(update={"ranks": self._launch.ranks}),
             deployment=self._deployment.endpoint.deployment,
             bind=str(self._bind),
@@ -95,14 +95,14 @@ class Replica:
             cpus=self._launch.cpus,
         )
         self._cause = self._ready_at = None
-        self.job = Job(self._launch, orders, self._deployment.keys)
+        self.job = MpiJob(self._launch, orders, self._deployment.keys)
 
     def _silence_limit(self) -> float:
         if self.info is None or self._launch_seconds is None:
             return _FIRST_LAUNCH_SECONDS
         return self._settings.stall_timeout + _SLACK_SECONDS + (0 if self._ready_at else 3 * self._launch_seconds)
 
-    def _handle(self, job: Job, event: Event) -> None:
+    def _handle(self, job: MpiJob, event: Event) -> None:
         if job.killed_at is not None:
             return
         match event["event"]:
@@ -120,7 +120,7 @@ class Replica:
             case "failed":
                 self._fail(job, event["cause"])
 
-    def _on_ready(self, job: Job, info: dict[str, Any]) -> None:
+    def _on_ready(self, job: MpiJob, info: dict[str, Any]) -> None:
         try:  # replicas that start together can't be told beforehand
             require_identity(self._deployment.identity, info)
         except StartupError as error:
@@ -134,7 +134,7 @@ class Replica:
             self.info, self._reload_limit = info, _RELOAD_SECONDS + 10 * (self._ready_at - job.started)
         self._deployment.update(self._index, READY)
 
-    def _fail(self, job: Job, cause: str) -> None:
+    def _fail(self, job: MpiJob, cause: str) -> None:
         if self._cause is None:
             self._cause = one_line(cause)
             job.kill()
@@ -142,7 +142,7 @@ class Replica:
                 say(f"tprank: replica {self._index} failed: {self._cause}")
                 self._deployment.update(self._index, RESTARTING)
 
-    def _bury(self, job: Job, status: int) -> None:
+    def _bury(self, job: MpiJob, status: int) -> None:
         if self._stop_by is None and not self.wants_stop:
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             self._fail(job, " ".join([f"{job.name} {ending}.", *job.output]))

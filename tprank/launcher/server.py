@@ -29,9 +29,9 @@ class Server:
         if not settings.name and not settings.endpoint_file:
             scratch = tempfile.mkdtemp(prefix="tprank-")
             settings = settings.model_copy(update={"endpoint_file": Path(scratch, "endpoint.json")})
-        self._owner = os.getpid()
+        self._control = os.getpid()
         self._process = subprocess.Popen(
-            [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._owner), scratch],
+            [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._control), scratch],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=environment.child_environment() | ({API_KEY_VARIABLE: settings.api_key} if settings.api_key else {}),
@@ -67,7 +67,7 @@ class Server:
 
     def stop(self) -> None:
         """Let open requests finish, for at most `drain_timeout`, and end every process."""
-        if os.getpid() == self._owner:
+        if os.getpid() == self._control:
             self._process.terminate()
             self._process.wait()
             atexit.unregister(self.stop)

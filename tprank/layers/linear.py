@@ -6,18 +6,18 @@ from itertools import accumulate, pairwise
 from tprank.backends.interface import Array, Projection
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
-from tprank.layers.shard import Shard
+from tprank.layers.context import ParallelContext
 from tprank.weights.forms import shared_form
 from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
 
 
-def side_by_side(shard: Shard, matrices: Sequence[Matrix]) -> Projection:
+def side_by_side(ctx: ParallelContext, matrices: Sequence[Matrix]) -> Projection:
     """All their outputs, on this rank. One matmul, unless a checkpoint quantised the matrices differently."""
-    if shared_form(matrices, shard.weights):
-        return shard.backend.linear(matrices)
+    if shared_form(matrices, ctx.weights):
+        return ctx.backend.linear(matrices)
     bounds = list(pairwise(accumulate((matrix.outputs for matrix in matrices), initial=0)))
-    parts = [shard.backend.linear([matrix]) for matrix in matrices]
+    parts = [ctx.backend.linear([matrix]) for matrix in matrices]
 
     def project(out: Array, x: Array) -> None:
         for part, (start, stop) in zip(parts, bounds, strict=True):
@@ -26,9 +26,9 @@ def side_by_side(shard: Shard, matrices: Sequence[Matrix]) -> Projection:
     return project
 
 
-def _gated(shard: Shard, gate: Matrix, up: Matrix, activation: Activation) -> Projection:
-    backend = shard.backend
-    if shared_form([gate, up], shard.weights):
+def _gated(ctx: ParallelContext, gate: Matrix, up: Matrix, activation: Activation) -> Projection:
+    backend = ctx.backend
+    if shared_form([gate, up], ctx.weights):
         return backend.linear([gate, up], activation, gated=True)
     gate_part, up_part = backend.linear([gate], activation), backend.linear([up])
 
@@ -41,7 +41,7 @@ def _gated(shard: Shard, gate: Matrix, up: Matrix, activation: Activation) -> Pr
     return project
 
 
-class GatheredLinear:
+class ColumnParallelLinear:
     """activation(matrix(x)), or activation(gate(x)) * matrix(x). Each rank computes its columns, and all get all.
 
     Without a gate the result may be added to `out`, or else divided by `divisors` [outputs].
@@ -49,7 +49,7 @@ class GatheredLinear:
 
     def __init__(
         self,
-        shard: Shard,
+        ctx: ParallelContext,
         matrix: Matrix,
         activation: Activation = Activation.IDENTITY,
         *,
@@ -57,14 +57,14 @@ class GatheredLinear:
         divisors: Tensor | None = None,
         accumulate: bool = False,
     ) -> None:
-        self._columns = shard.deal(matrix.outputs)
-        self._mine = mine = self._columns.of(shard.rank)
+        self._columns = ctx.partition(matrix.outputs)
+        self._mine = mine = self._columns.of(ctx.rank)
         if gate:
-            self._linear = _gated(shard, gate[mine], matrix[mine], activation)
+            self._linear = _gated(ctx, gate[mine], matrix[mine], activation)
         else:
-            self._linear = shard.backend.linear([matrix[mine]], activation, accumulate=accumulate)
-        self._divisors = shard.backend.put(widen(divisors.read())[mine]) if divisors else None
-        self._gather = shard.collectives.gather
+            self._linear = ctx.backend.linear([matrix[mine]], activation, accumulate=accumulate)
+        self._divisors = ctx.backend.put(widen(divisors.read())[mine]) if divisors else None
+        self._gather = ctx.collectives.gather
 
     def __call__(self, out: Array, x: Array) -> None:
         """`out` is a gathered buffer."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from tprank.backends.interface import Array, Projection
 from tprank.kernels.tensors import widen
-from tprank.layers.shard import Shard
+from tprank.layers.context import ParallelContext
 from tprank.weights.tensors import Tensor
 
 
@@ -20,13 +20,13 @@ class NormSpec:
     scale: float = 1.0  # of the result
 
 
-def build_norm(shard: Shard, spec: NormSpec | None) -> Projection:
+def build_norm(ctx: ParallelContext, spec: NormSpec | None) -> Projection:
     """Without a spec it only copies."""
     if spec is None:
         return _copy
     weight = (widen(spec.weight.read()) + np.float32(spec.offset)) * np.float32(spec.scale)
     bias = widen(spec.bias.read()) * np.float32(spec.scale) if spec.bias else None
-    return shard.backend.norm(weight, bias, spec.epsilon, spec.centered)
+    return ctx.backend.norm(weight, bias, spec.epsilon, spec.centered)
 
 
 def _copy(out: Array, x: Array) -> None:

@@ -6,7 +6,7 @@ from typing import Literal, Protocol, TypeVar
 
 from tprank.backends.interface import Array, Cache, CacheLayout
 from tprank.batch import Batch, Capacity
-from tprank.layers.shard import Shard
+from tprank.layers.context import ParallelContext
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
 
@@ -33,10 +33,10 @@ class Blueprint:
     kind: Literal["decoder", "encoder-decoder", "encoder"]
     vocab_size: int
     max_context: int
-    blocks: int  # how often building calls `Shard.on_block`
+    blocks: int  # how often building calls `ParallelContext.on_layer`
     matrices: list[Matrix]  # every one, once
     gathered: Callable[[Capacity], Shapes]
-    build: Callable[[Shard, Buffers], Model]
+    build: Callable[[ParallelContext, Buffers], Model]
     path: Literal["native", "adapter"] = "native"
     stretches_to: int = 0  # a longer context than `max_context`, which --max-context may ask for
     outgrows_float16: bool = False  # its activations are known to pass 65,504

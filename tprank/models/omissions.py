@@ -9,8 +9,9 @@ from typing import Any
 
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import widen
-from tprank.models import classifier, configs
 from tprank.models.blueprint import Blueprint
+from tprank.models.config import brings_code, read_fields
+from tprank.models.pooling import classifier
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODULES
 from tprank.weights.tensors import Tensor
@@ -28,7 +29,7 @@ _NAMES_SHOWN = 4
 
 def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: bool) -> Iterator[str]:
     """A warning for each, once `blueprint` has been declared from `checkpoint`."""
-    folder, fields = checkpoint.folder, configs.read_fields(checkpoint.folder)
+    folder, fields = checkpoint.folder, read_fields(checkpoint.folder)
     if unused := _unused_tensors(checkpoint, blueprint, fields):
         more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
         names, saved_as = ", ".join(unused[:_NAMES_SHOWN]) + more, " or ".join(fields.get("architectures") or ())
@@ -41,8 +42,8 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
             yield f"{name} is half of a PEFT adapter, and is not applied: the answers are the base weights' alone"
     if blueprint.kind != "encoder" and (folder / MODULES).exists():
         yield f"{MODULES} is not applied: this {fields['model_type']} model writes text, and only encoders embed"
-    if (code := _model_code(fields)) and not (trust_remote_code and configs.brings_code(fields)):
-        cure = "; --trust-remote-code runs it" if configs.brings_code(fields) else ""
+    if (code := _model_code(fields)) and not (trust_remote_code and brings_code(fields)):
+        cure = "; --trust-remote-code runs it" if brings_code(fields) else ""
         yield f"the model's own code ({code}) is not run: it is served as transformers' {fields['model_type']}{cure}"
     for field in _IGNORED_FIELDS:
         if fields.get(field):

@@ -7,7 +7,7 @@ import torch
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
-from tprank.layers.positions import Rope
+from tprank.layers.rotary import Rope
 
 Config = Any
 """A transformers config: its fields depend on the family."""

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 import transformers
 
-from tprank.kernels import choice
+from tprank.kernels import dispatch
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor, widen
-from tprank.models import configs, families
-from tprank.models.adapter.stock import PLAIN, quiet
+from tprank.models import registry
 from tprank.models.blueprint import Blueprint
-from tprank.models.classifier import classifies
-from tprank.models.sentences import Usage
+from tprank.models.config import parse, read_fields
+from tprank.models.pooling.classifier import classifies
+from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
+from tprank.models.transformers_backend.stock import PLAIN, quiet
 from tprank.settings import Settings, Weights
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.forms import form_of
@@ -49,7 +50,7 @@ def reference_values(settings: Settings, prompts: list[list[int]], answers: list
 
 def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
     ids = torch.tensor([tokens])
-    embed = Usage.read(folder, model.config.hidden_size).embedding
+    embed = SentenceTransformersConfig.read(folder, model.config.hidden_size).embedding
     values: list[float] = embed(model.base_model(input_ids=ids).last_hidden_state[0].numpy(), 0).tolist()
     return values + (model(input_ids=ids).logits[0].tolist() if model is not model.base_model else [])
 
@@ -57,8 +58,8 @@ def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
 @torch.no_grad()
 def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False) -> Any:
     """The model in float32, with the values that tprank holds for `--weights wanted`."""
-    family, checkpoint, blueprint = families.declare(folder, trust_remote_code)
-    config = configs.parse(folder, configs.read_fields(folder), trust_remote_code)
+    family, checkpoint, blueprint = registry.declare(folder, trust_remote_code)
+    config = parse(folder, read_fields(folder), trust_remote_code)
     kind = _auto_class(family, config, blueprint)
     with quiet():
         if not checkpoint.scheme and all(
@@ -82,7 +83,7 @@ def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
         return transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
     if blueprint.kind == "encoder-decoder":
         return transformers.AutoModelForSeq2SeqLM
-    has_tower = blueprint.path == "native" and family in families.TOWERS
+    has_tower = blueprint.path == "native" and family in registry.TOWERS
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
@@ -117,7 +118,7 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
 
 def _held(matrix: Matrix, form: str) -> Iterator[tuple[slice, torch.Tensor]]:
     if form in ("int8", "int4"):
-        for chunk, codes in rounded(matrix, form, choice.rounder()):
+        for chunk, codes in rounded(matrix, form, dispatch.rounder()):
             yield chunk, as_tensor(codes.weights()[:, : matrix.inputs])
     else:
         for chunk, values in matrix.chunks():

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from tprank.batch import Floats
 from tprank.layers.attention import AttentionSpec
-from tprank.layers.mlp import MixtureSpec, MlpSpec
+from tprank.layers.mlp import MlpSpec, MoESpec
 from tprank.layers.norm import NormSpec
 from tprank.weights.matrix import Matrix
 
@@ -28,7 +28,7 @@ class BlockSpec:
     attention_norm: NormSpec | None
     attention: AttentionSpec
     mlp_norm: NormSpec | None
-    mlp: MlpSpec | MixtureSpec
+    mlp: MlpSpec | MoESpec
     cross_norm: NormSpec | None = None
     cross: AttentionSpec | None = None  # to an encoder's output, with the heads that `attention` has
     result_norms: tuple[NormSpec, NormSpec] | None = None  # a sandwich's
@@ -78,8 +78,8 @@ class StackSpec:
         return self.blocks[0].attention.output.outputs
 
     @property
-    def mixtures(self) -> list[MixtureSpec]:
-        return [block.mlp for block in self.blocks if isinstance(block.mlp, MixtureSpec)]
+    def mixtures(self) -> list[MoESpec]:
+        return [block.mlp for block in self.blocks if isinstance(block.mlp, MoESpec)]
 
     def matrices(self) -> list[Matrix]:
         parts = [part for block in self.blocks for part in (block.attention, block.cross, block.mlp) if part]
@@ -87,7 +87,7 @@ class StackSpec:
 
 
 @dataclass(frozen=True, eq=False)
-class EntrySpec:
+class InputEmbeddingSpec:
     """From tokens to the stream: widen(norm(scale * tokens[token])) + positions[position]."""
 
     tokens: Matrix
@@ -102,7 +102,7 @@ class EntrySpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    entry: EntrySpec
+    entry: InputEmbeddingSpec
     stack: StackSpec
     head: Matrix  # the same object as the entry's tokens if they are tied
     max_context: int
@@ -118,6 +118,6 @@ class DecoderSpec:
 
 @dataclass(frozen=True)
 class EncoderDecoderSpec:
-    entry: EntrySpec
+    entry: InputEmbeddingSpec
     stack: StackSpec
     decoder: DecoderSpec

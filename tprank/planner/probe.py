@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tprank.errors import StartupError
-from tprank.kernels import choice
+from tprank.kernels import dispatch
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, groups_for
 from tprank.launcher import events
 from tprank.parallel.collectives import connect
@@ -24,7 +24,7 @@ from tprank.parallel.placement import place
 from tprank.planner.costs import BYTES_A_WEIGHT, PROBE_ROWS
 from tprank.settings import Settings
 from tprank.weights.memory import Arena
-from tprank.worker import agreement
+from tprank.worker import startup
 
 _BYTES = 256e6
 _PRODUCTS_A_THREAD = 2e9  # in one timing, which so takes some hundredths of a second
@@ -69,7 +69,7 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
     """A gather's latency, and its bytes a second."""
     rows = PROBE_ROWS[-1]
     collectives, (buffer,) = connect(group, [(rows, width)], native=native)
-    columns = Partition.deal(width, group.size)
+    columns = Partition.partition(width, group.size)
 
     def gathers(part: Stored, count: int) -> None:
         for _ in range(count):
@@ -82,8 +82,8 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
 
 def main(group: Group, settings: Settings, form: str, width: int) -> None:
     placement = place(group, settings.threads)
-    name = agreement.choose_kernels(group, settings)
-    measure = partial(_seconds_a_weight, group, choice.start(name, placement.threads), placement.threads)
+    name = startup.choose_kernels(group, settings)
+    measure = partial(_seconds_a_weight, group, dispatch.start(name, placement.threads), placement.threads)
     seats = group.exchange(
         {
             "host": group.host,
@@ -93,7 +93,7 @@ def main(group: Group, settings: Settings, form: str, width: int) -> None:
             "seconds_a_float_product": measure("float32", width, PROBE_ROWS[-1]) / PROBE_ROWS[-1],
         }
     )
-    link = _link(group, width, name != choice.TWINS) if group.size > 1 else None
+    link = _link(group, width, name != dispatch.TORCH) if group.size > 1 else None
     if group.rank == 0:
         events.emit("measured", seats=seats, link=link, kernels=name)
 

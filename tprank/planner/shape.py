@@ -4,7 +4,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tprank.errors import StartupError
-from tprank.models.families import DECODERS, read_config
+from tprank.models.registry import DECODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Shape
 from tprank.settings import Settings
 from tprank.weights.hub import fetch

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 from tprank import logs
 from tprank.errors import StartupError
 from tprank.launcher import environment
-from tprank.rank.keeper import fork_under_keeper
-from tprank.rank.owners import Owner
+from tprank.rank.control_channel import ControlChannel
+from tprank.rank.exit_monitor import fork_under_keeper
 from tprank.rank.watchdog import Watchdog
 from tprank.settings import Settings
 
@@ -32,17 +32,17 @@ _TCP_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 _REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when the job ends
 
 
-def run_rank(settings: Settings, owner: Owner) -> NoReturn:
+def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     rank = environment.launched_rank()
     logs.configure(f"rank {rank}")
 
     def report(cause: str) -> None:
-        owner.failed(f"rank {rank} on {socket.gethostname()}: {cause}")
+        control.failed(f"rank {rank} on {socket.gethostname()}: {cause}")
         time.sleep(_REPORT_SECONDS)
 
     fork_under_keeper(settings.stall_timeout, environment.STOP_SIGNALS, report)
     for number in environment.STOP_SIGNALS:
-        signal.signal(number, signal.default_int_handler if rank == 0 and owner.heeds_signals else signal.SIG_IGN)
+        signal.signal(number, signal.default_int_handler if rank == 0 and control.heeds_signals else signal.SIG_IGN)
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     os.environ.update(_TCP_SEGMENTS | os.environ)
     try:
@@ -57,12 +57,14 @@ def run_rank(settings: Settings, owner: Owner) -> NoReturn:
     group = Group(settings.collectives)
     status = 1
     try:
-        watchdog = Watchdog(lambda: group.beats, settings.stall_timeout, report, owner.pulse if rank == 0 else _nothing)
+        watchdog = Watchdog(
+            lambda: group.beats, settings.stall_timeout, report, control.pulse if rank == 0 else _nothing
+        )
         _check_world(group, settings)
-        _serve(group, settings, owner, watchdog)
+        _serve(group, settings, control, watchdog)
     except KeyboardInterrupt:  # before it was ready
-        owner.stopping()
-        owner.release()
+        control.stopping()
+        control.release()
         status = 0
     except StartupError as error:
         time.sleep(5 * _REPORT_SECONDS if rank else 0)  # when every rank meets the same fault, one line is enough
@@ -94,40 +96,40 @@ def _check_world(group: "Group", settings: Settings) -> None:
         raise StartupError(f"--ranks is {settings.ranks}, but the launcher started {group.size}")
 
 
-def _serve(group: "Group", settings: Settings, owner: Owner, watchdog: Watchdog) -> None:
+def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog: Watchdog) -> None:
     from tprank.launcher.preflight import require_servable
     from tprank.parallel.placement import place
     from tprank.weights.hub import fetch_together
 
     stop = threading.Event()
-    listener = owner.listen(stop.set) if group.rank == 0 else None
+    listener = control.listen(stop.set) if group.rank == 0 else None
     if settings.device == "cuda":  # before a download that would be of no use
-        from tprank.backends.gpus import count_gpus
+        from tprank.backends.torch.gpus import count_gpus
 
         count_gpus()
     if group.rank == 0:
         require_servable(settings.model, settings.revision, settings.trust_remote_code)
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
-    placement = place(group, settings.threads, owner.slot)
+    placement = place(group, settings.threads, control.slot)
 
     from tprank.worker.worker import Worker
 
-    worker = Worker(group, folder, settings, placement, owner.progress if listener else lambda done, total: None)
+    worker = Worker(group, folder, settings, placement, control.progress if listener else lambda done, total: None)
     if listener is None:
         _get_set(group, watchdog)
         worker.follow()
     else:
         from tprank.rank.leader import assemble
 
-        service, info = assemble(settings, owner, listener, worker, folder, group.library, stop.is_set)
+        service, info = assemble(settings, control, listener, worker, folder, group.library, stop.is_set)
         _get_set(group, watchdog)
-        for number in environment.STOP_SIGNALS if owner.heeds_signals else ():
+        for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
         sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
-        owner.ready(info)
+        control.ready(info)
         service.run()
         worker.stop()
-        owner.release()
+        control.release()
         listener.close()
     watchdog.armed = False
 

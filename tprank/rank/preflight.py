@@ -6,7 +6,7 @@ from pathlib import Path
 from tprank.errors import StartupError
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.launcher.preflight import REFUSED
-from tprank.models.families import check_config
+from tprank.models.registry import check_config
 
 if __name__ == "__main__":
     folder, trust_remote_code = Path(sys.argv[1]), "--trust-remote-code" in sys.argv[2:]

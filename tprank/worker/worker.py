@@ -12,23 +12,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from tprank.backends import gpus
-from tprank.backends.device import DeviceBackend
-from tprank.backends.host import HostBackend
 from tprank.backends.interface import Backend
+from tprank.backends.native import NativeBackend
+from tprank.backends.torch import gpus
+from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Batch, Capacity, Floats
 from tprank.errors import StartupError
-from tprank.kernels import choice
-from tprank.layers.shard import Shard
+from tprank.kernels import dispatch
+from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint
-from tprank.models.families import declare
 from tprank.models.omissions import omissions
+from tprank.models.registry import declare
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.version import __version__
-from tprank.worker import agreement, messages
+from tprank.worker import messages, startup
 from tprank.worker.messages import Command
 from tprank.worker.meter import Meter
 
@@ -53,48 +53,46 @@ class Worker:
         self, group: Group, folder: Path, settings: Settings, placement: Placement, progress: Callable[[int, int], None]
     ) -> None:
         self._group = group
-        agreement.require_same(group, "tprank version", __version__)
-        agreement.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
-        device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else agreement.CPU
+        startup.require_same(group, "tprank version", __version__)
+        startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
+        device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
         if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
             logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
-        kernels_name = agreement.choose_kernels(group, settings)
+        kernels_name = startup.choose_kernels(group, settings)
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
-        agreement.require_same(group, "checkpoint", checkpoint.fingerprint())
+        startup.require_same(group, "checkpoint", checkpoint.fingerprint())
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)
         capacity = _capacity(blueprint, settings)
-        sizes = agreement.weight_bytes(blueprint, settings)
-        agreement.require_room(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
-        weights = agreement.weights_name(sizes, settings)
+        sizes = startup.weight_bytes(blueprint, settings)
+        startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
+        weights = startup.weights_name(sizes, settings)
         dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
         self._backend = backend = _backend(kernels_name, device, dtype, settings, placement.threads)
 
-        default_kv_dtype = "float16" if device == agreement.CPU and weights != "float32" else str(dtype)
+        default_kv_dtype = "float16" if device == startup.CPU and weights != "float32" else str(dtype)
         kv_dtype = default_kv_dtype.removeprefix("torch.") if settings.kv_dtype == "auto" else settings.kv_dtype
         shapes, loaded = blueprint.gathered(capacity), count(1)
         with gpus.loading(device):
             collectives, buffers = connect(
                 group,
                 list(shapes.values()),
-                native=all(group.exchange(bool(choice.native_sets()))),
-                like=backend.empty(0, 0) if kernels_name == choice.TWINS else None,
-                shares_gpu=agreement.shares_gpu(group, device),
+                native=all(group.exchange(bool(dispatch.native_sets()))),
+                like=backend.empty(0, 0) if kernels_name == dispatch.TORCH else None,
+                shares_gpu=startup.shares_gpu(group, device),
             )
-            shard = Shard(
+            ctx = ParallelContext(
                 *(group.rank, group.size, backend, collectives, settings.weights, capacity),
-                on_block=lambda: progress(next(loaded), blueprint.blocks),
+                on_layer=lambda: progress(next(loaded), blueprint.blocks),
             )
-            self._model = blueprint.build(shard, dict(zip(shapes, buffers, strict=True)))
+            self._model = blueprint.build(ctx, dict(zip(shapes, buffers, strict=True)))
             share, layout = self._model.share, self._model.cache_layout
             self._kv_bytes_per_token = backend.cache_bytes(layout, kv_dtype)
             blocks = 0
             if layout.layers:
-                replicas = (
-                    placement.replicas if device == agreement.CPU else gpus.sharers(placement.replicas, group.size)
-                )
-                blocks = agreement.cache_blocks(
+                replicas = placement.replicas if device == startup.CPU else gpus.sharers(placement.replicas, group.size)
+                blocks = startup.cache_blocks(
                     group, self._kv_bytes_per_token, settings.kv_cache_tokens, replicas, device
                 )
             self._cache = backend.cache(layout, blocks, kv_dtype)
@@ -181,11 +179,11 @@ class Worker:
 
 
 def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int) -> Backend:
-    if kernels != choice.TWINS:
-        return HostBackend(choice.start(kernels, threads), settings.weights)
-    rounder = choice.rounder()
+    if kernels != dispatch.TORCH:
+        return NativeBackend(dispatch.start(kernels, threads), settings.weights)
+    rounder = dispatch.rounder()
     torch.set_num_threads(threads)
-    return DeviceBackend(device, dtype, settings.weights, rounder)
+    return TorchBackend(device, dtype, settings.weights, rounder)
 
 
 def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:

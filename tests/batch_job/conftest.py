@@ -1,0 +1,42 @@
+"""`tprank batch` in this process, which saves the interpreter's start. Tests that kill it use a process of its own."""
+
+import signal
+import sys
+from typing import NamedTuple
+
+import pytest
+
+from tprank.batch_job.signals import SIGNALS
+from tprank.cli import main
+
+
+class Run(NamedTuple):
+    status: int
+    log: str
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command with exactly these arguments, in the test's own folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        handlers = {number: signal.getsignal(number) for number in SIGNALS}
+        monkeypatch.setattr(sys, "argv", ["tprank", "batch", *map(str, arguments)])
+        try:
+            with pytest.raises(SystemExit) as exited:
+                main()
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        printed = capsys.readouterr()
+        assert printed.out == ""
+        return Run(exited.value.code, printed.err)
+
+    return run
+
+
+@pytest.fixture
+def batch(command, tiny_server):
+    """Runs it against the shared server."""
+    return lambda *arguments: command(*arguments, "--connect", tiny_server.endpoint_file)

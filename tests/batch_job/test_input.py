@@ -1,0 +1,277 @@
+"""Files as people save them give the rows of clean ones, and what is ambiguous is named."""
+
+import csv
+import gzip
+import io
+import json
+import os
+import tracemalloc
+from contextlib import closing
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tprank import TprankError
+from tprank.batch_job.source import Source
+from tprank.batch_job.text import ROW_CHARS, TextFile
+
+TABLE = 'id,prompt,temperature,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
+TABLE_ROWS = [
+    ("a", {"prompt": "Café, “crème”", "temperature": 0.5}, {"Topic": "food"}),
+    ("b", {"prompt": 'Two\nlines; "quoted"'}, {"Topic": "misc"}),
+]
+OBJECTS = [{"id": "a", "prompt": "Café", "max_tokens": 3}, {"prompt": "Two\nlines", "metadata": {"k": [1]}}]
+OBJECT_ROWS = [("a", {"prompt": "Café", "max_tokens": 3}, None), (2, {"prompt": "Two\nlines"}, {"k": [1]})]
+JSON_LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in OBJECTS)
+TEXT_ROWS = [(1, {"prompt": "Café, “crème”"}, None), (2, {"prompt": "  indented; too"}, None)]
+CLEAN = {
+    "in.csv": (TABLE, TABLE_ROWS),
+    "in.jsonl": (JSON_LINES, OBJECT_ROWS),
+    "in.json": (json.dumps(OBJECTS, indent=2, ensure_ascii=False), OBJECT_ROWS),
+    "in.txt": ("Café, “crème”\n  indented; too\n", TEXT_ROWS),
+}
+SAVES = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
+    "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "windows-1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
+    "end-of-file mark": lambda text: f"{text}\x1a".encode(),
+}
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("input")
+
+    def read(name, content, encoding=None, given_format=None):
+        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        with closing(TextFile(folder / name, encoding)) as file:
+            source = Source(file, given_format)
+            return source, list(source)
+
+    return read
+
+
+def said(rows):
+    assert [row.fault for row in rows] == [None] * len(rows)
+    return [(row.id, row.fields, row.metadata) for row in rows]
+
+
+def table(delimiter, **options):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, **options).writerows(csv.reader(io.StringIO(TABLE)))
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("save", SAVES)
+@pytest.mark.parametrize("name", CLEAN)
+def test_how_a_file_is_saved_changes_neither_its_rows_nor_its_digest(read, name, save):
+    text, expected = CLEAN[name]
+    source, rows = read(name, SAVES[save](text))
+    assert said(rows) == expected
+    assert source.digest == read(name, text)[0].digest
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.csv", table(";").replace("0.5", "0,5")),
+        ("in.csv", table("|")),
+        ("in.csv", table(",", quoting=csv.QUOTE_ALL)),
+        ("in.csv", "sep=:\n" + table(":")),
+        ("in.csv", TABLE.replace("id,prompt,temperature", "ID,Prompt ,Temperature")),
+        ("in.csv", 'My prompts,,,\n"Exported, by me",,,\n,,,\n' + TABLE),
+        ("in.csv", "Prompt\n\n" + TABLE),
+        ("in.csv", table(",", lineterminator=",,\n") + ",,,,,\n"),
+        ("in.csv", TABLE.replace("food\n", "food\n\ufeffid,prompt,temperature,Topic\n")),
+        ("in.csv", f"```csv\n{TABLE}```\n"),
+        (
+            "in.csv",
+            'id, prompt, temperature, Topic\na, "Café, “crème”", 0.5, food\nb, "Two\nlines; ""quoted""", , misc',
+        ),
+        ("in.tsv", table("\t")),
+        ("in.txt", table("\t")),
+    ],
+)
+def test_tables_as_spreadsheets_and_people_write_them(read, name, text):
+    assert said(read(name, text)[1]) == TABLE_ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("in.json", json.dumps(OBJECTS)),
+        ("in.json", "[" + ",\n".join(map(json.dumps, OBJECTS)) + ",\n]\n"),
+        ("in.jsonl", "\n".join(json.dumps(row, indent=2) for row in OBJECTS)),
+        ("in.json", f"```json\n// mine\n{json.dumps(OBJECTS, indent=1)}\n```\n"),
+        ("in.jsonl", f"# mine\n{JSON_LINES}"),
+        ("in.jsonl", JSON_LINES.replace("3}", '3.0, "seed": null}')),
+        ("in.txt", JSON_LINES),
+        ("requests", json.dumps(OBJECTS, indent=2)),
+    ],
+)
+def test_json_as_tools_and_people_write_it(read, name, text):
+    assert said(read(name, text)[1]) == OBJECT_ROWS
+
+
+def test_in_a_table_of_one_column_a_comma_is_part_of_the_prompt(read):
+    rows = read("in.csv", 'Prompt\nHello, you; there\n"Quoted, too"\n')[1]
+    assert [row.fields["prompt"] for row in rows] == ["Hello, you; there", "Quoted, too"]
+
+
+def test_cells_become_parameters_and_the_user_is_told(read):
+    header = "Title\nprompt;Max Tokens;ignore_eos;stop;logit_bias;seed;notes\n"
+    source, rows = read("in.csv", header + f'hi;16.0;TRUE; end;{{"5": 1}};{2**62 + 1};x\n')
+    expected = {"max_tokens": 16, "ignore_eos": True, "stop": " end", "logit_bias": {"5": 1}, "seed": 2**62 + 1}
+    assert said(rows) == [(1, {"prompt": "hi", **expected}, {"notes": "x"})]
+    notes = "\n".join(source.notes())
+    assert "header is on line 2" in notes
+    assert "parameters: max_tokens, ignore_eos, stop, logit_bias, seed" in notes
+    assert "metadata: 'notes'" in notes
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b"Hello, world;1;extra", "3 cells and the header has 2"),
+        (b"Hello;1;", "3 cells and the header has 2"),
+        (b"Hello", "1 cells and the header has 2"),
+        (b'"Hello" she said;1', "starts with a quote"),
+        (b"Hello;1.500", "max_tokens: '1.500' is ambiguous"),
+        (b"Hello;1,500", "max_tokens: '1,500' is ambiguous"),
+        (b"Hello;1.2E+15", "whole number"),
+        (b"Hello;#DIV/0!", "not a plain number"),
+        (b"\xff\xfe;1", "not valid UTF-8"),
+    ],
+)
+def test_a_bad_table_row_has_its_line_and_harms_no_other(read, line, message):
+    first, bad, last = read("in.csv", b'prompt;max_tokens\n"one\ntwo";1\n\n' + line + b"\nlast;2\n")[1]
+    assert (bad.number, bad.line) == (2, 5)
+    assert message in str(bad.fault)
+    assert said([first, last]) == [
+        (1, {"prompt": "one\ntwo", "max_tokens": 1}, None),
+        (3, {"prompt": "last", "max_tokens": 2}, None),
+    ]
+
+
+@pytest.mark.parametrize("first", [b'{"prompt": "cut', b'{"prompt": "a",', b"[1, 2]", b"{", b"[" * 9999 + b"]"])
+def test_a_broken_first_line_is_one_bad_row(read, first):
+    bad, *rest = read("in.jsonl", first + b'\n{"prompt": "b"}\n{"prompt": "c"}\n')[1]
+    assert bad.fault
+    assert [row.fields["prompt"] for row in rest] == ["b", "c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("in.csv", "id,question\n1,Why?\n", "line 1: no column is named 'prompt'.*--format text"),
+        ("in.csv", "prompt,Prompt\na,b\n", "line 1: two columns are named 'prompt'"),
+        ("in.csv", 'id,prompt\n1,fine\n2,"open\n3,next\n', "line 3: a quote opens here and isn't closed"),
+        ("in.txt", "prompt\nHello\n", "line 1: .*--format csv or --format text"),
+        ("in.txt", "Hello\nquick, prompt, fast\n", "line 2: .*--format csv or --format text"),
+        ("in.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not valid JSON"),
+        ("in.json", '[\n{"prompt": "a"},\n', "never closed"),
+        ("in.json", '[\n{"prompt": "a"}\n]\n[]', "line 4: there is more after"),
+        ("in.jsonl", gzip.compress(b"{}"), "gzip; unpack it"),
+        ("in.xlsx", b"PK\x03\x04rest", "save it as CSV"),
+        ("in.bin", b"\0\0\1\2" * 50, "is not text"),
+        ("in.csv", "prompt\n\n", "has no rows"),
+        ("in.csv", "", "has no rows"),
+        ("in.json", "[]", "has no rows"),
+    ],
+)
+def test_a_file_whose_rows_are_in_doubt_is_refused_with_the_cause(read, name, content, message):
+    with pytest.raises(TprankError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman"), ("Był małym", "cp1250")],
+)
+def test_another_code_page_is_not_taken_for_windows_1252(read, text, encoding):
+    content = f"plain\n{text}\n".encode(encoding)
+    assert "--encoding" in str(read("in.txt", content)[1][1].fault)
+    assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
+
+
+def test_one_line_of_windows_1252_in_a_utf8_file_is_a_bad_row(read):
+    good, bad = read("in.txt", "Café\n".encode() + "Café\n".encode("cp1252"))[1]
+    assert good.fields == {"prompt": "Café"}
+    assert "not valid UTF-8" in str(bad.fault)
+
+
+def test_very_long_cells_are_read_and_an_endless_row_is_skipped(read):
+    long = "word " * 400_000
+    assert read("in.csv", f'id,prompt\n1,"{long}"\n')[1][0].fields == {"prompt": long}
+    assert read("in.json", json.dumps([{"prompt": long}] * 2))[1][1].fields == {"prompt": long}
+    endless, last = read("in.txt", "x" * (ROW_CHARS + 10) + "\nlast\n")[1]
+    assert "no request can hold" in str(endless.fault)
+    assert (last.line, last.fields) == (2, {"prompt": "last"})
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.json", "in.jsonl"])
+def test_memory_does_not_grow_with_the_input(tmp_path, name):
+    row = json.dumps({"prompt": "x" * 4000})
+    contents = {"in.csv": "prompt\n" + f"{'x' * 4000}\n" * 1000, "in.json": f"[{','.join([row] * 1000)}]"}
+    (tmp_path / name).write_text(contents.get(name, f"{row}\n" * 1000))
+    tracemalloc.start()
+    try:
+        with closing(TextFile(tmp_path / name)) as file:
+            assert Source(file).rows == 1000
+        assert tracemalloc.get_traced_memory()[1] < 2**20  # a quarter of the file
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_pipe_is_refused_and_a_change_is_noticed(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(TprankError, match="not a regular file"):
+        TextFile(tmp_path / "pipe")
+    (tmp_path / "in.txt").write_text("one\n")
+    with closing(TextFile(tmp_path / "in.txt")) as file:
+        source = Source(file)
+        (tmp_path / "in.txt").write_text("another\n")
+        with pytest.raises(TprankError, match="changed while"):
+            list(source)
+
+
+PROMPTS = st.lists(st.text(' ,;\t"\nab\\{[é😀\u2028\0', max_size=9).map("<{}>".format), min_size=1, max_size=5)
+
+
+@settings(max_examples=50)
+@given(PROMPTS, st.sampled_from(",;\t"), st.sampled_from([None, 0, 2]))
+def test_what_the_standard_library_writes_is_read_back(read, prompts, delimiter, indent):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows([("id", "prompt"), *enumerate(prompts)])
+    objects = json.dumps([{"prompt": prompt} for prompt in prompts], indent=indent, ensure_ascii=False)
+    for name, content in (("in.csv", text.getvalue()), ("in.json", objects)):
+        assert [row.fields["prompt"] for row in read(name, content.encode("utf-8-sig"))[1]] == prompts
+
+
+JUNK = [
+    b"prompt",
+    b'"prompt"',
+    b"sep=",
+    b"\xff\xfe",
+    b"\xe9",
+    b"seed",
+    *(bytes([byte]) for byte in b'{}[]",;:\n\r\0 1'),
+]
+
+
+@settings(max_examples=200)
+@given(st.sampled_from(list(CLEAN)), st.lists(st.sampled_from(JUNK), max_size=20).map(b"".join))
+def test_any_bytes_give_numbered_rows_or_a_message(read, name, content):
+    try:
+        source, rows = read(name, content)
+    except TprankError:
+        return
+    assert [row.number for row in rows] == list(range(1, source.rows + 1))

@@ -1,0 +1,210 @@
+"""However a run ends, running it again gives the output of an undisturbed one. Nobody else's file is touched."""
+
+import json
+import os
+import pty
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.batch_job.files import count_lines, lines, prompts, records, write_rows
+from tests.batch_job.mock_server import MockServer
+from tests.support import TPRANK, background, is_idle, wait_until
+from tests.tiny import make_checkpoint
+
+SAMPLED = ("--max-tokens", 6, "--temperature", 1)
+
+
+@pytest.fixture
+def process(tiny_server):
+    return lambda *arguments: [*TPRANK, "batch", *map(str, arguments), "--connect", str(tiny_server.endpoint_file)]
+
+
+def test_a_job_that_is_killed_and_signalled_ends_as_an_undisturbed_one(batch, process, client):
+    shared = "a start that fills whole blocks of the prefix cache. " * 2
+    rows = [{"prompt": f"{shared}{number}", "max_tokens": 2 + number % 23} for number in range(1600)]
+    write_rows("in.jsonl", [row if number % 50 else b"bad" for number, row in enumerate(rows)])
+    arguments = ("in.jsonl", "out", "--temperature", 1, "--ignore-eos")
+    for number, status, flags in [
+        (signal.SIGKILL, -signal.SIGKILL, []),
+        (signal.SIGTERM, 75, []),
+        (signal.SIGKILL, -signal.SIGKILL, ["--retry-errors"]),
+        (signal.SIGUSR1, 75, []),
+    ]:
+        enough = count_lines("out") + 20
+        with background(process(*arguments, *flags), "log") as running:
+            wait_until(lambda: count_lines("out") > enough)  # noqa: B023
+            running.send_signal(number)
+            assert running.wait() == status, Path("log").read_text()
+    assert "left, which the same command will answer" in Path("log").read_text()
+    assert batch(*arguments).status == 3
+    assert batch("in.jsonl", "undisturbed", *arguments[2:]).status == 3
+    assert [record["row"] for record in records("out")] == list(range(1, 1601))
+    assert lines("out") == lines("undisturbed")
+    wait_until(lambda: is_idle(client))
+
+
+def test_a_second_run_is_refused_and_a_second_ctrl_c_stops_at_once(command):
+    Path("in.txt").write_text("quick\nhang\n")
+    with MockServer() as server:
+        arguments = ("in.txt", "out", "--connect", server.address)
+        with background([*TPRANK, "batch", *arguments], "log") as running:
+            wait_until(lambda: count_lines("out"))
+            second = command(*arguments)
+            running.send_signal(signal.SIGINT)
+            wait_until(lambda: "stopping" in Path("log").read_text())
+            running.send_signal(signal.SIGINT)
+            assert running.wait() == 75
+    assert (second.status, "another run is writing out" in second.log) == (1, True)
+    assert [record["text"] for record in records("out")] == ["QUICK"]
+    assert "Traceback" not in Path("log").read_text()
+
+
+def test_an_output_cut_at_any_point_is_completed(batch):
+    write_rows("in.jsonl", [{"id": "é", "prompt": "a"}, b"bad", {"prompt": "c"}])
+    batch("in.jsonl", "out", *SAMPLED)
+    whole = Path("out").read_bytes()
+    first = whole.index(b"\n")
+    torn = [whole[:cut] for cut in (0, 1, 7, first - 1, first, first + 1, first + 4, whole.index("é".encode()) + 1, -1)]
+    for content in [*torn, whole[: first + 9] + b"\0" * 99]:
+        Path("out").write_bytes(content)
+        assert batch("in.jsonl", "out", *SAMPLED).status == 3
+        assert lines("out") == sorted(whole.splitlines(keepends=True))
+
+
+def test_a_full_disk_is_an_error_and_loses_nothing(batch, process):
+    write_rows("in.jsonl", prompts(20))
+    limited = ["sh", "-c", 'ulimit -f 6 && PYTHONDONTWRITEBYTECODE=1 exec "$@"', "sh"]
+    run = subprocess.run([*limited, *process("in.jsonl", "out", *SAMPLED)], capture_output=True, text=True)
+    assert (run.returncode, run.stderr.splitlines()[-1]) == (1, "tprank: error: can't write out: File too large")
+    assert batch("in.jsonl", "out", *SAMPLED).status == 0
+    batch("in.jsonl", "undisturbed", *SAMPLED)
+    assert lines("out") == lines("undisturbed")
+
+
+def test_failed_rows_are_redone_only_on_request_and_may_be_corrected(batch, client):
+    good = prompts(4)
+    write_rows("in.jsonl", [good[0], good[1] | {"top_p": 7}, b"{", good[3]])
+    assert batch("in.jsonl", "out", *SAMPLED).status == 3
+    before = lines("out")
+    Path("out").chmod(0o600)
+    Path(".out.tprank-draft").write_text("left by a killed run")
+    assert "this run did" not in batch("in.jsonl", "out", *SAMPLED).log
+    assert "this run did 2 rows" in batch("in.jsonl", "out", *SAMPLED, "--retry-errors").log
+    assert lines("out") == before
+
+    write_rows("in.jsonl", good)
+    assert "pass --retry-errors" in batch("in.jsonl", "out", *SAMPLED).log
+    run = batch("in.jsonl", "out", *SAMPLED, "--retry-errors")
+    assert (run.status, "this run did 2 rows" in run.log) == (0, True)
+    assert Path("out").stat().st_mode & 0o777 == 0o600
+    assert sorted(path.name for path in Path().iterdir()) == ["in.jsonl", "out", "out.tprank"]
+    batch("in.jsonl", "undisturbed", *SAMPLED)
+    assert lines("out") == lines("undisturbed")
+
+
+@pytest.mark.parametrize(
+    ("rows", "flags", "message"),
+    [
+        (prompts(3, stop="x"), (), "other input"),
+        (prompts(3, stop="x"), ("--retry-errors",), "other input"),
+        (prompts(2), ("--retry-errors",), "other input"),
+        (prompts(3)[::-1], ("--retry-errors",), "other input"),
+        (prompts(4), (), "other input"),
+        (prompts(3), ("--max-tokens", 7), "other parameters (max_tokens was 6 and is now 7)"),
+        (prompts(3), ("--seed", 1, "--retry-errors"), "other parameters (seed was 0 and is now 1)"),
+    ],
+)
+def test_the_output_of_another_job_is_refused(batch, rows, flags, message):
+    write_rows("in.jsonl", prompts(3))
+    batch("in.jsonl", "out", *SAMPLED)
+    before = Path("out").read_bytes(), Path("out.tprank").read_bytes()
+    write_rows("in.jsonl", rows)
+    run = batch("in.jsonl", "out", *SAMPLED, *flags)
+    assert (run.status, message in run.log) == (1, True), run.log
+    assert (Path("out").read_bytes(), Path("out.tprank").read_bytes()) == before
+    Path("out.tprank").unlink()
+    assert message.partition(" (")[0] in batch("in.jsonl", "out", *SAMPLED, *flags).log
+
+
+@pytest.mark.parametrize("change", [{"fingerprint": "f" * 16}, {"kv_dtype": "float16"}, {"defaults": {"top_k": 5}}])
+def test_other_weights_are_refused_and_other_kernels_warned_of(command, change):
+    Path("in.txt").write_text("one\ntwo\n")
+    with MockServer() as server:
+        arguments = ("in.txt", "out", "--connect", server.address)
+        command(*arguments)
+        Path("out").write_bytes(lines("out")[0])
+        server.info["kernels"] = "native-avx2"
+        run = command(*arguments, "--timeout", 100)
+        assert (run.status, "warning: kernels was 'torch' and is now 'native-avx2'" in run.log) == (0, True)
+        server.info |= change
+        run = command(*arguments)
+    assert (run.status, f"other weights ({next(iter(change))} was" in run.log) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "content", [b"my thesis\n", b"my thesis", b'{"id": 1, "row": 1, "text": "mine"}\n', b'{"id": 1, "prompt": "a"}']
+)
+def test_a_file_that_is_not_an_output_is_left_alone(batch, content):
+    write_rows("in.jsonl", prompts(1))
+    batch("in.jsonl", "out", *SAMPLED)  # even beside a manifest
+    Path("out").write_bytes(content)
+    run = batch("in.jsonl", "out", *SAMPLED, "--retry-errors")
+    assert (run.status, "is not the output of tprank batch" in run.log) == (1, True)
+    assert Path("out").read_bytes() == content
+
+
+def test_an_edited_output_is_refused_with_the_line(batch):
+    write_rows("in.jsonl", prompts(2))
+    batch("in.jsonl", "other", "--max-tokens", 1)
+    batch("in.jsonl", "out", *SAMPLED)
+    first = lines("out")[0]
+    for added, message in [
+        (b"a note\n", "line 2: tprank batch didn't write this"),
+        (b"a note", "line 2: tprank batch didn't write this"),
+        (first, "line 2: row 1 is answered a second time"),
+        (lines("other")[1], "line 2: this is another job's"),
+        (first.replace(b'"tprank": "1.', b'"tprank": "2.'), "upgrade tprank"),
+    ]:
+        Path("out").write_bytes(first + added)
+        run = batch("in.jsonl", "out", *SAMPLED)
+        assert (run.status, message in run.log) == (1, True), run.log
+        assert Path("out").read_bytes() == first + added
+
+
+def test_a_file_in_the_manifests_place_is_left_alone(batch):
+    write_rows("out.tprank", prompts(1))
+    run = batch("out.tprank", "out", *SAMPLED)
+    assert (run.status, "not a manifest" in run.log) == (1, True)
+    assert json.loads(Path("out.tprank").read_text()) == prompts(1)[0]
+
+
+def test_a_private_server_is_not_started_for_a_finished_job(command, batch, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    write_rows("in.jsonl", prompts(40))
+    arguments = ("in.jsonl", "out", *SAMPLED, "--model", model, "-n", 1)
+    assert command(*arguments, "--max-requests", 8).status == 0
+    batch("in.jsonl", "shared", *SAMPLED)
+    assert lines("out") == lines("shared")
+    unstartable = ("--hostfile", "missing")
+    assert command(*arguments, *unstartable).status == 0
+    assert command(*arguments, *unstartable, "--kv-dtype", "float16").status == 1
+    make_checkpoint(model, "llama", seed=1, max_position_embeddings=8192)
+    assert command(*arguments, *unstartable).status == 1
+
+
+def test_a_terminal_gets_a_bar_and_a_log_does_not(batch, process):
+    write_rows("in.jsonl", prompts(3))
+    assert "\x1b" not in batch("in.jsonl", "logged", *SAMPLED).log
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    assert subprocess.run(process("in.jsonl", "out", *SAMPLED), stderr=theirs, env=environment).returncode == 0
+    shown = b""
+    while b"3 of 3 rows answered" not in shown:
+        shown += os.read(ours, 2**16)
+    os.close(ours)
+    os.close(theirs)
+    assert b"0/3 rows" in shown

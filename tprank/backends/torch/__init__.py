@@ -1,0 +1,1 @@
+"""The backend of `--kernels torch` and of GPUs."""

@@ -1,0 +1,114 @@
+"""The backend of `--kernels torch` and of GPUs: tensors on one torch device.
+
+Nothing in a forward waits for the device: indices travel to it, and only `fetch` brings values back.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tprank.backends.attention_metadata import AttentionMetadata
+from tprank.backends.interface import Array, CacheLayout, Projection
+from tprank.backends.torch.kv_cache import DevicePlaces, TorchCache
+from tprank.backends.torch.linear import TorchExperts, TorchLinear
+from tprank.backends.torch.weights import TorchWeights
+from tprank.batch import Floats, Ints
+from tprank.errors import StartupError
+from tprank.kernels.interface import Activation, Kernels
+from tprank.settings import Weights
+from tprank.weights.forms import form_of, shared_form
+from tprank.weights.matrix import Matrix
+
+
+class TorchBackend:
+    """interface.py documents its methods. Activations are of `dtype`; `rounder` quantises on the host, at load."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, weights: Weights, rounder: Kernels) -> None:
+        self.device, self.dtype = device, dtype
+        self.weight_bytes = 0
+        self._weights, self._rounder = weights, rounder
+        # On Hopper and Blackwell torch sends masked attention to cuDNN, which builds a plan for every new length and is
+        # reported to corrupt outputs. The switch is the process's, so it covers an adapted module's own calls too.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        return torch.empty((rows, columns), dtype=self.dtype, device=self.device)
+
+    def put(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or (self.dtype if values.dtype.kind == "f" else torch.int64)
+        tensor = torch.from_numpy(np.ascontiguousarray(values)).to(dtype)
+        # The driver stages pageable memory before it returns, so the array may change at once.
+        return tensor.to(self.device, non_blocking=True)
+
+    def fetch(self, array: Tensor) -> Floats:
+        return array.cpu().float().numpy()
+
+    def adopt(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
+
+    def linear(
+        self,
+        matrices: Sequence[Matrix],
+        activation: Activation = Activation.IDENTITY,
+        *,
+        gated: bool = False,
+        accumulate: bool = False,
+    ) -> TorchLinear:
+        form = shared_form(matrices, self._weights)
+        assert form is not None
+        bias = None
+        if any(matrix.bias for matrix in matrices):
+            bias = self.put(np.concatenate([matrix.read_bias() for matrix in matrices]))
+        return TorchLinear(self._load(matrices, form), bias, activation, gated, accumulate, self.put, self.dtype)
+
+    def experts(
+        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
+    ) -> TorchExperts:
+        def stack(matrices: Sequence[Matrix]) -> TorchWeights:
+            if len(forms := {form_of(matrix, self._weights) for matrix in matrices}) > 1:
+                raise StartupError(
+                    f"{matrices[0].weight.name} and its fellow experts are stored in different forms "
+                    f"({', '.join(sorted(forms))}), which torch can't multiply at once: choose one with --weights"
+                )
+            return TorchWeights.stack([self._load([matrix], *forms) for matrix in matrices])
+
+        return TorchExperts(stack(gates), stack(ups), stack(downs), activation)
+
+    def _load(self, matrices: Sequence[Matrix], form: str) -> TorchWeights:
+        weights = TorchWeights.load(matrices, form, self._rounder, self.device)
+        self.weight_bytes += weights.nbytes
+        return weights
+
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection:
+        """In float32, whatever the activations' type."""
+        gains, shape = self.put(weight, torch.float32), (len(weight),)
+        offsets = None if bias is None else self.put(bias, torch.float32)
+
+        def project(out: Tensor, x: Tensor) -> None:
+            runs = x.unflatten(1, (x.shape[1] // len(weight), *shape)).float()
+            if centered:
+                runs = functional.layer_norm(runs, shape, gains, offsets, epsilon)
+            else:
+                runs = functional.rms_norm(runs, shape, gains, epsilon)
+                runs = runs if offsets is None else runs + offsets
+            out.copy_(runs.flatten(1))
+
+        return project
+
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Tensor:
+        """[2, T, 1, turned]: the factors of each dimension, and of its partner."""
+        angles = np.outer(positions.astype(np.float32), frequencies)
+        cosines, sines = np.cos(angles), np.sin(angles)
+        return self.put(np.block([[[cosines, cosines]], [[-sines, sines]]])[:, :, None] * np.float32(scale))
+
+    def locate(self, rows: AttentionMetadata) -> DevicePlaces:
+        return DevicePlaces(rows, self.put)
+
+    def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
+        return 2 * layout.layers * layout.heads * layout.dim * int(getattr(torch, dtype).itemsize)
+
+    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> TorchCache:
+        return TorchCache(layout, blocks, getattr(torch, dtype) if dtype else self.dtype, self.device, self.put)

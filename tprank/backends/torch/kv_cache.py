@@ -1,0 +1,157 @@
+"""The paged KV cache in torch, and attention over it for a whole batch at once.
+
+Everything that depends on the sequences' lengths is worked out on the host, once a step. Sequences of like shape form a
+bundle, padded to its longest, and a bundle is one call of attention.
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tprank.backends.attention_metadata import AttentionMetadata
+from tprank.backends.interface import Array, AttentionParams, CacheLayout
+from tprank.batch import BLOCK_TOKENS, Ints
+
+Put = Callable[[Array], Tensor]
+
+_SHORT = 64
+"""Sequences of up to this many keys are alike. Beyond it, those within a factor of four are."""
+
+MOST_SCORES, MOST_KEYS = 1 << 22, 1 << 16
+"""Of one head in one bundle, which bounds a step's memory. Keys are copied out, those of a shared prefix many times."""
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """S sequences, each with Q rows and L keys. Padding repeats a sequence's own last row or key, so that no slot is
+    read that it doesn't see: another's NaN would get through a mask."""
+
+    rows: Tensor  # [S * Q]
+    slots: Tensor  # [S * L]
+    positions: Tensor  # [S, Q]
+    reach: Tensor  # [S, Q]
+    masks: dict[Hashable, Tensor] | None  # those of earlier layers, unless they would take too much memory
+
+    def mask(self, params: AttentionParams, kv_heads: int, group: int, offset: int, dtype: torch.dtype) -> Tensor:
+        """What is added to the scores [S, KV heads, group * Q, L]. Layers that see alike share it."""
+        name, masks = (params.window, id(params.bias), kv_heads, group), {} if self.masks is None else self.masks
+        if name not in masks:
+            keys = torch.arange(len(self.slots) // len(self.reach), device=self.slots.device)
+            age = self.reach[..., None] - keys
+            hidden = (age < 0) | (age >= params.window) if params.window else age < 0
+            added = torch.zeros((), dtype=dtype, device=keys.device).expand(len(age), 1, 1, *age.shape[1:])
+            if params.bias is not None:
+                places = (
+                    keys.expand_as(age) if params.origin is None else params.origin + keys - self.positions[..., None]
+                )
+                table = functional.pad(params.bias, (0, 0, offset, kv_heads * group - offset - len(params.bias)))
+                added = table[:, places.clamp(max=table.shape[1] - 1)].unflatten(0, (kv_heads, group)).movedim(2, 0)
+            mask = added.masked_fill(hidden[:, None, None], -torch.inf)
+            masks[name] = mask.expand(-1, -1, group, -1, -1).flatten(2, 3)
+        return masks[name]
+
+
+class DevicePlaces:
+    def __init__(self, rows: AttentionMetadata, put: Put) -> None:
+        self._rows, self._put = rows, put
+
+    @cached_property
+    def slots(self) -> Tensor:
+        return self._put(self._rows.slots)
+
+    @cached_property
+    def bundles(self) -> tuple[list[Bundle], Tensor]:
+        """And where each row's result lies among all of theirs."""
+        rows, put = self._rows, self._put
+        firsts, counts = _runs(rows)
+        lengths = np.maximum.reduceat(rows.reach, firsts) + 1
+        kinds = 100 * np.ceil(np.log2(counts) / 2) + np.ceil(np.log2(np.maximum(lengths / _SHORT, 1)) / 2)
+        keeps_masks = int(counts @ lengths) <= MOST_SCORES
+        bundles, order, done = [], np.empty(len(rows), np.int32), 0
+        for kind in np.unique(kinds):
+            alike = np.flatnonzero(kinds == kind)
+            count, length = counts[alike].max(), lengths[alike].max()
+            most = max(1, min(MOST_SCORES // count, MOST_KEYS) // length)
+            for members in np.split(alike, range(most, len(alike), most)):
+                own = firsts[members, None] + np.minimum(np.arange(count), counts[members, None] - 1)
+                blocks, places = np.divmod(np.minimum(np.arange(length), lengths[members, None] - 1), BLOCK_TOKENS)
+                slots = rows.tables[rows.sequences[firsts[members], None], blocks] * BLOCK_TOKENS + places
+                positions, reach = put(rows.positions[own]), put(rows.reach[own])
+                bundles.append(
+                    Bundle(put(own.ravel()), put(slots.ravel()), positions, reach, {} if keeps_masks else None)
+                )
+                order[own.ravel()] = done + np.arange(own.size)
+                done += own.size
+        return bundles, put(order)
+
+
+def _runs(rows: AttentionMetadata) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row and the length of each sequence's rows, cut up where they would have too many scores."""
+    _, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
+    most = np.maximum(1, MOST_SCORES // (np.maximum.reduceat(rows.reach, firsts) + 1))
+    firsts = np.flatnonzero((np.arange(len(rows)) - firsts.repeat(counts)) % most.repeat(counts) == 0)
+    return firsts, np.diff(firsts, append=len(rows))
+
+
+class TorchCache:
+    def __init__(self, layout: CacheLayout, blocks: int, dtype: torch.dtype, device: torch.device, put: Put) -> None:
+        shape = layout.layers, blocks * BLOCK_TOKENS, 2 * layout.heads, layout.dim  # the keys' heads, then the values'
+        self._slots = torch.empty(shape, dtype=dtype, device=device)
+        self._layout, self._put = layout, put
+
+    def store(self, layer: int, qkv: Tensor, rotation: Tensor | None, places: DevicePlaces) -> None:
+        kv_heads, dim = self._layout.heads, self._layout.dim
+        if not kv_heads:
+            return
+        heads = qkv.unflatten(1, (qkv.shape[1] // dim, dim))
+        if rotation is not None:
+            cosines, sines = rotation
+            turned = heads[:, :-kv_heads, : cosines.shape[-1]]
+            turned.copy_(torch.addcmul(turned * cosines, turned.roll(cosines.shape[-1] // 2, -1), sines))
+        new = heads[:, -2 * kv_heads :].to(self._slots.dtype)
+        if new.dtype == torch.float16:  # an infinite key could go unnoticed
+            new = new.nan_to_num(torch.nan, torch.nan, torch.nan)
+        self._slots[layer].index_copy_(0, places.slots, new)
+
+    def attend(self, layer: int, out: Tensor, queries: Tensor, places: DevicePlaces, params: AttentionParams) -> None:
+        if not out.numel():
+            return
+        dim = self._layout.dim
+        heads = queries.shape[1] // dim
+        kv_heads = -(-(heads + params.offset) // params.group)
+        group, offset = (heads, 0) if kv_heads == 1 else (params.group, params.offset)
+        if spare := kv_heads * group - heads:  # the heads of other ranks that read the same keys
+            queries = functional.pad(queries, (offset * dim, (spare - offset) * dim))
+        bundles, order = places.bundles
+        results = []
+        for bundle in bundles:
+            count, rows = bundle.reach.shape
+            cached = self._slots[layer].index_select(0, bundle.slots).to(queries.dtype).unflatten(0, (count, -1))
+            keys, values = (half[:, :kv_heads] for half in cached.transpose(1, 2).chunk(2, dim=1))
+            query = queries.index_select(0, bundle.rows).view(count, rows, kv_heads, group, dim)
+            query = query.permute(0, 2, 3, 1, 4).flatten(2, 3)
+            mask = bundle.mask(params, kv_heads, group, offset, queries.dtype)
+            if params.softcap:
+                scores = torch.tanh((query @ keys.mT).float() * (params.scale / params.softcap)) * params.softcap
+                result = (scores + mask).softmax(-1).to(values.dtype) @ values
+            else:
+                result = functional.scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
+            results.append(result.unflatten(2, (group, rows)).permute(0, 3, 1, 2, 4).reshape(count * rows, -1))
+        joined = results[0] if len(results) == 1 else torch.cat(results)
+        out.copy_(joined.index_select(0, order)[:, offset * dim : (offset + heads) * dim])
+
+    def copy_blocks(self, copies: Ints) -> None:
+        if not len(copies):
+            return
+        origins: dict[int, int] = {}  # in order, a copy may be of a copy
+        for source, destination in copies.tolist():
+            origins[destination] = origins.get(source, source)
+        destinations, sources = (self._put(np.array(blocks, np.int32)) for blocks in zip(*origins.items(), strict=True))
+        blocks = self._slots.unflatten(1, (-1, BLOCK_TOKENS))
+        blocks[:, destinations] = blocks[:, sources]

@@ -1,0 +1,168 @@
+"""Rows from JSON: an object a line, or objects that span lines, as in an array."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from typing import Any, NoReturn
+
+from tprank.batch_job.rows import Kind, Row
+from tprank.batch_job.text import ROW_CHARS, TextFile
+from tprank.client.encoding import encode
+from tprank.errors import InvalidRequest, TprankError
+from tprank.protocol.requests import quote
+
+_PIECE = 2**16
+_BETWEEN = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*+")
+"""What may stand between rows: commas, comments, and the fence of a block that was copied from Markdown."""
+
+
+def read(file: TextFile) -> Iterator[Row]:
+    lines = ((line, text) for line, text in file.lines() if not _BETWEEN.fullmatch(text))
+    texts = _values(file) if _spans_lines(file) else lines
+    for number, (line, text) in enumerate(texts, 1):
+        yield _row(file, number, line, text)
+
+
+def _row(file: TextFile, number: int, line: int, text: str) -> Row:
+    kind, row_id = Kind.JSON, None
+    try:
+        file.check(text)
+        fields = _parse(text)
+        kind = Kind.OPENAI if fields.keys() & {"custom_id", "body"} else Kind.JSON
+        row_id = _take_id(fields, "custom_id" if kind is Kind.OPENAI else "id")
+        metadata = fields.pop("metadata", None)
+        if metadata is not None:
+            encode("", {"metadata": metadata})  # it is copied to the output, which has to stay readable
+    except InvalidRequest as fault:
+        return Row(number, line, kind, row_id, fault=fault)
+    return Row(number, line, kind, row_id, fields, metadata)
+
+
+def _take_id(fields: dict[str, Any], name: str) -> str | int | None:
+    value: str | int | None = fields.pop(name, None)
+    if type(value) not in (str, int, type(None)):
+        raise InvalidRequest("should be a string or a whole number", name)
+    if isinstance(value, str) and not value.isascii():
+        encode("", {name: value})
+    return value
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        value = _STRICT.decode(text.strip())
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"the row is not valid JSON: {_cause(error)} (character {error.pos + 1})") from None
+    except (ValueError, RecursionError):
+        raise InvalidRequest("the row is nested too deeply, or holds a number of thousands of digits") from None
+    if not isinstance(value, dict):
+        raise InvalidRequest('the row should be a JSON object, such as {"prompt": "Hello"}')
+    return {name: _whole(name, item) for name, item in value.items() if item is not None}
+
+
+def _whole(name: str, value: Any) -> Any:
+    """pandas writes 16 as 16.0 once a column has a gap."""
+    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
+    return int(value) if is_whole and name != "metadata" else value
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    return (error.msg[0].lower() + error.msg[1:]).removesuffix(" at").removesuffix(" starting")
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise InvalidRequest(f"the row gives {quote(name)} twice; keep one")
+        found[name] = value
+    return found
+
+
+def _finite(word: str) -> float:
+    if not math.isfinite(value := float(word)):
+        raise InvalidRequest(f"the row holds {word[:40]}, which is not a number in JSON; write null for no value")
+    return value
+
+
+_STRICT = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
+_LENIENT = json.JSONDecoder(strict=False, parse_int=str)
+
+
+def _spans_lines(file: TextFile) -> bool:
+    """Whether the file is an array or indented objects. A first line that is merely broken makes it neither."""
+    pieces = (piece for piece in file.pieces(_PIECE) if not _BETWEEN.fullmatch(piece))
+    first, second = next(pieces, ""), next(pieces, "")
+    if first.lstrip().startswith("["):
+        return not (second and first.endswith("\n") and first.rstrip().endswith("]"))
+    is_open = first.lstrip().startswith("{") and first.endswith("\n") and first.rstrip().endswith(("{", "[", ","))
+    return is_open and second.lstrip().startswith(('"', "{")) and not second.startswith("{")
+
+
+def _values(file: TextFile) -> Iterator[tuple[int, str]]:
+    """The text of each value, and its line. After a fault nobody can say where the next row starts, so it is fatal."""
+    text = _Window(file)
+    in_array = text.next_character() == "["
+    text.advance(in_array)
+    while (character := text.next_character()) and not (in_array and character == "]"):
+        yield text.line, text.value()
+    if in_array and not character:
+        text.fail("the array is never closed; the file may be cut short")
+    text.advance(in_array)
+    if text.next_character():
+        text.fail("there is more after the array's end; put all rows in one array, or write an object a line")
+
+
+class _Window:
+    """The unread start of a file: as much as the next value needs."""
+
+    def __init__(self, file: TextFile) -> None:
+        self.line = 1
+        self._path = file.path
+        self._pieces = file.pieces(_PIECE)
+        self._text = ""
+        self._at = 0
+
+    def advance(self, count: int) -> None:
+        self.line += self._text.count("\n", self._at, self._at + count)
+        self._at += count
+
+    def next_character(self) -> str:
+        """The next one that could start a value or end the array; none at the file's end."""
+        while True:
+            between = _BETWEEN.match(self._text, self._at)
+            self.advance(len(between[0]) if between else 0)
+            if self._at < len(self._text) or not self._extend():
+                return self._text[self._at : self._at + 1]
+
+    def value(self) -> str:
+        while True:
+            try:
+                end = _LENIENT.raw_decode(self._text, self._at)[1]
+            except RecursionError:
+                self.fail("the row is nested too deeply")
+            except json.JSONDecodeError as error:
+                length = error.pos - self._at
+                if not self._extend():
+                    self.advance(length)
+                    self.fail(f"not valid JSON: {_cause(error)}; correct it, or write an object a line")
+            else:
+                length = end - self._at
+                if end < len(self._text) or not self._extend():  # a number may go on in the next piece
+                    value = self._text[self._at : self._at + length]
+                    self.advance(length)
+                    return value
+
+    def fail(self, message: str) -> NoReturn:
+        raise TprankError(f"{self._path}, line {self.line}: {message}")
+
+    def _extend(self) -> bool:
+        """Double what is unread, so that a long value is parsed only a few times. False if there is no more."""
+        parts, added = [self._text[self._at :]], 0
+        if len(parts[0]) > ROW_CHARS:
+            return False
+        while added < max(_PIECE, len(parts[0])) and (piece := next(self._pieces, None)) is not None:
+            parts.append(piece)
+            added += len(piece)
+        self._text, self._at = "".join(parts), 0
+        return added > 0

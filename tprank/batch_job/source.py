@@ -1,0 +1,96 @@
+"""The input file as rows. It is read once in full before any request is sent, so that a fault in it is found early."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from tprank.batch_job import json_rows, table_rows
+from tprank.batch_job.rows import Kind, Row
+from tprank.batch_job.text import TextFile
+from tprank.errors import InvalidRequest, TprankError
+
+Format = Literal["json", "csv", "text"]
+
+_SUFFIXES: dict[str, Format] = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+_NAMES = {"json": "JSON", "csv": "CSV", "text": "text, a prompt a line"}
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+
+
+class Source:
+    """Iterate over it for its rows, one pass at a time.
+
+    `digest` covers what the rows say and not how they are saved. `raw_line` is that of the first JSON `prompt`.
+    """
+
+    def __init__(self, file: TextFile, given: Format | None = None) -> None:
+        self.path = file.path
+        self._file = file
+        self._format = given or _SUFFIXES.get(file.path.suffix.lower()) or _format_of(file)
+        self._header = table_rows.checked_header(file) if self._format == "csv" else None
+        self.rows = 0
+        self.raw_line: int | None = None
+        kinds, digest = set(), hashlib.sha256()
+        for row in self._read():
+            self.rows += 1
+            digest.update(row.canonical())
+            if not row.fault:
+                kinds.add(row.kind)
+            if row.kind is Kind.JSON and "prompt" in row.fields:
+                self.raw_line = self.raw_line or row.line
+        if not self.rows:
+            raise TprankError(f"{file.path} has no rows")
+        self.digest = digest.hexdigest()
+        self._is_openai = kinds == {Kind.OPENAI}
+
+    @property
+    def is_plain(self) -> bool:
+        return self._format != "json"
+
+    def notes(self) -> Iterator[str]:
+        """How the file was understood."""
+        name = "OpenAI batch lines" if self._is_openai else _NAMES[self._format]
+        yield f"{self.path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}"
+        if self._file.guessed:
+            yield f"it isn't UTF-8, and is read as {self._file.encoding} (--encoding names another)"
+        if self._header:
+            yield from self._header.notes()
+
+    def __iter__(self) -> Iterator[Row]:
+        for row in self._read():  # an unreadable line gets an error in the format of its neighbours
+            yield replace(row, kind=Kind.OPENAI) if row.fault and self._is_openai else row
+
+    def _read(self) -> Iterator[Row]:
+        if self._header:
+            return table_rows.read(self._file, self._header)
+        return json_rows.read(self._file) if self._format == "json" else _text_rows(self._file)
+
+
+def _text_rows(file: TextFile) -> Iterator[Row]:
+    for number, (line, text) in enumerate(((line, text) for line, text in file.lines() if text.strip()), 1):
+        try:
+            file.check(text)
+        except InvalidRequest as fault:
+            yield Row(number, line, Kind.PLAIN, fault=fault)
+        else:
+            yield Row(number, line, Kind.PLAIN, fields={"prompt": text.rstrip()})
+
+
+def _format_of(file: TextFile) -> Format:
+    """The format of a file whose name doesn't say. Excel saves tables as .txt, and people do the same with JSON."""
+    start = ""
+    for piece in file.pieces(1024):
+        if len(start := (start + piece).lstrip()) > 1024:
+            break
+    if _STARTS_AS_JSON.match(start):
+        return "json"
+    header = table_rows.find_header(file)
+    if header is None:
+        return "text"
+    if len(header.names) > 1 and not header.skipped and not header.padded:
+        return "csv"
+    raise TprankError(
+        f"{file.path}, line {header.line}: this could be a table's header or a prompt; "
+        "pass --format csv or --format text"
+    )

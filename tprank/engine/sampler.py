@@ -1,0 +1,210 @@
+"""From one row of logits to one token.
+
+Every function sees a single row and keeps no state, so a token depends on nothing but its own request.
+"""
+
+import hashlib
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tprank.batch import Floats
+from tprank.errors import InvalidRequest, TprankError
+
+Indices = NDArray[np.intp]
+Allowed = NDArray[np.bool_]
+
+_STRIPES = 256
+
+
+@dataclass(frozen=True)
+class Rules:
+    """What only a model's own generation config can ask for."""
+
+    first: tuple[int, ...] = ()  # forced
+    last: tuple[int, ...] = ()  # forced when `max_tokens` cuts an answer off
+    never_first: tuple[int, ...] = ()
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    renormalise: bool = False  # a beam's scores, after the penalties
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """A request's parameters, with every default filled in."""
+
+    max_tokens: int
+    min_tokens: int = 0
+    n: int = 1
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop_ids: frozenset[int] = frozenset()
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    no_repeat_ngram_size: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+    rules: Rules = Rules()
+
+    def forced(self, length: int) -> tuple[int, ...]:
+        """The only tokens that may follow `length` new ones, if there is such a rule."""
+        last = self.rules.last if length == self.max_tokens - 1 else ()
+        return last or (() if length else self.rules.first)
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+def peak(logits: Floats) -> np.float32:
+    """The largest of the model's logits, which must be a number."""
+    largest: np.float32 = logits.max()
+    if not math.isfinite(largest):
+        raise TprankError("the model's output is not finite; if its weights are sound, try --kv-dtype bfloat16")
+    return largest
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted = logits - peak(logits)
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def largest(scores: Floats, count: int) -> Indices:
+    """The ids of the `count` largest scores, best first; among equals, the lowest id first."""
+    count = min(count, len(scores))
+    # At least `count` scores reach the count-th largest of the stripes' peaks, which is far quicker to find.
+    striped = scores[: len(scores) - len(scores) % _STRIPES]
+    peaks = striped.reshape(-1, _STRIPES).max(0) if len(striped) and count <= _STRIPES // 2 else scores
+    candidates = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
+    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
+
+
+def describe(token: int, logprobs: Floats, alternatives: int) -> Token:
+    ids = largest(logprobs, alternatives).tolist() if alternatives else []
+    return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in ids))
+
+
+def penalise(
+    scores: Floats, tokens: list[int], prompt_length: int, params: SamplingParams, allowed: Allowed | None = None
+) -> Floats:
+    """Apply biases, penalties and bans, in transformers' order. `scores` is left as it is."""
+    length = len(tokens) - prompt_length
+    if forced := params.forced(length):
+        scores = np.full_like(scores, -np.inf)
+        scores[list(forced)] = 0
+        return scores
+    banned = [word[-1] for word in params.rules.bad_words if tuple(tokens[len(tokens) + 1 - len(word) :]) == word[:-1]]
+    banned += () if length else params.rules.never_first
+    banned += params.stop_ids if length < params.min_tokens else ()
+    counts_output = params.presence_penalty or params.frequency_penalty
+    reads_history = counts_output or params.repetition_penalty != 1 or params.no_repeat_ngram_size
+    if not (banned or reads_history or params.logit_bias or allowed is not None):
+        return scores
+    scores = scores.copy() if allowed is None else np.where(allowed, scores, np.float32(-np.inf))
+    history = np.array(tokens if reads_history else [], np.intp)
+    if params.logit_bias:
+        scores[list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+    if params.repetition_penalty != 1:
+        seen, penalty = scores[history], np.float32(params.repetition_penalty)
+        scores[history] = np.where(seen < 0, seen * penalty, seen / penalty)
+    if counts_output:
+        ids, counts = np.unique(history[prompt_length:], return_counts=True)
+        scores[ids] -= (params.presence_penalty + params.frequency_penalty * counts).astype(np.float32)
+    if params.no_repeat_ngram_size:
+        scores[_would_repeat(history, params.no_repeat_ngram_size)] = -np.inf
+    scores[banned] = -np.inf
+    return scores
+
+
+def _would_repeat(history: Indices, size: int) -> Indices:
+    """The tokens that have followed the last `size - 1` tokens before."""
+    ends = np.arange(size - 1, len(history))
+    for back in range(1, size):
+        if not len(ends):
+            break
+        ends = ends[history[ends - back] == history[-back]]
+    return history[ends]
+
+
+def all_banned(guided: bool = False) -> InvalidRequest:
+    if guided:
+        return InvalidRequest("every token that the schema or regex allows next is banned by another parameter")
+    return InvalidRequest("together with min_tokens, it bans every token of the vocabulary", "no_repeat_ngram_size")
+
+
+def distribution(scores: Floats, params: SamplingParams) -> tuple[Indices, Floats]:
+    """The ids that survive top-k, top-p and min-p, ascending, with their unnormalised probabilities."""
+    ids = None
+    if 0 < params.top_k < len(scores):
+        ids = np.flatnonzero(scores >= np.partition(scores, -params.top_k)[-params.top_k])
+        scores = scores[ids]
+    weights = scores - scores.max()
+    with np.errstate(over="ignore", under="ignore"):
+        weights /= np.float32(min(max(params.temperature, 1e-30), 1e30))
+        np.exp(weights, out=weights)
+    floor = max(params.min_p, _nucleus_floor(weights, params.top_p), float(np.finfo(np.float32).tiny))
+    kept = np.flatnonzero(weights >= floor)
+    return kept if ids is None else ids[kept], weights[kept]
+
+
+def _nucleus_floor(weights: Floats, top_p: float) -> float:
+    """The smallest weight in the nucleus. The largest weight is 1.
+
+    It walks down bands of magnitude, and sorts only the band in which the nucleus ends.
+    """
+    if top_p >= 1:
+        return 0.0
+    needed = top_p * float(weights.sum())
+    ceiling = math.inf
+    for exponent in (6, 10, 13, 16, 20, 24, 32):
+        band = weights[(weights >= 2.0**-exponent) & (weights < ceiling)]
+        mass = float(band.sum(dtype=np.float64))
+        if mass >= needed:
+            band = np.sort(band)[::-1]
+            return float(band[min(int(np.searchsorted(band.cumsum(dtype=np.float64), needed)), len(band) - 1)])
+        needed -= mass
+        ceiling = 2.0**-exponent
+    return 0.0
+
+
+def noise(seed: int, choice: int, position: int) -> float:
+    """A uniform number in [0, 1) that depends on its arguments alone."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, choice, position), digest_size=8).digest()
+    return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def next_token(
+    logits: Floats,
+    tokens: list[int],
+    prompt_length: int,
+    choice: int,
+    params: SamplingParams,
+    allowed: Allowed | None = None,
+) -> Token:
+    peak(logits)
+    scores = penalise(logits, tokens, prompt_length, params, allowed)
+    token = int(scores.argmax())
+    if scores[token] == -np.inf:
+        raise all_banned(allowed is not None)
+    if params.temperature > 0:
+        ids, weights = distribution(scores, params)
+        cumulative = weights.cumsum(dtype=np.float64)
+        point = noise(params.seed, choice, len(tokens) - prompt_length) * cumulative[-1]
+        token = int(ids[np.searchsorted(cumulative, point)])
+    if params.logprobs is None:
+        return Token(token)
+    return describe(token, log_softmax(logits), params.logprobs)

@@ -1,0 +1,179 @@
+"""OpenAI-style messages to a prompt, through the model's chat template."""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from tprank.errors import InvalidRequest
+from tprank.frontend.escapes import Escapes
+from tprank.protocol.requests import Generate, quote
+
+_TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
+# The turns of any other role hold text from users and tools, which must forge no turn.
+_PROGRAM_ROLES, _MODEL_ROLES = ("system", "developer"), ("assistant", "model")
+
+
+class ChatTemplate:
+    def __init__(self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None) -> None:
+        """`placeholder` is the token that stands for an image, if the model takes any."""
+        self._hf_tokenizer = hf_tokenizer
+        self._escapes = escapes
+        self._placeholder = placeholder
+        self._takes_parts = placeholder is not None and _takes_parts(hf_tokenizer, placeholder)
+        # A request sets the template's variables. It must not reach the renderer's own arguments, the template least.
+        arguments = set(inspect.signature(hf_tokenizer.apply_chat_template).parameters)
+        self._reserved = (arguments - _TEMPLATE_OPTIONS) | {"messages", "conversations"}
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._hf_tokenizer.chat_template)
+
+    @property
+    def takes_tools(self) -> bool:
+        return "tools" in str(self._hf_tokenizer.chat_template)
+
+    def posed(self, request: Generate) -> Generate:
+        """The request, with a text that gives its images no places as one user turn."""
+        if not request.images:
+            return request
+        if self._placeholder is None:
+            raise InvalidRequest("this model takes only text; images need a vision-language model", "images")
+        text = request.prompt
+        if not text or not isinstance(text, str) or self._placeholder in text or request.messages is not None:
+            return request
+        if not self.exists:
+            raise InvalidRequest(
+                f"needs {self._placeholder} in each image's place: there is no chat template", "prompt"
+            )
+        return request.model_copy(update={"prompt": None, "messages": [{"role": "user", "content": text}]})
+
+    def render(self, request: Generate) -> str:
+        """The prompt, in which the special tokens that must stay text are escaped."""
+        if not self.exists:
+            raise InvalidRequest(
+                "this model has no chat template; send a raw prompt, or serve it with --chat-template", "messages"
+            )
+        if not request.messages:
+            raise InvalidRequest("is empty", "messages")
+        for name in self._reserved.intersection(request.chat_template_kwargs):
+            raise InvalidRequest(f"{name} is not a template variable", "chat_template_kwargs")
+        if request.tools and not self.takes_tools:
+            raise InvalidRequest("this model's chat template has no place for tools", "tools")
+        messages = [_normalise(message, index, self._placeholder) for index, message in enumerate(request.messages)]
+        places_are_typed = _place_images(messages, len(request.images), self._placeholder, request.parse_special_tokens)
+        tools, variables = request.tools or None, request.chat_template_kwargs
+        if not request.parse_special_tokens:
+            messages = [self._escaped(message, places_are_typed) for message in messages]
+            tools, variables = _map_strings([tools, variables], self._escape_placeholder)
+        if not self._takes_parts:
+            messages = [message | {"content": _joined(message["content"], self._placeholder)} for message in messages]
+        options = {"add_generation_prompt": not variables.get("continue_final_message")} | variables
+        try:
+            text: str = self._hf_tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
+        except Exception as error:  # a template is a program, and raises whatever its input provokes
+            raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
+        return text
+
+    def _escaped(self, message: dict[str, Any], places_are_typed: bool) -> Any:
+        """A message whose text forges no turn, and calls for no image that isn't there."""
+        if message["role"] in _MODEL_ROLES:
+            return _map_strings(message, self._escape_placeholder)
+        if message["role"] in _PROGRAM_ROLES:
+            return message if places_are_typed else _map_strings(message, self._escape_placeholder)
+        if not (places_are_typed and (placeholder := self._placeholder)):
+            return _map_strings(message, self._escapes.escape)
+        return _map_strings(message, lambda text: placeholder.join(map(self._escapes.escape, text.split(placeholder))))
+
+    def _escape_placeholder(self, text: str) -> str:
+        return self._escapes.escape_name(text, self._placeholder) if self._placeholder else text
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_map_strings(key, change): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _takes_parts(hf_tokenizer: Any, placeholder: str) -> bool:
+    """Whether the template reads lists of parts, as those of processors do. Some of them drop a plain string."""
+    probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
+    try:
+        return placeholder in hf_tokenizer.apply_chat_template(probe, tokenize=False)
+    except Exception:
+        return False
+
+
+def _place_images(messages: list[dict[str, Any]], count: int, placeholder: str | None, parse: bool) -> bool:
+    """Give each image a place, and say whether the places are placeholders in the text.
+
+    Images that neither parts nor a placeholder each call for go before the text of the last user turn.
+    """
+    parts = [part for message in messages for part in message["content"]]
+    wanted = sum(part["type"] == "image" for part in parts)
+    if wanted > count or 0 < wanted < count:
+        raise InvalidRequest(f"there are {count}, but the messages have {wanted} image parts", "images")
+    if wanted or not count or placeholder is None:
+        return False
+    asked = (part for message in messages if message["role"] not in _MODEL_ROLES for part in message["content"])
+    typed = sum(part["text"].count(placeholder) for part in (parts if parse else asked))
+    if typed == count or (typed and parse):
+        return True
+    last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+    last["content"] = [{"type": "image"}] * count + last["content"]
+    return False
+
+
+def _joined(parts: list[dict[str, Any]], placeholder: str | None) -> str:
+    return "\n".join(part.get("text", placeholder or "") for part in parts)
+
+
+def _normalise(message: dict[str, Any], index: int, placeholder: str | None) -> dict[str, Any]:
+    """The message with a list of parts as its content."""
+
+    def fault(text: str) -> InvalidRequest:
+        return InvalidRequest(f"item {index}: {text}", "messages")
+
+    if not isinstance(message.get("role"), str) or not message["role"]:
+        raise fault("needs a 'role' string")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if content is None and calls:
+        content = ""
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    elif not isinstance(content, list):
+        raise fault("'content' should be a string or a list of parts")
+    try:
+        message = message | {"content": [_part(part, placeholder is not None) for part in content]}
+    except ValueError as error:
+        raise fault(str(error)) from None
+    if isinstance(calls, list):
+        message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+    return message
+
+
+def _part(part: Any, takes_images: bool) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        raise ValueError("a content part should be a map")
+    if part.get("type") == "text":
+        if not isinstance(part.get("text"), str):
+            raise ValueError("a text part needs a 'text' string")
+        return {"type": "text", "text": part["text"]}
+    if not takes_images or part.get("type") not in ("image", "image_url"):
+        taken = "text and images" if takes_images else "text"
+        raise ValueError(f"this model takes only {taken}, not a part {quote(part.get('type'))}")
+    if part != {"type": "image"}:
+        raise ValueError('the server opens no path or URL; send the file under images, and {"type": "image"} here')
+    return part
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI sends a call's arguments as JSON text; templates expect the object."""
+    try:
+        arguments = json.loads(call["function"]["arguments"])
+        _map_strings(arguments, lambda text: text.encode().decode())  # JSON can spell a lone surrogate, as escapes are
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    except (TypeError, KeyError, ValueError, RecursionError):
+        return call

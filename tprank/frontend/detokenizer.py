@@ -1,0 +1,121 @@
+"""Tokens to text, piece by piece, without ever taking anything back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+from tprank.frontend.tokenizer import ModelTokenizer
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_CHARACTER_BYTES = 4
+_TIDIED = " n'vr"  # transformers drops the space before punctuation, n't, 've and the like; those begin with these
+_SEARCHED_RUN = 64  # in a longer run of byte tokens, stop strings are looked for only at its end
+
+
+@dataclass
+class Detokenizer:
+    """One choice's text. What is released depends only on the tokens so far, so a replay releases the same.
+
+    Text passes two gates. Tokens stay `_pending` while a later one could change how they decode; text stays `_held`
+    while it could be the start of a stop string.
+
+    Stop strings are looked for in the text that the user gets. One that holds a special token's name is also looked for
+    in what the model wrote, which is that text with the `_skipped` names put back.
+    """
+
+    tokenizer: ModelTokenizer
+    stops: tuple[str, ...] = ()
+    continues: bool = False  # whether text precedes it, so that a leading space is kept
+    verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
+    kept: frozenset[int] = frozenset()  # the special tokens that the text shows
+    _pending: tuple[int, ...] = ()
+    _skip: int = 0  # characters of the pending tokens that have passed already
+    _held: str = ""
+    _released: str = ""
+    _skipped: tuple[tuple[int, str], ...] = ()  # names that a stop string holds, by their places from `_held` on
+
+    def push(self, token: int) -> bool:
+        if token not in self.tokenizer.visible and token not in self.kept:
+            return self._note_skipped(token) and self._cut_at_stop(self._unreleased())
+        self._pending += (token,)
+        is_open = token in self.tokenizer.open_ids
+        if is_open and len(self._pending) > _SEARCHED_RUN:
+            return False
+        if not (self.tokenizer.piecewise or self.stops):
+            return False
+        fresh = self._decode_pending()
+        text = self._held + self._tidy(fresh.removesuffix(_INCOMPLETE))
+        if self._cut_at_stop(text):
+            return True
+        if self.tokenizer.piecewise and not is_open and not self._may_lose_a_space(fresh):
+            safe = min(self._starts(text, _partial_match), default=len(text))
+            self._released += text[:safe]
+            self._skipped = tuple((place - safe, name) for place, name in self._skipped if place >= safe)
+            self._held, self._skip, self.continues = text[safe:], 0, True
+            self._pending = self._pending[-_CHARACTER_BYTES:] if fresh.endswith(_INCOMPLETE) else ()
+            self._skip = len(self._decode_pending()) - 1 if self._pending else 0
+        return False
+
+    def close(self, stop_token: int | None = None) -> None:
+        if stop_token is not None and stop_token not in self.tokenizer.visible:
+            self._note_skipped(stop_token)
+        if not self._cut_at_stop(text := self._unreleased()):
+            self._end(text)
+
+    def take(self) -> str:
+        text, self._released = self._released, ""
+        return text
+
+    def fork(self) -> Self:
+        return type(self)(**vars(self))
+
+    def _unreleased(self) -> str:
+        return self._held + self._tidy(self._decode_pending())
+
+    def _decode_pending(self) -> str:
+        decode = self.tokenizer.decode_continuation if self.continues else self.tokenizer.decode
+        return decode(self._pending)[self._skip :]
+
+    def _tidy(self, text: str) -> str:
+        return self.tokenizer.tidy(text) if self.tokenizer.tidy and not self.verbatim else text
+
+    def _may_lose_a_space(self, text: str) -> bool:
+        return bool(self.tokenizer.tidy) and not self.verbatim and " " in text[len(text.rstrip(_TIDIED)) :]
+
+    def _note_skipped(self, token: int) -> bool:
+        """Whether a stop string holds the token's name. Only then is its place kept."""
+        name = self.tokenizer.names.get(token)
+        if not name or not any(name in stop for stop in self.stops):
+            return False
+        most = max(map(len, self.stops))  # more names than that are in no match
+        self._skipped = (*self._skipped[-most:], (len(self._unreleased()), name))
+        return True
+
+    def _cut_at_stop(self, text: str) -> bool:
+        if starts := self._starts(text, str.find):
+            self._end(text[: min(starts)])
+        return bool(starts)
+
+    def _end(self, text: str) -> None:
+        self._released += text
+        self._held, self._pending, self._skipped = "", (), ()
+
+    def _starts(self, text: str, find: Callable[[str, str], int]) -> list[int]:
+        """The places in `text` at which `find` has the stop strings begin."""
+        starts = [start for stop in self.stops if (start := find(text, stop)) >= 0]
+        if not self._skipped:
+            return starts
+        written, places = text, list(range(len(text)))
+        for place, name in reversed(self._skipped):
+            written = written[:place] + name + written[place:]
+            places[place:place] = [min(place, len(text))] * len(name)
+        naming = (stop for stop in self.stops if any(name in stop for _, name in self._skipped))
+        return starts + [places[start] for stop in naming if (start := find(written, stop)) >= 0]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that begins `stop` starts; -1 if there is none."""
+    start = max(0, len(text) - len(stop))
+    while (start := text.find(stop[0], start)) >= 0 and not stop.startswith(text[start:]):
+        start += 1
+    return start

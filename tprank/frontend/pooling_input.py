@@ -1,0 +1,238 @@
+"""Turns embed and classify requests into pooling tasks. Whatever passes here can be run, on every rank."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Self
+
+from tokenizers import normalizers
+
+from tprank.batch import Capacity
+from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
+from tprank.errors import InvalidRequest, StartupError, TprankError
+from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
+from tprank.models.pooling.classifier import Classifier, read_classifier
+from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
+from tprank.models.registry import read_config
+from tprank.protocol.requests import Classify, Generate, Score, Texts, quote
+from tprank.protocol.wire import Body
+from tprank.weights.checkpoint import Checkpoint
+
+_WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters
+
+
+@dataclass(frozen=True)
+class Frame:
+    """What a tokenizer puts round one text or two. A slot is a special token's id, or None for a text, and a type."""
+
+    slots: tuple[tuple[int | None, int], ...]
+
+    @classmethod
+    def learn(cls, hf_tokenizer: Any, *texts: str) -> Self:
+        """From an example, which serves every kind of tokenizer and leaves a fast one free of truncation settings."""
+        typed = "token_type_ids" in hf_tokenizer.model_input_names
+        example = hf_tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=typed)
+        ids = example["input_ids"]
+        marked = zip(ids, example["special_tokens_mask"], example.get("token_type_ids") or [0] * len(ids), strict=True)
+        slots: list[tuple[int | None, int]] = []
+        for (special, kind), run in groupby(marked, lambda entry: entry[1:]):
+            slots += [(token, kind) for token, _, _ in run] if special else [(None, kind)]
+        return cls(tuple(slots))
+
+    @property
+    def texts(self) -> int:
+        return sum(token is None for token, _ in self.slots)
+
+    @property
+    def specials(self) -> int:
+        return len(self.slots) - self.texts
+
+    def fill(self, parts: list[list[int]]) -> PoolingSequence:
+        text, waiting = PoolingSequence([]), iter(parts)
+        for token, kind in self.slots:
+            ids = next(waiting) if token is None else [token]
+            text.tokens += ids
+            text.types += [kind] * len(ids)
+        return text
+
+
+@dataclass(frozen=True)
+class Framer:
+    tokenizer: ModelTokenizer
+    single: Frame
+    pair: Frame | None  # if the tokenizer and the model can tell two texts apart
+    limit: int  # in tokens, special ones included
+    keeps_end: bool  # of a text that is too long, rather than its start
+
+    def frame(self, given: Any, prompt: str, truncate: bool) -> PoolingSequence:
+        """`given` is a text, a list of two, or a list of token ids, which are taken raw."""
+        parts: Any = [given] if isinstance(given, str) else given
+        kinds = set(map(type, parts)) if isinstance(parts, list) else {None}
+        if not (kinds <= {int} or (kinds == {str} and (isinstance(given, str) or len(parts) == 2))):
+            raise InvalidRequest("should be a string, a list of token ids or, to classify, a pair of strings", "texts")
+        if not parts or "" in parts:
+            raise InvalidRequest("is empty", "texts")
+        text = self._of_ids(parts, truncate) if kinds == {int} else self._of_strings(parts, prompt, truncate)
+        if not text.tokens:
+            raise InvalidRequest("is empty", "texts")
+        self.tokenizer.check(text.tokens, "texts")
+        return text
+
+    def prompt_length(self, prompt: str) -> int:
+        """As sentence-transformers counts it: with the special tokens before it, but not the last one after it."""
+        closed = self.single.slots[-1][0] is not None
+        return len(self.tokenizer.encode(prompt, special=False)) + self.single.specials - closed if prompt else 0
+
+    def _of_ids(self, ids: list[int], truncate: bool) -> PoolingSequence:
+        if len(ids) > self.limit:
+            if not truncate:
+                raise self._too_long(f"{len(ids):,} tokens")
+            # The special token at the end that is cut stays, as it does for a string.
+            edge = 0 if self.keeps_end else -1
+            held = int(ids[edge] == self.single.slots[edge][0])
+            head = held if self.keeps_end else self.limit - held
+            ids = ids[:head] + ids[len(ids) - (self.limit - head) :]
+        return PoolingSequence(ids, types=[0] * len(ids))
+
+    def _of_strings(self, strings: list[str], prompt: str, truncate: bool) -> PoolingSequence:
+        frame = self.single if len(strings) == 1 else self.pair
+        if frame is None:
+            raise InvalidRequest("is a pair, for which this model and its tokenizer have no form", "texts")
+        characters = sum(map(len, strings))
+        if not truncate and characters > max(_WHOLE_CHARS, self.limit * self.tokenizer.longest_token):
+            raise self._too_long(f"{characters:,} characters")
+        try:
+            parts = [self._split(string, truncate) for string in (prompt + strings[0], *strings[1:])]
+        except ValueError as error:
+            raise InvalidRequest(str(error), "texts") from None
+        lengths = [len(part) for part in parts]
+        room = self.limit - frame.specials
+        if sum(lengths) > room:
+            if not truncate or room < len(parts):
+                raise self._too_long(f"{sum(lengths) + frame.specials:,} tokens")
+            kept = zip(parts, _shares(lengths, room), strict=True)
+            parts = [part[len(part) - count :] if self.keeps_end else part[:count] for part, count in kept]
+        return frame.fill(parts)
+
+    def _split(self, string: str, truncate: bool) -> list[int]:
+        """The tokens of a text, or with `truncate` of enough of it."""
+        text = self.tokenizer.clip(string, self.limit, keep_end=self.keeps_end)
+        if len(text) < len(string) and not truncate:
+            raise self._too_long(f"{len(string):,} characters")
+        return self.tokenizer.encode(text, special=False)
+
+    def _too_long(self, size: str) -> InvalidRequest:
+        return InvalidRequest(
+            f"{size} don't fit the context of {self.limit:,} tokens; shorten it, or pass truncate", "texts"
+        )
+
+
+def _shares(lengths: list[int], room: int) -> list[int]:
+    """Of a pair the longer text is cut first, and keeps the odd token if both are cut, as in the tokenizers library."""
+    if len(lengths) == 1:
+        return [room]
+    shorter = min(*lengths, room // 2)
+    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+
+
+@dataclass(frozen=True)
+class PoolingInputProcessor:
+    framer: Framer
+    usage: SentenceTransformersConfig
+    classifier: Classifier | None
+    tokenizer: ModelTokenizer
+    images = None
+
+    @classmethod
+    def load(cls, folder: Path, capacity: Capacity, max_context: int | None, trust_remote_code: bool = False) -> Self:
+        """The checkpoint may ask for shorter texts than the model can take, and `max_context` overrules it."""
+        config, hf_tokenizer = read_config(folder), load_tokenizer(folder, trust_remote_code)
+        usage = SentenceTransformersConfig.read(folder, config.hidden_size)
+        if usage.lower_case:
+            _lower_case(hf_tokenizer)
+        tokenizer = ModelTokenizer.of(hf_tokenizer, capacity.vocab_size)
+        single, pair = Frame.learn(hf_tokenizer, "a"), Frame.learn(hf_tokenizer, "a", "b")
+        types = getattr(config, "type_vocab_size", None)  # a family without the field ignores token types
+
+        def fits(frame: Frame, texts: int) -> bool:
+            return frame.texts == texts and (types is None or all(kind < types for _, kind in frame.slots))
+
+        if not fits(single, 1):
+            raise StartupError(f"the tokenizer in {folder} doesn't suit the model: it gives a text as {single.slots}")
+        limit = max_context or min(capacity.max_context, int(usage.max_length or hf_tokenizer.model_max_length))
+        if limit <= single.specials:
+            raise StartupError(f"a context of {limit} leaves no room beside {single.specials} special tokens")
+        framer = Framer(
+            tokenizer, single, pair if fits(pair, 2) else None, limit, hf_tokenizer.truncation_side == "left"
+        )
+        return cls(framer, usage, read_classifier(config, Checkpoint(folder), usage.score_activation), tokenizer)
+
+    @property
+    def serves(self) -> list[str]:
+        return ["embed", "classify"] if self.classifier else ["embed"]
+
+    def describe(self) -> Body:
+        """An encoder's part of `info`."""
+        return {
+            "serves": self.serves,
+            "chat_template": False,
+            "tools": False,
+            "images": None,
+            "defaults": {},
+            "max_context": self.framer.limit,
+            "embedding_dimensions": self.usage.embedding.width,
+            "pooling": list(self.usage.embedding.poolings),
+            "prompts": self.usage.prompts,
+            "labels": self.classifier.labels if self.classifier else [],
+        }
+
+    def task(self, client: Hashable, request: Generate | Score | Texts) -> PoolingTask:
+        if not isinstance(request, Texts):
+            raise InvalidRequest(
+                f"this model is an encoder, which writes no text; it can {' and '.join(self.serves)}", "op"
+            )
+        about: Body
+        if not isinstance(request, Classify):
+            read, about = self.usage.embedding, {"dimensions": self.usage.embedding.width}
+        elif self.classifier:
+            read = self.classifier.logits if request.logits else self.classifier.scores
+            about = {"labels": self.classifier.labels}
+        else:
+            raise InvalidRequest(
+                "this model has no sequence-classification head, so it can't classify; it can embed", "op"
+            )
+        prompt = self._prompt(request)
+        prompt_length = 0 if read.pools_prompt else self.framer.prompt_length(prompt)
+
+        def accept(given: Any) -> PoolingSequence | TprankError:
+            is_pair = isinstance(given, list) and given and isinstance(given[0], str)
+            if is_pair and not isinstance(request, Classify):
+                return InvalidRequest("should be a string or a list of token ids; only classify takes pairs", "texts")
+            try:
+                text = self.framer.frame(given, prompt, request.truncate)
+            except InvalidRequest as error:
+                return error.with_traceback(None)
+            text.prompt_length = prompt_length if isinstance(given, str) else 0
+            return text
+
+        return PoolingTask(client, [accept(given) for given in request.texts], read, about)
+
+    def _prompt(self, request: Texts) -> str:
+        applies = self.usage.prompted == ("classify" if isinstance(request, Classify) else "embed")
+        prompts = self.usage.prompts if applies else {}
+        if request.prompt_name is None:
+            return self.usage.default_prompt if applies else ""
+        if request.prompt_name not in prompts:
+            known = ", ".join(map(quote, prompts)) or "none"
+            raise InvalidRequest(f"the model has no prompt {quote(request.prompt_name)}; it has {known}", "prompt_name")
+        return prompts[request.prompt_name]
+
+
+def _lower_case(hf_tokenizer: Any) -> None:
+    """Inside the tokenizer, where special tokens in a text have been found already."""
+    backend = getattr(hf_tokenizer, "backend_tokenizer", None)
+    if backend is None:
+        raise StartupError(f"tprank can't serve do_lower_case = True with a {type(hf_tokenizer).__name__}")
+    steps = [normalizers.Lowercase(), *([] if backend.normalizer is None else [backend.normalizer])]
+    backend.normalizer = normalizers.Sequence(steps)

@@ -1,0 +1,137 @@
+"""The open requests: their state, the bounds on them, and the queues in which slow ones are prepared."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from tprank.engine.sequence import Task
+from tprank.errors import Overloaded
+from tprank.frontend.replies import Work
+from tprank.protocol import limits
+from tprank.protocol.wire import Body, caller_of
+
+
+@dataclass(eq=False)
+class RequestState:
+    """A request from its arrival to its last reply."""
+
+    peer: bytes
+    request_id: bytes
+    size: int
+    arrived: float
+    reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
+    deadline: float = math.inf
+    stream: bool = False
+    task: Work | None = None
+    chunks: list[Body] = field(default_factory=list)  # of a stream, waiting for its next reply
+    prompt_tokens: int = 0  # the rest is the tally's
+    length: int = 0  # of its longest choice
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+
+    @property
+    def client(self) -> bytes:
+        """Whose turns it takes: its connection's, or those of one of the callers that share the connection."""
+        return self.peer + caller_of(self.request_id)
+
+    @property
+    def name(self) -> str:
+        """For the log: the connection, then the id that its client chose, which may be any bytes."""
+        own = self.request_id.decode() if self.request_id.replace(b":", b"").isalnum() else self.request_id.hex()
+        return f"{self.peer[-4:].hex()}-{own}"
+
+
+class RequestTable:
+    def __init__(self, max_requests: int) -> None:
+        self.by_peer: dict[bytes, dict[bytes, RequestState]] = {}
+        self.by_task: dict[Task, RequestState] = {}
+        self._max_requests = max_requests
+        self._count = self._bytes = 0
+        self._by_client: Counter[bytes] = Counter()
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[RequestState]:
+        return iter([state for states in self.by_peer.values() for state in states.values()])
+
+    def __contains__(self, state: RequestState) -> bool:
+        return self.of(state.peer).get(state.request_id) is state
+
+    def of(self, peer: bytes) -> dict[bytes, RequestState]:
+        return self.by_peer.get(peer, {})
+
+    def open(self, state: RequestState) -> None:
+        """Enter a request, or raise Overloaded. The last eighth of the room is kept for clients with nothing open."""
+        own = len(self.of(state.peer))
+        if own >= limits.OPEN_REQUESTS_A_CLIENT:
+            raise Overloaded(f"this client has {own:,} requests open, which is the limit")
+        share = 7 / 8 if self._by_client[state.client] else 1
+        if self._count >= self._max_requests * share:
+            raise Overloaded(f"{self._count:,} requests are open (--max-requests is {self._max_requests:,}); try later")
+        if self._bytes + state.size > limits.OPEN_REQUEST_BYTES * share:
+            raise Overloaded(f"the open requests hold {self._bytes:,} bytes already; try later")
+        self.by_peer.setdefault(state.peer, {})[state.request_id] = state
+        self._by_client[state.client] += 1
+        self._count += 1
+        self._bytes += state.size
+
+    def close(self, state: RequestState) -> None:
+        if state not in self:
+            return
+        states = self.of(state.peer)
+        del states[state.request_id]
+        if not states:
+            del self.by_peer[state.peer]
+        if state.task:
+            del self.by_task[state.task]
+        self._by_client[state.client] -= 1
+        if not self._by_client[state.client]:
+            del self._by_client[state.client]
+        self._count -= 1
+        self._bytes -= state.size
+
+
+T = TypeVar("T")
+
+
+class Preparer(Generic[T]):
+    """One thread, which clients get by turns. Only the service's thread calls these methods."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "tprank-intake")
+        self._queues: dict[bytes, deque[tuple[RequestState, Callable[[], T]]]] = {}
+        self._current: tuple[RequestState, Future[T]] | None = None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._current or self._queues)
+
+    def add(self, state: RequestState, work: Callable[[], T]) -> None:
+        self._queues.setdefault(state.client, deque()).append((state, work))
+
+    def discard(self, state: RequestState) -> None:
+        if queue := deque(entry for entry in self._queues.get(state.client, ()) if entry[0] is not state):
+            self._queues[state.client] = queue
+        else:
+            self._queues.pop(state.client, None)
+
+    def collect(self, pause: bool = False) -> Iterator[tuple[RequestState, Future[T]]]:
+        """What has been prepared, if anything, even for a request that has been closed since. Starts the next."""
+        if self._current and self._current[1].done():
+            done, self._current = self._current, None
+            if done[0].client in self._queues:  # to the back of the round
+                self._queues[done[0].client] = self._queues.pop(done[0].client)
+            yield done
+        if self._current is None and self._queues and not pause:
+            client, queue = next(iter(self._queues.items()))
+            state, work = queue.popleft()
+            if not queue:
+                del self._queues[client]
+            self._current = state, self._thread.submit(work)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)

@@ -1,0 +1,159 @@
+"""Structured output: a JSON schema or a regular expression, as the tokens that it allows at each step."""
+
+import json
+from dataclasses import dataclass, replace
+from functools import cache
+from types import SimpleNamespace
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from tprank.engine.sampler import Allowed
+from tprank.errors import InvalidRequest
+from tprank.frontend.json_schema import tightened
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.protocol import limits
+from tprank.protocol.requests import Generate
+
+_WORK = LLParserLimits(verbose_errors=False)
+"""llguidance's defaults. They bound a compilation at a few seconds, and a mask at about 15 ms but for forced text."""
+_LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, max_grammar_size=20_000)
+"""Enough for the schemas that programs send. A grammar that needs more fails this within tens of milliseconds."""
+
+_SPELLED_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Guide:
+    """One choice's place in a grammar."""
+
+    matcher: LLMatcher
+    vocab_size: int
+    field: str
+    stop_ids: tuple[int, ...] = ()
+    choices: int = 1  # of its request, each of which has a guide
+
+    def allowed(self) -> Allowed:
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
+        self._check()
+        # Every rank waits while each choice walks to the end of its forced text.
+        if (forced := len(self.matcher.compute_ff_bytes())) * self.choices > limits.FORCED_BYTES:
+            raise InvalidRequest(
+                f"leaves no choice of {forced:,} bytes in a row; the limit is {limits.FORCED_BYTES:,}, "
+                "divided among the choices or beams",
+                self.field,
+            )
+        allowed = np.unpackbits(bits, count=self.vocab_size, bitorder="little").view(np.bool_)
+        allowed[list(self.stop_ids)] = self.matcher.is_accepting()
+        return allowed
+
+    def push(self, token: int) -> bool:
+        self.matcher.consume_token(token)
+        self._check()
+        return self.matcher.is_stopped()
+
+    def fork(self) -> Self:
+        return replace(self, matcher=self.matcher.deep_copy())
+
+    def for_request(self, stop_ids: frozenset[int], choices: int) -> Self:
+        guide = replace(self, stop_ids=tuple(stop_ids), choices=choices)
+        if not guide.allowed().any():
+            raise InvalidRequest("allows no text that this model can write", self.field)
+        return guide
+
+    def _check(self) -> None:
+        if self.matcher.is_error():
+            raise InvalidRequest(_explained(self.matcher.get_error()), self.field)
+
+
+def _explained(error: str) -> str:
+    if "NoExtensionBias" in error or "forced bytes" in error:
+        return "calls for text that this model has no tokens for, or for none at all"
+    if "coerce_one_of" in error:
+        return "has a oneOf whose forms may overlap, which can't be told token by token; use anyOf"
+    cause = " ".join(error.replace("<non-verbose/>", "").split())[:300]
+    return f"can't be followed: {cause!r}"
+
+
+class GrammarCompiler:
+    """Makes a request's first guide. That takes milliseconds to seconds, so it is not for the service's thread."""
+
+    def __init__(self, tokenizer: ModelTokenizer, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+        self._ll_tokenizer = cache(self._make_tokenizer)
+
+    def compile(self, request: Generate) -> Guide | None:
+        return self._compile(request, _WORK) if request.has_grammar else None
+
+    def is_quick(self, request: Generate) -> bool:
+        """Whether the request's grammar compiles with little work. A faulty one never does."""
+        try:
+            guide = self._compile(request, _LITTLE_WORK)
+            guide.push(int(guide.allowed().argmax()))  # that forced text has used up the work shows only here
+        except InvalidRequest:
+            return False
+        return True
+
+    def _compile(self, request: Generate, work: LLParserLimits) -> Guide:
+        field, grammar = _grammar(request)
+        if not self._tokenizer.piecewise:
+            raise InvalidRequest(
+                "this model's tokens change with their neighbours, so no grammar can steer them", field
+            )
+        matcher = LLMatcher(self._ll_tokenizer(request.skip_special_tokens), grammar, log_level=0, limits=work)
+        for warning in matcher.get_grammar_warnings():  # each says that some answers might not fit
+            raise InvalidRequest(_explained(warning), field)
+        guide = Guide(matcher, self._tokenizer.size, field)
+        guide.allowed()  # much of the work waits for the first mask
+        return guide
+
+    def _make_tokenizer(self, skip_special_tokens: bool) -> LLTokenizer:
+        """A grammar sees the text that the user gets, so a special token has its name there, or can't be chosen."""
+        tokenizer = self._tokenizer
+        pieces = [piece if isinstance(piece, bytes) else b"" for piece in tokenizer.pieces(range(tokenizer.size))]
+        for token in () if skip_special_tokens else set(tokenizer.special.values()) - self._eos_ids:
+            pieces[token] = tokenizer.decode_continuation([token]).encode()
+        return LLTokenizer(TokenizerWrapper(_Speller(tokenizer, pieces)))
+
+
+class _Speller(SimpleNamespace):
+    """The model's tokenizer as llguidance takes it. It has an end token of its own: a request says which ones stop."""
+
+    def __init__(self, tokenizer: ModelTokenizer, pieces: list[bytes]) -> None:
+        end = len(pieces)
+        super().__init__(tokens=[*pieces, b"<end>"], eos_token_id=end, bos_token_id=None, special_token_ids=[end])
+        self._tokenizer, self._pieces = tokenizer, pieces
+        self._ids = {piece: token for token, piece in reversed(list(enumerate(pieces))) if piece}
+        self._longest = max(map(len, pieces))
+
+    def __call__(self, text: bytes) -> list[int]:
+        """How the model would split text that a grammar forces. Each step asks anew, and takes only the first token."""
+        if len(text) > _SPELLED_BYTES:
+            text = text[:_SPELLED_BYTES].decode(errors="ignore").encode()
+        ids = self._tokenizer.encode_after("", text.decode(errors="replace"))
+        if b"".join(self._pieces[token] for token in ids if token < len(self._pieces)) == text:
+            return ids
+        ids = []  # the tokenizer has changed the text, so take the longest pieces
+        while length := next((n for n in range(min(len(text), self._longest), 0, -1) if text[:n] in self._ids), 0):
+            ids.append(self._ids[text[:length]])
+            text = text[length:]
+        return ids
+
+
+def _grammar(request: Generate) -> tuple[str, str]:
+    if request.regex is not None:
+        if request.json_schema is not None:
+            raise InvalidRequest("give either this or json_schema", "regex")
+        return "regex", LLMatcher.grammar_from_regex(request.regex)
+    try:
+        schema = json.dumps(request.json_schema, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError):
+        raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
+    if len(schema) > limits.SCHEMA_CHARS:
+        raise InvalidRequest(f"has {len(schema):,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
+    # With free white space, a model that is stuck can write it for ever.
+    return "json_schema", LLMatcher.grammar_from_json_schema(
+        json.dumps(tightened(request.json_schema)),
+        overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    )

@@ -1,0 +1,122 @@
+"""Builds specs from the modules of a checkpoint."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tprank.errors import StartupError
+from tprank.kernels.interface import Activation
+from tprank.layers.mlp import MlpSpec, MoESpec
+from tprank.layers.norm import NormSpec
+from tprank.models import options
+from tprank.models.options import Config
+from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.matrix import Matrix
+
+Qkv = tuple[Matrix, Matrix, Matrix]
+
+
+@dataclass(frozen=True)
+class SpecBuilder:
+    """Finds a checkpoint's modules by name, and checks their shapes. A size that is left out is the model's width."""
+
+    checkpoint: Checkpoint
+    width: int
+    epsilon: float
+    centered: bool = False  # layer norms with a bias, rather than RMS norms
+    offset: float = 0.0  # added to a norm's weight
+    bias: bool = False  # of linear layers
+    transposed: bool = False
+    delicate: bool = False
+
+    def norm(self, name: str, size: int = 0) -> NormSpec:
+        size = size or self.width
+        weight = self.checkpoint.tensor(f"{name}.weight", size)
+        bias = self.checkpoint.tensor(f"{name}.bias", size) if self.centered else None
+        return NormSpec(weight, self.epsilon, bias, self.centered, self.offset)
+
+    def linear(self, name: str, outputs: int = 0, inputs: int = 0, *, bias: bool | None = None) -> Matrix:
+        shape = outputs or self.width, inputs or self.width
+        found = Matrix.find(self.checkpoint, name, *shape, self.bias if bias is None else bias, self.transposed)
+        return replace(found, delicate=self.delicate)
+
+    def fused(self, name: str, heads: int, kv_heads: int, dim: int, groups: int = 1) -> Qkv:
+        """One matrix of `groups` runs, each with its share of the query heads, then of the keys, then of the values."""
+        matrix = self.linear(name, (heads + 2 * kv_heads) * dim)
+        bounds = [heads * dim // groups, (heads + kv_heads) * dim // groups]
+        query, key, value = np.split(np.arange(matrix.outputs).reshape(groups, -1), bounds, axis=1)
+        return matrix[query.ravel()], matrix[key.ravel()], matrix[value.ravel()]
+
+    def mlp(self, name: str, up: str, down: str, inner: int, activation: Activation, gate: str = "") -> MlpSpec:
+        scales = [f"{name}.{module}.scales" for module in ("act", "gelu_impl")]  # AWQ's
+        divisors = next((self.checkpoint.tensor(found, inner) for found in scales if self.checkpoint.find(found)), None)
+        return MlpSpec(
+            up=self.linear(f"{name}.{up}", outputs=inner),
+            down=self.linear(f"{name}.{down}", inputs=inner),
+            activation=activation,
+            gate=self.linear(f"{name}.{gate}", outputs=inner) if gate else None,
+            divisors=divisors,
+        )
+
+    def table(self, name: str, entries: int) -> Matrix:
+        return replace(Matrix.find(self.checkpoint, name, entries, self.width), delicate=True)
+
+    def embedding_and_head(self, config: Config, name: str, head_name: str = "lm_head") -> tuple[Matrix, Matrix]:
+        """One object twice if they are tied. Either may stand in for the other, and two that differ are not tied."""
+        names, find = [name, head_name], self.checkpoint.find
+        if find(f"{name}.qweight"):
+            raise StartupError(f"{name} is quantised: of AWQ and GPTQ modules, tprank reads linear layers only")
+        if config.tie_word_embeddings and not find(f"{head_name}.qweight"):
+            names = [found for found in names if find(f"{found}.weight")] or [name]
+        tables = [self.table(found, config.vocab_size) for found in names]
+        embedding, head = tables[0], tables[-1]
+        if config.tie_word_embeddings and (head is embedding or head.equals(embedding)):
+            return embedding, embedding
+        return embedding, head
+
+    def shared_tables(self, config: Config, shared: str, source: str, target: str) -> tuple[Matrix, Matrix, Matrix]:
+        """An encoder-decoder's two embeddings and its head. If they are tied, `shared` stands in for any not stored."""
+        names, find = (source, target, "lm_head"), self.checkpoint.find
+        stored = [name for name in (shared, *names) if find(f"{name}.weight") or find(f"{name}.qweight")] or [shared]
+        common = self.table(stored[0], config.vocab_size)
+
+        def table(name: str) -> Matrix:
+            if config.tie_word_embeddings and (name not in stored or name == stored[0]):
+                return common
+            own = self.table(name, config.vocab_size)
+            return common if own.equals(common) else own
+
+        return table(names[0]), table(names[1]), table(names[2])
+
+
+Experts = tuple[list[Matrix], list[Matrix], list[Matrix]]
+"""Gates, ups and downs."""
+
+
+def mixture(config: Config, builder: SpecBuilder, layer: int, count: int, inner: int, normalise: bool) -> MoESpec:
+    name, active = f"model.layers.{layer}.mlp", config.num_experts_per_tok
+    if not 0 < active <= count:
+        options.refuse("num_experts_per_tok", active, f"there are {count} experts")
+    router = replace(builder.linear(f"{name}.gate", count), precise=True)
+    found = experts(builder, f"{name}.experts", count, inner)
+    return MoESpec(router, *found, options.activation(config, "hidden_act"), active, normalise)
+
+
+def experts(builder: SpecBuilder, name: str, count: int, inner: int) -> Experts:
+    checkpoint = builder.checkpoint
+    if checkpoint.find(f"{name}.gate_up_proj"):
+        return unstack(checkpoint, name, count, inner, builder.width)
+    numbered = checkpoint.find(f"{name}.0.w1.weight") or checkpoint.find(f"{name}.0.w1.qweight")
+    gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
+    return (
+        [builder.linear(f"{name}.{index}.{gate}", outputs=inner) for index in range(count)],
+        [builder.linear(f"{name}.{index}.{up}", outputs=inner) for index in range(count)],
+        [builder.linear(f"{name}.{index}.{down}", inputs=inner) for index in range(count)],
+    )
+
+
+def unstack(checkpoint: Checkpoint, name: str, count: int, inner: int, width: int) -> Experts:
+    first = checkpoint.tensor(f"{name}.gate_up_proj", count, 2 * inner, width)
+    second = checkpoint.tensor(f"{name}.down_proj", count, width, inner)
+    both, downs = ([Matrix.whole(stack.at(index)) for index in range(count)] for stack in (first, second))
+    return [matrix[:inner] for matrix in both], [matrix[inner:] for matrix in both], downs

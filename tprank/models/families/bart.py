@@ -1,0 +1,96 @@
+"""BART and Marian: the first Transformer's layout, with a norm after each branch. They differ in their positions."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tprank.batch import Floats
+from tprank.models import options
+from tprank.models.builder import SpecBuilder
+from tprank.models.families import opt
+from tprank.models.options import Config
+from tprank.models.spec import BlockSpec, DecoderSpec, EncoderDecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.matrix import Matrix
+
+SIDES = ("encoder", "decoder")
+
+
+def bart(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
+    builder, length = _builder(config, checkpoint), config.max_position_embeddings
+    positions = [builder.table(f"model.{side}.embed_positions", length + 2)[2:] for side in SIDES]
+    return _declare(config, builder, _shared_tables(config, builder), [*positions], embedding_norms=True)
+
+
+def marian(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
+    builder, length = _builder(config, checkpoint), config.max_position_embeddings
+    if config.decoder_vocab_size not in (None, config.vocab_size):
+        options.refuse(
+            "decoder_vocab_size", config.decoder_vocab_size, "source and target need vocabularies of one size"
+        )
+    if config.share_encoder_decoder_embeddings:
+        tables = _shared_tables(config, builder)
+    else:
+        source = builder.table("model.encoder.embed_tokens", config.vocab_size)
+        tables = source, *builder.embedding_and_head(config, "model.decoder.embed_tokens")
+    names = [f"model.{side}.embed_positions" for side in SIDES]
+    positions = [
+        replace(builder.table(name, length), precise=True)
+        if checkpoint.find(f"{name}.weight")
+        else _sinusoids(length, config.d_model)
+        for name in names
+    ]
+    return _declare(config, builder, tables, positions, embedding_norms=False)
+
+
+def _builder(config: Config, checkpoint: Checkpoint) -> SpecBuilder:
+    return SpecBuilder(checkpoint, config.d_model, 1e-5, centered=True, bias=True)
+
+
+def _shared_tables(config: Config, builder: SpecBuilder) -> tuple[Matrix, Matrix, Matrix]:
+    return builder.shared_tables(config, "model.shared", "model.encoder.embed_tokens", "model.decoder.embed_tokens")
+
+
+def _declare(
+    config: Config,
+    builder: SpecBuilder,
+    tables: tuple[Matrix, Matrix, Matrix],
+    positions: list[Matrix | Floats],
+    *,
+    embedding_norms: bool,
+) -> EncoderDecoderSpec:
+    activation = options.activation(config, "activation_function")
+
+    def block(side: str, name: str) -> BlockSpec:
+        heads, decodes = getattr(config, f"{side}_attention_heads"), side == "decoder"
+        return BlockSpec(
+            builder.norm(f"{name}.self_attn_layer_norm"),
+            opt.attention(builder, f"{name}.self_attn", heads),
+            builder.norm(f"{name}.final_layer_norm"),
+            builder.mlp(name, "fc1", "fc2", getattr(config, f"{side}_ffn_dim"), activation),
+            builder.norm(f"{name}.encoder_attn_layer_norm") if decodes else None,
+            opt.attention(builder, f"{name}.encoder_attn", heads) if decodes else None,
+        )
+
+    def stack(side: str) -> StackSpec:
+        blocks = [block(side, f"model.{side}.layers.{layer}") for layer in range(getattr(config, f"{side}_layers"))]
+        return StackSpec.post_norm(
+            builder.norm(f"model.{side}.layernorm_embedding") if embedding_norms else None, blocks
+        )
+
+    source, target, head = tables
+    if builder.checkpoint.find("final_logits_bias"):
+        bias = builder.checkpoint.tensor("final_logits_bias", 1, config.vocab_size).reshaped(-1)
+        biased = replace(head, bias=bias)  # a lookup ignores it, so the tables stay tied
+        source, target, head = (biased if table is head else table for table in tables)
+    scale = config.d_model**0.5 if config.scale_embedding else 1.0
+    decoder = DecoderSpec(
+        InputEmbeddingSpec(target, positions[1], scale), stack("decoder"), head, config.max_position_embeddings
+    )
+    return EncoderDecoderSpec(InputEmbeddingSpec(source, positions[0], scale), stack("encoder"), decoder)
+
+
+def _sinusoids(length: int, width: int) -> Floats:
+    """All of a position's sines, then its cosines."""
+    angles = np.arange(length)[:, None] / 10000.0 ** (np.arange(width) // 2 * 2 / width)
+    return np.concatenate([np.sin(angles[:, 0::2]), np.cos(angles[:, 1::2])], axis=1).astype(np.float32)

@@ -1,0 +1,75 @@
+"""T5 and Flan-T5: RMS norms, unscaled scores, and a learned bias for each distance between two tokens."""
+
+from dataclasses import replace
+
+import torch
+
+from tprank.batch import Floats
+from tprank.kernels.tensors import widen
+from tprank.layers.attention import AttentionSpec
+from tprank.layers.rotary import PositionBias
+from tprank.models import options
+from tprank.models.builder import SpecBuilder
+from tprank.models.options import Config
+from tprank.models.spec import UNBOUNDED, BlockSpec, DecoderSpec, EncoderDecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.weights.checkpoint import Checkpoint
+
+TRAINED_CONTEXT = 512
+
+
+def t5(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
+    builder = SpecBuilder(checkpoint, config.d_model, config.layer_norm_epsilon)
+    source, target, head = builder.shared_tables(config, "shared", "encoder.embed_tokens", "decoder.embed_tokens")
+    encoder = _stack(config, builder, "encoder", config.num_layers)
+    decoder = _stack(config, builder, "decoder", config.num_decoder_layers)
+    if config.scale_decoder_outputs and decoder.norm:
+        decoder = replace(decoder, norm=replace(decoder.norm, scale=config.d_model**-0.5))
+    context = getattr(config, "n_positions", None) or TRAINED_CONTEXT
+    return EncoderDecoderSpec(
+        InputEmbeddingSpec(source),
+        encoder,
+        DecoderSpec(InputEmbeddingSpec(target), decoder, head, context, stretches_to=UNBOUNDED),
+    )
+
+
+def _stack(config: Config, builder: SpecBuilder, side: str, layers: int) -> StackSpec:
+    decodes, inner = side == "decoder", config.num_heads * config.d_kv
+    bias, activation = _bias(config, builder.checkpoint, side), options.activation(config, "dense_act_fn")
+    up, gate = ("wi_1", "wi_0") if config.is_gated_act else ("wi", "")
+
+    def attention(name: str, bias: PositionBias | None) -> AttentionSpec:
+        query, key, value = (builder.linear(f"{name}.{part}", inner) for part in "qkv")
+        return AttentionSpec(query, key, value, builder.linear(f"{name}.o", inputs=inner), config.d_kv, 1.0, bias=bias)
+
+    def block(name: str) -> BlockSpec:
+        last = f"{name}.{2 if decodes else 1}"
+        return BlockSpec(
+            builder.norm(f"{name}.0.layer_norm"),
+            attention(f"{name}.0.SelfAttention", bias),
+            builder.norm(f"{last}.layer_norm"),
+            builder.mlp(f"{last}.DenseReluDense", up, "wo", config.d_ff, activation, gate),
+            builder.norm(f"{name}.1.layer_norm") if decodes else None,
+            attention(f"{name}.1.EncDecAttention", None) if decodes else None,
+        )
+
+    blocks = [block(f"{side}.block.{layer}.layer") for layer in range(layers)]
+    return StackSpec(blocks, builder.norm(f"{side}.final_layer_norm"))
+
+
+def _bias(config: Config, checkpoint: Checkpoint, side: str) -> PositionBias:
+    """The first block's serves the whole stack."""
+    buckets, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
+    name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+    checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first T5 checkpoints have one, never used
+    weight = widen(checkpoint.tensor(name, buckets, config.num_heads).read())
+
+    def table(length: int) -> Floats:
+        from transformers.models.t5.modeling_t5 import T5Attention
+
+        places = T5Attention._relative_position_bucket(
+            torch.arange(1 - length, length), side == "encoder", buckets, reach
+        )
+        rows: Floats = weight[places.numpy()]
+        return rows.T
+
+    return PositionBias(table, relative=True)

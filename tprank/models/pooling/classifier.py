@@ -1,0 +1,66 @@
+"""The head of a `...ForSequenceClassification` checkpoint: two layers on the first token's state."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tprank.models.options import Config, refuse
+from tprank.models.pooling import pooler
+from tprank.models.pooling.pooler import Dense, Pooler, Stage
+from tprank.models.pooling.sentence_transformers import torch_class
+from tprank.weights.checkpoint import Checkpoint
+
+_ROBERTA = ("classifier.dense", np.tanh, "classifier.out_proj")
+HEADS: dict[str, tuple[str, Stage, str]] = {
+    "bert": ("bert.pooler.dense", np.tanh, "classifier"),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": ("pre_classifier", pooler.relu, "classifier"),
+    "mpnet": _ROBERTA,
+}
+"""Each family's hidden layer, its activation, and its output layer."""
+
+
+@dataclass(frozen=True)
+class Classifier:
+    labels: list[str]
+    logits: Pooler
+    scores: Pooler
+
+
+def classifies(architectures: list[str] | None) -> bool:
+    """Whether the checkpoint has this head. A tagger's has the same names, so only `architectures` can tell."""
+    return any(name.endswith("ForSequenceClassification") for name in architectures or [])
+
+
+def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | None) -> Classifier | None:
+    """`activation` is a cross-encoder's."""
+    if not classifies(config.architectures):
+        return None
+    count, width = config.num_labels, config.hidden_size
+    if not count or sorted(config.id2label) != list(range(count)):
+        refuse("id2label", config.id2label, "labels are numbered from 0, without gaps")
+    labels = [str(config.id2label[index]) for index in range(count)]
+    if len(set(labels)) < count:
+        refuse("id2label", Counter(labels).most_common(1)[0][0], "two labels have this name")
+    hidden, between, output = HEADS[config.model_type]
+    layers = Dense.read(checkpoint, hidden, (width, width), between), Dense.read(checkpoint, output, (count, width))
+    logits = Pooler(("cls",), layers, count)
+    return Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))))
+
+
+def _scoring(config: Config, activation: str | None) -> Stage:
+    """transformers' rule, unless a cross-encoder asks for a sigmoid. Its Identity only leaves that to the caller."""
+    activation = (
+        activation
+        or (getattr(config, "sentence_transformers", None) or {}).get("activation_fn")
+        or getattr(config, "sbert_ce_default_activation_function", None)
+    )
+    name = torch_class(str(activation)) if activation else "Identity"
+    if name not in ("Identity", "Sigmoid"):
+        refuse("activation_fn", activation, "a cross-encoder's may be torch's Identity or Sigmoid")
+    if name == "Identity" and config.problem_type == "regression":
+        return pooler.identity
+    independent = name == "Sigmoid" or config.num_labels == 1 or config.problem_type == "multi_label_classification"
+    return pooler.sigmoid if independent else pooler.softmax

@@ -1,0 +1,146 @@
+"""From a model's folder to its blueprint: by `model_type` if it is of a native family, otherwise by the adapter."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tprank.models.blueprint import Blueprint
+from tprank.models.config import brings_code, parse, read_fields
+from tprank.models.families import bart, bert, gemma, gpt2, gpt_neox, llama, opt, t5, towers
+from tprank.models.options import Config, refuse
+from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
+from tprank.models.spec import DecoderSpec
+from tprank.weights.checkpoint import BlankCheckpoint, Checkpoint
+from tprank.weights.files import unmerged_adapter
+from tprank.weights.schemes import read_scheme
+
+DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "phi3": llama.phi3,
+    "mixtral": llama.mixtral,
+    "qwen3_moe": llama.qwen3_moe,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3_text,
+    "gpt2": gpt2.gpt2,
+    "gpt_bigcode": gpt2.gpt_bigcode,
+    "gpt_neox": gpt_neox.gpt_neox,
+    "bloom": gpt_neox.bloom,
+    "falcon": gpt_neox.falcon,
+    "opt": opt.opt,
+}
+ENCODER_DECODERS = {"t5": t5.t5, "bart": bart.bart, "marian": bart.marian}
+ENCODERS = {
+    "bert": bert.bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+    "distilbert": bert.distilbert,
+    "mpnet": bert.mpnet,
+}
+TOWERS = {"idefics3": towers.idefics3, "smolvlm": towers.idefics3, "llava": towers.llava}
+
+UNSUPPORTED = {
+    "add_cross_attention": "this family has no encoder to attend to",
+    "attention_chunk_size": "it has no chunked attention",
+    "per_layer_config": "all layers must share one config",
+    "pruned_heads": "all layers must have the same heads",
+}
+"""Fields that any native family's config may have, and that must be absent, false or empty."""
+
+_LARGE_ACTIVATIONS = ("t5", "gemma")
+_OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
+
+
+def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpoint, Blueprint]:
+    """The model's family, checkpoint and blueprint. Every tensor's presence and shape is checked; none is loaded."""
+    fields, config = read_fields(folder), read_config(folder, trust_remote_code)
+    make_blueprint = _choose_path(fields, config, trust_remote_code)
+    checkpoint = Checkpoint(folder, read_scheme(fields))
+    blueprint = make_blueprint(checkpoint)
+    if lora := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
+        raise unmerged_adapter(str(folder), lora)
+    outgrows_float16 = config.get_text_config().model_type.startswith(_LARGE_ACTIVATIONS)
+    return fields["model_type"], checkpoint, replace(blueprint, outgrows_float16=outgrows_float16)
+
+
+def check_config(folder: Path, trust_remote_code: bool = False) -> None:
+    """Raises whatever `declare` would raise about the config, and needs no weights."""
+    fields = read_fields(folder)
+    make_blueprint = _choose_path(fields, read_config(folder, trust_remote_code), trust_remote_code)
+    read_scheme(fields)
+    if _is_native(fields, trust_remote_code):
+        make_blueprint(BlankCheckpoint(folder))
+
+
+def _choose_path(fields: dict[str, Any], config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:
+    """The function that declares this model. Call it before `read_scheme`, whose cure is the 16-bit checkpoint: that is
+    no cure for an architecture that the adapter's proof refuses."""
+    family = fields["model_type"]
+    if not _is_native(fields, trust_remote_code):
+        from tprank.models import transformers_backend
+
+        called = transformers_backend.prove(config, trust_remote_code)
+        return lambda checkpoint: transformers_backend.blueprint(config, checkpoint, trust_remote_code, called)
+    if family in DECODERS:
+        return lambda checkpoint: decoder.blueprint(DECODERS[family](config, checkpoint))
+    if family in ENCODER_DECODERS:
+        return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
+    if family in ENCODERS:
+        return lambda checkpoint: encoder.blueprint(ENCODERS[family](config, checkpoint))
+    return lambda checkpoint: _vision_language(config, checkpoint.renamed(towers.NAMES))
+
+
+def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
+    """The model's config, unless its type, head or quantisation already rules it out."""
+    fields = read_fields(folder)
+    native, family = _is_native(fields, trust_remote_code), fields["model_type"]
+    if fields.get("transformers_weights"):
+        refuse("transformers_weights", fields["transformers_weights"], "it reads weights from files of the usual names")
+    if native:
+        _check_native(fields)
+        read_scheme(fields)
+    config = parse(folder, fields, trust_remote_code)
+    if not native and config.is_encoder_decoder:
+        refuse("model_type", family, f"its encoder-decoders are {', '.join(ENCODER_DECODERS)}")
+    for name in () if native and family in ENCODERS else config.architectures or ():
+        if name.endswith(_OTHER_HEADS):
+            refuse("architectures", name, f"that head writes no text, and its encoders are {', '.join(ENCODERS)}")
+    return config
+
+
+def _is_native(fields: dict[str, Any], trust_remote_code: bool) -> bool:
+    """BERT, BART and their kin can also be saved as decoders."""
+    family = fields["model_type"]
+    if trust_remote_code and brings_code(fields):
+        return False
+    if family in ENCODERS:
+        return not fields.get("is_decoder")
+    if family in ENCODER_DECODERS:
+        return fields.get("is_encoder_decoder") is not False
+    return family in DECODERS or family in TOWERS
+
+
+def _check_native(fields: dict[str, Any]) -> None:
+    if fields["model_type"] in DECODERS:
+        if fields.get("is_causal") not in (None, True):
+            refuse("is_causal", fields["is_causal"], "its attention is causal")
+        if fields.get("is_encoder_decoder"):
+            refuse("is_encoder_decoder", True, "this family has no encoder")
+    for field, reason in UNSUPPORTED.items():
+        if fields.get(field):
+            refuse(field, fields[field], reason)
+
+
+def _vision_language(config: Config, checkpoint: Checkpoint) -> Blueprint:
+    text = config.text_config
+    if text.model_type not in DECODERS:
+        refuse("text_config.model_type", text.model_type, f"behind a tower it has {', '.join(DECODERS)}")
+    _check_native(text.to_dict())
+    text.tie_word_embeddings = config.tie_word_embeddings
+    language = DECODERS[text.model_type](text, checkpoint)
+    if language.entry.positions is not None or language.entry.norm or language.entry.widen:
+        refuse("text_config.model_type", text.model_type, "behind a tower it has the families with rope")
+    return vision.blueprint(TOWERS[config.model_type](config, checkpoint), language)

@@ -1,0 +1,135 @@
+"""What the ranks settle together at start-up. All call each function, and all get the same answer or error."""
+
+import logging
+from collections import Counter
+
+import torch
+
+from tprank.batch import BLOCK_TOKENS
+from tprank.errors import StartupError
+from tprank.kernels import dispatch
+from tprank.kernels.interface import STORAGE
+from tprank.models.blueprint import Blueprint
+from tprank.parallel.group import Group
+from tprank.parallel.limits import available_memory
+from tprank.settings import Settings
+from tprank.weights.forms import form_of, held_bytes
+
+logger = logging.getLogger(__name__)
+
+CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
+"""Of the memory that is left beside the weights. On a GPU the rest is for a step's own tensors."""
+
+CPU = torch.device("cpu")
+
+MAX_BLOCKS = 2**31 // BLOCK_TOKENS - 1  # slots are 32-bit
+
+
+def require_same(group: Group, what: str, value: object) -> None:
+    everyone = group.exchange([group.host, value])
+    first_host, first = everyone[0]
+    for rank, (host, other) in enumerate(everyone):
+        if other != first:
+            raise StartupError(
+                f"all ranks need the same {what}, but rank 0 on {first_host} has {first} and rank {rank} on {host} "
+                f"has {other}"
+            )
+
+
+def choose_kernels(group: Group, settings: Settings) -> str:
+    """The best kernels that every rank runs: ranks on different instruction sets would round differently."""
+    offers = group.exchange(dispatch.candidates("torch" if settings.uses_torch else settings.kernels))
+    common: list[str] = [name for name in offers[0] if all(name in offer for offer in offers)]
+    if not common:
+        raise StartupError(f"the ranks have no kernels in common; in rank order they offer {offers}")
+    if common[0] == dispatch.TORCH and not settings.uses_torch and group.rank == 0:
+        logger.warning(
+            "the native kernels are missing on rank %d, so torch computes: several times slower, and the last bits of "
+            "a result depend on its batch; %s",
+            offers.index([dispatch.TORCH]),
+            dispatch.BUILD_HINT,
+        )
+    return _first_sound(group, common)
+
+
+def _first_sound(group: Group, names: list[str]) -> str:
+    """The first kernels that pass their self-check on every rank."""
+    for name in names:
+        faults = group.exchange(dispatch.self_check(name))
+        if not any(faults):
+            return name
+        rank = next(rank for rank, fault in enumerate(faults) if fault)
+        failure = f"the {name} kernels fail their self-check on rank {rank}: {faults[rank]} differs from its torch twin"
+        if name != names[-1] and group.rank == 0:
+            logger.warning("%s, so slower ones compute", failure)
+    raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
+
+
+def weight_bytes(blueprint: Blueprint, settings: Settings) -> Counter[str]:
+    """The whole model's packed size, by form."""
+    sizes: Counter[str] = Counter()
+    for matrix in blueprint.matrices:
+        form = form_of(matrix, settings.weights)
+        sizes[form] += held_bytes(matrix, form)
+    return sizes
+
+
+def weights_name(sizes: Counter[str], settings: Settings) -> str:
+    """What `--weights` asked for; for `auto`, the checkpoint's quantisation, or else its commonest type."""
+    if settings.weights != "auto":
+        return settings.weights
+    return max(sizes, key=lambda form: (form not in STORAGE, sizes[form]))
+
+
+def require_memory(group: Group, weight_bytes: int, device: torch.device = CPU) -> None:
+    """`weight_bytes` is this rank's."""
+    for host, available, needed in _memories(group, weight_bytes, device):
+        if needed > available:
+            raise StartupError(
+                f"the weights need {_size(needed)} on {host}, which has {_size(available)} available: add "
+                f"{'hosts' if device == CPU else 'GPUs'}, or use a smaller model or narrower --weights"
+            )
+
+
+def cache_blocks(
+    group: Group, bytes_per_token: int, tokens: int | None, replicas: int = 1, device: torch.device = CPU
+) -> int:
+    """How many blocks the cache has: enough for `tokens`, or by default what every host can spare."""
+    blocks = MAX_BLOCKS if tokens is None else min(MAX_BLOCKS, -(-tokens // BLOCK_TOKENS))
+    for host, available, block_bytes in _memories(group, bytes_per_token * BLOCK_TOKENS, device):
+        if tokens is None and block_bytes:
+            blocks = min(blocks, max(1, int(available * CACHE_SHARES[device.type] / replicas) // block_bytes))
+        if blocks * block_bytes > available:
+            raise StartupError(
+                f"a KV cache of {blocks * BLOCK_TOKENS} tokens needs {_size(blocks * block_bytes)} on {host}, which "
+                f"has {_size(available)} available: lower --kv-cache-tokens"
+            )
+    return blocks
+
+
+def shares_gpu(group: Group, device: torch.device) -> bool:
+    return device != CPU and len(set(group.exchange(_memory_name(group, device)))) < group.size
+
+
+def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, int, int]]:
+    """Each host's or GPU's name, its available memory, and the sum of its ranks' needs."""
+    group.barrier()  # so that no rank measures while another still loads
+    if device != CPU:
+        torch.cuda.empty_cache()
+    free = available_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
+    memories: dict[str, list[tuple[int, int]]] = {}
+    for name, available, needed in group.exchange([_memory_name(group, device), free, need]):
+        memories.setdefault(name, []).append((available, needed))
+    return [
+        (name, min(available for available, _ in ranks), sum(needed for _, needed in ranks))
+        for name, ranks in memories.items()
+    ]
+
+
+def _memory_name(group: Group, device: torch.device) -> str:
+    """Under Slurm's binding every rank's GPU has index 0, so only the UUID tells them apart."""
+    return group.host if device == CPU else f"GPU {torch.cuda.get_device_properties(device).uuid} of {group.host}"
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
