@@ -47,7 +47,7 @@ setup(
             extra_link_args=["-pthread"],
             libraries=["m"],
             py_limited_api=True,
-            optional=True,  # without a compiler the package still installs, and runs on the torch twins
+            optional=True,  # without a compiler the package still installs, and runs on the torch kernels
         )
     ],
     cmdclass={"build_ext": BuildKernels},

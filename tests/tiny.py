@@ -22,6 +22,13 @@ _COMMON = {"vocab_size": 301, "bos_token_id": 0, "eos_token_id": 1}
 _LLAMA = {"num_hidden_layers": 2, "intermediate_size": 100, "max_position_embeddings": 512}
 _GPT = {"n_layer": 2, "n_positions": 512}
 _MIXTURE = {**_LLAMA, "num_attention_heads": 6, "num_key_value_heads": 3, "num_experts_per_tok": 3}
+_SMALL_LLAMA = {**_LLAMA, "hidden_size": 60, "num_attention_heads": 10, "num_key_value_heads": 5, "pad_token_id": None}
+_MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.0,
+}
 _GEMMA = {
     **_LLAMA,
     "hidden_size": 56,
@@ -46,6 +53,9 @@ CONFIGS = {
     "gpt_neox": {**_LLAMA, "hidden_size": 80, "num_attention_heads": 5},
     "bloom": {"n_layer": 2, "hidden_size": 66, "n_head": 6},
     "falcon": {"num_hidden_layers": 2, "hidden_size": 70, "num_attention_heads": 7, "max_position_embeddings": 512},
+    "granite": {**_SMALL_LLAMA, **_MULTIPLIERS},
+    "smollm3": {**_SMALL_LLAMA, "no_rope_layers": [1, 0]},
+    "olmo2": _SMALL_LLAMA,
     "opt": {"num_hidden_layers": 2, "hidden_size": 65, "num_attention_heads": 5, "ffn_dim": 90},
 }
 FAMILIES = tuple(CONFIGS)

@@ -10,6 +10,7 @@ BLOCK_TOKENS = 16
 
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
+Indices = NDArray[np.intp] | Ints
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,24 @@ class Capacity:
 
     vocab_size: int
     max_context: int
-    kv_blocks: int
+    kv_blocks: int  # for each cache group
     max_batch_tokens: int
     max_logit_rows: int
     max_source_tokens: int = 0  # that a step can encode; 0 unless the model is an encoder-decoder
     tiles: TileCapacity | None = None
+    cache_groups: tuple[int, ...] = (0,)  # the sliding window of each group of layers, or 0 for full attention
+
+    @property
+    def encoder_budget(self) -> int:
+        """The cost of the encoder inputs that one step can take: tiles, or the tokens of sources or of texts."""
+        if self.tiles:
+            return self.tiles.a_step
+        return self.max_source_tokens if self.cache_groups else self.max_batch_tokens
+
+    @property
+    def pool_blocks(self) -> int:
+        """All groups take their blocks from one pool, so what a window frees is there for any other."""
+        return self.kv_blocks * len(self.cache_groups)
 
 
 def nothing() -> Ints:
@@ -45,7 +59,8 @@ class Batch:
     """T rows of S sequences. It is self-contained, so workers keep no request state.
 
     A sequence's rows have consecutive positions. Every earlier position is in the cache already, and position p lives
-    in block `block_tables[sequence, p // BLOCK_TOKENS]`. Sequences may share blocks that they only read.
+    in block `tables_of(group)[sequence, p // BLOCK_TOKENS]`, unless the group's window has passed it. Sequences may
+    share blocks that they only read.
 
     Every field is an array of one or two dimensions, with items of four bytes; those that a model has no use for
     are empty.
@@ -54,7 +69,7 @@ class Batch:
     tokens: Ints  # [T]
     positions: Ints  # [T]
     starts: Ints  # [S + 1]: sequence i owns rows starts[i]:starts[i + 1]
-    block_tables: Ints  # [S, longest table], padded with zeros
+    block_tables: Ints  # [groups * S, longest table], padded with zeros
     copies: Ints  # [C, 2]: (source, destination) blocks, copied in order before the forward
     logit_rows: Ints  # [L], ascending: the rows whose logits rank 0 wants; may be empty
 
@@ -70,3 +85,10 @@ class Batch:
     # Tiles that are encoded before the forward. Token `vocab_size + slot * tile tokens + i` is a slot's feature i.
     tiles: Ints = field(default_factory=nothing)  # [N, 3 * side * side]: the bits of float32 values
     tile_slots: Ints = field(default_factory=nothing)  # [N]
+
+    @property
+    def sequences(self) -> int:
+        return len(self.starts) - 1
+
+    def tables_of(self, group: int) -> Ints:
+        return self.block_tables[group * self.sequences : (group + 1) * self.sequences]

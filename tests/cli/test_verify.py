@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 from tests.models import encoder_decoders, encoders
 from tests.models.oracle import PROMPTS, assert_near
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.backends import native
 from tprank.cli import app, verify
 from tprank.cli.replay import replayed_values
 from tprank.errors import TprankError
 from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_values
 from tprank.settings import Settings
+from tprank.weights.formats.integers import IntegerFormat
 
 RANKS, REPLAY = "2 ranks against 1", "the server against its replay"
 LAYERS, UNROUNDED = "layer by layer against torch", "against transformers without rounding"
@@ -80,14 +80,14 @@ def test_a_kernel_that_is_a_hundredth_off_fails(failures, monkeypatch):
 
 
 def test_one_scale_a_matrix_that_is_packed_wrongly_fails(failures, monkeypatch):
-    pack = native.pack_quantised
+    pack = IntegerFormat.pack
 
     def planted(*given, **options):
         panels = pack(*given, **options)
         panels.scales[0, 0, 0] *= np.float16(1.05)
         return panels
 
-    monkeypatch.setattr(native, "pack_quantised", planted)
+    monkeypatch.setattr(IntegerFormat, "pack", planted)
     assert failures() == [REPLAY, UNROUNDED]
 
 

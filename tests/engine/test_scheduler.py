@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from tprank.engine.engine import Engine
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.scheduler import PREFILL_BESIDE_STREAMS
+from tprank.engine.sequence import FREED
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
@@ -37,7 +39,7 @@ class NoText:
 class FakeModel:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.cache = np.full((capacity.kv_blocks, BLOCK_TOKENS), -1, np.int64)
+        self.cache = np.full((capacity.pool_blocks, BLOCK_TOKENS), -1, np.int64)
         self.batches = []
 
     def __call__(self, batch):
@@ -46,19 +48,24 @@ class FakeModel:
         self.batches.append(batch)
         for source, destination in batch.copies:
             self.cache[destination] = self.cache[source]
-        tables = np.repeat(batch.block_tables, np.diff(batch.starts), axis=0)
-        blocks = tables[np.arange(len(tables)), batch.positions // BLOCK_TOKENS]
-        assert len(set(zip(blocks, batch.positions % BLOCK_TOKENS, strict=True))) == len(blocks), "a slot written twice"
-        self.cache[blocks, batch.positions % BLOCK_TOKENS] = batch.tokens * 10_000 + batch.positions
-        logits = np.empty((len(batch.logit_rows), VOCABULARY), np.float32)
-        for out, row in zip(logits, batch.logit_rows, strict=True):
-            seen = self.cache[tables[row]].reshape(-1)[: batch.positions[row] + 1]
-            out[:] = np.random.default_rng(zlib.crc32(seen.tobytes())).normal(size=VOCABULARY)
+        seen, slots = [b""] * len(batch.logit_rows), set()
+        for group, window in enumerate(self.capacity.cache_groups):
+            tables = np.repeat(batch.tables_of(group), np.diff(batch.starts), axis=0)
+            blocks = tables[np.arange(len(tables)), batch.positions // BLOCK_TOKENS]
+            slots |= set(zip(blocks, batch.positions % BLOCK_TOKENS, strict=True))
+            assert len(slots) == (group + 1) * len(blocks), "a slot written twice"
+            self.cache[blocks, batch.positions % BLOCK_TOKENS] = (batch.tokens * 10_000 + batch.positions) * 10 + group
+            for index, row in enumerate(batch.logit_rows):
+                end = batch.positions[row] + 1
+                seen[index] += self.cache[tables[row]].reshape(-1)[max(0, end - (window or end)) : end].tobytes()
+        logits = np.empty((len(seen), VOCABULARY), np.float32)
+        for out, read in zip(logits, seen, strict=True):
+            out[:] = np.random.default_rng(zlib.crc32(read)).normal(size=VOCABULARY)
         return logits
 
 
-def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False):
-    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens))
+def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,)):
+    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows)
     model = FakeModel(capacity)
     return Engine(model, capacity, prefix_cache, speculation), model
 
@@ -79,8 +86,10 @@ def outcome(task):
     return task.logprobs if isinstance(task, ScoreTask) else [choice.unsent for choice in task.choices]
 
 
-def solo(make):
-    engine, _ = make_engine(prefix_cache=False)
+def solo(make, windows=(0,)):
+    """With full attention in the engine's books, so that it frees nothing, whatever the model's windows."""
+    engine, model = make_engine(prefix_cache=False, windows=(0,) * len(windows))
+    model.capacity = replace(model.capacity, cache_groups=windows)
     engine.add(task := make())
     finish(engine)
     return outcome(task)
@@ -120,12 +129,13 @@ def check_accounts(engine):
     assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool._untouched)), "a block is lost or in two places"
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(200))
 def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
     rng = random.Random(seed)
     blocks = rng.choice([3, 6, 10, 20, 200])
     sizes = rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64])
-    engine, _ = make_engine(blocks, *sizes, prefix_cache=rng.random() < 0.6, speculation=seed % 3 > 0)
+    windows = (0,) if seed < 150 else rng.choice([(1,), (20,), (17, 0), (0, 16, 33)])
+    engine, _ = make_engine(blocks, *sizes, rng.random() < 0.6, speculation=seed % 3 > 0, windows=windows)
     unsent = [random_request(rng, blocks) for _ in range(10)]
     tasks = {}
     for _ in range(20_000):
@@ -147,7 +157,26 @@ def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
     assert not engine.busy
     assert engine.stats()["kv_tokens_used"] == 0
     for task, make in tasks.items():
-        assert outcome(task) == solo(make)
+        assert outcome(task) == solo(make, windows)
+
+
+@pytest.mark.parametrize("windows", [(128,), (128, 0)])
+@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("prompt", [20, 1000])
+def test_a_sliding_window_frees_what_it_has_passed(windows, beams, prompt):
+    def make():
+        params = SamplingParams(max_tokens=8 * 128 - prompt, num_beams=beams, logprobs=0)
+        tokens = random.Random(0).choices(range(VOCABULARY), k=prompt)
+        return BeamSearchTask("a", tokens, params, NoText()) if beams > 1 else sampling(tokens, **vars(params))
+
+    (engine, _), expected = make_engine(windows=windows), solo(make, windows)
+    for cached in (0, (prompt - 1) // BLOCK_TOKENS * BLOCK_TOKENS):
+        engine.add(task := make())
+        while engine.busy:
+            engine.step()
+            held = {block for sequence in task.sequences for block in sequence.tables[0]} - {FREED}
+            assert len(held) * BLOCK_TOKENS <= 1.3 * 128 * len(task.sequences)
+        assert (task.cached_tokens, outcome(task)) == (cached, expected)
 
 
 def test_requests_that_fit_only_alone_are_preempted_and_unchanged():

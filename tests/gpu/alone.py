@@ -18,7 +18,7 @@ TEXTS = ["A", "The Quick brown fox.", "0123456789," * 13]
 
 
 def load(folder, device, dtype, weights="auto", blocks=256, rows=64):
-    return ModelRunner(
+    return ModelRunner.alone(
         declare(folder)[2], TorchBackend(device, dtype, weights, dispatch.rounder()), weights, blocks, rows
     )
 

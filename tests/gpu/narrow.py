@@ -5,6 +5,7 @@ float32 run and then replaced by it, which gives the next layer the same inputs 
 """
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -29,7 +30,7 @@ def layer_errors(folder, requests, device, dtypes):
 
 
 def _run(folder, requests, backend):
-    runner = ModelRunner(declare(folder)[2], backend, "auto", 256, 64)
+    runner = ModelRunner.alone(declare(folder)[2], backend, "auto", 256, 64)
     answer(runner.run, runner.capacity, folder, {}, [requests])
 
 
@@ -69,15 +70,24 @@ class _Watched(TorchBackend):
 
     def cache(self, *given):
         cache = super().cache(*given)
-        cache.attend = self._watched(cache.attend, 1)
+        view = cache.view
+
+        def watched_view(metadata):
+            found = view(metadata)
+            found.attend = self._watched(found.attend, 1)
+            return found
+
+        cache.view = watched_view
         return cache
 
     def experts(self, *given):
         experts = super().experts(*given)
-        route = experts.route
-        experts.route = lambda scores, *rest: route(self._watch(scores), *rest)
-        experts.expand, experts.contract = self._watched(experts.expand), self._watched(experts.contract)
-        return experts
 
-    def fetch(self, array):
-        return super().fetch(self._watch(array))
+        def route(scores, *rest):
+            routing = experts.route(self._watch(scores), *rest)
+            return SimpleNamespace(gate_up=self._watched(routing.gate_up), down=self._watched(routing.down))
+
+        return SimpleNamespace(route=route)
+
+    def download(self, x):
+        return super().download(self._watch(x))

@@ -95,7 +95,9 @@ def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, conf
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", attend)
     torch.backends.cuda.enable_cudnn_sdp(True)
-    runner = ModelRunner(blueprint, TorchBackend(torch.device("cpu"), torch.float32, "auto", reference), "auto", 4)
+    runner = ModelRunner.alone(
+        blueprint, TorchBackend(torch.device("cpu"), torch.float32, "auto", reference), "auto", 4
+    )
     answer(runner.run, runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
     assert set(offered) == {False}
 
@@ -103,7 +105,7 @@ def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, conf
 def test_integer_weights_stay_packed(tmp_path):
     blueprint, held = declare(make_checkpoint(tmp_path, "llama", hidden_size=288, intermediate_size=960))[2], {}
     for weights in ("float32", "int8", "int4"):
-        ModelRunner(blueprint, backend := TorchBackend(META, torch.bfloat16, weights, reference), weights, 1)
+        ModelRunner.alone(blueprint, backend := TorchBackend(META, torch.bfloat16, weights, reference), weights, 1)
         held[weights] = backend.weight_bytes
     assert held["int4"] < 0.17 * held["float32"] < held["int8"] < 0.27 * held["float32"]
 

@@ -1,4 +1,4 @@
-"""The audit of kernels against their twins, on a tiny model's own calls."""
+"""The audit of kernels against their references, on a tiny model's own calls."""
 
 import numpy as np
 import pytest
@@ -20,9 +20,9 @@ def logits(tmp_path_factory):
     """Of a model that calls every kernel: its router's weights stay floats."""
     blueprint = declare(make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral"))[2]
     batch = make_batch([(PROMPTS[0], 0, range(5))])
-    return lambda kernels: ModelRunner(blueprint, NativeBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16").run(
-        batch
-    )
+    return lambda kernels: ModelRunner.alone(
+        blueprint, NativeBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16"
+    ).run(batch)
 
 
 def faulty(record):

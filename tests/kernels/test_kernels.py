@@ -1,4 +1,4 @@
-"""Every instruction set that runs here, against the torch twins and against itself in other batches."""
+"""Every instruction set that runs here, against the reference kernels and against itself in other batches."""
 
 import numpy as np
 import pytest
@@ -37,7 +37,7 @@ def assert_same_bits(actual, expected):
 
 @each_dtype
 @pytest.mark.parametrize("activation", Activation)
-def test_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, dtype, activation):
+def test_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, dtype, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
         for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65), (20, 300)):
             gated, accumulate, biased = map(bool, rng.integers(2, size=3))
@@ -88,7 +88,7 @@ def test_activations_hold_far_from_zero_and_pass_nan_on(kernels, activation):
 
 @pytest.mark.parametrize("centered", [False, True])
 @pytest.mark.parametrize(("width", "runs"), [(1, 1), (7, 3), (16, 2), (57, 1), (960, 1), (8, 0)])
-def test_norm_matches_its_twin_in_place(kernels, rng, width, runs, centered):
+def test_norm_matches_its_reference_in_place(kernels, rng, width, runs, centered):
     weight, bias = normal(rng, width), normal(rng, width) if centered else None
     actual = normal(rng, 19, width * runs + 2) + 3
     expected = actual.copy()
@@ -97,7 +97,7 @@ def test_norm_matches_its_twin_in_place(kernels, rng, width, runs, centered):
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-5)
 
 
-def test_rotation_matches_its_twin_at_far_positions(kernels):
+def test_rotation_matches_its_reference_at_far_positions(kernels):
     positions, frequencies = ints([0, 1, 77, 131071]), np.geomspace(1, 1e-6, 9, dtype=np.float32)
     actual, expected = np.empty((2, 4, 18), np.float32)
     kernels.rotation(actual, positions, frequencies, 1.25)
@@ -112,7 +112,7 @@ def nan_cache(heads, blocks, dim, dtype):
 
 @each_dtype
 @pytest.mark.parametrize(("dim", "rotated"), [(2, 2), (19, 0), (19, 6), (36, 36), (64, 64), (64, 34)])
-def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rotated):
+def test_store_rotates_and_rounds_as_its_reference_does(kernels, rng, dtype, dim, rotated):
     qkv = normal(rng, 21, 7 * dim) * np.geomspace(1e-9, 1e3, 21, dtype=np.float32)[:, None]
     rotation, slots = normal(rng, 21, rotated) if rotated else None, ints(rng.permutation(48)[:21])
     results = []
@@ -124,7 +124,7 @@ def test_store_rotates_and_rounds_as_its_twin_does(kernels, rng, dtype, dim, rot
         np.testing.assert_array_equal(actual, expected)
 
 
-@pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "twins"])
+@pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "reference"])
 def test_a_key_too_large_for_float16_is_reported_and_gives_nan_from_there_on(implementation):
     qkv, rows, out = np.ones((3, 12), np.float32), ints([0, 1, 2]), np.empty((1, 4), np.float32)
     qkv[1, 4], qkv[2, 4] = 65519, -65520  # the first rounds to the largest float16, the second to minus infinity
@@ -164,7 +164,7 @@ HEADS = [(8, 1, 1, 0), (19, 5, 3, 2), (64, 4, 2, 0), (80, 7, 7, 0), (128, 2, 4, 
 @each_dtype
 @pytest.mark.parametrize("window", [0, 1, 3, 37])
 @pytest.mark.parametrize(("dim", "heads", "group", "offset"), HEADS)
-def test_attention_matches_its_twin_with_the_same_bits_in_any_batch(
+def test_attention_matches_its_reference_with_the_same_bits_in_any_batch(
     kernels, rng, dtype, window, dim, heads, group, offset
 ):
     paged = Paged(rng, dtype, dim, heads, group, offset)
@@ -178,7 +178,7 @@ def test_attention_matches_its_twin_with_the_same_bits_in_any_batch(
 
 @pytest.mark.parametrize(("softcap", "biased"), [(1.5, False), (0.0, True), (1.5, True)])
 @pytest.mark.parametrize("window", [0, 37])
-def test_capped_and_biased_attention_matches_its_twin_with_the_same_bits(kernels, rng, softcap, biased, window):
+def test_capped_and_biased_attention_matches_its_reference_with_the_same_bits(kernels, rng, softcap, biased, window):
     paged, bias = Paged(rng, "float32", 19, 5, 3, 2), normal(rng, 5, 299)
 
     def attend(kernels, rows=slice(None)):

@@ -1,4 +1,4 @@
-"""The integer kernels of every instruction set that runs here, against their twins and against plain arithmetic."""
+"""The integer kernels of every instruction set that runs here, against their references and plain arithmetic."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from tprank.kernels.interface import Activation, Kernels, groups_for, panels_for
 
 SETS = _native.instruction_sets()
 each_width = pytest.mark.parametrize("bits", [8, 4])
-with_twins = pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "twins"])
+with_reference = pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "reference"])
 PLAIN = (None, Activation.IDENTITY, False, False)
 
 
@@ -41,7 +41,7 @@ def random_weights(rng, bits, panels, depth, span=1, ordered=False):
 
 @each_width
 @pytest.mark.parametrize("activation", Activation)
-def test_the_matmul_matches_its_twin_and_writes_only_its_columns(kernels, rng, bits, activation):
+def test_the_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, bits, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
         for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 64), (20, 300)):
             gated, accumulate, biased, ordered = map(bool, rng.integers(2, size=4))
@@ -73,7 +73,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, bits,
             assert multiply(x[-rows:]).tobytes() == alone[-rows:].tobytes()
 
 
-@with_twins
+@with_reference
 @pytest.mark.parametrize(("bits", "byte", "weight"), [(8, 127, 127), (8, 128, -128), (4, 255, 15)])
 def test_the_largest_codes_dont_saturate(implementation, bits, byte, weight):
     codes = np.full((1, bits, 16, 4), byte, np.uint8).view(np.uint8 if bits == 4 else np.int8)
@@ -83,7 +83,7 @@ def test_the_largest_codes_dont_saturate(implementation, bits, byte, weight):
     np.testing.assert_array_equal(out, np.broadcast_to(x[:, :1] * 32 * weight, out.shape))
 
 
-@with_twins
+@with_reference
 @each_width
 def test_a_value_that_is_not_finite_makes_its_row_nan_and_a_tiny_or_huge_one_doesnt(implementation, rng, bits):
     x, out = normal(rng, 8, 70), np.empty((8, 16), np.float32)
@@ -112,7 +112,7 @@ def awkward_weights(rng):
 
 
 @each_width
-def test_rounding_finds_the_codes_that_its_twin_finds(kernels, rng, bits):
+def test_rounding_finds_the_codes_that_its_reference_finds(kernels, rng, bits):
     weights, importance = awkward_weights(rng), rng.uniform(0.1, 10, 96).astype(np.float32)
     importance[70:] = 0
     _native.set_threads(2)

@@ -6,7 +6,6 @@ import numpy as np
 
 from tprank.client.results import Completion
 from tprank.engine.engine import Engine
-from tprank.engine.tasks.pooling import EncoderEngine
 from tprank.errors import TprankError
 from tprank.frontend import replies
 from tprank.frontend.input_processor import InputProcessor
@@ -45,10 +44,9 @@ def answer(run, capacity, folder, options, rounds):
     trust = options.get("trust_remote_code", False)
     if read_config(folder, trust).model_type in ENCODERS:
         processor = PoolingInputProcessor.load(folder, capacity, options.get("max_context"), trust)
-        engine = EncoderEngine(run, capacity)
     else:
         processor = InputProcessor.load(folder, capacity, None, trust)
-        engine = Engine(run, capacity, prefix_cache=True, speculation=True)
+    engine = Engine(run, capacity, prefix_cache=True, speculation=True)
     answers = []
     for bodies in rounds:
         tasks, errors = [], {}

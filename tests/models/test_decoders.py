@@ -26,6 +26,9 @@ VARIANTS = [
     ("falcon", {"alibi": True, "parallel_attn": False, "multi_query": False, "bias": True}),
     ("falcon", NEW_FALCON),
     ("falcon", NEW_FALCON | {"num_ln_in_parallel_attn": 1}),
+    ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 11, "attention_bias": True, "mlp_bias": True}),
+    ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
 ]

@@ -26,7 +26,7 @@ def by_layer(rope):
         ("qwen3", {}, YARN),
         ("gpt_neox", {}, LINEAR),
         ("gemma3_text", {}, by_layer(YARN)),
-        ("olmo2", OLMO, LINEAR),
+        ("starcoder2", OLMO, LINEAR),
         ("olmo3", OLMO | WINDOWS, by_layer(YARN)),
     ],
 )

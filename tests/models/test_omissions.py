@@ -62,7 +62,7 @@ def test_a_tagger_still_embeds_and_one_rank_says_so(tmp_path, capfd):
     assert capfd.readouterr().err.count("this BertForTokenClassification checkpoint only embeds") == 1
 
 
-@pytest.mark.parametrize("family", ["llama", "olmo2"], ids=["native", "adapter"])
+@pytest.mark.parametrize("family", ["llama", "olmo3"], ids=["native", "adapter"])
 def test_tensors_that_the_config_has_no_place_for_are_named(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, **CONFIGS["llama"] | {"pad_token_id": None})
     add_tensors(folder, {"model.layers.0.mlp.up_proj.bias": torch.ones(100), "v_head.weight": torch.ones(1, 72)})

@@ -90,7 +90,7 @@ def test_config_values(originals, tmp_path, family, fields, cause):
         ("roberta", {"is_decoder": True, "num_hidden_layers": 1}, "it doesn't count positions from 0"),
         # The 16-bit checkpoint is the cure for fp8 only where the architecture can be served.
         ("deepseek_v32", {"quantization_config": {"quant_method": "fp8"}}, "layers of the kind indexed_attention"),
-        ("olmo2", {"quantization_config": {"quant_method": "fp8"}, "num_hidden_layers": 1}, r"quantised \(fp8\)"),
+        ("olmo3", {"quantization_config": {"quant_method": "fp8"}, "num_hidden_layers": 1}, r"quantised \(fp8\)"),
         ("llava", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised \(fp8\)"),
     ],
 )

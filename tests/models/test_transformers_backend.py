@@ -17,8 +17,8 @@ MODELS = {
     "codegen": GPTJ,
     "gptj": GPTJ,
     "phi": LLAMA,
-    "olmo2": LLAMA | {"pad_token_id": None},
-    "granite": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "olmo3": LLAMA | {"pad_token_id": None},
+    "granitemoe": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
     "starcoder2": LLAMA | {"sliding_window": 13},
     "qwen2_moe": LLAMA | {"num_experts": 4, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 30},
 }
@@ -60,7 +60,7 @@ def test_it_generates_and_takes_other_weights_and_kernels(ranks, tmp_path):
 
 @pytest.mark.parametrize("method", ["awq", "gptq"])
 def test_it_reads_published_four_bit_checkpoints(ranks, tmp_path, method):
-    Packer(method)(folder := make_checkpoint(tmp_path / "model", "olmo2", **MODELS["olmo2"]))
+    Packer(method)(folder := make_checkpoint(tmp_path / "model", "olmo3", **MODELS["olmo3"]))
     served = ranks.on(2, folder, SCORES, kv_dtype="float32", kernels="torch")
     assert (served.info["path"], served.info["weights"]) == ("adapter", method)
     assert_near(served.logprobs, scores(load(folder / "dequantised")))

@@ -8,11 +8,11 @@ import torch
 from safetensors.torch import save_file
 
 from tprank.errors import StartupError
+from tprank.kernels import reference
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.forms import form_of
+from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
-from tprank.weights.panels import pack
 
 
 def stored(folder, weight, *, name="layer", transposed=False):
@@ -26,7 +26,9 @@ def stored(folder, weight, *, name="layer", transposed=False):
 def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, source, wanted, transposed):
     weight = torch.randn(50, 7, generator=torch.Generator().manual_seed(0)).to(source)
     matrix = stored(tmp_path, weight, transposed=transposed)
-    panels = pack([matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]], form_of(matrix, wanted), Arena())
+    panels = format_of(matrix, wanted).pack(
+        [matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]], Arena(), reference
+    )
     expected = weight[[*range(30, 45), 1, 2, 9]].to(source if wanted == "auto" else getattr(torch, wanted))
     assert panels.weights.itemsize == expected.itemsize
     np.testing.assert_array_equal(panels.rows(np.arange(32)), torch.cat([expected.float(), torch.zeros(14, 7)]))
@@ -34,14 +36,14 @@ def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, sour
 
 def test_weights_too_large_for_float16_are_refused(tmp_path):
     with pytest.raises(StartupError, match=r"layer\.weight has values too large for float16"):
-        pack([stored(tmp_path, torch.full((2, 2), 1e5))], "float16", Arena())
+        FORMATS["float16"].pack([stored(tmp_path, torch.full((2, 2), 1e5))], Arena(), reference)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_loading_takes_little_memory_beside_the_slice(tmp_path, transposed):
     matrix, arena = stored(tmp_path, torch.ones(16384, 1024), transposed=transposed), Arena()
     tracemalloc.start()
-    pack([matrix[:8192]], "float32", arena)
+    FORMATS["float32"].pack([matrix[:8192]], arena, reference)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert arena.used == 32 << 20

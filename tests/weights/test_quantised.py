@@ -11,11 +11,9 @@ from tests.published import Packer
 from tprank.errors import StartupError
 from tprank.kernels import _native
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.forms import held_bytes
+from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
-from tprank.weights.panels import pack
-from tprank.weights.quantised import pack_quantised
 from tprank.weights.schemes import read_scheme
 
 KERNELS = next(iter(_native.instruction_sets().values()))
@@ -40,11 +38,11 @@ def pieces(matrix):
 def test_an_output_is_rounded_closely_and_alike_in_any_slice(tmp_path, form, error):
     weight = random_weight(48, 75)
     matrix, arena = find(tmp_path, {"layer.weight": weight}, weight.shape), Arena()
-    whole = pack_quantised([matrix], form, arena, KERNELS).rows(np.arange(48))
+    whole = FORMATS[form].pack([matrix], arena, KERNELS).rows(np.arange(48))
     assert np.sqrt(np.square(whole - weight.numpy()).mean()) < error
     assert np.abs(whole - weight.numpy()).max() < 4 * error
-    assert arena.used == held_bytes(matrix, form)
-    some = pack_quantised(pieces(matrix), form, Arena(), KERNELS).rows(np.arange(32))
+    assert arena.used == FORMATS[form].nbytes(48, 75)
+    some = FORMATS[form].pack(pieces(matrix), Arena(), KERNELS).rows(np.arange(32))
     np.testing.assert_array_equal(some, np.concatenate([whole[PICKED], np.zeros((14, 75))]))
 
 
@@ -67,11 +65,11 @@ def test_published_weights_are_held_exactly(tmp_path, options, group_size):
     tensors, expected = packer.module("layer", weight)
     matrix, arena = find(tmp_path, tensors, weight.shape, packer), Arena()
     for panels in (
-        pack_quantised(pieces(matrix), packer.method, arena, KERNELS),
-        pack(pieces(matrix), "float32", Arena()),
+        format_of(matrix, "auto").pack(pieces(matrix), arena, KERNELS),
+        FORMATS["float32"].pack(pieces(matrix), Arena(), KERNELS),
     ):
         np.testing.assert_array_equal(panels.rows(np.arange(18)), expected[PICKED])
-    assert arena.used == held_bytes(matrix[:32], packer.method)
+    assert arena.used == format_of(matrix, "auto").nbytes(32, 200)
 
 
 @pytest.mark.parametrize("form", ["int8", "int4"])
@@ -79,7 +77,7 @@ def test_published_weights_are_held_exactly(tmp_path, options, group_size):
 def test_weights_that_no_scale_can_hold_are_refused(tmp_path, form, value):
     matrix = find(tmp_path, {"layer.weight": torch.tensor([[1, value]])}, (1, 2))
     with pytest.raises(StartupError, match=rf"layer\.weight has values that are not finite, or too large for {form}"):
-        pack_quantised([matrix], form, Arena(), KERNELS)
+        FORMATS[form].pack([matrix], Arena(), KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -98,13 +96,13 @@ def test_published_tensors_that_contradict_their_config_are_refused(tmp_path, pa
     tensor = tensors.pop(f"layer.{part}")
     tensors |= {f"layer.{part}": change(tensor)} if change else {}
     with pytest.raises(StartupError, match=cause):
-        pack_quantised([find(tmp_path, tensors, (16, 64), packer)], "gptq", Arena(), KERNELS)
+        format_of(matrix := find(tmp_path, tensors, (16, 64), packer), "auto").pack([matrix], Arena(), KERNELS)
 
 
 def test_rounding_takes_little_memory_beside_the_slice(tmp_path):
     matrix = find(tmp_path, {"layer.weight": torch.ones(8192, 1024, dtype=torch.bfloat16)}, (8192, 1024))
     tracemalloc.start()
-    pack_quantised([matrix], "int4", Arena(), KERNELS)
+    FORMATS["int4"].pack([matrix], Arena(), KERNELS)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10 << 20

@@ -26,22 +26,29 @@ from tprank.worker.worker import Worker
 AUDIT_TOLERANCE = 1e-4
 
 
-def make_batch(pieces, wanted=None, copies=()):
-    """A piece is (tokens, first position, block table). By default every row wants logits."""
+def make_batch(pieces, wanted=None, copies=(), groups=1):
+    """A piece is (tokens, first position, block table). By default every row wants logits.
+
+    Each of the cache's `groups` gets its own block for each of those named.
+    """
     tokens = [token for piece, _, _ in pieces for token in piece]
     arrays = (
         tokens,
         [start + offset for piece, start, _ in pieces for offset in range(len(piece))],
         np.cumsum([0] + [len(piece) for piece, _, _ in pieces]),
-        [table for _, _, table in pieces],
-        np.reshape(copies, (-1, 2)),
+        [np.multiply(table, groups) + group for group in range(groups) for _, _, table in pieces],
+        np.reshape([np.multiply(copy, groups) + group for copy in copies for group in range(groups)], (-1, 2)),
         range(len(tokens)) if wanted is None else wanted,
     )
     return Batch(*(np.array(array, np.int32) for array in arrays))
 
 
+def run(worker, pieces, **options):
+    return worker.run(make_batch(pieces, groups=len(worker.capacity.cache_groups), **options))
+
+
 def alone(worker, prompts):
-    return np.concatenate([worker.run(make_batch([(prompt, 0, range(5))])).copy() for prompt in prompts])
+    return np.concatenate([run(worker, [(prompt, 0, range(5))]).copy() for prompt in prompts])
 
 
 def chunked(worker, prompts, share_wanted):
@@ -58,16 +65,16 @@ def chunked(worker, prompts, share_wanted):
             rows += [firsts[index] + done[index] + offset for offset in range(len(piece))]
             done[index] += len(piece)
         wanted = [row for row in range(len(rows)) if rng.random() < share_wanted]
-        logits[[rows[row] for row in wanted]] = worker.run(make_batch(pieces, wanted))
+        logits[[rows[row] for row in wanted]] = run(worker, pieces, wanted=wanted)
     return logits
 
 
 def forked(worker, prompt):
     """Rows 21 onwards of a prompt that shares one block with another sequence, and copies its second."""
-    worker.run(make_batch([(prompt[:21], 0, [7, 8])], wanted=[]))
+    run(worker, [(prompt[:21], 0, [7, 8])], wanted=[])
     worker.tick()
     pieces = [([5] * 9, 21, [7, 8, 0, 0, 0]), (prompt[21:], 21, [7, 19, 18, 17, 16])]
-    return worker.run(make_batch(pieces, copies=[(8, 9), (9, 19)]))[9:].copy()
+    return run(worker, pieces, copies=[(8, 9), (9, 19)])[9:].copy()
 
 
 class Stumbling:
@@ -93,12 +100,12 @@ def start(folder, threads=1, wrapper=None, **options):
 
 
 def audited(kernels):
-    """Kernels that raise unless each result is their twin's. All ranks end if one raises."""
+    """Kernels that raise unless each result is their reference's. All ranks end if one raises."""
     record = audit.Audit(kernels)
 
     def call(name, *arguments):
         result = getattr(record.kernels, name)(*arguments)
-        assert record.errors[name] <= AUDIT_TOLERANCE, f"{name} is {record.errors[name]:.2g} from its twin"
+        assert record.errors[name] <= AUDIT_TOLERANCE, f"{name} is {record.errors[name]:.2g} from its reference"
         return result
 
     return audit.replaced(kernels, **{name: partial(call, name) for name in audit.FORWARD_KERNELS})

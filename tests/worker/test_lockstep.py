@@ -43,7 +43,7 @@ RUNS = {
         for split, options in SPLITS.items()
         if name not in LIKE_OTHERS
     },
-    **{f"{name}, twins": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
+    **{f"{name}, torch": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
 }
 CHECKS = {
     f"{name}, {wrapper}": (name, CASES[name].settings | options | {"wrapper": wrapper})
@@ -110,7 +110,7 @@ def test_log_probabilities_match_transformers(jobs, name):
 
 
 @pytest.mark.parametrize("name", ROUNDING)
-def test_a_model_that_rounds_has_the_bits_of_a_run_in_which_each_kernel_matched_its_twin(jobs, name):
+def test_a_model_that_rounds_has_the_bits_of_a_run_in_which_each_kernel_matched_its_reference(jobs, name):
     assert jobs.logits[2][f"{name}/alone"].tobytes() == jobs.logits[2][f"{name}, audited/alone"].tobytes()
 
 
@@ -130,7 +130,7 @@ def integer_inputs(folder, weights):
         kernels.matmul_quantised(out, x, *arguments)
 
     backend = NativeBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
-    logits = alone(ModelRunner(declare(folder)[2], backend, weights, 5), PROMPTS)
+    logits = alone(ModelRunner.alone(declare(folder)[2], backend, weights, 5), PROMPTS)
     return logits, {width: torch.cat(rows) for width, rows in inputs.items()}
 
 
@@ -176,7 +176,7 @@ def test_every_rounded_weight_stays_near_the_checkpoints(jobs, name):
         assert 0 < steps < 1 if exact.ndim == 2 else steps == 0, key
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith("twins")])
+@pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith(", torch")])
 def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
     expected = jobs.logits[1][f"{RUNS[run][0]}/alone"]
     assert np.isfinite(expected).all()
@@ -186,11 +186,11 @@ def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
 
 
 @pytest.mark.parametrize("name", SPLIT_CASES)
-def test_the_twins_match_transformers_on_any_ranks(jobs, name):
+def test_the_torch_kernels_match_transformers_on_any_ranks(jobs, name):
     expected = reference(jobs, name)
     for ranks in RANKS:
-        assert jobs.seen[ranks][f"{name}, twins"]["kernels"] == "torch"
-        for _, rows, logits in jobs.ways(ranks, f"{name}, twins"):
+        assert jobs.seen[ranks][f"{name}, torch"]["kernels"] == "torch"
+        for _, rows, logits in jobs.ways(ranks, f"{name}, torch"):
             assert_near(log_probabilities(logits), expected[rows], 0.03 if name == "float16 cache" else 1e-3)
 
 

@@ -1,6 +1,7 @@
-"""Where each row of a step is, in its sequence and in the cache."""
+"""Where each row of a forward pass lies, in its sequence and in the KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
@@ -9,43 +10,46 @@ from tprank.batch import BLOCK_TOKENS, Ints
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """The rows of a sequence are next to each other."""
+    """T rows of S sequences, for one cache group. The rows of a sequence are next to each other."""
 
     positions: Ints  # [T]
     reach: Ints  # [T]: the last position that a row sees
-    sequences: Ints  # [T]: indices into `tables`, ascending
-    slots: Ints  # [T]: where a row's key and value are stored
-    tables: Ints  # [S, blocks], padded with zeros
+    sequences: Ints  # [T]: indices into `block_tables`, ascending
+    slot_mapping: Ints  # [T]: where a row's key and value are stored
+    block_tables: Ints  # [S, blocks], padded with zeros
+    window: int = 0  # if there is one, the tables' entries for what lies further back from a row mean nothing
 
     @classmethod
-    def causal(cls, positions: Ints, starts: Ints, tables: Ints) -> "AttentionMetadata":
-        """Each row sees itself and what came before."""
+    def causal(cls, positions: Ints, starts: Ints, block_tables: Ints, window: int = 0) -> Self:
+        """Rows that each see themselves and what came before."""
         sequences = _owners(starts)
-        blocks, places = np.divmod(positions, BLOCK_TOKENS)
-        return cls(positions, positions, sequences, tables[sequences, blocks] * BLOCK_TOKENS + places, tables)
+        blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
+        slots = block_tables[sequences, blocks] * BLOCK_TOKENS + offsets
+        return cls(positions, positions, sequences, slots, block_tables, window)
 
     @classmethod
-    def whole(cls, starts: Ints, tables: Ints | None = None) -> "AttentionMetadata":
-        """Each row sees all of its sequence, which is all here. Without `tables` they fill the first blocks."""
-        lengths, sequences = np.diff(starts), _owners(starts)
-        if tables is None:
+    def bidirectional(cls, starts: Ints, block_tables: Ints | None = None) -> Self:
+        """Rows that each see all of their sequence, which is all here. Without tables they fill the first blocks."""
+        lengths = np.diff(starts)
+        if block_tables is None:
             counts = -(-lengths // BLOCK_TOKENS)
             pages = np.arange(counts.max())
-            tables = np.where(pages < counts[:, None], (counts.cumsum() - counts)[:, None] + pages, 0).astype(np.int32)
-        positions = np.arange(starts[-1], dtype=np.int32) - starts[sequences]
-        return cls.causal(positions, starts, tables).seeing(tables, lengths)
+            firsts = counts.cumsum() - counts
+            block_tables = np.where(pages < counts[:, None], firsts[:, None] + pages, 0).astype(np.int32)
+        positions = np.arange(starts[-1], dtype=np.int32) - starts[_owners(starts)]
+        return cls.causal(positions, starts, block_tables).seeing(block_tables, lengths)
 
-    def seeing(self, tables: Ints, lengths: Ints) -> "AttentionMetadata":
-        """The same rows, which now see the first `lengths[sequence]` positions of `tables[sequence]`."""
-        return AttentionMetadata(self.positions, lengths[self.sequences] - 1, self.sequences, self.slots, tables)
+    def seeing(self, block_tables: Ints, lengths: Ints) -> Self:
+        """The same rows, which now see the first `lengths[sequence]` positions of `block_tables[sequence]`."""
+        return replace(self, reach=lengths[self.sequences] - 1, block_tables=block_tables)
 
     def __len__(self) -> int:
         return len(self.positions)
 
-    def __getitem__(self, rows: Ints) -> "AttentionMetadata":
-        return AttentionMetadata(
-            self.positions[rows], self.reach[rows], self.sequences[rows], self.slots[rows], self.tables
-        )
+    def __getitem__(self, rows: Ints) -> Self:
+        by_row = (self.positions, self.reach, self.sequences, self.slot_mapping)
+        positions, reach, sequences, slots = (array[rows] for array in by_row)
+        return type(self)(positions, reach, sequences, slots, self.block_tables, self.window)
 
 
 def _owners(starts: Ints) -> Ints:

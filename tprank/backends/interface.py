@@ -1,34 +1,43 @@
-"""All that layers ask of the place where they compute."""
+"""The operations that a forward pass is made of. A backend computes them on buffers of its own type, `B`.
 
+Layers see only a `Buffer`, which they can measure and slice, so all arithmetic passes through the backend. An
+operation's first argument is its result, and any argument may be some columns of a wider buffer.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Generic, Protocol, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
+from typing_extensions import TypeVar
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.batch import Floats, Ints
+from tprank.batch import Floats, Indices, Ints
 from tprank.kernels.interface import Activation
 from tprank.weights.matrix import Matrix
 
-Array = Any
-"""A backend's own array. Layers only slice it, index it by arrays from `put`, assign, add and multiply."""
 
-Places = Any
-"""A backend's own form of `AttentionMetadata`."""
+class Buffer(Protocol):
+    """A matrix of activations, with a row a token. A slice shares its memory."""
 
-Routing = Any
-"""Which experts each row visits, and with what weight, in a backend's own form."""
+    @property
+    def shape(self) -> tuple[int, ...]: ...
 
-Projection = Callable[[Array, Array], None]
-"""Takes `out` and `x`. Either may be some columns of a wider array."""
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: slice | tuple[slice, slice], /) -> Self: ...
+
+
+B = TypeVar("B", default=Buffer)
+
+Projection = Callable[[B, B], None]
+"""A layer that takes `out` and `x`."""
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """What one rank keeps of each token."""
+    """What a block of one rank's KV cache holds of each token."""
 
     layers: int
     heads: int
@@ -36,105 +45,147 @@ class CacheLayout:
 
 
 @dataclass(frozen=True)
-class AttentionParams:
-    """How a layer's queries on this rank look at the cache."""
+class AttentionParams(Generic[B]):
+    """How one layer's queries on this rank attend to the cache."""
 
     group: int  # query head h reads KV head (h + offset) // group
     offset: int
     scale: float
     window: int = 0  # how many positions a row sees, back from its reach; 0 for all
     softcap: float = 0.0  # a score s becomes softcap * tanh(s / softcap); 0 for none
-    bias: Array | None = None  # [heads, places], added after the cap
-    origin: int | None = None  # key position p has place origin + p - the row's position; without an origin, place p
+    bias: B | None = None  # [heads, columns], added after the cap
+    origin: int | None = None  # key position p has column origin + p - the row's position; without an origin, column p
 
 
-class Linear(Protocol):
-    def __call__(self, out: Array, x: Array) -> None: ...
+class Linear(ABC, Generic[B]):
+    @abstractmethod
+    def __call__(self, out: B, x: B) -> None: ...
 
-    def rows(self, outputs: Ints) -> Array:
-        """A new array of these outputs' weights, [outputs, inputs]: an embedding's lookup."""
+    @abstractmethod
+    def rows(self, outputs: Ints) -> B:
+        """A new buffer of these outputs' weights, [outputs, inputs]: an embedding's lookup."""
 
 
-class Cache(Protocol):
-    """Keys and values in blocks of BLOCK_TOKENS. Slots that no row sees may hold anything, NaN too."""
+class CacheView(ABC, Generic[B]):
+    """The KV cache as the rows of one forward pass see it. Slots that no row sees may hold anything, NaN too."""
 
-    def store(self, layer: int, qkv: Array, rotation: Array | None, places: Places) -> None:
+    @abstractmethod
+    def store(self, layer: int, qkv: B, rotation: B | None) -> None:
         """Turn the query and key heads of qkv [T, (query + key + value heads) * dim] in place, and keep the last two.
 
         There may be no query heads. A rotation narrower than a head turns the head's first dimensions.
         """
 
-    def attend(self, layer: int, out: Array, queries: Array, places: Places, params: AttentionParams) -> None:
+    @abstractmethod
+    def attend(self, layer: int, out: B, queries: B, params: AttentionParams[B]) -> None:
         """out [T, heads * dim] = the attention of each row over its sequence, up to its reach."""
 
+
+class KVCache(ABC, Generic[B]):
+    """Keys and values in blocks of BLOCK_TOKENS."""
+
+    @abstractmethod
+    def view(self, metadata: AttentionMetadata) -> CacheView[B]: ...
+
+    @abstractmethod
     def copy_blocks(self, copies: Ints) -> None:
         """Copy (source, destination) blocks, in order."""
 
 
-class Experts(Protocol):
-    """This rank's columns of every expert. A row visits k of them, and has a row of `hidden` for each."""
+class Routing(ABC, Generic[B]):
+    """The k experts that each of T rows visits, and their weights."""
 
-    def route(self, scores: Array, k: int, normalise: bool) -> Routing:
-        """The k best of scores [T, experts]. Their weights are the softmax of all, or if `normalise` of the k."""
-
-    def assign(self, chosen: Array, weights: Array) -> Routing:
-        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
-
-    def expand(self, hidden: Array, x: Array, routing: Routing) -> None:
+    @abstractmethod
+    def gate_up(self, hidden: B, x: B) -> None:
         """hidden [T * k, columns] = activation(gate(x)) * up(x), in an order that is the same on every rank."""
 
-    def contract(self, out: Array, hidden: Array, routing: Routing) -> None:
-        """out [T, columns] += the weighted sum of down(hidden)."""
+    @abstractmethod
+    def down(self, out: B, hidden: B) -> None:
+        """out [T, columns] = the weighted sum of down(hidden)."""
 
 
-class Backend(Protocol):
+class Experts(ABC, Generic[B]):
+    """This rank's columns of every expert of a MoE layer."""
+
+    @abstractmethod
+    def route(self, scores: B, k: int, normalise: bool) -> Routing[B]:
+        """To the k best of scores [T, experts]. Their weights are the softmax of all, or if `normalise` of the k."""
+
+    @abstractmethod
+    def assign(self, chosen: B, weights: B) -> Routing[B]:
+        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
+
+
+class Backend(ABC, Generic[B]):
     device: torch.device
+    weight_bytes: int  # of the matrices that were loaded so far
 
-    @property
-    def weight_bytes(self) -> int:
-        """Of the matrices that were loaded so far."""
+    @abstractmethod
+    def empty(self, rows: int, columns: int) -> B: ...
 
-    def empty(self, rows: int, columns: int) -> Array:
-        """Room for activations."""
+    @abstractmethod
+    def upload(self, values: Floats) -> B: ...
 
-    def put(self, values: NDArray[np.float32] | NDArray[np.integer[Any]]) -> Array:
-        """Floats to compute with, or integers to index by."""
+    @abstractmethod
+    def download(self, x: B) -> Floats:
+        """The values on the host. They may change with the buffer."""
 
-    def fetch(self, array: Array) -> Floats:
-        """The values on the host. They may change with the array."""
+    @abstractmethod
+    def from_torch(self, tensor: torch.Tensor) -> B:
+        """A tensor on `device` as a buffer. They share memory if the tensor is contiguous and of the buffers' type."""
 
-    def adopt(self, tensor: torch.Tensor) -> Array:
-        """A tensor on `device` as an array, which may share its memory. `torch.as_tensor` goes the other way."""
+    @abstractmethod
+    def to_torch(self, x: B) -> torch.Tensor:
+        """A tensor that shares the buffer's memory."""
 
+    @abstractmethod
+    def copy(self, out: B, x: B) -> None: ...
+
+    @abstractmethod
+    def add(self, out: B, x: B, y: B) -> None: ...
+
+    @abstractmethod
+    def multiply(self, out: B, x: B, y: B | float) -> None: ...
+
+    @abstractmethod
+    def divide(self, out: B, x: B, row: B) -> None:
+        """Each row of x by the one `row`."""
+
+    @abstractmethod
+    def take_rows(self, out: B, x: B, rows: Indices) -> None:
+        """out = x[rows]"""
+
+    @abstractmethod
+    def put_rows(self, out: B, x: B, rows: Indices) -> None:
+        """out[rows] = x"""
+
+    @abstractmethod
     def linear(
-        self,
-        matrices: Sequence[Matrix],
-        activation: Activation = Activation.IDENTITY,
-        *,
-        gated: bool = False,
-        accumulate: bool = False,
-    ) -> Linear:
-        """Load matrices that share a form: out (+)= activation of their outputs, side by side. There may be none.
+        self, matrices: Sequence[Matrix], activation: Activation = Activation.IDENTITY, *, gated: bool = False
+    ) -> Linear[B]:
+        """Load matrices that share a format: out = activation of their outputs, side by side. There may be none.
 
         If `gated` they are a gate and an up, and the result is activation(gate(x)) * up(x).
         """
 
+    @abstractmethod
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
-    ) -> Experts:
-        """Load a mixture. Each expert's gate and up share a form."""
+    ) -> Experts[B]:
+        """Load a MoE layer. Each expert's gate and up share a format."""
 
-    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection:
+    @abstractmethod
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[B]:
         """RMS norm, or layer norm if `centered`, of each run of len(weight) columns. `out` may be `x`."""
 
-    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Array:
-        """What `Cache.store` turns rows at these positions by."""
+    @abstractmethod
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> B:
+        """What `CacheView.store` turns rows at these positions by."""
 
-    def locate(self, rows: AttentionMetadata) -> Places:
-        """Called once a step, for all layers."""
-
+    @abstractmethod
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
-        """Of one token."""
+        """The size of one token in a block."""
 
-    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> Cache:
-        """By default in the type of the activations."""
+    @abstractmethod
+    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> KVCache[B]:
+        """A new KV cache, by default in the type of the activations."""

@@ -1,34 +1,51 @@
-"""The native backend."""
+"""The backend of the native kernels: NumPy arrays of float32, and weights packed in panels."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, AttentionParams, CacheLayout, Projection
-from tprank.batch import BLOCK_TOKENS, Floats, Ints
+from tprank.backends.interface import (
+    AttentionParams,
+    Backend,
+    CacheLayout,
+    CacheView,
+    Experts,
+    KVCache,
+    Linear,
+    Projection,
+    Routing,
+)
+from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Activation, Kernels, panels_for
 from tprank.settings import Weights
-from tprank.weights.forms import shared_form
+from tprank.weights.formats.interface import Panels
+from tprank.weights.formats.registry import common_format
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena, reserve
-from tprank.weights.panels import Panels, pack
-from tprank.weights.quantised import QuantisedPanels, pack_quantised
 
 logger = logging.getLogger(__name__)
 
 
-def bytes_per_token(layout: CacheLayout, dtype: str) -> int:
-    return layout.layers * layout.heads * (layout.dim + panels_for(layout.dim) * PANEL) * STORAGE[dtype].itemsize
+class NativeLinear(Linear[Floats]):
+    def __init__(self, kernels: Kernels, panels: Panels, activation: Activation, gated: bool) -> None:
+        self._matmul, weights = panels.kernel(kernels)
+        self._arguments = (*weights, activation, gated, False)
+        self._panels = panels
+
+    def __call__(self, out: Floats, x: Floats) -> None:
+        self._matmul(out, x, *self._arguments)
+
+    def rows(self, outputs: Ints) -> Floats:
+        return self._panels.rows(outputs)
 
 
-class NativeCache:
-    """A block takes memory once it is written."""
+class NativeCache(KVCache[Floats]):
+    """One rank's part of the paged KV cache. A block takes memory once it is written."""
 
     def __init__(self, kernels: Kernels, layout: CacheLayout, dtype: str, blocks: int) -> None:
         storage = STORAGE[dtype]
@@ -37,27 +54,12 @@ class NativeCache:
             reserve(math.prod(shape) * storage.itemsize, huge_pages=False).view(storage).reshape(shape)
             for shape in [(layout.layers, layout.heads, blocks, *page) for page in pages]
         )
-        self._layers = list(zip(self._keys, self._values, strict=True))
-        self._kernels = kernels
-        self._overflowed = False
+        self.layers = list(zip(self._keys, self._values, strict=True))
+        self.kernels = kernels
+        self.has_overflowed = False
 
-    def store(self, layer: int, qkv: Floats, rotation: Floats | None, places: AttentionMetadata) -> None:
-        keys, values = self._layers[layer]
-        if self._kernels.rotate_and_store(qkv, rotation, places.slots, keys, values) and not self._overflowed:
-            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
-            self._overflowed = True
-
-    def attend(
-        self, layer: int, out: Floats, queries: Floats, places: AttentionMetadata, params: AttentionParams
-    ) -> None:
-        keys, values = self._layers[layer]
-        shifts = None
-        if params.bias is not None:
-            shifts = np.zeros_like(places.positions) if params.origin is None else params.origin - places.positions
-        self._kernels.attend(
-            *(out, queries, keys, values, places.reach, places.sequences, places.tables),
-            *(params.group, params.offset, params.scale, params.window, params.softcap, params.bias, shifts),
-        )
+    def view(self, metadata: AttentionMetadata) -> "NativeCacheView":
+        return NativeCacheView(self, metadata)
 
     def copy_blocks(self, copies: Ints) -> None:
         for source, destination in copies.tolist():
@@ -65,126 +67,130 @@ class NativeCache:
             self._values[:, :, destination] = self._values[:, :, source]
 
 
-@dataclass(frozen=True)
-class Visits:
-    """Every visit of a row to an expert, ordered by expert."""
+@dataclass
+class NativeCacheView(CacheView[Floats]):
+    cache: NativeCache
+    metadata: AttentionMetadata
 
-    rows: NDArray[np.intp]  # [T * k]
-    runs: list[tuple[int, slice]]  # each visited expert, and its visits
-    of_row: NDArray[np.intp]  # [T, k]: a row's visits
-    weights: Floats  # [T, k]
+    def store(self, layer: int, qkv: Floats, rotation: Floats | None) -> None:
+        cache = self.cache
+        overflowed = cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *cache.layers[layer])
+        if overflowed and not cache.has_overflowed:
+            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
+            cache.has_overflowed = True
+
+    def attend(self, layer: int, out: Floats, queries: Floats, params: AttentionParams[Floats]) -> None:
+        rows, shifts = self.metadata, None
+        if params.bias is not None:
+            shifts = np.zeros_like(rows.positions) if params.origin is None else params.origin - rows.positions
+        self.cache.kernels.attend(
+            *(out, queries, *self.cache.layers[layer], rows.reach, rows.sequences, rows.block_tables),
+            *(params.group, params.offset, params.scale, params.window, params.softcap, params.bias, shifts),
+        )
 
 
-class NativeExperts:
-    def __init__(self, expanders: Sequence[Projection], contractors: Sequence[Projection]) -> None:
-        self._expanders = expanders
-        self._contractors = contractors
+@dataclass
+class NativeExperts(Experts[Floats]):
+    gate_ups: Sequence[NativeLinear]
+    downs: Sequence[NativeLinear]
 
-    def route(self, scores: Floats, k: int, normalise: bool) -> Visits:
+    def route(self, scores: Floats, k: int, normalise: bool) -> "NativeRouting":
         chosen = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, :k], axis=1)
         with np.errstate(invalid="ignore"):  # a row that overflowed stays NaN
             odds = np.exp(scores.astype(np.float64) - scores.max(axis=1, keepdims=True))
         picked = np.take_along_axis(odds, chosen, axis=1)
         totals = (picked if normalise else odds).cumsum(axis=1)[:, -1:]  # unlike sum, always in one order
-        return self.assign(chosen, (picked / totals).astype(np.float32))
+        return NativeRouting(self, chosen, (picked / totals).astype(np.float32))
 
-    def assign(self, chosen: NDArray[np.intp], weights: Floats) -> Visits:
+    def assign(self, chosen: Floats, weights: Floats) -> "NativeRouting":
+        return NativeRouting(self, chosen.astype(np.intp, copy=False), weights)
+
+
+class NativeRouting(Routing[Floats]):
+    """Each expert multiplies the rows that chose it. A row's experts are added in one order, whatever the batch."""
+
+    def __init__(self, experts: NativeExperts, chosen: Indices, weights: Floats) -> None:
         k = chosen.shape[1]
-        order = np.argsort(chosen.ravel(), kind="stable")
-        counts = np.bincount(chosen.ravel())
-        runs = [
+        order, counts = np.argsort(chosen.ravel(), kind="stable"), np.bincount(chosen.ravel())
+        self._experts, self._weights = experts, weights
+        self._rows = order // k  # [T * k]: the row of each visit, ordered by expert
+        self._visits = np.argsort(order).reshape(-1, k)  # [T, k]: the visits of each row
+        self._runs = [
             (expert, slice(stop - count, stop))
             for expert, (count, stop) in enumerate(zip(counts.tolist(), counts.cumsum().tolist(), strict=True))
             if count
         ]
-        return Visits(order // k, runs, np.argsort(order).reshape(-1, k), weights)
 
-    def expand(self, hidden: Floats, x: Floats, routing: Visits) -> None:
-        visitors = x[routing.rows]
-        for expert, visits in routing.runs:
-            self._expanders[expert](hidden[visits], visitors[visits])
+    def gate_up(self, hidden: Floats, x: Floats) -> None:
+        visitors = x[self._rows]
+        for expert, visits in self._runs:
+            self._experts.gate_ups[expert](hidden[visits], visitors[visits])
 
-    def contract(self, out: Floats, hidden: Floats, routing: Visits) -> None:
+    def down(self, out: Floats, hidden: Floats) -> None:
         results = np.empty((len(hidden), out.shape[1]), np.float32)
-        for expert, visits in routing.runs:
-            self._contractors[expert](results[visits], hidden[visits])
-        total = np.zeros_like(out)
-        for visits_now, weights in zip(routing.of_row.T, routing.weights.T, strict=True):
-            total += results[visits_now] * weights[:, None]
-        out += total
+        for expert, visits in self._runs:
+            self._experts.downs[expert](results[visits], hidden[visits])
+        out.fill(0)
+        for nth_visits, weights in zip(self._visits.T, self._weights.T, strict=True):
+            out += results[nth_visits] * weights[:, None]
 
 
-class NativeLinear:
-    def __init__(
-        self, kernels: Kernels, held: Panels | QuantisedPanels, activation: Activation, gated: bool, accumulate: bool
-    ) -> None:
-        self._matmul: Callable[..., None]
-        weights: tuple[object, ...]
-        if isinstance(held, Panels):
-            self._matmul, weights = kernels.matmul, (held.weights,)
-        else:
-            self._matmul = kernels.matmul_quantised
-            weights = (held.codes, held.scales, held.zeros, held.span, held.order)
-        self._arguments = (*weights, held.bias, activation, gated, accumulate)
-        self._held = held
-
-    def __call__(self, out: Floats, x: Floats) -> None:
-        self._matmul(out, x, *self._arguments)
-
-    def rows(self, outputs: Ints) -> Floats:
-        return self._held.rows(outputs)
-
-
-class NativeBackend:
-    """interface.py documents its methods."""
-
+class NativeBackend(Backend[Floats]):
     device = torch.device("cpu")
 
     def __init__(self, kernels: Kernels, weights: Weights) -> None:
-        self._kernels = kernels
-        self._weights = weights
-        self._arena = Arena()
-
-    @property
-    def weight_bytes(self) -> int:
-        return self._arena.used
+        self.weight_bytes = 0
+        self._kernels, self._weights, self._arena = kernels, weights, Arena()
 
     def empty(self, rows: int, columns: int) -> Floats:
         return np.empty((rows, columns), np.float32)
 
-    def put(self, values: Array) -> Array:
+    def upload(self, values: Floats) -> Floats:
         return values
 
-    def fetch(self, array: Floats) -> Floats:
-        return array
+    def download(self, x: Floats) -> Floats:
+        return x
 
-    def adopt(self, tensor: torch.Tensor) -> Array:
+    def from_torch(self, tensor: torch.Tensor) -> Floats:
         return tensor.contiguous().numpy()
 
+    def to_torch(self, x: Floats) -> torch.Tensor:
+        return torch.from_numpy(x)
+
+    def copy(self, out: Floats, x: Floats) -> None:
+        out[:] = x
+
+    def add(self, out: Floats, x: Floats, y: Floats) -> None:
+        np.add(x, y, out)
+
+    def multiply(self, out: Floats, x: Floats, y: Floats | float) -> None:
+        np.multiply(x, y, out)
+
+    def divide(self, out: Floats, x: Floats, row: Floats) -> None:
+        np.divide(x, row, out)
+
+    def take_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        out[:] = x[rows]
+
+    def put_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        out[rows] = x
+
     def linear(
-        self,
-        matrices: Sequence[Matrix],
-        activation: Activation = Activation.IDENTITY,
-        *,
-        gated: bool = False,
-        accumulate: bool = False,
+        self, matrices: Sequence[Matrix], activation: Activation = Activation.IDENTITY, *, gated: bool = False
     ) -> NativeLinear:
-        form = shared_form(matrices, self._weights)
-        assert form is not None
-        held: Panels | QuantisedPanels
-        if form in STORAGE:
-            held = pack(matrices, form, self._arena, gated=gated)
-        else:
-            held = pack_quantised(matrices, form, self._arena, self._kernels, gated=gated)
-        return NativeLinear(self._kernels, held, activation, gated, accumulate)
+        weight_format = common_format(matrices, self._weights)
+        assert weight_format is not None
+        panels = weight_format.pack(matrices, self._arena, self._kernels, gated=gated)
+        self.weight_bytes = self._arena.used
+        return NativeLinear(self._kernels, panels, activation, gated)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> NativeExperts:
-        expanders = [self.linear(pair, activation, gated=True) for pair in zip(gates, ups, strict=True)]
-        return NativeExperts(expanders, [self.linear([down]) for down in downs])
+        gate_ups = [self.linear(pair, activation, gated=True) for pair in zip(gates, ups, strict=True)]
+        return NativeExperts(gate_ups, [self.linear([down]) for down in downs])
 
-    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection:
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Floats]:
         kernel = self._kernels.norm
         return lambda out, x: kernel(out, x, weight, bias, epsilon, centered)
 
@@ -193,11 +199,8 @@ class NativeBackend:
         self._kernels.rotation(rotation, positions, frequencies, scale)
         return rotation
 
-    def locate(self, rows: AttentionMetadata) -> AttentionMetadata:
-        return rows
-
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
-        return bytes_per_token(layout, dtype)
+        return layout.layers * layout.heads * (layout.dim + panels_for(layout.dim) * PANEL) * STORAGE[dtype].itemsize
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> NativeCache:
         return NativeCache(self._kernels, layout, dtype or "float32", blocks)

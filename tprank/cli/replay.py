@@ -4,10 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from tprank.backends.native import NativeBackend
-from tprank.batch import BLOCK_TOKENS
+from tprank.batch import BLOCK_TOKENS, Floats
 from tprank.engine.engine import Engine
-from tprank.engine.sequence import Source
-from tprank.engine.tasks.pooling import PoolingSequence, batch_of
+from tprank.engine.sequence import Source, Task
+from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.kernels.interface import Kernels
@@ -31,12 +31,21 @@ def replayed_values(
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
-    model = ModelRunner(blueprint, NativeBackend(kernels, settings.weights), settings.weights, blocks, rows, kv_dtype)
+    model = ModelRunner.alone(
+        blueprint, NativeBackend(kernels, settings.weights), settings.weights, blocks, rows, kv_dtype
+    )
     return _encoded(model, folder, prompts) if blueprint.kind == "encoder" else _scored(model, folder, prompts, answers)
 
 
-def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) -> list[float]:
+def _run(model: ModelRunner, task: Task) -> None:
     engine = Engine(model.run, model.capacity, prefix_cache=False, speculation=False)
+    engine.add(task)
+    while engine.busy:
+        if error := engine.step().get(task):
+            raise error
+
+
+def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) -> list[float]:
     start = GenerationConfig.load(folder, model.capacity, None).start_id
     values: list[float] = []
     for prompt, answer in zip(prompts, answers, strict=True):
@@ -44,10 +53,7 @@ def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) 
             task = ScoreTask(0, prompt[:1], prompt[1:] + answer)
         else:
             task = ScoreTask(0, [start], answer).given(source=Source(tuple(prompt)))
-        engine.add(task)
-        while engine.busy:
-            if error := engine.step().get(task):
-                raise error
+        _run(model, task)
         values += [value for value in task.logprobs if value is not None]
     return values
 
@@ -56,9 +62,12 @@ def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
     config = read_config(folder)
     usage = SentenceTransformersConfig.read(folder, config.hidden_size)
     classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
+    poolers = [usage.embedding, *([classifier.logits] if classifier else [])]
     values: list[float] = []
-    for prompt in prompts:
-        states = model.run(batch_of([PoolingSequence(prompt, types=[0] * len(prompt))]))
-        values += usage.embedding(states, 0).tolist()
-        values += classifier.logits(states, 0).tolist() if classifier else []
+
+    def pool(states: Floats, prompt_length: int) -> Floats:
+        values.extend(value for pooler in poolers for value in pooler(states, prompt_length).tolist())
+        return states
+
+    _run(model, PoolingTask(0, [PoolingSequence(prompt) for prompt in prompts], pool, {}))
     return values

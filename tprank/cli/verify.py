@@ -165,7 +165,7 @@ def _against_transformers(settings: Settings, run: Run, tolerance: float | None)
 
 def _layer_by_layer(settings: Settings, run: Run, expected: list[float], limit: float) -> bool:
     """Three tight checks that lead from the server's values to transformers'. tprank.kernels.audit says why."""
-    say("tprank: running each layer beside its torch twin")
+    say("tprank: running each layer beside its torch reference")
     from tprank.cli.replay import replayed_values
     from tprank.kernels import audit, dispatch
 

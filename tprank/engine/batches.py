@@ -1,4 +1,4 @@
-"""A step's spans as the flat arrays that the workers take."""
+"""A step's chunks as the flat arrays that the workers take."""
 
 from itertools import accumulate
 
@@ -23,9 +23,12 @@ def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Bat
         tokens=_ints(tokens),
         positions=_ints(positions),
         starts=_ints([0, *accumulate(chunk.length + len(chunk.draft) for chunk in chunks)]),
-        block_tables=_padded([chunk.sequence.blocks for chunk in chunks]),
+        block_tables=_padded(
+            [table for group in zip(*(chunk.sequence.tables for chunk in chunks), strict=True) for table in group]
+        ),
         copies=_ints(copies).reshape(-1, 2),
         logit_rows=_ints(logit_rows),
+        token_types=_ints([kind for chunk in chunks for kind in chunk.sequence.types]),
         **_sources(chunks) if chunks[0].sequence.source else {},
     )
 
@@ -41,10 +44,10 @@ def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
 
 
 def _padded(tables: list[list[int]]) -> Ints:
-    array = np.zeros((len(tables), max(map(len, tables))), np.int32)
+    array = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
     for row, table in zip(array, tables, strict=True):
         row[: len(table)] = table
-    return array
+    return array.clip(0, out=array)  # nobody reads the entries of freed blocks
 
 
 def _ints(values: object) -> Ints:

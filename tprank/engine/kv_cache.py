@@ -1,11 +1,14 @@
-"""The KV cache's blocks: who holds them, copy on write, and the prefix cache."""
+"""The KV cache's books: one pool of blocks, a manager for each cache group, copy on write and the prefix cache."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain, takewhile, zip_longest
 
-from tprank.batch import BLOCK_TOKENS
-from tprank.engine.sequence import Sequence, Source
+from tprank.batch import BLOCK_TOKENS, Capacity
+from tprank.engine.sequence import FREED, Sequence
 
 
 def blocks_for(tokens: int) -> int:
@@ -13,122 +16,27 @@ def blocks_for(tokens: int) -> int:
 
 
 class BlockPool:
-    """A block is held (by one sequence or more), idle (unheld, but still findable by its prefix) or free.
+    """A block is held (by one sequence or more), idle (unheld, but still findable by its key) or free.
 
     Free blocks are reused before new ones are touched, so the workers commit memory only as it is needed.
     """
 
-    def __init__(self, size: int, prefix_cache: bool) -> None:
+    def __init__(self, size: int) -> None:
         self.size = size
         self.holders: dict[int, int] = {}
-        self._prefix_cache = prefix_cache
+        self.by_key: dict[bytes, int] = {}  # the prefix cache
+        self.copies: list[tuple[int, int]] = []  # (source, destination), to precede the next forward
+        self._key_of: dict[int, bytes] = {}
         self._untouched = 0
         self._free: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_digest: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
-        self._copies: list[tuple[int, int]] = []
 
     @property
     def available(self) -> int:
         return self.size - len(self.holders)
 
-    @property
-    def cached(self) -> int:
-        return len(self._by_digest)
-
-    def attach_prefix(self, sequence: Sequence) -> None:
-        """Give a sequence without blocks the cached ones of its longest known prefix."""
-        if not self._prefix_cache:
-            return
-        if sequence.source:
-            found = [self._by_digest.get(digest) for digest in _source_digests(sequence.source)]
-            if None not in found:
-                sequence.source_blocks, sequence.encoded = self._hold([b for b in found if b is not None]), True
-        for index in range(sequence.wanted // BLOCK_TOKENS):
-            block = self._by_digest.get(_digest(sequence, index))
-            if block is None:
-                break
-            sequence.blocks += self._hold([block])
-            sequence.computed += BLOCK_TOKENS
-
-    def share(self, parent: Sequence, sequence: Sequence, tokens: int) -> None:
-        """Give a sequence without blocks the first `tokens` computed positions of `parent`, and its source."""
-        sequence.blocks = self._hold(parent.blocks[: blocks_for(tokens)])
-        sequence.computed = tokens
-        sequence.digests = parent.digests[: tokens // BLOCK_TOKENS]
-        sequence.tiles, sequence.source, sequence.encoded = parent.tiles, parent.source, parent.encoded
-        sequence.source_blocks = self._hold(parent.source_blocks)
-
-    def reserve(self, sequence: Sequence) -> bool:
-        """Make room to write all of the sequence's known tokens. If there is none, change nothing and say so."""
-        index = sequence.computed // BLOCK_TOKENS
-        open_block = sequence.blocks[index] if index < len(sequence.blocks) else None
-        shared = open_block is not None and self.holders[open_block] > 1
-        missing = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        for_source = blocks_for(len(sequence.to_encode)) - len(sequence.source_blocks) if sequence.to_encode else 0
-        if missing + shared + for_source > self.available:
-            return False
-        sequence.source_blocks.extend(self._take() for _ in range(for_source))
-        if open_block is not None:
-            if shared:
-                sequence.blocks[index] = self._take()
-                self._copies.append((open_block, sequence.blocks[index]))
-                self._drop(open_block)
-            else:
-                self._forget(open_block)  # a sibling may have filled and published it before it left
-        sequence.blocks.extend(self._take() for _ in range(missing))
-        return True
-
-    def extend(self, sequence: Sequence, guesses: int) -> bool:
-        """Make room for guesses beyond a reserved sequence's known tokens, if there is any."""
-        missing = blocks_for(len(sequence.tokens) + guesses) - len(sequence.blocks)
-        if missing > self.available:
-            return False
-        sequence.blocks.extend(self._take() for _ in range(missing))
-        return True
-
-    def trim(self, sequence: Sequence) -> None:
-        """Give back the room of guesses that were wrong."""
-        while len(sequence.blocks) > blocks_for(len(sequence.tokens)):
-            self._drop(sequence.blocks.pop())
-
-    def publish(self, sequence: Sequence, since: int) -> None:
-        """Enter into the prefix cache the blocks that were completed by computing positions from `since` on."""
-        if not self._prefix_cache:
-            return
-        for index in range(since // BLOCK_TOKENS, sequence.computed // BLOCK_TOKENS):
-            self._enter(_digest(sequence, index), sequence.blocks[index])
-
-    def mark_encoded(self, sequence: Sequence) -> None:
-        assert sequence.source
-        sequence.encoded = True
-        if self._prefix_cache:
-            for digest, block in zip(_source_digests(sequence.source), sequence.source_blocks, strict=True):
-                self._enter(digest, block)
-
-    def release(self, sequence: Sequence) -> None:
-        for block in reversed(sequence.source_blocks + sequence.blocks):  # a prefix's end is evicted before its start
-            self._drop(block)
-        sequence.blocks, sequence.source_blocks = [], []
-        sequence.computed, sequence.encoded = 0, False
-
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The (source, destination) copies that must precede the next forward."""
-        copies, self._copies = self._copies, []
-        return copies
-
-    def _hold(self, blocks: list[int]) -> list[int]:
-        for block in blocks:
-            self._idle.pop(block, None)
-            self.holders[block] = self.holders.get(block, 0) + 1
-        return list(blocks)
-
-    def _enter(self, digest: bytes, block: int) -> None:
-        if digest not in self._by_digest:
-            self._by_digest[digest], self._digest_of[block] = block, digest
-
-    def _take(self) -> int:
+    def take(self) -> int:
+        """A block to write to. If none is free, the least recently used one is evicted from the prefix cache."""
         if self._free:
             block = self._free.pop()
         elif self._untouched < self.size:
@@ -136,26 +44,259 @@ class BlockPool:
             self._untouched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            self._forget(block)
+            self.forget(block)
         self.holders[block] = 1
         return block
 
-    def _drop(self, block: int) -> None:
-        self.holders[block] -= 1
-        if not self.holders[block]:
-            del self.holders[block]
-            if block in self._digest_of:
-                self._idle[block] = None
-            else:
-                self._free.append(block)
+    def hold(self, blocks: list[int]) -> list[int]:
+        for block in blocks:
+            if block != FREED:
+                self._idle.pop(block, None)
+                self.holders[block] = self.holders.get(block, 0) + 1
+        return blocks
 
-    def _forget(self, block: int) -> None:
-        if block in self._digest_of:
-            del self._by_digest[self._digest_of.pop(block)]
+    def drop(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            if block == FREED:
+                continue
+            self.holders[block] -= 1
+            if not self.holders[block]:
+                del self.holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._free.append(block)
+
+    def own(self, block: int) -> int:
+        """Copy on write: a block with the same content that its holder alone has, and may change."""
+        if self.holders[block] == 1:
+            self.forget(block)  # a sibling may have filled and published it before it left
+            return block
+        self.copies.append((block, copy := self.take()))
+        self.drop([block])
+        return copy
+
+    def publish(self, key: bytes, block: int) -> None:
+        if key not in self.by_key:
+            self.by_key[key], self._key_of[block] = block, key
+
+    def forget(self, block: int) -> None:
+        if block in self._key_of:
+            del self.by_key[self._key_of.pop(block)]
+
+
+@dataclass(frozen=True)
+class FullAttentionManager:
+    """The blocks of a group of layers that see all of a sequence."""
+
+    pool: BlockPool
+    group: int
+
+    def first_block(self, position: int) -> int:
+        """The first block that the token at this position can see."""
+        return 0
+
+    def reserved_tokens(self, sequence: Sequence) -> int:
+        """How far a sequence needs blocks before it may run."""
+        return len(sequence.tokens)
+
+    def match_prefix(self, sequence: Sequence, most: int) -> int:
+        """`most`, if the sequence could go on from so many cached blocks. Otherwise fewer, as a better guess."""
+        needed = range(self.first_block(most * BLOCK_TOKENS), most)
+        return next((index for index in needed if self._key(sequence, index) not in self.pool.by_key), most)
+
+    def attach(self, sequence: Sequence, count: int) -> list[int]:
+        first = self.first_block(count * BLOCK_TOKENS)
+        found = [self.pool.by_key[self._key(sequence, index)] for index in range(first, count)]
+        return [FREED] * first + self.pool.hold(found)
+
+    def can_fork(self, parent: Sequence, tokens: int) -> bool:
+        return True
+
+    def missing(self, sequence: Sequence) -> int:
+        """How many blocks `allocate` would take."""
+        table, index = sequence.tables[self.group], sequence.computed // BLOCK_TOKENS
+        is_shared = index < len(table) and self.pool.holders[table[index]] > 1
+        return max(0, blocks_for(self.reserved_tokens(sequence)) - len(table)) + is_shared
+
+    def allocate(self, sequence: Sequence, guesses: int = 0) -> None:
+        table, index = sequence.tables[self.group], sequence.computed // BLOCK_TOKENS
+        if index < len(table):
+            table[index] = self.pool.own(table[index])
+        while len(table) * BLOCK_TOKENS < self.reserved_tokens(sequence) + guesses:
+            table.append(self.pool.take())
+
+    def publish(self, sequence: Sequence, index: int) -> None:
+        self.pool.publish(self._key(sequence, index), sequence.tables[self.group][index])
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give back the room of guesses that were wrong."""
+        self._cut(sequence.tables[self.group], len(sequence.tokens))
+
+    def _cut(self, table: list[int], tokens: int) -> None:
+        while len(table) > blocks_for(tokens):
+            self.pool.drop([table.pop()])
+
+    def _key(self, sequence: Sequence, index: int) -> bytes:
+        return _digest(sequence, index) + self.group.to_bytes(2)
+
+
+@dataclass(frozen=True)
+class SlidingWindowManager(FullAttentionManager):
+    """The blocks of a group of layers with a sliding window. They are taken a step ahead, and freed behind it."""
+
+    window: int
+    step_tokens: int
+
+    def first_block(self, position: int) -> int:
+        return max(0, position + 1 - self.window) // BLOCK_TOKENS
+
+    def reserved_tokens(self, sequence: Sequence) -> int:
+        return min(len(sequence.tokens), sequence.computed + self.step_tokens)
+
+    def can_fork(self, parent: Sequence, tokens: int) -> bool:
+        return FREED not in parent.tables[self.group][self.first_block(tokens) : blocks_for(tokens)]
+
+    def trim(self, sequence: Sequence) -> None:
+        table, fork = sequence.tables[self.group], sequence.fork_point
+        self._cut(table, sequence.computed)
+        first = self.first_block(sequence.computed)
+        if fork is not None:
+            self._free_back(table, range(blocks_for(fork), first))
+            first = min(first, self.first_block(fork))
+        self._free_back(table, range(first))
+
+    def _free_back(self, table: list[int], indices: range) -> None:
+        """Free these entries from the last backwards, as far as those that were freed before."""
+        for index in takewhile(lambda index: table[index] != FREED, reversed(indices)):
+            self.pool.drop([table[index]])
+            table[index] = FREED
+
+
+@dataclass(frozen=True)
+class SourceManager:
+    """The blocks of an encoder-decoder's source. Each token depends on all the others, so it is cached whole."""
+
+    pool: BlockPool
+
+    def attach(self, sequence: Sequence) -> None:
+        keys = self._keys(sequence)
+        if all(key in self.pool.by_key for key in keys):
+            sequence.source_blocks, sequence.encoded = self.pool.hold([self.pool.by_key[key] for key in keys]), True
+
+    def missing(self, sequence: Sequence) -> int:
+        return blocks_for(len(sequence.to_encode)) - len(sequence.source_blocks) if sequence.to_encode else 0
+
+    def allocate(self, sequence: Sequence) -> None:
+        sequence.source_blocks += [self.pool.take() for _ in range(self.missing(sequence))]
+
+    def publish(self, sequence: Sequence) -> None:
+        for key, block in zip(self._keys(sequence), sequence.source_blocks, strict=True):
+            self.pool.publish(key, block)
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        source = sequence.source
+        assert source
+        return [source.digest + index.to_bytes(4) for index in range(blocks_for(len(source.tokens)))]
+
+
+class KVCacheManager:
+    """A sequence's blocks in all of a model's cache groups."""
+
+    def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
+        self.pool = pool = BlockPool(capacity.pool_blocks)
+        self._groups = [
+            SlidingWindowManager(pool, group, window, capacity.max_batch_tokens)
+            if window
+            else FullAttentionManager(pool, group)
+            for group, window in enumerate(capacity.cache_groups)
+        ]
+        self._has_windows = any(capacity.cache_groups)
+        self._sources = SourceManager(pool)
+        self._prefix_cache = prefix_cache and bool(self._groups)
+
+    def attach_prefix(self, sequence: Sequence) -> None:
+        """Give a sequence without blocks the cached ones of the longest prefix that every group has."""
+        count = 0
+        if self._prefix_cache:
+            if sequence.source:
+                self._sources.attach(sequence)
+            count = sequence.wanted // BLOCK_TOKENS
+            if self._has_windows and sequence.fork_point is not None:
+                count = min(count, sequence.fork_point // BLOCK_TOKENS)
+            while (matched := min(group.match_prefix(sequence, count) for group in self._groups)) < count:
+                count = matched
+        sequence.tables = [group.attach(sequence, count) for group in self._groups]
+        sequence.computed = count * BLOCK_TOKENS
+
+    def can_fork(self, parent: Sequence, tokens: int) -> bool:
+        return all(group.can_fork(parent, tokens) for group in self._groups)
+
+    def fork(self, parent: Sequence, sequence: Sequence, tokens: int) -> None:
+        """Give a sequence without blocks the first `tokens` computed positions of `parent`, and its source."""
+        sequence.tables = [self.pool.hold(table[: blocks_for(tokens)]) for table in parent.tables]
+        sequence.computed = tokens
+        sequence.digests = parent.digests[: tokens // BLOCK_TOKENS]
+        sequence.tiles, sequence.source, sequence.encoded = parent.tiles, parent.source, parent.encoded
+        sequence.source_blocks = self.pool.hold(list(parent.source_blocks))
+        if self._has_windows:
+            self.trim(sequence)
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Make room for the sequence's next step. If there is none, change nothing and say so."""
+        missing = for_source = self._sources.missing(sequence)
+        for group in self._groups:
+            missing += group.missing(sequence)
+        if missing > self.pool.available:
+            return False
+        if for_source:
+            self._sources.allocate(sequence)
+        for group in self._groups:
+            group.allocate(sequence)
+        return True
+
+    def extend(self, sequence: Sequence, guesses: int) -> bool:
+        """Make room for draft tokens beyond a reserved sequence's known ones, if there is any."""
+        if (
+            sum(blocks_for(len(sequence.tokens) + guesses) - len(table) for table in sequence.tables)
+            > self.pool.available
+        ):
+            return False
+        for group in self._groups:
+            group.allocate(sequence, guesses)
+        return True
+
+    def mark_computed(self, sequence: Sequence, count: int) -> None:
+        """Count so many more positions, and the source, as computed. The blocks that this completes can be found."""
+        first, was_encoded = sequence.computed // BLOCK_TOKENS, sequence.encoded
+        sequence.computed += count
+        sequence.encoded = sequence.source is not None
+        if self._prefix_cache:
+            for index in range(first, sequence.computed // BLOCK_TOKENS):
+                for group in self._groups:
+                    group.publish(sequence, index)
+            if sequence.encoded and not was_encoded:
+                self._sources.publish(sequence)
+
+    def trim(self, sequence: Sequence) -> None:
+        """Give back what a sequence no longer needs after a step."""
+        for group in self._groups if sequence.tables else ():
+            group.trim(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """Give back all of a sequence's blocks, last first, so that a prefix's end is evicted before its start."""
+        by_position = chain.from_iterable(zip_longest(*sequence.tables, fillvalue=FREED))
+        self.pool.drop(reversed([*sequence.source_blocks, *by_position]))
+        sequence.tables, sequence.source_blocks = [], []
+        sequence.computed, sequence.encoded = 0, False
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        copies, self.pool.copies = self.pool.copies, []
+        return copies
 
 
 def _digest(sequence: Sequence, index: int) -> bytes:
-    """The key of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
+    """The digest of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
     digests = sequence.digests
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS
@@ -164,8 +305,3 @@ def _digest(sequence: Sequence, index: int) -> bytes:
         before = digests[-1] if digests else sequence.source.digest if sequence.source else b""
         digests.append(hashlib.sha256(before + tokens).digest())
     return digests[index]
-
-
-def _source_digests(source: Source) -> list[bytes]:
-    """Every token of a source depends on all the others."""
-    return [source.digest + index.to_bytes(4) for index in range(blocks_for(len(source.tokens)))]

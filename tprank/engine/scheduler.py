@@ -5,16 +5,22 @@ therefore always has the whole cache to draw on. Since every request fits the ca
 """
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Mapping
+from itertools import chain, count, takewhile, zip_longest
+from operator import attrgetter
 from typing import NamedTuple
 
 from tprank.batch import Capacity
-from tprank.engine.kv_cache import BlockPool
-from tprank.engine.sequence import Sequence, Task
+from tprank.engine.encoder_cache import EncoderCache
+from tprank.engine.kv_cache import KVCacheManager
+from tprank.engine.sequence import Sequence, Task, Tile
 from tprank.engine.speculation.ngram import break_even
 
 PREFILL_BESIDE_STREAMS = 96
 """Prompt tokens a step while others decode: enough for the matmuls' full speed, few enough to keep streams smooth."""
+
+STEPS_BETWEEN_TILES = 8
+"""A tile takes as long as a hundred tokens. Streams that didn't ask for it get this many steps before the next."""
 
 
 class ScheduledChunk(NamedTuple):
@@ -31,14 +37,18 @@ class ScheduledChunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, capacity: Capacity, pool: BlockPool, speculation: bool) -> None:
+    def __init__(self, capacity: Capacity, cache: KVCacheManager, speculation: bool) -> None:
         self.running: list[Task] = []
         self.waiting: dict[Hashable, deque[Task]] = {}
         self.preemptions = 0
+        self.encoder_cache = EncoderCache(capacity.tiles, capacity.vocab_size) if capacity.tiles else None
         self._capacity = capacity
-        self._pool = pool
+        self._cache = cache
         self._speculation = speculation
         self._step = 0
+        self._encoder_step = -STEPS_BETWEEN_TILES  # the last that encoded anything
+        self._encoder_turns: dict[Hashable, int] = {}  # when each client last had an input encoded
+        self._encoder_clock = count()
 
     def add(self, task: Task) -> None:
         self.waiting.setdefault(task.client, deque()).append(task)
@@ -51,26 +61,43 @@ class Scheduler:
             if not self.waiting[task.client]:
                 del self.waiting[task.client]
         for sequence in task.sequences:
-            self._pool.release(sequence)
+            self._cache.release(sequence)
 
     def schedule(self) -> list[ScheduledChunk]:
         self._step += 1
+        if not self._capacity.cache_groups:
+            return self._schedule_whole()
         ready, cache_is_tight = self._reserve_running()
         if not cache_is_tight and self.waiting:
             ready += self._admit(ready)
         if self.waiting:
             self._make_way()
-        chunks = self._spend_budget(self._encodable(ready) if self._capacity.max_source_tokens else ready)
+        chunks = self._spend_budget(self._encodable(ready) if self._capacity.encoder_budget else ready)
         if self._speculation and not (cache_is_tight or self.waiting) and all(chunk.length == 1 for chunk in ready):
             return self._with_drafts(chunks)
         return chunks
 
+    def _schedule_whole(self) -> list[ScheduledChunk]:
+        """A step of a model that is only an encoder. It has no cache to admit tasks to, and no second budget."""
+        tasks: dict[Hashable, list[Task]] = {}
+        for task in chain(self.running, *self.waiting.values()):
+            tasks.setdefault(task.client, []).append(task)
+        lines = {
+            client: (ScheduledChunk(task, sequence, sequence.gap) for task in own for sequence in task.sequences)
+            for client, own in tasks.items()
+        }
+        chunks = list(takewhile(attrgetter("length"), self._spend_encoder_budget(lines, self._capacity.encoder_budget)))
+        for task in dict.fromkeys(chunk.task for chunk in chunks):
+            if task not in self.running:
+                self._promote(task.client)
+        return chunks
+
     def _with_drafts(self, chunks: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """Guesses get only rows and blocks that nothing else wants."""
+        """Draft tokens get only rows and blocks that nothing else wants."""
         rows, least_chance = self._capacity.max_logit_rows - len(chunks), break_even(len(chunks))
         for index, chunk in enumerate(chunks if least_chance < 1 else ()):
             draft = chunk.task.draft(chunk.sequence, least_chance)[:rows]
-            if draft and self._pool.extend(chunk.sequence, len(draft)):
+            if draft and self._cache.extend(chunk.sequence, len(draft)):
                 chunks[index] = chunk._replace(draft=tuple(draft))
                 rows -= len(draft)
         return chunks
@@ -82,31 +109,31 @@ class Scheduler:
         tight = False
         while line:
             task, sequence = line.popleft()
-            starting = not sequence.blocks
+            starting = not sequence.has_started
             if not sequence.gap or (starting and not self._start(task, sequence)):
                 continue
-            while not self._pool.reserve(sequence):
+            while not self._cache.reserve(sequence):
                 tight = True
                 if not line:
                     if starting:
-                        self._pool.release(sequence)
+                        self._cache.release(sequence)
                     return ready, True
                 _, victim = line.pop()
-                self.preemptions += bool(victim.blocks)
-                self._pool.release(victim)
+                self.preemptions += victim.has_started
+                self._cache.release(victim)
             ready.append(_begin(task, sequence))
         return ready, tight
 
     def _start(self, task: Task, sequence: Sequence) -> bool:
         """Give a sequence what is computed already. False while a sibling is still working on their prompt."""
         shared = task.prompt_length - 1  # its last token is left, for its logits
-        sibling = next((other for other in task.sequences if other.blocks), None)
-        if sibling is None:
-            self._pool.attach_prefix(sequence)
-        elif sibling.computed < shared or sibling.to_encode:
+        sibling = next((other for other in task.sequences if other.has_started), None)
+        if sibling and (sibling.computed < shared or sibling.to_encode):
             return False
+        if sibling and self._cache.can_fork(sibling, shared):
+            self._cache.fork(sibling, sequence, shared)
         else:
-            self._pool.share(sibling, sequence, shared)
+            self._cache.attach_prefix(sequence)
         return True
 
     def _admit(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
@@ -134,9 +161,9 @@ class Scheduler:
             client = min(clients, key=load.__getitem__)
             task = self.waiting[client][0]
             sequence = task.sequences[0]
-            self._pool.attach_prefix(sequence)
-            if not self._pool.reserve(sequence):
-                self._pool.release(sequence)
+            self._cache.attach_prefix(sequence)
+            if not self._cache.reserve(sequence):
+                self._cache.release(sequence)
                 return admitted
             self._promote(client)
             load[client] += len(task.sequences)
@@ -154,18 +181,48 @@ class Scheduler:
         firsts = {task.client: task for task in reversed(self.running)}
         newcomer = next((client for client in self.waiting if client not in firsts), None)
         further = (task for task in self.running if task is not firsts[task.client])
-        if newcomer is not None and any(sequence.blocks for task in further for sequence in task.sequences):
+        if newcomer is not None and any(sequence.has_started for task in further for sequence in task.sequences):
             self._promote(newcomer)
             self.running.sort(key=lambda task: task is not firsts.get(task.client, task))
 
     def _encodable(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """Without the sequences whose sources must wait. The first in line that doesn't fit is first next time."""
-        room, fitting = self._capacity.max_source_tokens, []
+        """The gaps, each cut short before the first encoder input that this step can't have. At least one is left."""
+        needy: dict[Hashable, list[ScheduledChunk]] = {}
         for chunk in ready:
-            room -= len(chunk.sequence.to_encode)
-            if room >= 0 or not chunk.sequence.to_encode:
-                fitting.append(chunk)
-        return fitting
+            if chunk.sequence.encoder_inputs(chunk.length):
+                within_reach = chunk._replace(length=min(chunk.length, self._capacity.max_batch_tokens))
+                needy.setdefault(chunk.task.client, []).append(within_reach)
+        if not needy:
+            return ready
+        budget = self._capacity.encoder_budget
+        if self._capacity.tiles and self._step - self._encoder_step <= STEPS_BETWEEN_TILES:
+            streams = (chunk for chunk in ready if chunk.sequence.computed >= chunk.task.prompt_length)
+            if any(not chunk.sequence.tiles or chunk.task.client not in needy for chunk in streams):
+                budget = 0
+        lines = {client: iter(line) for client, line in needy.items()}
+        cut = {chunk.sequence: chunk for chunk in self._spend_encoder_budget(lines, budget)}
+        return [found for chunk in ready if (found := cut.get(chunk.sequence, chunk)).length]
+
+    def _spend_encoder_budget(
+        self, lines: Mapping[Hashable, Iterator[ScheduledChunk]], budget: int
+    ) -> Iterator[ScheduledChunk]:
+        """Each chunk, cut short before its first encoder input that doesn't fit. Clients take turns, a chunk each.
+
+        No input passes one that doesn't fit, whose client keeps its turn, so small inputs can't starve large ones.
+        """
+        turns = self._encoder_turns = {client: self._encoder_turns.get(client, -1) for client in lines}
+        rounds = zip_longest(*(lines[client] for client in sorted(lines, key=turns.__getitem__)))
+        for chunk in filter(None, chain.from_iterable(rounds)):
+            for start, item in chunk.sequence.encoder_inputs(chunk.length):
+                cache = self.encoder_cache
+                if cache and isinstance(item, Tile) and cache.use(item):
+                    continue
+                if item.cost > budget or (cache and isinstance(item, Tile) and not cache.add(item)):
+                    chunk, budget = chunk._replace(length=max(0, start - chunk.sequence.computed)), 0
+                    break
+                budget -= item.cost
+                turns[chunk.task.client], self._encoder_step = next(self._encoder_clock), self._step
+            yield chunk
 
     def _spend_budget(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
         """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
@@ -187,10 +244,12 @@ class Scheduler:
         for chunk in sorted(prompts, key=lambda chunk: chunk.length):
             if chunk is prompts[0]:
                 kept = kept_rows = 0
-            count = min(chunk.length, tokens - kept, chunk.sequence.wanted - chunk.sequence.computed + rows - kept_rows)
-            if count > 0:
-                chunks.append(chunk._replace(length=count))
-                tokens -= count
+            length = min(
+                chunk.length, tokens - kept, chunk.sequence.wanted - chunk.sequence.computed + rows - kept_rows
+            )
+            if length > 0:
+                chunks.append(chunk._replace(length=length))
+                tokens -= length
                 rows -= chunks[-1].logit_rows
         for chunk in chunks:
             chunk.sequence.last_step = self._step

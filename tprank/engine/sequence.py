@@ -5,12 +5,23 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
+
+FREED = -1
+"""In a block table: a block that a sliding window has passed."""
+
+
+class EncoderInput(Protocol):
+    """What goes through an encoder whole, in one step: an image's tile, a source, or a text to pool."""
+
+    @property
+    def cost(self) -> int:
+        """Its share of a step's encoder budget."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +32,7 @@ class Tile:
     pixels: NDArray[np.uint8]  # [3, side, side]
     levels: Floats  # [3, 256]: the tower's input for each byte of each channel
     tokens: int
+    cost: int = 1
 
     def values(self) -> Floats:
         return np.stack([levels[channel] for levels, channel in zip(self.levels, self.pixels, strict=True)])
@@ -36,6 +48,10 @@ class Source:
 
     tokens: tuple[int, ...]
 
+    @property
+    def cost(self) -> int:
+        return len(self.tokens)
+
     @cached_property
     def digest(self) -> bytes:
         return hashlib.sha256(b"source" + array("i", self.tokens).tobytes()).digest()
@@ -48,13 +64,34 @@ class Sequence:
     tokens: list[int]
     wanted: int  # the first position whose logits the task still needs; it needs all from there on
     computed: int = 0  # positions whose keys and values are in the cache
-    blocks: list[int] = field(default_factory=list)
+    tables: list[list[int]] = field(default_factory=list)  # the block table of each cache group
+    fork_point: int | None = None  # a position from which siblings must be able to start, even behind a window
     digests: list[bytes] = field(default_factory=list)  # prefix-cache keys of the first whole blocks
     last_step: int = 0
+    types: list[int] = field(default_factory=list)  # for an encoder: which text of a pair each token belongs to
     tiles: Placements = ()
     source: Source | None = None
     source_blocks: list[int] = field(default_factory=list)
     encoded: bool = False  # whether those hold the source's keys and values yet
+
+    @property
+    def blocks(self) -> list[int]:
+        """The blocks that it holds, but for its source's."""
+        return [block for table in self.tables for block in table if block != FREED]
+
+    @property
+    def has_started(self) -> bool:
+        return any(self.tables)
+
+    def encoder_inputs(self, length: int) -> list[tuple[int, EncoderInput]]:
+        """What its next `length` positions need of an encoder, each with the first position that needs it."""
+        if self.source:
+            return [] if self.encoded else [(0, self.source)]
+        return list(self.tiles_within(length))
+
+    def tiles_within(self, length: int) -> list[tuple[int, Tile]]:
+        first = self.computed
+        return [(start, tile) for start, tile in self.tiles if first - tile.tokens < start < first + length]
 
     @property
     def to_encode(self) -> tuple[int, ...]:
@@ -71,6 +108,8 @@ class Sequence:
 
 class Task:
     """One request inside the engine. It is done when it has no sequences left."""
+
+    pools = False  # whether it takes the outputs of all of a sequence's positions at once
 
     def __init__(self, client: Hashable, prompt_length: int) -> None:
         self.client = client
@@ -89,10 +128,10 @@ class Task:
         return self
 
     def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
-        """A guess at the tokens that will follow the sequence's last."""
+        """Draft tokens: a guess at those that will follow the sequence's last."""
         return []
 
-    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
+    def advance(self, sequence: Sequence, logits: Floats, /) -> list[tuple[Sequence, Sequence]]:
         """Take the [vocabulary] logits of position `sequence.wanted - 1`; extend, add or remove sequences.
 
         Returns (parent, child) for each new sequence that continues an old one's cache.

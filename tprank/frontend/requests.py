@@ -102,7 +102,7 @@ class Preparer(Generic[T]):
     """One thread, which clients get by turns. Only the service's thread calls these methods."""
 
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "tprank-intake")
+        self._thread = ThreadPoolExecutor(1, "tprank-prepare")
         self._queues: dict[bytes, deque[tuple[RequestState, Callable[[], T]]]] = {}
         self._current: tuple[RequestState, Future[T]] | None = None
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from tprank.engine.encoder_cache import pixel_bytes
 from tprank.engine.engine import Engine
-from tprank.engine.tasks.pooling import EncoderEngine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.frontend import replies
 from tprank.frontend.input_processor import InputProcessor
@@ -78,7 +77,7 @@ class Service:
         self,
         listener: Listener,
         processor: InputProcessor | PoolingInputProcessor,
-        engine: Engine | EncoderEngine,
+        engine: Engine,
         settings: Settings,
         rank: RankHooks,
     ) -> None:

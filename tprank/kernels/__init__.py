@@ -1,1 +1,1 @@
-"""The hot operations: native kernels for each instruction set, and their torch twins."""
+"""The hot operations: native kernels for each instruction set, and their torch references."""

@@ -2,7 +2,7 @@
 
 Rounding turns a difference in a value's last bit into one of a whole step, and later layers amplify that. No tight
 bound therefore holds between such a model's output and an oracle's. Two hold in its place: every kernel call agrees
-with its twin on the same inputs, and the model agrees with the oracle once the rounding is taken out.
+with its reference on the same inputs, and the model agrees with the oracle once the rounding is taken out.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ from tprank.kernels.tensors import widen
 FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "rotation", "rotate_and_store", "attend")
 
 TOLERANCE = 1e-3
-"""Of `relative_error` between a kernel and its twin, which differ only in the order of their float32 sums."""
+"""Of `relative_error` between a kernel and its reference, which differ only in the order of their float32 sums."""
 
 
 def relative_error(actual: Floats, expected: Floats) -> float:
@@ -34,7 +34,7 @@ def relative_error(actual: Floats, expected: Floats) -> float:
 
 
 class Audit:
-    """`kernels` gives the results of the `audited` ones, and repeats each call of a forward with the kernel's twin."""
+    """`kernels` gives the results of the `audited` ones, and repeats each call of a forward with the reference."""
 
     def __init__(self, audited: Kernels) -> None:
         self.calls = 0
@@ -53,7 +53,7 @@ class Audit:
         turned, expected = qkv.copy(), [half.copy() for half in cache]
         reference.rotate_and_store(turned, rotation, slots, *expected)
         overflowed = self._audited.rotate_and_store(qkv, rotation, slots, *cache)
-        # The cache rounds, so the twin must store the very keys that the kernel turned.
+        # The cache rounds, so the reference must store the very keys that the kernel turned.
         reference.rotate_and_store(qkv.copy(), None, slots, *expected)
         pairs = [(qkv, turned), *zip(map(widen, cache), map(widen, expected), strict=True)]
         self._record("rotate_and_store", max(relative_error(*pair) for pair in pairs))

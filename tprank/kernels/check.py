@@ -1,4 +1,4 @@
-"""A kernel set's test of itself at start-up: every kernel against its twin, on small ragged shapes.
+"""A kernel set's test of itself at start-up: every kernel against its reference, on small ragged shapes.
 
 A set may first meet its processor, or its compiler, on a user's machine.
 """
@@ -19,7 +19,7 @@ TOLERANCE = 1e-4
 
 
 def faulty_kernel(kernels: Kernels) -> str | None:
-    """The name of a kernel that leaves other values in its arguments than its twin does, if there is one."""
+    """The name of a kernel that leaves other values in its arguments than its reference does, if there is one."""
     for name, arguments in _calls():
         results = []
         for implementation in (kernels, reference):

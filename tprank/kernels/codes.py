@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tprank.batch import Floats
+from tprank.batch import Floats, Ints
 from tprank.kernels.interface import GROUP, ZERO_STEPS, Stored
 
 
@@ -22,15 +22,16 @@ class Codes:
         zeros = np.empty((outputs, groups), np.uint8) if nibbles else None
         return cls(values, np.empty((outputs, groups), np.float16), zeros)
 
-    def weights(self, span: int = 1) -> Floats:
-        """The exact values [N, K], if a scale serves `span` groups."""
-        outputs, inputs = self.values.shape
-        groups = self.values.reshape(outputs, inputs // GROUP, GROUP).astype(np.float32)
-        owners = np.arange(inputs // GROUP) // span
+    def weights(self, inputs: int | None = None, span: int = 1, order: Ints | None = None) -> Floats:
+        """The exact values of the first `inputs`, if a scale serves `span` groups and the codes lie in `order`."""
+        outputs, padded = self.values.shape
+        groups = self.values.reshape(outputs, padded // GROUP, GROUP).astype(np.float32)
+        owners = np.arange(padded // GROUP) // span
         if self.zeros is not None:
             groups -= self.zeros[:, owners, None] / np.float32(ZERO_STEPS)
         groups *= self.scales[:, owners, None].astype(np.float32)
-        return groups.reshape(outputs, inputs)
+        weights = groups.reshape(outputs, padded)[:, :inputs]
+        return weights if order is None else weights.take(np.argsort(order), axis=1)
 
 
 def to_lines(values: Stored) -> Stored:

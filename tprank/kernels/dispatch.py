@@ -41,11 +41,11 @@ def candidates(wanted: settings.Kernels) -> list[str]:
 
 
 def self_check(name: str) -> str | None:
-    """Which of the kernels called `name` differs from its twin here, if any does."""
+    """Which of the kernels called `name` differs from its reference here, if any does."""
     if name == TORCH:
         return None
     torch.set_num_threads(1)
-    # oneDNN may multiply float32 in bfloat16, and the twins would then be the ones at fault.
+    # oneDNN may multiply float32 in bfloat16, and the references would then be the ones at fault.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
         return faulty_kernel(native_sets()[name])
 

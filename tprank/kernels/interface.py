@@ -1,4 +1,4 @@
-"""What a set of kernels offers. The native sets and the torch twins all have this shape.
+"""What a set of kernels offers. The native sets and the reference kernels all have this shape.
 
 Kernels work in place on NumPy arrays. A float32 matrix may be a slice of a wider one's columns; every other array is
 contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; arithmetic on them is float32.
@@ -101,7 +101,7 @@ class Kernels(Protocol):
         """Round finite weights [N, K], contiguous and in whole groups, to codes [N, K] and scales [N, K / 32].
 
         Codes are int8, or with `zeros` [N, K / 32] uint8 below 16. An input's squared error counts `importance` [K]
-        times. All sets and the twin give the same result.
+        times. All sets and the reference give the same result.
         """
 
     def norm(

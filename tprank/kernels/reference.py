@@ -4,8 +4,6 @@ interface.py documents them. They agree with the native kernels within float tol
 change with its batch.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch.nn import functional
@@ -14,17 +12,7 @@ from tprank.batch import Floats, Ints
 from tprank.kernels.codes import Codes, from_lines
 from tprank.kernels.interface import GROUP, PANEL, Activation, Stored, groups_for, panels_for
 from tprank.kernels.rounding import quantise as quantise
-from tprank.kernels.tensors import as_tensor
-
-ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
-    Activation.IDENTITY: lambda x: x,
-    Activation.SILU: functional.silu,
-    Activation.GELU: functional.gelu,
-    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
-    Activation.RELU: functional.relu,
-    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
-    Activation.TANH: torch.tanh,
-}
+from tprank.kernels.tensors import ACTIVATIONS, as_tensor
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
@@ -77,7 +65,7 @@ def matmul_quantised(
     for first in range(0, len(codes), WIDENED_PANELS):
         points = None if zeros is None else by_output(zeros, first)
         part = Codes(from_lines(by_output(codes, first)), by_output(scales, first), points)
-        parts.append(rows @ as_tensor(part.weights(span)).T)
+        parts.append(rows @ as_tensor(part.weights(span=span)).T)
     _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated, accumulate)
 
 

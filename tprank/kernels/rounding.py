@@ -1,4 +1,4 @@
-"""The twin of csrc/quantise.h, which explains the search. It takes the same steps, and so finds the same codes."""
+"""The reference of csrc/quantise.h, which explains the search. It takes the same steps, and so finds the same codes."""
 
 from functools import reduce
 

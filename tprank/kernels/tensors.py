@@ -1,9 +1,22 @@
-"""Views between torch's tensors and the arrays that kernels take. NumPy has no bfloat16, so it is held as uint16."""
+"""The kernels' types in torch: activations, and views of arrays. NumPy has no bfloat16, so it is held as uint16."""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from torch.nn import functional
 
-from tprank.kernels.interface import Stored
+from tprank.kernels.interface import Activation, Stored
+
+ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
+    Activation.IDENTITY: lambda x: x,
+    Activation.SILU: functional.silu,
+    Activation.GELU: functional.gelu,
+    Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
+    Activation.RELU: functional.relu,
+    Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
+    Activation.TANH: torch.tanh,
+}
 
 
 def as_tensor(array: Stored) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""What the supervisor tells the ranks. Orders go in their arguments; secrets go to rank 0's stdin."""
+"""What the supervisor tells the ranks. The config goes in their arguments; secrets go to rank 0's stdin."""
 
 from typing import Any, Self
 

@@ -1,109 +1,186 @@
-"""Attention over the paged cache, split by heads."""
+"""Self-attention and cross-attention over the paged KV cache, split among the ranks by heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
-from tprank.backends.interface import Array, AttentionParams, Cache, Places
-from tprank.layers.context import ParallelContext
-from tprank.layers.linear import ColumnParallelLinear, side_by_side
-from tprank.layers.norm import NormSpec, build_norm
+from tprank.backends.interface import AttentionParams, Buffer, CacheView, Projection
+from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
+from tprank.layers.linear import ColumnParallelLinear, fused_linear
+from tprank.layers.norm import NormSpec, build_norm, reading
 from tprank.layers.rotary import PositionBias, Rope
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
 
 
 @dataclass(frozen=True)
-class AttentionSpec:
+class _HeadsSpec(MixerSpec):
     query: Matrix
     key: Matrix
     value: Matrix
     output: Matrix
     head_dim: int
     scale: float
-    window: int | None = None  # how many positions a token sees, itself included
-    head_norms: tuple[NormSpec, NormSpec] | None = None  # of each query head and each key head
-    rope: Rope | None = None
-    bias: PositionBias | None = None
-    softcap: float | None = None  # of the scores
 
     def matrices(self) -> list[Matrix]:
         return [self.query, self.key, self.value, self.output]
 
+    def buffers(self, rows: int) -> BufferRows:
+        return BufferRows({("heads", self.query.outputs): rows})
 
-class _Heads:
-    """This rank's heads of one layer. `heads` is the gathered buffer in which all ranks' results meet."""
+    def share(self, ctx: ParallelContext) -> HeadShare:
+        heads, kv_heads = self.query.outputs // self.head_dim, self.key.outputs // self.head_dim
+        return HeadShare.of(heads, kv_heads, ctx.rank, ctx.ranks)
 
-    def __init__(self, ctx: ParallelContext, spec: AttentionSpec, layer: int, heads: Array) -> None:
-        dim = spec.head_dim
-        self.share = share = HeadShare.partition(
-            spec.query.outputs // dim, spec.key.outputs // dim, ctx.rank, ctx.ranks
-        )
+
+@dataclass(frozen=True)
+class AttentionSpec(_HeadsSpec):
+    window: int | None = None  # how many positions a token sees, itself included
+    qk_norms: tuple[NormSpec, NormSpec] | None = None  # of each head, or as wide as all queries and all keys
+    rope: Rope | None = None
+    bias: PositionBias | None = None
+    softcap: float | None = None  # of the scores
+
+    @property
+    def norms_span_heads(self) -> bool:
+        return self.qk_norms is not None and self.qk_norms[0].weight.shape != (self.head_dim,)
+
+    def buffers(self, rows: int) -> BufferRows:
+        whole = {("queries", self.query.outputs): rows, ("keys", self.key.outputs): rows}
+        return super().buffers(rows) | BufferRows(whole if self.norms_span_heads else {})
+
+    def after(self, norm: NormSpec | None) -> Self:
+        query, key, value = (reading(norm, matrix) for matrix in (self.query, self.key, self.value))
+        return replace(self, query=query, key=key, value=value)
+
+    def build(self, ctx: ParallelContext, rows: int, slot: CacheSlot) -> "Attention":
+        return Attention(ctx, self, rows, slot)
+
+    def to_source(self) -> "CrossAttentionSpec":
+        """Cross-attention with the same weights."""
+        return CrossAttentionSpec(self.query, self.key, self.value, self.output, self.head_dim, self.scale)
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec(_HeadsSpec):
+    """Attention to an encoder's output, with the heads that the layer's self-attention has."""
+
+    def after(self, norm: NormSpec | None) -> Self:
+        return replace(self, query=reading(norm, self.query))
+
+    def build(self, ctx: ParallelContext, rows: int, slot: CacheSlot) -> "CrossAttention":
+        return CrossAttention(ctx, self, rows, slot)
+
+
+class _Heads(Mixer):
+    """This rank's heads of one layer."""
+
+    _output: ColumnParallelLinear
+
+    def __init__(self, ctx: ParallelContext, spec: _HeadsSpec, slot: CacheSlot) -> None:
+        dim, share = spec.head_dim, spec.share(ctx)
         self._columns = ctx.partition(spec.query.outputs, unit=dim)
         self._mine = self._columns.of(ctx.rank)
         self._kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
-        self._queries = slice(0, len(share.heads) * dim)
-        self._sight = _sight(ctx, spec, share)
-        self._layer = layer
-        self._heads = heads
-        self._gather = ctx.collectives.gather
+        self._query_width, self._kv_width = len(share.heads) * dim, len(share.kv_heads) * dim
+        self._params = AttentionParams[Buffer](share.group, share.heads.start % share.group, spec.scale)
+        self._group, self._layer = slot
+        self._heads, self._gather = ctx.gathered["heads", spec.query.outputs], ctx.collectives.gather
 
-    def attend(self, qkv: Array, places: Places, cache: Cache) -> Array:
-        """Every head's attention, for the queries at the start of `qkv`."""
-        heads = self._heads[: len(qkv)]
-        cache.attend(self._layer, heads[:, self._mine], qkv[:, self._queries], places, self._sight)
+    def _attend(self, out: Buffer, queries: Buffer, cache: CacheView) -> None:
+        heads = self._heads[: len(queries)]
+        cache.attend(self._layer, heads[:, self._mine], queries, self._params)
         self._gather(heads, self._columns)
-        return heads
+        self._output(out, heads)
 
 
 class Attention(_Heads):
-    """Self-attention in three steps, because every row must reach the cache but not every row needs an output."""
+    def __init__(self, ctx: ParallelContext, spec: AttentionSpec, rows: int, slot: CacheSlot) -> None:
+        super().__init__(ctx, spec, slot)
+        self._project = (
+            self._gathering_projection(ctx, spec, rows) if spec.norms_span_heads else self._projection(ctx, spec)
+        )
+        self._output = ColumnParallelLinear(ctx, spec.output)
+        self._qkv = ctx.scratch("qkv", rows, self._query_width + 2 * self._kv_width)
+        self._rope = spec.rope
+        self._params = replace(self._params, window=spec.window or 0, softcap=spec.softcap or 0.0)
+        if bias := spec.bias:
+            heads, context = spec.share(ctx).heads, ctx.capacity.max_context
+            table = ctx.cached(bias, lambda: ctx.backend.upload(bias.table(context)[heads.start : heads.stop].copy()))
+            self._params = replace(self._params, bias=table, origin=context - 1 if bias.relative else None)
 
-    def __init__(
-        self, ctx: ParallelContext, spec: AttentionSpec, layer: int, heads: Array, *, accumulate: bool
-    ) -> None:
-        super().__init__(ctx, spec, layer, heads)
-        self._qkv = side_by_side(ctx, [spec.query[self._mine], spec.key[self._kv], spec.value[self._kv]])
-        self.output = ColumnParallelLinear(ctx, spec.output, accumulate=accumulate)
-        self.rope = spec.rope
+    def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
+        self.store(x, step)
+        self._attend(out, self._qkv[: len(x), : self._query_width], step.caches[self._group])
 
-        kv_width = self._kv.stop - self._kv.start
-        keys = slice(self._queries.stop, self._queries.stop + kv_width)
-        self.qkv_width = keys.stop + kv_width
-        norms = zip(spec.head_norms or (), (self._queries, keys), strict=False)
-        self._head_norms = [(build_norm(ctx, norm), columns) for norm, columns in norms]
+    def store(self, x: Buffer, step: ForwardPass) -> None:
+        qkv = self._qkv[: len(x)]
+        self._project(qkv, x)
+        step.caches[self._group].store(self._layer, qkv, step.rotations[self._rope] if self._rope else None)
 
-    def store(self, qkv: Array, x: Array, places: Places, rotation: Array | None, cache: Cache) -> None:
-        """Project x to this rank's heads in `qkv`, and put the keys and values in the cache."""
-        self._qkv(qkv, x)
-        for norm, columns in self._head_norms:
-            norm(qkv[:, columns], qkv[:, columns])
-        cache.store(self._layer, qkv, rotation, places)
+    @property
+    def _qk_columns(self) -> tuple[slice, slice]:
+        return slice(0, self._query_width), slice(self._query_width, self._query_width + self._kv_width)
+
+    def _projection(self, ctx: ParallelContext, spec: AttentionSpec) -> Projection:
+        """From x to this rank's queries, keys and values, side by side."""
+        linear = fused_linear(ctx, [spec.query[self._mine], spec.key[self._kv], spec.value[self._kv]])
+        if spec.qk_norms is None:
+            return linear
+        norms = [
+            (build_norm(ctx.backend, norm), own) for norm, own in zip(spec.qk_norms, self._qk_columns, strict=True)
+        ]
+
+        def project(qkv: Buffer, x: Buffer) -> None:
+            linear(qkv, x)
+            for norm, columns in norms:
+                norm(qkv[:, columns], qkv[:, columns])
+
+        return project
+
+    def _gathering_projection(self, ctx: ParallelContext, spec: AttentionSpec, rows: int) -> Projection:
+        """The same, where a norm needs the heads of every rank."""
+        assert spec.qk_norms
+
+        def normed(name: str, matrix: Matrix, norm_spec: NormSpec, mine: slice) -> Projection:
+            linear, norm = ColumnParallelLinear(ctx, matrix), build_norm(ctx.backend, norm_spec)
+            gathered, scratch = ctx.gathered[name, matrix.outputs], ctx.scratch(name, rows, matrix.outputs)
+
+            def project(out: Buffer, x: Buffer) -> None:
+                linear(gathered[: len(x)], x)
+                norm(scratch[: len(x)], gathered[: len(x)])
+                ctx.backend.copy(out, scratch[: len(x), mine])
+
+            return project
+
+        query = normed("queries", spec.query, spec.qk_norms[0], self._mine)
+        key = normed("keys", spec.key, spec.qk_norms[1], self._kv)
+        value, (queries, keys) = ctx.backend.linear([spec.value[self._kv]]), self._qk_columns
+
+        def project(qkv: Buffer, x: Buffer) -> None:
+            query(qkv[:, queries], x)
+            key(qkv[:, keys], x)
+            value(qkv[:, keys.stop :], x)
+
+        return project
 
 
 class CrossAttention(_Heads):
     """Attention to a source, whose keys and values are computed once."""
 
-    def __init__(self, ctx: ParallelContext, spec: AttentionSpec, layer: int, heads: Array) -> None:
-        super().__init__(ctx, spec, layer, heads)
+    def __init__(self, ctx: ParallelContext, spec: CrossAttentionSpec, rows: int, slot: CacheSlot) -> None:
+        super().__init__(ctx, spec, slot)
         self._query = ctx.backend.linear([spec.query[self._mine]])
-        self.output = ColumnParallelLinear(ctx, spec.output, accumulate=True)
-        self._key_and_value = side_by_side(ctx, [spec.key[self._kv], spec.value[self._kv]])
-        self._empty = ctx.backend.empty
+        self._output = ColumnParallelLinear(ctx, spec.output)
+        self._key_and_value = fused_linear(ctx, [spec.key[self._kv], spec.value[self._kv]])
+        self._queries, self._backend = ctx.scratch("cross queries", rows, self._query_width), ctx.backend
 
-    def store(self, source: Array, places: Places, cache: Cache) -> None:
-        kv = self._empty(len(source), 2 * (self._kv.stop - self._kv.start))
+    def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
+        assert step.source
+        queries = self._queries[: len(x)]
+        self._query(queries, x)
+        self._attend(out, queries, step.source)
+
+    def store_source(self, source: Buffer, cache: CacheView) -> None:
+        kv = self._backend.empty(len(source), 2 * self._kv_width)
         self._key_and_value(kv, source)
-        cache.store(self._layer, kv, None, places)
-
-    def ask(self, qkv: Array, x: Array) -> None:
-        """Project x to the queries at the start of `qkv`."""
-        self._query(qkv[:, self._queries], x)
-
-
-def _sight(ctx: ParallelContext, spec: AttentionSpec, share: HeadShare) -> AttentionParams:
-    table, origin, bias, context = None, None, spec.bias, ctx.capacity.max_context
-    if bias:
-        mine = slice(share.heads.start, share.heads.stop)
-        table = ctx.constant(bias, lambda: ctx.backend.put(bias.table(context)[mine].copy()))
-        origin = context - 1 if bias.relative else None
-    offset = share.heads.start % share.group
-    return AttentionParams(share.group, offset, spec.scale, spec.window or 0, spec.softcap or 0.0, table, origin)
+        cache.store(self._layer, kv, None)

@@ -1,32 +1,96 @@
-"""What a layer needs to build and run one rank's part of itself."""
+"""What layers are built with, and what they are run with."""
 
-from collections.abc import Callable, Hashable
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
-from tprank.backends.interface import Array, Backend
+from tprank.backends.interface import Backend, Buffer, CacheView
 from tprank.batch import Capacity
 from tprank.kernels.interface import PANEL
+from tprank.layers.norm import NormSpec
+from tprank.layers.rotary import Rope
 from tprank.parallel.interface import Collectives
 from tprank.parallel.partition import Partition
 from tprank.settings import Weights
+from tprank.weights.matrix import Matrix
+
+BufferRows = Counter[tuple[str, int]]
+"""The rows of each gathered buffer, by its name and width. The union of two, `|`, has enough for both."""
 
 
 @dataclass(frozen=True)
 class ParallelContext:
+    """One rank's place in tensor parallelism, and all that a layer needs to build its shard.
+
+    A gathered buffer is one in which the ranks' results meet. On one host it is shared memory, so a gather must lie
+    between a rank's write and another's read, and between that read and the next write.
+    """
+
     rank: int
     ranks: int
     backend: Backend
-    collectives: Collectives
+    collectives: Collectives[Buffer]
+    gathered: Mapping[tuple[str, int], Buffer]
     weights: Weights
     capacity: Capacity  # but for its kv_blocks, which follow from the memory that the weights leave
-    on_layer: Callable[[], None] = lambda: None  # to be called as each block is loaded
-    _constants: dict[Hashable, Array] = field(default_factory=dict)
+    on_layer: Callable[[], None] = lambda: None  # to be called as each layer is loaded
+    _private: dict[Hashable, Buffer] = field(default_factory=dict)
 
     def partition(self, total: int, unit: int = PANEL) -> Partition:
-        return Partition.partition(total, self.ranks, unit)
+        return Partition.even(total, self.ranks, unit)
 
-    def constant(self, key: Hashable, make: Callable[[], Array]) -> Array:
-        """One array for all the layers that ask with the same key."""
-        if key not in self._constants:
-            self._constants[key] = make()
-        return self._constants[key]
+    def cached(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
+        """One buffer of this rank's own for all the layers that ask with the same key."""
+        if key not in self._private:
+            self._private[key] = make()
+        return self._private[key]
+
+    def scratch(self, name: str, rows: int, width: int) -> Buffer:
+        return self.cached((name, rows, width), lambda: self.backend.empty(rows, width))
+
+
+@dataclass(slots=True)
+class ForwardPass:
+    """What the layers of one pass have in common."""
+
+    caches: list[CacheView]  # of each cache group
+    source: CacheView | None  # what cross-attention sees
+    rotations: dict[Rope, Buffer]
+
+
+class CacheSlot(NamedTuple):
+    """Where a layer keeps its keys and values."""
+
+    group: int
+    layer: int  # among those of a block
+
+
+class Mixer(ABC):
+    """The body of a residual branch."""
+
+    @abstractmethod
+    def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
+        """`out` is a gathered buffer, which no rank writes before the mixer's first gather, and all have at its end."""
+
+    def store(self, x: Buffer, step: ForwardPass) -> None:  # noqa: B027
+        """Do for the cache what a call would do, for rows whose outputs nobody wants."""
+
+
+class MixerSpec(ABC):
+    """A mixer as a family declares it: whole tensors and constants."""
+
+    @abstractmethod
+    def matrices(self) -> list[Matrix]: ...
+
+    @abstractmethod
+    def buffers(self, rows: int) -> BufferRows:
+        """The gathered buffers that it needs for a pass of so many rows."""
+
+    @abstractmethod
+    def after(self, norm: NormSpec | None) -> Self:
+        """The same, with its first matrices told which norm they read, for the sake of rounding them to integers."""
+
+    @abstractmethod
+    def build(self, ctx: ParallelContext, rows: int, slot: CacheSlot) -> Mixer: ...

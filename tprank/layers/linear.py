@@ -1,51 +1,48 @@
-"""Linear layers, split by output columns."""
+"""Linear layers, split among the ranks by output columns."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from tprank.backends.interface import Array, Projection
+from tprank.backends.interface import Buffer, Projection
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.context import ParallelContext
-from tprank.weights.forms import shared_form
+from tprank.weights.formats.registry import common_format
 from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
 
 
-def side_by_side(ctx: ParallelContext, matrices: Sequence[Matrix]) -> Projection:
-    """All their outputs, on this rank. One matmul, unless a checkpoint quantised the matrices differently."""
-    if shared_form(matrices, ctx.weights):
+def fused_linear(ctx: ParallelContext, matrices: Sequence[Matrix]) -> Projection:
+    """All the matrices' outputs side by side, on this rank. One matmul, unless they are quantised differently."""
+    if common_format(matrices, ctx.weights):
         return ctx.backend.linear(matrices)
     bounds = list(pairwise(accumulate((matrix.outputs for matrix in matrices), initial=0)))
     parts = [ctx.backend.linear([matrix]) for matrix in matrices]
 
-    def project(out: Array, x: Array) -> None:
+    def project(out: Buffer, x: Buffer) -> None:
         for part, (start, stop) in zip(parts, bounds, strict=True):
             part(out[:, start:stop], x)
 
     return project
 
 
-def _gated(ctx: ParallelContext, gate: Matrix, up: Matrix, activation: Activation) -> Projection:
+def _gated_linear(ctx: ParallelContext, gate: Matrix, up: Matrix, activation: Activation) -> Projection:
     backend = ctx.backend
-    if shared_form([gate, up], ctx.weights):
+    if common_format([gate, up], ctx.weights):
         return backend.linear([gate, up], activation, gated=True)
     gate_part, up_part = backend.linear([gate], activation), backend.linear([up])
 
-    def project(out: Array, x: Array) -> None:
+    def project(out: Buffer, x: Buffer) -> None:
         factors = backend.empty(*out.shape)
         gate_part(factors, x)
         up_part(out, x)
-        out *= factors
+        backend.multiply(out, out, factors)
 
     return project
 
 
 class ColumnParallelLinear:
-    """activation(matrix(x)), or activation(gate(x)) * matrix(x). Each rank computes its columns, and all get all.
-
-    Without a gate the result may be added to `out`, or else divided by `divisors` [outputs].
-    """
+    """activation(matrix(x)) / divisors, or activation(gate(x)) * matrix(x). Each rank computes some columns."""
 
     def __init__(
         self,
@@ -55,20 +52,20 @@ class ColumnParallelLinear:
         *,
         gate: Matrix | None = None,
         divisors: Tensor | None = None,
-        accumulate: bool = False,
     ) -> None:
         self._columns = ctx.partition(matrix.outputs)
         self._mine = mine = self._columns.of(ctx.rank)
         if gate:
-            self._linear = _gated(ctx, gate[mine], matrix[mine], activation)
+            self._linear = _gated_linear(ctx, gate[mine], matrix[mine], activation)
         else:
-            self._linear = ctx.backend.linear([matrix[mine]], activation, accumulate=accumulate)
-        self._divisors = ctx.backend.put(widen(divisors.read())[mine]) if divisors else None
-        self._gather = ctx.collectives.gather
+            self._linear = ctx.backend.linear([matrix[mine]], activation)
+        self._divisors = ctx.backend.upload(widen(divisors.read())[None, mine]) if divisors else None
+        self._backend, self._gather = ctx.backend, ctx.collectives.gather
 
-    def __call__(self, out: Array, x: Array) -> None:
+    def __call__(self, out: Buffer, x: Buffer) -> None:
         """`out` is a gathered buffer."""
-        self._linear(out[:, self._mine], x)
+        mine = out[:, self._mine]
+        self._linear(mine, x)
         if self._divisors is not None:
-            out[:, self._mine] /= self._divisors
+            self._backend.divide(mine, mine, self._divisors)
         self._gather(out, self._columns)

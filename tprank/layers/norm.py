@@ -1,12 +1,12 @@
 """RMS norm and layer norm. Every rank computes them whole, which costs less than a gather."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tprank.backends.interface import Array, Projection
+from tprank.backends.interface import Backend, Projection
 from tprank.kernels.tensors import widen
-from tprank.layers.context import ParallelContext
+from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
 
 
@@ -20,14 +20,15 @@ class NormSpec:
     scale: float = 1.0  # of the result
 
 
-def build_norm(ctx: ParallelContext, spec: NormSpec | None) -> Projection:
-    """Without a spec it only copies."""
+def build_norm(backend: Backend, spec: NormSpec | None) -> Projection:
+    """The norm of a spec; without one, a copy."""
     if spec is None:
-        return _copy
+        return backend.copy
     weight = (widen(spec.weight.read()) + np.float32(spec.offset)) * np.float32(spec.scale)
     bias = widen(spec.bias.read()) * np.float32(spec.scale) if spec.bias else None
-    return ctx.backend.norm(weight, bias, spec.epsilon, spec.centered)
+    return backend.norm(weight, bias, spec.epsilon, spec.centered)
 
 
-def _copy(out: Array, x: Array) -> None:
-    out[:] = x
+def reading(norm: NormSpec | None, matrix: Matrix) -> Matrix:
+    """The matrix as one whose inputs that norm has scaled."""
+    return replace(matrix, gains=norm.weight if norm else None, gain_offset=norm.offset if norm else 0.0)

@@ -1,1 +1,1 @@
-"""Model families, and the decoder stack that they share."""
+"""Models: the native families, what runs them, and the transformers backend for the rest."""

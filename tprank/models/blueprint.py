@@ -2,27 +2,20 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
-from tprank.backends.interface import Array, Cache, CacheLayout
+from tprank.backends.interface import Buffer, CacheLayout, KVCache
 from tprank.batch import Batch, Capacity
-from tprank.layers.context import ParallelContext
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
-
-Shapes = dict[str, tuple[int, int]]
-"""Of gathered buffers, by name."""
-
-Buffers = Mapping[str, Array]
-
-T = TypeVar("T")
 
 
 class Model(Protocol):
     share: HeadShare
     cache_layout: CacheLayout
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         """A row for each of `batch.logit_rows`: whole on rank 0 only, and valid until the next call."""
 
 
@@ -33,10 +26,10 @@ class Blueprint:
     kind: Literal["decoder", "encoder-decoder", "encoder"]
     vocab_size: int
     max_context: int
-    blocks: int  # how often building calls `ParallelContext.on_layer`
+    layers: int  # how often building calls `ParallelContext.on_layer`
     matrices: list[Matrix]  # every one, once
-    gathered: Callable[[Capacity], Shapes]
-    build: Callable[[ParallelContext, Buffers], Model]
+    buffers: Callable[[Capacity], BufferRows]  # the gathered ones
+    build: Callable[[ParallelContext], Model]
     path: Literal["native", "adapter"] = "native"
     stretches_to: int = 0  # a longer context than `max_context`, which --max-context may ask for
     outgrows_float16: bool = False  # its activations are known to pass 65,504
@@ -64,13 +57,3 @@ class Blueprint:
 
 def _size(matrix: Matrix) -> int:
     return matrix.outputs * matrix.inputs
-
-
-def named(part: str, shapes: Shapes) -> Shapes:
-    """The shapes of one part of a model, under names that no other part has."""
-    return {f"{part}.{name}": shape for name, shape in shapes.items()}
-
-
-def of_part(part: str, everything: Mapping[str, T]) -> dict[str, T]:
-    """The reverse of `named`."""
-    return {name.removeprefix(f"{part}."): item for name, item in everything.items() if name.startswith(f"{part}.")}

@@ -6,7 +6,8 @@ import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
-from tprank.layers.mlp import MlpSpec, MoESpec
+from tprank.layers.mlp import MlpSpec
+from tprank.layers.moe import MoESpec
 from tprank.layers.norm import NormSpec
 from tprank.models import options
 from tprank.models.options import Config
@@ -93,13 +94,14 @@ Experts = tuple[list[Matrix], list[Matrix], list[Matrix]]
 """Gates, ups and downs."""
 
 
-def mixture(config: Config, builder: SpecBuilder, layer: int, count: int, inner: int, normalise: bool) -> MoESpec:
-    name, active = f"model.layers.{layer}.mlp", config.num_experts_per_tok
-    if not 0 < active <= count:
-        options.refuse("num_experts_per_tok", active, f"there are {count} experts")
+def moe(config: Config, builder: SpecBuilder, name: str, count: int, inner: int, normalise: bool) -> MoESpec:
+    """A MoE layer whose checkpoint has a module for each expert, or stacks them all in two tensors."""
+    top_k = config.num_experts_per_tok
+    if not 0 < top_k <= count:
+        options.refuse("num_experts_per_tok", top_k, f"there are {count} experts")
     router = replace(builder.linear(f"{name}.gate", count), precise=True)
     found = experts(builder, f"{name}.experts", count, inner)
-    return MoESpec(router, *found, options.activation(config, "hidden_act"), active, normalise)
+    return MoESpec(router, *found, options.activation(config, "hidden_act"), top_k, normalise)
 
 
 def experts(builder: SpecBuilder, name: str, count: int, inner: int) -> Experts:

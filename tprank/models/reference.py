@@ -1,7 +1,6 @@
 """Stock transformers, as the oracle of `tprank verify`."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +18,9 @@ from tprank.models.pooling.sentence_transformers import SentenceTransformersConf
 from tprank.models.transformers_backend.stock import PLAIN, quiet
 from tprank.settings import Settings, Weights
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.forms import form_of
+from tprank.weights.formats.published import PublishedWeight
+from tprank.weights.formats.registry import format_of
 from tprank.weights.hub import fetch
-from tprank.weights.matrix import Matrix
-from tprank.weights.published import PublishedWeight
-from tprank.weights.quantised import rounded
 
 State = dict[str, torch.Tensor]
 
@@ -63,7 +60,7 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
     kind = _auto_class(family, config, blueprint)
     with quiet():
         if not checkpoint.scheme and all(
-            form_of(each, wanted) in (each.weight.dtype, "float32") for each in blueprint.matrices
+            format_of(each, wanted).name in (each.weight.dtype, "float32") for each in blueprint.matrices
         ):
             return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **PLAIN)
         if checkpoint.scheme:  # transformers reads AWQ and GPTQ only through other packages
@@ -105,21 +102,12 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
         copies = [
             other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)
         ]
-        for chunk, values in _held(matrix, form_of(matrix, wanted)):
+        for chunk, values in format_of(matrix, wanted).dequantise(matrix, dispatch.rounder()):
             for copy in copies or [weight]:
-                (copy.T if turned else copy)[torch.tensor(matrix.picked[chunk])] = values.float()
+                (copy.T if turned else copy)[torch.tensor(matrix.picked[chunk])] = as_tensor(values)
     for name in [name for name in state if name.endswith(".scales")]:
         scales = state.pop(name)
         if found := re.fullmatch(r"(.*)\.(act|gelu_impl)\.scales", name):  # AWQ divides the next layer's inputs
             down = next(key for part in ("c_proj", "dense_4h_to_h") if (key := f"{found[1]}.{part}.weight") in state)
             state[down] /= scales
     return state
-
-
-def _held(matrix: Matrix, form: str) -> Iterator[tuple[slice, torch.Tensor]]:
-    if form in ("int8", "int4"):
-        for chunk, codes in rounded(matrix, form, dispatch.rounder()):
-            yield chunk, as_tensor(codes.weights()[:, : matrix.inputs])
-    else:
-        for chunk, values in matrix.chunks():
-            yield chunk, as_tensor(widen(values)).to(getattr(torch, form if form in STORAGE else "float32"))

@@ -7,7 +7,25 @@ from typing import Any
 
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import brings_code, parse, read_fields
-from tprank.models.families import bart, bert, gemma, gpt2, gpt_neox, llama, opt, t5, towers
+from tprank.models.families import (
+    bart,
+    bert,
+    bloom,
+    falcon,
+    gemma,
+    gpt2,
+    gpt_neox,
+    granite,
+    llama,
+    mistral,
+    olmo2,
+    opt,
+    phi,
+    qwen,
+    smollm3,
+    t5,
+    towers,
+)
 from tprank.models.options import Config, refuse
 from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
 from tprank.models.spec import DecoderSpec
@@ -17,20 +35,23 @@ from tprank.weights.schemes import read_scheme
 
 DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "llama": llama.llama,
-    "mistral": llama.mistral,
-    "qwen2": llama.qwen2,
-    "qwen3": llama.qwen3,
-    "phi3": llama.phi3,
-    "mixtral": llama.mixtral,
-    "qwen3_moe": llama.qwen3_moe,
+    "mistral": mistral.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "phi3": phi.phi3,
+    "mixtral": mistral.mixtral,
+    "qwen3_moe": qwen.qwen3_moe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3_text,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
     "gpt_neox": gpt_neox.gpt_neox,
-    "bloom": gpt_neox.bloom,
-    "falcon": gpt_neox.falcon,
+    "bloom": bloom.bloom,
+    "falcon": falcon.falcon,
     "opt": opt.opt,
+    "granite": granite.granite,
+    "smollm3": smollm3.smollm3,
+    "olmo2": olmo2.olmo2,
 }
 ENCODER_DECODERS = {"t5": t5.t5, "bart": bart.bart, "marian": bart.marian}
 ENCODERS = {
@@ -141,6 +162,6 @@ def _vision_language(config: Config, checkpoint: Checkpoint) -> Blueprint:
     _check_native(text.to_dict())
     text.tie_word_embeddings = config.tie_word_embeddings
     language = DECODERS[text.model_type](text, checkpoint)
-    if language.entry.positions is not None or language.entry.norm or language.entry.widen:
+    if language.embedding.positions is not None or language.embedding.norm or language.embedding.project_in:
         refuse("text_config.model_type", text.model_type, "behind a tower it has the families with rope")
     return vision.blueprint(TOWERS[config.model_type](config, checkpoint), language)

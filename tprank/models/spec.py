@@ -1,100 +1,107 @@
 """A model as a family declares it: whole tensors and constants, with no word about ranks."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from typing import Self, TypeVar
 
 from tprank.batch import Floats
-from tprank.layers.attention import AttentionSpec
-from tprank.layers.mlp import MlpSpec, MoESpec
+from tprank.kernels.interface import Activation
+from tprank.layers.attention import AttentionSpec, CrossAttentionSpec
+from tprank.layers.context import MixerSpec
 from tprank.layers.norm import NormSpec
 from tprank.weights.matrix import Matrix
+
+M = TypeVar("M", bound=MixerSpec)
 
 UNBOUNDED = sys.maxsize
 """The longest context of a model whose positions need no table and no rope."""
 
 
-class Wiring(Enum):
-    """How a block's branches f and g, with their norms n and m, join the stream x."""
-
-    PRE_NORM = auto()  # x += f(n(x)), then x += g(m(x))
-    POST_NORM = auto()  # x = n(x), x += f(x), then x = m(x), x += g(x)
-    PARALLEL = auto()  # x += f(n(x)) + g(m(x))
-    SANDWICH = auto()  # as PRE_NORM, with another norm on each branch's result
-
-
 @dataclass(frozen=True)
-class BlockSpec:
-    attention_norm: NormSpec | None
-    attention: AttentionSpec
-    mlp_norm: NormSpec | None
-    mlp: MlpSpec | MoESpec
-    cross_norm: NormSpec | None = None
-    cross: AttentionSpec | None = None  # to an encoder's output, with the heads that `attention` has
-    result_norms: tuple[NormSpec, NormSpec] | None = None  # a sandwich's
+class BranchSpec:
+    """A residual branch: x += scale * post_norm(mixer(norm(x))). Either norm may be left out."""
+
+    norm: NormSpec | None
+    mixer: MixerSpec
+    post_norm: NormSpec | None = None
+    scale: float = 1.0
+    normed_residual: bool = False  # the result is added to norm(x), which takes the place of x
 
     def __post_init__(self) -> None:
-        """Tell each matrix which norm it reads, for the sake of rounding it to integers."""
-        readers = [
-            ("attention", self.attention_norm, ("query", "key", "value")),
-            ("cross", self.cross_norm, ("query",)),
-            ("mlp", self.mlp_norm, ("up", "gate", "ups", "gates")),
-        ]
-        for name, norm, fields in readers:
-            if part := getattr(self, name):
-                told = {field: _after(norm, getattr(part, field)) for field in fields if getattr(part, field, None)}
-                object.__setattr__(self, name, replace(part, **told))
-
-
-def _after(norm: NormSpec | None, matrix: Matrix | list[Matrix]) -> object:
-    if isinstance(matrix, list):
-        return [_after(norm, each) for each in matrix]
-    return replace(matrix, gains=norm.weight if norm else None, gain_offset=norm.offset if norm else 0.0)
+        object.__setattr__(self, "mixer", self.mixer.after(self.norm))
 
 
 @dataclass(frozen=True)
-class StackSpec:
-    """Blocks may differ in their constants, but not in their shapes, except that only some may be mixtures."""
+class LayerSpec:
+    """Residual branches that follow each other or, if `parallel`, all read the x that the layer was given."""
 
-    blocks: list[BlockSpec]
+    branches: list[BranchSpec]
+    parallel: bool = False
+
+    def __post_init__(self) -> None:
+        if any(isinstance(branch.mixer, AttentionSpec) for branch in self.branches[1:]):
+            raise ValueError("only a layer's first branch can be self-attention")
+        if self.parallel and any(branch.normed_residual for branch in self.branches):
+            raise ValueError("parallel branches can't each replace the residual")
+
+    @property
+    def attention(self) -> AttentionSpec | None:
+        return first if isinstance(first := self.branches[0].mixer, AttentionSpec) else None
+
+
+@dataclass(frozen=True)
+class TransformerSpec:
+    """Layers and a final norm. Layers may differ in all but the shape of their keys and values."""
+
+    layers: list[LayerSpec]
     norm: NormSpec | None
-    wiring: Wiring = Wiring.PRE_NORM
+
+    def __post_init__(self) -> None:
+        attentions, crosses = self.mixers(AttentionSpec), self.mixers(CrossAttentionSpec)
+        if len({(each.query.outputs, each.key.outputs, each.head_dim) for each in (*attentions, *crosses)}) != 1:
+            raise ValueError("a transformer's attention layers must all have the same heads")
+        if crosses and (len(attentions) < len(self.layers) or any(each.window for each in attentions)):
+            raise ValueError("cross-attention needs self-attention without a window in every layer")
 
     @classmethod
-    def post_norm(cls, first: NormSpec | None, blocks: list[BlockSpec]) -> "StackSpec":
-        """From the embeddings' norm, and blocks in which each norm follows its branch: x = n(x + f(x)).
+    def post_norm(cls, first: NormSpec | None, layers: list[LayerSpec]) -> Self:
+        """From the embeddings' norm, and branches that each have their norm after them: x = norm(x + mixer(x)).
 
         Every norm is handed on to the next branch.
         """
-        shifted, pending = [], first
-        for block in blocks:
-            cross_norm, mlp_norm = block.attention_norm, block.cross_norm if block.cross else block.attention_norm
-            shifted.append(replace(block, attention_norm=pending, cross_norm=cross_norm, mlp_norm=mlp_norm))
-            pending = block.mlp_norm
-        return cls(shifted, pending, Wiring.POST_NORM)
+        norms = iter([first, *(branch.norm for layer in layers for branch in layer.branches)])
+        shifted = [
+            LayerSpec([replace(branch, norm=next(norms), normed_residual=True) for branch in layer.branches])
+            for layer in layers
+        ]
+        return cls(shifted, next(norms))
 
     @property
     def width(self) -> int:
-        return self.blocks[0].attention.output.outputs
+        return self.mixers(AttentionSpec)[0].output.outputs
 
-    @property
-    def mixtures(self) -> list[MoESpec]:
-        return [block.mlp for block in self.blocks if isinstance(block.mlp, MoESpec)]
+    def mixers(self, kind: type[M]) -> list[M]:
+        return [branch.mixer for layer in self.layers for branch in layer.branches if isinstance(branch.mixer, kind)]
 
     def matrices(self) -> list[Matrix]:
-        parts = [part for block in self.blocks for part in (block.attention, block.cross, block.mlp) if part]
-        return [matrix for part in parts for matrix in part.matrices()]
+        return [matrix for layer in self.layers for branch in layer.branches for matrix in branch.mixer.matrices()]
+
+    def scaled(self, factor: float) -> Self:
+        """The same, with its result multiplied. The final norm does that for nothing."""
+        assert self.norm
+        return replace(self, norm=replace(self.norm, scale=self.norm.scale * factor))
 
 
 @dataclass(frozen=True, eq=False)
 class InputEmbeddingSpec:
-    """From tokens to the stream: widen(norm(scale * tokens[token])) + positions[position]."""
+    """From tokens to the first residual: project_in(norm(scale * tokens[token])) + positions[position]."""
 
     tokens: Matrix
     positions: Matrix | Floats | None = None  # a learned table, or a computed one
     scale: float = 1.0
     norm: NormSpec | None = None
-    widen: Matrix | None = None
+    project_in: Matrix | None = None
 
     def tables(self) -> list[Matrix]:
         return [table for table in (self.tokens, self.positions) if isinstance(table, Matrix)]
@@ -102,22 +109,52 @@ class InputEmbeddingSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    entry: InputEmbeddingSpec
-    stack: StackSpec
-    head: Matrix  # the same object as the entry's tokens if they are tied
+    embedding: InputEmbeddingSpec
+    transformer: TransformerSpec
+    lm_head: Matrix  # the same object as the embedding's tokens if they are tied
     max_context: int
     stretches_to: int = 0  # a longer context that its positions allow
-    narrow: Matrix | None = None  # between the stack and the head
+    project_out: Matrix | None = None  # between the transformer and the LM head
     softcap: float | None = None  # of the logits
 
     def matrices(self) -> list[Matrix]:
         """Every matrix, once."""
-        found = [*self.entry.tables(), self.entry.widen, *self.stack.matrices(), self.narrow, self.head]
-        return list(dict.fromkeys(filter(None, found)))
+        body = [self.embedding.project_in, *self.transformer.matrices(), self.project_out]
+        return list(dict.fromkeys(filter(None, [*self.embedding.tables(), *body, self.lm_head])))
 
 
 @dataclass(frozen=True)
 class EncoderDecoderSpec:
-    entry: InputEmbeddingSpec
-    stack: StackSpec
+    embedding: InputEmbeddingSpec
+    transformer: TransformerSpec
     decoder: DecoderSpec
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    embedding: InputEmbeddingSpec
+    types: Matrix | None  # a table, added to the embeddings by token type
+    transformer: TransformerSpec
+    max_context: int
+    padding_id: int | None = None  # if positions count on from this id and skip its tokens, as RoBERTa's do
+
+
+@dataclass(frozen=True, eq=False)
+class VisionTowerSpec:
+    """features = projector(transformer(norm(patches(pixels) + positions))[order]), each `merged` rows side by side."""
+
+    side: int  # of a tile, in pixels
+    patch: int
+    patches: Matrix  # [width, 3 * patch * patch]
+    positions: Callable[[], Floats]  # [rows, width]; a class token is a first row whose patch is all zeros
+    rows: int
+    norm: NormSpec | None
+    transformer: TransformerSpec
+    order: list[int]
+    merged: int
+    projector: list[tuple[Matrix, Activation]]
+    placeholder: int
+
+    @property
+    def tokens(self) -> int:
+        return len(self.order) // self.merged

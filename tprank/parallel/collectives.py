@@ -110,7 +110,7 @@ def connect(
     native: bool,
     like: "torch.Tensor | None" = None,
     shares_gpu: bool = False,
-) -> tuple[Collectives, list[Any]]:
+) -> tuple[Collectives[Any], list[Any]]:
     """The best transport for these ranks, and a gathered buffer of each shape. All ranks call it together.
 
     `native` says that all of them have the C extension, whose barrier shared memory needs. Buffers are NumPy arrays,
@@ -118,7 +118,7 @@ def connect(
     """
     sizes = [-(-math.prod(shape) // LINE) * LINE for shape in shapes]
     on_host = like is None or like.is_cpu
-    collectives: Collectives
+    collectives: Collectives[Any]
     memory: Any = None
     if group.size == 1:
         collectives = Alone(group.beat)

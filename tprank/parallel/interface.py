@@ -5,26 +5,27 @@ its own part of a buffer, and only if no rank reads that buffer between the same
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tprank.parallel.partition import Partition
 
+B_contra = TypeVar("B_contra", contravariant=True)
+"""The type of the backend's buffers."""
 
-class Collectives(Protocol):
-    """A buffer is an array of the ranks' backend."""
 
+class Collectives(Protocol[B_contra]):
     name: str
 
-    def gather(self, buffer: Any, columns: Partition) -> None:
+    def gather(self, buffer: B_contra, columns: Partition) -> None:
         """Each rank wrote its columns."""
 
-    def gather_to_first(self, buffer: Any, columns: Partition) -> None:
+    def gather_to_first(self, buffer: B_contra, columns: Partition) -> None:
         """Each rank wrote its columns, and only rank 0 will read."""
 
-    def gather_rows(self, buffer: Any, owners: NDArray[np.intp]) -> None:
+    def gather_rows(self, buffer: B_contra, owners: NDArray[np.intp]) -> None:
         """Rank owners[t] wrote row t."""
 
     def barrier(self) -> None:

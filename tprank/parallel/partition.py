@@ -13,7 +13,7 @@ class Partition:
     bounds: tuple[int, ...]
 
     @classmethod
-    def partition(cls, total: int, ranks: int, unit: int = PANEL) -> "Partition":
+    def even(cls, total: int, ranks: int, unit: int = PANEL) -> "Partition":
         """Deal `total` items out in whole units, as evenly as they go. Only the last unit may be short."""
         share, extra = divmod(-(-total // unit), ranks)
         return cls(tuple(min(total, (rank * share + min(rank, extra)) * unit) for rank in range(ranks + 1)))
@@ -35,7 +35,7 @@ class HeadShare:
     group: int  # query heads to a KV head
 
     @classmethod
-    def partition(cls, heads: int, kv_heads: int, rank: int, ranks: int) -> "HeadShare":
-        mine = range(heads)[Partition.partition(heads, ranks, unit=1).of(rank)]
+    def of(cls, heads: int, kv_heads: int, rank: int, ranks: int) -> "HeadShare":
+        mine = range(heads)[Partition.even(heads, ranks, unit=1).of(rank)]
         group = heads // kv_heads
         return cls(mine, range(mine.start // group, -(-mine.stop // group)), group)

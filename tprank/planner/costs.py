@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tprank.kernels.interface import GROUP
+from tprank.weights.formats.registry import FORMATS
+
 PROBE_ROWS = (1, 16, 256)
 
-BYTES_A_WEIGHT = {"float32": 4.0, "bfloat16": 2.0, "float16": 2.0, "int8": 34 / 32, "int4": 19 / 32}
+BYTES_A_WEIGHT = {name: form.nbytes(1, GROUP) / GROUP for name, form in FORMATS.items()}
 
 _PYTHON_A_STEP, _PYTHON_A_LAYER = 400e-6, 40e-6  # seconds
 _ATTENTION_EFFICIENCY = 0.5  # of the float matmul's rate

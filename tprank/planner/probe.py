@@ -69,7 +69,7 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
     """A gather's latency, and its bytes a second."""
     rows = PROBE_ROWS[-1]
     collectives, (buffer,) = connect(group, [(rows, width)], native=native)
-    columns = Partition.partition(width, group.size)
+    columns = Partition.even(width, group.size)
 
     def gathers(part: Stored, count: int) -> None:
         for _ in range(count):

@@ -1,4 +1,4 @@
-"""A rank under the supervisor. Its one argument is its Orders, as JSON."""
+"""A rank under the supervisor. Its one argument is its RankConfig, as JSON."""
 
 import os
 import sys

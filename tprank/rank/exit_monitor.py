@@ -11,19 +11,19 @@ from tprank.launcher.environment import die_with_parent
 _POLL_SECONDS = 0.05
 
 
-def fork_under_keeper(stall_timeout: float, forwarded: Iterable[int], report: Callable[[str], None]) -> None:
+def fork_under_monitor(stall_timeout: float, forwarded: Iterable[int], report: Callable[[str], None]) -> None:
     """Return in a child process. The caller's own process stays behind, and ends when the child does."""
-    launcher, keeper = os.getppid(), os.getpid()
+    launcher, monitor = os.getppid(), os.getpid()
     child = os.fork()
     if child == 0:
-        die_with_parent(keeper, signal.SIGKILL)
+        die_with_parent(monitor, signal.SIGKILL)
         return
     for number in forwarded:
         signal.signal(number, lambda received, _: os.kill(child, received))
-    _keep(child, launcher, stall_timeout, report)
+    _monitor(child, launcher, stall_timeout, report)
 
 
-def _keep(child: int, launcher: int, stall_timeout: float, report: Callable[[str], None]) -> NoReturn:
+def _monitor(child: int, launcher: int, stall_timeout: float, report: Callable[[str], None]) -> NoReturn:
     stopped_for: float | None = None  # counted in our own naps, so a job that is suspended as a whole isn't blamed
     while True:
         pid, status = os.waitpid(child, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)

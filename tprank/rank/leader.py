@@ -1,11 +1,10 @@
-"""Rank 0's extra parts, wired together: intake, engine and service."""
+"""Rank 0's extra parts, wired together: input processor, engine and service."""
 
 from collections.abc import Callable
 from pathlib import Path
 
 from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine
-from tprank.engine.tasks.pooling import EncoderEngine
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.service import RankHooks, Service
@@ -30,13 +29,11 @@ def assemble(
     """The service, and what it answers to `info`."""
     capacity = worker.capacity
     processor: InputProcessor | PoolingInputProcessor
-    engine: Engine | EncoderEngine
     if worker.description["kind"] == "encoder":
         processor = PoolingInputProcessor.load(folder, capacity, settings.max_context, settings.trust_remote_code)
-        engine = EncoderEngine(worker.run, capacity)
     else:
         processor = InputProcessor.load(folder, capacity, settings.chat_template, settings.trust_remote_code)
-        engine = Engine(worker.run, capacity, settings.prefix_cache, settings.speculation)
+    engine = Engine(worker.run, capacity, settings.prefix_cache, settings.speculation)
     info = worker.description | {
         "version": __version__,
         "model": settings.model,

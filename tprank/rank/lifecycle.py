@@ -1,4 +1,4 @@
-"""A rank from start to end. Heavy imports come late: the keeper forks small, and a taken port fails fast."""
+"""A rank from start to end. Heavy imports come late: the monitor forks small, and a taken port fails fast."""
 
 import gc
 import logging
@@ -14,7 +14,7 @@ from tprank import logs
 from tprank.errors import StartupError
 from tprank.launcher import environment
 from tprank.rank.control_channel import ControlChannel
-from tprank.rank.exit_monitor import fork_under_keeper
+from tprank.rank.exit_monitor import fork_under_monitor
 from tprank.rank.watchdog import Watchdog
 from tprank.settings import Settings
 
@@ -40,7 +40,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
         control.failed(f"rank {rank} on {socket.gethostname()}: {cause}")
         time.sleep(_REPORT_SECONDS)
 
-    fork_under_keeper(settings.stall_timeout, environment.STOP_SIGNALS, report)
+    fork_under_monitor(settings.stall_timeout, environment.STOP_SIGNALS, report)
     for number in environment.STOP_SIGNALS:
         signal.signal(number, signal.default_int_handler if rank == 0 and control.heeds_signals else signal.SIG_IGN)
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 _NAP_SECONDS = 0.5
-_KEEPER_FIRST_SECONDS = 2.0  # a stopped rank's own keeper can name it, which we can't
+_MONITOR_FIRST_SECONDS = 2.0  # a stopped rank's exit monitor can name it, which we can't
 
 
 class Watchdog:
@@ -17,7 +17,7 @@ class Watchdog:
     ) -> None:
         self.armed = False  # a download or a load may take any time
         self._beats = beats
-        self._limit = limit + _KEEPER_FIRST_SECONDS
+        self._limit = limit + _MONITOR_FIRST_SECONDS
         self._report = report
         self._pulse = pulse
         threading.Thread(target=self._watch, name="tprank-watchdog", daemon=True).start()

@@ -7,11 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
+from tprank.errors import StartupError
 from tprank.kernels.interface import Stored
 from tprank.kernels.tensors import widen
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.published import PublishedWeight
+from tprank.weights.formats.awq import AwqWeight
+from tprank.weights.formats.gptq import GptqWeight
+from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.tensors import Tensor
+
+PUBLISHED: dict[str, type[PublishedWeight]] = {"awq": AwqWeight, "gptq": GptqWeight}
 
 CHUNK_VALUES = 1 << 19
 """How many weights are read at a time, which bounds the memory that loading needs."""
@@ -40,7 +45,9 @@ class Matrix:
         """The module `name`: its tensors are `name`.weight, or its quantised ones, and `name`.bias."""
         weight: Tensor | PublishedWeight
         if checkpoint.find(f"{name}.qweight"):
-            weight, transposed = PublishedWeight.find(checkpoint, name, outputs, inputs), False
+            if (scheme := checkpoint.scheme) is None:
+                raise StartupError(f"{name} is quantised, but config.json has no quantization_config that says how")
+            weight, transposed = PUBLISHED[scheme.method].find(checkpoint, scheme, name, outputs, inputs), False
         else:
             weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
         return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))

@@ -39,10 +39,14 @@ def decode(message: Ints) -> Batch:
 
 def check(batch: Batch, capacity: Capacity) -> None:
     """Raise ValueError for a batch that would index out of bounds: NumPy would take -1 for the last entry."""
-    rows, (sequences, width) = len(batch.tokens), batch.block_tables.shape
+    rows, (tables, width) = len(batch.tokens), batch.block_tables.shape
     if not 0 < rows <= capacity.max_batch_tokens or len(batch.logit_rows) > capacity.max_logit_rows:
         raise ValueError(f"a batch of {rows} rows, {len(batch.logit_rows)} with logits, doesn't fit {capacity}")
-    if len(batch.positions) != rows or len(batch.starts) != sequences + 1 or batch.starts[-1] != rows:
+    if (
+        len(batch.positions) != rows
+        or tables != len(capacity.cache_groups) * batch.sequences
+        or batch.starts[-1] != rows
+    ):
         raise ValueError("a batch's arrays disagree about its rows or sequences")
     if batch.starts[0] != 0 or (batch.starts[1:] < batch.starts[:-1]).any():
         raise ValueError("a batch's starts must ascend from 0")
@@ -51,11 +55,11 @@ def check(batch: Batch, capacity: Capacity) -> None:
     limits = {
         "tokens": capacity.vocab_size,
         "positions": min(capacity.max_context, width * BLOCK_TOKENS),
-        "block_tables": capacity.kv_blocks,
-        "copies": capacity.kv_blocks,
+        "block_tables": capacity.pool_blocks,
+        "copies": capacity.pool_blocks,
         "logit_rows": rows,
     }
-    if not capacity.kv_blocks:  # an encoder
+    if not capacity.cache_groups:  # an encoder
         limits["positions"] = capacity.max_context
     if tiles := capacity.tiles:
         if len(batch.tile_slots) > tiles.a_step or batch.tiles.size != len(batch.tile_slots) * 3 * tiles.side**2:
@@ -71,7 +75,7 @@ def check(batch: Batch, capacity: Capacity) -> None:
 
 
 def _check_sources(batch: Batch, capacity: Capacity) -> None:
-    lengths, starts, sequences = batch.source_lengths, batch.source_starts, len(batch.block_tables)
+    lengths, starts, sequences = batch.source_lengths, batch.source_starts, batch.sequences
     if not len(lengths) == len(batch.source_tables) == len(starts) - 1 == sequences:
         raise ValueError("each of an encoder-decoder's sequences needs a source")
     if not 0 < lengths.min() <= lengths.max() <= min(capacity.max_context, batch.source_tables.shape[1] * BLOCK_TOKENS):

@@ -13,7 +13,7 @@ from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
 from tprank.settings import Settings
-from tprank.weights.forms import form_of, held_bytes
+from tprank.weights.formats.registry import format_of
 
 logger = logging.getLogger(__name__)
 
@@ -59,18 +59,20 @@ def _first_sound(group: Group, names: list[str]) -> str:
         if not any(faults):
             return name
         rank = next(rank for rank, fault in enumerate(faults) if fault)
-        failure = f"the {name} kernels fail their self-check on rank {rank}: {faults[rank]} differs from its torch twin"
+        failure = (
+            f"the {name} kernels fail their self-check on rank {rank}: {faults[rank]} differs from its torch reference"
+        )
         if name != names[-1] and group.rank == 0:
             logger.warning("%s, so slower ones compute", failure)
     raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
 
 
 def weight_bytes(blueprint: Blueprint, settings: Settings) -> Counter[str]:
-    """The whole model's packed size, by form."""
+    """The whole model's packed size, by format."""
     sizes: Counter[str] = Counter()
     for matrix in blueprint.matrices:
-        form = form_of(matrix, settings.weights)
-        sizes[form] += held_bytes(matrix, form)
+        form = format_of(matrix, settings.weights)
+        sizes[form.name] += form.nbytes(matrix.outputs, matrix.inputs)
     return sizes
 
 
@@ -92,10 +94,16 @@ def require_memory(group: Group, weight_bytes: int, device: torch.device = CPU) 
 
 
 def cache_blocks(
-    group: Group, bytes_per_token: int, tokens: int | None, replicas: int = 1, device: torch.device = CPU
+    group: Group,
+    bytes_per_token: int,
+    tokens: int | None,
+    replicas: int = 1,
+    device: torch.device = CPU,
+    groups: int = 1,
 ) -> int:
-    """How many blocks the cache has: enough for `tokens`, or by default what every host can spare."""
-    blocks = MAX_BLOCKS if tokens is None else min(MAX_BLOCKS, -(-tokens // BLOCK_TOKENS))
+    """How many blocks each of the cache's `groups` has: enough for `tokens`, or what every host can spare."""
+    most = MAX_BLOCKS // groups
+    blocks = most if tokens is None else min(most, -(-tokens // BLOCK_TOKENS))
     for host, available, block_bytes in _memories(group, bytes_per_token * BLOCK_TOKENS, device):
         if tokens is None and block_bytes:
             blocks = min(blocks, max(1, int(available * CACHE_SHARES[device.type] / replicas) // block_bytes))

@@ -4,7 +4,6 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner, capacity_of
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
@@ -38,7 +38,6 @@ DEFAULT_BATCH_TOKENS = 256
 """Enough rows for the matmul's full speed. More would only make running streams wait longer for a prompt."""
 
 GPU_BATCH_TOKENS = 2048
-MAX_LOGIT_ROWS = 128
 
 SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives", "device"}
 
@@ -69,34 +68,33 @@ class Worker:
         startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
         weights = startup.weights_name(sizes, settings)
         dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
-        self._backend = backend = _backend(kernels_name, device, dtype, settings, placement.threads)
+        backend = _backend(kernels_name, device, dtype, settings, placement.threads)
 
         default_kv_dtype = "float16" if device == startup.CPU and weights != "float32" else str(dtype)
         kv_dtype = default_kv_dtype.removeprefix("torch.") if settings.kv_dtype == "auto" else settings.kv_dtype
-        shapes, loaded = blueprint.gathered(capacity), count(1)
+        buffer_rows, loaded = blueprint.buffers(capacity), count(1)
         with gpus.loading(device):
             collectives, buffers = connect(
                 group,
-                list(shapes.values()),
+                [(rows, width) for (_, width), rows in buffer_rows.items()],
                 native=all(group.exchange(bool(dispatch.native_sets()))),
                 like=backend.empty(0, 0) if kernels_name == dispatch.TORCH else None,
                 shares_gpu=startup.shares_gpu(group, device),
             )
+            gathered = dict(zip(buffer_rows, buffers, strict=True))
             ctx = ParallelContext(
-                *(group.rank, group.size, backend, collectives, settings.weights, capacity),
-                on_layer=lambda: progress(next(loaded), blueprint.blocks),
+                *(group.rank, group.size, backend, collectives, gathered, settings.weights, capacity),
+                on_layer=lambda: progress(next(loaded), blueprint.layers),
             )
-            self._model = blueprint.build(ctx, dict(zip(shapes, buffers, strict=True)))
-            share, layout = self._model.share, self._model.cache_layout
-            self._kv_bytes_per_token = backend.cache_bytes(layout, kv_dtype)
-            blocks = 0
-            if layout.layers:
+            self._runner = runner = ModelRunner(blueprint, ctx)
+            self._kv_bytes_per_token, blocks = runner.kv_bytes_per_token(kv_dtype), 0
+            if groups := len(capacity.cache_groups):
                 replicas = placement.replicas if device == startup.CPU else gpus.sharers(placement.replicas, group.size)
                 blocks = startup.cache_blocks(
-                    group, self._kv_bytes_per_token, settings.kv_cache_tokens, replicas, device
+                    group, self._kv_bytes_per_token, settings.kv_cache_tokens, replicas, device, groups
                 )
-            self._cache = backend.cache(layout, blocks, kv_dtype)
-            self.capacity = replace(capacity, kv_blocks=blocks)
+            runner.allocate_cache(blocks, kv_dtype)
+            self.capacity, share = runner.capacity, runner.model.share
             self._meter = Meter()
             self._meters: list[dict[str, float]] | None = None
             self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
@@ -168,17 +166,15 @@ class Worker:
 
     def _step(self, batch: Batch) -> Floats:
         start, waited = time.perf_counter(), self._group.wait_seconds
-        self._cache.copy_blocks(batch.copies)
-        logits = self._model.forward(batch, self._cache)
-        logits = self._backend.fetch(logits[:1, :1] if self._group.rank else logits)  # other ranks only wait for it
+        logits = self._runner.run(batch)
         context = int(batch.positions[batch.starts[1:] - 1].sum())
         read = self._streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
-        self._meter.record(seconds, waited, read, len(batch.block_tables), len(batch.tokens))
+        self._meter.record(seconds, waited, read, batch.sequences, len(batch.tokens))
         return logits
 
 
-def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int) -> Backend:
+def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int) -> Backend[Any]:
     if kernels != dispatch.TORCH:
         return NativeBackend(dispatch.start(kernels, threads), settings.weights)
     rounder = dispatch.rounder()
@@ -192,10 +188,11 @@ def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
     if max_context > blueprint.context_limit:
         raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
     rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
-    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
+    return capacity_of(blueprint, max_context, rows)
 
 
 def _first_token(capacity: Capacity) -> Batch:
     zero, starts = np.zeros(1, np.int32), np.arange(2, dtype=np.int32)
     source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
-    return Batch(zero, zero, starts, zero[None], np.zeros((0, 2), np.int32), zero, *source)
+    tables = np.arange(len(capacity.cache_groups), dtype=np.int32)[:, None]
+    return Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)

@@ -1,6 +1,6 @@
 """The backend of `--kernels torch` and of GPUs: tensors on one torch device.
 
-Nothing in a forward waits for the device: indices travel to it, and only `fetch` brings values back.
+Nothing in a forward waits for the device: indices travel to it, and only `download` brings values back.
 """
 
 from collections.abc import Sequence
@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, CacheLayout, Projection
-from tprank.backends.torch.kv_cache import DevicePlaces, TorchCache
+from tprank.backends.interface import Backend, CacheLayout, Projection
+from tprank.backends.torch.kv_cache import TorchCache
 from tprank.backends.torch.linear import TorchExperts, TorchLinear
 from tprank.backends.torch.weights import TorchWeights
-from tprank.batch import Floats, Ints
+from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation, Kernels
+from tprank.kernels.tensors import ACTIVATIONS
 from tprank.settings import Weights
-from tprank.weights.forms import form_of, shared_form
+from tprank.weights.formats.interface import WeightFormat
+from tprank.weights.formats.registry import common_format, format_of
 from tprank.weights.matrix import Matrix
 
 
-class TorchBackend:
-    """interface.py documents its methods. Activations are of `dtype`; `rounder` quantises on the host, at load."""
+class TorchBackend(Backend[Tensor]):
+    """Activations are of `dtype`; `rounder` quantises on the host, at load."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype, weights: Weights, rounder: Kernels) -> None:
         self.device, self.dtype = device, dtype
@@ -37,52 +38,75 @@ class TorchBackend:
     def empty(self, rows: int, columns: int) -> Tensor:
         return torch.empty((rows, columns), dtype=self.dtype, device=self.device)
 
-    def put(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
+    def put(self, values: Floats | Indices, dtype: torch.dtype | None = None) -> Tensor:
+        """Floats to compute with, or integers to index by."""
         dtype = dtype or (self.dtype if values.dtype.kind == "f" else torch.int64)
         tensor = torch.from_numpy(np.ascontiguousarray(values)).to(dtype)
         # The driver stages pageable memory before it returns, so the array may change at once.
         return tensor.to(self.device, non_blocking=True)
 
-    def fetch(self, array: Tensor) -> Floats:
-        return array.cpu().float().numpy()
+    def upload(self, values: Floats) -> Tensor:
+        return self.put(values)
 
-    def adopt(self, tensor: Tensor) -> Tensor:
+    def download(self, x: Tensor) -> Floats:
+        return x.cpu().float().numpy()
+
+    def from_torch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
 
+    def to_torch(self, x: Tensor) -> Tensor:
+        return x
+
+    def copy(self, out: Tensor, x: Tensor) -> None:
+        out.copy_(x)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        torch.add(x, y, out=out)
+
+    def multiply(self, out: Tensor, x: Tensor, y: Tensor | float) -> None:
+        torch.mul(x, y, out=out)
+
+    def divide(self, out: Tensor, x: Tensor, row: Tensor) -> None:
+        torch.div(x, row, out=out)
+
+    def take_rows(self, out: Tensor, x: Tensor, rows: Indices) -> None:
+        out.copy_(x[self.put(rows)])
+
+    def put_rows(self, out: Tensor, x: Tensor, rows: Indices) -> None:
+        out[self.put(rows)] = x
+
     def linear(
-        self,
-        matrices: Sequence[Matrix],
-        activation: Activation = Activation.IDENTITY,
-        *,
-        gated: bool = False,
-        accumulate: bool = False,
+        self, matrices: Sequence[Matrix], activation: Activation = Activation.IDENTITY, *, gated: bool = False
     ) -> TorchLinear:
-        form = shared_form(matrices, self._weights)
+        form = common_format(matrices, self._weights)
         assert form is not None
         bias = None
         if any(matrix.bias for matrix in matrices):
             bias = self.put(np.concatenate([matrix.read_bias() for matrix in matrices]))
-        return TorchLinear(self._load(matrices, form), bias, activation, gated, accumulate, self.put, self.dtype)
+        return TorchLinear(self._load(matrices, form), bias, activation, gated, self.put, self.dtype)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> TorchExperts:
         def stack(matrices: Sequence[Matrix]) -> TorchWeights:
-            if len(forms := {form_of(matrix, self._weights) for matrix in matrices}) > 1:
+            forms = [format_of(matrix, self._weights) for matrix in matrices]
+            if len(names := {form.name for form in forms}) > 1:
                 raise StartupError(
                     f"{matrices[0].weight.name} and its fellow experts are stored in different forms "
-                    f"({', '.join(sorted(forms))}), which torch can't multiply at once: choose one with --weights"
+                    f"({', '.join(sorted(names))}), which torch can't multiply at once: choose one with --weights"
                 )
-            return TorchWeights.stack([self._load([matrix], *forms) for matrix in matrices])
+            return TorchWeights.stack(
+                [self._load([matrix], form) for matrix, form in zip(matrices, forms, strict=True)]
+            )
 
-        return TorchExperts(stack(gates), stack(ups), stack(downs), activation)
+        return TorchExperts(stack(gates), stack(ups), stack(downs), ACTIVATIONS[activation])
 
-    def _load(self, matrices: Sequence[Matrix], form: str) -> TorchWeights:
+    def _load(self, matrices: Sequence[Matrix], form: WeightFormat) -> TorchWeights:
         weights = TorchWeights.load(matrices, form, self._rounder, self.device)
         self.weight_bytes += weights.nbytes
         return weights
 
-    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection:
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Tensor]:
         """In float32, whatever the activations' type."""
         gains, shape = self.put(weight, torch.float32), (len(weight),)
         offsets = None if bias is None else self.put(bias, torch.float32)
@@ -103,9 +127,6 @@ class TorchBackend:
         angles = np.outer(positions.astype(np.float32), frequencies)
         cosines, sines = np.cos(angles), np.sin(angles)
         return self.put(np.block([[[cosines, cosines]], [[-sines, sines]]])[:, :, None] * np.float32(scale))
-
-    def locate(self, rows: AttentionMetadata) -> DevicePlaces:
-        return DevicePlaces(rows, self.put)
 
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
         return 2 * layout.layers * layout.heads * layout.dim * int(getattr(torch, dtype).itemsize)

@@ -15,22 +15,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, AttentionParams, CacheLayout
-from tprank.batch import BLOCK_TOKENS, Ints
+from tprank.backends.interface import AttentionParams, CacheLayout, CacheView, KVCache
+from tprank.batch import BLOCK_TOKENS, Indices, Ints
 
-Put = Callable[[Array], Tensor]
+Put = Callable[[Indices], Tensor]
 
 _SHORT = 64
 """Sequences of up to this many keys are alike. Beyond it, those within a factor of four are."""
 
 MOST_SCORES, MOST_KEYS = 1 << 22, 1 << 16
-"""Of one head in one bundle, which bounds a step's memory. Keys are copied out, those of a shared prefix many times."""
+"""The most scores and keys that a head may have in one call. They bound a step's memory, since keys are copied out."""
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """S sequences, each with Q rows and L keys. Padding repeats a sequence's own last row or key, so that no slot is
-    read that it doesn't see: another's NaN would get through a mask."""
+    """S sequences, each with Q rows and L keys. Padding repeats a sequence's own rows and keys, so that no slot is
+    read that it doesn't hold: another's NaN would get through a mask."""
 
     rows: Tensor  # [S * Q]
     slots: Tensor  # [S * L]
@@ -38,7 +38,9 @@ class Bundle:
     reach: Tensor  # [S, Q]
     masks: dict[Hashable, Tensor] | None  # those of earlier layers, unless they would take too much memory
 
-    def mask(self, params: AttentionParams, kv_heads: int, group: int, offset: int, dtype: torch.dtype) -> Tensor:
+    def mask(
+        self, params: AttentionParams[Tensor], kv_heads: int, group: int, offset: int, dtype: torch.dtype
+    ) -> Tensor:
         """What is added to the scores [S, KV heads, group * Q, L]. Layers that see alike share it."""
         name, masks = (params.window, id(params.bias), kv_heads, group), {} if self.masks is None else self.masks
         if name not in masks:
@@ -57,20 +59,49 @@ class Bundle:
         return masks[name]
 
 
-class DevicePlaces:
-    def __init__(self, rows: AttentionMetadata, put: Put) -> None:
-        self._rows, self._put = rows, put
+def _runs(rows: AttentionMetadata) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """The first row and the length of each sequence's rows, cut up where they would have too many scores."""
+    _, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
+    most = np.maximum(1, MOST_SCORES // (np.maximum.reduceat(rows.reach, firsts) + 1))
+    firsts = np.flatnonzero((np.arange(len(rows)) - firsts.repeat(counts)) % most.repeat(counts) == 0)
+    return firsts, np.diff(firsts, append=len(rows))
+
+
+class TorchCache(KVCache[Tensor]):
+    def __init__(self, layout: CacheLayout, blocks: int, dtype: torch.dtype, device: torch.device, put: Put) -> None:
+        shape = layout.layers, blocks * BLOCK_TOKENS, 2 * layout.heads, layout.dim  # the keys' heads, then the values'
+        self._slots = torch.empty(shape, dtype=dtype, device=device)
+        self._layout, self._put = layout, put
+
+    def view(self, metadata: AttentionMetadata) -> "TorchCacheView":
+        return TorchCacheView(self._slots, self._layout, metadata, self._put)
+
+    def copy_blocks(self, copies: Ints) -> None:
+        if not len(copies):
+            return
+        origins: dict[int, int] = {}  # in order, a copy may be of a copy
+        for source, destination in copies.tolist():
+            origins[destination] = origins.get(source, source)
+        destinations, sources = (self._put(np.array(blocks, np.int32)) for blocks in zip(*origins.items(), strict=True))
+        blocks = self._slots.unflatten(1, (-1, BLOCK_TOKENS))
+        blocks[:, destinations] = blocks[:, sources]
+
+
+class TorchCacheView(CacheView[Tensor]):
+    def __init__(self, slots: Tensor, layout: CacheLayout, rows: AttentionMetadata, put: Put) -> None:
+        self._slots, self._layout, self._rows, self._put = slots, layout, rows, put
 
     @cached_property
-    def slots(self) -> Tensor:
-        return self._put(self._rows.slots)
+    def _slot_mapping(self) -> Tensor:
+        return self._put(self._rows.slot_mapping)
 
     @cached_property
-    def bundles(self) -> tuple[list[Bundle], Tensor]:
-        """And where each row's result lies among all of theirs."""
+    def _bundles(self) -> tuple[list[Bundle], Tensor]:
+        """The bundles, and where each row's result lies among all of theirs."""
         rows, put = self._rows, self._put
         firsts, counts = _runs(rows)
         lengths = np.maximum.reduceat(rows.reach, firsts) + 1
+        oldest = np.maximum(0, rows.reach[firsts] + 1 - rows.window) if rows.window else np.zeros_like(lengths)
         kinds = 100 * np.ceil(np.log2(counts) / 2) + np.ceil(np.log2(np.maximum(lengths / _SHORT, 1)) / 2)
         keeps_masks = int(counts @ lengths) <= MOST_SCORES
         bundles, order, done = [], np.empty(len(rows), np.int32), 0
@@ -80,8 +111,9 @@ class DevicePlaces:
             most = max(1, min(MOST_SCORES // count, MOST_KEYS) // length)
             for members in np.split(alike, range(most, len(alike), most)):
                 own = firsts[members, None] + np.minimum(np.arange(count), counts[members, None] - 1)
-                blocks, places = np.divmod(np.minimum(np.arange(length), lengths[members, None] - 1), BLOCK_TOKENS)
-                slots = rows.tables[rows.sequences[firsts[members], None], blocks] * BLOCK_TOKENS + places
+                keys = np.clip(np.arange(length), oldest[members, None], lengths[members, None] - 1)
+                blocks, offsets = np.divmod(keys, BLOCK_TOKENS)
+                slots = rows.block_tables[rows.sequences[firsts[members], None], blocks] * BLOCK_TOKENS + offsets
                 positions, reach = put(rows.positions[own]), put(rows.reach[own])
                 bundles.append(
                     Bundle(put(own.ravel()), put(slots.ravel()), positions, reach, {} if keeps_masks else None)
@@ -90,22 +122,7 @@ class DevicePlaces:
                 done += own.size
         return bundles, put(order)
 
-
-def _runs(rows: AttentionMetadata) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """The first row and the length of each sequence's rows, cut up where they would have too many scores."""
-    _, firsts, counts = np.unique(rows.sequences, return_index=True, return_counts=True)
-    most = np.maximum(1, MOST_SCORES // (np.maximum.reduceat(rows.reach, firsts) + 1))
-    firsts = np.flatnonzero((np.arange(len(rows)) - firsts.repeat(counts)) % most.repeat(counts) == 0)
-    return firsts, np.diff(firsts, append=len(rows))
-
-
-class TorchCache:
-    def __init__(self, layout: CacheLayout, blocks: int, dtype: torch.dtype, device: torch.device, put: Put) -> None:
-        shape = layout.layers, blocks * BLOCK_TOKENS, 2 * layout.heads, layout.dim  # the keys' heads, then the values'
-        self._slots = torch.empty(shape, dtype=dtype, device=device)
-        self._layout, self._put = layout, put
-
-    def store(self, layer: int, qkv: Tensor, rotation: Tensor | None, places: DevicePlaces) -> None:
+    def store(self, layer: int, qkv: Tensor, rotation: Tensor | None) -> None:
         kv_heads, dim = self._layout.heads, self._layout.dim
         if not kv_heads:
             return
@@ -117,9 +134,9 @@ class TorchCache:
         new = heads[:, -2 * kv_heads :].to(self._slots.dtype)
         if new.dtype == torch.float16:  # an infinite key could go unnoticed
             new = new.nan_to_num(torch.nan, torch.nan, torch.nan)
-        self._slots[layer].index_copy_(0, places.slots, new)
+        self._slots[layer].index_copy_(0, self._slot_mapping, new)
 
-    def attend(self, layer: int, out: Tensor, queries: Tensor, places: DevicePlaces, params: AttentionParams) -> None:
+    def attend(self, layer: int, out: Tensor, queries: Tensor, params: AttentionParams[Tensor]) -> None:
         if not out.numel():
             return
         dim = self._layout.dim
@@ -128,7 +145,7 @@ class TorchCache:
         group, offset = (heads, 0) if kv_heads == 1 else (params.group, params.offset)
         if spare := kv_heads * group - heads:  # the heads of other ranks that read the same keys
             queries = functional.pad(queries, (offset * dim, (spare - offset) * dim))
-        bundles, order = places.bundles
+        bundles, order = self._bundles
         results = []
         for bundle in bundles:
             count, rows = bundle.reach.shape
@@ -145,13 +162,3 @@ class TorchCache:
             results.append(result.unflatten(2, (group, rows)).permute(0, 3, 1, 2, 4).reshape(count * rows, -1))
         joined = results[0] if len(results) == 1 else torch.cat(results)
         out.copy_(joined.index_select(0, order)[:, offset * dim : (offset + heads) * dim])
-
-    def copy_blocks(self, copies: Ints) -> None:
-        if not len(copies):
-            return
-        origins: dict[int, int] = {}  # in order, a copy may be of a copy
-        for source, destination in copies.tolist():
-            origins[destination] = origins.get(source, source)
-        destinations, sources = (self._put(np.array(blocks, np.int32)) for blocks in zip(*origins.items(), strict=True))
-        blocks = self._slots.unflatten(1, (-1, BLOCK_TOKENS))
-        blocks[:, destinations] = blocks[:, sources]

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tprank.kernels.interface import GROUP, STORAGE, ZERO_STEPS, Kernels, Stored, groups_for
+from tprank.kernels.interface import GROUP, ZERO_STEPS, Kernels, Stored, groups_for
 from tprank.kernels.tensors import as_tensor
+from tprank.weights.formats.floats import FloatFormat
+from tprank.weights.formats.integers import IntegerFormat
+from tprank.weights.formats.interface import WeightFormat
 from tprank.weights.matrix import Matrix
-from tprank.weights.panels import convert
-from tprank.weights.quantised import codes_of, published_in
 
 
 @dataclass(frozen=True)
@@ -27,29 +28,26 @@ class TorchWeights:
     span: int = 1  # groups to a scale
 
     @classmethod
-    def load(cls, matrices: Sequence[Matrix], form: str, rounder: Kernels, device: torch.device) -> Self:
-        """Side by side. Only a chunk of one is on the host at a time."""
+    def load(cls, matrices: Sequence[Matrix], form: WeightFormat, kernels: Kernels, device: torch.device) -> Self:
+        """The matrices side by side. Only a chunk of one is on the host at a time."""
         outputs, inputs = sum(matrix.outputs for matrix in matrices), matrices[0].inputs
 
-        def room(columns: int, dtype: torch.dtype) -> Tensor:
+        def empty(columns: int, dtype: torch.dtype) -> Tensor:
             return torch.empty((outputs, columns), dtype=dtype, device=device)
 
-        published = published_in(matrices[0], form)
-        span, groups = published.span if published else 1, groups_for(inputs)
-        if form in STORAGE:
-            tensors = [room(inputs, getattr(torch, form))]
-        elif form == "int8":
-            tensors = [room(groups * GROUP, torch.int8), room(groups, torch.float16)]
+        span, order = 1, None
+        if isinstance(form, IntegerFormat):
+            span, order, count = form.span, form.order, form.scales_for(inputs)
+            codes = empty(groups_for(inputs) * GROUP * form.bits // 8, torch.int8 if form.bits == 8 else torch.uint8)
+            tensors = [codes, empty(count, torch.float16), *([empty(count, torch.uint8)] if form.bits == 4 else [])]
         else:
-            count = -(-groups // span)
-            tensors = [room(groups * GROUP // 2, torch.uint8), room(count, torch.float16), room(count, torch.uint8)]
+            tensors = [empty(inputs, getattr(torch, form.name))]
         first = 0
         for matrix in matrices:
-            for chunk, arrays in _chunks(matrix, form, rounder):
-                for tensor, array in zip(tensors, arrays, strict=False):
+            for chunk, arrays in _chunks(matrix, form, kernels):
+                for tensor, array in zip(tensors, arrays, strict=True):
                     tensor[first + chunk.start : first + chunk.stop] = as_tensor(np.ascontiguousarray(array)).to(device)
             first += matrix.outputs
-        order = published.order if published else None
         restore = None if order is None else as_tensor(np.argsort(order)[None]).to(device)
         scales, zeros = (*tensors[1:], None, None)[:2]
         return cls(tensors[0], scales, zeros, restore, inputs, span)
@@ -97,12 +95,12 @@ class TorchWeights:
         return weights if self.restore is None else weights.gather(-1, self.restore.expand_as(weights))
 
 
-def _chunks(matrix: Matrix, form: str, rounder: Kernels) -> Iterator[tuple[slice, list[Stored]]]:
-    if form in STORAGE:
-        for chunk, values in matrix.chunks():
-            yield chunk, [convert(values, form, matrix.weight.name)]
+def _chunks(matrix: Matrix, form: WeightFormat, kernels: Kernels) -> Iterator[tuple[slice, list[Stored]]]:
+    if isinstance(form, FloatFormat):
+        yield from ((chunk, [values]) for chunk, values in form.read(matrix))
         return
-    for chunk, codes in codes_of(matrix, form, rounder):
+    assert isinstance(form, IntegerFormat)
+    for chunk, codes in form.read(matrix, kernels):
         if codes.zeros is None:
             yield chunk, [codes.values, codes.scales]
         else:  # the first half of the inputs in the low nibbles

@@ -29,7 +29,7 @@ class BeamSearchTask(Task):
         super().__init__(client, len(prompt))
         self.params = params
         self.choices: list[Choice] = []  # filled at the end, best first
-        self._beams = {Sequence(list(prompt), wanted=len(prompt) - 1): Beam(Choice(0, text, guide), 0.0)}
+        self._beams = {self._sequence(list(prompt)): Beam(Choice(0, text, guide), 0.0)}
         self._finished: list[Beam] = []
         self._guided = guide is not None
         self.sequences = tuple(self._beams)
@@ -77,11 +77,15 @@ class BeamSearchTask(Task):
             return []
         self._beams, forks = {}, []
         for parent, beam in survivors:
-            child = Sequence([*parent.tokens, beam.choice.unsent[-1].id], wanted=len(parent.tokens))
+            child = self._sequence([*parent.tokens, beam.choice.unsent[-1].id])
             self._beams[child] = beam
             forks.append((parent, child))
         self.sequences = tuple(self._beams)
         return forks
+
+    def _sequence(self, tokens: list[int]) -> Sequence:
+        """Beams fit the cache only if they share their prompt, also when they start again after preemption."""
+        return Sequence(tokens, wanted=len(tokens) - 1, fork_point=self.prompt_length - 1)
 
     def _normalised(self, score: float, length: int) -> float:
         with np.errstate(all="ignore"):

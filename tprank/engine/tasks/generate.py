@@ -110,7 +110,9 @@ class GenerateTask(Task):
         # The prompt's last logits serve every choice that has yet to start.
         siblings = []
         if len(sequence.tokens) == self.prompt_length:
-            siblings = [other for other, choice in self._choice_of.items() if not choice.length and not other.blocks]
+            siblings = [
+                other for other, choice in self._choice_of.items() if not choice.length and not other.has_started
+            ]
         for member in (sequence, *siblings):
             choice = self._choice_of[member]
             token = next_token(logits, member.tokens, self.prompt_length, choice.index, self.params, choice.allowed())

@@ -1,7 +1,7 @@
 /* Rounding weights to 8 or 4 bits. A lane takes one group.
 
    It tries several grids around the plain min-max one, refits each to its own codes by weighted least squares, and
-   keeps the closest. Nothing is fused and sums run in order, so every set, and the twin, finds the same codes. */
+   keeps the closest. Nothing is fused and sums run in order, so every set, and the reference, finds the same codes. */
 #pragma once
 
 #include "pool.h"

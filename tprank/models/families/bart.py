@@ -5,11 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from tprank.batch import Floats
+from tprank.layers.context import MixerSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec, EncoderDecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.models.spec import (
+    BranchSpec,
+    DecoderSpec,
+    EncoderDecoderSpec,
+    InputEmbeddingSpec,
+    LayerSpec,
+    TransformerSpec,
+)
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -61,21 +69,22 @@ def _declare(
 ) -> EncoderDecoderSpec:
     activation = options.activation(config, "activation_function")
 
-    def block(side: str, name: str) -> BlockSpec:
-        heads, decodes = getattr(config, f"{side}_attention_heads"), side == "decoder"
-        return BlockSpec(
-            builder.norm(f"{name}.self_attn_layer_norm"),
-            opt.attention(builder, f"{name}.self_attn", heads),
-            builder.norm(f"{name}.final_layer_norm"),
-            builder.mlp(name, "fc1", "fc2", getattr(config, f"{side}_ffn_dim"), activation),
-            builder.norm(f"{name}.encoder_attn_layer_norm") if decodes else None,
-            opt.attention(builder, f"{name}.encoder_attn", heads) if decodes else None,
+    def layer_spec(side: str, name: str) -> LayerSpec:
+        heads, inner = getattr(config, f"{side}_attention_heads"), getattr(config, f"{side}_ffn_dim")
+        mixers: dict[str, MixerSpec] = {"self_attn": opt.attention(builder, f"{name}.self_attn", heads)}
+        if side == "decoder":
+            mixers["encoder_attn"] = opt.attention(builder, f"{name}.encoder_attn", heads).to_source()
+        mixers["final"] = builder.mlp(name, "fc1", "fc2", inner, activation)
+        return LayerSpec(
+            [BranchSpec(builder.norm(f"{name}.{part}_layer_norm"), mixer) for part, mixer in mixers.items()]
         )
 
-    def stack(side: str) -> StackSpec:
-        blocks = [block(side, f"model.{side}.layers.{layer}") for layer in range(getattr(config, f"{side}_layers"))]
-        return StackSpec.post_norm(
-            builder.norm(f"model.{side}.layernorm_embedding") if embedding_norms else None, blocks
+    def transformer(side: str) -> TransformerSpec:
+        layers = [
+            layer_spec(side, f"model.{side}.layers.{layer}") for layer in range(getattr(config, f"{side}_layers"))
+        ]
+        return TransformerSpec.post_norm(
+            builder.norm(f"model.{side}.layernorm_embedding") if embedding_norms else None, layers
         )
 
     source, target, head = tables
@@ -85,9 +94,9 @@ def _declare(
         source, target, head = (biased if table is head else table for table in tables)
     scale = config.d_model**0.5 if config.scale_embedding else 1.0
     decoder = DecoderSpec(
-        InputEmbeddingSpec(target, positions[1], scale), stack("decoder"), head, config.max_position_embeddings
+        InputEmbeddingSpec(target, positions[1], scale), transformer("decoder"), head, config.max_position_embeddings
     )
-    return EncoderDecoderSpec(InputEmbeddingSpec(source, positions[0], scale), stack("encoder"), decoder)
+    return EncoderDecoderSpec(InputEmbeddingSpec(source, positions[0], scale), transformer("encoder"), decoder)
 
 
 def _sinusoids(length: int, width: int) -> Floats:

@@ -1,4 +1,4 @@
-"""BERT and its kin: learned positions, post-norm blocks and a bias on every layer. They differ mostly in names."""
+"""BERT and its kin: learned positions, post-norm layers and a bias on every layer. They differ mostly in names."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -12,15 +12,14 @@ from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.runtime.encoder import EncoderSpec
-from tprank.models.spec import BlockSpec, InputEmbeddingSpec, StackSpec
+from tprank.models.spec import BranchSpec, EncoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
 class Names(NamedTuple):
-    """Of a block's tensors, and of the config's fields. The defaults are BERT's."""
+    """Of a layer's tensors, and of the config's fields. The defaults are BERT's."""
 
-    blocks: str = "encoder.layer"
+    layers: str = "encoder.layer"
     projections: tuple[str, ...] = ("self.query", "self.key", "self.value", "output.dense")  # inside "attention"
     attention_norm: str = "attention.output.LayerNorm"
     up: str = "intermediate.dense"
@@ -87,15 +86,16 @@ def _declare(
     )
     builder = SpecBuilder(checkpoint, width, epsilon, centered=True, bias=True)
 
-    def block(name: str) -> BlockSpec:
+    def layer_spec(name: str) -> LayerSpec:
         query, key, value, output = (builder.linear(f"{name}.attention.{part}") for part in names.projections)
         attention = AttentionSpec(query, key, value, output, dim, dim**-0.5, bias=bias)
+        mlp = builder.mlp(name, names.up, names.down, inner, activation)
         first, second = builder.norm(f"{name}.{names.attention_norm}"), builder.norm(f"{name}.{names.mlp_norm}")
-        return BlockSpec(first, attention, second, builder.mlp(name, names.up, names.down, inner, activation))
+        return LayerSpec([BranchSpec(first, attention), BranchSpec(second, mlp)])
 
     length = config.max_position_embeddings
     tokens = builder.table(f"{base}.embeddings.word_embeddings", config.vocab_size)
     positions = builder.table(f"{base}.embeddings.position_embeddings", length)
-    blocks = [block(f"{base}.{names.blocks}.{layer}") for layer in range(config.num_hidden_layers)]
-    stack = StackSpec.post_norm(builder.norm(f"{base}.embeddings.LayerNorm"), blocks)
-    return EncoderSpec(InputEmbeddingSpec(tokens, positions), None, stack, length)
+    layers = [layer_spec(f"{base}.{names.layers}.{layer}") for layer in range(config.num_hidden_layers)]
+    transformer = TransformerSpec.post_norm(builder.norm(f"{base}.embeddings.LayerNorm"), layers)
+    return EncoderSpec(InputEmbeddingSpec(tokens, positions), None, transformer, length)

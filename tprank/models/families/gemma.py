@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from tprank.layers.rotary import Rope
 from tprank.models import options
-from tprank.models.builder import SpecBuilder
-from tprank.models.families import llama
+from tprank.models.families.llama import LlamaBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec, InputEmbeddingSpec, StackSpec, Wiring
+from tprank.models.spec import BranchSpec, DecoderSpec, LayerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -31,29 +30,18 @@ def _declare(
         options.refuse("use_bidirectional_attention", True, "its attention is causal")
     if config.query_pre_attn_scalar <= 0:
         options.refuse("query_pre_attn_scalar", config.query_pre_attn_scalar, "it must be positive")
-    builder = SpecBuilder(checkpoint, config.hidden_size, config.rms_norm_eps, offset=1.0)
-
-    def block(layer: int, window: int | None) -> BlockSpec:
-        attention = llama.attention(config, replace(builder, bias=config.attention_bias), layer, head_norms=head_norms)
-        rope, scale = ropes[config.layer_types[layer]], config.query_pre_attn_scalar**-0.5
-        norms = [
-            builder.norm(f"model.layers.{layer}.{name}_layernorm")
-            for name in ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        ]
-        return BlockSpec(
-            norms[0],
-            replace(attention, scale=scale, window=window, rope=rope, softcap=softcap),
-            norms[2],
-            llama.dense(config, builder, layer, "hidden_activation"),
-            result_norms=(norms[1], norms[3]),
-        )
-
-    blocks = [block(layer, window) for layer, window in enumerate(options.windows(config))]
-    embedding, head = builder.embedding_and_head(config, "model.embed_tokens")
-    return DecoderSpec(
-        InputEmbeddingSpec(embedding, scale=config.hidden_size**0.5),
-        StackSpec(blocks, builder.norm("model.norm"), Wiring.SANDWICH),
-        head,
-        *options.rope_context(config),
-        softcap=options.softcap(config, "final_logit_softcapping"),
+    builder = LlamaBuilder(config, checkpoint, norm_offset=1.0)
+    norm, layers = builder.modules.norm, []
+    attentions = builder.attentions(
+        bias=config.attention_bias, head_norms=head_norms, rope=ropes[config.layer_types[0]]
     )
+    for name, kind, attention in zip(builder.names, config.layer_types, attentions, strict=True):
+        attention = replace(attention, scale=config.query_pre_attn_scalar**-0.5, rope=ropes[kind], softcap=softcap)
+        mlp = builder.mlp(name, activation_field="hidden_activation")
+        branches = [
+            BranchSpec(norm(f"{name}.input_layernorm"), attention, norm(f"{name}.post_attention_layernorm")),
+            BranchSpec(norm(f"{name}.pre_feedforward_layernorm"), mlp, norm(f"{name}.post_feedforward_layernorm")),
+        ]
+        layers.append(LayerSpec(branches))
+    spec = builder.decoder(layers, embedding_scale=config.hidden_size**0.5)
+    return replace(spec, softcap=options.softcap(config, "final_logit_softcapping"))

@@ -4,7 +4,7 @@ from tprank.layers.attention import AttentionSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -32,15 +32,19 @@ def _declare(
     inner, activation = config.n_inner or 4 * width, options.activation(config, "activation_function")
     builder = SpecBuilder(checkpoint, width, config.layer_norm_epsilon, centered=True, bias=True, transposed=transposed)
 
-    def block(layer: int) -> BlockSpec:
+    def layer_spec(layer: int) -> LayerSpec:
         name = f"transformer.h.{layer}"
         qkv = builder.fused(f"{name}.attn.c_attn", config.n_head, kv_heads, dim, groups)
         scale = (dim**-0.5 if config.scale_attn_weights else 1.0) / (layer + 1 if scale_by_layer else 1)
         attention = AttentionSpec(*qkv, builder.linear(f"{name}.attn.c_proj"), dim, scale)
         mlp = builder.mlp(f"{name}.mlp", "c_fc", "c_proj", inner, activation)
-        return BlockSpec(builder.norm(f"{name}.ln_1"), attention, builder.norm(f"{name}.ln_2"), mlp)
+        return LayerSpec(
+            [BranchSpec(builder.norm(f"{name}.ln_1"), attention), BranchSpec(builder.norm(f"{name}.ln_2"), mlp)]
+        )
 
-    embedding, head = builder.embedding_and_head(config, "transformer.wte")
-    entry = InputEmbeddingSpec(embedding, builder.table("transformer.wpe", config.n_positions))
-    stack = StackSpec([block(layer) for layer in range(config.n_layer)], builder.norm("transformer.ln_f"))
-    return DecoderSpec(entry, stack, head, config.n_positions)
+    tokens, head = builder.embedding_and_head(config, "transformer.wte")
+    embedding = InputEmbeddingSpec(tokens, builder.table("transformer.wpe", config.n_positions))
+    transformer = TransformerSpec(
+        [layer_spec(layer) for layer in range(config.n_layer)], builder.norm("transformer.ln_f")
+    )
+    return DecoderSpec(embedding, transformer, head, config.n_positions)

@@ -6,7 +6,7 @@ from tprank.layers.attention import AttentionSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BlockSpec, DecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -18,27 +18,35 @@ def opt(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     builder = SpecBuilder(checkpoint, width, 1e-5, centered=True, bias=config.enable_bias)
     activation = options.activation(config, "activation_function")
 
-    def block(name: str) -> BlockSpec:
-        return BlockSpec(
-            builder.norm(f"{name}.self_attn_layer_norm"),
-            attention(builder, f"{name}.self_attn", config.num_attention_heads),
-            builder.norm(f"{name}.final_layer_norm"),
-            builder.mlp(name, "fc1", "fc2", config.ffn_dim, activation),
+    def layer_spec(name: str) -> LayerSpec:
+        return LayerSpec(
+            [
+                BranchSpec(
+                    builder.norm(f"{name}.self_attn_layer_norm"),
+                    attention(builder, f"{name}.self_attn", config.num_attention_heads),
+                ),
+                BranchSpec(
+                    builder.norm(f"{name}.final_layer_norm"),
+                    builder.mlp(name, "fc1", "fc2", config.ffn_dim, activation),
+                ),
+            ]
         )
 
-    blocks = [block(f"{base}.layers.{layer}") for layer in range(config.num_hidden_layers)]
+    layers = [layer_spec(f"{base}.layers.{layer}") for layer in range(config.num_hidden_layers)]
     if config.do_layer_norm_before:
-        stack = StackSpec(blocks, None if config._remove_final_layer_norm else builder.norm(f"{base}.final_layer_norm"))
+        transformer = TransformerSpec(
+            layers, None if config._remove_final_layer_norm else builder.norm(f"{base}.final_layer_norm")
+        )
     else:
-        stack = StackSpec.post_norm(None, blocks)
-    embedding, head = replace(builder, width=narrow).embedding_and_head(config, f"{base}.embed_tokens")
+        transformer = TransformerSpec.post_norm(None, layers)
+    tokens, head = replace(builder, width=narrow).embedding_and_head(config, f"{base}.embed_tokens")
     inward = outward = None
     if narrow != width:
         inward = builder.linear(f"{base}.project_in", inputs=narrow, bias=False)
         outward = builder.linear(f"{base}.project_out", outputs=narrow, bias=False)
     positions = builder.table(f"{base}.embed_positions", config.max_position_embeddings + 2)[2:]
-    entry = InputEmbeddingSpec(embedding, positions, widen=inward)
-    return DecoderSpec(entry, stack, head, config.max_position_embeddings, narrow=outward)
+    embedding = InputEmbeddingSpec(tokens, positions, project_in=inward)
+    return DecoderSpec(embedding, transformer, head, config.max_position_embeddings, project_out=outward)
 
 
 def attention(builder: SpecBuilder, name: str, heads: int) -> AttentionSpec:

@@ -1,17 +1,24 @@
 """T5 and Flan-T5: RMS norms, unscaled scores, and a learned bias for each distance between two tokens."""
 
-from dataclasses import replace
-
 import torch
 
 from tprank.batch import Floats
 from tprank.kernels.tensors import widen
 from tprank.layers.attention import AttentionSpec
+from tprank.layers.context import MixerSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import UNBOUNDED, BlockSpec, DecoderSpec, EncoderDecoderSpec, InputEmbeddingSpec, StackSpec
+from tprank.models.spec import (
+    UNBOUNDED,
+    BranchSpec,
+    DecoderSpec,
+    EncoderDecoderSpec,
+    InputEmbeddingSpec,
+    LayerSpec,
+    TransformerSpec,
+)
 from tprank.weights.checkpoint import Checkpoint
 
 TRAINED_CONTEXT = 512
@@ -20,10 +27,10 @@ TRAINED_CONTEXT = 512
 def t5(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
     builder = SpecBuilder(checkpoint, config.d_model, config.layer_norm_epsilon)
     source, target, head = builder.shared_tables(config, "shared", "encoder.embed_tokens", "decoder.embed_tokens")
-    encoder = _stack(config, builder, "encoder", config.num_layers)
-    decoder = _stack(config, builder, "decoder", config.num_decoder_layers)
-    if config.scale_decoder_outputs and decoder.norm:
-        decoder = replace(decoder, norm=replace(decoder.norm, scale=config.d_model**-0.5))
+    encoder = _transformer(config, builder, "encoder", config.num_layers)
+    decoder = _transformer(config, builder, "decoder", config.num_decoder_layers)
+    if config.scale_decoder_outputs:
+        decoder = decoder.scaled(config.d_model**-0.5)
     context = getattr(config, "n_positions", None) or TRAINED_CONTEXT
     return EncoderDecoderSpec(
         InputEmbeddingSpec(source),
@@ -32,7 +39,7 @@ def t5(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
     )
 
 
-def _stack(config: Config, builder: SpecBuilder, side: str, layers: int) -> StackSpec:
+def _transformer(config: Config, builder: SpecBuilder, side: str, layers: int) -> TransformerSpec:
     decodes, inner = side == "decoder", config.num_heads * config.d_kv
     bias, activation = _bias(config, builder.checkpoint, side), options.activation(config, "dense_act_fn")
     up, gate = ("wi_1", "wi_0") if config.is_gated_act else ("wi", "")
@@ -41,23 +48,19 @@ def _stack(config: Config, builder: SpecBuilder, side: str, layers: int) -> Stac
         query, key, value = (builder.linear(f"{name}.{part}", inner) for part in "qkv")
         return AttentionSpec(query, key, value, builder.linear(f"{name}.o", inputs=inner), config.d_kv, 1.0, bias=bias)
 
-    def block(name: str) -> BlockSpec:
-        last = f"{name}.{2 if decodes else 1}"
-        return BlockSpec(
-            builder.norm(f"{name}.0.layer_norm"),
-            attention(f"{name}.0.SelfAttention", bias),
-            builder.norm(f"{last}.layer_norm"),
-            builder.mlp(f"{last}.DenseReluDense", up, "wo", config.d_ff, activation, gate),
-            builder.norm(f"{name}.1.layer_norm") if decodes else None,
-            attention(f"{name}.1.EncDecAttention", None) if decodes else None,
-        )
+    def layer_spec(name: str) -> LayerSpec:
+        mixers: list[MixerSpec] = [attention(f"{name}.0.SelfAttention", bias)]
+        if decodes:
+            mixers.append(attention(f"{name}.1.EncDecAttention", None).to_source())
+        mixers.append(builder.mlp(f"{name}.{len(mixers)}.DenseReluDense", up, "wo", config.d_ff, activation, gate))
+        return LayerSpec([BranchSpec(builder.norm(f"{name}.{n}.layer_norm"), mixer) for n, mixer in enumerate(mixers)])
 
-    blocks = [block(f"{side}.block.{layer}.layer") for layer in range(layers)]
-    return StackSpec(blocks, builder.norm(f"{side}.final_layer_norm"))
+    specs = [layer_spec(f"{side}.block.{layer}.layer") for layer in range(layers)]
+    return TransformerSpec(specs, builder.norm(f"{side}.final_layer_norm"))
 
 
 def _bias(config: Config, checkpoint: Checkpoint, side: str) -> PositionBias:
-    """The first block's serves the whole stack."""
+    """The first layer's serves the whole transformer."""
     buckets, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
     name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
     checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first T5 checkpoints have one, never used

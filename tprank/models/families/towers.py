@@ -12,8 +12,7 @@ from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt
 from tprank.models.options import Config
-from tprank.models.runtime.vision import TowerSpec
-from tprank.models.spec import BlockSpec, StackSpec
+from tprank.models.spec import BranchSpec, LayerSpec, TransformerSpec, VisionTowerSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -26,7 +25,7 @@ NAMES = {
 """From the names of every release of transformers to a language model's own, and the two parts before it."""
 
 
-def idefics3(config: Config, checkpoint: Checkpoint) -> TowerSpec:
+def idefics3(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     vision, factor = config.vision_config, config.scale_factor
     tower = _tower(config, checkpoint, vision.num_hidden_layers, clip=False)
     grid = tower.side // tower.patch
@@ -40,14 +39,14 @@ def idefics3(config: Config, checkpoint: Checkpoint) -> TowerSpec:
     return replace(
         tower,
         positions=lambda: tower.positions()[(places[:, None] * grid + places).ravel()],
-        stack=replace(tower.stack, norm=builder.norm("tower.post_layernorm")),
+        transformer=replace(tower.transformer, norm=builder.norm("tower.post_layernorm")),
         order=np.arange(grid**2).reshape(-1, factor, grid // factor, factor).swapaxes(1, 2).ravel().tolist(),
         merged=factor**2,
         projector=[(projection, Activation.IDENTITY)],
     )
 
 
-def llava(config: Config, checkpoint: Checkpoint) -> TowerSpec:
+def llava(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     vision, layer = config.vision_config, config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "siglip_vision_model"):
         options.refuse("vision_config.model_type", vision.model_type, "it has CLIP's and SigLIP's towers")
@@ -71,7 +70,7 @@ def _builder(vision: Config, checkpoint: Checkpoint) -> SpecBuilder:
     return SpecBuilder(checkpoint, vision.hidden_size, vision.layer_norm_eps, centered=True, bias=True, delicate=True)
 
 
-def _tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: bool) -> TowerSpec:
+def _tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: bool) -> VisionTowerSpec:
     """The first `layers` of a vision Transformer. CLIP's has a class token and a first norm, and no bias on patches."""
     vision = config.vision_config
     if vision.num_channels != 3:
@@ -79,10 +78,11 @@ def _tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: bool) -
     builder, width, patch = _builder(vision, checkpoint), vision.hidden_size, vision.patch_size
     activation, rows = options.activation(vision, "hidden_act"), (vision.image_size // patch) ** 2 + clip
 
-    def block(name: str) -> BlockSpec:
+    def layer_spec(name: str) -> LayerSpec:
         attention = opt.attention(builder, f"{name}.self_attn", vision.num_attention_heads)
         mlp = builder.mlp(f"{name}.mlp", "fc1", "fc2", vision.intermediate_size, activation)
-        return BlockSpec(builder.norm(f"{name}.layer_norm1"), attention, builder.norm(f"{name}.layer_norm2"), mlp)
+        first, second = builder.norm(f"{name}.layer_norm1"), builder.norm(f"{name}.layer_norm2")
+        return LayerSpec([BranchSpec(first, attention), BranchSpec(second, mlp)])
 
     weight = checkpoint.tensor("tower.embeddings.patch_embedding.weight", width, 3, patch, patch).reshaped(width, -1)
     bias = None if clip else checkpoint.tensor("tower.embeddings.patch_embedding.bias", width)
@@ -95,14 +95,14 @@ def _tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: bool) -
             values[0] += widen(first.read())
         return values
 
-    return TowerSpec(
+    return VisionTowerSpec(
         side=vision.image_size,
         patch=patch,
         patches=replace(Matrix.whole(weight, bias), precise=True),
         positions=positions,
         rows=rows,
         norm=builder.norm("tower.pre_layrnorm") if clip else None,
-        stack=StackSpec([block(f"tower.encoder.layers.{layer}") for layer in range(layers)], None),
+        transformer=TransformerSpec([layer_spec(f"tower.encoder.layers.{layer}") for layer in range(layers)], None),
         order=list(range(rows)),
         merged=1,
         projector=[],

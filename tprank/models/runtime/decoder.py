@@ -1,76 +1,79 @@
-"""A native decoder: an entry, a causal stack and a head."""
+"""A native decoder: input embeddings, a causal transformer and an LM head."""
 
 from dataclasses import replace
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, Cache
+from tprank.backends.interface import Buffer, KVCache
 from tprank.batch import Batch, Capacity
-from tprank.layers.context import ParallelContext
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
-from tprank.models.blueprint import Blueprint, Buffers, Shapes
-from tprank.models.runtime.input_embedding import InputEmbedding
-from tprank.models.runtime.transformer import Stack, stack_shapes
+from tprank.layers.moe import MoESpec
+from tprank.models.blueprint import Blueprint
+from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
+from tprank.models.runtime.transformer import Transformer, plan_cache, transformer_buffers
 from tprank.models.spec import DecoderSpec
 
 
 def blueprint(spec: DecoderSpec) -> Blueprint:
-    read_shares = {table: 0.0 for table in spec.entry.tables() if table is not spec.head}
-    for mixture in spec.stack.mixtures:
-        experts = [*mixture.gates, *mixture.ups, *mixture.downs]
-        read_shares |= dict.fromkeys(experts, mixture.active / len(mixture.ups))
+    moes = spec.transformer.mixers(MoESpec)
+    read_shares = {table: 0.0 for table in spec.embedding.tables() if table is not spec.lm_head}
+    for moe in moes:
+        read_shares |= dict.fromkeys([*moe.gates, *moe.ups, *moe.downs], moe.top_k / len(moe.ups))
+
+    def buffers(capacity: Capacity) -> BufferRows:
+        widths = {"logits": spec.lm_head.outputs} | ({"head input": spec.lm_head.inputs} if spec.project_out else {})
+        rows, own = capacity.max_batch_tokens, BufferRows(dict.fromkeys(widths.items(), capacity.max_logit_rows))
+        return embedding_buffers(spec.embedding, rows) | transformer_buffers(spec.transformer, rows) | own
+
     return Blueprint(
         kind="decoder",
-        vocab_size=spec.head.outputs,
+        vocab_size=spec.lm_head.outputs,
         max_context=spec.max_context,
         stretches_to=spec.stretches_to,
-        blocks=len(spec.stack.blocks),
+        layers=len(spec.transformer.layers),
         matrices=spec.matrices(),
         read_shares=read_shares,
-        replicated=frozenset(mixture.router for mixture in spec.stack.mixtures),
-        gathered=lambda capacity: _shapes(spec, capacity),
-        build=lambda ctx, gathered: Decoder(ctx, spec, gathered),
+        replicated=frozenset(moe.router for moe in moes),
+        fit=lambda capacity: replace(capacity, cache_groups=plan_cache(spec.transformer, capacity.max_context)[0]),
+        buffers=buffers,
+        build=lambda ctx: Decoder(ctx, spec),
     )
 
 
-def _shapes(spec: DecoderSpec, capacity: Capacity) -> Shapes:
-    shapes = stack_shapes(spec.stack, capacity.max_batch_tokens, capacity.max_logit_rows)
-    shapes["logits"] = (capacity.max_logit_rows, spec.head.outputs)
-    if spec.narrow:
-        shapes["words"] = (capacity.max_batch_tokens, spec.head.inputs)
-    return shapes
-
-
 class Decoder:
-    def __init__(self, ctx: ParallelContext, spec: DecoderSpec, gathered: Buffers) -> None:
-        self._ctx = ctx
-        stack = spec.stack
-        if spec.softcap and stack.norm:  # the head takes the tanh, and the norm divides for it
-            stack = replace(stack, norm=replace(stack.norm, scale=stack.norm.scale / spec.softcap))
-        self.stack = Stack(ctx, stack, gathered)
-        self.share, self.cache_layout = self.stack.share, self.stack.cache_layout
-        self._narrow = ColumnParallelLinear(ctx, spec.narrow) if spec.narrow else None
-        self._head = VocabParallelEmbedding(ctx, spec.head, spec.softcap or 0.0)
-        tokens = self._head if spec.entry.tokens is spec.head else VocabParallelEmbedding(ctx, spec.entry.tokens)
-        self.entry = InputEmbedding(ctx, spec.entry, tokens, gathered.get("words"))
-        self._gathered = gathered
+    def __init__(self, ctx: ParallelContext, spec: DecoderSpec) -> None:
+        self._ctx, self._vocab_size, self._head_width = ctx, spec.lm_head.outputs, spec.lm_head.inputs
+        # The LM head takes the soft cap's tanh, and the final norm divides for it.
+        body = spec.transformer.scaled(1 / spec.softcap) if spec.softcap else spec.transformer
+        _, slots = plan_cache(body, ctx.capacity.max_context)
+        self.transformer = Transformer(ctx, body, ctx.capacity.max_batch_tokens, slots)
+        self.share, self.cache_layout = self.transformer.share, self.transformer.cache_layout
+        self._project_out = ColumnParallelLinear(ctx, spec.project_out) if spec.project_out else None
+        self._lm_head = VocabParallelEmbedding(ctx, spec.lm_head, spec.softcap or 0.0)
+        is_tied = spec.embedding.tokens is spec.lm_head
+        tokens = self._lm_head if is_tied else VocabParallelEmbedding(ctx, spec.embedding.tokens)
+        self.embedding = InputEmbedding(ctx, spec.embedding, tokens)
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
-        self.entry(self.stack.stream[: len(batch.tokens)], batch.tokens, batch.positions)
-        return self.finish(batch, cache)
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+        self.embedding(self.transformer.residual[: len(batch.tokens)], batch.tokens, batch.positions)
+        return self.forward_embedded(batch, cache)
 
-    def finish(self, batch: Batch, cache: Cache) -> Array:
-        """From the stream that the entry filled to the logits."""
-        rows = AttentionMetadata.causal(batch.positions, batch.starts, batch.block_tables)
-        source = rows.seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
-        x = self.stack.run(rows, cache, batch.logit_rows, source)
-        logits = self._gathered["logits"][: len(x)]
+    def forward_embedded(self, batch: Batch, cache: KVCache) -> Buffer:
+        """The logits, once the transformer's residual has been filled."""
+        ctx = self._ctx
+        groups = [
+            AttentionMetadata.causal(batch.positions, batch.starts, batch.tables_of(group), window)
+            for group, window in enumerate(ctx.capacity.cache_groups)
+        ]
+        source = groups[0].seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
+        x = self.transformer.run(cache, groups, batch.logit_rows, source)
+        logits = ctx.gathered["logits", self._vocab_size][: len(x)]
         if not len(x):
-            self._ctx.collectives.barrier()  # or the next step could fill the stream under a slower rank
+            ctx.collectives.barrier()  # or the next step could overwrite the embeddings under a slower rank
             return logits
-        if self._narrow:
-            words = self._gathered["words"][: len(x)]
-            self._narrow(words, x)
-            x = words
-        self._head.score(logits, x)
+        if self._project_out:
+            self._project_out(projected := ctx.gathered["head input", self._head_width][: len(x)], x)
+            x = projected
+        self._lm_head.logits(logits, x)
         return logits

@@ -1,70 +1,64 @@
-"""A text encoder: embeddings and a bidirectional stack. What becomes of its states is rank 0's affair (readout.py)."""
+"""A text encoder: input embeddings and a bidirectional transformer. Rank 0 pools its states."""
 
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
-from tprank.backends.interface import Array, Cache, CacheLayout
+from tprank.backends.interface import Buffer, CacheLayout, KVCache
 from tprank.batch import Batch, Capacity, Ints
-from tprank.layers.context import ParallelContext
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
-from tprank.models.blueprint import Blueprint, Buffers
-from tprank.models.runtime.input_embedding import InputEmbedding
-from tprank.models.runtime.transformer import EncoderStack, stack_shapes
-from tprank.models.spec import InputEmbeddingSpec, StackSpec
-from tprank.weights.matrix import Matrix
-
-
-@dataclass(frozen=True)
-class EncoderSpec:
-    entry: InputEmbeddingSpec
-    types: Matrix | None  # a table, added to the entry's rows by token type
-    stack: StackSpec
-    max_context: int
-    padding_id: int | None = None  # if positions count on from this id and skip its tokens, as RoBERTa's do
+from tprank.models.blueprint import Blueprint
+from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
+from tprank.models.runtime.transformer import BidirectionalTransformer, transformer_buffers
+from tprank.models.spec import EncoderSpec
 
 
 def blueprint(spec: EncoderSpec) -> Blueprint:
-    tables = [*spec.entry.tables(), *filter(None, [spec.types])]
+    tables = [*spec.embedding.tables(), *filter(None, [spec.types])]
+
+    def buffers(capacity: Capacity) -> BufferRows:
+        rows = capacity.max_batch_tokens
+        return embedding_buffers(spec.embedding, rows) | transformer_buffers(spec.transformer, rows)
+
     return Blueprint(
-        "encoder",
-        spec.entry.tokens.outputs,
-        spec.max_context,
-        len(spec.stack.blocks),
-        [*tables, *spec.stack.matrices()],
-        gathered=lambda capacity: stack_shapes(spec.stack, capacity.max_batch_tokens),
-        build=partial(Encoder, spec),
-        fit=_fit,
+        kind="encoder",
+        vocab_size=spec.embedding.tokens.outputs,
+        max_context=spec.max_context,
+        layers=len(spec.transformer.layers),
+        matrices=[*tables, *spec.transformer.matrices()],
         read_shares=dict.fromkeys(tables, 0.0),
+        fit=_fit,
+        buffers=buffers,
+        build=lambda ctx: Encoder(ctx, spec),
     )
 
 
 def _fit(capacity: Capacity) -> Capacity:
-    """A text can't be chunked, so the longest must fit a step."""
-    return replace(capacity, max_batch_tokens=max(capacity.max_batch_tokens, capacity.max_context))
+    """A text can't be chunked, so the longest must fit a step. Every row has an output, and nothing is cached."""
+    rows = max(capacity.max_batch_tokens, capacity.max_context)
+    return replace(capacity, max_batch_tokens=rows, max_logit_rows=rows, cache_groups=())
 
 
 class Encoder:
     cache_layout = CacheLayout(0, 0, 0)
 
-    def __init__(self, spec: EncoderSpec, ctx: ParallelContext, gathered: Buffers) -> None:
-        self._ctx, self._padding_id = ctx, spec.padding_id
-        self._entry = InputEmbedding(ctx, spec.entry, VocabParallelEmbedding(ctx, spec.entry.tokens))
+    def __init__(self, ctx: ParallelContext, spec: EncoderSpec) -> None:
+        self._ctx, self._padding_id, rows = ctx, spec.padding_id, ctx.capacity.max_batch_tokens
+        self._embedding = InputEmbedding(ctx, spec.embedding, VocabParallelEmbedding(ctx, spec.embedding.tokens))
         self._types = VocabParallelEmbedding(ctx, spec.types) if spec.types else None
-        self._stack = EncoderStack(ctx, spec.stack, gathered, ctx.capacity.max_batch_tokens)
-        self.share = self._stack.share
+        self._transformer = BidirectionalTransformer(ctx, spec.transformer, rows, rows)
+        self.share = self._transformer.share
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         """The final state of every row [T, width], valid until the next call."""
-        x = self._stack.stream[: len(batch.tokens)]
-        self._entry(x, batch.tokens, self._positions(batch))
+        residual = self._transformer.residual[: len(batch.tokens)]
+        self._embedding(residual, batch.tokens, self._positions(batch))
         if self._types:
             types = batch.token_types if len(batch.token_types) else np.zeros_like(batch.tokens)
-            self._types.look_up(x, types, accumulate=True)
-        states = self._stack.run(batch.starts)
-        self._ctx.collectives.barrier()  # or the next step could overwrite the stream under a slower rank
-        return states
+            self._types.look_up(found := self._ctx.gathered["output", residual.shape[1]][: len(types)], types)
+            self._ctx.backend.add(residual, residual, found)
+        return self._transformer.encode(batch.starts)
 
     def _positions(self, batch: Batch) -> Ints:
         if self._padding_id is None:

@@ -5,59 +5,73 @@ from dataclasses import replace
 import numpy as np
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, Cache
+from tprank.backends.interface import Buffer, KVCache
 from tprank.batch import Batch, Capacity
-from tprank.layers.context import ParallelContext
+from tprank.layers.attention import CrossAttention, CrossAttentionSpec
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
-from tprank.models.blueprint import Blueprint, Buffers, Shapes, named, of_part
+from tprank.models.blueprint import Blueprint
 from tprank.models.runtime import decoder
-from tprank.models.runtime.input_embedding import InputEmbedding
-from tprank.models.runtime.transformer import EncoderStack, stack_shapes
+from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
+from tprank.models.runtime.transformer import BidirectionalTransformer, transformer_buffers
 from tprank.models.spec import EncoderDecoderSpec
 
 
 def blueprint(spec: EncoderDecoderSpec) -> Blueprint:
     inner = decoder.blueprint(spec.decoder)
-    own = [matrix for matrix in (*spec.entry.tables(), *spec.stack.matrices()) if matrix not in inner.matrices]
+    own = [
+        matrix for matrix in (*spec.embedding.tables(), *spec.transformer.matrices()) if matrix not in inner.matrices
+    ]
     once = [
-        matrix for block in spec.decoder.stack.blocks if block.cross for matrix in (block.cross.key, block.cross.value)
+        matrix for cross in spec.decoder.transformer.mixers(CrossAttentionSpec) for matrix in (cross.key, cross.value)
     ]
 
-    def gathered(capacity: Capacity) -> Shapes:
-        return inner.gathered(capacity) | named("source", stack_shapes(spec.stack, capacity.max_source_tokens))
+    def fit(capacity: Capacity) -> Capacity:
+        return replace(inner.fit(capacity), max_source_tokens=max(capacity.max_context, capacity.max_batch_tokens))
+
+    def buffers(capacity: Capacity) -> BufferRows:
+        rows = capacity.max_source_tokens
+        return (
+            inner.buffers(capacity)
+            | embedding_buffers(spec.embedding, rows)
+            | transformer_buffers(spec.transformer, rows)
+        )
 
     return replace(
         inner,
         kind="encoder-decoder",
-        blocks=inner.blocks + len(spec.stack.blocks),
+        layers=inner.layers + len(spec.transformer.layers),
         matrices=inner.matrices + own,
         read_shares={**inner.read_shares, **dict.fromkeys(own + once, 0.0)},
-        fit=lambda capacity: replace(capacity, max_source_tokens=max(capacity.max_context, capacity.max_batch_tokens)),
-        gathered=gathered,
-        build=lambda ctx, buffers: EncoderDecoder(ctx, spec, buffers),
+        fit=fit,
+        buffers=buffers,
+        build=lambda ctx: EncoderDecoder(ctx, spec),
     )
 
 
 class EncoderDecoder:
-    def __init__(self, ctx: ParallelContext, spec: EncoderDecoderSpec, gathered: Buffers) -> None:
-        self._backend = ctx.backend
-        self._encoder = EncoderStack(ctx, spec.stack, of_part("source", gathered), ctx.capacity.max_batch_tokens)
-        self._decoder = decoder.Decoder(ctx, spec.decoder, gathered)
-        shares_tokens = spec.entry.tokens is spec.decoder.entry.tokens
-        tokens = self._decoder.entry.tokens if shares_tokens else VocabParallelEmbedding(ctx, spec.entry.tokens)
-        self._entry = InputEmbedding(ctx, spec.entry, tokens)
+    def __init__(self, ctx: ParallelContext, spec: EncoderDecoderSpec) -> None:
+        capacity = ctx.capacity
+        self._encoder = BidirectionalTransformer(
+            ctx, spec.transformer, capacity.max_source_tokens, capacity.max_batch_tokens
+        )
+        self._decoder = decoder.Decoder(ctx, spec.decoder)
+        is_tied = spec.embedding.tokens is spec.decoder.embedding.tokens
+        tokens = self._decoder.embedding.tokens if is_tied else VocabParallelEmbedding(ctx, spec.embedding.tokens)
+        self._embedding = InputEmbedding(ctx, spec.embedding, tokens)
+        mixers = (branch.mixer for layer in self._decoder.transformer.layers for branch in layer.branches)
+        self._cross_attentions = [mixer for mixer in mixers if isinstance(mixer, CrossAttention)]
         self.share, self.cache_layout = self._decoder.share, self._decoder.cache_layout
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         if len(batch.source_tokens):
             self._encode(batch, cache)
         return self._decoder.forward(batch, cache)
 
-    def _encode(self, batch: Batch, cache: Cache) -> None:
+    def _encode(self, batch: Batch, cache: KVCache) -> None:
         starts = np.unique(batch.source_starts)
-        rows = AttentionMetadata.whole(starts, batch.source_tables[np.diff(batch.source_starts) > 0])
-        self._entry(self._encoder.stream[: len(rows)], batch.source_tokens, rows.positions)
-        states, places = self._encoder.run(starts), self._backend.locate(rows)
-        for block in self._decoder.stack.blocks:
-            assert block.cross
-            block.cross.store(states, places, cache)
+        rows = AttentionMetadata.bidirectional(starts, batch.source_tables[np.diff(batch.source_starts) > 0])
+        self._embedding(self._encoder.residual[: len(rows)], batch.source_tokens, rows.positions)
+        states, view = self._encoder.encode(starts), cache.view(rows)
+        for attention in self._cross_attentions:
+            attention.store_source(states, view)

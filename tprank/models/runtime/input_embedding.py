@@ -1,8 +1,8 @@
-"""From tokens and their positions to the rows of a stream."""
+"""From tokens and their positions to a transformer's first residual."""
 
-from tprank.backends.interface import Array
+from tprank.backends.interface import Buffer
 from tprank.batch import Ints
-from tprank.layers.context import ParallelContext
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.norm import build_norm
@@ -10,31 +10,41 @@ from tprank.models.spec import InputEmbeddingSpec
 from tprank.weights.matrix import Matrix
 
 
-class InputEmbedding:
-    """`tokens` is the spec's table, which a head may share. `words` is a gathered buffer, if the entry widens."""
+def embedding_buffers(spec: InputEmbeddingSpec, rows: int) -> BufferRows:
+    widths = {"tokens": spec.tokens.inputs}
+    if spec.project_in:
+        widths["output"] = spec.project_in.outputs
+    if isinstance(spec.positions, Matrix):
+        widths["positions"] = spec.positions.inputs
+    return BufferRows(dict.fromkeys(widths.items(), rows))
 
-    def __init__(
-        self, ctx: ParallelContext, spec: InputEmbeddingSpec, tokens: VocabParallelEmbedding, words: Array | None = None
-    ) -> None:
-        self._ctx, self.tokens, self._words, self._scale = ctx, tokens, words, spec.scale
-        self._norm = build_norm(ctx, spec.norm) if spec.norm else None
-        self._widen = ColumnParallelLinear(ctx, spec.widen) if spec.widen else None
+
+class InputEmbedding:
+    """`tokens` is the spec's table, which an LM head may share."""
+
+    def __init__(self, ctx: ParallelContext, spec: InputEmbeddingSpec, tokens: VocabParallelEmbedding) -> None:
+        self._ctx, self.tokens, self._scale, self._width = ctx, tokens, spec.scale, spec.tokens.inputs
+        self._norm = build_norm(ctx.backend, spec.norm) if spec.norm else None
+        self._project_in = ColumnParallelLinear(ctx, spec.project_in) if spec.project_in else None
         self._learned = self._computed = None
         if isinstance(spec.positions, Matrix):
             self._learned = VocabParallelEmbedding(ctx, spec.positions)
         elif spec.positions is not None:
-            self._columns = ctx.partition(spec.positions.shape[1])
-            self._computed = ctx.backend.put(spec.positions[:, self._columns.of(ctx.rank)].copy())
+            self._computed = ctx.backend.upload(spec.positions)
 
-    def __call__(self, x: Array, tokens: Ints, positions: Ints) -> None:
-        """`x` is a gathered buffer."""
-        words = x if self._words is None else self._words[: len(x)]
-        self.tokens.look_up(words, tokens, scale=self._scale, norm=self._norm)
-        if self._widen:
-            self._widen(x, words)
+    def __call__(self, residual: Buffer, tokens: Ints, positions: Ints) -> None:
+        backend, gathered, (rows, width) = self._ctx.backend, self._ctx.gathered, residual.shape
+        self.tokens.look_up(found := gathered["tokens", self._width][:rows], tokens)
+        words = backend.empty(rows, self._width) if self._project_in else residual
+        backend.multiply(words, found, self._scale)
+        if self._norm:
+            self._norm(words, words)
+        if self._project_in:
+            self._project_in(found := gathered["output", width][:rows], words)
+            backend.copy(residual, found)
         if self._learned:
-            self._learned.look_up(x, positions, accumulate=True)
+            self._learned.look_up(found := gathered["positions", width][:rows], positions)
+            backend.add(residual, residual, found)
         elif self._computed is not None:
-            ctx = self._ctx
-            x[:, self._columns.of(ctx.rank)] += self._computed[ctx.backend.put(positions)]
-            ctx.collectives.gather(x, self._columns)
+            backend.take_rows(found := backend.empty(rows, width), self._computed, positions)
+            backend.add(residual, residual, found)

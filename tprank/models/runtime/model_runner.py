@@ -1,36 +1,58 @@
-"""A whole model in this process, with no MPI: for the adapter's proof, for `tprank verify`, and to try a backend."""
+"""One rank's shard of a model with its KV cache: from a batch to logits."""
 
 from dataclasses import replace
+from typing import Any, Self
 
-from tprank.backends.interface import Array, Backend
+from tprank.backends.interface import Backend, Buffer
 from tprank.batch import Batch, Capacity, Floats
 from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint
 from tprank.parallel.interface import Alone
 from tprank.settings import Weights
 
+MAX_LOGIT_ROWS = 128
+
+
+def capacity_of(blueprint: Blueprint, max_context: int, rows: int) -> Capacity:
+    """What the model can take in steps of so many rows, with no cache yet."""
+    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
+
 
 class ModelRunner:
-    def __init__(
-        self,
+    """Making one loads the weights. The cache comes after, since its size depends on the memory that they leave."""
+
+    def __init__(self, blueprint: Blueprint, ctx: ParallelContext) -> None:
+        self.model, self.capacity, self._ctx = blueprint.build(ctx), ctx.capacity, ctx
+
+    @classmethod
+    def alone(
+        cls,
         blueprint: Blueprint,
-        backend: Backend,
+        backend: Backend[Any],
         weights: Weights,
         kv_blocks: int,
         rows: int = 256,
         kv_dtype: str | None = None,
-    ) -> None:
-        capacity = blueprint.fit(Capacity(blueprint.vocab_size, blueprint.max_context, 0, rows, min(rows, 128)))
-        buffers = {name: backend.empty(*shape) for name, shape in blueprint.gathered(capacity).items()}
-        self._backend = backend
-        self._model = blueprint.build(ParallelContext(0, 1, backend, Alone(), weights, capacity), buffers)
-        self._cache = backend.cache(self._model.cache_layout, kv_blocks, kv_dtype)
-        self.capacity = replace(capacity, kv_blocks=kv_blocks)
+    ) -> Self:
+        """A whole model in this process, with no MPI."""
+        capacity = capacity_of(blueprint, blueprint.max_context, rows)
+        buffers = {key: backend.empty(count, key[1]) for key, count in blueprint.buffers(capacity).items()}
+        runner = cls(blueprint, ParallelContext(0, 1, backend, Alone(), buffers, weights, capacity))
+        runner.allocate_cache(kv_blocks, kv_dtype)
+        return runner
 
-    def forward(self, batch: Batch) -> Array:
+    def kv_bytes_per_token(self, dtype: str) -> int:
+        return self._ctx.backend.cache_bytes(self.model.cache_layout, dtype) * len(self.capacity.cache_groups)
+
+    def allocate_cache(self, kv_blocks: int, dtype: str | None) -> None:
+        self.capacity = replace(self.capacity, kv_blocks=kv_blocks if self.capacity.cache_groups else 0)
+        self._cache = self._ctx.backend.cache(self.model.cache_layout, self.capacity.pool_blocks, dtype)
+
+    def forward(self, batch: Batch) -> Buffer:
         self._cache.copy_blocks(batch.copies)
-        return self._model.forward(batch, self._cache)
+        return self.model.forward(batch, self._cache)
 
     def run(self, batch: Batch) -> Floats:
-        """As `Worker.run`."""
-        return self._backend.fetch(self.forward(batch))
+        """The logits on the host, valid until the next call. Only rank 0 gets them: the others just wait as long."""
+        logits = self.forward(batch)
+        return self._ctx.backend.download(logits[:1, :1] if self._ctx.rank else logits)

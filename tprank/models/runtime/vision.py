@@ -1,103 +1,80 @@
 """A vision tower in front of a native decoder. Its features take the places of placeholder tokens."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from tprank.backends.interface import Array, Cache
+from tprank.backends.interface import Buffer, KVCache
 from tprank.batch import Batch, Capacity, Floats, TileCapacity
-from tprank.kernels.interface import Activation
-from tprank.layers.context import ParallelContext
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.linear import ColumnParallelLinear
-from tprank.layers.norm import NormSpec, build_norm
-from tprank.models.blueprint import Blueprint, Buffers, Shapes, named, of_part
+from tprank.layers.norm import build_norm
+from tprank.models.blueprint import Blueprint
 from tprank.models.runtime import decoder
-from tprank.models.runtime.transformer import EncoderStack, stack_shapes
-from tprank.models.spec import DecoderSpec, StackSpec
-from tprank.weights.matrix import Matrix
+from tprank.models.runtime.transformer import BidirectionalTransformer, transformer_buffers
+from tprank.models.spec import DecoderSpec, VisionTowerSpec
 
 KEPT_FEATURES = 16384
 """How many features stay for the next request with the same image."""
 
 STEP_ROWS = 1024
-"""Of the tower, unless one tile has more. Streams wait for all of them."""
+"""The most rows that the tower takes in a step, unless one tile has more. Streams wait for all of them."""
 
 
-@dataclass(frozen=True, eq=False)
-class TowerSpec:
-    """features = projector(stack(norm(patches(pixels) + positions))[order]), with each `merged` rows side by side."""
-
-    side: int  # of a tile, in pixels
-    patch: int
-    patches: Matrix  # [width, 3 * patch * patch]
-    positions: Callable[[], Floats]  # [rows, width]; a class token is a first row whose patch is all zeros
-    rows: int
-    norm: NormSpec | None
-    stack: StackSpec
-    order: list[int]
-    merged: int
-    projector: list[tuple[Matrix, Activation]]
-    placeholder: int
-
-    @property
-    def tokens(self) -> int:
-        return len(self.order) // self.merged
-
-
-def blueprint(tower: TowerSpec, language: DecoderSpec) -> Blueprint:
+def blueprint(tower: VisionTowerSpec, language: DecoderSpec) -> Blueprint:
     inner = decoder.blueprint(language)
-    own = [tower.patches, *tower.stack.matrices(), *(matrix for matrix, _ in tower.projector)]
+    own = [tower.patches, *tower.transformer.matrices(), *(matrix for matrix, _ in tower.projector)]
     a_step = max(1, STEP_ROWS // tower.rows)
 
     def fit(capacity: Capacity) -> Capacity:
         slots = max(a_step, KEPT_FEATURES // tower.tokens)
-        return replace(capacity, tiles=TileCapacity(tower.side, tower.tokens, tower.placeholder, slots, a_step))
+        return replace(
+            inner.fit(capacity), tiles=TileCapacity(tower.side, tower.tokens, tower.placeholder, slots, a_step)
+        )
 
-    def gathered(capacity: Capacity) -> Shapes:
-        shapes = stack_shapes(tower.stack, a_step * tower.rows) | {"patches": (a_step * tower.rows, tower.stack.width)}
-        shapes["projected"] = (a_step * tower.tokens, tower.projector[0][0].outputs)
-        return inner.gathered(capacity) | named("tower", shapes)
+    def buffers(capacity: Capacity) -> BufferRows:
+        projected = BufferRows({("projected", tower.projector[0][0].outputs): a_step * tower.tokens})
+        return inner.buffers(capacity) | transformer_buffers(tower.transformer, a_step * tower.rows) | projected
 
     return replace(
         inner,
-        blocks=inner.blocks + len(tower.stack.blocks),
+        layers=inner.layers + len(tower.transformer.layers),
         matrices=inner.matrices + own,
         read_shares={**inner.read_shares, **dict.fromkeys(own, 0.0)},
         fit=fit,
-        gathered=gathered,
-        build=lambda ctx, buffers: VisionLanguage(ctx, tower, language, buffers),
+        buffers=buffers,
+        build=lambda ctx: VisionLanguage(ctx, tower, language),
     )
 
 
-class Tower:
-    def __init__(self, ctx: ParallelContext, spec: TowerSpec, gathered: Buffers) -> None:
-        self._ctx, self._spec, self._gathered = ctx, spec, gathered
+class VisionTower:
+    def __init__(self, ctx: ParallelContext, spec: VisionTowerSpec, max_tiles: int) -> None:
+        self._ctx, self._spec = ctx, spec
         self._patches = ColumnParallelLinear(ctx, spec.patches)
-        self._positions = ctx.backend.put(spec.positions())
-        self._norm = build_norm(ctx, spec.norm)
-        self._stack = EncoderStack(ctx, spec.stack, gathered, len(gathered["stream"]) // spec.rows)
-        self._columns = ctx.partition(spec.stack.width)
+        self._positions = ctx.backend.upload(spec.positions())
+        self._norm = build_norm(ctx.backend, spec.norm)
+        self._transformer = BidirectionalTransformer(ctx, spec.transformer, max_tiles * spec.rows, max_tiles)
         *hidden, (last, activation) = spec.projector
         self._hidden = ColumnParallelLinear(ctx, *hidden[0]) if hidden else None
         self._last = ctx.backend.linear([last[ctx.partition(last.outputs).of(ctx.rank)]], activation)
 
-    def encode(self, out: Array, tiles: Floats) -> None:
+    def encode(self, out: Buffer, tiles: Floats) -> None:
         """From tiles [N, 3 * side * side] to this rank's columns of their features, [N * tokens, columns]."""
-        spec, backend, count = self._spec, self._ctx.backend, len(tiles)
-        embedded, stream = self._gathered["patches"][: count * spec.rows], self._stack.stream[: count * spec.rows]
-        self._patches(embedded, backend.put(self._cut(tiles)))
-        x = (embedded.reshape(count, spec.rows, -1) + self._positions).reshape(embedded.shape)
-        self._norm(x, x)
-        mine = self._columns.of(self._ctx.rank)
-        stream[:, mine] = x[:, mine]
-        self._ctx.collectives.gather(stream, self._columns)
+        spec, backend, width = self._spec, self._ctx.backend, self._spec.transformer.width
+        starts = np.arange(len(tiles) + 1, dtype=np.int32) * spec.rows
+        residual = self._transformer.residual[: starts[-1]]
+        self._patches(patches := self._ctx.gathered["output", width][: starts[-1]], backend.upload(self._cut(tiles)))
+        for start in starts[:-1].tolist():
+            tile = slice(start, start + spec.rows)
+            backend.add(residual[tile], patches[tile], self._positions)
+        self._norm(residual, residual)
+        states = self._transformer.encode(starts)
 
-        starts = np.arange(count + 1, dtype=np.int32) * spec.rows
-        x = self._stack.run(starts)[backend.put((starts[:-1, None] + spec.order).ravel())].reshape(len(out), -1)
+        x, order = backend.empty(len(out), spec.merged * width), (starts[:-1, None] + spec.order).reshape(len(out), -1)
+        for part in range(spec.merged):
+            backend.take_rows(x[:, part * width : (part + 1) * width], states, order[:, part])
         if self._hidden:
-            projected = self._gathered["projected"][: len(x)]
-            self._hidden(projected, x)
+            self._hidden(projected := self._ctx.gathered["projected", spec.projector[0][0].outputs][: len(x)], x)
             x = projected
         self._last(out, x)
 
@@ -112,28 +89,29 @@ class Tower:
 
 
 class VisionLanguage:
-    """Each rank keeps its columns of the features in the slots that rank 0 names."""
+    """Each rank keeps its columns of the features, in the slots of the encoder cache that rank 0 names."""
 
-    def __init__(self, ctx: ParallelContext, tower: TowerSpec, language: DecoderSpec, gathered: Buffers) -> None:
+    def __init__(self, ctx: ParallelContext, tower: VisionTowerSpec, language: DecoderSpec) -> None:
         assert ctx.capacity.tiles
         self._ctx, self._tiles = ctx, ctx.capacity.tiles
-        self._tower = Tower(ctx, tower, of_part("tower", gathered))
-        self._decoder = decoder.Decoder(ctx, language, gathered)
+        self._tower = VisionTower(ctx, tower, self._tiles.a_step)
+        self._decoder = decoder.Decoder(ctx, language)
         self.share, self.cache_layout = self._decoder.share, self._decoder.cache_layout
-        self._columns = ctx.partition(language.stack.width)
+        self._columns = ctx.partition(language.transformer.width)
         self._features = ctx.backend.empty(self._tiles.slots * tower.tokens, self._columns.sizes[ctx.rank])
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
-        ctx, tokens = self._ctx, self._tiles.tokens
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+        ctx, backend, tokens = self._ctx, self._ctx.backend, self._tiles.tokens
         if len(batch.tile_slots):
-            fresh = ctx.backend.empty(len(batch.tile_slots) * tokens, self._features.shape[1])
+            fresh = backend.empty(len(batch.tile_slots) * tokens, self._features.shape[1])
             self._tower.encode(fresh, batch.tiles.view(np.float32))
-            self._features[ctx.backend.put((batch.tile_slots[:, None] * tokens + np.arange(tokens)).ravel())] = fresh
+            backend.put_rows(self._features, fresh, (batch.tile_slots[:, None] * tokens + np.arange(tokens)).ravel())
         features = batch.tokens - ctx.capacity.vocab_size
-        x = self._decoder.stack.stream[: len(batch.tokens)]
-        self._decoder.entry(x, np.where(features < 0, batch.tokens, 0), batch.positions)
+        residual = self._decoder.transformer.residual[: len(batch.tokens)]
+        self._decoder.embedding(residual, np.where(features < 0, batch.tokens, 0), batch.positions)
         if len(rows := np.flatnonzero(features >= 0)):
-            mine = self._columns.of(ctx.rank)
-            x[ctx.backend.put(rows), mine] = self._features[ctx.backend.put(features[rows])]
-            ctx.collectives.gather(x, self._columns)
-        return self._decoder.finish(batch, cache)
+            found = ctx.gathered["output", residual.shape[1]][: len(rows)]
+            backend.take_rows(found[:, self._columns.of(ctx.rank)], self._features, features[rows])
+            ctx.collectives.gather(found, self._columns)
+            backend.put_rows(residual, found, rows)
+        return self._decoder.forward_embedded(batch, cache)

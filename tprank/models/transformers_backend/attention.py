@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tprank.backends.interface import AttentionParams, Cache, CacheLayout, Places
+from tprank.backends.interface import AttentionParams, Buffer, CacheLayout, CacheView
 from tprank.models.transformers_backend.stock import Unfit
 from tprank.models.transformers_backend.swaps import Gatherer
 from tprank.parallel.partition import HeadShare
@@ -40,7 +40,7 @@ class PagedAttention:
     def __init__(self, gather: Gatherer) -> None:
         self._gather = gather
         self._shapes: list[tuple[HeadShare, int]] = []
-        self._step: tuple[Cache, Places] | None = None
+        self._cache: CacheView | None = None
         self._calls = 0
 
     def attach(self, model: Any) -> None:
@@ -57,19 +57,19 @@ class PagedAttention:
         self._layout = CacheLayout(len(self._shapes), heads, dim)
         return self._shapes[0][0], self._layout
 
-    def begin(self, cache: Cache, places: Places) -> None:
-        self._step, self._calls = (cache, places), 0
+    def begin(self, cache: CacheView) -> None:
+        self._cache, self._calls = cache, 0
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, softcap: float) -> Tensor:
         """From [1, heads, T, dim] to [1, T, heads, the values' dim]."""
         ctx, (_, heads, rows, dim), width = self._gather.ctx, query.shape, value.shape[-1]
         if len(query) != 1 or key.shape[2] != rows or value.shape[1] != key.shape[1]:
             raise Unfit("its attention doesn't have one key and one value for each token")
-        share = HeadShare.partition(heads, key.shape[1], ctx.rank, ctx.ranks)
-        if self._step is None:
+        share = HeadShare.of(heads, key.shape[1], ctx.rank, ctx.ranks)
+        if self._cache is None:
             self._shapes.append((share, max(dim, width)))
             return query.new_zeros(1, rows, heads, width)
-        (cache, places), layout, layer, count = self._step, self._layout, self._calls, len(share.heads)
+        cache, layout, layer, count = self._cache, self._layout, self._calls, len(share.heads)
         self._calls += 1
 
         def mine(tensor: Tensor, owned: range, padded: int) -> Tensor:
@@ -79,13 +79,16 @@ class PagedAttention:
 
         parts = mine(query, share.heads, count), *(mine(each, share.kv_heads, layout.heads) for each in (key, value))
         qkv, out = (
-            ctx.backend.adopt(torch.cat(parts, dim=1).flatten(1)),
+            ctx.backend.from_torch(torch.cat(parts, dim=1).flatten(1)),
             ctx.backend.empty(rows, count * layout.dim),
         )
-        cache.store(layer, qkv, None, places)
-        params = AttentionParams(share.group, share.heads.start % share.group, scale, window, softcap)
-        cache.attend(layer, out, qkv[:, : count * layout.dim], places, params)
-        out = out.reshape(rows, count, layout.dim)[..., :width].reshape(rows, count * width)
+        cache.store(layer, qkv, None)
+        params = AttentionParams[Buffer](share.group, share.heads.start % share.group, scale, window, softcap)
+        cache.attend(layer, out, qkv[:, : count * layout.dim], params)
+        if width < layout.dim:
+            out = ctx.backend.from_torch(
+                ctx.backend.to_torch(out).view(rows, count, layout.dim)[..., :width].flatten(1)
+            )
         return self._gather(out, ctx.partition(heads * width, unit=width)).view(1, rows, heads, width)
 
 

@@ -12,13 +12,13 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Array, Cache
+from tprank.backends.interface import Buffer, KVCache
 from tprank.batch import Batch, Capacity, Ints
 from tprank.kernels.interface import Activation
-from tprank.kernels.reference import ACTIVATIONS
-from tprank.layers.context import ParallelContext
+from tprank.kernels.tensors import ACTIVATIONS
+from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
-from tprank.models.blueprint import Blueprint, Buffers, Shapes
+from tprank.models.blueprint import Blueprint
 from tprank.models.builder import Experts
 from tprank.models.options import Config
 from tprank.models.transformers_backend import stock, swaps
@@ -30,6 +30,7 @@ from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
 _ROUTERS = ("gate", "router", "shared_expert_gate")
+_TURNS = ("first", "second")
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Plan:
     embedding: tuple[str, Matrix]
     head: tuple[str, Matrix]
     linears: dict[str, Matrix] = field(default_factory=dict)
-    mixtures: dict[str, tuple[Experts, Activation]] = field(default_factory=dict)
+    moes: dict[str, tuple[Experts, Activation]] = field(default_factory=dict)
     whole: dict[str, list[list[tensors.Tensor]]] = field(default_factory=dict)
 
 
@@ -49,14 +50,14 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
     """Only the kinds of module that are `called` are swapped: the weights of others may be read directly."""
     plan = _plan(stock.build(config, trust_remote_code, empty=True), checkpoint, called)
     (_, embedding), (_, head) = plan.embedding, plan.head
-    experts = [matrix for sides, _ in plan.mixtures.values() for side in sides for matrix in side]
+    experts = [matrix for sides, _ in plan.moes.values() for side in sides for matrix in side]
     body = [*plan.linears.values(), *experts]
     widest = max(embedding.inputs, *(max(matrix.inputs, matrix.outputs) for matrix in body), 0)
     max_context, longest = stock.context(plan.module)
 
-    def gathered(capacity: Capacity) -> Shapes:
-        turn = capacity.max_batch_tokens, widest
-        return {"first": turn, "second": turn, "logits": (capacity.max_logit_rows, head.outputs)}
+    def buffers(capacity: Capacity) -> BufferRows:
+        turns = BufferRows({(turn, widest): capacity.max_batch_tokens for turn in _TURNS})
+        return turns | BufferRows({("logits", head.outputs): capacity.max_logit_rows})
 
     return Blueprint(
         kind="decoder",
@@ -64,12 +65,12 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
         vocab_size=min(embedding.outputs, head.outputs),
         max_context=max_context,
         stretches_to=longest,
-        blocks=len(plan.linears) + len(plan.mixtures),
+        layers=len(plan.linears) + len(plan.moes),
         matrices=list(dict.fromkeys([embedding, *body, head])),
         read_shares={} if embedding is head else {embedding: 0.0},
         other_weights=sum(int(np.prod(part.shape)) for runs in plan.whole.values() for run in runs for part in run),
-        gathered=gathered,
-        build=partial(Adapted, plan),
+        buffers=buffers,
+        build=partial(Adapted, plan, widest),
     )
 
 
@@ -95,9 +96,9 @@ def _plan(model: Any, checkpoint: Checkpoint, called: Collection[str]) -> Plan:
             plan.linears[name] = replace(matrix, precise=any(part in _ROUTERS for part in name.split(".")))
         elif (activation := _plain_experts(module)) is not None:
             count, width, inner = module.down_proj.shape
-            plan.mixtures[name] = sources.experts(name, count, inner, width), activation
+            plan.moes[name] = sources.experts(name, count, inner, width), activation
 
-    swapped = {names[first], names[last], *plan.linears, *plan.mixtures}
+    swapped = {names[first], names[last], *plan.linears, *plan.moes}
     parameters = dict(model.named_parameters(remove_duplicate=False))
     for name in model.state_dict():
         owner, _, part = name.rpartition(".")
@@ -123,10 +124,11 @@ def _plain_experts(module: Any) -> Activation | None:
 
 
 class Adapted:
-    def __init__(self, plan: Plan, ctx: ParallelContext, gathered: Buffers) -> None:
-        self._ctx, self._module, self._logits = ctx, plan.module, gathered["logits"]
+    def __init__(self, plan: Plan, widest: int, ctx: ParallelContext) -> None:
+        self._ctx, self._module, self._logits = ctx, plan.module, ctx.gathered["logits", plan.head[1].outputs]
         self._vocab_size = ctx.capacity.vocab_size
-        gather, device = swaps.Gatherer(ctx, [gathered["first"], gathered["second"]]), ctx.backend.device
+        self._gather = gather = swaps.Gatherer(ctx, [ctx.gathered[turn, widest] for turn in _TURNS])
+        device = ctx.backend.device
         find = self._module.get_submodule
         for name, runs in plan.whole.items():
             owner, _, part = name.rpartition(".")
@@ -143,8 +145,8 @@ class Adapted:
                 device,
             )
             ctx.on_layer()
-        for name, (matrices, activation) in plan.mixtures.items():
-            swaps.install(find(name), type(find(name)), swaps.mixture(gather, matrices, activation), device)
+        for name, (matrices, activation) in plan.moes.items():
+            swaps.install(find(name), type(find(name)), swaps.moe(gather, matrices, activation), device)
             ctx.on_layer()
         (first, embedding), (last, head) = plan.embedding, plan.head
         self._head = VocabParallelEmbedding(ctx, head)
@@ -158,13 +160,11 @@ class Adapted:
         self._run(zero, zero)
         self.share, self.cache_layout = self._attention.survey()
 
-    def forward(self, batch: Batch, cache: Cache) -> Array:
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         backend = self._ctx.backend
-        self._attention.begin(
-            cache, backend.locate(AttentionMetadata.causal(batch.positions, batch.starts, batch.block_tables))
-        )
+        self._attention.begin(cache.view(AttentionMetadata.causal(batch.positions, batch.starts, batch.block_tables)))
         self._wanted = batch.logit_rows if len(batch.logit_rows) else np.zeros(1, np.int32)
-        return backend.adopt(self._run(batch.tokens, batch.positions)[: len(batch.logit_rows), : self._vocab_size])
+        return backend.from_torch(self._run(batch.tokens, batch.positions)[: len(batch.logit_rows), : self._vocab_size])
 
     @torch.no_grad()
     def _run(self, tokens: Ints, positions: Ints) -> Tensor:
@@ -176,8 +176,8 @@ class Adapted:
     def _score(self, x: Tensor) -> Tensor:
         """The head, on the wanted rows alone. Only rank 0's result means anything."""
         logits = self._logits[: len(self._wanted)]
-        self._head.score(logits, self._ctx.backend.adopt(x[0, self._indices(self._wanted)]))
-        return swaps.own_copy(logits)[None]
+        self._head.logits(logits, self._ctx.backend.from_torch(x[0, self._indices(self._wanted)]))
+        return self._gather.own_copy(logits)[None]
 
     def _indices(self, values: Ints) -> Tensor:
         return torch.tensor(values, dtype=torch.int64, device=self._ctx.backend.device)

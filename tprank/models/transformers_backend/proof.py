@@ -130,7 +130,7 @@ def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="tprank-") as folder:
         model.save_pretrained(folder)
         blueprint = declare(model.config, Checkpoint(Path(folder)), trust_remote_code, called)
-        runner = ModelRunner(
+        runner = ModelRunner.alone(
             blueprint, TorchBackend(torch.device("cpu"), torch.float32, "float32", reference), "float32", 8
         )
     require(partial(_stock_logits, model, probes[0], range(length)), whole, "it doesn't count positions from 0")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tprank.backends.interface import Array
+from tprank.backends.interface import Buffer
 from tprank.kernels.interface import Activation
 from tprank.layers.context import ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
@@ -19,26 +19,25 @@ from tprank.weights.matrix import Matrix
 class Gatherer:
     """Gathers any shape through two buffers in turn: while one is written, a slower rank may still read the other."""
 
-    def __init__(self, ctx: ParallelContext, buffers: list[Array]) -> None:
-        self.ctx = ctx
-        self._buffers, self._size = cycle(buffer.reshape(-1) for buffer in buffers), len(buffers[0].reshape(-1))
+    def __init__(self, ctx: ParallelContext, buffers: list[Buffer]) -> None:
+        flat = [ctx.backend.to_torch(buffer).view(-1) for buffer in buffers]
+        self.ctx, self._buffers, self._size = ctx, cycle(flat), len(flat[0])
 
-    def buffer(self, rows: int, width: int) -> Array:
-        return next(self._buffers)[: rows * width].reshape(rows, width)
+    def buffer(self, rows: int, width: int) -> Buffer:
+        return self.ctx.backend.from_torch(next(self._buffers)[: rows * width].view(rows, width))
 
-    def __call__(self, mine: Array, columns: Partition) -> Tensor:
+    def own_copy(self, buffer: Buffer) -> Tensor:
+        return self.ctx.backend.to_torch(buffer).to(torch.float32, copy=True)
+
+    def __call__(self, mine: Buffer, columns: Partition) -> Tensor:
         width, pieces = columns.bounds[-1], []
         for start in range(0, len(mine), self._size // width):
             part = mine[start : start + self._size // width]
             buffer = self.buffer(len(part), width)
-            buffer[:, columns.of(self.ctx.rank)] = part
+            self.ctx.backend.copy(buffer[:, columns.of(self.ctx.rank)], part)
             self.ctx.collectives.gather(buffer, columns)
-            pieces.append(own_copy(buffer))
+            pieces.append(self.own_copy(buffer))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-
-
-def own_copy(array: Array) -> Tensor:
-    return torch.as_tensor(array).to(torch.float32, copy=True)
 
 
 def linear(gather: Gatherer, matrix: Matrix) -> Callable[[Tensor], Tensor]:
@@ -50,7 +49,7 @@ def linear(gather: Gatherer, matrix: Matrix) -> Callable[[Tensor], Tensor]:
         if not len(rows):  # an expert that nobody chose
             return x.new_empty(shape)
         mine = ctx.backend.empty(len(rows), width)
-        project(mine, ctx.backend.adopt(rows))
+        project(mine, ctx.backend.from_torch(rows))
         return gather(mine, columns).view(shape)
 
     return forward
@@ -60,12 +59,12 @@ def look_up(gather: Gatherer, table: VocabParallelEmbedding, width: int) -> Call
     def forward(ids: Tensor) -> Tensor:
         buffer = gather.buffer(ids.numel(), width)
         table.look_up(buffer, ids.flatten().int().cpu().numpy())
-        return own_copy(buffer).view(*ids.shape, width)
+        return gather.own_copy(buffer).view(*ids.shape, width)
 
     return forward
 
 
-def mixture(gather: Gatherer, matrices: Experts, activation: Activation) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+def moe(gather: Gatherer, matrices: Experts, activation: Activation) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     ctx, backend, (gates, ups, downs) = gather.ctx, gather.ctx.backend, matrices
     inner, outer = ctx.partition(ups[0].outputs), ctx.partition(downs[0].outputs)
     sides = zip((gates, ups, downs), (inner, inner, outer), strict=True)
@@ -73,11 +72,11 @@ def mixture(gather: Gatherer, matrices: Experts, activation: Activation) -> Call
     experts = backend.experts(gates, ups, downs, activation)
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routing = experts.assign(backend.adopt(top_k_index), backend.adopt(top_k_weights))
+        routing = experts.assign(backend.from_torch(top_k_index), backend.from_torch(top_k_weights))
         hidden = backend.empty(top_k_index.numel(), inner.sizes[ctx.rank])
-        experts.expand(hidden, backend.adopt(hidden_states), routing)
-        out = backend.adopt(hidden_states.new_zeros(len(hidden_states), outer.sizes[ctx.rank]))
-        experts.contract(out, backend.adopt(gather(hidden, inner)), routing)
+        routing.gate_up(hidden, backend.from_torch(hidden_states))
+        out = backend.empty(len(hidden_states), outer.sizes[ctx.rank])
+        routing.down(out, backend.from_torch(gather(hidden, inner)))
         return gather(out, outer)
 
     return forward

@@ -1,0 +1,171 @@
+"""A backend that computes nothing, and notes what each rank reads and writes of the gathered buffers.
+
+`check` then proves a forward right under every timing of the ranks, for both kinds of transport.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import numpy as np
+
+from tprank.layers.context import ParallelContext
+from tprank.models.runtime.model_runner import ModelRunner, capacity_of
+
+
+@dataclass(frozen=True)
+class Region:
+    """Part of a gathered buffer; without a key, of one that is a rank's own."""
+
+    key: tuple | None
+    rows: range
+    columns: range
+
+    @property
+    def shape(self):
+        return len(self.rows), len(self.columns)
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        rows, columns = index if isinstance(index, tuple) else (index, slice(None))
+        return replace(self, rows=self.rows[rows], columns=self.columns[columns])
+
+    def cells(self, rows=slice(None)):
+        return np.ix_(np.array(self.rows, int)[rows], np.array(self.columns, int))
+
+
+class Recorder:
+    """One rank's backend and collectives."""
+
+    def __init__(self):
+        self.log = []
+
+    def _access(self, out, *inputs, written=slice(None)):
+        self.log += [("read", x.key, x.cells()) for x in inputs if isinstance(x, Region) and x.key]
+        if out and out.key:
+            self.log.append(("write", out.key, out.cells(written)))
+
+    copy = add = multiply = divide = take_rows = _access
+
+    def put_rows(self, out, x, rows):
+        self._access(out, x, written=rows)
+
+    def empty(self, rows, columns):
+        return Region(None, range(rows), range(columns))
+
+    def upload(self, values):
+        return self.empty(*values.shape)
+
+    def download(self, x):
+        self._access(None, x)
+
+    def linear(self, matrices, *_, **__):
+        def linear(out, x):
+            self._access(out, x)
+
+        linear.rows = lambda outputs: self.empty(len(outputs), matrices[0].inputs)
+        return linear
+
+    def experts(self, *_):
+        def route(scores, *_):
+            self._access(None, scores)
+            return SimpleNamespace(gate_up=self._access, down=self._access)
+
+        return SimpleNamespace(route=route)
+
+    def norm(self, *_):
+        return self._access
+
+    def rotation(self, positions, *_):
+        return self.empty(len(positions), 1)
+
+    def cache(self, *_):
+        view = SimpleNamespace(
+            store=lambda _, qkv, rotation: self._access(qkv, qkv),
+            attend=lambda _, out, queries, params: self._access(out, queries),
+        )
+        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None)
+
+    def gather(self, buffer, columns, readers=slice(None)):
+        parts = [buffer[:, columns.of(rank)].cells() for rank in range(len(columns.sizes))]
+        self.log.append(("meet", buffer.key, (parts, readers)))
+
+    def gather_to_first(self, buffer, columns):
+        self.gather(buffer, columns, readers=slice(1))
+
+    def gather_rows(self, buffer, owners):
+        parts = [buffer.cells(owners == rank) for rank in range(owners.max() + 1)]
+        self.log.append(("meet", buffer.key, (parts, slice(None))))
+
+    def barrier(self):
+        self.log.append(("meet", None, ([], slice(0))))
+
+
+class RecordedRanks:
+    """A model on so many ranks, which run each batch one after another."""
+
+    def __init__(self, blueprint, ranks):
+        capacity = capacity_of(blueprint, blueprint.max_context, 64)
+        self.shapes = {key: (rows, key[1]) for key, rows in blueprint.buffers(capacity).items()}
+        gathered = {key: Region(key, range(rows), range(width)) for key, (rows, width) in self.shapes.items()}
+        self._recorders, self._runners = [Recorder() for _ in range(ranks)], []
+        for rank, recorder in enumerate(self._recorders):
+            runner = ModelRunner(
+                blueprint, ParallelContext(rank, ranks, recorder, recorder, gathered, "auto", capacity)
+            )
+            runner.allocate_cache(256, None)
+            self._runners.append(runner)
+        self.capacity = runner.capacity
+
+    def run(self, batch):
+        first, *_ = [runner.forward(batch) for runner in self._runners]
+        self._recorders[0].download(first)
+        return np.random.default_rng(0).normal(size=first.shape).astype(np.float32)
+
+    @property
+    def meetings(self):
+        """The buffer of each gather so far, or None for a barrier."""
+        return [key for kind, key, _ in self._recorders[0].log if kind == "meet"]
+
+    def check(self, without=None):
+        """Raises AssertionError at a race. `without` is the number of a gather or barrier to take out."""
+        ranks = len(self._recorders)
+        current = {key: np.zeros((ranks, *shape), bool) for key, shape in self.shapes.items()}
+        for phases in zip(*(_phases(recorder.log, without) for recorder in self._recorders), strict=True):
+            self._check_phase([accesses for accesses, _ in phases], current)
+            (key,) = {key for _, (key, _) in phases}
+            parts, readers = phases[0][1][1]
+            for owner, cells in enumerate(parts):  # where ranks have buffers of their own, only this travels
+                assert current[key][owner][cells].all(), f"rank {owner} sends what it didn't write of {key}"
+                for copy in current[key][readers]:
+                    copy[cells] = True
+
+    def _check_phase(self, accesses_by_rank, current):
+        """Between two meetings, ranks run in any order."""
+        touched = defaultdict(dict)
+        for rank, accesses in enumerate(accesses_by_rank):
+            for kind, key, cells in accesses:
+                if kind == "write":
+                    current[key][rank][cells] = True
+                assert current[key][rank][cells].all(), f"rank {rank} reads {key} before a gather"
+                touched[key].setdefault(kind, np.zeros_like(current[key]))[rank][cells] = True
+        for key, masks in touched.items():
+            if (writes := masks.get("write")) is not None:
+                users = (writes | masks.get("read", False)).sum(0)
+                assert not (writes.any(0) & (users > 1)).any(), f"a rank writes {key} while another uses it"
+                current[key] &= writes | ~writes.any(0)
+
+
+def _phases(log, without):
+    accesses, meetings = [], 0
+    for kind, key, detail in log:
+        if kind != "meet":
+            accesses.append((kind, key, detail))
+            continue
+        if meetings != without:
+            yield accesses, (key, detail)
+            accesses = []
+        meetings += 1
+    yield accesses, (None, ([], slice(0)))

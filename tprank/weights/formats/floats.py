@@ -1,0 +1,57 @@
+"""float32, float16 and bfloat16 weights."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tprank.batch import Floats, Ints
+from tprank.errors import StartupError
+from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored
+from tprank.kernels.tensors import as_array, as_tensor, widen
+from tprank.weights.formats.interface import Panels, WeightFormat, arrange
+from tprank.weights.matrix import Matrix
+from tprank.weights.memory import Arena
+
+
+@dataclass(frozen=True)
+class FloatPanels(Panels):
+    weights: Stored  # [panels, inputs, 16]
+    bias: Floats | None
+
+    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
+        return kernels.matmul, (self.weights, self.bias)
+
+    def rows(self, outputs: Ints) -> Floats:
+        return widen(self.weights[outputs // PANEL, :, outputs % PANEL])
+
+
+@dataclass(frozen=True)
+class FloatFormat(WeightFormat):
+    name: str
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        return outputs * inputs * STORAGE[self.name].itemsize
+
+    def read(self, matrix: Matrix) -> Iterator[tuple[slice, Stored]]:
+        for chunk, values in matrix.chunks():
+            if values.dtype == STORAGE[self.name]:
+                yield chunk, values
+                continue
+            converted = as_tensor(values).to(getattr(torch, self.name))
+            if self.name == "float16" and converted.isinf().any():
+                raise StartupError(
+                    f"{matrix.weight.name} has values too large for float16: use --weights bfloat16 or float32"
+                )
+            yield chunk, as_array(converted)
+
+    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> FloatPanels:
+        places, count, bias = arrange(matrices, gated=gated)
+        weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[self.name])
+        for matrix, place in zip(matrices, places, strict=True):
+            for chunk, values in self.read(matrix):
+                weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = values
+        return FloatPanels(weights, bias)
+
+    def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
+        return ((chunk, widen(values)) for chunk, values in self.read(matrix))

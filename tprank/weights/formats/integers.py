@@ -1,0 +1,116 @@
+"""8-bit and 4-bit codes with a scale for each group of inputs: rounded at load, or as a checkpoint has them."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tprank.batch import Floats, Ints
+from tprank.errors import StartupError
+from tprank.kernels.codes import Codes, from_lines, to_lines
+from tprank.kernels.interface import GROUP, PANEL, Kernels, Stored, groups_for
+from tprank.kernels.tensors import widen
+from tprank.weights.formats.interface import Panels, WeightFormat, arrange
+from tprank.weights.formats.published import PublishedWeight
+from tprank.weights.matrix import Matrix
+from tprank.weights.memory import Arena
+
+LARGEST_WEIGHT = 400_000
+"""Beyond it a group's scale might not fit in float16."""
+
+
+@dataclass(frozen=True)
+class IntegerPanels(Panels):
+    format: "IntegerFormat"
+    codes: Stored
+    scales: Stored
+    zeros: Stored | None
+    bias: Floats | None
+    inputs: int
+
+    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
+        weights = self.codes, self.scales, self.zeros, self.format.span, self.format.order
+        return kernels.matmul_quantised, (*weights, self.bias)
+
+    def rows(self, outputs: Ints) -> Floats:
+        where = outputs // PANEL, slice(None), outputs % PANEL
+        zeros = None if self.zeros is None else self.zeros[where]
+        codes = Codes(from_lines(self.codes[where]), self.scales[where], zeros)
+        return codes.weights(self.inputs, self.format.span, self.format.order)
+
+
+@dataclass(frozen=True)
+class IntegerFormat(WeightFormat):
+    name: str
+    bits: int  # 4-bit codes have zero points too
+    span: int = 1  # groups of 32 inputs to a scale
+    order_bytes: bytes = b""  # of `order`, in a form that compares
+
+    @property
+    def order(self) -> Ints | None:
+        """The inputs, group by group; None if they already are."""
+        return np.frombuffer(self.order_bytes, np.int32).copy() if self.order_bytes else None
+
+    @abstractmethod
+    def read(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Codes]]: ...
+
+    def scales_for(self, inputs: int) -> int:
+        return -(-groups_for(inputs) // self.span)
+
+    def nbytes(self, outputs: int, inputs: int) -> int:
+        codes = groups_for(inputs) * GROUP * self.bits // 8
+        return outputs * (codes + self.scales_for(inputs) * (3 if self.bits == 4 else 2))
+
+    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> IntegerPanels:
+        inputs, (places, count, bias) = matrices[0].inputs, arrange(matrices, gated=gated)
+        lines = arena.allocate((count, groups_for(inputs) * self.bits, PANEL), np.dtype(np.uint32))
+        scales = arena.allocate((count, self.scales_for(inputs), PANEL), np.dtype(np.float16))
+        zeros = arena.allocate(scales.shape, np.dtype(np.uint8)) if self.bits == 4 else None
+        for matrix, place in zip(matrices, places, strict=True):
+            for chunk, part in self.read(matrix, kernels):
+                where = place[chunk] // PANEL, slice(None), place[chunk] % PANEL
+                lines[where], scales[where] = to_lines(part.values), part.scales
+                if zeros is not None:
+                    zeros[where] = part.zeros
+        codes = lines.view(np.int8 if zeros is None else np.uint8).reshape(*lines.shape, 4)
+        return IntegerPanels(self, codes, scales, zeros, bias, inputs)
+
+    def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
+        for chunk, codes in self.read(matrix, kernels):
+            yield chunk, codes.weights(matrix.inputs, self.span, self.order)
+
+
+class RoundedFormat(IntegerFormat):
+    """int8 or int4. Each output is rounded alone, so the ranks have no say in its codes."""
+
+    def read(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Codes]]:
+        inputs, groups = matrix.inputs, groups_for(matrix.inputs)
+        importance = np.zeros(groups * GROUP, np.float32)
+        importance[:inputs] = (
+            _importance(widen(matrix.gains.read()) + np.float32(matrix.gain_offset)) if matrix.gains else 1
+        )
+        for chunk, values in matrix.chunks():
+            weights = np.zeros((len(values), groups * GROUP), np.float32)
+            weights[:, :inputs] = widen(values)
+            if not -LARGEST_WEIGHT <= weights.min() <= weights.max() <= LARGEST_WEIGHT:
+                raise StartupError(f"{matrix.weight.name} has values that are not finite, or too large for {self.name}")
+            codes = Codes.empty(len(weights), groups, nibbles=self.bits == 4)
+            kernels.quantise(codes.values, codes.scales, codes.zeros, weights, importance)
+            yield chunk, codes
+
+
+class PublishedFormat(IntegerFormat):
+    """A checkpoint's own codes, held exactly."""
+
+    def read(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Codes]]:
+        assert isinstance(matrix.weight, PublishedWeight)
+        for chunk, outputs in matrix.runs():
+            yield chunk, matrix.weight.read_codes(outputs)
+
+
+def _importance(gains: Floats) -> Floats:
+    """An input that the norm amplifies carries more of a weight's error to the output."""
+    squares = np.square(gains)
+    typical = np.sort(squares)[len(squares) // 2]
+    return np.clip(squares / typical, 1 / 16, 16) if typical > 0 else np.ones_like(gains)

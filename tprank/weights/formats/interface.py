@@ -1,0 +1,62 @@
+"""What a weight format offers. The kernels take panels of 16 outputs, so that a vector lane owns an output."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tprank.batch import Floats, Indices, Ints
+from tprank.kernels.interface import PANEL, Kernels, panels_for
+from tprank.weights.matrix import Matrix
+from tprank.weights.memory import Arena
+
+
+class Panels(ABC):
+    """Weights and their bias, packed for the native kernels. Outputs that only fill up the last panel are zero."""
+
+    @abstractmethod
+    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
+        """The matmul that takes these panels, and its arguments from the weights to the bias."""
+
+    @abstractmethod
+    def rows(self, outputs: Ints) -> Floats:
+        """The weights of these outputs, [outputs, inputs]: an embedding's lookup."""
+
+
+class WeightFormat(ABC):
+    """A form in which weights are held. Two formats are equal if one matmul can take matrices of both.
+
+    Matrices are read a few outputs at a time. `kernels` are for rounding, and all give the same result.
+    """
+
+    name: str
+
+    @abstractmethod
+    def nbytes(self, outputs: int, inputs: int) -> int: ...
+
+    @abstractmethod
+    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> Panels:
+        """Read the matrices into one set of panels."""
+
+    @abstractmethod
+    def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
+        """The exact values that this format holds of the matrix: which outputs, and their weights."""
+
+
+def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[Indices], int, Floats | None]:
+    """Where each matrix's outputs go, how many panels that takes, and the bias in that order.
+
+    They go one after another, or if `gated` a panel of each in turn.
+    """
+    places: list[Indices]
+    if gated:
+        outputs = np.arange(matrices[0].outputs)
+        gate = outputs + outputs // PANEL * PANEL
+        places, count = [gate, gate + PANEL], 2 * panels_for(len(outputs))
+    else:
+        stops = np.cumsum([matrix.outputs for matrix in matrices])
+        places, count = list(np.split(np.arange(stops[-1]), stops[:-1])), panels_for(int(stops[-1]))
+    bias = np.zeros(count * PANEL, np.float32)
+    for matrix, place in zip(matrices, places, strict=True):
+        bias[place] = matrix.read_bias()
+    return places, count, bias if any(matrix.bias for matrix in matrices) else None
