@@ -21,8 +21,8 @@ from tprank.backends.torch import gpus
 from tprank.engine.engine import Engine
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.tasks.generate import GenerateTask
-from tprank.frontend.detokenizer import Transcript
-from tprank.frontend.tokenizer import Vocabulary
+from tprank.frontend.detokenizer import Detokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
 
 CONFIG = LlamaConfig(
     vocab_size=128256,
@@ -39,13 +39,13 @@ def sides(folder, device, dtype):
     """Each takes prompts and the lengths of their answers, and returns the answers' tokens."""
     runner = load(folder, device, dtype, blocks=2048, rows=2048)
     engine = Engine(runner.run, runner.capacity, prefix_cache=False, speculation=False)
-    vocabulary = Vocabulary.of(make_tokenizer(301), runner.capacity.vocab_size)
+    vocabulary = ModelTokenizer.of(make_tokenizer(301), runner.capacity.vocab_size)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
     def ours(prompts, lengths):
         orders = enumerate(zip(prompts, lengths, strict=True))
         tasks = [
-            GenerateTask(i, prompt, SamplingParams(length), Transcript(vocabulary, (), True), [])
+            GenerateTask(i, prompt, SamplingParams(length), Detokenizer(vocabulary, (), True), [])
             for i, (prompt, length) in orders
         ]
         for task in tasks:

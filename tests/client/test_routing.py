@@ -10,7 +10,7 @@ import tprank
 from tests.support import wait_until
 from tprank.client import link
 from tprank.client.connection import CALLER_WINDOW
-from tprank.frontend.requests import Ticket
+from tprank.frontend.requests import RequestState
 from tprank.protocol import wire
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
@@ -75,7 +75,7 @@ def test_a_list_takes_its_callers_turns_at_the_server(tmp_path, method):
             with pytest.raises(tprank.RequestTimeout):
                 getattr(caller, method)(["a" * 2000] * 2, timeout=0.2)
         wait_until(lambda: len(replica.working) == 8)
-    clients = [Ticket(b"peer", request_id, 0, 0).client for request_id in replica.working]
+    clients = [RequestState(b"peer", request_id, 0, 0).client for request_id in replica.working]
     assert [clients.index(each) for each in clients] == [0, 0, 2, 2, 4, 4, 2, 2]
 
 
