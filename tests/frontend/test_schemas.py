@@ -1,9 +1,16 @@
 """A schema's grammar takes the values that jsonschema takes, where keywords had to be dropped or rewritten."""
 
+import datetime
+import enum
+import ipaddress
 import itertools
 import json
+import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 import jsonschema
+import pydantic
 import pytest
 
 from tests.tiny import make_tokenizer
@@ -58,6 +65,11 @@ def writes(guide, value):
         record({"pattern": "c"}, properties={"a": FLAG, "ccc": {"type": "integer"}}),
         record({"minLength": 1, "maxLength": 3}),
         record({"format": "uuid"}),
+        record({"format": "path", "maxLength": 1}),
+        record({"pattern": "^c"}, patternProperties={"^c": {"type": "integer"}}),
+        record({"anyOf": [{"type": "integer", "const": "a"}, {"const": "b"}]}),
+        {"type": "boolean", "$defs": {"unused": {"contains": FLAG}}},
+        {"type": "array", "items": {"anyOf": [FLAG, {"const": "a"}]}, "uniqueItems": True},
         {"propertyNames": {"const": "a"}},
         {"type": "array", "items": {"enum": ["a", "b"]}, "uniqueItems": True},
         {"type": "array", "items": {"enum": ["a", "b", "a"]}, "uniqueItems": True, "minItems": 1},
@@ -103,6 +115,86 @@ def test_a_grammar_takes_what_the_schema_takes(schema):
 def test_a_keyword_that_restricts_and_has_no_rewrite_is_refused_by_name(schema, keyword):
     with pytest.raises(InvalidRequest, match=keyword):
         compiled(schema)
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 2
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    lives: int
+
+
+class Pack(pydantic.BaseModel):
+    kind: Literal["pack"] = "pack"
+    members: list["Dog | Pack"]
+
+
+def keyed(*names):
+    return [{name: 1} for name in names]
+
+
+DOG = {"kind": "dog", "lives": 1}
+
+
+@pytest.mark.parametrize(
+    ("kind", "valid", "invalid"),
+    [
+        (dict[Path, int], keyed("a/b", ""), [{"a": "b"}]),
+        (dict[bytes, int], keyed("a"), [{"a": "b"}]),
+        (dict[pydantic.UUID4, int], keyed(UUID), keyed(UUID.replace("-42", "-12"), UUID.replace("-a4", "-c4"), "a")),
+        (dict[datetime.date, int], keyed("2024-02-29"), keyed("2023-02-29", "2024-04-31", "2024-01-01x")),
+        (dict[datetime.datetime, int], keyed("2024-12-31T23:59:59.5+01:00"), keyed("2024-12-31T23:59:60Z")),
+        (dict[datetime.time, int], keyed("00:00:00Z"), keyed("24:00:00Z")),
+        (dict[ipaddress.IPv4Address, int], keyed("10.0.0.255"), keyed("10.0.0.256", "10.0.0.01")),
+        (set[Level], [[], [2], [2, 1]], [[1, 1], [3]]),
+        (set[Literal["a", None]], [[None, "a"]], [[None, None]]),
+        (pydantic.FilePath, [__file__], [7]),
+        (pydantic.DirectoryPath, ["/"], [7]),
+        (Annotated[Cat | Dog, pydantic.Field(discriminator="kind")], [DOG], [{"lives": 1}, DOG | {"kind": "cow"}]),
+        (Pack, [{"members": [DOG, {"kind": "pack", "members": [DOG]}]}], [{"members": [{"kind": "pack"}]}]),
+    ],
+    ids=range(13),
+)
+def test_a_pydantic_type_gets_answers_that_pydantic_takes(kind, valid, invalid):
+    adapter = pydantic.TypeAdapter(kind)
+    guide = compiled(adapter.json_schema())
+    assert [value for value in valid + invalid if writes(guide, value)] == valid
+    for value in valid:
+        adapter.validate_json(json.dumps(value))
+        jsonschema.validate(value, adapter.json_schema())
+
+
+def test_a_date_is_a_day_of_the_calendar():
+    guide = compiled({"type": "string", "format": "date"})
+    for year in (1900, 2000, 2023, 2024):
+        days = (datetime.date(year, 1, 1) + datetime.timedelta(count) for count in range(366))
+        texts = [f"{year}-{month:02}-{day:02}" for month in range(14) for day in range(33)]
+        assert [text for text in texts if writes(guide, text)] == [str(day) for day in days if day.year == year]
+
+
+@pytest.mark.parametrize(
+    ("kind", "keyword", "cure"),
+    [
+        (dict[Level, int], "propertyNames", "an enum of strings"),
+        (dict[pydantic.constr(pattern="^a+$", max_length=3), int], "propertyNames", "one pattern"),
+        (dict[pydantic.AnyUrl, int], "propertyNames", "one pattern"),
+        (set[int], "uniqueItems", "drop it"),
+        (pydantic.Base64Str, "format 'base64'", "give a pattern"),
+    ],
+    ids=range(5),
+)
+def test_a_refusal_names_the_keyword_its_place_and_the_cure(kind, keyword, cure):
+    outer = pydantic.create_model("Outer", inner=(list[pydantic.create_model("Inner", field=(kind, ...))], ...))
+    with pytest.raises(InvalidRequest, match=re.escape(f"{keyword} at '#/$defs/Inner/properties/field'") + f".*{cure}"):
+        compiled(outer.model_json_schema())
 
 
 @pytest.mark.parametrize(
