@@ -45,10 +45,10 @@ def attach(fields: Mapping[str, Any]) -> dict[str, Any]:
             (source, "prompt", f"image {index} of the (text, image) tuple: ") for index, source in enumerate(given)
         ]
     elif isinstance(fields.get("messages"), list | tuple):
-        fields["messages"], parts = _lift(fields["messages"])
+        fields["messages"], lifted = _lift(fields["messages"])
         spare = iter(sources)
         sources = []
-        for source, place in parts:
+        for source, place in lifted:
             found = next(spare, None) if source is _NO_SOURCE else (source, "messages", place)
             if found is None:
                 raise InvalidRequest(

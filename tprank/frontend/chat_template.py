@@ -2,25 +2,32 @@
 
 import inspect
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
 from tprank.errors import InvalidRequest
-from tprank.frontend.escapes import Escapes
-from tprank.protocol.requests import Generate, quote
+from tprank.frontend.escapes import EscapedText, Escapes
+from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, quote
 
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 # The turns of any other role hold text from users and tools, which must forge no turn.
 _PROGRAM_ROLES, _MODEL_ROLES = ("system", "developer"), ("assistant", "model")
+_MARKER = re.compile(r"\w.*[^\w\s]\s*$")  # an added token that is not just a word, white space or punctuation
+_INNER_TAGS = ("<think>", "</think>", *TOOL_CALL_TAGS)  # these open no turn, and users' instructions quote them
 
 
 class ChatTemplate:
+    """A model's Jinja template, which renders a request's messages, tools and variables."""
+
     def __init__(self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None) -> None:
         """`placeholder` is the token that stands for an image, if the model takes any."""
         self._hf_tokenizer = hf_tokenizer
-        self._escapes = escapes
+        self._escapes = Escapes([*escapes.names, *_turn_markers(hf_tokenizer)])
         self._placeholder = placeholder
-        self._takes_parts = placeholder is not None and _takes_parts(hf_tokenizer, placeholder)
+        # A processor's template reads lists of parts, and some of them drop a plain string.
+        parts = [{"type": "image"}, {"type": "text", "text": "."}]
+        self._takes_parts = placeholder is not None and placeholder in _trial(hf_tokenizer, ["user"], parts)
         # A request sets the template's variables. It must not reach the renderer's own arguments, the template least.
         arguments = set(inspect.signature(hf_tokenizer.apply_chat_template).parameters)
         self._reserved = (arguments - _TEMPLATE_OPTIONS) | {"messages", "conversations"}
@@ -34,7 +41,7 @@ class ChatTemplate:
         return "tools" in str(self._hf_tokenizer.chat_template)
 
     def posed(self, request: Generate) -> Generate:
-        """The request, with a text that gives its images no places as one user turn."""
+        """The request, with a raw prompt that has images but no placeholders made into one user turn."""
         if not request.images:
             return request
         if self._placeholder is None:
@@ -65,7 +72,7 @@ class ChatTemplate:
         tools, variables = request.tools or None, request.chat_template_kwargs
         if not request.parse_special_tokens:
             messages = [self._escaped(message, places_are_typed) for message in messages]
-            tools, variables = _map_strings([tools, variables], self._escape_placeholder)
+            tools, variables = _map_strings([tools, variables], self._escapes.escape)
         if not self._takes_parts:
             messages = [message | {"content": _joined(message["content"], self._placeholder)} for message in messages]
         options = {"add_generation_prompt": not variables.get("continue_final_message")} | variables
@@ -73,7 +80,9 @@ class ChatTemplate:
             text: str = self._hf_tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
         except Exception as error:  # a template is a program, and raises whatever its input provokes
             raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
-        return text
+        if request.parse_special_tokens:
+            return text
+        return EscapedText.of(self._escapes.restore_marks(text, request), self._escapes)
 
     def _escaped(self, message: dict[str, Any], places_are_typed: bool) -> Any:
         """A message whose text forges no turn, and calls for no image that isn't there."""
@@ -97,13 +106,23 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _takes_parts(hf_tokenizer: Any, placeholder: str) -> bool:
-    """Whether the template reads lists of parts, as those of processors do. Some of them drop a plain string."""
-    probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "."}]}]
+def _turn_markers(hf_tokenizer: Any) -> list[str]:
+    """The added tokens that the template writes. Not all are called special: DeepSeek's for a user's turn isn't."""
+    turns = ["user", "assistant", "user"]
+    # Trials find the names that a template puts together, as in "<|" + role + "|>".
+    trials = [_trial(hf_tokenizer, roles, ".") for roles in (turns, ["system", *turns], ["user", "assistant", "tool"])]
+    written = "\n".join([str(hf_tokenizer.chat_template), *trials])
+    added = hf_tokenizer.get_added_vocab()
+    return [name for name in added if name in written and _MARKER.search(name) and name not in _INNER_TAGS]
+
+
+def _trial(hf_tokenizer: Any, roles: list[str], content: Any) -> str:
+    """What the template makes of a turn of each role; nothing if it refuses them."""
     try:
-        return placeholder in hf_tokenizer.apply_chat_template(probe, tokenize=False)
+        turns = [{"role": role, "content": content} for role in roles]
+        return str(hf_tokenizer.apply_chat_template(turns, tokenize=False))
     except Exception:
-        return False
+        return ""
 
 
 def _place_images(messages: list[dict[str, Any]], count: int, placeholder: str | None, parse: bool) -> bool:

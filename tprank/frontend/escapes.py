@@ -5,11 +5,14 @@ strings are UTF-8. Escaped text keeps its length, so it goes through a chat temp
 """
 
 from collections.abc import Iterable
+from typing import Any, Self
 
 _FIRST_SURROGATE = 0xD800
 
 
 class Escapes:
+    """The token names to escape, and the mark that stands for each one's first character."""
+
     def __init__(self, names: Iterable[str]) -> None:
         self.names = sorted(filter(None, set(names)), key=lambda name: (-len(name), name))
         initials = sorted({name[0] for name in self.names})
@@ -25,15 +28,15 @@ class Escapes:
         end = len(text.rstrip())
         for start in range(max(0, end - len(self.names[0])), end):
             if text[start:end] in self._prefixes:
-                text = text[:start] + self.escaped(text[start:])
+                text = text[:start] + self._escaped(text[start:])
         return text
 
     def escape_name(self, text: str, name: str) -> str:
         while name in text:  # a name may overlap itself
-            text = text.replace(name, self.escaped(name))
+            text = text.replace(name, self._escaped(name))
         return text
 
-    def escaped(self, name: str) -> str:
+    def _escaped(self, name: str) -> str:
         return self._marks[name[0]] + name[1:]
 
     def occur_in(self, text: str) -> bool:
@@ -43,3 +46,25 @@ class Escapes:
         for initial, mark in self._marks.items():
             text = text.replace(mark, initial)
         return text
+
+    def restore_marks(self, text: str, source: object) -> str:
+        """The text with the marks that `repr` or JSON spelled as `\\ud800`, unless its `source` has that spelling."""
+        for mark in self._marks.values():
+            if (spelled := ascii(mark)[1:-1]) in text and spelled not in repr(source):
+                text = text.replace(spelled, mark)
+        return text
+
+
+class EscapedText(str):
+    """A text in which one of the `escapes`' names is a token only where it stands unescaped and exactly spelled."""
+
+    escapes: Escapes
+
+    @classmethod
+    def of(cls, text: str, escapes: Escapes) -> Self:
+        escaped = cls(text)
+        escaped.escapes = escapes
+        return escaped
+
+    def __getitem__(self, key: Any) -> Self:
+        return self.of(super().__getitem__(key), self.escapes)

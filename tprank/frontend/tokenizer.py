@@ -1,8 +1,9 @@
 """Text to tokens and back, as the model's tokenizer does it in transformers."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,8 +11,8 @@ from tokenizers import Tokenizer, models
 from transformers import AutoTokenizer
 
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.escapes import Escapes
-from tprank.frontend.tokenizer_backends import EscapedEncoder, PythonBackend, RustBackend, raw_bytes
+from tprank.frontend.escapes import EscapedText, Escapes
+from tprank.frontend.tokenizer_backends import PythonBackend, RustBackend, raw_bytes
 from tprank.protocol import limits
 from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
@@ -49,6 +50,7 @@ class ModelTokenizer:
         self.names = {token: piece for piece, token in pieces.items()}
         # Not every tokenizer calls its image token special.
         self.escapes = Escapes([*self.backend.special, *(piece for piece in pieces if pieces[piece] == image_id)])
+        self._escaped_encoder = cache(self.backend.escaped_encoder)
         self.longest_token = self.backend.longest_piece
         self.visible = frozenset(pieces.values()).difference(self.backend.special.values())
         if len(self.visible) < _LEAST_PIECES:  # without files, transformers makes an empty tokenizer
@@ -64,7 +66,7 @@ class ModelTokenizer:
 
     @classmethod
     def of(cls, hf_tokenizer: Any, size: int, image_id: int | None = None) -> Self:
-        """From any tokenizer of transformers."""
+        """The wrapper of any of transformers' tokenizers."""
         rust = getattr(hf_tokenizer, "backend_tokenizer", None)
         tidies = hf_tokenizer.clean_up_tokenization_spaces
         if rust is not None and isinstance(rust.model, models.BPE):
@@ -75,16 +77,16 @@ class ModelTokenizer:
         return cls(backend, size, hf_tokenizer.bos_token_id, tidy, image_id)
 
     def encode(self, text: str, *, special: bool) -> list[int]:
-        """With `special`, add what the tokenizer puts round a text, but never a second BOS. Escapes are text."""
+        """A text's ids. `special` adds the tokens that the tokenizer puts round a text, but never a second BOS."""
         return self._encode(text, special, target=False)
 
     def encode_target(self, text: str, *, special: bool = True) -> list[int]:
-        """The same for text that an encoder-decoder writes: transformers' `labels`."""
+        """`encode` for text that an encoder-decoder writes: transformers' `labels`."""
         return self._encode(text, special, target=True)
 
     def _encode(self, text: str, special: bool, target: bool) -> list[int]:
         try:
-            if self.escapes.occur_in(text):
+            if isinstance(text, EscapedText):
                 ids = self._encode_escaped(text, special)
             else:
                 ids = self.backend.encode(text, special=special, target=target)
@@ -94,9 +96,14 @@ class ModelTokenizer:
             return ids[1:]
         return ids
 
-    @cached_property
-    def _encode_escaped(self) -> EscapedEncoder:
-        return self.backend.escaped_encoder(self.escapes)
+    def _encode_escaped(self, text: EscapedText, special: bool) -> list[int]:
+        """Without marks the plain tokenizer will do, unless its normaliser makes a name of what only looks like one."""
+        if not text.escapes.occur_in(text):
+            ids, framing = (self.backend.encode(part, special=special, target=False) for part in (text, ""))
+            names = Counter(map(self.names.get, ids)) - Counter(map(self.names.get, framing))
+            if all(names[name] <= text.count(name) for name in text.escapes.names if name in names):
+                return ids
+        return self._escaped_encoder(text.escapes)(text, special)
 
     def clip(self, text: str, tokens: int, *, keep_end: bool = False) -> str:
         """Enough of a text's start, or of its end, to give that many of the whole's tokens. All of it, if it has fewer.

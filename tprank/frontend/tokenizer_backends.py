@@ -27,7 +27,7 @@ EscapedEncoder = Callable[[str, bool], list[int]]
 
 
 def raw_bytes(piece: str) -> bytes | None:
-    """Of a piece that holds only part of a character."""
+    """The bytes of a piece that holds only part of a character."""
     if BYTE_PIECE.fullmatch(piece):
         return bytes.fromhex(piece[3:5])
     return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else None
@@ -123,7 +123,10 @@ class PythonBackend:
         self.longest_piece = max(map(len, [*self.pieces, *hf_tokenizer.get_vocab()]), default=0)
 
     def is_open(self, piece: str) -> bool:
-        """These also strip their text, so a space, which some put after a special token, waits for what follows."""
+        """Whether the piece's text depends on the next. These tokenizers strip a text, so a space at its end does.
+
+        Some put a space after a special token.
+        """
         ends_in_space = piece[-1] == "\N{LOWER ONE EIGHTH BLOCK}" or piece[-1].isspace() or piece in self.special
         return ends_in_space or bool(BYTE_PIECE.fullmatch(piece))
 
@@ -134,7 +137,7 @@ class PythonBackend:
             return list(self._target(text_target=text, add_special_tokens=special, verbose=False)["input_ids"])
 
     def escaped_encoder(self, escapes: Escapes) -> EscapedEncoder:
-        """transformers cuts a text at its special tokens, and gives the rest to `_tokenize`, which unescapes it."""
+        """An encoder whose `_tokenize`, which gets the text between the special tokens, unescapes it."""
         names = set(escapes.names) - {self._source.unk_token}
 
         def tokenize(text: str) -> list[str]:
