@@ -1,13 +1,16 @@
-"""`tprank status --wait` ends when the deployment or its Slurm job has died, and only then."""
+"""`tprank status --wait` and `wait_ready` end when the deployment or its Slurm job has died, and only then."""
 
+import asyncio
 import json
 import os
 import socket
 import subprocess
+import threading
 import time
 
 import pytest
 
+import tprank
 from tests.launcher.harness import kill, serving, wait_gone
 from tests.support import MPIRUN, TPRANK, background, cli, wait_until
 from tprank.client import run_monitor
@@ -83,6 +86,33 @@ def test_a_failure_during_the_wait_ends_it_at_once(path):
     assert [monitor.ending() for monitor in monitors] == [None, None]
     FAILURE.write(path)
     assert [monitor.ending() for monitor in monitors] == [FAILED, FAILED]
+
+
+@pytest.mark.parametrize(
+    "wait",
+    [lambda: tprank.Client("mine").wait_ready(60), lambda: asyncio.run(tprank.AsyncClient().wait_ready(60))],
+    ids=["blocking", "asyncio"],
+)
+def test_a_failure_ends_a_programs_wait_with_its_cause(path, wait):
+    threading.Timer(1, FAILURE.write, [path]).start()
+    with pytest.raises(tprank.ServerUnavailable, match=FAILED):
+        wait()
+
+
+def test_a_dead_slurm_job_ends_a_programs_wait(path, queue, no_grace):
+    queue("TIMEOUT")
+    with pytest.raises(tprank.ServerUnavailable, match="Slurm job 7 has ended as TIMEOUT"):
+        tprank.Client("job-7").wait_ready(60)
+
+
+def test_a_wait_that_is_given_up_leaves_no_thread(path):
+    async def give_up():
+        async with tprank.AsyncClient("mine") as client:
+            await asyncio.wait_for(client.wait_ready(), 0.5)
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(give_up())
+    wait_until(lambda: "tprank-wait" not in [thread.name for thread in threading.enumerate()])
 
 
 def test_an_earlier_failure_counts_only_if_no_new_start_replaces_it(path, monkeypatch):

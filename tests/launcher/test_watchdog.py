@@ -7,7 +7,7 @@ RANK = """
 import sys, time
 from tprank.rank import watchdog
 
-watchdog._NAP_SECONDS, watchdog._KEEPER_FIRST_SECONDS = 0.01, 0
+watchdog._NAP_SECONDS, watchdog._MONITOR_FIRST_SECONDS = 0.01, 0
 beats = 0
 dog = watchdog.Watchdog(lambda: beats, 0.3, lambda cause: print(cause, flush=True), lambda: None)
 time.sleep(0.6)

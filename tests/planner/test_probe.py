@@ -48,8 +48,8 @@ def host(monkeypatch):
 def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, monkeypatch, tmp_path, weights):
     measured = {}
     monkeypatch.setattr(probe, "place", lambda *_: SimpleNamespace(threads=1))
-    monkeypatch.setattr(probe.agreement, "choose_kernels", lambda *_: "made-up")
-    monkeypatch.setattr(probe.choice, "start", lambda *_: host)
+    monkeypatch.setattr(probe.startup, "choose_kernels", lambda *_: "made-up")
+    monkeypatch.setattr(probe.dispatch, "start", lambda *_: host)
     monkeypatch.setattr(probe.events, "emit", lambda _, **fields: measured.update(fields))
     group = SimpleNamespace(rank=0, size=2, host="a", barrier=host.barrier, exchange=lambda seat: [seat, seat])
 

@@ -23,7 +23,7 @@ def endpoint(
     api_key: Annotated[bool, typer.Option("--api-key", help="Print the key that was made for HTTP.")] = False,
 ) -> None:
     """Print the path of a deployment's endpoint file, or export a copy for someone else."""
-    location = discovery.locate(connect) or discovery.only_deployment()
+    location = discovery.find(connect)
     if api_key:
         if export:
             raise typer.BadParameter("give either --export or --api-key")
@@ -31,7 +31,7 @@ def endpoint(
             raise TprankError("this deployment made no key: it takes the one that it was started with")
         output.write(key)
         return
-    with Client(location if isinstance(location, Path) else str(location)) as client:
+    with Client(location) as client:
         client.info()  # it has to be serving, or the copy would lack its address
     if export is None:
         output.write(str(location))

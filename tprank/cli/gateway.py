@@ -21,7 +21,7 @@ def gateway(
     """Serve OpenAI's API in front of a running deployment."""
     options = {"http": http, "api_key": api_key, "http_no_auth": http_no_auth, "served_model_name": served_model_name}
     checked_settings("any", options)
-    location = discovery.locate(connect) or discovery.only_deployment()
+    location = discovery.find(connect)
     key, note = given_key(api_key), "it takes the key that you gave"
     if http_no_auth:
         key, note = None, "it is open to anyone who reaches it"

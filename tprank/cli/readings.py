@@ -40,7 +40,7 @@ def readings(location: Path | Address, interval: float) -> Generator[Reading, No
     model, restarts, fault = str(location), 0, ""
     question: Future[Body] | None = None
     stats = recent = None
-    with closing(Session(location if isinstance(location, Path) else str(location), ANSWER_SECONDS)) as session:
+    with closing(Session(location, ANSWER_SECONDS)) as session:
         while True:
             began = time.monotonic()
             if question is None:

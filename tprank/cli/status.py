@@ -10,8 +10,7 @@ from tprank.cli.dashboard import LATENCY_LABELS, duration
 from tprank.cli.options import Connect, Name, target_of
 from tprank.cli.readings import ANSWER_SECONDS, UNAVAILABLE
 from tprank.cli.trend import QUANTILES, quantiles
-from tprank.cli.waiting import wait_ready
-from tprank.cli.watch import watch
+from tprank.cli.watch import wait_ready, watch
 from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError
@@ -58,7 +57,7 @@ def status(
 
 def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str, Any]:
     with Client(connect, timeout or ANSWER_SECONDS) as client:
-        endpoint = discovery.read(discovery.locate(connect) or discovery.only_deployment())
+        endpoint = discovery.read(discovery.find(connect))
         states = [replica.state for replica in endpoint.replicas]
         known = {"replicas": states, "restarts": endpoint.restarts, "http": endpoint.http}
         if not wait and READY not in states and discovery.are_alive([endpoint])[0]:

@@ -8,18 +8,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
 
 from tprank.cli import dashboard, output
 from tprank.cli.readings import UNAVAILABLE, Reading, readings
-from tprank.cli.waiting import wait_ready
 from tprank.client import discovery
 from tprank.client.run_monitor import RunMonitor
+from tprank.client.session import Session
 from tprank.errors import ServerUnavailable
 from tprank.protocol.endpoint import READY
+from tprank.terminal import one_line, say
 
 Show = Callable[[Reading], None]
 
@@ -32,7 +32,9 @@ def watch(
     deadline = math.inf if seconds is None else time.monotonic() + seconds
     found = wait
     try:
-        location = discovery.locate(target) or _only_deployment(wait, job, seconds)
+        if wait and discovery.locate(target) is None:
+            wait_ready(None, seconds, job)
+        location = discovery.find(target)
         monitor = RunMonitor(location, job) if wait else None
         with _display(as_json) as show, contextlib.closing(readings(location, interval)) as source:
             for reading in source:
@@ -51,10 +53,14 @@ def watch(
     return True
 
 
-def _only_deployment(wait: bool, job: str | None, seconds: float | None) -> Path:
-    if wait:
-        wait_ready(None, seconds, job)
-    return discovery.only_deployment()
+def wait_ready(target: str | None, timeout: float | None, job: str | None) -> None:
+    """`tprank status --wait`: the client's wait, which also tells how an earlier run ended."""
+
+    def tell(ending: str) -> None:
+        say(f"tprank: waiting for a new start; at the last one, {one_line(ending)}")
+
+    with contextlib.closing(Session(target, None)) as session:
+        session.wait_ready(timeout, job, tell).result()
 
 
 @contextlib.contextmanager

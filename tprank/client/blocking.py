@@ -120,7 +120,10 @@ class Client:
         return _wait(self._session.stats())
 
     def wait_ready(self, timeout: float | None = None) -> None:
-        """Wait until a replica answers, even if the deployment doesn't exist yet."""
+        """Wait until a replica answers, even if the deployment doesn't exist yet.
+
+        Raises ServerUnavailable after `timeout` seconds, or with the cause once its run or its Slurm job has died.
+        """
         _wait(self._session.wait_ready(timeout))
 
     def shutdown(self) -> None:

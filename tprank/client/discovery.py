@@ -1,4 +1,4 @@
-"""From a TARGET (a name, an endpoint file or an address) to an endpoint, and whether it is alive."""
+"""Finds the endpoint of a target (a name, an endpoint file or an address), and tells whether it is alive."""
 
 import os
 from pathlib import Path
@@ -10,15 +10,15 @@ from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, Endpoint, Replica, is_name, path_of, state_directory
 
-Target = str | os.PathLike[str] | None
+Target = str | os.PathLike[str] | Address | None
 
 
 def locate(target: Target) -> Path | Address | None:
     """The endpoint file or address that a target means; None for "the only live deployment"."""
     if target is None:
         target = os.environ.get("TPRANK_CONNECT") or None
-    if target is None:
-        return None
+    if target is None or isinstance(target, Address):
+        return target
     if isinstance(target, str) and "://" in target:
         try:
             return Address.parse(target)
@@ -31,6 +31,11 @@ def locate(target: Target) -> Path | Address | None:
     raise InvalidRequest(f"{target!r} is not a deployment's name, an endpoint file or an address", "target")
 
 
+def find(target: Target) -> Path | Address:
+    """The endpoint file or address that a target means now."""
+    return locate(target) or only_deployment()
+
+
 def read(location: Path | Address) -> Endpoint:
     if isinstance(location, Address):
         return Endpoint(replicas=[Replica(address=str(location), state=READY)])
@@ -38,7 +43,7 @@ def read(location: Path | Address) -> Endpoint:
 
 
 def are_alive(endpoints: list[Endpoint]) -> list[bool]:
-    """For each, whether any of its processes completes a handshake. All are tried at once."""
+    """Whether each endpoint is alive: any of its processes completes a handshake. All are tried at once."""
     with zmq.Context() as context:
         attempts = [
             [

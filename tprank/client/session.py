@@ -17,8 +17,9 @@ from tprank.client import discovery, encoding, jobs
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
+from tprank.client.run_monitor import RunMonitor
 from tprank.client.texts import Order, TextJob
-from tprank.errors import InvalidRequest, TprankError
+from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
 _connecting = threading.Lock()
@@ -144,8 +145,20 @@ class Session:
     def stats(self) -> Future[Body]:
         return self._run(partial(jobs.survey, op="stats", timeout=self.timeout, merge=jobs.merge_stats))
 
-    def wait_ready(self, timeout: float | None) -> Future[None]:
-        return self._run(partial(jobs.wait_ready, timeout=timeout if timeout == 0 else encoding.check_timeout(timeout)))
+    def wait_ready(
+        self, timeout: float | None, slurm_job: str | None = None, tell: Callable[[str], None] = lambda _: None
+    ) -> Future[None]:
+        """Done when a replica answers; ServerUnavailable after `timeout`, or once the run or its Slurm job has died."""
+        monitor = RunMonitor(self.location, slurm_job)
+        timeout = timeout if timeout == 0 else encoding.check_timeout(timeout)
+        greeting = jobs.Job(self.connection(), partial(jobs.wait_ready, timeout=timeout), self.caller)
+
+        def follow() -> None:  # not on the connection's thread, as Slurm may take seconds to answer
+            if ending := monitor.follow(greeting.future, tell):
+                greeting.connection.post(lambda: greeting.settle(ServerUnavailable(ending)))
+
+        threading.Thread(target=follow, name="tprank-wait", daemon=True).start()
+        return greeting.future
 
     def shutdown(self) -> Future[None]:
         def begin(job: jobs.Job) -> None:

@@ -24,7 +24,7 @@ def survey(settings: Settings, shape: Shape) -> tuple[Cluster, str]:
             [*launch.command, *environment.python_command("tprank.planner.probe"), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env=environment.launcher_environment(),
+            env=environment.launcher_environment() | launch.variables,
             timeout=_PROBE_SECONDS,
             check=False,
         )
