@@ -67,6 +67,14 @@ def test_an_unknown_route_lists_the_known_ones(site):
     assert re.search("'/v1/responses'.*POST /v1/chat/completions, .*GET /health", json.loads(text)["error"]["message"])
 
 
+def test_a_wrong_method_gets_405_and_the_right_one(site):
+    connection = send(*site, "/v1/completions")
+    response = connection.getresponse()
+    assert (response.status, response.headers["Allow"]) == (405, "POST")
+    assert json.load(response)["error"]["type"] == "invalid_request_error"
+    connection.close()
+
+
 def test_a_large_body_gets_413_whether_or_not_it_states_its_length(site):
     assert fetch(*site, "/v1/completions", b"", **{"Content-Length": str(BODY_BYTES + 1)})[0] == 413
     assert fetch(*site, "/v1/completions", iter([b" " * BODY_BYTES, b" "]))[0] == 413

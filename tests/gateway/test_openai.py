@@ -12,9 +12,9 @@ import pytest
 
 from tests.pictures import file_of, noise
 from tprank.errors import InvalidRequest
-from tprank.gateway.bodies import EmbeddingBody
 from tprank.gateway.embeddings import embed
 from tprank.gateway.upstream import Model, Upstream
+from tprank.openai_api.requests import EmbeddingBody
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"max_tokens": 12, "temperature": 0.9, "top_p": 0.95, "seed": 4, "n": 2, "frequency_penalty": 0.5}
@@ -53,6 +53,13 @@ def test_chat(api, client):
             [value for _, value in top] for top in own.top_logprobs
         ]
         assert b"".join(bytes(entry.bytes or []) for entry in entries).decode(errors="replace") == own.text
+
+
+def test_a_refusal_that_is_sent_back_is_the_assistants_text(api, client):
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "I can't."}]}
+    reply = api("chat.completions.create", messages=[*HELLO, refusal, *HELLO], **SAMPLED)
+    expected = client.chat([*HELLO, {"role": "assistant", "content": "I can't."}, *HELLO], **SAMPLED)
+    assert (reply.usage.prompt_tokens, reply.choices[0].message.content) == (expected.prompt_tokens, expected.text)
 
 
 def test_a_chat_stream(api, client):

@@ -9,9 +9,9 @@ import pytest
 
 from tests.gateway.test_http import fetch, send
 from tests.support import ENDLESS, is_idle, wait_until
-from tprank.gateway import json_text
 from tprank.gateway.app import create_app
-from tprank.gateway.callers import SHARES, Callers
+from tprank.gateway.dispatch import SHARES, Callers
+from tprank.openai_api import json_text
 
 ONE_TOKEN = {"prompt": "a", "max_tokens": 1}
 

@@ -60,6 +60,18 @@ def test_offsets_count_the_special_tokens_that_the_text_has(api, stream):
     assert offsets == [len("".join(shown[:count])) for count in range(len(shown) + 1)]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("extra", "text"), [({}, "a<cell>"), ({"stop": "a<cell>"}, "")])
+def test_a_special_token_that_ends_a_grammar_has_bytes_if_the_text_has_it(api, stream, extra, text):
+    options = {"logprobs": True, "stream": stream, "logit_bias": {str(CELL): 50}}
+    reply = api("chat.completions.create", messages=HELLO, extra_body={"regex": "a<cell>", **extra, **KEEP}, **options)
+    parts = [event.choices[0] for event in reply[1:]] if stream else reply.choices
+    entries = [entry for part in parts for entry in part.logprobs.content]
+    assert "".join((part.delta if stream else part.message).content or "" for part in parts) == text
+    assert [entry.token for entry in entries] == ["a", "<cell>"]
+    assert entries[-1].bytes == (list(b"<cell>") if text else None)
+
+
 def test_a_call_between_special_tags_is_found(api):
     call = 'Wait[.]<tool_call>\\{"name": "time", "arguments": \\{\\}\\}</tool_call>'
     options = {"tools": [{"type": "function", "function": {"name": "time"}}], "extra_body": {"regex": call, **KEEP}}

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The gateway's routes."""
 
 import contextlib
 import time
@@ -9,17 +9,14 @@ from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from tprank.errors import TprankError
-from tprank.gateway.bodies import ChatBody, Common, CompletionBody, EmbeddingBody
-from tprank.gateway.chat import chat
-from tprank.gateway.completions import complete
+from tprank.gateway.dispatch import Dispatcher
 from tprank.gateway.embeddings import embed
-from tprank.gateway.errors import Refusal, json_response, refusal
-from tprank.gateway.guard import Guard
+from tprank.gateway.generation import chat, complete
+from tprank.gateway.guard import Guard, json_response
 from tprank.gateway.metrics import exposition
-from tprank.gateway.posts import Posts
-from tprank.gateway.replies import Json
 from tprank.gateway.upstream import Connector
+from tprank.openai_api.requests import ChatBody, CompletionBody, EmbeddingBody, RequestBody
+from tprank.openai_api.responses import ApiError, Json
 from tprank.protocol.requests import quote
 from tprank.version import __version__
 
@@ -28,20 +25,20 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI:
     connector, started = Connector(target, name), int(time.time())
-    posts = Posts(connector)
+    dispatcher = Dispatcher(connector)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
         await connector.close()
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return refusal(error).response()
+    async def wrong_method(_: Request, error: HTTPException) -> Response:
+        return json_response(ApiError(error.status_code, error.detail).body, error.status_code, error.headers)
 
     async def no_such_route(request: Request, _: Exception) -> Response:
         paths = app.openapi()["paths"]
         known = ", ".join(f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
-        return Refusal(404, f"there is no route {quote(request.scope['path'])}; this server has {known}").response()
+        raise ApiError(404, f"there is no route {quote(request.scope['path'])}; this server has {known}")
 
     app = FastAPI(
         title="tprank",
@@ -51,36 +48,27 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"description": "An error, in OpenAI's shape."}},
-        exception_handlers={
-            404: no_such_route,
-            **dict.fromkeys((Refusal, TprankError, HTTPException, Exception), refuse),
-        },
+        exception_handlers={404: no_such_route, HTTPException: wrong_method},
     )
-    app.add_middleware(Guard, key=key)
+    app.state.deadlines = set()
+    app.add_middleware(Guard, key=key, deadlines=app.state.deadlines)
 
     async def card(model: str | None = None) -> Json:
         info = (await connector.model(model)).info
-        return {
-            "id": info["model"],
-            "object": "model",
-            "created": started,
-            "owned_by": "tprank",
-            "max_model_len": min(
-                info["max_context"], info["kv_cache_tokens"] or info["max_context"]
-            ),  # an encoder has no cache
-        }
+        most = min(info["max_context"], info["kv_cache_tokens"] or info["max_context"])  # an encoder has no cache
+        return {"id": info["model"], "object": "model", "created": started, "owned_by": "tprank", "max_model_len": most}
 
     @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat_completions(request: Request) -> Response:
-        return await posts.answer(request, ChatBody, chat)
+        return await dispatcher.respond(request, ChatBody, chat)
 
     @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
     async def completions(request: Request) -> Response:
-        return await posts.answer(request, CompletionBody, complete)
+        return await dispatcher.respond(request, CompletionBody, complete)
 
     @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
     async def embeddings(request: Request) -> Response:
-        return await posts.answer(request, EmbeddingBody, embed)
+        return await dispatcher.respond(request, EmbeddingBody, embed)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -99,7 +87,7 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text, content_type = exposition(*await connector.reading())
+        text, content_type = exposition(await connector.stats(), connector.restarts)
         return Response(text, media_type=content_type)
 
     _, schemas = models_json_schema(
@@ -109,7 +97,7 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
     return app
 
 
-def _takes(kind: type[Common]) -> Json:
+def _takes(kind: type[RequestBody]) -> Json:
     """A route's body, for OpenAPI alone: FastAPI would parse and validate it on the main loop."""
     schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

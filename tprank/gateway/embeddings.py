@@ -1,12 +1,12 @@
-"""/v1/embeddings."""
+"""The handler of /v1/embeddings."""
 
 import asyncio
 import base64
 
 from tprank.errors import InvalidRequest
-from tprank.gateway.bodies import EmbeddingBody
-from tprank.gateway.replies import Json
 from tprank.gateway.upstream import Upstream
+from tprank.openai_api.requests import EmbeddingBody
+from tprank.openai_api.responses import Json
 
 _CURE = "send text instead (with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False)"
 
@@ -31,13 +31,13 @@ async def embed(upstream: Upstream, body: EmbeddingBody) -> Json:
 
 
 async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> None:
-    """Libraries written for OpenAI send its tokenizer's ids, which to this model are some other text."""
+    """Refuse another tokenizer's ids. Libraries written for OpenAI send its own, which here are some other text."""
     (before, after), size = await upstream.framing(), upstream.model.info["vocab_size"]
     for index, ids in enumerate(texts):
         if not 0 <= min(ids) <= max(ids) < size:
-            raise _foreign(index, f"its vocabulary has the ids 0 to {size - 1:,}")
+            raise _foreign(index, f"the vocabulary has the ids 0 to {size - 1:,}")
         if len(ids) < len(before + after) or ids[: len(before)] + ids[len(ids) - len(after) :] != before + after:
-            raise _foreign(index, f"it frames a text as [{', '.join(map(str, [*before, '...', *after]))}]")
+            raise _foreign(index, f"that one frames a text as [{', '.join(map(str, [*before, '...', *after]))}]")
     if before or after:
         return
 
@@ -47,7 +47,7 @@ async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> Non
 
     for index, (ids, own) in enumerate(zip(texts, await asyncio.gather(*map(respelled, texts)), strict=True)):
         if ids != own:
-            raise _foreign(index, "it splits their text in another way")
+            raise _foreign(index, "that one splits their text in another way")
 
 
 def _foreign(index: int, reason: str) -> InvalidRequest:

@@ -11,10 +11,10 @@ import threading
 from pathlib import Path
 
 import uvicorn
+from fastapi import FastAPI
 
 from tprank import logs
 from tprank.gateway.app import create_app
-from tprank.gateway.closing import Closing
 
 _DRAIN_SECONDS, _FLUSH_SECONDS, _FAREWELL_SECONDS = 30, 3, 1
 _SWITCH_SECONDS = 0.0002  # while a lane computes, the main loop waits this long for the GIL after each system call
@@ -22,9 +22,9 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or we c
 
 
 class _Server(uvicorn.Server):
-    """Gives open requests `patience` seconds to finish when it stops."""
+    """A server that, when it stops, gives open requests `patience` seconds to finish."""
 
-    def __init__(self, app: Closing, patience: int) -> None:
+    def __init__(self, app: FastAPI, patience: int) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -36,22 +36,26 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=patience + _FAREWELL_SECONDS,
         )
         super().__init__(config)
-        self._app, self._patience = app, patience
+        self._deadlines, self._patience = app.state.deadlines, patience
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().call_later(self._patience, self._app.give_up)
+        asyncio.get_running_loop().call_later(self._patience, self._give_up)
         await super().shutdown(sockets)
+
+    def _give_up(self) -> None:
+        for deadline in self._deadlines:
+            deadline.reschedule(asyncio.get_running_loop().time())
 
 
 def serve(
     listener: socket.socket, target: Path | str, key: str | None, name: str | None, stop: threading.Event | None = None
 ) -> None:
-    """Until a signal, which lets open requests finish; or until `stop`, after which no answer can come."""
+    """Serve until a signal, which lets open requests finish; or until `stop`, after which no answer can come."""
     logs.configure("gateway")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # a connection is a file, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    server = _Server(Closing(create_app(target, key, name)), _FLUSH_SECONDS if stop else _DRAIN_SECONDS)
+    server = _Server(create_app(target, key, name), _FLUSH_SECONDS if stop else _DRAIN_SECONDS)
 
     def leave(*_: object) -> None:
         server.should_exit = True

@@ -3,11 +3,13 @@
 import json
 import re
 import secrets
+from dataclasses import replace
 from typing import Any
 
+from tprank.client.results import Choice
 from tprank.errors import InvalidRequest
-from tprank.gateway.bodies import ChatBody, Function
-from tprank.gateway.replies import Json
+from tprank.openai_api.requests import ChatBody, Function
+from tprank.openai_api.responses import Json
 from tprank.protocol import limits
 from tprank.protocol.requests import TOOL_CALL_TAGS
 
@@ -20,10 +22,8 @@ _INSTRUCTION = (
 )
 
 
-def forced_schema(body: ChatBody) -> Json | None:
-    """Of one call, if `tool_choice` demands one."""
-    if not body.forces_call:
-        return None
+def forced_schema(body: ChatBody) -> Json:
+    """The JSON schema of the one call that `tool_choice` demands."""
     functions = [tool.function for tool in body.tools]
     if not isinstance(body.tool_choice, str):
         functions = [function for function in functions if function.name == body.tool_choice.function.name]
@@ -31,14 +31,14 @@ def forced_schema(body: ChatBody) -> Json | None:
         raise InvalidRequest("asks for a call, but tools has no such function", "tool_choice")
     return {
         "anyOf": [
-            _call_schema(function, f"#/anyOf/{place}/properties/arguments") for place, function in enumerate(functions)
+            _call_schema(function, f"#/anyOf/{index}/properties/arguments") for index, function in enumerate(functions)
         ]
     }
 
 
 def _call_schema(function: Function, home: str) -> Json:
     def moved(schema: Any, depth: int = 0) -> Any:
-        """References to the parameters' own root now lead to where they lie."""
+        """The schema, with its references to its own root leading to `home`."""
         if depth > limits.NESTING:
             raise InvalidRequest(f"is nested more than {limits.NESTING} deep", "tools")
         if isinstance(schema, list):
@@ -62,7 +62,7 @@ def _call_schema(function: Function, home: str) -> Json:
 
 
 def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
-    """For a chat template that knows nothing of tools: they, the calls and their results become plain turns."""
+    """The messages with tools, calls and results as plain turns, for a chat template that knows nothing of tools."""
 
     def adding(content: Any, before: str, after: str) -> Any:
         if isinstance(content, list):
@@ -87,21 +87,27 @@ def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
     return turns
 
 
-class CallReader:
-    """One choice's text, split into content and calls. What may yet turn out to be a call is held back.
+class ToolCallParser:
+    """Splits one choice's text into content and calls. What may yet turn out to be a call is held back.
 
     Calls are JSON with a `name` and `arguments` or `parameters`: between <tool_call> tags, or else the whole answer.
     """
 
     def __init__(self, body: ChatBody) -> None:
-        self._names = set() if body.tool_choice == "none" else {tool.function.name for tool in body.tools}
+        self._names = {tool.function.name for tool in body.offered_tools}
         self._most = None if body.parallel_tool_calls else 1
         self._text, self._sent = "", 0
 
-    def push(self, text: str) -> str:
-        """The content that can go out now."""
+    def push(self, choice: Choice) -> tuple[Choice, list[Json]]:
+        """An answer or its next chunk, with only the content that can go out now; and at the end, the calls."""
         if not self._names:
-            return text
+            return choice, []
+        content, reason = self._release(choice.text), choice.finish_reason
+        rest, calls = self._close() if reason else ("", [])
+        reason = "tool_calls" if calls and reason == "stop" else reason
+        return replace(choice, text=content + rest, finish_reason=reason), calls
+
+    def _release(self, text: str) -> str:
         self._text += text
         if _BARE.match(self._text):
             return ""
@@ -111,7 +117,7 @@ class CallReader:
         start, self._sent = self._sent, len(self._text[:safe].rstrip())
         return self._text[start : self._sent]
 
-    def close(self) -> tuple[str, list[Json]]:
+    def _close(self) -> tuple[str, list[Json]]:
         """The rest of the content, and the calls."""
         held = self._text[self._sent :]
         bare = bool(_BARE.match(self._text))
@@ -122,7 +128,7 @@ class CallReader:
         return rest, [call for calls in found for call in calls][: self._most]
 
     def _parse(self, text: str) -> list[Json]:
-        """Empty unless all of it is calls of known functions."""
+        """The calls in a text; none unless all of it is calls of known functions."""
         try:
             parsed = json.loads(text)
             calls = [

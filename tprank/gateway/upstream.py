@@ -3,16 +3,16 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from tprank.client import discovery
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.session import Session
-from tprank.errors import ServerUnavailable, TprankError
-from tprank.gateway.errors import Refusal
+from tprank.errors import TprankError
+from tprank.openai_api.responses import ApiError
 from tprank.protocol.endpoint import READY
 from tprank.protocol.requests import quote
 from tprank.protocol.wire import Body
@@ -38,7 +38,7 @@ class Upstream:
     model: Model
 
     async def pieces(self, ids: Iterable[int]) -> dict[int, bytes | str]:
-        """`Client.pieces` by id, of at least these."""
+        """The pieces of at least these tokens, by id."""
         known = self.model.pieces
         if missing := list(set(ids).difference(known)):
             apart = self.client.for_caller("pieces")  # a stream would wait behind its own list's other prompts
@@ -49,7 +49,7 @@ class Upstream:
         """The special tokens that the model's tokenizer puts before a text, and after it."""
         if self.model.framing is None:
             bare, filled = await asyncio.gather(self.client.tokenize(""), self.client.tokenize("a"))
-            before = next((place for place, token in enumerate(bare) if token != filled[place]), len(bare))
+            before = next((index for index, token in enumerate(bare) if token != filled[index]), len(bare))
             self.model.framing = bare[:before], bare[before:]
         return self.model.framing
 
@@ -63,7 +63,7 @@ class Connector:
         self._model: Model | None = None
         self._refresh: asyncio.Task[Model] | None = None
         self._refreshed = 0.0
-        self._restarts = 0
+        self.restarts = 0
 
     async def upstream(self, model: str | None, caller: str) -> Upstream:
         return Upstream(self._client.for_caller(caller), await self.model(model))
@@ -79,7 +79,7 @@ class Connector:
                 model = await asyncio.shield(self._refresh)
         if name not in (None, model.info["model"]):
             message = f"there is no model {quote(name)} here; this server has {model.info['model']!r}"
-            raise Refusal(404, message, "model", "model_not_found")
+            raise ApiError(404, message, "model", "model_not_found")
         return model
 
     async def _learn(self) -> Model:
@@ -91,29 +91,23 @@ class Connector:
         return self._model
 
     async def takes_requests(self) -> bool:
-        with contextlib.suppress(TprankError, TimeoutError):
-            self._check_ready()
-            stats = await asyncio.wait_for(asyncio.wrap_future(self._probe.ask("stats")), _PROBE_SECONDS)
-            return not stats["draining"]
-        return False
+        stats = await self._ask_if_ready(lambda: self._probe.ask("stats"))
+        return stats is not None and not stats["draining"]
 
-    async def reading(self) -> tuple[dict[str, Any] | None, int]:
-        """The stats if a replica answers, and the number of restarts."""
-        with contextlib.suppress(TprankError, TimeoutError):
-            self._check_ready()
-            return await asyncio.wait_for(asyncio.wrap_future(self._probe.stats()), _PROBE_SECONDS), self._restarts
-        return None, self._restarts
+    async def stats(self) -> Body | None:
+        return await self._ask_if_ready(self._probe.stats)
 
-    def _check_ready(self) -> None:
-        """A probe must not wait for replicas that are starting. Without an endpoint file, only asking them tells."""
+    async def _ask_if_ready(self, ask: Callable[[], Future[Body]]) -> Body | None:
+        """A probe's answer, if it comes. A probe must not wait for replicas that are starting."""
         assert self._probe.location is not None
-        try:
+        with contextlib.suppress(TprankError):  # without an endpoint file, only asking the replicas tells
             endpoint = discovery.read(self._probe.location)
-        except TprankError:
-            return
-        self._restarts = endpoint.restarts
-        if all(replica.state != READY for replica in endpoint.replicas):
-            raise ServerUnavailable("no replica is ready")
+            self.restarts = endpoint.restarts
+            if all(replica.state != READY for replica in endpoint.replicas):
+                return None
+        with contextlib.suppress(TprankError, TimeoutError):
+            return await asyncio.wait_for(asyncio.wrap_future(ask()), _PROBE_SECONDS)
+        return None
 
     async def close(self) -> None:
         await asyncio.gather(self._client.close(), asyncio.to_thread(self._probe.close))

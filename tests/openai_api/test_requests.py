@@ -13,10 +13,9 @@ from openai.types.chat import completion_create_params as chat_create_params
 from pydantic import ValidationError
 
 from tprank.errors import InvalidRequest
-from tprank.gateway import json_text
-from tprank.gateway.bodies import ChatBody, CompletionBody, EmbeddingBody
-from tprank.gateway.errors import Refusal
-from tprank.gateway.posts import parse
+from tprank.openai_api import json_text
+from tprank.openai_api.requests import ChatBody, CompletionBody, EmbeddingBody, parse
+from tprank.openai_api.responses import ApiError
 
 HELLO = {"role": "user", "content": "Hello"}
 LEAST = {ChatBody: {"messages": [HELLO]}, CompletionBody: {"prompt": "a"}, EmbeddingBody: {"input": "a"}}
@@ -28,7 +27,7 @@ def body_of(kind, **fields):
 
 
 def refusal_of(kind, **fields):
-    with pytest.raises(Refusal) as caught:
+    with pytest.raises(ApiError) as caught:
         body_of(kind, **fields)
     assert caught.value.status == 400
     return caught.value.body["error"]
@@ -142,7 +141,7 @@ def test_a_body_of_too_many_objects_is_refused_before_they_are_made(item):
     data = b"[%b1]" % ((item + b",") * json_text.MOST_OBJECTS)
     tracemalloc.start()
     try:
-        with pytest.raises(Refusal) as caught:
+        with pytest.raises(ApiError) as caught:
             json_text.load(data)
         assert tracemalloc.get_traced_memory()[1] < 2**23
     finally:
@@ -171,7 +170,7 @@ def test_objects_are_counted_exactly_wherever_a_stretch_ends(value, stretch):
         patch.setattr(json_text, "MOST_OBJECTS", objects_in(value))
         assert json_text.load(data) == value
         patch.setattr(json_text, "MOST_OBJECTS", objects_in(value) - 1)
-        with pytest.raises(Refusal):
+        with pytest.raises(ApiError):
             json_text.load(data)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tprank.gateway.errors import Refusal
+from tprank.openai_api.responses import ApiError
 
 MOST_OBJECTS = 2**20
 """A body's strings, lists and maps. Each takes some 60 bytes of memory, though it can be written in two."""
@@ -21,14 +21,14 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=np.ndarray.tolist).enc
 def load(data: bytes) -> Any:
     """An untrusted body's value."""
     if len(data) > MOST_OBJECTS and _count_objects(data) > MOST_OBJECTS:
-        raise Refusal(400, f"the body has more than the limit of {MOST_OBJECTS:,} strings, lists and maps")
+        raise ApiError(400, f"the body has more than the limit of {MOST_OBJECTS:,} strings, lists and maps")
     try:
         # Other threads get their turn only in Python code, which these hooks are.
         return json.loads(
             data.decode("utf-8-sig"), parse_int=lambda text: int(text), parse_float=lambda text: float(text)
         )
     except (ValueError, RecursionError):
-        raise Refusal(400, "the body is not valid JSON") from None
+        raise ApiError(400, "the body is not valid JSON") from None
 
 
 def _count_objects(data: bytes) -> int:
@@ -50,29 +50,29 @@ def pieces(value: Any) -> Iterator[str]:
     if not isinstance(value, dict | list) or _is_small(value):
         yield _encode(value)
     elif isinstance(value, dict):
-        for place, (name, item) in enumerate(value.items()):
-            yield f"{',' if place else '{'}{_encode(name)}:"
+        for index, (name, item) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_encode(name)}:"
             yield from pieces(item)
         yield "}"
     else:
-        for place, item in enumerate(value):
-            yield "," if place else "["
+        for index, item in enumerate(value):
+            yield "," if index else "["
             yield from pieces(item)
         yield "]"
 
 
 def _is_small(value: dict[str, Any] | list[Any]) -> bool:
-    room, unseen = _SMALL_VALUES, [value]
+    budget, unseen = _SMALL_VALUES, [value]
     while unseen:
         container = unseen.pop()
-        room -= len(container)
-        if room < 0:
+        budget -= len(container)
+        if budget < 0:
             return False
         for item in container.values() if isinstance(container, dict) else container:
             if isinstance(item, (dict, list)):
                 unseen.append(item)
             elif isinstance(item, str):
-                room -= len(item) // _CHARACTERS_A_VALUE
+                budget -= len(item) // _CHARACTERS_A_VALUE
             elif isinstance(item, np.ndarray):
-                room -= item.size
-    return room >= 0
+                budget -= item.size
+    return budget >= 0

@@ -6,20 +6,24 @@ chooses its form before it looks inside.
 
 import json
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
 
 from tprank.errors import InvalidRequest
-from tprank.gateway import json_text
+from tprank.openai_api import json_text
+from tprank.openai_api.responses import ApiError
 from tprank.protocol import limits
-from tprank.protocol.requests import Parameters
+from tprank.protocol.requests import Message, Parameters, quote
 
 MOST_PROMPTS = 2048
 PARAMETER_BYTES = 64 * 2**20
 """A list's parameters, times its prompts: each prompt travels with a copy."""
 
+NOT_AN_OBJECT = "the body should be a JSON object, sent with Content-Type: application/json"
+
 _NAME_CHARS = 1024
+_FAULTS = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}
 
 
 def _forms(choose: Callable[[Any], object], otherwise: str) -> Discriminator:
@@ -42,7 +46,7 @@ def _part_form(value: Any) -> str | None:
 
 
 def _only(*neutral: object) -> BeforeValidator:
-    """For a field of OpenAI's that tprank lacks: the values with which it changes no answer."""
+    """The validator of a field of OpenAI's that tprank lacks. It passes only the values that change no answer."""
 
     def check(value: Any) -> Any:
         if value not in neutral:
@@ -65,9 +69,7 @@ Inputs = Annotated[
 ]
 
 
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
-
+class Strict(Message):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls_and_all_but_one_unknown(cls, fields: Any) -> Any:
@@ -79,18 +81,17 @@ class Strict(BaseModel):
 
 
 class Lenient(Strict):
-    """Programs send our own replies back, with whatever their library has added."""
+    """A map that may have unknown fields: programs send our replies back with whatever their library has added."""
 
     model_config = ConfigDict(extra="ignore")
 
 
-class Common(Strict):
-    """`listed` names the field that may hold several prompts."""
+class RequestBody(Strict):
+    """The fields of every request, none of which changes an answer. `listed` names the one with the prompts."""
 
     listed: ClassVar[str]
 
     model: str | None = None
-    # These change no answer.
     user: str | None = None
     safety_identifier: str | None = None
     metadata: dict[str, Any] | None = None
@@ -115,7 +116,7 @@ class Common(Strict):
         return False
 
     def own_names(self) -> dict[str, str]:
-        """For the client's fields that an error may name, those of this body that they were made from."""
+        """This body's names for the client's fields that an error may name."""
         return {"op": "model", "texts": "input", "ids": "prompt", "continuation": "echo", "images": "messages"}
 
 
@@ -135,7 +136,7 @@ class ResponseFormat(Strict):
     json_schema: SchemaFormat | None = None
 
 
-class Generation(Common, Parameters):
+class GenerationBody(RequestBody, Parameters):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     response_format: ResponseFormat | None = None
@@ -148,7 +149,7 @@ class Generation(Common, Parameters):
         return super().own_names() | ({} if self.json_schema else {"json_schema": "response_format"})
 
     def params(self) -> dict[str, Any]:
-        """For the client: those that were given."""
+        """The parameters that were given, as the client takes them."""
         params = {name: getattr(self, name) for name in self.model_fields_set & Parameters.model_fields.keys()}
         if (shape := self.response_format) and (shape.type == "json_schema") != bool(shape.json_schema):
             raise InvalidRequest("has a json_schema if, and only if, that is its type", "response_format")
@@ -159,7 +160,7 @@ class Generation(Common, Parameters):
         return params
 
 
-class CompletionBody(Generation):
+class CompletionBody(GenerationBody):
     listed = "prompt"
 
     prompt: Inputs
@@ -190,6 +191,11 @@ class TextPart(Lenient):
     text: str
 
 
+class RefusalPart(Lenient):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImageUrl(Lenient):
     url: str
 
@@ -202,8 +208,10 @@ class ImagePart(Lenient):
 
 
 Part = Annotated[
-    Annotated[TextPart, Tag("[text]")] | Annotated[ImagePart, Tag("[image_url]")],
-    _forms(_part_form, "a map whose type is 'text' or 'image_url'"),
+    Annotated[TextPart, Tag("[text]")]
+    | Annotated[ImagePart, Tag("[image_url]")]
+    | Annotated[RefusalPart, Tag("[refusal]")],
+    _forms(_part_form, "a map whose type is 'text', 'image_url' or 'refusal'"),
 ]
 Content = Annotated[
     Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
@@ -250,7 +258,21 @@ ToolChoice = Annotated[
 ]
 
 
-class ChatBody(Generation):
+class NeutralChatFields(Strict):
+    """OpenAI's fields for a chat that tprank takes only with values that change no answer."""
+
+    prediction: dict[str, Any] | None = None  # only a hint for speed
+    modalities: Annotated[list[str], _only(["text"], [])] = Field(["text"])
+    verbosity: Annotated[str, _only("medium")] = "medium"
+    reasoning_effort: Annotated[str, _only("medium")] = "medium"
+    functions: Annotated[list[Any], _only([])] = Field([])
+    function_call: Annotated[str, _only("none", "auto")] = "none"
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Unsupported = None
+
+
+class ChatBody(NeutralChatFields, GenerationBody):
     listed = "messages"
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
@@ -260,15 +282,10 @@ class ChatBody(Generation):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
-    prediction: dict[str, Any] | None = None  # only a hint for speed
-    modalities: Annotated[list[str], _only(["text"], [])] = ["text"]
-    verbosity: Annotated[str, _only("medium")] = "medium"
-    reasoning_effort: Annotated[str, _only("medium")] = "medium"
-    functions: Annotated[list[Any], _only([])] = []
-    function_call: Annotated[str, _only("none", "auto")] = "none"
-    audio: Unsupported = None
-    moderation: Unsupported = None
-    web_search_options: Unsupported = None
+
+    @property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else self.tools
 
     @property
     def forces_call(self) -> bool:
@@ -290,7 +307,7 @@ class ChatBody(Generation):
         return params | ({"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {})
 
 
-class EmbeddingBody(Common):
+class EmbeddingBody(RequestBody):
     listed = "input"
 
     input: Inputs
@@ -298,3 +315,36 @@ class EmbeddingBody(Common):
     dimensions: int | None = None
     truncate: bool = False
     prompt_name: str | None = Field(None, max_length=_NAME_CHARS)
+
+
+B = TypeVar("B", bound=RequestBody)
+
+
+async def parse(kind: type[B], data: bytes) -> B:
+    """An untrusted body as a request. The error has its first fault, without the input, which may be huge."""
+    fields = json_text.load(data)
+    if not isinstance(fields, dict):
+        raise ApiError(400, NOT_AN_OBJECT)
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        fault = error.errors(include_url=False, include_input=False)[0]
+    path = [str(part) for part in fault["loc"]]
+    if fault["type"] == "too_long":
+        message = f"has more than the limit of {fault['ctx']['max_length']:,} items"
+    else:
+        message = _FAULTS.get(fault["type"], fault["msg"].removeprefix("Value error, ").removeprefix("Input "))
+    name = ".".join(quote(part).strip("'") for part in path if not part.startswith("["))  # not a union's form
+    raise ApiError(400, f"{name}: {message}" if name else message, path[0][:40] if path else None)
+
+
+def for_template(value: Any) -> Any:
+    """A message or a part of one as chat templates know it: `developer` is `system`, and a refusal is text."""
+    match value:
+        case {"role": "developer"}:
+            return value | {"role": "system"}
+        case {"role": "assistant", "content": list(parts)}:
+            return value | {"content": [for_template(part) for part in parts]}
+        case {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+    return value

@@ -1,0 +1,170 @@
+"""A POST's way from its bytes to its response, on which no request may hold up the others."""
+
+import asyncio
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from tprank.errors import TprankError
+from tprank.gateway.upstream import Connector, Upstream
+from tprank.openai_api import json_text
+from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
+from tprank.openai_api.responses import ApiError, Json
+
+T = TypeVar("T")
+B = TypeVar("B", bound=RequestBody)
+Events = AsyncGenerator[Json, None]
+Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | Events]]
+"""A route's work, which may run on a lane. Its events are read on the main loop, so all slow work comes before them."""
+
+SHARES = 8
+"""The most clients that one caller's single prompts count as; and again, its lists."""
+
+STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_INLINE_BYTES = 2**15
+_HUGE_BYTES = 2**20
+_STRETCH_CHARACTERS = 2**16
+
+
+class Dispatcher:
+    """Parses a body, runs its handler and sends the response.
+
+    Slow work goes to a lane: an event loop on a thread of its own. Each kind has one, and so holds up only its like.
+    """
+
+    def __init__(self, connector: Connector) -> None:
+        self._connector, self._callers = connector, Callers()
+        self._lanes: dict[str, asyncio.AbstractEventLoop] = {}
+
+    async def respond(self, request: Request, kind: type[B], handler: Handler[B]) -> Response:
+        # A web page can send the other types to any address, without the browser's asking it first.
+        media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+        if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
+            raise ApiError(400, NOT_AN_OBJECT)
+        try:
+            data = await request.body()
+        except ClientDisconnect:
+            raise ApiError(400, "the connection was closed within the body") from None
+        return _WatchedResponse(partial(self._work, request.client.host if request.client else "", data, kind, handler))
+
+    async def _work(self, address: str, data: bytes, kind: type[B], handler: Handler[B], send: Send) -> None:
+        lane = None if len(data) <= _INLINE_BYTES else "large" if len(data) <= _HUGE_BYTES else "huge"
+        body = await self._run(lane, parse(kind, data))
+        lane = lane or ("replies" if body.may_answer_at_length else None)
+        try:
+            with self._callers.share(address, body.end_user, len(body.prompts)) as caller:
+                answer = await self._run(lane, handler(await self._connector.upstream(body.model, caller), body))
+                await (_send_whole(answer, send) if isinstance(answer, dict) else _send_events(answer, send))
+        except TprankError as error:
+            error.field = body.own_names().get(error.field or "", error.field)
+            raise
+
+    async def _run(self, lane: str | None, work: Coroutine[Any, Any, T]) -> T:
+        """Await `work` on a lane's loop, or without a lane on this one. Cancelling the caller cancels it."""
+        if lane is None:
+            return await work
+        if lane not in self._lanes:
+            self._lanes[lane] = asyncio.new_event_loop()
+            threading.Thread(target=self._lanes[lane].run_forever, name=f"tprank-{lane}", daemon=True).start()
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._lanes[lane]))
+
+
+class Callers:
+    """Decides whose turns a request takes at the server.
+
+    A caller is an address and a `user`. Several people may hide behind one, so a request gets turns of its own. But a
+    caller's shares are few, or it would gain by opening more connections. Further requests join the lightest.
+    """
+
+    def __init__(self) -> None:
+        self._prompts: Counter[str] = Counter()  # open, by share
+
+    @contextlib.contextmanager
+    def share(self, address: str, user: str, prompts: int) -> Iterator[str]:
+        """The name to send a request under, for as long as it is open."""
+        names = [f"{address} {prompts > 1} {number} {user}" for number in range(SHARES)]
+        name = min(names, key=self._prompts.__getitem__)
+        self._prompts[name] += prompts
+        try:
+            yield name
+        finally:
+            self._prompts[name] -= prompts
+            if not self._prompts[name]:
+                del self._prompts[name]
+
+
+class _WatchedResponse(Response):
+    """A response that is worked out while its connection is watched: if that drops, the work is cancelled."""
+
+    def __init__(self, work: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def dropped() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        tasks = [asyncio.create_task(self._work(send)), asyncio.create_task(dropped())]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()  # raises the work's error
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _send_whole(answer: Json, send: Send) -> None:
+    stretches = [stretch async for stretch in _encoded(answer)]
+    await send(_start([(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, stretches)))]))
+    for stretch in stretches[:-1]:
+        await send(body_message(stretch, more=True))
+        await asyncio.sleep(0)
+    await send(body_message(stretches[-1]))
+
+
+async def _send_events(events: Events, send: Send) -> None:
+    """Send server-sent events. The headers wait for the first, so that an error before it still gets its status."""
+    started = False
+    async with contextlib.aclosing(events):
+        async for event in events:
+            data = b"".join([stretch async for stretch in _encoded(event)])
+            if not started:
+                started = True
+                await send(_start(STREAM_HEADERS))
+            await send(body_message(b"data: %b\n\n" % data, more=True))
+            await asyncio.sleep(0)  # nothing else here waits while a backlog of events goes out
+    await send(body_message(b"data: [DONE]\n\n"))
+
+
+async def _encoded(value: Json) -> AsyncIterator[bytes]:
+    """A value's text in stretches, between which the other connections are served."""
+    stretch, size = [], 0
+    for piece in json_text.pieces(value):
+        stretch.append(piece)
+        size += len(piece)
+        if size >= _STRETCH_CHARACTERS:
+            yield "".join(stretch).encode()
+            stretch, size = [], 0
+            await asyncio.sleep(0)
+    yield "".join(stretch).encode()
+
+
+def _start(headers: list[tuple[bytes, bytes]]) -> Message:
+    return {"type": "http.response.start", "status": 200, "headers": headers}
+
+
+def body_message(data: bytes, more: bool = False) -> Message:
+    return {"type": "http.response.body", "body": data, "more_body": more}
