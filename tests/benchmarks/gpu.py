@@ -16,13 +16,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from tests.benchmarks.report import Report, alternate
 from tests.gpu.alone import load
-from tests.tiny import make_tokenizer
 from tprank.backends.torch import gpus
-from tprank.engine.engine import Engine
+from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.tasks.generate import GenerateTask
-from tprank.frontend.detokenizer import Detokenizer
-from tprank.frontend.tokenizer import ModelTokenizer
 
 CONFIG = LlamaConfig(
     vocab_size=128256,
@@ -38,21 +35,19 @@ CONFIG = LlamaConfig(
 def sides(folder, device, dtype):
     """Each takes prompts and the lengths of their answers, and returns the answers' tokens."""
     runner = load(folder, device, dtype, blocks=2048, rows=2048)
-    engine = Engine(runner.run, runner.capacity, prefix_cache=False, speculation=False)
-    vocabulary = ModelTokenizer.of(make_tokenizer(301), runner.capacity.vocab_size)
+    engine = Engine(LocalExecutor(runner.run), runner.capacity, prefix_cache=False, speculation=False)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
 
     def ours(prompts, lengths):
         orders = enumerate(zip(prompts, lengths, strict=True))
-        tasks = [
-            GenerateTask(i, prompt, SamplingParams(length), Detokenizer(vocabulary, (), True), [])
-            for i, (prompt, length) in orders
-        ]
-        for task in tasks:
+        answers = {GenerateTask(i, prompt, SamplingParams(length)): [] for i, (prompt, length) in orders}
+        for task in answers:
             engine.add(task)
         while engine.busy:
-            engine.step()
-        return [[token.id for token in task.choices[0].unsent] for task in tasks]
+            engine.submit()
+            for task, update in engine.collect().items():
+                answers[task] += [token.id for output in update.outputs for token in output.tokens]
+        return list(answers.values())
 
     def theirs(prompts, lengths):
         longest = max(map(len, prompts))

@@ -25,8 +25,11 @@ def reference_distribution(scores, temperature, top_k, top_p, min_p):
 @pytest.mark.parametrize("spread", [0.3, 3, 8])
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
 def test_the_distribution_is_that_of_transformers(spread, temperature):
-    """Float32 moves the nucleus's edge by about 1e-7 of the mass. With this seed no token that matters lies so near."""
-    scores = logits(spread, seed=3)
+    """Float32 moves the nucleus's edge by about 1e-7 of the mass, and ties scores that differ by as little.
+
+    With this seed no token that matters lies so near the edge, or so near the last one inside it.
+    """
+    scores = logits(spread, seed=23)
     for top_k, top_p, min_p in itertools.product([0, 1, 40], [1.0, 0.999, 0.9, 0.3], [0.0, 0.05]):
         ids, weights = distribution(
             scores, SamplingParams(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)

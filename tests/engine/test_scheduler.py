@@ -4,12 +4,13 @@ import random
 import zlib
 from collections import Counter
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
 
 from tprank.batch import BLOCK_TOKENS, Capacity
-from tprank.engine.engine import Engine
+from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.scheduler import PREFILL_BESIDE_STREAMS
@@ -17,23 +18,10 @@ from tprank.engine.sequence import FREED
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
-from tprank.errors import InvalidRequest, TprankError
+from tprank.errors import TprankError
 
 VOCABULARY = 12
-
-
-class NoText:
-    def push(self, token):
-        return False
-
-    def close(self, stop_token):
-        pass
-
-    def take(self):
-        return ""
-
-    def fork(self):
-        return self
+OUTPUTS = WeakKeyDictionary()
 
 
 class FakeModel:
@@ -67,23 +55,38 @@ class FakeModel:
 def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,)):
     capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows)
     model = FakeModel(capacity)
-    return Engine(model, capacity, prefix_cache, speculation), model
+    return Engine(LocalExecutor(model), capacity, prefix_cache, speculation), model
 
 
 def sampling(prompt, client="a", resume=(), **params):
-    return GenerateTask(client, list(prompt), SamplingParams(**params), NoText(), list(resume))
+    task = GenerateTask(client, list(prompt), SamplingParams(**params), list(resume))
+    task.take_outputs()
+    return task
+
+
+def step(engine, meanwhile=lambda: None):
+    """Each updated task's error. Its outputs are kept for `outcome`."""
+    engine.submit()
+    meanwhile()
+    updates = engine.collect()
+    for task, update in updates.items():
+        OUTPUTS.setdefault(task, []).extend(update.outputs)
+    return {task: update.error for task, update in updates.items()}
 
 
 def finish(engine):
     for _ in range(20_000):
         if not engine.busy:
             return
-        assert not any(engine.step().values())
+        assert not any(step(engine).values())
     pytest.fail("a request never ended")
 
 
 def outcome(task):
-    return task.logprobs if isinstance(task, ScoreTask) else [choice.unsent for choice in task.choices]
+    answers = [[] for _ in range(1 if isinstance(task, ScoreTask) else task.params.n)]
+    for output in OUTPUTS.get(task, ()):
+        answers[output.number] += output.tokens
+    return answers
 
 
 def solo(make, windows=(0,)):
@@ -112,7 +115,7 @@ def random_request(rng, blocks):
         return lambda: ScoreTask(client, prompt, targets)
     common = {"max_tokens": new, "logprobs": 0, "stop_ids": frozenset(rng.sample(range(VOCABULARY), rng.randrange(2)))}
     if kind == "b":
-        return lambda: BeamSearchTask(client, prompt, SamplingParams(num_beams=beams, n=2, **common), NoText())
+        return lambda: BeamSearchTask(client, prompt, SamplingParams(num_beams=beams, n=2, **common))
     n, seed = rng.choice([1, 1, 2, 5]), rng.randrange(100)
     bias = {0: rng.choice([0, 4, 6])}  # a favourite token makes repeats, and so guesses that are often right
     return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, logit_bias=bias, **common)
@@ -145,7 +148,7 @@ def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
             tasks[task] = make
         if not engine.busy:
             break
-        assert not any(engine.step().values())
+        assert not any(step(engine).values())
         if rng.random() < 0.01:
             engine.remove(victim := rng.choice(list(tasks)))
             if len(tasks) > 1:
@@ -167,13 +170,13 @@ def test_a_sliding_window_frees_what_it_has_passed(windows, beams, prompt):
     def make():
         params = SamplingParams(max_tokens=8 * 128 - prompt, num_beams=beams, logprobs=0)
         tokens = random.Random(0).choices(range(VOCABULARY), k=prompt)
-        return BeamSearchTask("a", tokens, params, NoText()) if beams > 1 else sampling(tokens, **vars(params))
+        return BeamSearchTask("a", tokens, params) if beams > 1 else sampling(tokens, **vars(params))
 
     (engine, _), expected = make_engine(windows=windows), solo(make, windows)
     for cached in (0, (prompt - 1) // BLOCK_TOKENS * BLOCK_TOKENS):
         engine.add(task := make())
         while engine.busy:
-            engine.step()
+            step(engine)
             held = {block for sequence in task.sequences for block in sequence.tables[0]} - {FREED}
             assert len(held) * BLOCK_TOKENS <= 1.3 * 128 * len(task.sequences)
         assert (task.cached_tokens, outcome(task)) == (cached, expected)
@@ -200,10 +203,10 @@ def test_choices_share_one_prefill(max_tokens):
 
 def test_beams_share_their_prompts_blocks():
     engine, model = make_engine(prefix_cache=False)
-    engine.add(BeamSearchTask("a", [3] * 164, SamplingParams(max_tokens=8, num_beams=4), NoText()))
+    engine.add(BeamSearchTask("a", [3] * 164, SamplingParams(max_tokens=8, num_beams=4)))
     most = 0
     while engine.busy:
-        engine.step()
+        step(engine)
         most = max(most, len(engine.pool.holders))
     assert most <= 10 + 4
     assert any(len(batch.copies) for batch in model.batches)
@@ -234,7 +237,7 @@ def test_a_cancelled_prefill_caches_only_what_it_wrote():
 
     engine, _ = make_engine(tokens=40)
     engine.add(cancelled := make())
-    engine.step()
+    step(engine)
     engine.remove(cancelled)
     engine.add(task := make())
     finish(engine)
@@ -258,25 +261,25 @@ def test_a_long_list_does_not_starve_another_client(blocks):
     for _ in range(500):
         engine.add(sampling([1] * 20, "list", max_tokens=20))
     for _ in range(5):
-        engine.step()
+        step(engine)
     engine.add(single := sampling([2] * 20, "single", max_tokens=5))
     while single.sequences:
-        engine.step()
+        step(engine)
     assert engine.stats()["waiting"] > 480
 
 
 def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
     engine, model = make_engine()
     engine.add(stream := sampling([1], "stream", max_tokens=1000))
-    engine.step()
+    step(engine)
     engine.add(long := sampling([2] * 2000, "long", max_tokens=1))
-    engine.step()
+    step(engine)
     engine.add(short := sampling([3] * 20, "short", max_tokens=1))
-    engine.step()
+    step(engine)
     assert not short.sequences
     while long.sequences:
-        engine.step()
-    assert stream.generated == len(model.batches)
+        step(engine)
+    assert len(outcome(stream)[0]) == len(model.batches)
     assert max(len(batch.tokens) for batch in model.batches) == 1 + PREFILL_BESIDE_STREAMS
 
 
@@ -287,8 +290,34 @@ def test_resumed_choices_go_on_as_if_never_broken():
     resume = [[token.id for token in choice[:cut]] for choice, cut in zip(whole, cuts, strict=True)]
     rest = solo(lambda: sampling([1] * 40, resume=resume, **params))
     assert rest == [choice[cut:] for choice, cut in zip(whole, cuts, strict=True)]
-    with pytest.raises(InvalidRequest, match="resume"):
-        sampling([1], resume=[[1, 2, 3]], max_tokens=2)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_tasks_may_come_and_go_between_submit_and_collect(seed):
+    rng = random.Random(seed)
+    blocks = rng.choice([6, 20, 200])
+    engine, _ = make_engine(blocks, rng.choice([3, 16, 64]), rng.choice([2, 64]), speculation=True)
+    makers = [random_request(rng, blocks) for _ in range(12)]
+    engine.add(first := makers[0]())
+    tasks, cut_short = [first], set()
+
+    def meanwhile():
+        if len(tasks) < len(makers):
+            tasks.append(makers[len(tasks)]())
+            engine.add(tasks[-1])
+        if (roll := rng.random()) < 0.05:
+            victim = rng.choice(engine.running)
+            numbers = [0] if isinstance(victim, GenerateTask) and roll < 0.03 else range(5)
+            cut_short.update((victim, number) for number in numbers)
+            engine.finish_choice(victim, 0) if len(numbers) == 1 else engine.remove(victim)
+
+    while engine.busy:
+        assert not any(step(engine, meanwhile).values())
+        check_accounts(engine)
+    assert engine.stats()["kv_tokens_used"] == 0
+    for task, make in zip(tasks, makers, strict=False):
+        for number, (got, whole) in enumerate(zip(outcome(task), solo(make), strict=True)):
+            assert got == (whole[: len(got)] if (task, number) in cut_short else whole)
 
 
 def test_logits_that_are_not_numbers_fail_only_their_own_request():
@@ -299,10 +328,10 @@ def test_logits_that_are_not_numbers_fail_only_their_own_request():
         logits[batch.tokens[batch.logit_rows] == 11] = np.nan
         return logits
 
-    engine._forward = poisoned
+    engine._executor = LocalExecutor(poisoned)
     engine.add(bad := sampling([11], max_tokens=3))
     engine.add(good := sampling([2], max_tokens=1))
-    outcomes = engine.step()
+    outcomes = step(engine)
     assert isinstance(outcomes[bad], TprankError)
     assert outcomes[good] is None
     assert engine.stats()["kv_tokens_used"] == 0
@@ -337,7 +366,7 @@ def test_a_long_score_gets_logit_rows_beside_a_list_of_short_ones():
     for _ in range(3000):
         engine.add(ScoreTask("list", [1], [3] * 8))
     while long.sequences:
-        engine.step()
+        step(engine)
     assert len(model.batches) <= 5
 
 
@@ -346,10 +375,10 @@ def test_a_newcomer_gets_into_a_cache_that_a_list_has_overfilled():
     for _ in range(128):
         engine.add(sampling([1] * 10, "list", max_tokens=120))
     while not engine.stats()["preemptions"]:
-        engine.step()
+        step(engine)
     before = len(model.batches)
     engine.add(single := sampling([2] * 40, "single", max_tokens=2))
     while single.sequences:
-        engine.step()
+        step(engine)
     assert len(model.batches) - before <= 4
     assert single.cached_tokens == 0

@@ -30,7 +30,7 @@ def load(tiny_model, tmp_path):
 
 def task(processor, **fields):
     source = {} if "messages" in fields else {"prompt": [5] * 10}
-    return processor.generation("client", requests.parse({"op": "generate"} | source | fields))
+    return processor.generation("client", requests.parse({"op": "generate"} | source | fields)).task
 
 
 @pytest.mark.parametrize(
@@ -131,6 +131,15 @@ def test_only_a_sample_needs_its_seed_to_resume(load):
     assert task(load(), resume=[[7]]).sequences[0].tokens[-1] == 7
     with pytest.raises(InvalidRequest, match=r"^seed"):
         task(load(), resume=[[7]], temperature=1)
+
+
+def test_a_choice_is_not_resumed_beyond_its_end(load):
+    processor = load()
+    ids = [processor.tokenizer.encode(letter, special=False)[0] for letter in "abc"]
+    for ending in ({"max_tokens": 2}, {"stop_token_ids": ids[1:2]}, {"stop": "ab"}):
+        assert not task(processor, resume=[ids[:2]], **ending).sequences
+        with pytest.raises(InvalidRequest, match=r"^resume: choice 0 ended after 2"):
+            task(processor, resume=[ids], **ending)
 
 
 def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):

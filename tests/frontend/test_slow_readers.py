@@ -8,7 +8,7 @@ import pytest
 import tprank
 from tests.support import ENDLESS, Wire, is_idle, wait_until
 from tprank.batch import Capacity
-from tprank.engine.engine import Engine
+from tprank.engine.engine import Engine, LocalExecutor
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.service import RankHooks, Service
 from tprank.protocol import limits
@@ -35,7 +35,7 @@ def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
     info = {"ranks": [rank]}
     host = RankHooks({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
     engine, settings = (
-        Engine(counting_model, capacity, True, speculation=False),
+        Engine(LocalExecutor(counting_model), capacity, True, speculation=False),
         Settings(model="counting", drain_timeout=0),
     )
     thread = threading.Thread(

@@ -11,6 +11,7 @@ import torch
 
 from tests.models.served import answer
 from tprank.backends.torch.backend import TorchBackend
+from tprank.engine.engine import LocalExecutor
 from tprank.kernels import dispatch
 from tprank.kernels.audit import relative_error
 from tprank.models.registry import declare
@@ -31,7 +32,7 @@ def layer_errors(folder, requests, device, dtypes):
 
 def _run(folder, requests, backend):
     runner = ModelRunner.alone(declare(folder)[2], backend, "auto", 256, 64)
-    answer(runner.run, runner.capacity, folder, {}, [requests])
+    answer(LocalExecutor(runner.run), runner.capacity, folder, {}, [requests])
 
 
 def _record(results, result):

@@ -12,6 +12,7 @@ from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.torch import gpus, kv_cache
 from tprank.backends.torch import linear as torch_linear
+from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.models.reference import reference_model
 
@@ -26,7 +27,7 @@ def device(request):
 
 def served(folder, requests, device, weights="auto"):
     runner = load(folder, device, torch.float32, weights)
-    return Served(**answer(runner.run, runner.capacity, folder, {}, [requests]))
+    return Served(**answer(LocalExecutor(runner.run), runner.capacity, folder, {}, [requests]))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -18,6 +18,7 @@ from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
+from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.models.registry import declare
@@ -53,7 +54,10 @@ def calls(folder, requests, weights="auto"):
         counts.append(mode.calls)
         return np.random.default_rng(0).normal(size=result.shape).astype(np.float32)
 
-    assert all(reply["type"] == "result" for reply in answer(run, runner.capacity, folder, {}, [requests])["replies"])
+    assert all(
+        reply["type"] == "result"
+        for reply in answer(LocalExecutor(run), runner.capacity, folder, {}, [requests])["replies"]
+    )
     return counts
 
 
@@ -98,7 +102,7 @@ def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, conf
     runner = ModelRunner.alone(
         blueprint, TorchBackend(torch.device("cpu"), torch.float32, "auto", reference), "auto", 4
     )
-    answer(runner.run, runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
+    answer(LocalExecutor(runner.run), runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
     assert set(offered) == {False}
 
 

@@ -22,7 +22,7 @@ def serve(rank, folder, options, rounds):
     if rank:
         return worker.follow()
     try:
-        result = answer(worker.run, worker.capacity, Path(folder), options, rounds)
+        result = answer(worker, worker.capacity, Path(folder), options, rounds)
         return result | {"info": worker.description | result["info"]}
     finally:
         worker.stop()

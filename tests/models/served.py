@@ -1,4 +1,4 @@
-"""Requests answered by a server's own intake and engine, without its socket. Needs neither ZeroMQ nor MPI."""
+"""Requests answered by a server's own frontend and engine, without its socket. Needs neither ZeroMQ nor MPI."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,6 @@ import numpy as np
 from tprank.client.results import Completion
 from tprank.engine.engine import Engine
 from tprank.errors import TprankError
-from tprank.frontend import replies
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.models.registry import ENCODERS, read_config
@@ -39,32 +38,36 @@ class Served:
         return self.replies
 
 
-def answer(run, capacity, folder, options, rounds):
+def answer(executor, capacity, folder, options, rounds):
     """The requests of a round share their steps, and a round begins when the one before has ended."""
     trust = options.get("trust_remote_code", False)
     if read_config(folder, trust).model_type in ENCODERS:
         processor = PoolingInputProcessor.load(folder, capacity, options.get("max_context"), trust)
     else:
         processor = InputProcessor.load(folder, capacity, None, trust)
-    engine = Engine(run, capacity, prefix_cache=True, speculation=True)
-    answers = []
-    for bodies in rounds:
-        tasks, errors = [], {}
-        for client, body in enumerate(bodies):
-            try:
-                tasks.append(processor.task(client, requests.parse(body)))
-            except TprankError as error:
-                tasks.append(error)
-            else:
-                if tasks[-1].sequences:
-                    engine.add(tasks[-1])
-        while engine.busy:
-            errors |= engine.step()
-        outcomes = [errors.get(task) or task for task in tasks]
-        answers += [
-            wire.error_body(one) if isinstance(one, TprankError) else replies.result(one, []) for one in outcomes
-        ]
+    engine = Engine(executor, capacity, prefix_cache=True, speculation=True)
+    answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]
     return {"replies": answers, "info": processor.describe(), "stats": engine.stats()}
+
+
+def answer_round(processor, engine, bodies):
+    outcomes, clients = [], {}
+    for client, body in enumerate(bodies):
+        try:
+            outcomes.append(reply := processor.process(client, requests.parse(body)))
+        except TprankError as error:
+            outcomes.append(error)
+        else:
+            if not reply.done:
+                clients[reply.task] = client
+                engine.add(reply.task)
+    while engine.busy:
+        engine.submit()
+        for task, update in engine.collect().items():
+            for choice in outcomes[clients[task]].update(update):
+                engine.finish_choice(task, choice)
+            outcomes[clients[task]] = update.error or outcomes[clients[task]]
+    return [wire.error_body(one) if isinstance(one, TprankError) else one.result([]) for one in outcomes]
 
 
 def generate(prompt=None, **params):

@@ -7,6 +7,7 @@ from tests.models.race_check import RecordedRanks
 from tests.models.served import answer, generate
 from tests.models.test_decoders import VARIANTS
 from tests.tiny import make_checkpoint
+from tprank.engine.engine import LocalExecutor
 from tprank.models.registry import declare
 
 CHUNKED = [generate([5, 200] * 40, max_tokens=2, ignore_eos=True)]  # a step without logits, then some with
@@ -14,7 +15,7 @@ CHUNKED = [generate([5, 200] * 40, max_tokens=2, ignore_eos=True)]  # a step wit
 
 def recorded(folder, requests):
     ranks = RecordedRanks(declare(folder)[2], 3)
-    replies = answer(ranks.run, ranks.capacity, folder, {}, [requests])["replies"]
+    replies = answer(LocalExecutor(ranks.run), ranks.capacity, folder, {}, [requests])["replies"]
     assert {reply["type"] for reply in replies} == {"result"}
     return ranks
 

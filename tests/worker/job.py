@@ -13,6 +13,7 @@ from unittest.mock import patch
 import numpy as np
 
 from tprank.batch import Batch
+from tprank.engine.sampler import RowNeed
 from tprank.errors import StartupError
 from tprank.kernels import audit, dispatch
 from tprank.parallel.group import Group
@@ -44,7 +45,8 @@ def make_batch(pieces, wanted=None, copies=(), groups=1):
 
 
 def run(worker, pieces, **options):
-    return worker.run(make_batch(pieces, groups=len(worker.capacity.cache_groups), **options))
+    worker.submit(make_batch(pieces, groups=len(worker.capacity.cache_groups), **options), [RowNeed(slice(None), None)])
+    return worker.collect()[0].values
 
 
 def alone(worker, prompts):

@@ -1,12 +1,13 @@
 """`verify`'s requests again, on one rank in this process, with kernels of the caller's choice."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from tprank.backends.native import NativeBackend
-from tprank.batch import BLOCK_TOKENS, Floats
-from tprank.engine.engine import Engine
-from tprank.engine.sequence import Source, Task
+from tprank.batch import BLOCK_TOKENS
+from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.sequence import Output, Source, Task
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.frontend.generation_config import GenerationConfig
@@ -37,12 +38,15 @@ def replayed_values(
     return _encoded(model, folder, prompts) if blueprint.kind == "encoder" else _scored(model, folder, prompts, answers)
 
 
-def _run(model: ModelRunner, task: Task) -> None:
-    engine = Engine(model.run, model.capacity, prefix_cache=False, speculation=False)
+def _outputs(model: ModelRunner, task: Task) -> Iterator[Output]:
+    engine = Engine(LocalExecutor(model.run), model.capacity, prefix_cache=False, speculation=False)
     engine.add(task)
     while engine.busy:
-        if error := engine.step().get(task):
-            raise error
+        engine.submit()
+        for update in engine.collect().values():
+            if update.error:
+                raise update.error
+            yield from update.outputs
 
 
 def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) -> list[float]:
@@ -53,8 +57,8 @@ def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) 
             task = ScoreTask(0, prompt[:1], prompt[1:] + answer)
         else:
             task = ScoreTask(0, [start], answer).given(source=Source(tuple(prompt)))
-        _run(model, task)
-        values += [value for value in task.logprobs if value is not None]
+        tokens = (token for output in _outputs(model, task) for token in output.tokens)
+        values += [token.logprob for token in tokens if token.logprob is not None]
     return values
 
 
@@ -63,11 +67,6 @@ def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
     usage = SentenceTransformersConfig.read(folder, config.hidden_size)
     classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
     poolers = [usage.embedding, *([classifier.logits] if classifier else [])]
-    values: list[float] = []
-
-    def pool(states: Floats, prompt_length: int) -> Floats:
-        values.extend(value for pooler in poolers for value in pooler(states, prompt_length).tolist())
-        return states
-
-    _run(model, PoolingTask(0, [PoolingSequence(prompt) for prompt in prompts], pool, {}))
-    return values
+    task = PoolingTask(0, dict(enumerate(map(PoolingSequence, prompts))))
+    texts = (output.states for output in _outputs(model, task) if output.states is not None)
+    return [value for states in texts for pooler in poolers for value in pooler(states, 0).tolist()]

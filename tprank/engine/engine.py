@@ -1,27 +1,60 @@
-"""The engine's step: schedule a batch, run it, and give each task its outputs."""
+"""The engine's step: `submit` schedules a batch, and `collect` turns its results into outputs for the frontend."""
 
 from collections.abc import Callable
-from itertools import accumulate
+from itertools import accumulate, islice
+from typing import NamedTuple, Protocol
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
-from tprank.engine.batches import batch_of
+import numpy as np
+
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints
 from tprank.engine.kv_cache import KVCacheManager
+from tprank.engine.sampler import Results, RowNeed, RowResult, reduce_rows
 from tprank.engine.scheduler import ScheduledChunk, Scheduler
-from tprank.engine.sequence import Task
+from tprank.engine.sequence import Output, Sequence, Task
 from tprank.errors import TprankError
 
 
-class Engine:
-    def __init__(
-        self, forward: Callable[[Batch], Floats], capacity: Capacity, prefix_cache: bool, speculation: bool
-    ) -> None:
+class Executor(Protocol):
+    """Runs one batch at a time, and reduces its rows where they are computed."""
+
+    def submit(self, batch: Batch, needs: list[RowNeed]) -> None: ...
+
+    def collect(self) -> Results: ...
+
+
+class LocalExecutor:
+    """An executor for a model that runs in this process alone."""
+
+    def __init__(self, forward: Callable[[Batch], Floats]) -> None:
         self._forward = forward
+
+    def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
+        self._results = reduce_rows(self._forward(batch), needs)
+
+    def collect(self) -> Results:
+        return self._results
+
+
+class TaskUpdate(NamedTuple):
+    """What a step did for one task. If it is done or has an error, the engine has forgotten the task."""
+
+    outputs: list[Output]
+    cached_tokens: int = 0
+    done: bool = False
+    error: TprankError | None = None
+
+
+class Engine:
+    def __init__(self, executor: Executor, capacity: Capacity, prefix_cache: bool, speculation: bool) -> None:
+        self._executor = executor
         self._cache, self._groups = KVCacheManager(capacity, prefix_cache), len(capacity.cache_groups) or 1
         self.pool = self._cache.pool
         self.scheduler = Scheduler(capacity, self._cache, speculation)
         self._encoder_cache = self.scheduler.encoder_cache
-        self._steps = self._sequences = self._computed = self._generated = 0
-        self._drafted = self._accepted = 0
+        self._submitted: list[tuple[ScheduledChunk, int]] = []  # each with the number of its needs
+        self._dropped: set[Sequence] = set()  # since the last `submit`
+        self._errors: dict[Task, TprankError] = {}
+        self._steps = self._sequences = self._computed = self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
@@ -36,55 +69,77 @@ class Engine:
 
     def remove(self, task: Task) -> None:
         """Forget a task, whether it is waiting, running or gone already."""
+        self._dropped.update(task.sequences)
         self.scheduler.remove(task)
 
-    def step(self) -> dict[Task, TprankError | None]:
-        """Run one batch. Returns the tasks that got logits, each with its error if it failed."""
+    def finish_choice(self, task: Task, number: int) -> None:
+        """End one of a task's choices, in whose text the frontend has found a stop string."""
+        before = task.sequences
+        task.finish_choice(number)
+        self._release(before, task)
+        if not task.sequences:
+            self.remove(task)
+
+    def submit(self) -> None:
+        """Start a step. Until it is collected, tasks may still be added, removed and finished."""
         chunks = self.scheduler.schedule()
-        batch = batch_of(chunks, self._cache.take_copies())
+        batch = _batch_of(chunks, self._cache.take_copies())
         if self._encoder_cache:
             batch = self._encoder_cache.fill(batch, [chunk.sequence for chunk in chunks])
-        logits = self._forward(batch)
+        self._submitted, self._dropped, self._errors = [], set(), {}
+        needs: list[RowNeed] = []
+        end = 0
+        for chunk in chunks:
+            rows, before = slice(end, end := end + chunk.logit_rows), len(needs)
+            try:
+                needs += chunk.task.needs(chunk.sequence, rows, chunk.draft) if rows.start < end else ()
+            except TprankError as error:
+                self._errors.setdefault(chunk.task, error)
+            self._submitted.append((chunk, len(needs) - before))
+            self._drafted += len(chunk.draft)
+        self._executor.submit(batch, needs)
         self._steps += 1
         self._sequences += len(chunks)
         self._computed += len(batch.tokens) + len(batch.source_tokens)
 
+    def collect(self) -> dict[Task, TaskUpdate]:
+        """Wait for the submitted step. Returns an update for each task that had rows in it."""
+        results = iter(self._executor.collect())
+        chunks = [(chunk, list(islice(results, count))) for chunk, count in self._submitted]
+        chunks = [(chunk, own) for chunk, own in chunks if chunk.sequence not in self._dropped]
         # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
-        rows = [chunk.logit_rows for chunk in chunks]
-        for chunk in chunks:
+        for chunk, _ in chunks:
             self._cache.mark_computed(chunk.sequence, chunk.length)
-
-        outcomes: dict[Task, TprankError | None] = {}
-        for chunk, count, end in zip(chunks, rows, accumulate(rows), strict=True):
-            if count and outcomes.get(chunk.task) is None:
-                outcomes[chunk.task] = self._advance(chunk, logits[end - count : end])
+        for chunk, own in chunks:
+            if own and chunk.task not in self._errors:
+                try:
+                    self._advance(chunk, [_unwrapped(result) for result in own])
+                except TprankError as error:
+                    self._errors[chunk.task] = error
             self._cache.trim(chunk.sequence)
-        for task, error in outcomes.items():
-            if error or not task.sequences:
+        updates = {}
+        for task in dict.fromkeys(chunk.task for chunk, own in chunks if own or chunk.task in self._errors):
+            failure = self._errors.get(task)
+            outputs = [] if failure else task.take_outputs()
+            updates[task] = TaskUpdate(outputs, task.cached_tokens or 0, not task.sequences, failure)
+            if failure or not task.sequences:
                 self.remove(task)
-        return outcomes
+        return updates
 
-    def _advance(self, chunk: ScheduledChunk, logits: Floats) -> TprankError | None:
+    def _advance(self, chunk: ScheduledChunk, results: list[RowResult]) -> None:
         task, sequence, _, draft = chunk
-        before, generated = task.sequences, task.generated
-        self._drafted += len(draft)
-        try:
-            for index, row in enumerate([logits] if task.pools else logits):
-                if draft and index:  # this row counts only if it was computed on the token that came
-                    if sequence.tokens[sequence.computed :] != [draft[index - 1]]:
-                        break
-                    self._cache.mark_computed(sequence, 1)
-                    self._accepted += 1
-                sequence.wanted += 1
-                for parent, child in task.advance(sequence, row):
-                    self._cache.fork(parent, child, parent.computed)
-        except TprankError as error:
-            return error
-        self._generated += task.generated - generated
-        if task.sequences is not before:
-            for old in set(before).difference(task.sequences):
-                self._cache.release(old)
-        return None
+        before, sequence.wanted = task.sequences, sequence.computed
+        for parent, child in task.advance(sequence, results):
+            self._cache.fork(parent, child, parent.computed)
+        if draft:  # each token but the last was guessed, so the row after it holds its keys and values
+            self._cache.mark_computed(sequence, accepted := len(results[0].tokens) - 1)
+            self._accepted += accepted
+        self._release(before, task)
+
+    def _release(self, before: tuple[Sequence, ...], task: Task) -> None:
+        for sequence in () if task.sequences is before else set(before).difference(task.sequences):
+            self._dropped.add(sequence)
+            self._cache.release(sequence)
 
     def stats(self) -> dict[str, int]:
         return {
@@ -97,8 +152,59 @@ class Engine:
             "sequence_steps": self._sequences,
             "preemptions": self.scheduler.preemptions,
             "tokens_computed": self._computed,
-            "tokens_generated": self._generated,
             "tokens_drafted": self._drafted,
             "tokens_accepted": self._accepted,
             "tiles_encoded": self._encoder_cache.encoded if self._encoder_cache else 0,
         }
+
+
+def _unwrapped(result: RowResult | TprankError) -> RowResult:
+    if isinstance(result, TprankError):
+        raise result
+    return result
+
+
+def _batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    logit_rows: list[int] = []
+    for chunk in chunks:
+        sequence = chunk.sequence
+        end = sequence.computed + chunk.length
+        tokens += sequence.tokens[sequence.computed : end]
+        tokens += chunk.draft
+        positions += range(sequence.computed, end + len(chunk.draft))
+        logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
+    return Batch(
+        tokens=_ints(tokens),
+        positions=_ints(positions),
+        starts=_ints([0, *accumulate(chunk.length + len(chunk.draft) for chunk in chunks)]),
+        block_tables=_padded(
+            [table for group in zip(*(chunk.sequence.tables for chunk in chunks), strict=True) for table in group]
+        ),
+        copies=_ints(copies).reshape(-1, 2),
+        logit_rows=_ints(logit_rows),
+        token_types=_ints([kind for chunk in chunks for kind in chunk.sequence.types]),
+        **_sources(chunks) if chunks[0].sequence.source else {},
+    )
+
+
+def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
+    sequences = [chunk.sequence for chunk in chunks]
+    return {
+        "source_tables": _padded([sequence.source_blocks for sequence in sequences]),
+        "source_lengths": _ints([chunk.task.prompt_tokens for chunk in chunks]),
+        "source_tokens": _ints([token for sequence in sequences for token in sequence.to_encode]),
+        "source_starts": _ints([0, *accumulate(len(sequence.to_encode) for sequence in sequences)]),
+    }
+
+
+def _padded(tables: list[list[int]]) -> Ints:
+    array = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
+    for row, table in zip(array, tables, strict=True):
+        row[: len(table)] = table
+    return array.clip(0, out=array)  # nobody reads the entries of freed blocks
+
+
+def _ints(values: object) -> Ints:
+    return np.array(values, np.int32)

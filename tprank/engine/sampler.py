@@ -1,12 +1,13 @@
-"""From one row of logits to one token.
+"""The sampler: from a step's logits to the plain results that its tasks need.
 
-Every function sees a single row and keeps no state, so a token depends on nothing but its own request.
+Each row is reduced alone and nothing keeps state, so a token depends on nothing but its own request.
 """
 
 import hashlib
 import math
 import struct
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -67,6 +68,96 @@ class Token(NamedTuple):
     id: int
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Sample(NamedTuple):
+    """A choice's next token, and one more for each draft token that turns out right."""
+
+    params: SamplingParams
+    tokens: list[int]  # so far, from the prompt's first
+    prompt_length: int
+    choice: int
+    draft: tuple[int, ...]
+    masks: list[Allowed | None]  # one for each row that may be used
+
+
+class Candidates(NamedTuple):
+    """A beam's likeliest next tokens, with their penalised log-probabilities as the result's values."""
+
+    params: SamplingParams
+    tokens: list[int]
+    prompt_length: int
+    mask: Allowed | None
+
+
+class Logprobs(NamedTuple):
+    """The log-probability of a given token in each row."""
+
+    targets: list[int]
+    alternatives: int
+
+
+class RowNeed(NamedTuple):
+    """What a task needs of some of a step's output rows. None asks for the rows themselves."""
+
+    rows: slice
+    what: Sample | Candidates | Logprobs | None
+
+
+class RowResult(NamedTuple):
+    tokens: list[Token]
+    values: Floats = np.empty(0, np.float32)
+
+
+Results = list[RowResult | TprankError]
+
+
+def reduce_rows(outputs: Floats, needs: list[RowNeed]) -> Results:
+    """One result or one error for each need."""
+    results: Results = []
+    for rows, what in needs:
+        try:
+            results.append(_reduce(outputs[rows], what))
+        except TprankError as error:
+            results.append(error)
+    return results
+
+
+def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None) -> RowResult:
+    match need:
+        case Sample():
+            return RowResult(_sample(logits, need))
+        case Candidates():
+            return _candidates(logits[0], need)
+        case Logprobs(targets, alternatives):
+            pairs = zip(targets, logits, strict=True)
+            return RowResult([describe(target, log_softmax(row), alternatives) for target, row in pairs])
+    return RowResult([], logits)
+
+
+def _sample(logits: Floats, need: Sample) -> list[Token]:
+    params, history, prompt_length, choice, draft, masks = need
+    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0])]
+    with suppress(TprankError):  # a stop string may end the text first; if none does, the next step meets this error
+        for guess, row, mask in zip(draft, logits[1:], masks[1:], strict=False):
+            if tokens[-1].id != guess:
+                break
+            history = [*history, guess]
+            tokens.append(next_token(row, history, prompt_length, choice, params, mask))
+    return tokens
+
+
+def _candidates(logits: Floats, need: Candidates) -> RowResult:
+    params, logprobs = need.params, log_softmax(logits)
+    scores = penalise(logprobs, need.tokens, need.prompt_length, params, need.mask)
+    if params.rules.renormalise and scores.max() > -np.inf:
+        scores = log_softmax(scores)
+    # Twice as many that go on as there are beams leave room for stop strings among them.
+    ids = largest(scores, 2 * params.num_beams + len(params.stop_ids))
+    if params.logprobs is None:
+        return RowResult([Token(token) for token in ids.tolist()], scores[ids])
+    top = describe(0, logprobs, params.logprobs).alternatives
+    return RowResult([Token(token, float(logprobs[token]), top) for token in ids.tolist()], scores[ids])
 
 
 def peak(logits: Floats) -> np.float32:

@@ -5,12 +5,13 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
+from tprank.engine.sampler import RowNeed, RowResult, Token
 
 FREED = -1
 """In a block table: a block that a sliding window has passed."""
@@ -106,10 +107,21 @@ class Sequence:
         self.wanted = len(self.tokens) - 1
 
 
+class Output(NamedTuple):
+    """What a step added to one of a task's answers: a choice, a scored continuation or a text to pool."""
+
+    number: int  # of the choice or the text
+    tokens: list[Token]
+    finish_reason: str | None = None
+    states: Floats | None = None  # [tokens, width], valid until the next step
+
+
+Forks = list[tuple[Sequence, Sequence]]
+"""(parent, child) for each new sequence that continues an old one's cache."""
+
+
 class Task:
     """One request inside the engine. It is done when it has no sequences left."""
-
-    pools = False  # whether it takes the outputs of all of a sequence's positions at once
 
     def __init__(self, client: Hashable, prompt_length: int) -> None:
         self.client = client
@@ -117,7 +129,7 @@ class Task:
         self.prompt_tokens = prompt_length  # what the user sent: of an encoder-decoder, the source
         self.sequences: tuple[Sequence, ...] = ()
         self.cached_tokens: int | None = None  # prefix-cache hits, known once it has started
-        self.generated = 0
+        self._outputs: list[Output] = []
 
     def given(self, tiles: Placements = (), source: Source | None = None) -> Self:
         """This task, with these tiles in its prompt or this source before it."""
@@ -127,13 +139,21 @@ class Task:
             self.prompt_tokens = len(source.tokens)
         return self
 
+    def take_outputs(self) -> list[Output]:
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
     def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
         """Draft tokens: a guess at those that will follow the sequence's last."""
         return []
 
-    def advance(self, sequence: Sequence, logits: Floats, /) -> list[tuple[Sequence, Sequence]]:
-        """Take the [vocabulary] logits of position `sequence.wanted - 1`; extend, add or remove sequences.
+    def finish_choice(self, number: int) -> None:
+        """Drop the sequence of a choice whose text has reached a stop string, if it still has one."""
 
-        Returns (parent, child) for each new sequence that continues an old one's cache.
-        """
+    def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
+        """What the task needs of a step's `rows`, which are the sequence's from position `sequence.wanted` on."""
+        raise NotImplementedError
+
+    def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
+        """Take the results of those needs: add outputs, and extend, add or remove sequences."""
         raise NotImplementedError

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
+from tprank.engine.sampler import Allowed
+from tprank.engine.tasks.generate import Guide
 from tprank.frontend.tokenizer import ModelTokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
@@ -35,6 +37,7 @@ class Detokenizer:
     _skipped: tuple[tuple[int, str], ...] = ()  # names that a stop string holds, by their places from `_held` on
 
     def push(self, token: int) -> bool:
+        """Add a token; say whether the text now holds a stop string."""
         if token not in self.tokenizer.visible and token not in self.kept:
             return self._note_skipped(token) and self._cut_at_stop(self._unreleased())
         self._pending += (token,)
@@ -57,12 +60,14 @@ class Detokenizer:
         return False
 
     def close(self, stop_token: int | None = None) -> None:
+        """No more tokens follow: release what was held back. A stop token adds no text, but may end a stop string."""
         if stop_token is not None and stop_token not in self.tokenizer.visible:
             self._note_skipped(stop_token)
         if not self._cut_at_stop(text := self._unreleased()):
             self._end(text)
 
     def take(self) -> str:
+        """The text released since the last call."""
         text, self._released = self._released, ""
         return text
 
@@ -111,6 +116,23 @@ class Detokenizer:
             places[place:place] = [min(place, len(text))] * len(name)
         naming = (stop for stop in self.stops if any(name in stop for _, name in self._skipped))
         return starts + [places[start] for stop in naming if (start := find(written, stop)) >= 0]
+
+
+@dataclass(frozen=True)
+class StopStringGuide:
+    """Stop strings as a grammar around any other, for beam search, where they decide which beams go on."""
+
+    text: Detokenizer
+    grammar: Guide | None
+
+    def allowed(self) -> Allowed | None:
+        return self.grammar.allowed() if self.grammar else None
+
+    def push(self, token: int) -> bool:
+        return self.text.push(token) or bool(self.grammar and self.grammar.push(token))
+
+    def fork(self) -> Self:
+        return type(self)(self.text.fork(), self.grammar and self.grammar.fork())
 
 
 def _partial_match(text: str, stop: str) -> int:

@@ -8,16 +8,17 @@ from typing import Literal, Self
 
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.kv_cache import blocks_for
-from tprank.engine.sampler import Rules
-from tprank.engine.sequence import Source
+from tprank.engine.sampler import Rules, SamplingParams
+from tprank.engine.sequence import Source, Task
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.chat_template import ChatTemplate
-from tprank.frontend.detokenizer import Detokenizer
+from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.frontend.images import ImageProcessor
+from tprank.frontend.replies import GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer, blaming, load_tokenizer
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, Score, Texts
@@ -26,7 +27,7 @@ from tprank.protocol.wire import Body
 
 @dataclass(frozen=True)
 class LengthLimits:
-    """For one request. Beams share only the prompt's whole blocks, and an encoder-decoder's source."""
+    """The lengths that one request may have. Beams share only the prompt's whole blocks, and a source."""
 
     capacity: Capacity
     beams: int = 1
@@ -114,7 +115,7 @@ class PromptEncoder:
 
 @dataclass(frozen=True)
 class InputProcessor:
-    """Of a model that writes text. Immutable, so that other threads can prepare the slow requests."""
+    """Makes the tasks of a model that writes text. It is immutable, so other threads can prepare slow requests."""
 
     tokenizer: ModelTokenizer
     template: ChatTemplate
@@ -152,7 +153,7 @@ class InputProcessor:
         )
 
     def describe(self) -> Body:
-        """Its part of `info`."""
+        """The input processor's part of `info`."""
         return {
             "serves": ["generate", "score"],
             "chat_template": self.template.exists,
@@ -161,14 +162,12 @@ class InputProcessor:
             "defaults": self.defaults.describe(),
         }
 
-    def task(self, client: Hashable, request: Generate | Score | Texts) -> GenerateTask | BeamSearchTask | ScoreTask:
+    def process(self, client: Hashable, request: Generate | Score | Texts) -> Reply:
         if isinstance(request, Texts):
             raise InvalidRequest(f"this model writes text; to {type(request).__name__.lower()}, serve an encoder", "op")
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
 
-    def generation(
-        self, client: Hashable, request: Generate, guide: Guide | None = None
-    ) -> GenerateTask | BeamSearchTask:
+    def generation(self, client: Hashable, request: Generate, guide: Guide | None = None) -> GenerateReply:
         """`guide` is the request's grammar, if that has been compiled already."""
         self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
         self.tokenizer.check(list(request.logit_bias), "logit_bias")
@@ -197,28 +196,32 @@ class InputProcessor:
 
         max_tokens = request.max_tokens or self.defaults.max_tokens(request, len(prompt), left)
         guide = guide or self.grammars.compile(request)
-        return self._search(client, request, prompt, max_tokens, guide).given(tiles, source)
+        params, text = self._sampling(request, prompt, max_tokens, guided=guide is not None)
+        guide = guide and guide.for_request(params.stop_ids, max(params.n, params.num_beams))
+        task: Task
+        if params.num_beams > 1:
+            task = BeamSearchTask(client, prompt, params, StopStringGuide(text, guide) if text.stops else guide)
+        else:
+            task = GenerateTask(client, prompt, params, request.resume, guide)
+        return GenerateReply(task.given(tiles, source), params, text, request.resume)
 
-    def _search(
-        self, client: Hashable, request: Generate, prompt: list[int], max_tokens: int, guide: Guide | None
-    ) -> GenerateTask | BeamSearchTask:
+    def _sampling(
+        self, request: Generate, prompt: list[int], max_tokens: int, guided: bool
+    ) -> tuple[SamplingParams, Detokenizer]:
         params = self.defaults.params(request, len(prompt), max_tokens)
         if request.resume and params.temperature and request.seed is None:
             raise InvalidRequest("is needed to resume a sample", "seed")
-        stops = self.defaults.stops(request)
-        special = {self.tokenizer.special[stop] for stop in stops if stop in self.tokenizer.special}
-        params = replace(params, stop_ids=params.stop_ids | special)
-        kept = self._kept_special_tokens(request)
-        text = Detokenizer(self.tokenizer, stops, self._continues_text(request, prompt), kept=kept)
-        if guide:
-            guide = guide.for_request(params.stop_ids, max(params.n, params.num_beams))
-            # The text is exactly what the grammar saw, and the model's own habits must not break it.
-            text = Detokenizer(self.tokenizer, tuple(request.stop), continues=True, verbatim=True, kept=kept)
-            least, ngram = request.min_tokens or 0, request.no_repeat_ngram_size or 0
-            params = replace(params, rules=Rules(), min_tokens=least, no_repeat_ngram_size=ngram)
-        if params.num_beams > 1:
-            return BeamSearchTask(client, prompt, params, text, guide)
-        return GenerateTask(client, prompt, params, text, request.resume, guide)
+        stops, kept = self.defaults.stops(request), self._kept_special_tokens(request)
+        named = {self.tokenizer.special[stop] for stop in stops if stop in self.tokenizer.special}
+        if guided and not request.skip_special_tokens:
+            named &= self.defaults.eos_ids  # the grammar may call for the others, and would ban them as stop tokens
+        params = replace(params, stop_ids=params.stop_ids | named)
+        if not guided:
+            return params, Detokenizer(self.tokenizer, stops, self._continues_text(request, prompt), kept=kept)
+        # The text is exactly what the grammar saw, and the model's own habits must not break it.
+        least, ngram = request.min_tokens or 0, request.no_repeat_ngram_size or 0
+        params = replace(params, rules=Rules(), min_tokens=least, no_repeat_ngram_size=ngram)
+        return params, Detokenizer(self.tokenizer, tuple(request.stop), continues=True, verbatim=True, kept=kept)
 
     def _kept_special_tokens(self, request: Generate) -> frozenset[int]:
         special = self.tokenizer.special
@@ -234,7 +237,7 @@ class InputProcessor:
             return bool(request.chat_template_kwargs.get("continue_final_message"))
         return not (request.skip_special_tokens and self.tokenizer.visible.isdisjoint(prompt))
 
-    def scoring(self, client: Hashable, request: Score) -> ScoreTask:
+    def scoring(self, client: Hashable, request: Score) -> ScoreReply:
         context, source = self._read(request.prompt, "prompt", request.truncate, special=True)
         lengths, bos_id = LengthLimits(self.capacity, 1, len(source.tokens) if source else 0), self.tokenizer.bos_id
         if request.continuation is None:
@@ -250,10 +253,11 @@ class InputProcessor:
                 context = lengths.truncated(context, len(targets), bos_id)
         if len(targets) > (left := lengths.after(len(context))):
             raise lengths.too_long(len(context) + len(targets), 0, "prompt" if left < 1 else field)
-        return ScoreTask(client, context, targets, request.logprobs).given(source=source)
+        task = ScoreTask(client, context, targets, request.logprobs or 0).given(source=source)
+        return ScoreReply(task, with_alternatives=request.logprobs is not None)
 
     def _prompt(self, request: Generate) -> tuple[str, str | list[int], bool]:
-        """Its field, its text or ids, and whether the tokenizer is to add its special tokens."""
+        """The prompt's field, its text or ids, and whether the tokenizer is to add its special tokens."""
         if request.prompt is not None and request.messages is None:
             for name in request.model_fields_set & {"tools", "chat_template_kwargs"}:
                 raise InvalidRequest("goes with messages, not with a raw prompt", name)

@@ -11,6 +11,7 @@ from tokenizers import normalizers
 from tprank.batch import Capacity
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.errors import InvalidRequest, StartupError, TprankError
+from tprank.frontend.replies import PoolingReply
 from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
@@ -19,6 +20,7 @@ from tprank.protocol.requests import Classify, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
 
+_NO_PAIRS = "should be a string or a list of token ids; only classify takes pairs"
 _WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters
 
 
@@ -187,7 +189,7 @@ class PoolingInputProcessor:
             "labels": self.classifier.labels if self.classifier else [],
         }
 
-    def task(self, client: Hashable, request: Generate | Score | Texts) -> PoolingTask:
+    def process(self, client: Hashable, request: Generate | Score | Texts) -> PoolingReply:
         if not isinstance(request, Texts):
             raise InvalidRequest(
                 f"this model is an encoder, which writes no text; it can {' and '.join(self.serves)}", "op"
@@ -204,19 +206,19 @@ class PoolingInputProcessor:
             )
         prompt = self._prompt(request)
         prompt_length = 0 if read.pools_prompt else self.framer.prompt_length(prompt)
-
-        def accept(given: Any) -> PoolingSequence | TprankError:
+        texts: dict[int, PoolingSequence] = {}
+        refused: dict[int, TprankError] = {}
+        for number, given in enumerate(request.texts):
             is_pair = isinstance(given, list) and given and isinstance(given[0], str)
-            if is_pair and not isinstance(request, Classify):
-                return InvalidRequest("should be a string or a list of token ids; only classify takes pairs", "texts")
             try:
-                text = self.framer.frame(given, prompt, request.truncate)
+                if is_pair and not isinstance(request, Classify):
+                    raise InvalidRequest(_NO_PAIRS, "texts")
+                texts[number] = self.framer.frame(given, prompt, request.truncate)
             except InvalidRequest as error:
-                return error.with_traceback(None)
-            text.prompt_length = prompt_length if isinstance(given, str) else 0
-            return text
-
-        return PoolingTask(client, [accept(given) for given in request.texts], read, about)
+                refused[number] = error.with_traceback(None)
+        skipped = [prompt_length if isinstance(given, str) else 0 for given in request.texts]
+        task = PoolingTask(client, texts)
+        return PoolingReply(task, lambda number, states: read(states, skipped[number]), about, refused)
 
     def _prompt(self, request: Texts) -> str:
         applies = self.usage.prompted == ("classify" if isinstance(request, Classify) else "embed")

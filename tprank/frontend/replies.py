@@ -1,57 +1,151 @@
-"""What a task has produced, as reply bodies."""
+"""Turns the engine's outputs into replies: tokens into text, and final states into embeddings or scores."""
 
-from tprank.engine.tasks.beam_search import BeamSearchTask
-from tprank.engine.tasks.generate import Choice, GenerateTask
-from tprank.engine.tasks.pooling import PoolingTask, Result
-from tprank.engine.tasks.score import ScoreTask
-from tprank.errors import TprankError
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tprank.batch import Floats
+from tprank.engine.engine import TaskUpdate
+from tprank.engine.sampler import SamplingParams, Token
+from tprank.engine.sequence import Output, Task
+from tprank.errors import InvalidRequest, TprankError
+from tprank.frontend.detokenizer import Detokenizer
 from tprank.protocol.wire import Body, error_body
 
-Work = GenerateTask | BeamSearchTask | ScoreTask | PoolingTask
+
+class Reply:
+    """The frontend's half of a request. The engine gets the `task`, and this gets the task's updates."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, self.done = task, not task.sequences
+        self.cached_tokens = self.generated = 0
+        self.streamed_length = 0  # of its longest choice; a beam's tokens are final only at the end
+
+    def update(self, update: TaskUpdate) -> list[int]:
+        """Returns the choices that a stop string has ended, which the engine doesn't know."""
+        self.cached_tokens, self.done = update.cached_tokens, update.done
+        for output in update.outputs:
+            self._add(output)
+        return []
+
+    def progress(self) -> list[Body]:
+        """Chunks of the tokens that have come since the last call."""
+        return []
+
+    def result(self, earlier: list[Body]) -> Body:
+        """The last reply. `earlier` are chunks that were taken but not sent."""
+        raise NotImplementedError
+
+    def _add(self, output: Output) -> None:
+        raise NotImplementedError
 
 
-def progress(task: Work) -> list[Body]:
-    """Chunks of the tokens not yet taken, if the task has any that are final."""
-    return _chunks(task) if isinstance(task, GenerateTask) else []
+@dataclass
+class _Choice:
+    text: Detokenizer
+    length: int = 0
+    unsent: list[Token] = field(default_factory=list)
+    finish_reason: str | None = None
 
 
-def result(task: Work, earlier: list[Body]) -> Body:
-    cached = task.cached_tokens or 0
-    if isinstance(task, ScoreTask):
-        tops = {} if task.alternatives is None else {"top_logprobs": [token.alternatives for token in task.scored]}
-        return {"type": "result", "token_ids": task.targets, "logprobs": task.logprobs, "cached_tokens": cached, **tops}
-    if isinstance(task, PoolingTask):
-        results = [_encoded(result, "labels" in task.about) for result in task.results]
-        return {"type": "result", "results": results, "prompt_tokens": task.prompt_tokens, **task.about}
-    return {
-        "type": "result",
-        "chunks": earlier + _chunks(task),
-        "prompt_tokens": task.prompt_tokens,
-        "completion_tokens": sum(choice.length for choice in task.choices),
-        "cached_tokens": cached,
-        "seed": task.params.seed,
-    }
+class GenerateReply(Reply):
+    def __init__(self, task: Task, params: SamplingParams, text: Detokenizer, resume: list[list[int]]) -> None:
+        """Resumed tokens are detokenized again, and not reported again."""
+        super().__init__(task)
+        self._params, self._choices = params, [_Choice(text.fork()) for _ in range(params.n)]
+        for number in self.update(TaskUpdate(task.take_outputs(), done=self.done)):
+            task.finish_choice(number)
+        for number, (choice, ids) in enumerate(zip(self._choices, resume, strict=False)):
+            if choice.length < len(ids):
+                raise InvalidRequest(f"choice {number} ended after {choice.length} of these tokens", "resume")
+        self.progress()
+        self.generated = 0
+
+    def update(self, update: TaskUpdate) -> list[int]:
+        super().update(update)
+        self.done |= all(choice.finish_reason for choice in self._choices)
+        going_on = (output.number for output in update.outputs if not output.finish_reason)
+        return [number for number in going_on if self._choices[number].finish_reason]
+
+    def progress(self) -> list[Body]:
+        return [self._chunk(number, choice) for number, choice in enumerate(self._choices) if choice.unsent]
+
+    def result(self, earlier: list[Body]) -> Body:
+        return {
+            "type": "result",
+            "chunks": earlier + self.progress(),
+            "prompt_tokens": self.task.prompt_tokens,
+            "completion_tokens": sum(choice.length for choice in self._choices),
+            "cached_tokens": self.cached_tokens,
+            "seed": self._params.seed,
+        }
+
+    def _add(self, output: Output) -> None:
+        choice, stop_token = self._choices[output.number], None
+        choice.finish_reason = output.finish_reason
+        for token in output.tokens:
+            choice.unsent.append(token)
+            choice.length += 1
+            self.generated += 1
+            if token.id in self._params.stop_ids:
+                stop_token = token.id
+            elif choice.text.push(token.id):
+                choice.finish_reason = "stop"
+                break
+        if choice.finish_reason:
+            choice.text.close(stop_token)
+        if self._params.num_beams == 1:
+            self.streamed_length = max(self.streamed_length, choice.length)
+
+    def _chunk(self, number: int, choice: _Choice) -> Body:
+        tokens, choice.unsent = choice.unsent, []
+        ids = [token.id for token in tokens]
+        chunk = {"index": number, "text": choice.text.take(), "token_ids": ids, "finish_reason": choice.finish_reason}
+        return chunk if self._params.logprobs is None else chunk | _logprobs(tokens, True)
 
 
-def _encoded(result: Result, as_numbers: bool) -> object:
-    if isinstance(result, TprankError):
-        return error_body(result)
-    return result.tolist() if as_numbers else result.astype("<f4").tobytes()
+class ScoreReply(Reply):
+    def __init__(self, task: Task, with_alternatives: bool) -> None:
+        super().__init__(task)
+        self._with_alternatives = with_alternatives
+        self._tokens: list[Token] = []
+
+    def result(self, earlier: list[Body]) -> Body:
+        ids, logprobs = [token.id for token in self._tokens], _logprobs(self._tokens, self._with_alternatives)
+        return {"type": "result", "token_ids": ids, "cached_tokens": self.cached_tokens, **logprobs}
+
+    def _add(self, output: Output) -> None:
+        self._tokens += output.tokens
 
 
-def _chunks(task: GenerateTask | BeamSearchTask) -> list[Body]:
-    return [_chunk(choice, task.params.logprobs is not None) for choice in task.choices if choice.unsent]
+class PoolingReply(Reply):
+    """`pool(number, states)` gives a text's result, `about` describes all of them, and `refused` texts have errors."""
+
+    def __init__(
+        self, task: Task, pool: Callable[[int, Floats], NDArray[Any]], about: Body, refused: dict[int, TprankError]
+    ) -> None:
+        super().__init__(task)
+        self._pool, self._about = pool, about
+        self._results: dict[int, object] = {number: error_body(error) for number, error in refused.items()}
+
+    def result(self, earlier: list[Body]) -> Body:
+        results = [self._results[number] for number in range(len(self._results))]
+        return {"type": "result", "results": results, "prompt_tokens": self.task.prompt_tokens, **self._about}
+
+    def _add(self, output: Output) -> None:
+        number, _, _, states = output
+        assert states is not None
+        with np.errstate(all="ignore"):
+            result = self._pool(number, states)
+        if not (np.isfinite(states.sum()) and np.isfinite(result).all()):
+            self._results[number] = error_body(TprankError("the model's output for this text is not finite"))
+        else:
+            self._results[number] = result.tolist() if "labels" in self._about else result.astype("<f4").tobytes()
 
 
-def _chunk(choice: Choice, with_logprobs: bool) -> Body:
-    tokens, choice.unsent = choice.unsent, []
-    chunk: Body = {
-        "index": choice.index,
-        "text": choice.text.take(),
-        "token_ids": [token.id for token in tokens],
-        "finish_reason": choice.finish_reason,
-    }
-    if with_logprobs:
-        chunk["logprobs"] = [token.logprob for token in tokens]
-        chunk["top_logprobs"] = [token.alternatives for token in tokens]
-    return chunk
+def _logprobs(tokens: list[Token], with_alternatives: bool) -> Body:
+    alternatives = {"top_logprobs": [token.alternatives for token in tokens]} if with_alternatives else {}
+    return {"logprobs": [token.logprob for token in tokens], **alternatives}

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 from tprank.engine.sequence import Task
 from tprank.errors import Overloaded
-from tprank.frontend.replies import Work
+from tprank.frontend.replies import Reply
 from tprank.protocol import limits
 from tprank.protocol.wire import Body, caller_of
 
@@ -25,10 +25,11 @@ class RequestState:
     reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
     deadline: float = math.inf
     stream: bool = False
-    task: Work | None = None
+    reply: Reply | None = None
     chunks: list[Body] = field(default_factory=list)  # of a stream, waiting for its next reply
-    prompt_tokens: int = 0  # the rest is the tally's
-    length: int = 0  # of its longest choice
+    prompt_tokens: int = 0  # these and the following are what `RequestStats` has counted so far
+    generated: int = 0
+    length: int = 0
     first_token_at: float | None = None
     last_token_at: float = 0.0
 
@@ -65,7 +66,7 @@ class RequestTable:
         return self.by_peer.get(peer, {})
 
     def open(self, state: RequestState) -> None:
-        """Enter a request, or raise Overloaded. The last eighth of the room is kept for clients with nothing open."""
+        """Enter a request, or raise Overloaded. The last eighth of each limit is kept for clients with nothing open."""
         own = len(self.of(state.peer))
         if own >= limits.OPEN_REQUESTS_A_CLIENT:
             raise Overloaded(f"this client has {own:,} requests open, which is the limit")
@@ -86,8 +87,8 @@ class RequestTable:
         del states[state.request_id]
         if not states:
             del self.by_peer[state.peer]
-        if state.task:
-            del self.by_task[state.task]
+        if state.reply:
+            del self.by_task[state.reply.task]
         self._by_client[state.client] -= 1
         if not self._by_client[state.client]:
             del self._by_client[state.client]

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from tprank.engine.encoder_cache import pixel_bytes
 from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
-from tprank.frontend import replies
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.replies import Reply
 from tprank.frontend.requests import Preparer, RequestState, RequestTable
 from tprank.frontend.stats import Outcome, RequestStats, speed_report
 from tprank.frontend.structured_output import GrammarCompiler, Guide
@@ -56,7 +56,7 @@ class Handover(NamedTuple):
     prepare: "Callable[[], Prepared]"
 
 
-Prepared = tuple[requests.Message, replies.Work | wire.Body | None] | Handover
+Prepared = tuple[requests.Message, Reply | wire.Body | None] | Handover
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ class Service:
         if isinstance(request, _ForModel):
             if lane is None:
                 self._admit(state)
-            return request, processor.task(state.client, request)
+            return request, processor.process(state.client, request)
         if isinstance(request, requests.Tokenize | requests.Detokenize):
             return request, answer_tokenizer_request(self._processor.tokenizer, request)
         return request, None
@@ -210,7 +210,7 @@ class Service:
                 self._preparers[outcome.lane].add(state, outcome.prepare)
                 return
             request, prepared = outcome
-            if isinstance(prepared, replies.Work):
+            if isinstance(prepared, Reply):
                 self._begin(state, request, prepared)
             elif isinstance(request, requests.Cancel):
                 self._requests.close(state)
@@ -224,16 +224,16 @@ class Service:
             fault = f"the server failed on this request ({type(error).__name__}); see {state.name} in its log"
             self._fail(state, TprankError(fault))
 
-    def _begin(self, state: RequestState, request: requests.Message, task: replies.Work) -> None:
-        if not task.sequences:
-            self._finish(state, task)
+    def _begin(self, state: RequestState, request: requests.Message, reply: Reply) -> None:
+        if reply.done:
+            self._finish(state, reply)
             return
-        state.task = task
+        state.reply = reply
         state.stream = isinstance(request, requests.Generate) and request.stream
         if isinstance(request, _ForModel) and request.timeout:
             state.deadline = state.arrived + request.timeout
-        self._requests.by_task[task] = state
-        self._engine.add(task)
+        self._requests.by_task[reply.task] = state
+        self._engine.add(reply.task)
 
     def _answer(self, state: RequestState, request: requests.Message) -> wire.Body:
         match request:
@@ -251,24 +251,27 @@ class Service:
 
     def _step(self) -> None:
         try:
-            outcomes = self._engine.step()
+            self._engine.submit()
+            updates = self._engine.collect()
         except Exception:
             running = (self._requests.by_task[task].name for task in self._engine.running)
             log.error("a step failed while these requests were running: %s", ", ".join(running))
             raise
         now = time.monotonic()
-        for task, error in outcomes.items():
+        for task, update in updates.items():
             state = self._requests.by_task[task]
-            assert state.task is not None
+            assert state.reply is not None
+            for choice in state.reply.update(update):
+                self._engine.finish_choice(task, choice)
             self._stats.advanced(state, now)
-            if error:
-                self._fail(state, error)
-            elif not task.sequences:
-                self._finish(state, state.task)
+            if update.error:
+                self._fail(state, update.error)
+            elif state.reply.done:
+                self._finish(state, state.reply)
             else:
                 due = now - state.reported >= (STREAM_SECONDS if state.stream else _PROGRESS_SECONDS)
                 if due or state.stream:
-                    state.chunks += replies.progress(state.task)
+                    state.chunks += state.reply.progress()
                 if due:
                     self._report(state, now)
 
@@ -289,9 +292,9 @@ class Service:
     def _send(self, state: RequestState, body: wire.Body) -> None:
         self._listener.send(state.peer, state.request_id, body)
 
-    def _finish(self, state: RequestState, task: replies.Work) -> None:
+    def _finish(self, state: RequestState, reply: Reply) -> None:
         self._close(state, "done")
-        self._send(state, replies.result(task, state.chunks))
+        self._send(state, reply.result(state.chunks))
 
     def _fail(self, state: RequestState, error: TprankError) -> None:
         self._report(state, time.monotonic())
@@ -301,8 +304,8 @@ class Service:
     def _close(self, state: RequestState, outcome: Outcome) -> None:
         self._stats.closed(state, outcome)
         self._requests.close(state)
-        if state.task:
-            self._engine.remove(state.task)
+        if state.reply:
+            self._engine.remove(state.reply.task)
         else:
             for preparer in self._preparers.values():
                 preparer.discard(state)

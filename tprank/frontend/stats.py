@@ -7,7 +7,6 @@ from collections import Counter, defaultdict
 from typing import Literal
 
 from tprank.engine.speculation.ngram import MAX_DRAFT
-from tprank.engine.tasks.generate import GenerateTask
 from tprank.errors import TprankError
 from tprank.frontend.requests import RequestState
 from tprank.protocol import histogram
@@ -17,27 +16,29 @@ log = logging.getLogger(__name__)
 
 Outcome = Literal["done", "cancelled"] | TprankError
 
+_COUNTS = ("requests_done", "requests_cancelled", "tokens_prompt", "tokens_from_cache", "tokens_generated")
 _ERRORS = ("InvalidRequest", "Overloaded", "RequestTimeout", "ServerUnavailable", "TprankError", "Unauthorized")
 
 
 class RequestStats:
     def __init__(self, log_requests: bool) -> None:
         log.setLevel(logging.INFO if log_requests else logging.WARNING)
-        self._counts = Counter(requests_done=0, requests_cancelled=0, tokens_prompt=0, tokens_from_cache=0)
+        self._counts = Counter(dict.fromkeys(_COUNTS, 0))
         self._errors = Counter(dict.fromkeys(_ERRORS, 0))  # a rate needs the zero before the first
         self._first_token, self._token, self._request = histogram.empty(), histogram.empty(), histogram.empty()
 
     def advanced(self, state: RequestState, now: float) -> None:
         """A step has given the request's task logits."""
-        task = state.task
-        assert task is not None
+        reply = state.reply
+        assert reply is not None
         if not state.prompt_tokens:
-            state.prompt_tokens = task.prompt_tokens
-            self._counts["tokens_prompt"] += task.prompt_tokens
-            self._counts["tokens_from_cache"] += task.cached_tokens or 0
-        if not isinstance(task, GenerateTask) or not task.generated:  # a beam's tokens are final only at the end
+            state.prompt_tokens = reply.task.prompt_tokens
+            self._counts["tokens_prompt"] += state.prompt_tokens
+            self._counts["tokens_from_cache"] += reply.cached_tokens
+        self._counts["tokens_generated"] += reply.generated - state.generated
+        state.generated = reply.generated
+        if not (reply.generated and (length := reply.streamed_length)):
             return
-        length = max(choice.length for choice in task.choices)
         if state.first_token_at is None:
             state.first_token_at = now
             histogram.observe(self._first_token, now - state.arrived)
@@ -64,11 +65,11 @@ class RequestStats:
 
 
 def _account(state: RequestState, outcome: Outcome, seconds: float) -> str:
-    """An error's message and field may quote the request, so only its type is told."""
+    """A request's line in the log. An error's message and field may quote the request, so only its type is told."""
     text = f"failed ({type(outcome).__name__})" if isinstance(outcome, TprankError) else outcome
     text += f" after {seconds:.3f} s"
-    if task := state.task:
-        text += f": {task.prompt_tokens} prompt tokens, {task.cached_tokens or 0} cached, {task.generated} generated"
+    if reply := state.reply:
+        text += f": {reply.task.prompt_tokens} prompt tokens, {reply.cached_tokens} cached, {reply.generated} generated"
     if state.first_token_at is not None:
         text += f", the first after {state.first_token_at - state.arrived:.3f} s"
     return text

@@ -33,7 +33,7 @@ def assemble(
         processor = PoolingInputProcessor.load(folder, capacity, settings.max_context, settings.trust_remote_code)
     else:
         processor = InputProcessor.load(folder, capacity, settings.chat_template, settings.trust_remote_code)
-    engine = Engine(worker.run, capacity, settings.prefix_cache, settings.speculation)
+    engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation)
     info = worker.description | {
         "version": __version__,
         "model": settings.model,

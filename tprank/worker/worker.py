@@ -16,6 +16,7 @@ from tprank.backends.native import NativeBackend
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Batch, Capacity, Floats
+from tprank.engine.sampler import Results, RowNeed, reduce_rows
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.layers.context import ParallelContext
@@ -43,7 +44,7 @@ SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv
 
 
 class Worker:
-    """All ranks build one together. Then rank 0 calls `run`, `tick` and `stop`, while the others are in `follow`.
+    """All ranks build one together. Then rank 0's is the engine's executor, while the others are in `follow`.
 
     `capacity` and `description` are the same on every rank. `progress(done, total)` is called as layers load.
     """
@@ -125,16 +126,18 @@ class Worker:
             "ranks": group.exchange(mine),
         }
 
-    def run(self, batch: Batch) -> Floats:
-        """One step on every rank. Returns the logits [L, vocab_size], valid until the next call.
-
-        A sequence that overflowed a float16 cache gets NaN, and harms no other.
-        """
+    def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
+        """Broadcast a step, which the other ranks begin at once. Only `collect` may follow."""
         messages.check(batch, self.capacity)
         self._meters = None
         message = messages.encode(batch)
         self._group.broadcast(message)
-        return self._step(messages.decode(message))
+        self._submitted = messages.decode(message), needs
+
+    def collect(self) -> Results:
+        """Do rank 0's share of the submitted step. A sequence that overflowed a float16 cache harms no other."""
+        batch, needs = self._submitted
+        return reduce_rows(self._step(batch), needs)
 
     def tick(self) -> None:
         """Show that every rank is alive: it returns only once all have answered."""
@@ -183,7 +186,7 @@ def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: S
 
 
 def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
-    """With no cache yet."""
+    """What the workers can take, with no cache yet."""
     max_context = settings.max_context or blueprint.max_context
     if max_context > blueprint.context_limit:
         raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")

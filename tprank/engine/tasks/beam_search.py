@@ -6,52 +6,44 @@ from operator import itemgetter
 
 import numpy as np
 
-from tprank.batch import Floats
-from tprank.engine.sampler import SamplingParams, Token, all_banned, describe, largest, log_softmax, penalise
-from tprank.engine.sequence import Sequence, Task
-from tprank.engine.tasks.generate import Choice, Detokenizer, Guide
+from tprank.engine.sampler import Candidates, RowNeed, RowResult, SamplingParams, Token, all_banned
+from tprank.engine.sequence import Forks, Output, Sequence, Task
+from tprank.engine.tasks.generate import Choice, Guide
 
 
 @dataclass
 class Beam:
     choice: Choice
+    tokens: list[Token]
     score: float  # the sum of its tokens' penalised log-probabilities, added in float32 as in transformers
-    candidates: list[tuple[float, int]] | None = None  # its likeliest next tokens' scores and ids, once it has logits
-    described: dict[int, Token] | None = None  # those tokens with their log-probabilities, if wanted
+    candidates: list[tuple[float, Token]] | None = None  # its likeliest next tokens, scored, once it has logits
 
 
 class BeamSearchTask(Task):
     """Beams are ordinary sequences and may get their logits in different steps; the search moves on with the last."""
 
-    def __init__(
-        self, client: Hashable, prompt: list[int], params: SamplingParams, text: Detokenizer, guide: Guide | None = None
-    ) -> None:
+    def __init__(self, client: Hashable, prompt: list[int], params: SamplingParams, guide: Guide | None = None) -> None:
         super().__init__(client, len(prompt))
         self.params = params
-        self.choices: list[Choice] = []  # filled at the end, best first
-        self._beams = {self._sequence(list(prompt)): Beam(Choice(0, text, guide), 0.0)}
+        self._beams = {self._sequence(list(prompt)): Beam(Choice(0, guide), [], 0.0)}
         self._finished: list[Beam] = []
-        self._guided = guide is not None
+        self._masked = False
         self.sequences = tuple(self._beams)
 
-    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
-        beam, alternatives = self._beams[sequence], self.params.logprobs
-        logprobs = log_softmax(logits)
-        scores = penalise(logprobs, sequence.tokens, self.prompt_length, self.params, beam.choice.allowed())
-        if self.params.rules.renormalise and scores.max() > -np.inf:
-            scores = log_softmax(scores)
-        # Twice as many that go on as there are beams leave room for stop strings among them.
-        ids = largest(scores, 2 * self.params.num_beams + len(self.params.stop_ids))
-        sums = scores[ids] + np.float32(beam.score)
-        beam.candidates = [pair for pair in zip(sums.tolist(), ids.tolist(), strict=True) if pair[0] > -np.inf]
-        if alternatives is not None:
-            top = describe(0, logprobs, alternatives).alternatives
-            beam.described = {token: Token(token, float(logprobs[token]), top) for _, token in beam.candidates}
+    def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
+        mask = self._beams[sequence].choice.allowed()
+        self._masked = mask is not None
+        return [RowNeed(rows, Candidates(self.params, sequence.tokens, self.prompt_length, mask))]
+
+    def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
+        beam, (tokens, scores) = self._beams[sequence], results[0]
+        sums = scores + np.float32(beam.score)
+        beam.candidates = [pair for pair in zip(sums.tolist(), tokens, strict=True) if pair[0] > -np.inf]
         if any(other.candidates is None for other in self._beams.values()):
             return []
         return self._select(length=beam.choice.length + 1)
 
-    def _select(self, length: int) -> list[tuple[Sequence, Sequence]]:
+    def _select(self, length: int) -> Forks:
         width = self.params.num_beams
         ranked = sorted(
             [(*candidate, parent) for parent, beam in self._beams.items() for candidate in beam.candidates or ()],
@@ -59,17 +51,17 @@ class BeamSearchTask(Task):
             reverse=True,
         )
         survivors: list[tuple[Sequence, Beam]] = []
-        for place, (score, token, parent) in enumerate(ranked):
-            if len(survivors) == width or (place >= width and length == self.params.max_tokens):
+        for position, (score, token, parent) in enumerate(ranked):
+            if len(survivors) == width or (position >= width and length == self.params.max_tokens):
                 break
-            if place >= width and token in self.params.stop_ids:
+            if position >= width and token.id in self.params.stop_ids:
                 continue
-            choice, described = self._beams[parent].choice.fork(), self._beams[parent].described
-            choice.push(described[token] if described else Token(token), self.params)
+            choice, tokens = self._beams[parent].choice.fork(), [*self._beams[parent].tokens, token]
+            choice.push(token.id, self.params)
             if not choice.finish_reason:
-                survivors.append((parent, Beam(choice, score)))
-            elif place < width:
-                self._finished.append(Beam(choice, self._normalised(score, length)))
+                survivors.append((parent, Beam(choice, tokens, score)))
+            elif position < width:
+                self._finished.append(Beam(choice, tokens, self._normalised(score, length)))
         self._finished = sorted(self._finished, key=lambda beam: -beam.score)[:width]
 
         if not survivors or self._cannot_improve(survivors[0][1].score, length):
@@ -77,7 +69,7 @@ class BeamSearchTask(Task):
             return []
         self._beams, forks = {}, []
         for parent, beam in survivors:
-            child = self._sequence([*parent.tokens, beam.choice.unsent[-1].id])
+            child = self._sequence([*parent.tokens, beam.tokens[-1].id])
             self._beams[child] = beam
             forks.append((parent, child))
         self.sequences = tuple(self._beams)
@@ -102,10 +94,8 @@ class BeamSearchTask(Task):
         return self._normalised(best_running, length) <= self._finished[-1].score
 
     def _conclude(self) -> None:
-        if len(self._finished) < (1 if self._guided else self.params.n):  # a grammar may have fewer texts than `n`
-            raise all_banned(self._guided)
-        self.choices = [beam.choice for beam in self._finished[: self.params.n]]
-        for index, choice in enumerate(self.choices):
-            choice.index = index
-            self.generated += choice.length
+        if len(self._finished) < (1 if self._masked else self.params.n):  # a grammar may have fewer texts than `n`
+            raise all_banned(self._masked)
+        best = enumerate(self._finished[: self.params.n])
+        self._outputs = [Output(number, beam.tokens, beam.choice.finish_reason) for number, beam in best]
         self.sequences = ()

@@ -2,36 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Protocol, Self
 
-from tprank.batch import Floats
-from tprank.engine.sampler import Allowed, SamplingParams, Token, next_token
-from tprank.engine.sequence import Sequence, Task
+from tprank.engine.sampler import Allowed, RowNeed, RowResult, Sample, SamplingParams, Token
+from tprank.engine.sequence import Forks, Output, Sequence, Task
 from tprank.engine.speculation.ngram import NgramProposer
 from tprank.errors import InvalidRequest
 
 
-class Detokenizer(Protocol):
-    """One choice's text, as the engine needs it."""
-
-    def push(self, token: int) -> bool:
-        """Add a token; say whether the text now holds a stop string."""
-
-    def close(self, stop_token: int | None = None) -> None:
-        """No more tokens follow: release what was held back. A stop token adds no text, but may end a stop string."""
-
-    def take(self) -> str:
-        """The text released since the last call."""
-
-    def fork(self) -> Self: ...
-
-
 class Guide(Protocol):
-    """One choice's place in a grammar. Its methods raise InvalidRequest if the grammar gives up."""
+    """One choice's state in a grammar. Its methods raise InvalidRequest if the grammar gives up."""
 
-    def allowed(self) -> Allowed:
-        """For each token, whether it may come next. Stop tokens may once the text is complete."""
+    def allowed(self) -> Allowed | None:
+        """The mask of tokens that may come next, or None for all. Stop tokens may once the text is complete."""
 
     def push(self, token: int) -> bool:
         """Add a token other than a stop token; say whether nothing can follow it."""
@@ -41,33 +26,41 @@ class Guide(Protocol):
 
 @dataclass
 class Choice:
-    """One answer as it grows. `unsent` and `text` are emptied by whoever reports them."""
+    """One answer as it grows."""
 
-    index: int
-    text: Detokenizer
+    number: int
     guide: Guide | None = None
     length: int = 0
-    unsent: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
 
     def allowed(self) -> Allowed | None:
         return self.guide.allowed() if self.guide else None
 
-    def push(self, token: Token, params: SamplingParams) -> None:
-        self.unsent.append(token)
+    def push(self, token: int, params: SamplingParams) -> None:
         self.length += 1
         full = self.length >= params.max_tokens
-        if token.id in params.stop_ids:
+        if token in params.stop_ids:
             self.finish_reason = "length" if full and params.rules.last else "stop"
-        elif self.text.push(token.id) or (self.guide and self.guide.push(token.id)):
+        elif self.guide and self.guide.push(token):
             self.finish_reason = "stop"
         elif full:
             self.finish_reason = "length"
-        if self.finish_reason:
-            self.text.close(token.id if token.id in params.stop_ids else None)
 
-    def fork(self, index: int = 0) -> "Choice":
-        return Choice(index, self.text.fork(), self.guide and self.guide.fork(), self.length, list(self.unsent))
+    def fork(self, number: int = 0) -> "Choice":
+        return Choice(number, self.guide and self.guide.fork(), self.length)
+
+    def masks(self, draft: tuple[int, ...], params: SamplingParams) -> list[Allowed | None]:
+        """The mask of its next token, and of the one after each draft token as far as it could go on with those."""
+        masks, ahead = [self.allowed()], self.fork() if draft else self
+        with suppress(InvalidRequest):  # raised again if the choice does get there
+            for token in draft:
+                if masks[-1] is not None and not masks[-1][token]:
+                    break
+                ahead.push(token, params)
+                if ahead.finish_reason:
+                    break
+                masks.append(ahead.allowed())
+        return masks
 
 
 class GenerateTask(Task):
@@ -76,51 +69,58 @@ class GenerateTask(Task):
         client: Hashable,
         prompt: list[int],
         params: SamplingParams,
-        text: Detokenizer,
-        resume: list[list[int]],
+        resume: list[list[int]] | None = None,
         guide: Guide | None = None,
     ) -> None:
-        """`resume` has the ids that each choice produced before a break. They are replayed, and not reported again."""
+        """`resume` has the ids that each choice produced before a break. They are the task's first outputs."""
         super().__init__(client, len(prompt))
         self.params = params
-        self.choices = [Choice(0, text, guide).fork(index) for index in range(params.n)]
-        self._choice_of: dict[Sequence, Choice] = {}
+        self._choices = {
+            Sequence(list(prompt), wanted=len(prompt) - 1): Choice(0, guide).fork(number) for number in range(params.n)
+        }
+        self.sequences = tuple(self._choices)
+        self._served: dict[Sequence, list[Sequence]] = {}  # by the rows of each sequence in the step under way
         self._proposers: defaultdict[Sequence, NgramProposer] = defaultdict(NgramProposer)
-        for choice in self.choices:
-            earlier = resume[choice.index] if choice.index < len(resume) else []
-            self._replay(choice, earlier)
-            if not choice.finish_reason:
-                tokens = prompt + earlier
-                self._choice_of[Sequence(tokens, wanted=len(tokens) - 1)] = choice
-        self.sequences = tuple(self._choice_of)
-
-    def _replay(self, choice: Choice, ids: list[int]) -> None:
-        for token in ids:
-            if choice.finish_reason:
-                raise InvalidRequest(f"choice {choice.index} ended after {choice.length} of these tokens", "resume")
-            choice.push(Token(token), self.params)
-        choice.unsent.clear()
-        choice.text.take()
+        for sequence, ids in zip(self.sequences, resume or (), strict=False):
+            self._extend(sequence, [Token(token) for token in ids])
 
     def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
-        room = self.params.max_tokens - self._choice_of[sequence].length - 1
-        return self._proposers[sequence].propose(sequence.tokens, least_chance)[:room]
+        left = self.params.max_tokens - self._choices[sequence].length - 1
+        return self._proposers[sequence].propose(sequence.tokens, least_chance)[:left]
 
-    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
-        # The prompt's last logits serve every choice that has yet to start.
-        siblings = []
-        if len(sequence.tokens) == self.prompt_length:
-            siblings = [
-                other for other, choice in self._choice_of.items() if not choice.length and not other.has_started
-            ]
-        for member in (sequence, *siblings):
-            choice = self._choice_of[member]
-            token = next_token(logits, member.tokens, self.prompt_length, choice.index, self.params, choice.allowed())
-            choice.push(token, self.params)
-            self.generated += 1
+    def finish_choice(self, number: int) -> None:
+        self._choices = {sequence: choice for sequence, choice in self._choices.items() if choice.number != number}
+        self.sequences = tuple(self._choices)
+
+    def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
+        needs = [RowNeed(rows, self._sample(sequence, draft))]
+        self._served[sequence] = [sequence]
+        if len(sequence.tokens) == self.prompt_length:  # its last logits serve every choice that has yet to start
+            for other, choice in self._choices.items():
+                if not choice.length and not other.has_started:
+                    needs.append(RowNeed(rows, self._sample(other, ())))
+                    self._served[sequence].append(other)
+        return needs
+
+    def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
+        forks, length = [], len(sequence.tokens)
+        for member, result in zip(self._served.pop(sequence), results, strict=True):
+            if member in self._choices and len(member.tokens) == length:  # else a sibling's rows have served it
+                self._extend(member, result.tokens)
+                forks += [(sequence, member)] if member is not sequence and member in self._choices else []
+        return forks
+
+    def _sample(self, sequence: Sequence, draft: tuple[int, ...]) -> Sample:
+        choice, params = self._choices[sequence], self.params
+        return Sample(params, sequence.tokens, self.prompt_length, choice.number, draft, choice.masks(draft, params))
+
+    def _extend(self, sequence: Sequence, tokens: list[Token]) -> None:
+        choice = self._choices[sequence]
+        before = choice.length
+        for token in tokens:
+            choice.push(token.id, self.params)
             if choice.finish_reason:
-                del self._choice_of[member]
-                self.sequences = tuple(self._choice_of)
-            else:
-                member.append(token.id)
-        return [(sequence, sibling) for sibling in siblings if sibling in self._choice_of]
+                self.finish_choice(choice.number)
+                break
+            sequence.append(token.id)
+        self._outputs.append(Output(choice.number, tokens[: choice.length - before], choice.finish_reason))

@@ -2,28 +2,23 @@
 
 from collections.abc import Hashable
 
-from tprank.batch import Floats
-from tprank.engine.sampler import Token, describe, log_softmax
-from tprank.engine.sequence import Sequence, Task
+from tprank.engine.sampler import Logprobs, RowNeed, RowResult
+from tprank.engine.sequence import Forks, Output, Sequence, Task
 
 
 class ScoreTask(Task):
-    def __init__(
-        self, client: Hashable, context: list[int], targets: list[int], alternatives: int | None = None
-    ) -> None:
+    def __init__(self, client: Hashable, context: list[int], targets: list[int], alternatives: int = 0) -> None:
         super().__init__(client, len(context))
-        self.targets = targets
-        self.alternatives = alternatives
-        self.scored: list[Token] = []
+        self._unscored, self._alternatives = targets, alternatives
         if targets:
             self.sequences = (Sequence(context + targets[:-1], wanted=len(context) - 1),)
 
-    @property
-    def logprobs(self) -> list[float | None]:
-        return [token.logprob for token in self.scored]
+    def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
+        return [RowNeed(rows, Logprobs(self._unscored[: rows.stop - rows.start], self._alternatives))]
 
-    def advance(self, sequence: Sequence, logits: Floats) -> list[tuple[Sequence, Sequence]]:
-        self.scored.append(describe(self.targets[len(self.scored)], log_softmax(logits), self.alternatives or 0))
-        if len(self.scored) == len(self.targets):
+    def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
+        self._outputs.append(Output(0, results[0].tokens))
+        self._unscored = self._unscored[len(results[0].tokens) :]
+        if not self._unscored:
             self.sequences = ()
         return []
