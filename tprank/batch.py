@@ -15,7 +15,7 @@ Indices = NDArray[np.intp] | Ints
 
 @dataclass(frozen=True)
 class TileCapacity:
-    """Of a vision-language model. Its tower turns a square tile into `tokens` features, which go into a slot."""
+    """A vision-language model's tiles. Its tower turns each into `tokens` features, which go into a slot."""
 
     side: int  # in pixels
     tokens: int

@@ -16,7 +16,7 @@ from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
-from tprank.worker.meter import Meter
+from tprank.worker.worker import Meter
 
 STREAM = {"op": "generate", "prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 64}
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tprank.frontend.stats import speed_report
-from tprank.worker.meter import Meter
+from tprank.worker.worker import Meter
 
 
 def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1), hosts="aa"):

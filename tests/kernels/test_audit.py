@@ -75,7 +75,7 @@ def test_rounding_moves_an_activation_by_half_a_step_at_most_and_unrounded_kerne
     weights = identity, np.ones((2, 1, 16), np.float16), None, 1, None, None
     rounded, exact = np.empty_like(x), np.empty_like(x)
     for kernels, out in [(reference, rounded), (audit.unrounded(reference), exact)]:
-        kernels.matmul_quantised(out, x, *weights, Activation.IDENTITY, False, False)
+        kernels.matmul_quantised(out, x, *weights, Activation.IDENTITY, False)
     np.testing.assert_array_equal(exact, x)
     steps = np.abs(x).max(1, keepdims=True) / 127
     assert np.abs((rounded - x) / steps).max() == pytest.approx(0.5, abs=0.005)

@@ -31,8 +31,8 @@ def halves(*shape):
 NIBBLES = [octets(2, 8, 16, 4), halves(2, 2, 16), octets(2, 2, 16), 1, ints(range(40))]
 CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
 VALID = {
-    "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False, False],
-    "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False, False],
+    "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
+    "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False],
     "quantise": [octets(3, 64), halves(3, 2), octets(3, 2), floats(3, 64), floats(64)],
     "norm": [floats(2, 6), floats(2, 6), floats(3), floats(3), 1e-5, True],
     "rotation": [floats(2, 4), ints([0, 1]), floats(2), 1.0],

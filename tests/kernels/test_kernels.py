@@ -40,15 +40,15 @@ def assert_same_bits(actual, expected):
 def test_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, dtype, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
         for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65), (20, 300)):
-            gated, accumulate, biased = map(bool, rng.integers(2, size=3))
+            gated, biased = map(bool, rng.integers(2, size=2))
             count = panels_for(columns) * (1 + gated)
             panels = normal(rng, count, depth, 16, dtype=dtype, scale=2 / depth**0.5)
             bias = normal(rng, count * 16) if biased else None
             x = normal(rng, rows, depth + 3)[:, 2:-1]
             actual = normal(rng, rows, columns + 9)
             expected = actual.copy()
-            kernels.matmul(actual[:, 4:-5], x, panels, bias, activation, gated, accumulate)
-            reference.matmul(expected[:, 4:-5], x, panels, bias, activation, gated, accumulate)
+            kernels.matmul(actual[:, 4:-5], x, panels, bias, activation, gated)
+            reference.matmul(expected[:, 4:-5], x, panels, bias, activation, gated)
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5)
 
 
@@ -59,7 +59,7 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng
 
     def multiply(x):
         out = np.empty((len(x), 101), np.float32)
-        kernels.matmul(out, x, panels, bias, Activation.SILU, True, False)
+        kernels.matmul(out, x, panels, bias, Activation.SILU, True)
         return out
 
     alone = np.concatenate([multiply(row[None]) for row in x])
@@ -73,7 +73,7 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng
 def test_every_16_bit_weight_is_widened_exactly(kernels, dtype):
     panels = np.arange(1 << 16, dtype=np.uint16).view(STORAGE[dtype]).reshape(-1, 1, 16)
     out = np.empty((1, 1 << 16), np.float32)
-    kernels.matmul(out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, False, False)
+    kernels.matmul(out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, False)
     np.testing.assert_array_equal(out[0], widen(panels).ravel())
 
 
@@ -81,7 +81,7 @@ def test_every_16_bit_weight_is_widened_exactly(kernels, dtype):
 def test_activations_hold_far_from_zero_and_pass_nan_on(kernels, activation):
     x = np.array([*np.linspace(-120, 120, 4801), -1e15, 1e15, np.nan], np.float32)[:, None]
     actual = np.empty_like(x)
-    kernels.matmul(actual, x, np.ones((1, 1, 16), np.float32), None, activation, False, False)
+    kernels.matmul(actual, x, np.ones((1, 1, 16), np.float32), None, activation, False)
     expected = reference.ACTIVATIONS[activation](torch.from_numpy(x).double())
     np.testing.assert_allclose(actual, expected, rtol=1e-6, atol=1e-6)
 

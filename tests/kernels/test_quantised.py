@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 
 from tprank.kernels import _native, reference
-from tprank.kernels.check import faulty_kernel
-from tprank.kernels.codes import Codes
-from tprank.kernels.interface import Activation, Kernels, groups_for, panels_for
+from tprank.kernels.dispatch import faulty_kernel
+from tprank.kernels.interface import Activation, Codes, Kernels, groups_for, panels_for
 
 SETS = _native.instruction_sets()
 each_width = pytest.mark.parametrize("bits", [8, 4])
 with_reference = pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "reference"])
-PLAIN = (None, Activation.IDENTITY, False, False)
+PLAIN = (None, Activation.IDENTITY, False)
 
 
 @pytest.fixture(params=SETS)
@@ -44,15 +43,15 @@ def random_weights(rng, bits, panels, depth, span=1, ordered=False):
 def test_the_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, bits, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
         for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 64), (20, 300)):
-            gated, accumulate, biased, ordered = map(bool, rng.integers(2, size=4))
+            gated, biased, ordered = map(bool, rng.integers(2, size=3))
             count, span = panels_for(columns) * (1 + gated), int(rng.integers(groups_for(depth))) + 1
             weights = random_weights(rng, bits, count, depth, span, ordered)
             bias = normal(rng, count * 16) if biased else None
             x = normal(rng, rows, depth + 3)[:, 2:-1]
             actual = normal(rng, rows, columns + 9)
             expected = actual.copy()
-            kernels.matmul_quantised(actual[:, 4:-5], x, *weights, bias, activation, gated, accumulate)
-            reference.matmul_quantised(expected[:, 4:-5], x, *weights, bias, activation, gated, accumulate)
+            kernels.matmul_quantised(actual[:, 4:-5], x, *weights, bias, activation, gated)
+            reference.matmul_quantised(expected[:, 4:-5], x, *weights, bias, activation, gated)
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=5e-5)
 
 
@@ -63,7 +62,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, bits,
 
     def multiply(x):
         out = np.empty((len(x), 101), np.float32)
-        kernels.matmul_quantised(out, x, *weights, bias, Activation.SILU, True, False)
+        kernels.matmul_quantised(out, x, *weights, bias, Activation.SILU, True)
         return out
 
     alone = np.concatenate([multiply(row[None]) for row in x])
@@ -91,7 +90,7 @@ def test_a_value_that_is_not_finite_makes_its_row_nan_and_a_tiny_or_huge_one_doe
     x[4:] *= np.array([[0], [1e-42], [1e-36], [1e30]], np.float32)
     weights = random_weights(rng, bits, 1, 70)
     weights[1][:, :, 5] = 0  # a weight of zero must not hide it either
-    implementation.matmul_quantised(out, x, *weights, None, Activation.RELU, False, False)
+    implementation.matmul_quantised(out, x, *weights, None, Activation.RELU, False)
     assert np.isnan(out[:4]).all()
     assert np.abs(out[4:7]).max() < 1e-30
     assert 1e29 < out[7].max() < 1e32

@@ -205,7 +205,7 @@ def page(served, refused, unbuilt, errors):
         f"language model: {count('Matches')} match transformers, {count('Served')} are served as encoders or "
         f"encoder-decoders, and {count('Refused')} are refused.",
         "`python -m tests.models.sweep` writes this page. It builds each type with random weights, narrow, with up to "
-        f"{LAYERS} layers and windows of {miniature.SPAN} tokens, and serves prompts of up to 75 tokens, chunked and "
+        f"{LAYERS} layers and windows of {miniature.REACH} tokens, and serves prompts of up to 75 tokens, chunked and "
         f"batched, on 1, 2 and 3 ranks. A match has every log-probability within {max(errors.values()):.0e}.",
         "The sweep runs no published checkpoint. It starts from transformers' default config, and allows for the ways "
         "in which published ones are known to differ: other layers, another task, a quantisation. So a checkpoint of "

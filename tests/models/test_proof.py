@@ -6,7 +6,7 @@ from transformers import AutoConfig
 from tests.models.oracle import SCORES, assert_near, load, scores
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.errors import StartupError
-from tprank.models.transformers_backend import attention, prove, swaps, trace
+from tprank.models.transformers_backend import attention, proof, prove, swaps
 
 DEPTH = 24
 
@@ -20,7 +20,7 @@ def deep():
 
 def test_rounding_that_compounds_refuses_no_model(deep, monkeypatch):
     assert "model.layers..mlp.up_proj" in prove(deep, False)
-    monkeypatch.setattr(trace, "ROUNDING", 0)
+    monkeypatch.setattr(proof, "ROUNDING", 0)
     with pytest.raises(StartupError):
         prove(deep, False)
 

@@ -17,6 +17,8 @@ MODELS = {
     "codegen": GPTJ,
     "gptj": GPTJ,
     "phi": LLAMA,
+    "granite": CONFIGS["granite"] | {"hidden_act": "relu2"},  # which its native family lacks
+    "olmo2": LLAMA | {"sliding_window": 13},
     "olmo3": LLAMA | {"pad_token_id": None},
     "granitemoe": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
     "starcoder2": LLAMA | {"sliding_window": 13},

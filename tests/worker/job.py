@@ -21,8 +21,7 @@ from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.worker import startup
 from tprank.worker import worker as worker_module
-from tprank.worker.meter import Meter
-from tprank.worker.worker import Worker
+from tprank.worker.worker import Meter, Worker
 
 AUDIT_TOLERANCE = 1e-4
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tprank.backends.attention_metadata import AttentionMetadata
 from tprank.backends.interface import (
+    AttentionMetadata,
     AttentionParams,
     Backend,
     CacheLayout,
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 class NativeLinear(Linear[Floats]):
     def __init__(self, kernels: Kernels, panels: Panels, activation: Activation, gated: bool) -> None:
         self._matmul, weights = panels.kernel(kernels)
-        self._arguments = (*weights, activation, gated, False)
+        self._arguments = (*weights, activation, gated)
         self._panels = panels
 
     def __call__(self, out: Floats, x: Floats) -> None:

@@ -131,8 +131,8 @@ def _announce(source: Source, output_path: Path, raw: bool, system: str | None) 
 def _fingerprint(settings: Settings) -> str:
     """What a private server would report, in a fraction of the time that it takes to start one."""
     from tprank.launcher.preflight import require_servable
+    from tprank.weights.checkpoint import fingerprint
     from tprank.weights.hub import fetch
-    from tprank.weights.identity import fingerprint
 
     require_servable(settings.model, settings.revision, settings.trust_remote_code)
     return fingerprint(fetch(settings.model, settings.revision), settings.chat_template)

@@ -101,7 +101,7 @@ class FullAttentionManager:
         return len(sequence.tokens)
 
     def match_prefix(self, sequence: Sequence, most: int) -> int:
-        """`most`, if the sequence could go on from so many cached blocks. Otherwise fewer, as a better guess."""
+        """The count of cached blocks to go on from: `most` if that works, otherwise fewer, as a better guess."""
         needed = range(self.first_block(most * BLOCK_TOKENS), most)
         return next((index for index in needed if self._key(sequence, index) not in self.pool.by_key), most)
 
@@ -257,10 +257,8 @@ class KVCacheManager:
 
     def extend(self, sequence: Sequence, guesses: int) -> bool:
         """Make room for draft tokens beyond a reserved sequence's known ones, if there is any."""
-        if (
-            sum(blocks_for(len(sequence.tokens) + guesses) - len(table) for table in sequence.tables)
-            > self.pool.available
-        ):
+        needed = blocks_for(len(sequence.tokens) + guesses)
+        if sum(needed - len(table) for table in sequence.tables) > self.pool.available:
             return False
         for group in self._groups:
             group.allocate(sequence, guesses)

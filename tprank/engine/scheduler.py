@@ -229,8 +229,8 @@ class Scheduler:
         tokens, rows = self._capacity.max_batch_tokens, self._capacity.max_logit_rows
         prompts = [chunk for chunk in ready if chunk.length > 1]
         singles = sorted((chunk for chunk in ready if chunk.length == 1), key=lambda chunk: chunk.sequence.last_step)
-        room = min(tokens, rows)
-        chunks = singles[: room - room // 4 if prompts else room]
+        most = min(tokens, rows)
+        chunks = singles[: most - most // 4 if prompts else most]
         tokens -= len(chunks)
         rows -= len(chunks)
         if chunks:

@@ -14,7 +14,7 @@ from tprank.batch import Floats
 from tprank.engine.sampler import RowNeed, RowResult, Token
 
 FREED = -1
-"""In a block table: a block that a sliding window has passed."""
+"""A block table's entry for a block that a sliding window has passed."""
 
 
 class EncoderInput(Protocol):
@@ -22,7 +22,7 @@ class EncoderInput(Protocol):
 
     @property
     def cost(self) -> int:
-        """Its share of a step's encoder budget."""
+        """The input's share of a step's encoder budget."""
 
 
 @dataclass(frozen=True, eq=False)

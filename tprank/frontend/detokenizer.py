@@ -53,7 +53,7 @@ class Detokenizer:
         if self.tokenizer.piecewise and not is_open and not self._may_lose_a_space(fresh):
             safe = min(self._starts(text, _partial_match), default=len(text))
             self._released += text[:safe]
-            self._skipped = tuple((place - safe, name) for place, name in self._skipped if place >= safe)
+            self._skipped = tuple((offset - safe, name) for offset, name in self._skipped if offset >= safe)
             self._held, self._skip, self.continues = text[safe:], 0, True
             self._pending = self._pending[-_CHARACTER_BYTES:] if fresh.endswith(_INCOMPLETE) else ()
             self._skip = len(self._decode_pending()) - 1 if self._pending else 0
@@ -110,12 +110,12 @@ class Detokenizer:
         starts = [start for stop in self.stops if (start := find(text, stop)) >= 0]
         if not self._skipped:
             return starts
-        written, places = text, list(range(len(text)))
-        for place, name in reversed(self._skipped):
-            written = written[:place] + name + written[place:]
-            places[place:place] = [min(place, len(text))] * len(name)
+        written, offsets = text, list(range(len(text)))
+        for offset, name in reversed(self._skipped):
+            written = written[:offset] + name + written[offset:]
+            offsets[offset:offset] = [min(offset, len(text))] * len(name)
         naming = (stop for stop in self.stops if any(name in stop for _, name in self._skipped))
-        return starts + [places[start] for stop in naming if (start := find(written, stop)) >= 0]
+        return starts + [offsets[start] for stop in naming if (start := find(written, stop)) >= 0]
 
 
 @dataclass(frozen=True)

@@ -149,14 +149,14 @@ class GenerationConfig:
             raise InvalidRequest("a beam search doesn't sample; leave out the sampling parameters", "num_beams")
         return request.num_beams
 
-    def max_tokens(self, request: Generate, prompt_length: int, room: int) -> int:
+    def max_tokens(self, request: Generate, prompt_length: int, left: int) -> int:
         """The limit of a request that states none, given that `room` new tokens fit."""
         limit = self.parameters.max_tokens
         if limit is None and self.max_length and self.max_length > prompt_length:
             limit = self.max_length - prompt_length
         if limit is None:
-            limit = room if request.messages else RAW_PROMPT_TOKENS
-        return min(max(limit, request.min_tokens or 0), room)
+            limit = left if request.messages else RAW_PROMPT_TOKENS
+        return min(max(limit, request.min_tokens or 0), left)
 
     def stops(self, request: Generate) -> tuple[str, ...]:
         return tuple(request.stop if "stop" in request.model_fields_set else self.parameters.stop)

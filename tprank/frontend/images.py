@@ -60,12 +60,10 @@ class ImageProcessor:
         """The prompt with each of its placeholders replaced by the ids of an image."""
         if len(files) > limits.IMAGES:
             raise InvalidRequest(f"there are {len(files):,}; the limit is {limits.IMAGES}", "images")
-        places = [place for place, token in enumerate(ids) if token == self._tiles.placeholder]
-        if len(places) != len(files):
-            raise InvalidRequest(
-                f"there are {len(files)}, but the prompt has {len(places)} {self.placeholder}; it needs one an image",
-                "images",
-            )
+        positions = [position for position, token in enumerate(ids) if token == self._tiles.placeholder]
+        if len(positions) != len(files):
+            found = f"{len(positions)} {self.placeholder}"
+            raise InvalidRequest(f"there are {len(files)}, but the prompt has {found}; it needs one an image", "images")
         ids, length = list(ids), 0
         pictures: list[tuple[int, Picture]] = []
         seen: dict[bytes, Picture] = {}
@@ -78,13 +76,13 @@ class ImageProcessor:
                     "send fewer",
                     "images",
                 )
-            file, place = files[index], places[index]
+            file, position = files[index], positions[index]
             try:
                 picture = seen[file] = seen.get(file) or self._picture(pixels.decode(file))
             except ValueError as error:
                 raise InvalidRequest(f"item {index}: {error}", "images") from None
-            pictures.append((len(ids) - place - 1, picture))
-            ids[place : place + 1] = picture.ids
+            pictures.append((len(ids) - position - 1, picture))
+            ids[position : position + 1] = picture.ids
             length += len(picture.ids)
         return Illustrated(ids, pictures[::-1], self._tokenizer.bos_id)
 
@@ -108,7 +106,9 @@ class ImageProcessor:
             squares, text = self._processor([image], **unscaled)["pixel_values"], run
         ids = self._tokenizer.encode(text, special=False)
         self._tokenizer.check(ids, "images")
-        starts = [place for place, token in enumerate(ids) if token == self._tiles.placeholder][:: self._tiles.tokens]
+        starts = [position for position, token in enumerate(ids) if token == self._tiles.placeholder][
+            :: self._tiles.tokens
+        ]
         return Picture(ids, tuple(zip(starts, map(self._tile, squares), strict=True)))
 
     def _tile(self, square: Any) -> Tile:
@@ -130,7 +130,7 @@ class Illustrated:
     pictures: list[tuple[int, Picture]]  # each with the number of ids after it, which truncation doesn't change
     bos_id: int | None
 
-    def place(self, kept: list[int]) -> tuple[list[int], Placements]:
+    def locate_tiles(self, kept: list[int]) -> tuple[list[int], Placements]:
         """The prompt and its tiles, given what truncation has left of `ids`. An image stays whole or goes whole."""
         head = kept[:1] if len(kept) < len(self.ids) and self.ids[0] == self.bos_id else []
         tail, whole = len(kept) - len(head), []

@@ -69,7 +69,7 @@ class PromptEncoder:
     max_context: int
 
     def prompt(self, given: Given, field: str, truncate: bool, special: bool) -> list[int]:
-        """With `truncate`, at least as much of its end as the context holds."""
+        """A prompt's ids; with `truncate`, at least as much of its end as the context holds."""
         return self._ids(given, field, partial(self.tokenizer.encode, special=special), "end" if truncate else None)
 
     def source(self, given: Given, field: str, truncate: bool) -> list[int]:
@@ -83,7 +83,7 @@ class PromptEncoder:
         return ids[: self.max_context - len(closing)] + closing
 
     def continuation(self, given: Given, before: str | None) -> list[int]:
-        """After the text `before`; without one, an encoder-decoder's whole target."""
+        """The ids that follow the text `before`; without one, an encoder-decoder's whole target."""
         if before is None:
             return self._ids(given, "continuation", self.tokenizer.encode_target)
         end = self.tokenizer.clip(before, 0, keep_end=True)
@@ -92,7 +92,7 @@ class PromptEncoder:
     def _ids(
         self, given: Given, field: str, encode: Callable[[str], list[int]], keep: Literal["start", "end"] | None = None
     ) -> list[int]:
-        """`keep` is the part to take of a text that is far too long. Without it, such a text is refused."""
+        """A text's checked ids. One that is far too long is refused, unless `keep` names the part to take."""
         ids = given
         if isinstance(ids, str):
             if len(ids) > self.max_context * self.tokenizer.longest_token and keep is None:
@@ -168,7 +168,7 @@ class InputProcessor:
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
 
     def generation(self, client: Hashable, request: Generate, guide: Guide | None = None) -> GenerateReply:
-        """`guide` is the request's grammar, if that has been compiled already."""
+        """A generate request's task and reply. `guide` is its grammar, if that has been compiled already."""
         self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
         self.tokenizer.check(list(request.logit_bias), "logit_bias")
         for ids in request.resume:
@@ -188,7 +188,7 @@ class InputProcessor:
             # With no limit stated, leave the answer what it would get by default, up to half of the room.
             wanted = request.max_tokens or max(least, self.defaults.max_tokens(request, 0, (1 + lengths.after(1)) // 2))
             prompt = lengths.truncated(prompt, wanted, self.tokenizer.bos_id)
-        prompt, tiles = shown.place(prompt) if shown else (prompt, ())
+        prompt, tiles = shown.locate_tiles(prompt) if shown else (prompt, ())
         if least > (left := lengths.after(len(prompt))):
             raise lengths.too_long(
                 len(prompt), least, field if left < 1 else "max_tokens" if request.max_tokens else "min_tokens"

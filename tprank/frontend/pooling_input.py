@@ -68,7 +68,7 @@ class Framer:
     keeps_end: bool  # of a text that is too long, rather than its start
 
     def frame(self, given: Any, prompt: str, truncate: bool) -> PoolingSequence:
-        """`given` is a text, a list of two, or a list of token ids, which are taken raw."""
+        """The sequence of a text, of a list of two, or of a list of token ids, which are taken raw."""
         parts: Any = [given] if isinstance(given, str) else given
         kinds = set(map(type, parts)) if isinstance(parts, list) else {None}
         if not (kinds <= {int} or (kinds == {str} and (isinstance(given, str) or len(parts) == 2))):
@@ -82,7 +82,7 @@ class Framer:
         return text
 
     def prompt_length(self, prompt: str) -> int:
-        """As sentence-transformers counts it: with the special tokens before it, but not the last one after it."""
+        """A prompt's length as sentence-transformers counts it: with its special tokens, but for the last."""
         closed = self.single.slots[-1][0] is not None
         return len(self.tokenizer.encode(prompt, special=False)) + self.single.specials - closed if prompt else 0
 
@@ -109,11 +109,11 @@ class Framer:
         except ValueError as error:
             raise InvalidRequest(str(error), "texts") from None
         lengths = [len(part) for part in parts]
-        room = self.limit - frame.specials
-        if sum(lengths) > room:
-            if not truncate or room < len(parts):
+        budget = self.limit - frame.specials
+        if sum(lengths) > budget:
+            if not truncate or budget < len(parts):
                 raise self._too_long(f"{sum(lengths) + frame.specials:,} tokens")
-            kept = zip(parts, _shares(lengths, room), strict=True)
+            kept = zip(parts, _shares(lengths, budget), strict=True)
             parts = [part[len(part) - count :] if self.keeps_end else part[:count] for part, count in kept]
         return frame.fill(parts)
 
@@ -130,12 +130,12 @@ class Framer:
         )
 
 
-def _shares(lengths: list[int], room: int) -> list[int]:
-    """Of a pair the longer text is cut first, and keeps the odd token if both are cut, as in the tokenizers library."""
+def _shares(lengths: list[int], budget: int) -> list[int]:
+    """The tokens that each text keeps. As in tokenizers, the longer of a pair is cut first, and keeps an odd one."""
     if len(lengths) == 1:
-        return [room]
-    shorter = min(*lengths, room // 2)
-    return [room - shorter, shorter] if lengths[0] > lengths[1] else [shorter, room - shorter]
+        return [budget]
+    shorter = min(*lengths, budget // 2)
+    return [budget - shorter, shorter] if lengths[0] > lengths[1] else [shorter, budget - shorter]
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ class Reply:
         self.streamed_length = 0  # of its longest choice; a beam's tokens are final only at the end
 
     def update(self, update: TaskUpdate) -> list[int]:
-        """Returns the choices that a stop string has ended, which the engine doesn't know."""
+        """Take a step's outputs. Returns the choices that a stop string has ended, which the engine doesn't know."""
         self.cached_tokens, self.done = update.cached_tokens, update.done
         for output in update.outputs:
             self._add(output)
@@ -122,7 +122,7 @@ class ScoreReply(Reply):
 
 
 class PoolingReply(Reply):
-    """`pool(number, states)` gives a text's result, `about` describes all of them, and `refused` texts have errors."""
+    """Embeddings or scores. `pool(number, states)` gives a text's result, and `about` describes all of them."""
 
     def __init__(
         self, task: Task, pool: Callable[[int, Floats], NDArray[Any]], about: Body, refused: dict[int, TprankError]

@@ -40,7 +40,7 @@ class RequestState:
 
     @property
     def name(self) -> str:
-        """For the log: the connection, then the id that its client chose, which may be any bytes."""
+        """The request's name in the log: the connection, then the id that its client chose, which may be any bytes."""
         own = self.request_id.decode() if self.request_id.replace(b":", b"").isalnum() else self.request_id.hex()
         return f"{self.peer[-4:].hex()}-{own}"
 

@@ -19,7 +19,7 @@ from tprank.protocol.requests import Generate
 _WORK = LLParserLimits(verbose_errors=False)
 """llguidance's defaults. They bound a compilation at a few seconds, and a mask at about 15 ms but for forced text."""
 _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, max_grammar_size=20_000)
-"""Enough for the schemas that programs send. A grammar that needs more fails this within tens of milliseconds."""
+"""Limits that the schemas of ordinary programs meet. A larger grammar fails them within tens of milliseconds."""
 
 _SPELLED_BYTES = 1024
 

@@ -20,7 +20,7 @@ from tprank.kernels.tensors import widen
 FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "rotation", "rotate_and_store", "attend")
 
 TOLERANCE = 1e-3
-"""Of `relative_error` between a kernel and its reference, which differ only in the order of their float32 sums."""
+"""The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
 
 
 def relative_error(actual: Floats, expected: Floats) -> float:
@@ -34,7 +34,7 @@ def relative_error(actual: Floats, expected: Floats) -> float:
 
 
 class Audit:
-    """`kernels` gives the results of the `audited` ones, and repeats each call of a forward with the reference."""
+    """An audit. Its `kernels` give the `audited` ones' results, and repeat each call with the reference."""
 
     def __init__(self, audited: Kernels) -> None:
         self.calls = 0

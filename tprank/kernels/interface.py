@@ -5,6 +5,7 @@ contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16;
 Quantised weights are integer codes, which meet activations that are rounded to 8 bits.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Protocol
 
@@ -40,7 +41,7 @@ def groups_for(inputs: int) -> int:
 
 
 class Activation(IntEnum):
-    """In the order of csrc/kernels.h."""
+    """The activation functions, in the order of csrc/kernels.h."""
 
     IDENTITY = 0
     SILU = 1
@@ -55,20 +56,11 @@ class Kernels(Protocol):
     """T is the number of rows. A cache is keys [heads, blocks, dim, 16] and values [heads, blocks, 16, padded dim]."""
 
     def matmul(
-        self,
-        out: Floats,
-        x: Floats,
-        panels: Stored,
-        bias: Floats | None,
-        activation: Activation,
-        gated: bool,
-        accumulate: bool,
-        /,
+        self, out: Floats, x: Floats, panels: Stored, bias: Floats | None, activation: Activation, gated: bool, /
     ) -> None:
         """out [T, N] = activation(x [T, K] @ panels [P, K, 16] + bias [P * 16]); outputs past N are padding.
 
-        If `gated`, panels alternate between gate and up, and the result is activation(gate) * up. If `accumulate`, the
-        result is added to `out`.
+        If `gated`, panels alternate between gate and up, and the result is activation(gate) * up.
         """
 
     def matmul_quantised(
@@ -83,7 +75,6 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
-        accumulate: bool,
         /,
     ) -> None:
         """`matmul` of x[:, order], rounded to 8 bits in groups, and the weights scale * (code - zero / ZERO_STEPS).
@@ -117,7 +108,7 @@ class Kernels(Protocol):
     ) -> bool:
         """Rotate the query and key heads of qkv [T, (query + key + value heads) * dim], and cache keys and values.
 
-        A rotation narrower than a head turns the head's first dimensions. Row t goes to place `slots[t] % 16` of block
+        A rotation narrower than a head turns the head's first dimensions. Row t goes to entry `slots[t] % 16` of block
         `slots[t] // 16`. A value too large for a float16 cache is stored as NaN; returns whether there was one.
         """
 
@@ -147,3 +138,41 @@ class Kernels(Protocol):
         The last three come together or not at all. A score s becomes softcap * tanh(s / softcap), unless that is 0;
         then bias[h, p + shifts[t]] is added to the score of position p.
         """
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Quantised weights, output by output: N outputs of K inputs, where K is whole groups."""
+
+    values: Stored  # [N, K]: int8, or uint8 below 16
+    scales: Stored  # [N, S]: float16
+    zeros: Stored | None  # [N, S]: uint8, in ZERO_STEPS to a code; only 4-bit codes have them
+
+    @classmethod
+    def empty(cls, outputs: int, groups: int, *, nibbles: bool) -> "Codes":
+        values = np.empty((outputs, groups * GROUP), np.uint8 if nibbles else np.int8)
+        zeros = np.empty((outputs, groups), np.uint8) if nibbles else None
+        return cls(values, np.empty((outputs, groups), np.float16), zeros)
+
+    def weights(self, inputs: int | None = None, span: int = 1, order: Ints | None = None) -> Floats:
+        """The exact values of the first `inputs`, if a scale serves `span` groups and the codes lie in `order`."""
+        outputs, padded = self.values.shape
+        groups = self.values.reshape(outputs, padded // GROUP, GROUP).astype(np.float32)
+        owners = np.arange(padded // GROUP) // span
+        if self.zeros is not None:
+            groups -= self.zeros[:, owners, None] / np.float32(ZERO_STEPS)
+        groups *= self.scales[:, owners, None].astype(np.float32)
+        weights = groups.reshape(outputs, padded)[:, :inputs]
+        return weights if order is None else weights.take(np.argsort(order), axis=1)
+
+
+def to_lines(values: Stored) -> Stored:
+    """From values [N, K] to each output's four bytes of every line, as uint32 [N, lines]."""
+    fours = np.ascontiguousarray(values).view(np.uint32)
+    return fours if values.dtype == np.int8 else fours[:, 0::2] | fours[:, 1::2] << 4
+
+
+def from_lines(lines: Stored) -> Stored:
+    """From each output's bytes [N, lines, 4] to its values [N, K]."""
+    values = lines if lines.dtype == np.int8 else np.concatenate([lines & 15, lines >> 4], axis=2)
+    return values.reshape(len(values), values.shape[1] * values.shape[2])

@@ -4,34 +4,35 @@ interface.py documents them. They agree with the native kernels within float tol
 change with its batch.
 """
 
+from functools import reduce
+
 import numpy as np
 import torch
 from torch.nn import functional
 
 from tprank.batch import Floats, Ints
-from tprank.kernels.codes import Codes, from_lines
-from tprank.kernels.interface import GROUP, PANEL, Activation, Stored, groups_for, panels_for
-from tprank.kernels.rounding import quantise as quantise
+from tprank.kernels.interface import (
+    GROUP,
+    PANEL,
+    ZERO_STEPS,
+    Activation,
+    Codes,
+    Stored,
+    from_lines,
+    groups_for,
+    panels_for,
+)
 from tprank.kernels.tensors import ACTIVATIONS, as_tensor
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
 
 
-def matmul(
-    out: Floats,
-    x: Floats,
-    panels: Stored,
-    bias: Floats | None,
-    activation: Activation,
-    gated: bool,
-    accumulate: bool,
-    /,
-) -> None:
+def matmul(out: Floats, x: Floats, panels: Stored, bias: Floats | None, activation: Activation, gated: bool, /) -> None:
     if not out.size:
         return
     parts = [as_tensor(x) @ part.float() for part in as_tensor(panels).split(WIDENED_PANELS)]
-    _finish(out, torch.cat(parts).transpose(0, 1), bias, activation, gated, accumulate)
+    _finish(out, torch.cat(parts).transpose(0, 1), bias, activation, gated)
 
 
 def matmul_quantised(
@@ -45,12 +46,11 @@ def matmul_quantised(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    accumulate: bool,
     /,
     *,
     rounds: bool = True,
 ) -> None:
-    """Unless it `rounds`, x stays as it is, which no native kernel offers."""
+    """The quantised matmul. Unless it `rounds`, x stays as it is, which no native kernel offers."""
     if not out.size:
         return
     rows = as_tensor(x if order is None else x[:, order])
@@ -66,7 +66,7 @@ def matmul_quantised(
         points = None if zeros is None else by_output(zeros, first)
         part = Codes(from_lines(by_output(codes, first)), by_output(scales, first), points)
         parts.append(rows @ as_tensor(part.weights(span=span)).T)
-    _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated, accumulate)
+    _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated)
 
 
 def _round_rows(x: torch.Tensor) -> torch.Tensor:
@@ -77,16 +77,13 @@ def _round_rows(x: torch.Tensor) -> torch.Tensor:
     return torch.flatten(codes * (largest / 127), 1)
 
 
-def _finish(
-    out: Floats, products: torch.Tensor, bias: Floats | None, activation: Activation, gated: bool, accumulate: bool
-) -> None:
+def _finish(out: Floats, products: torch.Tensor, bias: Floats | None, activation: Activation, gated: bool) -> None:
     """From products [T, P, 16] to a matmul's result."""
     if bias is not None:
         products = products + as_tensor(bias).view(-1, PANEL)
     activate = ACTIVATIONS[activation]
     result = activate(products[:, 0::2]) * products[:, 1::2] if gated else activate(products)
-    result = result.flatten(1)[:, : out.shape[1]]
-    as_tensor(out).copy_(as_tensor(out) + result if accumulate else result)
+    as_tensor(out).copy_(result.flatten(1)[:, : out.shape[1]])
 
 
 def norm(out: Floats, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, centered: bool, /) -> None:
@@ -116,9 +113,9 @@ def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: St
     overflowed = keys.dtype == np.float16 and bool(new.isinf().any())
     if overflowed:
         new[new.isinf()] = torch.nan
-    blocks, places = as_tensor(slots // PANEL), as_tensor(slots % PANEL)
-    as_tensor(keys).permute(1, 3, 0, 2)[blocks, places] = new[:, :kv_heads]
-    as_tensor(values).permute(1, 2, 0, 3)[blocks, places, :, :dim] = new[:, kv_heads:]
+    blocks, indices = as_tensor(slots // PANEL), as_tensor(slots % PANEL)
+    as_tensor(keys).permute(1, 3, 0, 2)[blocks, indices] = new[:, :kv_heads]
+    as_tensor(values).permute(1, 2, 0, 3)[blocks, indices, :, :dim] = new[:, kv_heads:]
     return overflowed
 
 
@@ -156,7 +153,60 @@ def attend(
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         if bias is not None and shifts is not None:
-            places = as_tensor(shifts[rows])[:, None] + torch.arange(start, stop)
-            scores = scores + as_tensor(bias)[:, places.clamp(max=bias.shape[1] - 1)]
+            indices = as_tensor(shifts[rows])[:, None] + torch.arange(start, stop)
+            scores = scores + as_tensor(bias)[:, indices.clamp(max=bias.shape[1] - 1)]
         scores = scores.masked_fill((age < 0) | (age >= (window or stop)), -torch.inf)
         out[rows] = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).numpy()
+
+
+GRIDS = 15
+GROUPS_AT_ONCE = 1024
+
+
+def quantise(codes: Stored, scales: Stored, zeros: Stored | None, weights: Floats, importance: Floats, /) -> None:
+    """The steps of csrc/quantise.h, which explains the search, and so the same codes."""
+    lowest, highest = (-127, 127) if zeros is None else (0, 15)
+    step = max(1, GROUPS_AT_ONCE // scales.shape[1])
+    for first in range(0, len(weights), step):
+        rows = slice(first, first + step)
+        values = as_tensor(weights[rows]).view(-1, GROUP).T.contiguous()  # [32, groups]
+        counts = as_tensor(importance).view(-1, GROUP).T.repeat(1, len(weights[rows]))
+        scale, zero = _search(values, counts, lowest, highest)
+        stored, steps = scale.clamp(2.0**-24, 65504).half(), (zero * ZERO_STEPS).clamp(0, 255).round()
+        nearest = (values * stored.float().reciprocal() + steps / ZERO_STEPS).clamp(lowest, highest).round()
+        as_tensor(codes[rows]).view(-1, GROUP).copy_(nearest.T)
+        as_tensor(scales[rows]).view(-1).copy_(stored)
+        if zeros is not None:
+            as_tensor(zeros[rows]).view(-1).copy_(steps)
+
+
+def _search(
+    values: torch.Tensor, importance: torch.Tensor, lowest: int, highest: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The scale and zero point of each column of values [32, groups]."""
+    nibbles = lowest == 0
+    low, high = values.amin(0).clamp(max=0), values.amax(0).clamp(min=0)
+    total, weighted_sum = _sum(importance), _sum(importance * values)
+    extent = (high - low if nibbles else torch.maximum(high, -low)).clamp(min=2.0**-60)
+    scale = extent / torch.full_like(extent, highest)
+    zero = -low / scale if nibbles else torch.zeros_like(scale)
+
+    grid = torch.arange(GRIDS)[:, None]
+    inverse = (14.5 + 0.5 * (grid // 3) if nibbles else 127.25 - 0.5 * grid) / extent
+    shift = 7.25 + 0.25 * (grid % 3) - (high + low) * 0.5 * inverse if nibbles else torch.zeros_like(inverse)
+    code = (values[:, None] * inverse + shift).clamp(lowest, highest).round()  # [32, grids, groups]
+    weighted = importance[:, None] * code
+    codes, squares, products = _sum(weighted), _sum(weighted * code), _sum(weighted * values[:, None])
+    if nibbles:
+        squares, products = squares - codes * codes / total, products - codes * weighted_sum / total
+    fit = products / squares
+    point = (codes - weighted_sum / fit) / total if nibbles else torch.zeros_like(fit)
+    usable = (squares > total * 0.25) & (point >= 0) & (point <= 15)
+    explained, best = torch.where(usable, fit * products, 0).max(0, keepdim=True)
+    found = explained[0] > 0
+    return torch.where(found, fit.gather(0, best)[0], scale), torch.where(found, point.gather(0, best)[0], zero)
+
+
+def _sum(terms: torch.Tensor) -> torch.Tensor:
+    """Over the first dimension, in order."""
+    return reduce(torch.add, terms.unbind())

@@ -96,9 +96,8 @@ class _Heads(Mixer):
 class Attention(_Heads):
     def __init__(self, ctx: ParallelContext, spec: AttentionSpec, rows: int, slot: CacheSlot) -> None:
         super().__init__(ctx, spec, slot)
-        self._project = (
-            self._gathering_projection(ctx, spec, rows) if spec.norms_span_heads else self._projection(ctx, spec)
-        )
+        make = self._gathering_projection if spec.norms_span_heads else self._projection
+        self._project = make(ctx, spec, rows)
         self._output = ColumnParallelLinear(ctx, spec.output)
         self._qkv = ctx.scratch("qkv", rows, self._query_width + 2 * self._kv_width)
         self._rope = spec.rope
@@ -121,7 +120,7 @@ class Attention(_Heads):
     def _qk_columns(self) -> tuple[slice, slice]:
         return slice(0, self._query_width), slice(self._query_width, self._query_width + self._kv_width)
 
-    def _projection(self, ctx: ParallelContext, spec: AttentionSpec) -> Projection:
+    def _projection(self, ctx: ParallelContext, spec: AttentionSpec, rows: int) -> Projection:
         """From x to this rank's queries, keys and values, side by side."""
         linear = fused_linear(ctx, [spec.query[self._mine], spec.key[self._kv], spec.value[self._kv]])
         if spec.qk_norms is None:

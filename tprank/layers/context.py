@@ -72,7 +72,7 @@ class Mixer(ABC):
 
     @abstractmethod
     def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
-        """`out` is a gathered buffer, which no rank writes before the mixer's first gather, and all have at its end."""
+        """Mix x into the gathered buffer `out`. No rank writes that before the first gather; all have it at the end."""
 
     def store(self, x: Buffer, step: ForwardPass) -> None:  # noqa: B027
         """Do for the cache what a call would do, for rows whose outputs nobody wants."""

@@ -63,7 +63,7 @@ class ColumnParallelLinear:
         self._backend, self._gather = ctx.backend, ctx.collectives.gather
 
     def __call__(self, out: Buffer, x: Buffer) -> None:
-        """`out` is a gathered buffer."""
+        """Project x into the gathered buffer `out`."""
         mine = out[:, self._mine]
         self._linear(mine, x)
         if self._divisors is not None:

@@ -1,16 +1,23 @@
 """Builds specs from the modules of a checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
+from tprank.kernels.tensors import widen
+from tprank.layers.context import MixerSpec
 from tprank.layers.mlp import MlpSpec
 from tprank.layers.moe import MoESpec
 from tprank.layers.norm import NormSpec
+from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.options import Config
+from tprank.models.spec import BranchSpec, LayerSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -58,6 +65,15 @@ class SpecBuilder:
             gate=self.linear(f"{name}.{gate}", outputs=inner) if gate else None,
             divisors=divisors,
         )
+
+    def layer(self, name: str, *branches: tuple[str, MixerSpec], parallel: bool = False) -> LayerSpec:
+        """A layer of plain branches, each given as its norm's name within the layer, and its mixer."""
+        return LayerSpec([BranchSpec(self.norm(f"{name}.{norm}"), mixer) for norm, mixer in branches], parallel)
+
+    def bucketed_bias(self, name: str, buckets: int, heads: int, bucket_of: Callable[[Tensor], Tensor]) -> PositionBias:
+        """A learned bias for each head and bucket of distances."""
+        weight = widen(self.checkpoint.tensor(f"{name}.weight", buckets, heads).read())
+        return PositionBias(lambda length: weight[bucket_of(torch.arange(1 - length, length)).numpy()].T, relative=True)
 
     def table(self, name: str, entries: int) -> Matrix:
         return replace(Matrix.find(self.checkpoint, name, entries, self.width), delicate=True)

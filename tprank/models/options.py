@@ -40,7 +40,7 @@ def activation(config: Config, field: str) -> Activation:
 
 
 def head_dim(width: int, heads: int, field: str = "num_attention_heads") -> int:
-    """Of a family whose heads together are as wide as the model."""
+    """The head size of a family whose heads together are as wide as the model."""
     if heads < 1 or width % heads:
         refuse(field, heads, f"it must divide the width, {width}")
     return width // heads
@@ -80,14 +80,14 @@ def windows(config: Config, *, by_layer: bool = True) -> list[int | None]:
 
 
 def require_no_window(config: Config) -> None:
-    """In a family without windows transformers' forward ignores one but its cache doesn't, so it has two answers."""
+    """Refuse a window in a family without them: transformers' forward ignores it, but its cache doesn't."""
     for window in windows(config):
         if window is not None and window < getattr(config, "max_position_embeddings", math.inf):
             refuse("sliding_window", window, f"{config.model_type} models have no sliding window")
 
 
 def rope(config: Config, head_dim: int, *, partial: bool = False, layer_type: str | None = None) -> Rope:
-    """`partial` says that the family can turn only the start of each head."""
+    """The config's rope. `partial` says that the family can turn only the start of each head."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters

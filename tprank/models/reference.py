@@ -94,10 +94,8 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
             name, turned = name.removesuffix("qweight") + "weight", family == "gpt2" and "lm_head" not in name
             weight = state.setdefault(name, torch.zeros(matrix.weight.shape[:: -1 if turned else 1]))
         else:
-            weight, turned = (
-                (state[name][int(expert)] if expert else state[name]).view(matrix.weight.shape),
-                matrix.transposed,
-            )
+            whole = state[name][int(expert)] if expert else state[name]
+            weight, turned = whole.view(matrix.weight.shape), matrix.transposed
         # A tied table may be stored under several names.
         copies = [
             other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tprank.errors import StartupError
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import brings_code, parse, read_fields
 from tprank.models.families import (
@@ -16,7 +17,9 @@ from tprank.models.families import (
     gpt2,
     gpt_neox,
     granite,
+    idefics3,
     llama,
+    llava,
     mistral,
     olmo2,
     opt,
@@ -24,7 +27,6 @@ from tprank.models.families import (
     qwen,
     smollm3,
     t5,
-    towers,
 )
 from tprank.models.options import Config, refuse
 from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
@@ -61,7 +63,7 @@ ENCODERS = {
     "distilbert": bert.distilbert,
     "mpnet": bert.mpnet,
 }
-TOWERS = {"idefics3": towers.idefics3, "smolvlm": towers.idefics3, "llava": towers.llava}
+TOWERS = {"idefics3": idefics3.idefics3, "smolvlm": idefics3.idefics3, "llava": llava.llava}
 
 UNSUPPORTED = {
     "add_cross_attention": "this family has no encoder to attend to",
@@ -71,6 +73,9 @@ UNSUPPORTED = {
 }
 """Fields that any native family's config may have, and that must be absent, false or empty."""
 
+_OR_ADAPTER = ("granite", "smollm3", "olmo2")
+"""Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config."""
+
 _LARGE_ACTIVATIONS = ("t5", "gemma")
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
 
@@ -78,7 +83,7 @@ _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "Masked
 def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpoint, Blueprint]:
     """The model's family, checkpoint and blueprint. Every tensor's presence and shape is checked; none is loaded."""
     fields, config = read_fields(folder), read_config(folder, trust_remote_code)
-    make_blueprint = _choose_path(fields, config, trust_remote_code)
+    make_blueprint = _choose_path(folder, config, trust_remote_code)
     checkpoint = Checkpoint(folder, read_scheme(fields))
     blueprint = make_blueprint(checkpoint)
     if lora := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
@@ -89,18 +94,17 @@ def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpo
 
 def check_config(folder: Path, trust_remote_code: bool = False) -> None:
     """Raises whatever `declare` would raise about the config, and needs no weights."""
-    fields = read_fields(folder)
-    make_blueprint = _choose_path(fields, read_config(folder, trust_remote_code), trust_remote_code)
-    read_scheme(fields)
-    if _is_native(fields, trust_remote_code):
+    make_blueprint = _choose_path(folder, read_config(folder, trust_remote_code), trust_remote_code)
+    read_scheme(read_fields(folder))
+    if _is_native(folder, trust_remote_code):
         make_blueprint(BlankCheckpoint(folder))
 
 
-def _choose_path(fields: dict[str, Any], config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:
+def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:
     """The function that declares this model. Call it before `read_scheme`, whose cure is the 16-bit checkpoint: that is
     no cure for an architecture that the adapter's proof refuses."""
-    family = fields["model_type"]
-    if not _is_native(fields, trust_remote_code):
+    family = read_fields(folder)["model_type"]
+    if not _is_native(folder, trust_remote_code):
         from tprank.models import transformers_backend
 
         called = transformers_backend.prove(config, trust_remote_code)
@@ -111,13 +115,13 @@ def _choose_path(fields: dict[str, Any], config: Config, trust_remote_code: bool
         return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
     if family in ENCODERS:
         return lambda checkpoint: encoder.blueprint(ENCODERS[family](config, checkpoint))
-    return lambda checkpoint: _vision_language(config, checkpoint.renamed(towers.NAMES))
+    return lambda checkpoint: _vision_language(config, checkpoint.renamed(llava.NAMES))
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
     """The model's config, unless its type, head or quantisation already rules it out."""
     fields = read_fields(folder)
-    native, family = _is_native(fields, trust_remote_code), fields["model_type"]
+    native, family = _is_native(folder, trust_remote_code), fields["model_type"]
     if fields.get("transformers_weights"):
         refuse("transformers_weights", fields["transformers_weights"], "it reads weights from files of the usual names")
     if native:
@@ -132,12 +136,18 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
     return config
 
 
-def _is_native(fields: dict[str, Any], trust_remote_code: bool) -> bool:
-    """BERT, BART and their kin can also be saved as decoders."""
+def _is_native(folder: Path, trust_remote_code: bool) -> bool:
+    fields = read_fields(folder)
     family = fields["model_type"]
     if trust_remote_code and brings_code(fields):
         return False
-    if family in ENCODERS:
+    if family in _OR_ADAPTER:
+        try:
+            _check_native(fields)
+            DECODERS[family](parse(folder, fields, trust_remote_code), BlankCheckpoint(folder))
+        except StartupError:
+            return False
+    if family in ENCODERS:  # BERT, BART and their kin can also be saved as decoders
         return not fields.get("is_decoder")
     if family in ENCODER_DECODERS:
         return fields.get("is_encoder_decoder") is not False

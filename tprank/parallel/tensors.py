@@ -35,11 +35,11 @@ class _Padded:
 
     def gather_rows(self, buffer: Tensor, owners: NDArray[np.intp]) -> None:
         owned = [np.flatnonzero(owners == rank) for rank in range(self._group.size)]
-        most, places = max(map(len, owned)), np.empty_like(owners)
+        most, order = max(map(len, owned)), np.empty_like(owners)
         for rank, rows in enumerate(owned):
-            places[rows] = rank * most + np.arange(len(rows))
+            order[rows] = rank * most + np.arange(len(rows))
         mine = np.resize(owned[self._group.rank], most)
-        sent, received = (torch.from_numpy(rows).to(buffer.device, non_blocking=True) for rows in (mine, places))
+        sent, received = (torch.from_numpy(rows).to(buffer.device, non_blocking=True) for rows in (mine, order))
         buffer.copy_(self._exchange(buffer[sent]).flatten(0, 1)[received])
 
     def barrier(self) -> None:

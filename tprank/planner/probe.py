@@ -61,7 +61,7 @@ def _seconds_a_weight(group: Group, kernels: Kernels, threads: int, form: str, w
         zeros = ones(np.uint8, groups, PANEL) if nibbles else None
         held = (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
     out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
-    arguments = (out, x, *held, None, Activation.IDENTITY, False, False)
+    arguments = (out, x, *held, None, Activation.IDENTITY, False)
     return _seconds(group, lambda: matmul(*arguments)) / (panels * PANEL * width)
 
 

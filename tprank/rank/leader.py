@@ -13,7 +13,7 @@ from tprank.protocol.wire import Body
 from tprank.rank.control_channel import ControlChannel
 from tprank.settings import Settings
 from tprank.version import __version__
-from tprank.weights.identity import fingerprint
+from tprank.weights.checkpoint import fingerprint
 from tprank.worker.worker import Worker
 
 

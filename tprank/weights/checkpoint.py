@@ -12,7 +12,7 @@ import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
-from tprank.weights.files import CONFIG, no_weights, weight_files
+from tprank.weights.files import COMMON_FILES, CONFIG, OTHER_FILES, module_files, no_weights, weight_files
 from tprank.weights.schemes import Scheme
 from tprank.weights.tensors import READABLE, LoadedTensor, Tensor, read_tensors
 
@@ -103,3 +103,22 @@ def _rewrite(name: str, rules: Mapping[str, str]) -> str:
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name
+
+
+_WHOLE_BYTES = 64 * 2**20
+
+
+def fingerprint(folder: Path, chat_template: Path | None) -> str:
+    """A digest of the configs, tokenizer, template and weights, by which a batch job knows its model when it resumes.
+
+    Of large weights it reads a sample of each tensor.
+    """
+    weights = [folder / name for name in weight_files(folder)]
+    paths = [*(folder / name for name in COMMON_FILES), *filter(None, [chat_template])]
+    paths += [folder / name for name in OTHER_FILES + module_files(folder)] + sorted(folder.glob("*.py"))
+    if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
+        paths += weights
+    digest = hashlib.sha256(Checkpoint(folder).fingerprint().encode())
+    for path in filter(Path.exists, paths):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:16]

@@ -54,7 +54,7 @@ OTHER_FILES = [
     "tekken.json",
     "tiktoken.model",
 ]
-"""Those of sentence-transformers, of image processors and of less common tokenizers."""
+"""The files of sentence-transformers, of image processors and of less common tokenizers."""
 
 RARE_FILES = [
     ADAPTER_CONFIG,

@@ -22,7 +22,7 @@ CHUNK_VALUES = 1 << 19
 """How many weights are read at a time, which bounds the memory that loading needs."""
 
 PUBLISHED_CHUNK_VALUES = 1 << 23
-"""Their outputs are columns of half a byte a row, so smaller chunks would make for millions of tiny reads."""
+"""The chunk of 4-bit weights. Their outputs are narrow columns, so a smaller one would mean millions of reads."""
 
 
 @dataclass(frozen=True, eq=False)

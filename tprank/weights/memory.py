@@ -15,7 +15,7 @@ ALIGNMENT = 128
 
 
 def reserve(size: int, *, huge_pages: bool) -> Stored:
-    """`size` bytes. Huge pages stream faster, but are committed 2 MB at a time."""
+    """An array of `size` bytes. Huge pages stream faster, but are committed 2 MB at a time."""
     try:
         region = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:

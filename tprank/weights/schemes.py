@@ -7,7 +7,7 @@ from tprank.errors import StartupError
 from tprank.kernels.interface import GROUP
 
 LAYOUTS = {"awq": ("gemm",), "gptq": ("gptq", "gptq_v2")}
-"""Of each method. The first is its default."""
+"""The layouts of each method. The first is its default."""
 
 LAYOUT_FIELDS = ("version", "checkpoint_format", "format")
 

@@ -42,11 +42,7 @@ def check(batch: Batch, capacity: Capacity) -> None:
     rows, (tables, width) = len(batch.tokens), batch.block_tables.shape
     if not 0 < rows <= capacity.max_batch_tokens or len(batch.logit_rows) > capacity.max_logit_rows:
         raise ValueError(f"a batch of {rows} rows, {len(batch.logit_rows)} with logits, doesn't fit {capacity}")
-    if (
-        len(batch.positions) != rows
-        or tables != len(capacity.cache_groups) * batch.sequences
-        or batch.starts[-1] != rows
-    ):
+    if not len(batch.positions) == batch.starts[-1] == rows or tables != len(capacity.cache_groups) * batch.sequences:
         raise ValueError("a batch's arrays disagree about its rows or sequences")
     if batch.starts[0] != 0 or (batch.starts[1:] < batch.starts[:-1]).any():
         raise ValueError("a batch's starts must ascend from 0")

@@ -18,7 +18,7 @@ from tprank.weights.formats.registry import format_of
 logger = logging.getLogger(__name__)
 
 CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
-"""Of the memory that is left beside the weights. On a GPU the rest is for a step's own tensors."""
+"""The KV cache's share of the memory that the weights leave. On a GPU the rest is for a step's own tensors."""
 
 CPU = torch.device("cpu")
 
@@ -84,7 +84,7 @@ def weights_name(sizes: Counter[str], settings: Settings) -> str:
 
 
 def require_memory(group: Group, weight_bytes: int, device: torch.device = CPU) -> None:
-    """`weight_bytes` is this rank's."""
+    """Refuse to start unless each host or GPU can hold its ranks' weights. `weight_bytes` is this rank's."""
     for host, available, needed in _memories(group, weight_bytes, device):
         if needed > available:
             raise StartupError(

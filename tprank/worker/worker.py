@@ -4,6 +4,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -31,12 +32,11 @@ from tprank.settings import Settings
 from tprank.version import __version__
 from tprank.worker import messages, startup
 from tprank.worker.messages import Command
-from tprank.worker.meter import Meter
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_BATCH_TOKENS = 256
-"""Enough rows for the matmul's full speed. More would only make running streams wait longer for a prompt."""
+"""A step's rows: enough for the matmul's full speed. More would only make streams wait longer for a prompt."""
 
 GPU_BATCH_TOKENS = 2048
 
@@ -199,3 +199,48 @@ def _first_token(capacity: Capacity) -> Batch:
     source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
     tables = np.arange(len(capacity.cache_groups), dtype=np.int32)[:, None]
     return Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)
+
+
+HALF_LIFE_SECONDS = 5.0
+"""The half-life of a meter's recent figures. Only time in steps counts, so they hold while the server is idle."""
+
+
+@dataclass
+class Meter:
+    """Where one rank's time goes."""
+
+    compute_seconds: float = 0.0
+    wait_seconds: float = 0.0
+    peak_gb_per_second: float = 0.0
+    _steps: float = 0.0
+    _sequences: float = 0.0
+    _rows: float = 0.0
+    _bytes: float = 0.0
+    _compute: float = 0.0
+    _wait: float = 0.0
+
+    def record(self, seconds: float, waited: float, bytes_read: float, sequences: int, rows: int) -> None:
+        computed = max(seconds - waited, 1e-9)
+        self.compute_seconds += computed
+        self.wait_seconds += waited
+        self.peak_gb_per_second = max(self.peak_gb_per_second, bytes_read / computed / 1e9)
+        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
+        self._steps = kept * self._steps + 1
+        self._sequences = kept * self._sequences + sequences
+        self._rows = kept * self._rows + rows
+        self._bytes = kept * self._bytes + bytes_read
+        self._compute = kept * self._compute + computed
+        self._wait = kept * self._wait + waited
+
+    def read(self) -> dict[str, float]:
+        """Totals since the start, and means over the recent steps."""
+        steps, seconds = self._steps or 1, (self._compute + self._wait) or 1
+        return {
+            "compute_seconds": self.compute_seconds,
+            "wait_seconds": self.wait_seconds,
+            "wait_share": self._wait / seconds,
+            "gb_per_second": self._bytes / seconds / 1e9,
+            "peak_gb_per_second": self.peak_gb_per_second,
+            "mean_batch_size": self._sequences / steps,
+            "mean_batch_tokens": self._rows / steps,
+        }

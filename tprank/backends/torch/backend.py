@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from tprank.backends.interface import Backend, CacheLayout, Projection
 from tprank.backends.torch.kv_cache import TorchCache
-from tprank.backends.torch.linear import TorchExperts, TorchLinear
-from tprank.backends.torch.weights import TorchWeights
+from tprank.backends.torch.linear import TorchExperts, TorchLinear, TorchWeights
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation, Kernels
@@ -107,7 +106,7 @@ class TorchBackend(Backend[Tensor]):
         return weights
 
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Tensor]:
-        """In float32, whatever the activations' type."""
+        """A norm that computes in float32, whatever the activations' type."""
         gains, shape = self.put(weight, torch.float32), (len(weight),)
         offsets = None if bias is None else self.put(bias, torch.float32)
 

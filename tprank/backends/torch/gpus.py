@@ -23,7 +23,7 @@ def take_gpu(local_rank: int) -> torch.device:
 
 
 def count_gpus() -> int:
-    """At least one, or the reason why not."""
+    """The number of GPUs. If there is none, it raises with the reason."""
     if not torch.backends.cuda.is_built():
         raise StartupError(f"--device cuda needs a CUDA build of torch, and {torch.__version__} has no CUDA")
     with warnings.catch_warnings(record=True) as caught:

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import AttentionParams, CacheLayout, CacheView, KVCache
+from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheLayout, CacheView, KVCache
 from tprank.batch import BLOCK_TOKENS, Indices, Ints
 
 Put = Callable[[Indices], Tensor]
@@ -49,11 +48,10 @@ class Bundle:
             hidden = (age < 0) | (age >= params.window) if params.window else age < 0
             added = torch.zeros((), dtype=dtype, device=keys.device).expand(len(age), 1, 1, *age.shape[1:])
             if params.bias is not None:
-                places = (
-                    keys.expand_as(age) if params.origin is None else params.origin + keys - self.positions[..., None]
-                )
+                relative = params.origin is not None
+                columns = (params.origin or 0) + keys - self.positions[..., None] if relative else keys.expand_as(age)
                 table = functional.pad(params.bias, (0, 0, offset, kv_heads * group - offset - len(params.bias)))
-                added = table[:, places.clamp(max=table.shape[1] - 1)].unflatten(0, (kv_heads, group)).movedim(2, 0)
+                added = table[:, columns.clamp(max=table.shape[1] - 1)].unflatten(0, (kv_heads, group)).movedim(2, 0)
             mask = added.masked_fill(hidden[:, None, None], -torch.inf)
             masks[name] = mask.expand(-1, -1, group, -1, -1).flatten(2, 3)
         return masks[name]

@@ -4,7 +4,7 @@ A guess only adds rows to a step. Every token is still chosen from its own logit
 """
 
 MAX_DRAFT = 5
-"""With the token before them, one register tile of the matmul."""
+"""The most draft tokens. With the token before them, they fill one register tile of the matmul."""
 
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 10
 _LEARNING_RATE = 0.2

@@ -72,7 +72,7 @@ class GenerateTask(Task):
         resume: list[list[int]] | None = None,
         guide: Guide | None = None,
     ) -> None:
-        """`resume` has the ids that each choice produced before a break. They are the task's first outputs."""
+        """A task whose first outputs are `resume`: the ids that each choice produced before a break."""
         super().__init__(client, len(prompt))
         self.params = params
         self._choices = {

@@ -40,7 +40,7 @@ typedef struct {
     ptrdiff_t panels;
     const float *bias; /* [panels * PANEL], or NULL */
     activation activation;
-    bool gated, accumulate;
+    bool gated;
 } matmul_args;
 
 typedef struct {

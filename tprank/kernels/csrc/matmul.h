@@ -1,4 +1,4 @@
-/* out (+)= activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
+/* out = activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
 
    Rows are taken in bands that stay in the cache, and weights in groups of a few panels. A group serves a whole band,
    while the next one is fetched at the pace that ends with the band's last row. One or two rows can't keep the
@@ -75,7 +75,6 @@ static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, 
             float *out = args->out.data + row * args->out.stride + column;
             vec value = activate(args->activation, load(products + p * PANEL + i));
             if (args->gated) value *= load(products + (p + 1) * PANEL + i);
-            if (args->accumulate) value += load_some(out, left);
             store_some(out, value, left);
         }
     }

@@ -31,13 +31,13 @@ static void require_memory(arguments *in, bool found) {
     in->failed |= !found;
 }
 
-/* What both matmuls take: out and x first, and from `index` on the bias, the activation and two flags. */
+/* What both matmuls take: out and x first, and from `index` on the bias, the activation and whether it is gated. */
 static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int index) {
     matmul_args args = {.out = read_matrix(in, 0, WRITE), .weights = weights->buf, .panels = weights->shape[0]};
     args.x = read_matrix(in, 1, READ);
     args.bias = given(in, index) ? read_vector(in, index, "f", args.panels * PANEL) : NULL;
     ptrdiff_t kind = read_integer(in, index + 1);
-    args.activation = kind, args.gated = read_integer(in, index + 2), args.accumulate = read_integer(in, index + 3);
+    args.activation = kind, args.gated = read_integer(in, index + 2);
     require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
     require(in, args.panels == ceil_div(args.out.columns, PANEL) << args.gated, "out's columns must match the panels");
     require(in, args.out.rows == args.x.rows, "out and x must have the same rows");
@@ -46,7 +46,7 @@ static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int inde
 
 BINDING(matmul) {
     arguments in;
-    open_arguments(&in, items, count, 7);
+    open_arguments(&in, items, count, 6);
     const Py_buffer *weights = read_dense(&in, 2, 3, STORED, READ);
     matmul_args args = read_matmul(&in, weights, 3);
     args.type = type_of(weights);
@@ -58,7 +58,7 @@ BINDING(matmul) {
 
 BINDING(matmul_quantised) {
     arguments in;
-    open_arguments(&in, items, count, 11);
+    open_arguments(&in, items, count, 10);
     const bool nibbles = given(&in, 4);
     const Py_buffer *codes = read_dense(&in, 2, 4, nibbles ? "B" : "b", READ);
     quantised_args args = {read_matmul(&in, codes, 7), .span = read_integer(&in, 5)};

@@ -11,7 +11,6 @@ from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt
 from tprank.models.options import Config
 from tprank.models.spec import (
-    BranchSpec,
     DecoderSpec,
     EncoderDecoderSpec,
     InputEmbeddingSpec,
@@ -32,10 +31,8 @@ def bart(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
 
 def marian(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
     builder, length = _builder(config, checkpoint), config.max_position_embeddings
-    if config.decoder_vocab_size not in (None, config.vocab_size):
-        options.refuse(
-            "decoder_vocab_size", config.decoder_vocab_size, "source and target need vocabularies of one size"
-        )
+    if (size := config.decoder_vocab_size) not in (None, config.vocab_size):
+        options.refuse("decoder_vocab_size", size, "source and target need vocabularies of one size")
     if config.share_encoder_decoder_embeddings:
         tables = _shared_tables(config, builder)
     else:
@@ -75,17 +72,12 @@ def _declare(
         if side == "decoder":
             mixers["encoder_attn"] = opt.attention(builder, f"{name}.encoder_attn", heads).to_source()
         mixers["final"] = builder.mlp(name, "fc1", "fc2", inner, activation)
-        return LayerSpec(
-            [BranchSpec(builder.norm(f"{name}.{part}_layer_norm"), mixer) for part, mixer in mixers.items()]
-        )
+        return builder.layer(name, *((f"{part}_layer_norm", mixer) for part, mixer in mixers.items()))
 
     def transformer(side: str) -> TransformerSpec:
-        layers = [
-            layer_spec(side, f"model.{side}.layers.{layer}") for layer in range(getattr(config, f"{side}_layers"))
-        ]
-        return TransformerSpec.post_norm(
-            builder.norm(f"model.{side}.layernorm_embedding") if embedding_norms else None, layers
-        )
+        names = (f"model.{side}.layers.{layer}" for layer in range(getattr(config, f"{side}_layers")))
+        first_norm = builder.norm(f"model.{side}.layernorm_embedding") if embedding_norms else None
+        return TransformerSpec.post_norm(first_norm, [layer_spec(side, name) for name in names])
 
     source, target, head = tables
     if builder.checkpoint.find("final_logits_bias"):
@@ -93,10 +85,9 @@ def _declare(
         biased = replace(head, bias=bias)  # a lookup ignores it, so the tables stay tied
         source, target, head = (biased if table is head else table for table in tables)
     scale = config.d_model**0.5 if config.scale_embedding else 1.0
-    decoder = DecoderSpec(
-        InputEmbeddingSpec(target, positions[1], scale), transformer("decoder"), head, config.max_position_embeddings
-    )
-    return EncoderDecoderSpec(InputEmbeddingSpec(source, positions[0], scale), transformer("encoder"), decoder)
+    reading, writing = InputEmbeddingSpec(source, positions[0], scale), InputEmbeddingSpec(target, positions[1], scale)
+    decoder = DecoderSpec(writing, transformer("decoder"), head, config.max_position_embeddings)
+    return EncoderDecoderSpec(reading, transformer("encoder"), decoder)
 
 
 def _sinusoids(length: int, width: int) -> Floats:

@@ -3,21 +3,17 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
-from tprank.batch import Floats
-from tprank.kernels.tensors import widen
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BranchSpec, EncoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import EncoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
 class Names(NamedTuple):
-    """Of a layer's tensors, and of the config's fields. The defaults are BERT's."""
+    """The names of a layer's tensors, and of the config's fields. The defaults are BERT's."""
 
     layers: str = "encoder.layer"
     projections: tuple[str, ...] = ("self.query", "self.key", "self.value", "output.dense")  # inside "attention"
@@ -50,21 +46,15 @@ def distilbert(config: Config, checkpoint: Checkpoint) -> EncoderSpec:
 
 
 def mpnet(config: Config, checkpoint: Checkpoint) -> EncoderSpec:
-    """As in transformers, the padding id is 1 and 32 buckets are used, whatever the config says."""
+    """MPNet. As in transformers, the padding id is 1 and 32 buckets are used, whatever the config says."""
     buckets = config.relative_attention_num_buckets
     if buckets < 32:
         options.refuse("relative_attention_num_buckets", buckets, "MPNet uses 32")
-    name = "mpnet.encoder.relative_attention_bias.weight"
-    weight = widen(checkpoint.tensor(name, buckets, config.num_attention_heads).read())
+    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
 
-    def table(length: int) -> Floats:
-        from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
-
-        rows: Floats = weight[MPNetEncoder.relative_position_bucket(torch.arange(1 - length, length)).numpy()]
-        return rows.T
-
+    builder, name = SpecBuilder(checkpoint, config.hidden_size, 0), "mpnet.encoder.relative_attention_bias"
+    bias = builder.bucketed_bias(name, buckets, config.num_attention_heads, MPNetEncoder.relative_position_bucket)
     names = Names(projections=("attn.q", "attn.k", "attn.v", "attn.o"), attention_norm="attention.LayerNorm")
-    bias = PositionBias(table, relative=True)
     return _counting_from(1, _declare(config, checkpoint, "mpnet", names, config.layer_norm_eps, bias))
 
 
@@ -80,18 +70,15 @@ def _declare(
     if getattr(config, "is_causal", False):
         options.refuse("is_causal", True, "it serves this family as an encoder")
     width, inner = config.hidden_size, getattr(config, names.inner_field)
-    dim, activation = (
-        options.head_dim(width, config.num_attention_heads),
-        options.activation(config, names.activation_field),
-    )
+    dim = options.head_dim(width, config.num_attention_heads)
+    activation = options.activation(config, names.activation_field)
     builder = SpecBuilder(checkpoint, width, epsilon, centered=True, bias=True)
 
     def layer_spec(name: str) -> LayerSpec:
         query, key, value, output = (builder.linear(f"{name}.attention.{part}") for part in names.projections)
         attention = AttentionSpec(query, key, value, output, dim, dim**-0.5, bias=bias)
         mlp = builder.mlp(name, names.up, names.down, inner, activation)
-        first, second = builder.norm(f"{name}.{names.attention_norm}"), builder.norm(f"{name}.{names.mlp_norm}")
-        return LayerSpec([BranchSpec(first, attention), BranchSpec(second, mlp)])
+        return builder.layer(name, (names.attention_norm, attention), (names.mlp_norm, mlp))
 
     length = config.max_position_embeddings
     tokens = builder.table(f"{base}.embeddings.word_embeddings", config.vocab_size)

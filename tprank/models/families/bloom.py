@@ -1,5 +1,7 @@
 """BLOOM: GPT-NeoX's layout, with ALiBi for positions and a norm on the embeddings."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tprank.batch import Floats
@@ -10,11 +12,11 @@ from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families.gpt_neox import neox_mlp
 from tprank.models.options import Config
-from tprank.models.spec import UNBOUNDED, BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import UNBOUNDED, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 BLOOM_CONTEXT = 2048
-"""What it was trained on. Its config doesn't say."""
+"""The length that BLOOM was trained on. Its config doesn't say."""
 
 
 def bloom(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
@@ -29,14 +31,10 @@ def bloom(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     def layer_spec(name: str) -> LayerSpec:
         qkv = builder.fused(f"{name}.self_attention.query_key_value", heads, heads, dim, groups=heads)
         attention = AttentionSpec(*qkv, builder.linear(f"{name}.self_attention.dense"), dim, dim**-0.5, bias=alibi)
-        first, second = builder.norm(f"{name}.input_layernorm"), builder.norm(f"{name}.post_attention_layernorm")
         mlp = neox_mlp(builder, name, 4 * config.hidden_size, Activation.GELU_TANH)
-        return LayerSpec(
-            [
-                BranchSpec(norm, mixer, normed_residual=config.apply_residual_connection_post_layernorm)
-                for norm, mixer in ((first, attention), (second, mlp))
-            ]
-        )
+        plain = builder.layer(name, ("input_layernorm", attention), ("post_attention_layernorm", mlp))
+        normed = config.apply_residual_connection_post_layernorm
+        return LayerSpec([replace(branch, normed_residual=normed) for branch in plain.branches])
 
     layers = [layer_spec(f"transformer.h.{layer}") for layer in range(config.n_layer)]
     tokens, head = builder.embedding_and_head(config, "transformer.word_embeddings")
@@ -46,7 +44,7 @@ def bloom(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 
 
 def alibi_slopes(heads: int) -> Floats:
-    """ALiBi's: a geometric series for the largest power of two, then every other term of the next one's."""
+    """ALiBi's slopes: a geometric series for the largest power of two, then every other term of the next one's."""
     power = 1 << heads.bit_length() - 1
     steps = np.concatenate([np.arange(1, power + 1), np.arange(heads - power) + 0.5])
     return np.array(np.exp2(-8 * steps / power), np.float32)

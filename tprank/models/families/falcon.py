@@ -13,7 +13,7 @@ from tprank.models.builder import SpecBuilder
 from tprank.models.families.bloom import alibi_slopes
 from tprank.models.families.gpt_neox import neox_mlp
 from tprank.models.options import Config
-from tprank.models.spec import UNBOUNDED, BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import UNBOUNDED, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -33,9 +33,8 @@ def falcon(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
         qkv = builder.fused(f"{name}.self_attention.query_key_value", heads, kv_heads, dim, groups=kv_heads)
         output = builder.linear(f"{name}.self_attention.dense")
         attention = AttentionSpec(*qkv, output, dim, dim**-0.5, rope=rope, bias=alibi)
-        first, second = (builder.norm(f"{name}.{norm}") for norm in norms)
         mlp = neox_mlp(builder, name, config.ffn_hidden_size, activation)
-        return LayerSpec([BranchSpec(first, attention), BranchSpec(second, mlp)], parallel=config.parallel_attn)
+        return builder.layer(name, (norms[0], attention), (norms[1], mlp), parallel=config.parallel_attn)
 
     layers = [layer_spec(f"transformer.h.{layer}") for layer in range(config.num_hidden_layers)]
     tokens, head = builder.embedding_and_head(config, "transformer.word_embeddings")

@@ -32,9 +32,8 @@ def _declare(
         options.refuse("query_pre_attn_scalar", config.query_pre_attn_scalar, "it must be positive")
     builder = LlamaBuilder(config, checkpoint, norm_offset=1.0)
     norm, layers = builder.modules.norm, []
-    attentions = builder.attentions(
-        bias=config.attention_bias, head_norms=head_norms, rope=ropes[config.layer_types[0]]
-    )
+    any_rope = ropes[config.layer_types[0]]
+    attentions = builder.attentions(bias=config.attention_bias, head_norms=head_norms, rope=any_rope)
     for name, kind, attention in zip(builder.names, config.layer_types, attentions, strict=True):
         attention = replace(attention, scale=config.query_pre_attn_scalar**-0.5, rope=ropes[kind], softcap=softcap)
         mlp = builder.mlp(name, activation_field="hidden_activation")

@@ -4,7 +4,7 @@ from tprank.layers.attention import AttentionSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -38,13 +38,9 @@ def _declare(
         scale = (dim**-0.5 if config.scale_attn_weights else 1.0) / (layer + 1 if scale_by_layer else 1)
         attention = AttentionSpec(*qkv, builder.linear(f"{name}.attn.c_proj"), dim, scale)
         mlp = builder.mlp(f"{name}.mlp", "c_fc", "c_proj", inner, activation)
-        return LayerSpec(
-            [BranchSpec(builder.norm(f"{name}.ln_1"), attention), BranchSpec(builder.norm(f"{name}.ln_2"), mlp)]
-        )
+        return builder.layer(name, ("ln_1", attention), ("ln_2", mlp))
 
     tokens, head = builder.embedding_and_head(config, "transformer.wte")
     embedding = InputEmbeddingSpec(tokens, builder.table("transformer.wpe", config.n_positions))
-    transformer = TransformerSpec(
-        [layer_spec(layer) for layer in range(config.n_layer)], builder.norm("transformer.ln_f")
-    )
-    return DecoderSpec(embedding, transformer, head, config.n_positions)
+    layers = [layer_spec(layer) for layer in range(config.n_layer)]
+    return DecoderSpec(embedding, TransformerSpec(layers, builder.norm("transformer.ln_f")), head, config.n_positions)

@@ -6,7 +6,7 @@ from tprank.layers.mlp import MlpSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -21,9 +21,9 @@ def gpt_neox(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     def layer_spec(name: str) -> LayerSpec:
         qkv = own.fused(f"{name}.attention.query_key_value", heads, heads, dim, groups=heads)
         attention = AttentionSpec(*qkv, own.linear(f"{name}.attention.dense"), dim, dim**-0.5, rope=rope)
-        first, second = builder.norm(f"{name}.input_layernorm"), builder.norm(f"{name}.post_attention_layernorm")
         mlp = neox_mlp(builder, name, config.intermediate_size, activation)
-        return LayerSpec([BranchSpec(first, attention), BranchSpec(second, mlp)], parallel=config.use_parallel_residual)
+        branches = ("input_layernorm", attention), ("post_attention_layernorm", mlp)
+        return builder.layer(name, *branches, parallel=config.use_parallel_residual)
 
     layers = [layer_spec(f"gpt_neox.layers.{layer}") for layer in range(config.num_hidden_layers)]
     tokens, head = builder.embedding_and_head(config, "gpt_neox.embed_in")

@@ -14,10 +14,8 @@ def granite(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     if not config.logits_scaling:
         options.refuse("logits_scaling", config.logits_scaling, "the logits are divided by it")
     builder = LlamaBuilder(config, checkpoint)
-    attentions = [
-        replace(attention, scale=config.attention_multiplier)
-        for attention in builder.attentions(bias=config.attention_bias)
-    ]
+    plain = builder.attentions(bias=config.attention_bias)
+    attentions = [replace(attention, scale=config.attention_multiplier) for attention in plain]
     layers = builder.layers(attentions, builder.mlps(bias=config.mlp_bias), scale=config.residual_multiplier)
     spec = builder.decoder(layers, embedding_scale=config.embedding_multiplier)
     return replace(spec, transformer=spec.transformer.scaled(1 / config.logits_scaling))

@@ -10,7 +10,7 @@ from tprank.layers.rotary import Rope
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -59,24 +59,19 @@ class LlamaBuilder:
 
     def mlp(self, layer: str, *, bias: bool = False, activation_field: str = "hidden_act") -> MlpSpec:
         activation, inner = options.activation(self.config, activation_field), self.config.intermediate_size
-        return replace(self.modules, bias=bias).mlp(
-            f"{layer}.mlp", "up_proj", "down_proj", inner, activation, "gate_proj"
-        )
+        modules = replace(self.modules, bias=bias)
+        return modules.mlp(f"{layer}.mlp", "up_proj", "down_proj", inner, activation, "gate_proj")
 
     def mlps(self, *, bias: bool = False) -> list[MlpSpec]:
         return [self.mlp(name, bias=bias) for name in self.names]
 
     def layers(self, attentions: list[AttentionSpec], mlps: Iterable[MixerSpec], scale: float = 1.0) -> list[LayerSpec]:
         """Pre-norm layers. `scale` is that of every branch."""
-        return [
-            LayerSpec(
-                [
-                    BranchSpec(self.modules.norm(f"{name}.input_layernorm"), attention, scale=scale),
-                    BranchSpec(self.modules.norm(f"{name}.post_attention_layernorm"), mlp, scale=scale),
-                ]
-            )
-            for name, attention, mlp in zip(self.names, attentions, mlps, strict=True)
-        ]
+        layers = []
+        for name, attention, mlp in zip(self.names, attentions, mlps, strict=True):
+            plain = self.modules.layer(name, ("input_layernorm", attention), ("post_attention_layernorm", mlp))
+            layers.append(LayerSpec([replace(branch, scale=scale) for branch in plain.branches]))
+        return layers
 
     def decoder(self, layers: list[LayerSpec], embedding_scale: float = 1.0) -> DecoderSpec:
         tokens, lm_head = self.modules.embedding_and_head(self.config, "model.embed_tokens")

@@ -16,11 +16,8 @@ def olmo2(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     for name, attention in zip(builder.names, builder.attentions(bias=config.attention_bias), strict=True):
         query_norm = norm(f"{name}.self_attn.q_norm", attention.query.outputs)
         key_norm = norm(f"{name}.self_attn.k_norm", attention.key.outputs)
-        branches = [
-            BranchSpec(
-                None, replace(attention, qk_norms=(query_norm, key_norm)), norm(f"{name}.post_attention_layernorm")
-            ),
-            BranchSpec(None, builder.mlp(name), norm(f"{name}.post_feedforward_layernorm")),
-        ]
-        layers.append(LayerSpec(branches))
+        normed = replace(attention, qk_norms=(query_norm, key_norm))
+        first = BranchSpec(None, normed, norm(f"{name}.post_attention_layernorm"))
+        second = BranchSpec(None, builder.mlp(name), norm(f"{name}.post_feedforward_layernorm"))
+        layers.append(LayerSpec([first, second]))
     return builder.decoder(layers)

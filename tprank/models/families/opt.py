@@ -6,7 +6,7 @@ from tprank.layers.attention import AttentionSpec
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
-from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -19,24 +19,14 @@ def opt(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     activation = options.activation(config, "activation_function")
 
     def layer_spec(name: str) -> LayerSpec:
-        return LayerSpec(
-            [
-                BranchSpec(
-                    builder.norm(f"{name}.self_attn_layer_norm"),
-                    attention(builder, f"{name}.self_attn", config.num_attention_heads),
-                ),
-                BranchSpec(
-                    builder.norm(f"{name}.final_layer_norm"),
-                    builder.mlp(name, "fc1", "fc2", config.ffn_dim, activation),
-                ),
-            ]
-        )
+        heads = attention(builder, f"{name}.self_attn", config.num_attention_heads)
+        mlp = builder.mlp(name, "fc1", "fc2", config.ffn_dim, activation)
+        return builder.layer(name, ("self_attn_layer_norm", heads), ("final_layer_norm", mlp))
 
     layers = [layer_spec(f"{base}.layers.{layer}") for layer in range(config.num_hidden_layers)]
     if config.do_layer_norm_before:
-        transformer = TransformerSpec(
-            layers, None if config._remove_final_layer_norm else builder.norm(f"{base}.final_layer_norm")
-        )
+        norm = None if config._remove_final_layer_norm else builder.norm(f"{base}.final_layer_norm")
+        transformer = TransformerSpec(layers, norm)
     else:
         transformer = TransformerSpec.post_norm(None, layers)
     tokens, head = replace(builder, width=narrow).embedding_and_head(config, f"{base}.embed_tokens")

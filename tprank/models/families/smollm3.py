@@ -13,10 +13,7 @@ def smollm3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     if len(config.no_rope_layers) < config.num_hidden_layers:
         options.refuse("no_rope_layers", config.no_rope_layers, f"there are {config.num_hidden_layers} layers")
     builder = LlamaBuilder(config, checkpoint)
-    attentions = [
-        attention if has_rope else replace(attention, rope=None)  # in spite of its name, the field says which have
-        for attention, has_rope in zip(
-            builder.attentions(bias=config.attention_bias), config.no_rope_layers, strict=False
-        )
-    ]
+    # In spite of its name, the field says which layers have rope.
+    pairs = zip(builder.attentions(bias=config.attention_bias), config.no_rope_layers, strict=False)
+    attentions = [attention if has_rope else replace(attention, rope=None) for attention, has_rope in pairs]
     return builder.decoder(builder.layers(attentions, builder.mlps(bias=config.mlp_bias)))

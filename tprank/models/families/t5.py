@@ -1,9 +1,9 @@
 """T5 and Flan-T5: RMS norms, unscaled scores, and a learned bias for each distance between two tokens."""
 
-import torch
+from typing import Any
 
-from tprank.batch import Floats
-from tprank.kernels.tensors import widen
+from torch import Tensor
+
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.context import MixerSpec
 from tprank.layers.rotary import PositionBias
@@ -12,7 +12,6 @@ from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
 from tprank.models.spec import (
     UNBOUNDED,
-    BranchSpec,
     DecoderSpec,
     EncoderDecoderSpec,
     InputEmbeddingSpec,
@@ -32,16 +31,13 @@ def t5(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
     if config.scale_decoder_outputs:
         decoder = decoder.scaled(config.d_model**-0.5)
     context = getattr(config, "n_positions", None) or TRAINED_CONTEXT
-    return EncoderDecoderSpec(
-        InputEmbeddingSpec(source),
-        encoder,
-        DecoderSpec(InputEmbeddingSpec(target), decoder, head, context, stretches_to=UNBOUNDED),
-    )
+    writer = DecoderSpec(InputEmbeddingSpec(target), decoder, head, context, stretches_to=UNBOUNDED)
+    return EncoderDecoderSpec(InputEmbeddingSpec(source), encoder, writer)
 
 
 def _transformer(config: Config, builder: SpecBuilder, side: str, layers: int) -> TransformerSpec:
     decodes, inner = side == "decoder", config.num_heads * config.d_kv
-    bias, activation = _bias(config, builder.checkpoint, side), options.activation(config, "dense_act_fn")
+    bias, activation = _bias(config, builder, side), options.activation(config, "dense_act_fn")
     up, gate = ("wi_1", "wi_0") if config.is_gated_act else ("wi", "")
 
     def attention(name: str, bias: PositionBias | None) -> AttentionSpec:
@@ -53,26 +49,21 @@ def _transformer(config: Config, builder: SpecBuilder, side: str, layers: int) -
         if decodes:
             mixers.append(attention(f"{name}.1.EncDecAttention", None).to_source())
         mixers.append(builder.mlp(f"{name}.{len(mixers)}.DenseReluDense", up, "wo", config.d_ff, activation, gate))
-        return LayerSpec([BranchSpec(builder.norm(f"{name}.{n}.layer_norm"), mixer) for n, mixer in enumerate(mixers)])
+        return builder.layer(name, *((f"{index}.layer_norm", mixer) for index, mixer in enumerate(mixers)))
 
     specs = [layer_spec(f"{side}.block.{layer}.layer") for layer in range(layers)]
     return TransformerSpec(specs, builder.norm(f"{side}.final_layer_norm"))
 
 
-def _bias(config: Config, checkpoint: Checkpoint, side: str) -> PositionBias:
-    """The first layer's serves the whole transformer."""
+def _bias(config: Config, builder: SpecBuilder, side: str) -> PositionBias:
+    """The first layer's bias, which serves the whole transformer."""
     buckets, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
-    name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-    checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first T5 checkpoints have one, never used
-    weight = widen(checkpoint.tensor(name, buckets, config.num_heads).read())
+    builder.checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first checkpoints have one, unused
 
-    def table(length: int) -> Floats:
+    def bucket_of(distances: Tensor) -> Any:
         from transformers.models.t5.modeling_t5 import T5Attention
 
-        places = T5Attention._relative_position_bucket(
-            torch.arange(1 - length, length), side == "encoder", buckets, reach
-        )
-        rows: Floats = weight[places.numpy()]
-        return rows.T
+        return T5Attention._relative_position_bucket(distances, side == "encoder", buckets, reach)
 
-    return PositionBias(table, relative=True)
+    name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
+    return builder.bucketed_bias(name, buckets, config.num_heads, bucket_of)

@@ -35,7 +35,7 @@ def classifies(architectures: list[str] | None) -> bool:
 
 
 def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | None) -> Classifier | None:
-    """`activation` is a cross-encoder's."""
+    """The checkpoint's classifier, if it has one. `activation` is a cross-encoder's."""
     if not classifies(config.architectures):
         return None
     count, width = config.num_labels, config.hidden_size

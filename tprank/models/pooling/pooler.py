@@ -34,7 +34,7 @@ POOLINGS: dict[str, Callable[[Floats, int], Vector]] = {
     "weightedmean": _weighted_mean,
     "lasttoken": lambda states, first: states[-1],
 }
-"""Each takes a text's states [tokens, width] and the first token that counts. The names are sentence-transformers'."""
+"""Poolings by sentence-transformers' names. Each takes states [tokens, width] and the first token that counts."""
 
 
 def identity(x: Vector) -> Vector:
@@ -105,7 +105,7 @@ class Pooler:
     pools_prompt: bool = True
 
     def __call__(self, states: Floats, prompt_length: int) -> Vector:
-        """`states` is [tokens, width], of which the first `prompt_length` are those of a prompt put before the text."""
+        """Pool a text's states [tokens, width], of which the first `prompt_length` are a prompt's."""
         first = 0 if self.pools_prompt else min(prompt_length, len(states) - 1)
         x = np.concatenate([POOLINGS[name](states, first) for name in self.poolings], dtype=np.float64)
         for stage in self.stages:

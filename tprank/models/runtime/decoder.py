@@ -2,16 +2,20 @@
 
 from dataclasses import replace
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
 from tprank.batch import Batch, Capacity
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.moe import MoESpec
 from tprank.models.blueprint import Blueprint
-from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
-from tprank.models.runtime.transformer import Transformer, plan_cache, transformer_buffers
+from tprank.models.runtime.transformer import (
+    InputEmbedding,
+    Transformer,
+    embedding_buffers,
+    plan_cache,
+    transformer_buffers,
+)
 from tprank.models.spec import DecoderSpec
 
 

@@ -9,8 +9,12 @@ from tprank.batch import Batch, Capacity, Ints
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.models.blueprint import Blueprint
-from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
-from tprank.models.runtime.transformer import BidirectionalTransformer, transformer_buffers
+from tprank.models.runtime.transformer import (
+    BidirectionalTransformer,
+    InputEmbedding,
+    embedding_buffers,
+    transformer_buffers,
+)
 from tprank.models.spec import EncoderSpec
 
 

@@ -4,38 +4,36 @@ from dataclasses import replace
 
 import numpy as np
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
 from tprank.batch import Batch, Capacity
 from tprank.layers.attention import CrossAttention, CrossAttentionSpec
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.models.blueprint import Blueprint
 from tprank.models.runtime import decoder
-from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
-from tprank.models.runtime.transformer import BidirectionalTransformer, transformer_buffers
+from tprank.models.runtime.transformer import (
+    BidirectionalTransformer,
+    InputEmbedding,
+    embedding_buffers,
+    transformer_buffers,
+)
 from tprank.models.spec import EncoderDecoderSpec
 
 
 def blueprint(spec: EncoderDecoderSpec) -> Blueprint:
     inner = decoder.blueprint(spec.decoder)
-    own = [
-        matrix for matrix in (*spec.embedding.tables(), *spec.transformer.matrices()) if matrix not in inner.matrices
-    ]
-    once = [
-        matrix for cross in spec.decoder.transformer.mixers(CrossAttentionSpec) for matrix in (cross.key, cross.value)
-    ]
+    encoder = [*spec.embedding.tables(), *spec.transformer.matrices()]
+    own = [matrix for matrix in encoder if matrix not in inner.matrices]
+    crosses = spec.decoder.transformer.mixers(CrossAttentionSpec)
+    once = [matrix for cross in crosses for matrix in (cross.key, cross.value)]
 
     def fit(capacity: Capacity) -> Capacity:
         return replace(inner.fit(capacity), max_source_tokens=max(capacity.max_context, capacity.max_batch_tokens))
 
     def buffers(capacity: Capacity) -> BufferRows:
         rows = capacity.max_source_tokens
-        return (
-            inner.buffers(capacity)
-            | embedding_buffers(spec.embedding, rows)
-            | transformer_buffers(spec.transformer, rows)
-        )
+        encoding = embedding_buffers(spec.embedding, rows) | transformer_buffers(spec.transformer, rows)
+        return inner.buffers(capacity) | encoding
 
     return replace(
         inner,
@@ -51,10 +49,8 @@ def blueprint(spec: EncoderDecoderSpec) -> Blueprint:
 
 class EncoderDecoder:
     def __init__(self, ctx: ParallelContext, spec: EncoderDecoderSpec) -> None:
-        capacity = ctx.capacity
-        self._encoder = BidirectionalTransformer(
-            ctx, spec.transformer, capacity.max_source_tokens, capacity.max_batch_tokens
-        )
+        rows, most_sources = ctx.capacity.max_source_tokens, ctx.capacity.max_batch_tokens
+        self._encoder = BidirectionalTransformer(ctx, spec.transformer, rows, most_sources)
         self._decoder = decoder.Decoder(ctx, spec.decoder)
         is_tied = spec.embedding.tokens is spec.decoder.embedding.tokens
         tokens = self._decoder.embedding.tokens if is_tied else VocabParallelEmbedding(ctx, spec.embedding.tokens)

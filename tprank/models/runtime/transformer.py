@@ -1,4 +1,4 @@
-"""The body of every native model: layers of residual branches, and a final norm.
+"""The body of every native model: input embeddings, layers of residual branches, and a final norm.
 
 Every rank keeps a residual of its own, and adds each branch's gathered output to it.
 """
@@ -7,13 +7,15 @@ from collections import Counter
 from functools import reduce
 from operator import or_
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Buffer, CacheLayout, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayout, KVCache
 from tprank.batch import BLOCK_TOKENS, Ints
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, ParallelContext
+from tprank.layers.embedding import VocabParallelEmbedding
+from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.norm import build_norm
-from tprank.models.spec import BranchSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import BranchSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.weights.matrix import Matrix
 
 _MOST_PADDING = 1.1
 
@@ -42,8 +44,8 @@ def plan_cache(spec: TransformerSpec, max_context: int) -> tuple[tuple[int, ...]
     slots = [CacheSlot(0, 0)] * len(spec.layers)
     for window in counts:
         alike = [index for index in windows if windows[index] == window]
-        for place, index in enumerate(alike):
-            slots[index] = CacheSlot(len(groups) + place // size, place % size)
+        for number, index in enumerate(alike):
+            slots[index] = CacheSlot(len(groups) + number // size, number % size)
         groups += [window] * -(-len(alike) // size)
     return tuple(groups), slots
 
@@ -146,5 +148,45 @@ class BidirectionalTransformer(Transformer):
         self._cache = ctx.backend.cache(self.cache_layout, rows // BLOCK_TOKENS + max_items)
 
     def encode(self, starts: Ints) -> Buffer:
-        """As `run`. Item i owns the rows starts[i]:starts[i + 1]."""
+        """The normed result of all rows, of which item i owns starts[i]:starts[i + 1]."""
         return self.run(self._cache, [AttentionMetadata.bidirectional(starts)])
+
+
+def embedding_buffers(spec: InputEmbeddingSpec, rows: int) -> BufferRows:
+    widths = {"tokens": spec.tokens.inputs}
+    if spec.project_in:
+        widths["output"] = spec.project_in.outputs
+    if isinstance(spec.positions, Matrix):
+        widths["positions"] = spec.positions.inputs
+    return BufferRows(dict.fromkeys(widths.items(), rows))
+
+
+class InputEmbedding:
+    """From tokens and positions to the first residual. `tokens` is the spec's table, which an LM head may share."""
+
+    def __init__(self, ctx: ParallelContext, spec: InputEmbeddingSpec, tokens: VocabParallelEmbedding) -> None:
+        self._ctx, self.tokens, self._scale, self._width = ctx, tokens, spec.scale, spec.tokens.inputs
+        self._norm = build_norm(ctx.backend, spec.norm) if spec.norm else None
+        self._project_in = ColumnParallelLinear(ctx, spec.project_in) if spec.project_in else None
+        self._learned = self._computed = None
+        if isinstance(spec.positions, Matrix):
+            self._learned = VocabParallelEmbedding(ctx, spec.positions)
+        elif spec.positions is not None:
+            self._computed = ctx.backend.upload(spec.positions)
+
+    def __call__(self, residual: Buffer, tokens: Ints, positions: Ints) -> None:
+        backend, gathered, (rows, width) = self._ctx.backend, self._ctx.gathered, residual.shape
+        self.tokens.look_up(found := gathered["tokens", self._width][:rows], tokens)
+        words = backend.empty(rows, self._width) if self._project_in else residual
+        backend.multiply(words, found, self._scale)
+        if self._norm:
+            self._norm(words, words)
+        if self._project_in:
+            self._project_in(found := gathered["output", width][:rows], words)
+            backend.copy(residual, found)
+        if self._learned:
+            self._learned.look_up(found := gathered["positions", width][:rows], positions)
+            backend.add(residual, residual, found)
+        elif self._computed is not None:
+            backend.take_rows(found := backend.empty(rows, width), self._computed, positions)
+            backend.add(residual, residual, found)

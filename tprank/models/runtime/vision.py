@@ -28,9 +28,8 @@ def blueprint(tower: VisionTowerSpec, language: DecoderSpec) -> Blueprint:
 
     def fit(capacity: Capacity) -> Capacity:
         slots = max(a_step, KEPT_FEATURES // tower.tokens)
-        return replace(
-            inner.fit(capacity), tiles=TileCapacity(tower.side, tower.tokens, tower.placeholder, slots, a_step)
-        )
+        tiles = TileCapacity(tower.side, tower.tokens, tower.placeholder, slots, a_step)
+        return replace(inner.fit(capacity), tiles=tiles)
 
     def buffers(capacity: Capacity) -> BufferRows:
         projected = BufferRows({("projected", tower.projector[0][0].outputs): a_step * tower.tokens})
@@ -89,7 +88,7 @@ class VisionTower:
 
 
 class VisionLanguage:
-    """Each rank keeps its columns of the features, in the slots of the encoder cache that rank 0 names."""
+    """A tower and a decoder. Each rank keeps its columns of the features, in the slots that rank 0 names."""
 
     def __init__(self, ctx: ParallelContext, tower: VisionTowerSpec, language: DecoderSpec) -> None:
         assert ctx.capacity.tiles

@@ -50,7 +50,7 @@ class PagedAttention:
                 module.config._attn_implementation = NAME
 
     def survey(self) -> tuple[HeadShare, CacheLayout]:
-        """After one forward. Smaller layers are padded with zeros to the largest."""
+        """The heads and the cache's layout, as one forward has shown them. Smaller layers are padded with zeros."""
         if not self._shapes:
             raise Unfit("it has no attention that goes through transformers' AttentionInterface")
         heads, dim = max(len(share.kv_heads) for share, _ in self._shapes), max(dim for _, dim in self._shapes)
@@ -78,17 +78,14 @@ class PagedAttention:
             return (functional.pad(part, spare) if any(spare) else part).transpose(0, 1)
 
         parts = mine(query, share.heads, count), *(mine(each, share.kv_heads, layout.heads) for each in (key, value))
-        qkv, out = (
-            ctx.backend.from_torch(torch.cat(parts, dim=1).flatten(1)),
-            ctx.backend.empty(rows, count * layout.dim),
-        )
+        qkv = ctx.backend.from_torch(torch.cat(parts, dim=1).flatten(1))
+        out = ctx.backend.empty(rows, count * layout.dim)
         cache.store(layer, qkv, None)
         params = AttentionParams[Buffer](share.group, share.heads.start % share.group, scale, window, softcap)
         cache.attend(layer, out, qkv[:, : count * layout.dim], params)
         if width < layout.dim:
-            out = ctx.backend.from_torch(
-                ctx.backend.to_torch(out).view(rows, count, layout.dim)[..., :width].flatten(1)
-            )
+            padded = ctx.backend.to_torch(out).view(rows, count, layout.dim)
+            out = ctx.backend.from_torch(padded[..., :width].flatten(1))
         return self._gather(out, ctx.partition(heads * width, unit=width)).view(1, rows, heads, width)
 
 

@@ -9,13 +9,13 @@ import torch
 from tprank.models.options import Config
 
 VOCABULARY = 301
-SPAN = 11
-"""Of a window, a chunk, or any other number of positions past which attention changes."""
+REACH = 11
+"""The length of a window, a chunk, or any other number of positions past which attention changes."""
 
 _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
 _BY_HEADS = re.compile(r"hidden_size|n_embe?d|d_model|embedding_size|word_embed_proj_dim|encoder_attention_heads")
 _KV_HEADS = re.compile(r"(\w+_)?(key_value_heads|kv_heads|kv_n_heads|query_groups)")
-_SPANS = re.compile(r"\w*(window|chunk_size)\w*|floor_scale|index_topk|index_top_k")
+_REACHES = re.compile(r"\w*(window|chunk_size)\w*|floor_scale|index_topk|index_top_k")
 _CEILINGS = {
     re.compile(r"\w*(intermediate_size\w*|ffn_dim|ffn_hidden_size|n_inner|dff|d_ff|mlp_dim|lora_rank)"): 48,
     re.compile(r"(n|num|moe_num|num_local|n_routed|zero)_experts?(_num)?"): 8,
@@ -26,7 +26,7 @@ _CEILINGS = {
 
 
 def miniature(config: Config, heads: int | None) -> Config:
-    """With so many heads of the original size. Without `heads`, only windows and caps are made small."""
+    """A config with so many heads of the original size. Without `heads`, only windows and caps are made small."""
     small = type(config).from_dict(shrunk(config.to_dict(), heads))
     small.name_or_path = config.name_or_path  # where its code is, if it brings any
     return small
@@ -42,8 +42,8 @@ def shrunk(fields: dict[Any, Any], heads: int | None) -> dict[Any, Any]:
             pass
         elif "softcap" in name and isinstance(value, int | float) and value:
             value = type(value)(2)
-        elif type(value) is int and _SPANS.fullmatch(name) and "layer" not in name and "pattern" not in name:
-            value = min(value, SPAN)
+        elif type(value) is int and _REACHES.fullmatch(name) and "layer" not in name and "pattern" not in name:
+            value = min(value, REACH)
         elif heads and isinstance(value, list):
             value = [_narrowed(name, item, before, heads) for item in value]
         elif heads:

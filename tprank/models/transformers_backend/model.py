@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
-from tprank.backends.attention_metadata import AttentionMetadata
-from tprank.backends.interface import Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
 from tprank.batch import Batch, Capacity, Ints
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import ACTIVATIONS
@@ -35,7 +34,7 @@ _TURNS = ("first", "second")
 
 @dataclass
 class Plan:
-    """By the names of modules, or of parameters. What is not swapped, every rank holds whole."""
+    """What to swap, by the names of modules or of parameters. The rest, every rank holds whole."""
 
     module: Any
     sources: Sources
@@ -47,7 +46,7 @@ class Plan:
 
 
 def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, called: Collection[str]) -> Blueprint:
-    """Only the kinds of module that are `called` are swapped: the weights of others may be read directly."""
+    """A blueprint that swaps only the kinds of module that are `called`: others' weights may be read directly."""
     plan = _plan(stock.build(config, trust_remote_code, empty=True), checkpoint, called)
     (_, embedding), (_, head) = plan.embedding, plan.head
     experts = [matrix for sides, _ in plan.moes.values() for side in sides for matrix in side]
@@ -138,12 +137,8 @@ class Adapted:
             for part, buffer in list(module.named_buffers(recurse=False)):
                 setattr(module, part, buffer.to(device))
         for name, matrix in plan.linears.items():
-            swaps.install(
-                find(name),
-                Conv1D if isinstance(find(name), Conv1D) else nn.Linear,
-                swaps.linear(gather, matrix),
-                device,
-            )
+            base = Conv1D if isinstance(find(name), Conv1D) else nn.Linear
+            swaps.install(find(name), base, swaps.linear(gather, matrix), device)
             ctx.on_layer()
         for name, (matrices, activation) in plan.moes.items():
             swaps.install(find(name), type(find(name)), swaps.moe(gather, matrices, activation), device)
@@ -168,8 +163,8 @@ class Adapted:
 
     @torch.no_grad()
     def _run(self, tokens: Ints, positions: Ints) -> Tensor:
-        ids, places = self._indices(tokens)[None], self._indices(positions)[None]
-        output = self._module(input_ids=ids, position_ids=places, attention_mask=torch.ones_like(ids), use_cache=False)
+        ids, offsets = self._indices(tokens)[None], self._indices(positions)[None]
+        output = self._module(input_ids=ids, position_ids=offsets, attention_mask=torch.ones_like(ids), use_cache=False)
         logits: Tensor = output.logits[0]
         return logits
 

@@ -5,14 +5,18 @@ whatever the model's width and `--weights`. It keeps every layer, since any one 
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Batch, Floats
@@ -21,7 +25,7 @@ from tprank.kernels import reference
 from tprank.models.config import brings_code
 from tprank.models.options import Config
 from tprank.models.runtime.model_runner import ModelRunner
-from tprank.models.transformers_backend import miniature, stock, trace
+from tprank.models.transformers_backend import miniature, stock
 from tprank.models.transformers_backend.attention import OWN_MASKING, Window
 from tprank.models.transformers_backend.model import declare
 from tprank.models.transformers_backend.stock import Unfit
@@ -29,7 +33,7 @@ from tprank.terminal import one_line
 from tprank.weights.checkpoint import Checkpoint
 
 TOLERANCE = 1e-3
-"""Of the spread of the logits."""
+"""The most that a logit may differ, as a share of the logits' spread."""
 
 _LENGTHS = (47, 29)
 _CHUNKS = (13, 1, 1, 17, 2, 64)
@@ -41,11 +45,10 @@ _Piece = tuple[int, slice]
 
 
 def prove(config: Config, trust_remote_code: bool) -> set[str]:
-    """Returns the kinds of module that a forward calls."""
+    """Prove the adapter on a model, or refuse it. Returns the kinds of module that a forward calls."""
     try:
-        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not (
-            trust_remote_code and brings_code(config.to_dict())
-        ):
+        own_code = trust_remote_code and brings_code(config.to_dict())
+        if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
             if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
                 raise Unfit("it is a vision-language model of no native family, and has no causal language model class")
             raise Unfit("transformers has no causal language model of this type")
@@ -78,7 +81,7 @@ class _Differs(Unfit):
 
 
 def _miniature(config: Config, trust_remote_code: bool) -> tuple[Any, set[str]]:
-    """The smallest that transformers itself can run."""
+    """The smallest miniature that transformers itself can run."""
     fault = "it stays too large"
     for heads in (2, 4, None):
         try:
@@ -105,20 +108,19 @@ def _called(model: Any) -> set[str]:
 
 
 def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
-    if any(
-        isinstance(module, torch.nn.Conv1d) and stock.kind_of(name) in called for name, module in model.named_modules()
-    ):
+    convolutions = (name for name, module in model.named_modules() if isinstance(module, nn.Conv1d))
+    if called.intersection(map(stock.kind_of, convolutions)):
         raise Unfit("it has recurrent or convolutional layers, whose state the KV cache can't hold")
     probes, expected, traces = _probes(model), [], []
     for probe in probes:
-        with trace.recording() as recorded:
+        with recording() as recorded:
             expected.append(_stock_logits(model, probe))
         traces.append(recorded)
     limit, length = TOLERANCE * float(expected[0].std()), len(probes[0])
 
     def require(forward: Callable[[], Floats], pieces: list[_Piece], cause: str, rows: int | None = None) -> None:
         """`forward` must give the logits of `pieces`, or of their first `rows`. It may leave out a head's padding."""
-        with trace.following((traces[index], tokens) for index, tokens in pieces):
+        with following((traces[index], tokens) for index, tokens in pieces):
             got = forward()[:rows]
         wanted = np.concatenate([expected[index][tokens] for index, tokens in pieces])[:rows, : got.shape[-1]]
         if got.shape != wanted.shape or not np.abs(got - wanted).max() <= limit:
@@ -130,9 +132,8 @@ def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="tprank-") as folder:
         model.save_pretrained(folder)
         blueprint = declare(model.config, Checkpoint(Path(folder)), trust_remote_code, called)
-        runner = ModelRunner.alone(
-            blueprint, TorchBackend(torch.device("cpu"), torch.float32, "float32", reference), "float32", 8
-        )
+        backend = TorchBackend(torch.device("cpu"), torch.float32, "float32", reference)
+        runner = ModelRunner.alone(blueprint, backend, "float32", 8)
     require(partial(_stock_logits, model, probes[0], range(length)), whole, "it doesn't count positions from 0")
     require(partial(runner.run, _batch(probes, whole)), whole, "its layers are not the plain ones that the adapter has")
     for pieces in _steps(probes):
@@ -164,10 +165,8 @@ def _probes(model: Any) -> list[list[int]]:
 def _stock_logits(model: Any, tokens: list[int], positions: Iterable[int] | None = None) -> Floats:
     ids = torch.tensor([tokens])
     options = {} if positions is None else {"position_ids": torch.tensor([list(positions)])}
-    logits: Floats = (
-        model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options).logits[0].numpy()
-    )
-    return logits
+    output = model(input_ids=ids, attention_mask=torch.ones_like(ids), use_cache=False, **options)
+    return np.asarray(output.logits[0])
 
 
 def _batch(probes: list[list[int]], pieces: list[_Piece]) -> Batch:
@@ -185,3 +184,55 @@ def _batch(probes: list[list[int]], pieces: list[_Piece]) -> Batch:
 
 def _brief(error: Exception) -> str:
     return f"{type(error).__name__}: {one_line(str(error))[:160]}"
+
+
+ROUNDING = 1e-4
+"""The most that rounding moves one layer's output, as a share of a token's largest value."""
+
+Trace = list[Tensor]
+"""Each layer's output [..., tokens, width], in the order of the calls."""
+
+
+@contextmanager
+def recording() -> Iterator[Trace]:
+    """The trace of the one forward that runs inside."""
+    trace: Trace = []
+
+    def record(module: nn.Module, _: object, output: Any) -> None:
+        if (hidden := _hidden_states(module, output)) is not None:
+            trace.append(hidden.clone())
+
+    with register_module_forward_hook(record):
+        yield trace
+
+
+@contextmanager
+def following(pieces: Iterable[tuple[Trace, slice]]) -> Iterator[None]:
+    """Holds the one forward that runs inside to a reference. Its tokens are those of `pieces`, end to end.
+
+    In a deep model with random weights each layer magnifies the rounding of those before it, until two correct forwards
+    share no digit. So wherever a layer's output is the reference's but for rounding, the next layer is given the
+    reference's. Any larger difference is left to reach the logits.
+    """
+    layers: Iterator[Sequence[Tensor]] = zip(
+        *([hidden[..., tokens, :] for hidden in trace] for trace, tokens in pieces), strict=False
+    )
+
+    def correct(module: nn.Module, _: object, output: Any) -> None:
+        if (hidden := _hidden_states(module, output)) is None or not (parts := next(layers, ())):
+            return
+        if all(part.shape[:-2] == hidden.shape[:-2] for part in parts):
+            wanted = torch.cat(list(parts), dim=-2)
+            if wanted.shape == hidden.shape:
+                near = (hidden - wanted).abs().amax(-1, True) <= ROUNDING * wanted.abs().amax(-1, True)
+                hidden.copy_(torch.where(near, wanted, hidden))
+
+    with register_module_forward_hook(correct):
+        yield
+
+
+def _hidden_states(module: nn.Module, output: Any) -> Tensor | None:
+    """A transformer layer's, and None for any other module. transformers derives all its layers from one class."""
+    hidden = output[0] if isinstance(output, tuple | list) and output else output
+    is_layer = isinstance(module, GradientCheckpointingLayer)
+    return hidden if is_layer and isinstance(hidden, Tensor) and hidden.ndim >= 2 else None

@@ -36,7 +36,7 @@ def refusal(config: Config, cause: str) -> StartupError:
 
 
 def build(config: Config, trust_remote_code: bool, *, empty: bool = False) -> Any:
-    """If `empty`, its parameters take no memory, though its buffers are real."""
+    """The module. If `empty`, its parameters take no memory, though its buffers are real."""
 
     def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> Any:
         return torch.nn.Parameter(parameter.to("meta"), False) if empty and not parameter.is_meta else None
@@ -67,7 +67,7 @@ def context(model: Any) -> tuple[int, int]:
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Its advice is about modules that the user never sees."""
+    """Silence transformers, whose advice is about modules that the user never sees."""
     level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

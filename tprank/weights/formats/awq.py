@@ -14,7 +14,7 @@ class AwqWeight(PublishedWeight):
         return inputs, -(-outputs // 8)
 
     def unpack_codes(self, outputs: range) -> Stored:
-        words, places = self.locate(outputs)
+        words, indices = self.locate(outputs)
         columns = np.ascontiguousarray(self.qweight.read_columns(words).T).view(np.uint32)
         codes = np.stack([(columns >> 4 * nibble).astype(np.uint8) & 15 for nibble in range(8)], axis=1)
-        return codes.reshape(-1, self.shape[1])[places]
+        return codes.reshape(-1, self.shape[1])[indices]

@@ -46,11 +46,11 @@ class FloatFormat(WeightFormat):
             yield chunk, as_array(converted)
 
     def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> FloatPanels:
-        places, count, bias = arrange(matrices, gated=gated)
+        destinations, count, bias = arrange(matrices, gated=gated)
         weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[self.name])
-        for matrix, place in zip(matrices, places, strict=True):
+        for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, values in self.read(matrix):
-                weights[place[chunk] // PANEL, :, place[chunk] % PANEL] = values
+                weights[columns[chunk] // PANEL, :, columns[chunk] % PANEL] = values
         return FloatPanels(weights, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:

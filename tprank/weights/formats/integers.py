@@ -8,8 +8,7 @@ import numpy as np
 
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
-from tprank.kernels.codes import Codes, from_lines, to_lines
-from tprank.kernels.interface import GROUP, PANEL, Kernels, Stored, groups_for
+from tprank.kernels.interface import GROUP, PANEL, Codes, Kernels, Stored, from_lines, groups_for, to_lines
 from tprank.kernels.tensors import widen
 from tprank.weights.formats.interface import Panels, WeightFormat, arrange
 from tprank.weights.formats.published import PublishedWeight
@@ -17,7 +16,7 @@ from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
 LARGEST_WEIGHT = 400_000
-"""Beyond it a group's scale might not fit in float16."""
+"""The largest weight that is rounded. Beyond it a group's scale might not fit in float16."""
 
 
 @dataclass(frozen=True)
@@ -63,13 +62,13 @@ class IntegerFormat(WeightFormat):
         return outputs * (codes + self.scales_for(inputs) * (3 if self.bits == 4 else 2))
 
     def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> IntegerPanels:
-        inputs, (places, count, bias) = matrices[0].inputs, arrange(matrices, gated=gated)
+        inputs, (destinations, count, bias) = matrices[0].inputs, arrange(matrices, gated=gated)
         lines = arena.allocate((count, groups_for(inputs) * self.bits, PANEL), np.dtype(np.uint32))
         scales = arena.allocate((count, self.scales_for(inputs), PANEL), np.dtype(np.float16))
         zeros = arena.allocate(scales.shape, np.dtype(np.uint8)) if self.bits == 4 else None
-        for matrix, place in zip(matrices, places, strict=True):
+        for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, part in self.read(matrix, kernels):
-                where = place[chunk] // PANEL, slice(None), place[chunk] % PANEL
+                where = columns[chunk] // PANEL, slice(None), columns[chunk] % PANEL
                 lines[where], scales[where] = to_lines(part.values), part.scales
                 if zeros is not None:
                     zeros[where] = part.zeros

@@ -48,15 +48,15 @@ def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[Indices], 
 
     They go one after another, or if `gated` a panel of each in turn.
     """
-    places: list[Indices]
+    destinations: list[Indices]
     if gated:
         outputs = np.arange(matrices[0].outputs)
         gate = outputs + outputs // PANEL * PANEL
-        places, count = [gate, gate + PANEL], 2 * panels_for(len(outputs))
+        destinations, count = [gate, gate + PANEL], 2 * panels_for(len(outputs))
     else:
         stops = np.cumsum([matrix.outputs for matrix in matrices])
-        places, count = list(np.split(np.arange(stops[-1]), stops[:-1])), panels_for(int(stops[-1]))
+        destinations, count = list(np.split(np.arange(stops[-1]), stops[:-1])), panels_for(int(stops[-1]))
     bias = np.zeros(count * PANEL, np.float32)
-    for matrix, place in zip(matrices, places, strict=True):
-        bias[place] = matrix.read_bias()
-    return places, count, bias if any(matrix.bias for matrix in matrices) else None
+    for matrix, columns in zip(matrices, destinations, strict=True):
+        bias[columns] = matrix.read_bias()
+    return destinations, count, bias if any(matrix.bias for matrix in matrices) else None

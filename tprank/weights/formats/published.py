@@ -12,8 +12,7 @@ import numpy as np
 
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
-from tprank.kernels.codes import Codes
-from tprank.kernels.interface import GROUP, ZERO_STEPS, Stored, groups_for
+from tprank.kernels.interface import GROUP, ZERO_STEPS, Codes, Stored, groups_for
 from tprank.kernels.tensors import widen
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.schemes import Scheme
@@ -78,8 +77,8 @@ class PublishedWeight(ABC):
         scales = widen(self.scales.read_columns(outputs)).T
         if not (np.abs(scales) <= np.finfo(np.float16).max).all():
             raise StartupError(f"{self.scales.name} has values that are not finite, or too large for float16")
-        words, places = self.locate(outputs)
-        zeros = self.unpack_zeros(self.qzeros.read_columns(words).view(np.uint32))[:, places].T
+        words, indices = self.locate(outputs)
+        zeros = self.unpack_zeros(self.qzeros.read_columns(words).view(np.uint32))[:, indices].T
         return Codes(values, scales.astype(np.float16), zeros * np.uint8(ZERO_STEPS))
 
     def read(self, rows: range) -> Floats:
@@ -94,7 +93,7 @@ def nibbles(words: Stored) -> Stored:
 
 
 def _order(g_idx: Tensor, size: int) -> Ints | None:
-    """`g_idx` has each input's group."""
+    """The inputs group by group, from each input's group; None if they are in that order already."""
     groups = g_idx.read()
     order, plain = np.argsort(groups, kind="stable"), np.arange(len(groups)) // size
     if not np.array_equal(groups[order], plain):

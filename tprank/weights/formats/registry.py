@@ -15,7 +15,7 @@ FORMATS: dict[str, WeightFormat] = {
     "int8": RoundedFormat("int8", 8),
     "int4": RoundedFormat("int4", 4),
 }
-"""Those that `--weights` can ask for."""
+"""The formats that `--weights` can ask for."""
 
 
 def format_of(matrix: Matrix, wanted: Weights) -> WeightFormat:

@@ -1,0 +1,34 @@
+"""Idefics3 and SmolVLM: a SigLIP tower whose neighbouring patches are merged, in front of a language model."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from tprank.kernels.interface import Activation
+from tprank.models import options
+from tprank.models.families.llava import tower_builder, vision_tower
+from tprank.models.options import Config
+from tprank.models.spec import VisionTowerSpec
+from tprank.weights.checkpoint import Checkpoint
+
+
+def idefics3(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
+    vision, factor = config.vision_config, config.scale_factor
+    tower = vision_tower(config, checkpoint, vision.num_hidden_layers, clip=False)
+    grid = tower.side // tower.patch
+    if factor < 1 or grid % factor:
+        options.refuse("scale_factor", factor, f"it must divide the {grid} patches of a tile's side")
+    builder = tower_builder(vision, checkpoint)
+    projection = builder.linear("projector.proj", config.text_config.hidden_size, builder.width * factor**2, bias=False)
+    # A patch's position is found by comparing fractions in float32, which for some sizes puts it one short.
+    steps = torch.arange(grid) * (1 / torch.tensor(grid))
+    indices = torch.bucketize(steps, torch.arange(1 / grid, 1.0, 1 / grid), right=True).numpy()
+    return replace(
+        tower,
+        positions=lambda: tower.positions()[(indices[:, None] * grid + indices).ravel()],
+        transformer=replace(tower.transformer, norm=builder.norm("tower.post_layernorm")),
+        order=np.arange(grid**2).reshape(-1, factor, grid // factor, factor).swapaxes(1, 2).ravel().tolist(),
+        merged=factor**2,
+        projector=[(projection, Activation.IDENTITY)],
+    )
