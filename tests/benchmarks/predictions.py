@@ -57,10 +57,10 @@ def beside_measured(weights, bandwidth):
 
 def modelled():
     rates = tuple(max(2 / BYTES_A_SECOND, rows / PRODUCTS_A_SECOND) for rows in costs.PROBE_ROWS)
-    seats = [costs.Seat(f"host{index}", 32, 256e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(64)]
+    slots = [costs.Slot(f"host{index}", 32, 256e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(64)]
     print("\n| ranks | " + " | ".join(f"{work}, {name}" for name in LINKS for work in ("decode", "prefill")) + " |")
     for ranks in (2, 4, 8, 16, 32, 64):
-        layouts = [costs.Layout(LLAMA_70B, costs.Cluster(seats, None, link), ranks) for link in LINKS.values()]
+        layouts = [costs.Layout(LLAMA_70B, costs.Cluster(slots, None, link), ranks) for link in LINKS.values()]
         print(
             f"| {ranks} | "
             + " | ".join(f"{one.decode_speed():.1f} | {one.prefill_speed():.0f}" for one in layouts)

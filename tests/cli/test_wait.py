@@ -15,7 +15,7 @@ from tests.launcher.harness import kill, serving, wait_gone
 from tests.support import MPIRUN, TPRANK, background, cli, wait_until
 from tprank.client import run_monitor
 from tprank.client.run_monitor import RunMonitor
-from tprank.protocol.run_record import RunRecord
+from tprank.protocol.endpoint import RunRecord
 
 FAILURE = RunRecord(host="elsewhere", pid=1, cause="no weights")
 FAILED = "the deployment failed: no weights"

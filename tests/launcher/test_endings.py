@@ -16,7 +16,7 @@ import pytest
 import tprank
 from tests.launcher.harness import Streams, kill, rank_pid, serving, wait_gone
 from tests.support import ENDLESS, cli, wait_until
-from tprank.protocol.run_record import RunRecord
+from tprank.protocol.endpoint import RunRecord
 
 MAKER = """
 import json, os, sys, time

@@ -6,8 +6,8 @@ import pytest
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, slurm
-from tprank.launcher.plan import deal, plan
-from tprank.launcher.rank_config import RankConfig
+from tprank.launcher.messages import RankConfig
+from tprank.launcher.plan import place_ranks, plan
 from tprank.settings import Settings
 
 JOB = {"JOB_ID": "7", "JOB_NODELIST": "n[1-3]", "JOB_CPUS_PER_NODE": "32(x2),16", "MPI_TYPE": "pmix"}
@@ -64,7 +64,7 @@ def shapes(launches):
     ],
 )
 def test_ranks_are_dealt_to_slots(ranks, replicas, spread, expected):
-    assert list(map("".join, deal({"a": 2, "b": 2}, ranks, replicas, spread=spread))) == expected
+    assert list(map("".join, place_ranks({"a": 2, "b": 2}, ranks, replicas, spread=spread))) == expected
 
 
 def test_replicas_that_overlap_on_a_host_take_different_shares_of_it(tmp_path, variables):

@@ -12,9 +12,7 @@ import pytest
 import tprank
 from tests.launcher.harness import free_port, serving
 from tests.support import cli
-from tprank.protocol.endpoint import Endpoint, Replica
-from tprank.protocol.keys import ServerKeys
-from tprank.protocol.run_record import RunRecord
+from tprank.protocol.endpoint import Endpoint, Replica, RunRecord, ServerKeys
 
 
 def stale_endpoint():

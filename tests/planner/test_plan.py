@@ -9,7 +9,7 @@ from tests.support import GPT2, SMOLLM, cli
 from tests.tiny import FAMILIES, make_checkpoint
 from tprank.errors import StartupError
 from tprank.planner import costs
-from tprank.planner.shape import shape_of
+from tprank.planner.survey import shape_of
 from tprank.settings import Settings
 
 LARGE = costs.Shape(
@@ -19,8 +19,8 @@ SMALL = costs.Shape("int4", 32, 960, 2560, 320, body=315 * 10**6, head=47 * 10**
 
 
 def cluster(hosts, memory, latency):
-    seats = [costs.Seat(f"h{index}", 32, memory, (1e-11, 2e-11, 3e-10), 1e-12) for index in range(hosts)]
-    return costs.Cluster(seats, None, costs.Link(latency, 1e10))
+    slots = [costs.Slot(f"h{index}", 32, memory, (1e-11, 2e-11, 3e-10), 1e-12) for index in range(hosts)]
+    return costs.Cluster(slots, None, costs.Link(latency, 1e10))
 
 
 def test_a_slow_link_keeps_a_small_model_on_one_host_and_spreads_replicas():

@@ -50,13 +50,13 @@ def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, 
     monkeypatch.setattr(probe, "place", lambda *_: SimpleNamespace(threads=1))
     monkeypatch.setattr(probe.startup, "choose_kernels", lambda *_: "made-up")
     monkeypatch.setattr(probe.dispatch, "start", lambda *_: host)
-    monkeypatch.setattr(probe.events, "emit", lambda _, **fields: measured.update(fields))
-    group = SimpleNamespace(rank=0, size=2, host="a", barrier=host.barrier, exchange=lambda seat: [seat, seat])
+    monkeypatch.setattr(probe.messages, "emit", lambda _, **fields: measured.update(fields))
+    group = SimpleNamespace(rank=0, size=2, host="a", barrier=host.barrier, exchange=lambda slot: [slot, slot])
 
     def in_this_process(settings, shape):
         probe.main(group, settings, shape.weights, shape.width)
-        seats = [costs.Seat(**seat) for seat in measured["seats"]]
-        return costs.Cluster(seats, costs.Link(*measured["link"]), None), measured["kernels"]
+        slots = [costs.Slot(**slot) for slot in measured["slots"]]
+        return costs.Cluster(slots, costs.Link(*measured["link"]), None), measured["kernels"]
 
     monkeypatch.setattr(survey, "survey", in_this_process)
     folder = make_checkpoint(tmp_path, "qwen3", hidden_size=WIDTH)

@@ -13,7 +13,7 @@ from tprank.client import link as link_module
 from tprank.client.link import Link
 from tprank.protocol import listener as listener_module
 from tprank.protocol.address import Address
-from tprank.protocol.keys import ServerKeys
+from tprank.protocol.endpoint import ServerKeys
 from tprank.protocol.listener import Listener
 
 SILENCE_SECONDS = 0.8

@@ -13,7 +13,7 @@ import transformers
 from huggingface_hub import constants, errors
 
 from tests.tiny import make_checkpoint
-from tprank.cli.download import download
+from tprank.cli.serve import download
 from tprank.errors import StartupError
 from tprank.launcher.preflight import require_servable
 from tprank.weights import hub

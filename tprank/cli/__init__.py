@@ -1,4 +1,4 @@
-"""The command line: one module a command."""
+"""The command line: its commands, with their summaries and examples."""
 
 import os
 import sys
@@ -6,24 +6,8 @@ from typing import Annotated
 
 import typer
 
-from tprank.cli import (
-    batch,
-    bench,
-    chat,
-    demo,
-    download,
-    endpoint,
-    gateway,
-    generate,
-    listing,
-    plan,
-    serve,
-    status,
-    stop,
-    verify,
-)
-from tprank.cli.help import GroupedCommand
-from tprank.cli.options import Command
+from tprank.cli import batch, bench, deployments, generate, plan, serve, status, verify
+from tprank.cli.options import Command, GroupedCommand
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 from tprank.version import __version__
@@ -38,7 +22,7 @@ app = typer.Typer(
 
 
 def _register(name: str, command: Command, summary: str, *examples: str) -> None:
-    """`summary` and each example, which begins with the command's arguments, fit a line of 80 columns."""
+    """Add a command. Its `summary`, and each example, which begins with its arguments, fit a line of 80 columns."""
     epilog = "\n".join(f"tprank {name} {example}".rstrip() for example in examples)
     app.command(name, cls=GroupedCommand, short_help=summary, epilog=epilog)(command)
 
@@ -58,7 +42,7 @@ _register(
     "'Why is the sky blue?' --temperature 0.7 --max-tokens 200",
     "'Once upon a time' --model openai-community/gpt2 -n 2",
 )
-_register("chat", chat.chat, "Hold a conversation.", "--connect qwen --system 'Be brief.'", "--model Qwen/Qwen3-8B")
+_register("chat", generate.chat, "Hold a conversation.", "--connect qwen --system 'Be brief.'", "--model Qwen/Qwen3-8B")
 _register(
     "batch",
     batch.batch,
@@ -66,28 +50,28 @@ _register(
     "in.jsonl out.jsonl --connect qwen --max-tokens 200",
     "in.csv out-0.jsonl --model Qwen/Qwen3-8B -n 4 --shard 0/2",
 )
-_register("list", listing.list_deployments, "Show the deployments.", "")
+_register("list", deployments.list_deployments, "Show the deployments.", "")
 _register(
     "status", status.status, "Show a deployment's model, ranks and load.", "qwen --wait --timeout 600", "qwen --watch"
 )
-_register("stop", stop.stop, "Drain a deployment and stop it.", "qwen")
+_register("stop", deployments.stop, "Drain a deployment and stop it.", "qwen")
 _register(
     "endpoint",
-    endpoint.endpoint,
+    deployments.endpoint,
     "Print or export a deployment's credential.",
     "--connect qwen --export guest.json",
     "--connect qwen --api-key",
 )
 _register(
-    "gateway", gateway.gateway, "Serve OpenAI's API in front of a deployment.", "--connect qwen --http 127.0.0.1:8000"
+    "gateway", serve.gateway, "Serve OpenAI's API in front of a deployment.", "--connect qwen --http 127.0.0.1:8000"
 )
-_register("download", download.download, "Fetch a model, for nodes that are offline.", "Qwen/Qwen3-8B")
+_register("download", serve.download, "Fetch a model, for nodes that are offline.", "Qwen/Qwen3-8B")
 _register("verify", verify.verify, "Compare N ranks with one, and with transformers.", "openai-community/gpt2 -n 3")
 _register(
     "bench", bench.bench, "Measure a deployment's speed.", "--connect qwen --clients 32", "--model Qwen/Qwen3-8B -n 2"
 )
 _register("plan", plan.plan, "Measure the hosts, and recommend ranks and replicas.", "Qwen/Qwen3-8B --hostfile hosts")
-_register("demo", demo.demo, "Stream several answers at once from 2 ranks.", "", "openai-community/gpt2")
+_register("demo", serve.demo, "Stream several answers at once from 2 ranks.", "", "openai-community/gpt2")
 
 
 def _show_version(asked: bool) -> None:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
+from typer.core import TyperCommand, TyperOption
 
 from tprank.client import encoding
 from tprank.errors import TprankError
@@ -67,6 +68,8 @@ _AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "early_stopping": (Literal["true", "false", "never"], lambda word: {"true": True, "false": False}.get(word, word)),
 }
 
+_ARGUMENTS, _UNGROUPED = "Arguments", "Options"
+
 
 def _bare(annotation: Any) -> Any:
     """A field's type without its None and its constraints."""
@@ -114,7 +117,7 @@ def _flags(
 
 
 def server_flags(*skip: str, http: bool = False, private: bool = False) -> Callable[[Command], Command]:
-    """`private` is for a client's command, where these flags go with --model."""
+    """Add the flags of `serve`. `private` is for a client's command, where they go with --model."""
     groups = {name: f"{title}, with --model" if private else title for name, title in _SERVER_GROUPS.items()}
     of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name")
     return _flags("options", Settings, groups, {"model", *of_http, *skip})
@@ -165,3 +168,26 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     else:
         with Server(checked_settings(model, options)) as server:
             yield str(server.endpoint_file)
+
+
+class GroupedCommand(TyperCommand):
+    """A command that lists each option under its `rich_help_panel`, which typer's plain help ignores.
+
+    Its epilog holds examples, one a line.
+    """
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        groups: dict[str, list[tuple[str, str]]] = {_ARGUMENTS: [], _UNGROUPED: []}
+        for parameter in self.get_params(ctx):
+            title = (parameter.rich_help_panel or _UNGROUPED) if isinstance(parameter, TyperOption) else _ARGUMENTS
+            if record := parameter.get_help_record(ctx):
+                groups.setdefault(title, []).append(record)
+        for title, records in groups.items():
+            if records:
+                with formatter.section(title):
+                    formatter.write_dl(records)
+
+    def format_epilog(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Examples"):
+            for line in (self.epilog or "").splitlines():
+                formatter.write(f"  {line}\n")  # never wrapped, so that it can be pasted

@@ -10,7 +10,7 @@ from tprank.terminal import printable, say
 
 
 def write(text: str, end: str = "\n") -> None:
-    """A pipe gets the text as it is; a terminal gets nothing that it would obey."""
+    """Write to stdout. A pipe gets the text as it is; a terminal gets nothing that it would obey."""
     text = printable(text.replace("\r", "")) if sys.stdout.isatty() else text
     sys.stdout.buffer.write((text + end).encode(sys.stdout.encoding, "backslashreplace"))
     sys.stdout.buffer.flush()

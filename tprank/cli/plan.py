@@ -26,8 +26,7 @@ def plan(
 ) -> None:
     """Measure the hosts, check that the model fits, and print the commands for latency and for throughput."""
     settings = checked_settings(model, options)
-    from tprank.planner.shape import shape_of
-    from tprank.planner.survey import survey
+    from tprank.planner.survey import shape_of, survey
 
     shape = shape_of(settings)
     say("tprank: measuring; other work on the hosts would spoil the figures")
@@ -61,14 +60,14 @@ def _hosts(shape: costs.Shape, cluster: costs.Cluster) -> list[dict[str, Any]]:
     return [
         {
             "host": host,
-            "cores": sum(seat.cores for seat in seats),
-            "free_gb": min(seat.host_memory for seat in seats) / 1e9,
-            "gb_per_second": sum(costs.BYTES_A_WEIGHT[shape.weights] / seat.seconds_a_weight[0] for seat in seats)
+            "cores": sum(slot.cores for slot in slots),
+            "free_gb": min(slot.host_memory for slot in slots) / 1e9,
+            "gb_per_second": sum(costs.BYTES_A_WEIGHT[shape.weights] / slot.seconds_a_weight[0] for slot in slots)
             / 1e9,
-            "gflops": sum(2 / seat.seconds_a_float_product for seat in seats) / 1e9,
+            "gflops": sum(2 / slot.seconds_a_float_product for slot in slots) / 1e9,
         }
-        for host, group in groupby(cluster.seats, lambda seat: seat.host)
-        if (seats := list(group))
+        for host, group in groupby(cluster.slots, lambda slot: slot.host)
+        if (slots := list(group))
     ]
 
 

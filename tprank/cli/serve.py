@@ -1,13 +1,31 @@
-"""`tprank serve`."""
+"""The commands that start something, or prepare to: `serve`, `gateway`, `demo` and `download`."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
 
-from tprank.cli.options import Options, checked_settings, server_flags
+import tprank
+from tprank.cli import output
+from tprank.cli.options import Connect, Options, checked_settings, server_flags
+from tprank.client import discovery
 from tprank.launcher import environment
 from tprank.launcher.display import Display
+from tprank.launcher.gateway import base_url, given_key, listen
 from tprank.settings import DEFAULT_MODEL
+from tprank.terminal import printable, say
+
+QUESTIONS = [
+    "What is the capital of France?",
+    "Why is the sky blue? Answer in one sentence.",
+    "Write a Python function that adds two numbers.",
+    "Give me one tip for sleeping well.",
+]
 
 
 @server_flags(http=True)
@@ -27,9 +45,80 @@ def serve(
             raise typer.BadParameter("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")
         run_rank(settings, Bare(settings))
 
-    from tprank.launcher.recording import recorded
+    from tprank.launcher.deployment import recorded
     from tprank.launcher.supervisor import Supervisor
 
     with recorded(settings):
         status = Supervisor(settings, Display(settings.quiet, foreground=True)).run()
     raise typer.Exit(status)
+
+
+def gateway(
+    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen.")],
+    connect: Connect = None,
+    api_key: Annotated[str | None, typer.Option(help="Default: TPRANK_API_KEY, else the endpoint file's.")] = None,
+    http_no_auth: Annotated[bool, typer.Option("--http-no-auth", help="Let anyone who reaches it use it.")] = False,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name over HTTP.")] = None,
+) -> None:
+    """Serve OpenAI's API in front of a running deployment."""
+    options = {"http": http, "api_key": api_key, "http_no_auth": http_no_auth, "served_model_name": served_model_name}
+    checked_settings("any", options)
+    location = discovery.find(connect)
+    key, note = given_key(api_key), "it takes the key that you gave"
+    if http_no_auth:
+        key, note = None, "it is open to anyone who reaches it"
+    elif not key:
+        key, note = discovery.read(location).api_key, "`tprank endpoint --api-key` prints its key"
+        if not key:
+            raise typer.BadParameter("the target has no API key: set TPRANK_API_KEY, or pass --http-no-auth")
+    listener = listen(http)
+
+    from tprank.gateway import server
+
+    say(f"tprank: OpenAI API at {base_url(http, listener)}; {note}")
+    server.serve(listener, location if isinstance(location, Path) else str(location), key, served_model_name)
+
+
+def demo(model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL) -> None:
+    """Start 2 ranks, stream the answers to several requests at once, and stop."""
+    answers = dict.fromkeys(QUESTIONS, "")
+
+    def view() -> Group:
+        return Group(*(Text.assemble((f"> {q}\n", "bold"), printable(a.strip()), "\n") for q, a in answers.items()))
+
+    with tprank.serve(model, ranks=2) as server, server.client() as client:
+        templated = client.info()["chat_template"]
+
+        def ask(question: str) -> None:
+            messages = [{"role": "user", "content": question}]
+            stream = (
+                client.stream_chat(messages, max_tokens=80) if templated else client.stream(question, max_tokens=80)
+            )
+            for chunk in stream:
+                answers[question] += chunk.text
+
+        start = time.perf_counter()
+        with ThreadPoolExecutor(len(QUESTIONS)) as pool, Live(get_renderable=view, console=Console()):
+            for future in wait([pool.submit(ask, question) for question in QUESTIONS]).done:
+                future.result()
+        seconds, stats = time.perf_counter() - start, client.stats()
+        print(
+            f"\n{len(QUESTIONS)} answers at once: {stats['tokens_generated']} tokens in {stats['steps']} shared steps "
+            f"and {seconds:.1f} s, on {client.info()['kernels']} kernels."
+        )
+
+
+def download(
+    model: Annotated[str, typer.Argument(help="A hub id.")],
+    revision: Annotated[str, typer.Option(help="The model's branch, tag or commit.")] = "main",
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Fetch the model's Python code too. It is not run.")
+    ] = False,
+) -> None:
+    """Fetch a model into the Hugging Face cache, for nodes that are offline, and print its folder."""
+    from tprank.launcher.preflight import require_servable
+    from tprank.weights.hub import fetch
+
+    if not trust_remote_code:  # the check would run the model's code
+        require_servable(model, revision, trust_remote_code=False)
+    output.write(str(fetch(model, revision, code=trust_remote_code)))

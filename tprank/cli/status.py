@@ -6,11 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from tprank.cli import output
-from tprank.cli.dashboard import LATENCY_LABELS, duration
 from tprank.cli.options import Connect, Name, target_of
-from tprank.cli.readings import ANSWER_SECONDS, UNAVAILABLE
-from tprank.cli.trend import QUANTILES, quantiles
-from tprank.cli.watch import wait_ready, watch
+from tprank.cli.readings import ANSWER_SECONDS, QUANTILES, UNAVAILABLE, quantiles
+from tprank.cli.watch import LATENCY_LABELS, duration, wait_ready, watch
 from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError

@@ -13,7 +13,7 @@ from tprank.client.streams import AsyncStream
 
 
 class AsyncClient:
-    """It belongs to no one event loop, and is as safe across threads, fork and pickle as Client."""
+    """A client for asyncio. It is tied to no event loop, and is as safe across threads, fork and pickle as Client."""
 
     def __init__(self, target: Target = None, timeout: float | None = None) -> None:
         self._session = Session(target, timeout)

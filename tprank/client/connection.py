@@ -13,14 +13,13 @@ from pathlib import Path
 
 import zmq
 
-from tprank.client.call import Call, Outcome
-from tprank.client.routes import Route, Routes
+from tprank.client.routes import Call, Outcome, Route, Routes
 from tprank.errors import RequestTimeout, ServerUnavailable, TprankError
 from tprank.protocol import limits, wire
 from tprank.protocol.address import Address
 
 MAX_CRASHES = 3
-"""A request that has seen so many connections die, with no new token between them, may be the cause."""
+"""The connections that may die under a request with no new token between them. By then it may be the cause."""
 
 CALLER_WINDOW = 128
 """A named caller's open requests, a replica: as many as a list has."""
@@ -175,7 +174,7 @@ class Connection:
                 self._finish(call, RequestTimeout(f"replica {call.replica} is silent"))
 
     def _dispatch(self, now: float) -> None:
-        """Send what there is room for, first of the callers that have the least under way."""
+        """Send the waiting calls that the limits allow, first of the callers that have the least under way."""
         self.routes.maintain(now)
         if self._waiting:
             sent = Counter(call.caller for route in self.routes for call in route.calls.values())
@@ -190,18 +189,18 @@ class Connection:
             if isinstance(route, TprankError):
                 lost = call.deployment is not None
                 self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
-            elif route and len(route.calls) >= self._room(caller, sent):
+            elif route and len(route.calls) >= self._open_limit(caller, sent):
                 call.waiting_since = now
                 break
             elif route:
                 self._send(call, route)
                 sent += 1
 
-    def _room(self, caller: bytes, sent: int) -> int:
+    def _open_limit(self, caller: bytes, sent: int) -> int:
         """How many calls a replica may have open for one more to be sent, by a caller with `sent` under way.
 
-        A replica reads a connection in order, so a named caller gets only a window; and the last eighth of the room is
-        kept for those that have few calls under way.
+        A replica reads a connection in order, so a named caller gets only a window; and the last eighth of the limit
+        is kept for those that have few calls under way.
         """
         if not caller or sent < _FEW_CALLS:
             return limits.OPEN_REQUESTS_A_CLIENT
@@ -236,5 +235,5 @@ class Connection:
 
 
 def _copy(error: TprankError) -> TprankError:
-    """Each caller raises an exception of its own."""
+    """A copy of the error, so that each caller raises an exception of its own."""
     return type(error)(error.message, error.field)

@@ -35,7 +35,7 @@ def encode(
 
 
 def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: float | None) -> Request:
-    """The client picks the seed, so that any replica can carry on with a broken request."""
+    """A `generate` request. The client picks the seed, so that any replica can carry on with a broken one."""
     for name in _RESERVED:
         if name in params:
             raise InvalidRequest("is not a generation parameter", name)

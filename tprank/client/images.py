@@ -48,22 +48,22 @@ def attach(fields: Mapping[str, Any]) -> dict[str, Any]:
         fields["messages"], lifted = _lift(fields["messages"])
         spare = iter(sources)
         sources = []
-        for source, place in lifted:
-            found = next(spare, None) if source is _NO_SOURCE else (source, "messages", place)
+        for source, where in lifted:
+            found = next(spare, None) if source is _NO_SOURCE else (source, "messages", where)
             if found is None:
                 raise InvalidRequest(
-                    f"{place}an image part has no image, and `images` has none left for it", "messages"
+                    f"{where}an image part has no image, and `images` has none left for it", "messages"
                 )
             sources.append(found)
         sources += spare
     if len(sources) > limits.IMAGES:
         raise InvalidRequest(f"there are {len(sources):,}; the limit is {limits.IMAGES}", "images")
     files: list[bytes] = []
-    for source, field, place in sources:
+    for source, field, where in sources:
         try:
             files.append(read(source))
         except ValueError as error:
-            raise InvalidRequest(f"{place}{error}", field) from None
+            raise InvalidRequest(f"{where}{error}", field) from None
         wire.image_bytes(files)
     return fields | {"images": files} if files else fields
 
@@ -73,7 +73,7 @@ def _several(given: Any) -> list[Any]:
 
 
 def _lift(messages: Any) -> tuple[list[Any], list[tuple[Any, str]]]:
-    """The messages with bare image parts, and each part's source and place. Other faults are the server's to name."""
+    """The messages with bare image parts, and each part's source and label. Other faults are the server's."""
     lifted, parts = [], []
     for index, message in enumerate(messages):
         if isinstance(message, Mapping) and isinstance(message.get("content"), list | tuple):

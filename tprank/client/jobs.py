@@ -9,9 +9,9 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
 
-from tprank.client.call import Call, Outcome
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request, encode
+from tprank.client.routes import Call, Outcome
 from tprank.errors import Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.protocol import histogram
 from tprank.protocol.wire import Body, pack
@@ -106,7 +106,7 @@ class Pacer:
         self.fill(job)
 
 
-def survey(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Body]) -> None:
+def ask_replicas(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Body]) -> None:
     """Ask every ready replica, once there is one. After the first answer, a silent replica is only named."""
     replies: dict[int, Body] = {}
     silent: list[int] = []
@@ -155,7 +155,7 @@ def merge_info(replies: dict[int, Body]) -> Body:
 
 
 def merge_stats(replies: dict[int, Body]) -> Body:
-    """Counts are added up; the diagnosis is the busiest replica's. Each one's own figures are under `replicas`."""
+    """The replicas' stats as one: counts added up, the busiest's diagnosis, and each one's own under `replicas`."""
     first = max(replies.values(), key=lambda reply: (reply["running"], reply["steps"]))
     counts: Body = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
     counts["ranks"] = [rank for reply in replies.values() for rank in reply["ranks"]]

@@ -9,8 +9,8 @@ import zmq
 from tprank.errors import ServerUnavailable, TprankError, Unauthorized
 from tprank.protocol import wire
 from tprank.protocol.address import Address
+from tprank.protocol.endpoint import ClientKeys
 from tprank.protocol.heartbeat import Heartbeat
-from tprank.protocol.keys import ClientKeys
 
 HANDSHAKE_SECONDS = 4.0
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 1.0, 4.5
@@ -22,7 +22,7 @@ _NOW = int(zmq.DONTWAIT)
 
 
 class Link:
-    """Connecting, then `shaken` (the peer is alive and knows our key), then `up` (it answers), until `failure`."""
+    """A socket: connecting, `shaken` (the peer is alive and has our key), `up` (it answers), until `failure`."""
 
     def __init__(self, context: "zmq.Context[zmq.Socket[bytes]]", address: str, keys: ClientKeys | None) -> None:
         self.address = address

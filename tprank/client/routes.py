@@ -1,24 +1,75 @@
-"""A deployment as the client sees it: a link to each replica, and whether one is worth waiting for."""
+"""A deployment as the client sees it: a link to each replica, the calls on it, and whether it is worth waiting for."""
 
 import math
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import zmq
 
 from tprank.client import discovery
-from tprank.client.call import Call
+from tprank.client.encoding import Request
 from tprank.client.link import Link
 from tprank.errors import ServerUnavailable, TprankError
+from tprank.protocol import wire
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, RESTARTING, STARTING, Endpoint
+
+Outcome = wire.Body | TprankError
 
 _RETRY_SECONDS = 0.1
 _SETTLE_SECONDS = 0.25  # so that the first replica to answer doesn't get all of the first requests
 _UNREACHABLE_SECONDS = 3.0
+
+
+@dataclass(eq=False)
+class Call:
+    """One request's life in the client, which may take several connections.
+
+    Its callbacks run on the connection's thread, and must not block.
+    """
+
+    request: Request
+    on_done: Callable[[Outcome], None]
+    on_progress: Callable[[list[wire.Body]], None] | None = None
+    replica: int | None = None  # only this one may answer
+    is_shutdown: bool = False
+    caller: bytes = b""  # of those that share the connection
+    is_optional: bool = False  # not worth waiting for a silent replica
+
+    request_id: bytes = b""
+    deadline: float = math.inf
+    waiting_since: float = 0.0
+    hello_ahead: float = math.nan  # when the hello was sent that its replica has to read first
+    deployment: object = None  # the one that has seen it
+    crashes: int = 0  # since its last new token
+    _chunks: list[wire.Body] = field(default_factory=list)
+
+    def begin(self) -> None:
+        self.waiting_since = time.monotonic()
+        self.deadline = self.waiting_since + (self.request.timeout or math.inf)
+
+    def data(self) -> bytes:
+        """The body to send, with the tokens received so far if there are any."""
+        if not self._chunks:
+            return self.request.data
+        resume: list[list[int]] = [[] for _ in range(1 + max(chunk["index"] for chunk in self._chunks))]
+        for chunk in self._chunks:
+            resume[chunk["index"]] += chunk["token_ids"]
+        return wire.pack(wire.unpack_reply(self.request.data) | {"resume": resume})
+
+    def progress(self, chunks: list[wire.Body]) -> None:
+        self._chunks += chunks
+        self.crashes = 0
+        if self.on_progress:
+            self.on_progress(chunks)
+
+    def finish(self, outcome: Outcome) -> None:
+        if isinstance(outcome, dict) and self._chunks and not self.on_progress:
+            outcome["chunks"] = self._chunks + outcome["chunks"]
+        self.on_done(outcome)
 
 
 @dataclass(eq=False)
@@ -49,6 +100,8 @@ class Route:
 
 
 class Routes:
+    """The routes to a deployment's replicas and supervisor, kept in step with its endpoint file."""
+
     def __init__(self, location: Path | Address | None, poller: zmq.Poller) -> None:
         self.endpoint: Endpoint | None = None
         self.replicas: list[Route] = []

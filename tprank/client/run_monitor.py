@@ -15,9 +15,8 @@ from typing import Any
 
 from tprank.client import discovery
 from tprank.errors import TprankError
-from tprank.protocol import run_record
 from tprank.protocol.address import Address
-from tprank.protocol.run_record import RunRecord
+from tprank.protocol.endpoint import RunRecord, latest_run, run_written_at
 from tprank.terminal import one_line
 
 GRACE_SECONDS = 10
@@ -77,7 +76,7 @@ class RunMonitor:
 
     def _path(self) -> Path | None:
         if self._location is None:
-            return self._followed or run_record.latest()
+            return self._followed or latest_run()
         return self._location if isinstance(self._location, Path) else None
 
     def _explain(self, path: Path | None, record: RunRecord | None) -> str | None:
@@ -106,7 +105,7 @@ class RunMonitor:
             return False
         if path is None or record is None or path.stem == f"job-{record.job}":
             return True
-        if time.time() - run_record.written_at(path) > waited + RECENT_SECONDS:
+        if time.time() - run_written_at(path) > waited + RECENT_SECONDS:
             return False
         return not (record.job and self._has_later_job(record.job))
 

@@ -18,7 +18,7 @@ from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
 from tprank.client.run_monitor import RunMonitor
-from tprank.client.texts import Order, TextJob
+from tprank.client.texts import PoolingCall, PoolingJob
 from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
@@ -121,8 +121,8 @@ class Session:
     def encode(
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
-        order = Order(op, given, params, self.timeout, keep_errors, with_usage)
-        return TextJob(self.connection(), order, self.caller).future
+        asked = PoolingCall(op, given, params, self.timeout, keep_errors, with_usage)
+        return PoolingJob(self.connection(), asked, self.caller).future
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
@@ -140,10 +140,10 @@ class Session:
         return self._one(encoding.encode(op, {}, self.timeout), dict)
 
     def info(self) -> Future[Body]:
-        return self._run(partial(jobs.survey, op="info", timeout=self.timeout, merge=jobs.merge_info))
+        return self._run(partial(jobs.ask_replicas, op="info", timeout=self.timeout, merge=jobs.merge_info))
 
     def stats(self) -> Future[Body]:
-        return self._run(partial(jobs.survey, op="stats", timeout=self.timeout, merge=jobs.merge_stats))
+        return self._run(partial(jobs.ask_replicas, op="stats", timeout=self.timeout, merge=jobs.merge_stats))
 
     def wait_ready(
         self, timeout: float | None, slurm_job: str | None = None, tell: Callable[[str], None] = lambda _: None

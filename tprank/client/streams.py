@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable
 from typing import Self
 
-from tprank.client.call import Call, Outcome
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Choice, Chunk, usage
+from tprank.client.routes import Call, Outcome
 from tprank.client.session import Session
 from tprank.errors import ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
@@ -22,7 +22,7 @@ Item = Chunk | TprankError | None  # None ends the stream
 def _start(
     connection: Connection, request: Request, caller: bytes, put: Callable[[Item], None]
 ) -> Callable[[], object]:
-    """Returns what cancels the request. Nothing here refers to the stream, which can thus be collected."""
+    """Send a request, and return what cancels it. Nothing here refers to the stream, which can thus be collected."""
 
     def on_progress(chunks: list[Body]) -> None:
         for chunk in chunks:

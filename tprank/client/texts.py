@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tprank.client import encoding, jobs
-from tprank.client.call import Outcome
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
+from tprank.client.routes import Outcome
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol import wire
 
@@ -20,7 +20,7 @@ _PIECE_LENGTH = 2048  # characters or ids: about a step's work, so that replicas
 
 
 @dataclass(frozen=True)
-class Order:
+class PoolingCall:
     """One call of `embed` or `classify`."""
 
     op: str
@@ -31,69 +31,69 @@ class Order:
     with_usage: bool
 
 
-class TextJob(jobs.Job):
-    """Paced like any list, but its window, its errors and its results count texts rather than requests."""
+class PoolingJob(jobs.Job):
+    """A list of texts, paced like any list. Its window, errors and results count texts rather than requests."""
 
-    def __init__(self, connection: Connection, order: Order, caller: bytes) -> None:
-        for name in order.params.keys() & {"op", "texts"}:
-            raise InvalidRequest(f"is not a parameter of {order.op}", name)
-        several = _several(order.given, pairs=order.op == "classify")
-        self._order, self._single = order, several is None
-        self._keep_errors = order.keep_errors and not self._single
+    def __init__(self, connection: Connection, asked: PoolingCall, caller: bytes) -> None:
+        for name in asked.params.keys() & {"op", "texts"}:
+            raise InvalidRequest(f"is not a parameter of {asked.op}", name)
+        several = _several(asked.given, pairs=asked.op == "classify")
+        self._asked, self._single = asked, several is None
+        self._keep_errors = asked.keep_errors and not self._single
         self._open_texts = 0
-        texts = [order.given] if several is None else several
-        self._pieces = [piece for places in _cut(texts) for piece in self._encode(texts, places)]
-        self._places = {id(request): places for places, request in self._pieces}
+        texts = [asked.given] if several is None else several
+        self._pieces = [piece for indices in _cut(texts) for piece in self._encode(texts, indices)]
+        self._indices = {id(request): indices for indices, request in self._pieces}
         pacer = jobs.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
         super().__init__(connection, pacer.fill, caller)
 
-    def _encode(self, texts: list[Any], places: range) -> Iterator[tuple[range, Request | TprankError]]:
-        fields = {**self._order.params, "texts": texts[places.start : places.stop]}
+    def _encode(self, texts: list[Any], indices: range) -> Iterator[tuple[range, Request | TprankError]]:
+        fields = {**self._asked.params, "texts": texts[indices.start : indices.stop]}
         try:
-            yield places, encoding.encode(self._order.op, fields, self._order.timeout)
+            yield indices, encoding.encode(self._asked.op, fields, self._asked.timeout)
         except InvalidRequest as error:
             if error.field != "texts":
                 raise
-            if len(places) > 1:
-                for place in places:
-                    yield from self._encode(texts, range(place, place + 1))
+            if len(indices) > 1:
+                for index in indices:
+                    yield from self._encode(texts, range(index, index + 1))
             elif self._keep_errors:
-                yield places, error
+                yield indices, error
             else:
-                raise self._placed(error, places.start) from None
+                raise self._indexed(error, indices.start) from None
 
     @property
     def open(self) -> int:
         return self._open_texts
 
     def start(self, request: Request, then: Callable[[Outcome], None], **options: Any) -> None:
-        self._open_texts += len(self._places[id(request)]) or 1
-        super().start(request, partial(self._receive, self._places[id(request)], then), **options)
+        self._open_texts += len(self._indices[id(request)]) or 1
+        super().start(request, partial(self._receive, self._indices[id(request)], then), **options)
 
-    def _receive(self, places: range, then: Callable[[Outcome], None], outcome: Outcome) -> None:
-        self._open_texts -= len(places) or 1
+    def _receive(self, indices: range, then: Callable[[Outcome], None], outcome: Outcome) -> None:
+        self._open_texts -= len(indices) or 1
         if isinstance(outcome, dict) and not self._keep_errors:
-            for place, result in zip(places, outcome["results"], strict=True):
+            for index, result in zip(indices, outcome["results"], strict=True):
                 if isinstance(result, dict):
-                    super().settle(self._placed(wire.error_from(result), place))
+                    super().settle(self._indexed(wire.error_from(result), index))
                     return
         then(outcome)
 
     def settle(self, value: Any) -> None:
-        """Takes what the pacer makes of the pieces: each one's reply or error, or the error that ended the list."""
+        """End the future with the pacer's outcome: each piece's reply or error, or the error that ended the list."""
         if not isinstance(value, TprankError):
             value = self._assemble(value)
         elif value.index is not None:
-            value = self._placed(value, self._pieces[value.index][0].start)
+            value = self._indexed(value, self._pieces[value.index][0].start)
         super().settle(value)
 
     def _assemble(self, outcomes: list[Outcome]) -> Any:
         results: Any = []
-        for (places, _), outcome in zip(self._pieces, outcomes, strict=True):
-            for offset, place in enumerate(places):
+        for (indices, _), outcome in zip(self._pieces, outcomes, strict=True):
+            for offset, index in enumerate(indices):
                 result = outcome["results"][offset] if isinstance(outcome, dict) else wire.error_body(outcome)
                 if isinstance(result, dict):
-                    results.append(self._placed(wire.error_from(result), place))
+                    results.append(self._indexed(wire.error_from(result), index))
                 elif isinstance(outcome, dict) and "labels" in outcome:
                     results.append(dict(zip(outcome["labels"], result, strict=True)))
                 else:
@@ -101,12 +101,12 @@ class TextJob(jobs.Job):
         replies = [outcome for outcome in outcomes if isinstance(outcome, dict)]
         if self._single:
             results = results[0]
-        elif self._order.op == "embed" and not self._keep_errors:
+        elif self._asked.op == "embed" and not self._keep_errors:
             results = np.array(results, np.float32).reshape(len(results), replies[0]["dimensions"])
-        return (results, sum(reply["prompt_tokens"] for reply in replies)) if self._order.with_usage else results
+        return (results, sum(reply["prompt_tokens"] for reply in replies)) if self._asked.with_usage else results
 
-    def _placed(self, error: TprankError, place: int) -> TprankError:
-        error.index = None if self._single else place
+    def _indexed(self, error: TprankError, index: int) -> TprankError:
+        error.index = None if self._single else index
         return error
 
 
@@ -125,13 +125,13 @@ def _several(given: Any, *, pairs: bool) -> list[Any] | None:
 
 
 def _cut(texts: list[Any]) -> Iterator[range]:
-    """At least one piece: only the server knows how wide an empty array is."""
+    """The pieces of a list, and at least one: only the server knows how wide an empty array is."""
     start = length = 0
-    for place, text in enumerate(texts):
+    for index, text in enumerate(texts):
         size = _length(text)
-        if place - start == _PIECE_TEXTS or (place > start and length + size > _PIECE_LENGTH):
-            yield range(start, place)
-            start, length = place, 0
+        if index - start == _PIECE_TEXTS or (index > start and length + size > _PIECE_LENGTH):
+            yield range(start, index)
+            start, length = index, 0
         length += size
     yield range(start, len(texts))
 

@@ -19,7 +19,7 @@ from tprank.frontend.stats import Outcome, RequestStats, speed_report
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
 from tprank.protocol import requests, wire
-from tprank.protocol.keys import ServerKeys, check_admin
+from tprank.protocol.endpoint import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
 from tprank.settings import Settings
 

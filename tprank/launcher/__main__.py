@@ -6,9 +6,9 @@ import signal
 import sys
 
 from tprank.errors import StartupError
-from tprank.launcher import events
+from tprank.launcher import messages
+from tprank.launcher.deployment import recorded
 from tprank.launcher.display import Display
-from tprank.launcher.recording import recorded
 from tprank.launcher.supervisor import Supervisor
 from tprank.settings import Settings
 
@@ -18,13 +18,13 @@ try:
         supervisor = Supervisor(
             settings,
             Display(settings.quiet, private=bool(scratch)),
-            on_ready=lambda path: events.emit("ready", path=str(path)),
+            on_ready=lambda path: messages.emit("ready", path=str(path)),
             should_stop=lambda: os.getppid() != parent,  # a pipe would be held open by the caller's forked children
         )
         status = supervisor.run()
 except StartupError as error:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the caller sends it as soon as it has read the cause
-    events.emit("failed", cause=str(error))
+    messages.emit("failed", cause=str(error))
     status = 1
 finally:
     if scratch:

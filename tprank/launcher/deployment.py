@@ -1,4 +1,4 @@
-"""A deployment's identity: its keys, its addresses and its endpoint file. The supervisor owns it, or a bare rank 0."""
+"""A deployment's keys, addresses, endpoint file and run record. The supervisor owns them, or a bare rank 0."""
 
 import contextlib
 import fcntl
@@ -12,14 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tprank import logs
 from tprank.client.discovery import are_alive
+from tprank.client.run_monitor import is_served
 from tprank.errors import StartupError, TprankError
 from tprank.launcher import slurm
 from tprank.launcher.environment import in_slurm_job
 from tprank.launcher.gateway import Gateway, base_url, given_key, listen
 from tprank.protocol.address import ANY_INTERFACE, Address
-from tprank.protocol.endpoint import Endpoint, Replica, path_of
-from tprank.protocol.keys import ServerKeys
+from tprank.protocol.endpoint import Endpoint, Replica, RunRecord, ServerKeys, path_of
 from tprank.settings import Settings
 from tprank.terminal import say
 
@@ -35,6 +36,8 @@ def endpoint_path(settings: Settings) -> Path:
 
 
 class Deployment:
+    """The owner's side of an endpoint file: it claims the file, keeps it up to date, and releases it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         name = _name(settings)
@@ -125,7 +128,7 @@ class Deployment:
 
     @property
     def http_note(self) -> str | None:
-        """For start-up. It never shows the key, which would end up in a job's log."""
+        """The start-up's line about HTTP. It never shows the key, which would end up in a job's log."""
         if not self.endpoint.http:
             return None
         if self._settings.http_no_auth:
@@ -162,3 +165,20 @@ class Deployment:
             self._released.set()
             if self._file_owner() == self.endpoint.deployment:
                 self.path.unlink()
+
+
+@contextlib.contextmanager
+def recorded(settings: Settings) -> Iterator[None]:
+    """Keep the run record, from before there is an endpoint file until the run has ended."""
+    path, record = endpoint_path(settings), RunRecord.of_this_process()
+    if is_served(path):  # this start will be refused, and the record is the live deployment's
+        yield
+        return
+    record.write(path)
+    try:
+        yield
+    except Exception as error:
+        RunRecord.of_this_process(str(error) if isinstance(error, TprankError) else logs.cause(error)).write(path)
+        raise
+    finally:
+        record.remove(path)  # which leaves a failure's record

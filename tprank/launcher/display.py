@@ -81,9 +81,9 @@ def _examples(info: dict[str, Any], target: str) -> str:
 def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
     rows = [["replica", "rank", "host", "pid", "cores", "threads", "heads", "weights", "KV cache, full"]]
     for rank in ranks:
-        place = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
+        where = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
         full = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
-        rows.append([*map(str, place), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
+        rows.append([*map(str, where), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
     sharded = math.floor(1000 * info["sharded_share"]) / 10
     cache = (
         f"KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}"

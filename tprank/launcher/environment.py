@@ -66,7 +66,7 @@ def die_with_parent(parent: int, number: signal.Signals) -> None:
 
 
 def python_command(module: str) -> list[str]:
-    """Run a module of this very package, even beside a folder named tprank. Goes with `child_environment`."""
+    """The command for a module of this very package, even beside a folder named tprank. Needs `child_environment`."""
     return [sys.executable, "-P", "-m", module]
 
 
@@ -79,7 +79,7 @@ def child_environment() -> dict[str, str]:
 
 
 def launcher_environment() -> dict[str, str]:
-    """For mpirun or srun: without what would give their tasks the shape of the job or the task that runs them."""
+    """The environment for mpirun or srun, without what would give their tasks the shape of the outer job or task."""
     environment = child_environment()
     environment.pop(API_KEY_VARIABLE, None)  # a launcher may repeat its environment in a command line
     return {name: value for name, value in environment.items() if not _OUTER_SHAPE.fullmatch(name)}

@@ -49,14 +49,14 @@ def base_url(http: str, listener: socket.socket, advertise: str | None = None) -
 
 
 class Gateway:
-    """The port is ours, so a taken one fails early, and connections wait in it while the gateway starts or restarts.
+    """The gateway's process, which gets its key through stdin, and leaves when that closes.
 
-    The key goes through the gateway's stdin, and it leaves when that closes.
+    The port is ours, so a taken one fails early, and connections wait in it while the gateway starts or restarts.
     """
 
     def __init__(self, listener: socket.socket, target: Path, key: str | None, name: str | None) -> None:
         self._listener = listener
-        self._orders = {"target": str(target), "key": key, "name": name}
+        self._config = {"target": str(target), "key": key, "name": name}
         self._start()
 
     def _start(self) -> None:
@@ -72,7 +72,7 @@ class Gateway:
         assert self._process.stdin is not None
         self._stdin = self._process.stdin
         with contextlib.suppress(OSError):
-            self._stdin.write(json.dumps(self._orders).encode() + b"\n")
+            self._stdin.write(json.dumps(self._config).encode() + b"\n")
 
     def attend(self) -> None:
         if self._process.poll() is not None and time.monotonic() - self._started > _RESTART_SECONDS:

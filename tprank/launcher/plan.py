@@ -1,21 +1,29 @@
-"""From settings to the command that starts each replica."""
+"""From settings to the mpirun or srun command that starts each replica."""
 
+import os
 import shlex
+import shutil
+import subprocess
+import sys
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 
 from tprank.errors import StartupError
-from tprank.launcher import environment, hostfile, mpirun, slurm, srun
+from tprank.launcher import environment, hostfile, slurm
 from tprank.settings import Settings
 from tprank.terminal import say
 
 Placement = list[list[str]]  # the host of each rank of each replica
 
+_FORWARDED = ("HF_", "TPRANK_", "MPI4PY_", "UCX_", "CUDA_", "NCCL_", "GLOO_", "PYTHONPATH", "LD_LIBRARY_PATH")
+
 
 @dataclass(frozen=True)
 class Launch:
+    """How to start one replica."""
+
     command: list[str]  # what goes before the program
     ranks: int
     slot: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
@@ -38,7 +46,7 @@ def _launches(settings: Settings) -> list[Launch]:
     if settings.launcher == "srun" and settings.hostfile:
         raise StartupError("--launcher srun takes its hosts from the Slurm job; leave --hostfile out")
     if settings.hostfile:
-        placement = deal(hostfile.read(settings.hostfile), settings.ranks, settings.replicas, spread=False)
+        placement = place_ranks(hostfile.read(settings.hostfile), settings.ranks, settings.replicas, spread=False)
     elif environment.in_slurm_job() and (settings.launcher == "srun" or not environment.in_slurm_step()):
         return _plan_job(settings, extra)
     else:  # a task that wants a server of its own keeps to its own CPUs
@@ -46,7 +54,7 @@ def _launches(settings: Settings) -> list[Launch]:
         placement = [["localhost"] * ranks] * settings.replicas
     return [
         Launch(
-            command=mpirun.command(hosts) + extra,
+            command=_mpirun_command(hosts) + extra,
             ranks=len(hosts),
             slot=_slot(placement, index),
             host=None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2],
@@ -57,7 +65,7 @@ def _launches(settings: Settings) -> list[Launch]:
 
 def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
     allocation = slurm.Allocation.of_this_job()
-    placement = deal(allocation.slots, settings.ranks, settings.replicas, spread=True)
+    placement = place_ranks(allocation.slots, settings.ranks, settings.replicas, spread=True)
     ranks_on = Counter(chain(*placement))
     share = {node: allocation.cpus[node] // ranks for node, ranks in ranks_on.items()}
     gpus = [_gpu_shares(nodes, ranks_on, allocation.gpus) for nodes in placement]
@@ -69,10 +77,10 @@ def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
         cpus = max(1, min(share[node] for node in nodes))
         variables = {}
         if plugin is None:
-            command, variables = mpirun.command(nodes), srun.gpu_variables(gpus[index])
+            command, variables = _mpirun_command(nodes), slurm.gpu_variables(gpus[index])
         else:
-            command = srun.command(nodes, cpus, overlap=overlap) + plugin
-            command += srun.gres_flags(gpus[index], allocation, extra, overlap=overlap)
+            command = slurm.srun_command(nodes, cpus, overlap=overlap) + plugin
+            command += slurm.gres_flags(gpus[index], allocation, extra, overlap=overlap)
         host = slurm.address_of(nodes[0])
         launches.append(Launch(command + extra, len(nodes), _slot(placement, index), host, cpus, variables))
     return launches
@@ -90,7 +98,7 @@ def _plugin(settings: Settings, nodes: list[str], job: slurm.Allocation, extra: 
     if settings.launcher == "mpirun":
         return None
     try:
-        return srun.plugin(nodes, job, extra)
+        return slurm.pmi_plugin(nodes, job, extra)
     except StartupError as error:
         if settings.launcher == "srun" or extra:  # the user's words are meant for srun
             raise StartupError(f"{error}; try --launcher mpirun") from None
@@ -98,22 +106,22 @@ def _plugin(settings: Settings, nodes: list[str], job: slurm.Allocation, extra: 
         return None
 
 
-def deal(slots: dict[str, int], ranks: int | None, replicas: int, *, spread: bool) -> Placement:
-    """Seat the ranks in order, so that a replica spans as few hosts as it can.
+def place_ranks(slots: dict[str, int], ranks: int | None, replicas: int, *, spread: bool) -> Placement:
+    """Assign the ranks to hosts in order, so that a replica spans as few hosts as it can.
 
     Spare slots are those at the end, unless `spread` asks that every host be used alike. Ranks beyond the slots are
     always spread.
     """
-    seats = [host for host, count in slots.items() for _ in range(count)]
-    ranks = ranks or max(1, len(seats) // replicas)
+    hosts = [host for host, count in slots.items() for _ in range(count)]
+    ranks = ranks or max(1, len(hosts) // replicas)
     total = ranks * replicas
-    if spread or total > len(seats):
-        seats = [seats[index * len(seats) // total] for index in range(total)]
-    return [seats[first : first + ranks] for first in range(0, total, ranks)]
+    if spread or total > len(hosts):
+        hosts = [hosts[index * len(hosts) // total] for index in range(total)]
+    return [hosts[first : first + ranks] for first in range(0, total, ranks)]
 
 
 def _slot(placement: Placement, index: int) -> tuple[int, int]:
-    """Replicas that share a host, directly or through others, divide its cores alike."""
+    """A replica's `Launch.slot`. Replicas that share a host, directly or through others, divide its cores alike."""
     hosts = set(placement[index])
     while (reach := {host for other in placement if hosts & set(other) for host in other}) != hosts:
         hosts = reach
@@ -122,6 +130,38 @@ def _slot(placement: Placement, index: int) -> tuple[int, int]:
 
 
 def _numa_nodes() -> int:
-    """One rank a NUMA node keeps each rank's weights in its own memory; threads use the node's cores."""
+    """The NUMA nodes that have cores. One rank on each keeps its weights in that node's memory."""
     lists = Path("/sys/devices/system/node").glob("node[0-9]*/cpulist")
     return sum(1 for cores in lists if cores.read_text().strip()) or 1
+
+
+def _find_mpirun() -> str:
+    """The mpirun of the library that mpi4py will load: the one beside Python, unless MPI4PY_LIBMPI picks another."""
+    if chosen := os.environ.get("TPRANK_MPIRUN"):
+        if found := shutil.which(chosen):
+            return found
+        raise StartupError(f"TPRANK_MPIRUN is {chosen!r}, which is not a program")
+    beside = Path(sys.executable).parent
+    elsewhere = [folder for folder in os.get_exec_path() if Path(folder) != beside]
+    folders = [*elsewhere, str(beside)] if os.environ.get("MPI4PY_LIBMPI") else [str(beside), *elsewhere]
+    if found := shutil.which("mpirun", path=os.pathsep.join(folders)):
+        return found
+    raise StartupError("there is no mpirun: load your site's MPI module, or run `pip install mpich`")
+
+
+def _mpirun_command(hosts: list[str]) -> list[str]:
+    """What goes before the program, to start one rank on each of `hosts` under MPICH, a relative or Open MPI."""
+    mpirun = _find_mpirun()
+    try:
+        version = subprocess.run([mpirun, "--version"], capture_output=True, text=True, check=False).stdout
+    except OSError as error:
+        raise StartupError(f"can't run {mpirun}: {error.strerror}") from None
+    counts = ",".join(f"{host}:{count}" for host, count in Counter(hosts).items())
+    words = [mpirun, "-n", str(len(hosts))]
+    if "Open MPI" in version or "OpenRTE" in version:
+        # Ranks bind themselves, to their whole share of the cores rather than to one.
+        words += ["--host", counts, "--oversubscribe", "--bind-to", "none"]
+        words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
+        names = [name for name in environment.launcher_environment() if name.startswith(_FORWARDED)]
+        return words + [word for name in names for word in ("-x", name)]
+    return words + ["-hosts", counts] + (["-launcher", "fork"] if set(hosts) == {"localhost"} else [])

@@ -1,21 +1,29 @@
-"""One replica under supervision: its job, and the decision to start another."""
+"""One replica under supervision: its run of mpirun or srun, and the decision to start another."""
 
+import contextlib
 import math
+import os
+import signal
+import subprocess
 import time
+from collections import deque
+from functools import partial
 from typing import Any
 
+import psutil
+
 from tprank.errors import StartupError
+from tprank.launcher import environment, messages
 from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
-from tprank.launcher.events import Event
-from tprank.launcher.identity import identity_of, require_identity
-from tprank.launcher.job import MpiJob
+from tprank.launcher.messages import DRAIN, QUIT, Event, RankConfig, identity_of, require_identity
 from tprank.launcher.plan import Launch
-from tprank.launcher.rank_config import DRAIN, RankConfig
 from tprank.protocol.address import Address
-from tprank.protocol.endpoint import READY, RESTARTING, STOPPED
+from tprank.protocol.endpoint import READY, RESTARTING, STOPPED, ServerKeys
 from tprank.settings import Settings
 from tprank.terminal import one_line, say
+
+_GRACE_SECONDS = 0.5
 
 HEALTHY_SECONDS = 60
 _FIRST_LAUNCH_SECONDS = 300
@@ -24,7 +32,94 @@ _PAUSE_SECONDS = 2
 _SLACK_SECONDS = 4  # beyond a rank's own limit, so that a rank which can still speak names the cause
 
 
+class MpiJob:
+    """A launcher and its ranks, none of which outlives the supervisor.
+
+    Rank 0 reads our end of its stdin, and leaves when told to or when it closes. Open MPI 5 doesn't pass the closing
+    on, and a launcher that still waits for its nodes has no rank 0, so the launcher is also signalled when we die.
+    """
+
+    def __init__(self, launch: Launch, config: RankConfig, keys: ServerKeys | None) -> None:
+        self.name = launch.command[0].rpartition("/")[2]
+        self.started = self.heard = time.monotonic()
+        self.output: deque[str] = deque(maxlen=8)  # the launcher's own last words
+        self.killed_at: float | None = None
+        self._partial_line = b""
+        self._terminated = False
+        self._descendants: list[psutil.Process] = []
+        try:
+            self._process = subprocess.Popen(
+                [*launch.command, *environment.python_command("tprank.rank"), config.model_dump_json()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=environment.launcher_environment() | launch.variables,
+                start_new_session=True,  # Ctrl-C is for the supervisor, which drains
+                preexec_fn=partial(environment.die_with_parent, os.getpid(), signal.SIGTERM),
+            )
+        except OSError as error:
+            raise StartupError(f"can't run {launch.command[0]}: {error.strerror}") from None
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
+        self._stdin, self._stdout = self._process.stdin, self._process.stdout
+        os.set_blocking(self.fileno(), False)
+        self.at_end = False
+        self.tell((keys.model_dump_json() if keys else "null").encode() + b"\n")
+
+    def fileno(self) -> int:
+        return self._stdout.fileno()
+
+    def tell(self, line: bytes) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stdin.write(line)
+
+    def read(self) -> list[messages.Event]:
+        while data := self._stdout.read(1 << 16):
+            self._partial_line += data
+        self.at_end = data is not None
+        *lines, self._partial_line = self._partial_line.split(b"\n")
+        found = []
+        for line in lines:
+            if event := messages.parse(line):
+                found.append(event)
+                self.heard = time.monotonic()
+            elif text := line.decode(errors="replace").strip("=- \r"):
+                self.output.append(text)
+        return found
+
+    def kill(self) -> None:
+        """Begin to end the job; `poll` sees it through."""
+        if self.killed_at is None:
+            self.killed_at = time.monotonic()
+            with contextlib.suppress(psutil.Error):
+                if self._process.returncode is None:
+                    self._descendants = psutil.Process(self._process.pid).children(recursive=True)
+            self.tell(QUIT)
+            self._stdin.close()
+
+    def poll(self) -> int | None:
+        status = self._process.poll()
+        if status is None and self.killed_at is not None:
+            waited = time.monotonic() - self.killed_at
+            if waited > 3 * _GRACE_SECONDS:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(self._process.pid, signal.SIGKILL)
+            elif waited > _GRACE_SECONDS and not self._terminated:
+                self._terminated = True
+                self._process.terminate()
+        return status
+
+    def close(self) -> None:
+        for process in self._descendants:  # what is frozen, or hangs on a dead link, doesn't follow its launcher
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._stdin.close()
+        self._stdout.close()
+
+
 class Replica:
+    """A replica's successive MPI jobs. The supervisor calls `attend` a few times a second."""
+
     def __init__(self, index: int, launch: Launch, settings: Settings, deployment: Deployment, display: Display):
         self.job: MpiJob | None = None
         self.info: dict[str, Any] | None = None  # from the first time that it was ready
@@ -62,7 +157,7 @@ class Replica:
             self.job.kill()
 
     def attend(self) -> None:
-        """Start, listen to or bury the job. Raises StartupError if the first one never got ready, or none will."""
+        """Start, listen to or reap the job. Raises StartupError if the first one never got ready, or none will."""
         now = time.monotonic()
         away, self._attended = now - self._attended, now
         if self.job is None:
@@ -76,16 +171,16 @@ class Replica:
         for event in self.job.read():
             self._handle(self.job, event)
         if status is not None:
-            self._bury(self.job, status)
+            self._reap(self.job, status)
         elif self._stop_by is not None and now > self._stop_by:
             self.job.kill()
         elif now - self.job.heard > (limit := self._silence_limit()):
             self._fail(self.job, f"rank 0 has been silent for {limit:.0f} s: a host or its link may be down")
         elif self._ready_at is None and now - self.job.started > self._reload_limit:
-            self._fail(self.job, f"it is still not ready after {self._reload_limit:.0f} s")
+            self._fail(self.job, f"the replica is still not ready after {self._reload_limit:.0f} s")
 
     def _start(self) -> None:
-        orders = RankConfig(
+        config = RankConfig(
             settings=self._settings.model_copy(update={"ranks": self._launch.ranks}),
             deployment=self._deployment.endpoint.deployment,
             bind=str(self._bind),
@@ -95,7 +190,7 @@ class Replica:
             cpus=self._launch.cpus,
         )
         self._cause = self._ready_at = None
-        self.job = MpiJob(self._launch, orders, self._deployment.keys)
+        self.job = MpiJob(self._launch, config, self._deployment.keys)
 
     def _silence_limit(self) -> float:
         if self.info is None or self._launch_seconds is None:
@@ -142,7 +237,7 @@ class Replica:
                 say(f"tprank: replica {self._index} failed: {self._cause}")
                 self._deployment.update(self._index, RESTARTING)
 
-    def _bury(self, job: MpiJob, status: int) -> None:
+    def _reap(self, job: MpiJob, status: int) -> None:
         if self._stop_by is None and not self.wants_stop:
             ending = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
             self._fail(job, " ".join([f"{job.name} {ending}.", *job.output]))

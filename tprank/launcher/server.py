@@ -9,14 +9,14 @@ from typing import Any, Self
 
 from tprank.client.blocking import Client
 from tprank.errors import StartupError
-from tprank.launcher import environment, events
+from tprank.launcher import environment, messages
 from tprank.launcher.gateway import given_key
 from tprank.protocol.endpoint import Endpoint
 from tprank.settings import API_KEY_VARIABLE, Settings
 
 
 class Server:
-    """Lives until `stop()`, or until the process that made it exits. A forked child never stops it."""
+    """A deployment that lives until `stop()`, or until the process that made it exits. No forked child stops it."""
 
     endpoint_file: Path
     base_url: str | None = None  # with `http`, what the openai package takes
@@ -29,9 +29,9 @@ class Server:
         if not settings.name and not settings.endpoint_file:
             scratch = tempfile.mkdtemp(prefix="tprank-")
             settings = settings.model_copy(update={"endpoint_file": Path(scratch, "endpoint.json")})
-        self._control = os.getpid()
+        self._owner_pid = os.getpid()
         self._process = subprocess.Popen(
-            [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._control), scratch],
+            [*environment.python_command("tprank.launcher"), settings.model_dump_json(), str(self._owner_pid), scratch],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             env=environment.child_environment() | ({API_KEY_VARIABLE: settings.api_key} if settings.api_key else {}),
@@ -51,10 +51,11 @@ class Server:
     def _await_ready(self) -> Path:
         assert self._process.stdout is not None
         with self._process.stdout as lines:
-            for event in filter(None, map(events.parse, lines)):
-                if event["event"] == "ready":
-                    return Path(event["path"])
-                raise StartupError(event["cause"])
+            match messages.first_event(lines):
+                case {"path": path}:
+                    return Path(path)
+                case {"cause": cause}:
+                    raise StartupError(cause)
         raise StartupError(f"the supervisor ended with status {self._process.wait()} before the server was ready")
 
     @property
@@ -67,7 +68,7 @@ class Server:
 
     def stop(self) -> None:
         """Let open requests finish, for at most `drain_timeout`, and end every process."""
-        if os.getpid() == self._control:
+        if os.getpid() == self._owner_pid:
             self._process.terminate()
             self._process.wait()
             atexit.unregister(self.stop)

@@ -18,7 +18,7 @@ from tprank.launcher.preflight import require_servable
 from tprank.launcher.replica import Replica
 from tprank.protocol import requests, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
-from tprank.protocol.keys import check_admin
+from tprank.protocol.endpoint import check_admin
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
 from tprank.weights.hub import fetch
@@ -67,8 +67,7 @@ class Supervisor:
         return 0
 
     def _listen(self) -> Listener:
-        """The supervisor's own socket shows clients that a restart is worth waiting for. It is no more exposed than
-        the replicas' sockets."""
+        """The supervisor's socket, no more exposed than the replicas'. It shows clients that a restart is coming."""
         deployment, address = self._deployment, self._deployment.bind_address(0)
         address = replace(address, path=f"{address.path}.supervisor") if address.path else replace(address, port=0)
         try:

@@ -22,13 +22,15 @@ _LEAST_CACHE_TOKENS = 2048
 
 @dataclass(frozen=True)
 class Shape:
+    """The sizes of a dense decoder."""
+
     weights: str
     layers: int
     width: int
     hidden: int  # of the MLP
     kv_width: int
-    body: int  # weights in the blocks
-    head: int  # weights in the output head
+    body: int  # weights in the layers
+    head: int  # weights in the LM head
     tables: int  # weights that are only looked up
     table_weights: str  # the format of the head and the tables
 
@@ -46,13 +48,13 @@ class Shape:
         return self.weight_bytes + _LEAST_CACHE_TOKENS * self.layers * 2 * self.kv_width * 2
 
     def head_cost(self, rows: int) -> float:
-        """The head as so many of the blocks' weights. Alone, a row pays for its bytes; together, for arithmetic."""
+        """The head as so many of the layers' weights. Alone, a row pays for its bytes; together, for arithmetic."""
         return self.head * (self._table_bytes / BYTES_A_WEIGHT[self.weights] if rows == 1 else 1)
 
 
 @dataclass(frozen=True)
-class Seat:
-    """A place for one rank, as measured while all of its host's seats were at work."""
+class Slot:
+    """One rank's share of a host, as measured while all of its host's slots were at work."""
 
     host: str
     cores: int
@@ -76,14 +78,14 @@ class Link:
 
 @dataclass(frozen=True)
 class Cluster:
-    seats: list[Seat]
+    slots: list[Slot]
     within_host: Link | None
     across_hosts: Link | None
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Replicas on consecutive seats, as `serve` places them."""
+    """Replicas on consecutive slots, as `serve` places them."""
 
     shape: Shape
     cluster: Cluster
@@ -92,25 +94,25 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        used = Counter(seat.host for seat in self.cluster.seats[: self.ranks * self.replicas])
+        used = Counter(slot.host for slot in self.cluster.slots[: self.ranks * self.replicas])
         need = self.shape.memory / self.ranks + _RANK_BYTES
-        return all(used[seat.host] * need <= seat.host_memory for seat in self.cluster.seats)
+        return all(used[slot.host] * need <= slot.host_memory for slot in self.cluster.slots)
 
     def step_seconds(self, rows: int, logit_rows: int, replica: int = 0) -> float:
         shape, ranks = self.shape, self.ranks
-        seats = self.cluster.seats[replica * ranks : (replica + 1) * ranks]
+        slots = self.cluster.slots[replica * ranks : (replica + 1) * ranks]
 
-        def compute(seat: Seat) -> float:
-            body, head = np.interp([rows, logit_rows], PROBE_ROWS, seat.seconds_a_weight)
+        def compute(slot: Slot) -> float:
+            body, head = np.interp([rows, logit_rows], PROBE_ROWS, slot.seconds_a_weight)
             attention = rows * shape.layers * 2 * shape.width * _CONTEXT / _ATTENTION_EFFICIENCY
-            total = shape.body * body + shape.head_cost(logit_rows) * head + attention * seat.seconds_a_float_product
+            total = shape.body * body + shape.head_cost(logit_rows) * head + attention * slot.seconds_a_float_product
             return float(total) / ranks
 
-        link = self.cluster.within_host if len({seat.host for seat in seats}) == 1 else self.cluster.across_hosts
+        link = self.cluster.within_host if len({slot.host for slot in slots}) == 1 else self.cluster.across_hosts
         gathers = 0.0
         if link and ranks > 1:
             gathers = sum(link.seconds(4 * rows * columns, ranks) for columns in (*[shape.width] * 3, shape.hidden))
-        return max(map(compute, seats)) + shape.layers * (gathers + _PYTHON_A_LAYER) + _PYTHON_A_STEP
+        return max(map(compute, slots)) + shape.layers * (gathers + _PYTHON_A_LAYER) + _PYTHON_A_STEP
 
     def decode_speed(self, streams: int = 1) -> float:
         """New tokens a second, over all streams."""
@@ -123,14 +125,14 @@ class Layout:
 
 
 def for_latency(shape: Shape, cluster: Cluster) -> Layout | None:
-    """The fastest for one stream: a single replica, on as many whole hosts as pay."""
-    seats = cluster.seats
-    counts = [end for end in range(1, len(seats) + 1) if end == len(seats) or seats[end].host != seats[end - 1].host]
+    """The fastest layout for one stream: a single replica, on as many whole hosts as pay."""
+    slots = cluster.slots
+    counts = [end for end in range(1, len(slots) + 1) if end == len(slots) or slots[end].host != slots[end - 1].host]
     layouts = [Layout(shape, cluster, ranks) for ranks in counts]
     return max((layout for layout in layouts if layout.fits), key=Layout.decode_speed, default=None)
 
 
 def for_throughput(shape: Shape, cluster: Cluster, streams: int) -> Layout | None:
-    total = len(cluster.seats)
+    total = len(cluster.slots)
     layouts = [Layout(shape, cluster, ranks, total // ranks) for ranks in range(total, 0, -1)]
     return max((layout for layout in layouts if layout.fits), key=lambda one: one.decode_speed(streams), default=None)

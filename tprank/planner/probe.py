@@ -15,7 +15,7 @@ import numpy as np
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, groups_for
-from tprank.launcher import events
+from tprank.launcher import messages
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
@@ -84,7 +84,7 @@ def main(group: Group, settings: Settings, form: str, width: int) -> None:
     placement = place(group, settings.threads)
     name = startup.choose_kernels(group, settings)
     measure = partial(_seconds_a_weight, group, dispatch.start(name, placement.threads), placement.threads)
-    seats = group.exchange(
+    slots = group.exchange(
         {
             "host": group.host,
             "cores": placement.threads,
@@ -95,7 +95,7 @@ def main(group: Group, settings: Settings, form: str, width: int) -> None:
     )
     link = _link(group, width, name != dispatch.TORCH) if group.size > 1 else None
     if group.rank == 0:
-        events.emit("measured", seats=seats, link=link, kernels=name)
+        messages.emit("measured", slots=slots, link=link, kernels=name)
 
 
 if __name__ == "__main__":
@@ -103,5 +103,5 @@ if __name__ == "__main__":
     try:
         main(world, Settings.model_validate_json(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
     except Exception as error:
-        events.emit("failed", cause=str(error) if isinstance(error, StartupError) else repr(error))
+        messages.emit("failed", cause=str(error) if isinstance(error, StartupError) else repr(error))
         world.abort(1)

@@ -1,20 +1,88 @@
-"""The endpoint file: a deployment's addresses and its credential."""
+"""The files that lead to a deployment: its endpoint file, its key file and its run record."""
 
+import contextlib
 import json
+import math
 import os
 import re
+import secrets
+import socket
+import tempfile
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
-from tprank.errors import ServerUnavailable, Unauthorized
-from tprank.protocol.keys import ClientKeys, write_private
+from tprank.errors import ServerUnavailable, StartupError, Unauthorized
+from tprank.terminal import one_line
+
+Z85Key = Annotated[str, Field(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$", repr=False)]
 
 FORMAT = 1
 NAME_PATTERN = r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}$"
 
 STARTING, READY, RESTARTING, STOPPED = "starting", "ready", "restarting", "stopped"
+
+
+class ClientKeys(BaseModel, frozen=True):
+    """What a client needs for the CURVE handshake."""
+
+    server_public: Z85Key
+    client_public: Z85Key
+    client_secret: Z85Key
+
+
+class ServerKeys(ClientKeys, frozen=True):
+    """All of a deployment's secrets. The admin token is the right to stop it."""
+
+    server_secret: Z85Key
+    admin_token: str = Field(min_length=16, repr=False)
+
+    @classmethod
+    def generate(cls) -> Self:
+        import zmq  # not for a process that only reads settings
+
+        server_public, server_secret = zmq.curve_keypair()
+        client_public, client_secret = zmq.curve_keypair()
+        return cls(
+            server_public=server_public.decode(),
+            server_secret=server_secret.decode(),
+            client_public=client_public.decode(),
+            client_secret=client_secret.decode(),
+            admin_token=secrets.token_hex(16),
+        )
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        """The keys in `path`, which is made on first use."""
+        try:
+            if not path.exists():
+                _write_private(path, cls.generate().model_dump_json(indent=2))
+            return cls.model_validate_json(path.read_bytes())
+        except OSError as error:
+            raise StartupError(f"can't use the key file {path}: {error.strerror}") from None
+        except ValidationError:
+            raise StartupError(f"{path} is not a tprank key file; name a new path to have one made") from None
+
+    def for_clients(self) -> ClientKeys:
+        return ClientKeys(**self.model_dump(include=set(ClientKeys.model_fields)))
+
+
+def check_admin(keys: ServerKeys | None, token: str) -> None:
+    if keys and not secrets.compare_digest(token.encode(), keys.admin_token.encode()):
+        raise Unauthorized("this credential can use the server, but not stop it")
+
+
+def _write_private(path: Path, text: str) -> None:
+    """Replace `path` atomically with a file that only its owner can read."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text + "\n")
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
 
 
 class Replica(BaseModel):
@@ -24,6 +92,8 @@ class Replica(BaseModel):
 
 
 class Endpoint(BaseModel):
+    """The endpoint file: a deployment's addresses and its credential."""
+
     format: int = FORMAT
     name: str | None = None
     model: str = ""
@@ -56,7 +126,7 @@ class Endpoint(BaseModel):
             raise ServerUnavailable(f"{path} is not a tprank endpoint file") from None
 
     def write(self, path: Path) -> None:
-        write_private(path, self.model_dump_json(indent=2))
+        _write_private(path, self.model_dump_json(indent=2))
 
 
 def state_directory() -> Path:
@@ -69,3 +139,56 @@ def is_name(text: str) -> bool:
 
 def path_of(name: str) -> Path:
     return state_directory() / f"{name}.json"
+
+
+class RunRecord(BaseModel, frozen=True):
+    """The process and Slurm job behind an endpoint file, and why they failed.
+
+    It is there before the endpoint file, and after a failure it stays, so that whoever waits for the deployment can
+    learn that it won't come. It is only a courtesy: a deployment runs without one.
+    """
+
+    host: str
+    pid: int
+    job: str | None = Field(None, pattern=r"^[0-9]+$")  # Slurm's id
+    cause: str | None = None  # of the failure; None while it runs, or if it was killed
+
+    @classmethod
+    def of_this_process(cls, cause: str | None = None) -> Self:
+        job = os.environ.get("SLURM_JOB_ID", "")
+        text = cause and one_line(cause)
+        return cls(host=socket.gethostname(), pid=os.getpid(), job=job if job.isdecimal() else None, cause=text)
+
+    @classmethod
+    def read(cls, endpoint_file: Path) -> Self | None:
+        try:
+            return cls.model_validate_json(_record_path(endpoint_file).read_bytes())
+        except (OSError, ValueError):
+            return None
+
+    def write(self, endpoint_file: Path) -> None:
+        with contextlib.suppress(OSError):  # the endpoint file meets the same fault, and reports it
+            _write_private(_record_path(endpoint_file), self.model_dump_json())
+
+    def remove(self, endpoint_file: Path) -> None:
+        """Delete the record, unless a later run has replaced it."""
+        if self.read(endpoint_file) == self:
+            with contextlib.suppress(OSError):
+                _record_path(endpoint_file).unlink()
+
+
+def run_written_at(endpoint_file: Path) -> float:
+    try:
+        return _record_path(endpoint_file).stat().st_mtime
+    except OSError:
+        return -math.inf
+
+
+def latest_run() -> Path | None:
+    """The endpoint file, which may not exist, of the state directory's newest record."""
+    records = state_directory().glob(".*.json.run")
+    return max((path.with_name(path.stem[1:]) for path in records), key=run_written_at, default=None)
+
+
+def _record_path(endpoint_file: Path) -> Path:
+    return endpoint_file.parent / f".{endpoint_file.name}.run"

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 BOUNDS = tuple(float(f"{digits}e{power}") for power in range(-3, 3) for digits in (1, 1.5, 2, 3, 5, 7))
-"""From 1 ms to 700 s, in steps of about a half."""
+"""The buckets' upper bounds: from 1 ms to 700 s, in steps of about a half."""
 
 NAMES = ("first_token_seconds", "token_seconds", "request_seconds")
 """The histograms in `stats`."""
@@ -31,7 +31,7 @@ def observe(histogram: Histogram, seconds: float, times: int = 1) -> None:
 
 
 def total(histograms: Sequence[Histogram]) -> Histogram:
-    """The sum of one or more with the same bounds."""
+    """The sum of one or more histograms with the same bounds."""
     counts = [sum(column) for column in zip(*(histogram["counts"] for histogram in histograms), strict=True)]
     return {"bounds": histograms[0]["bounds"], "counts": counts, "sum": sum(each["sum"] for each in histograms)}
 
@@ -43,7 +43,7 @@ def since(earlier: Histogram, later: Histogram) -> Histogram:
 
 
 def quantile(histogram: Histogram, share: float) -> float | None:
-    """An estimate, linear within its bucket as Prometheus's is, and at most the last bound. None if it is empty."""
+    """A quantile, linear within its bucket as Prometheus's is, and at most the last bound. None without counts."""
     bounds, counts = histogram["bounds"], histogram["counts"]
     if not any(counts):
         return None

@@ -5,7 +5,7 @@ MESSAGE_BYTES = 16 * 2**20
 IMAGE_BYTES = 64 * 2**20
 """All of one request's image files."""
 FRAME_BYTES = 2 * MESSAGE_BYTES + IMAGE_BYTES
-"""The socket drops a connection that sends more. The margin leaves room to answer a body that is too large."""
+"""The largest frame; a larger one drops its connection. The margin lets a body that is too large get an answer."""
 
 MESSAGE_VALUES = 4 * 2**20
 """Values in one body, a list or map counting as CONTAINER_COST: a one-byte empty map unpacks to 72 bytes."""
@@ -31,7 +31,7 @@ FORCED_BYTES = 2**17
 
 IMAGES = 64
 IMAGE_PIXELS = 2**26
-"""One image's, which admits the photo of a 64-megapixel camera."""
+"""The pixels of one image, which admits the photo of a 64-megapixel camera."""
 IMAGE_ASPECT = 200
 """An image's longer side over its shorter. Processors enlarge the shorter, so a sliver would grow without bound."""
 

@@ -17,8 +17,8 @@ from zmq.utils import z85
 from tprank.errors import InvalidRequest, StartupError
 from tprank.protocol import limits, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
+from tprank.protocol.endpoint import ServerKeys
 from tprank.protocol.heartbeat import Heartbeat
-from tprank.protocol.keys import ServerKeys
 
 HEARTBEAT_SECONDS, SILENCE_SECONDS = 2.0, 10.0
 _LINGER_MS = 1000
@@ -39,7 +39,7 @@ class _Backlog:
 
 
 class Listener:
-    """Used by one thread. The handshake needs none of its time, so it succeeds even while a model loads."""
+    """A server's socket, for one thread. The handshake needs none of its time, so it works while a model loads."""
 
     def __init__(self, address: Address, keys: ServerKeys | None) -> None:
         self._context = zmq.Context()

@@ -57,7 +57,7 @@ def image_bytes(images: object) -> int:
 
 
 def may_hold_images(data: bytes) -> bool:
-    """Told without unpacking: each of msgpack's spellings of the key ends in one of these."""
+    """Whether a packed body may have the key `images`: each of msgpack's spellings of it ends in one of these."""
     return b"\xa6images" in data or b"\x06images" in data
 
 

@@ -3,11 +3,11 @@
 import os
 import sys
 
-from tprank.launcher.rank_config import RankConfig
+from tprank.launcher.messages import RankConfig
 from tprank.rank.control_channel import Supervised
 from tprank.rank.lifecycle import run_rank
 
-orders = RankConfig.model_validate_json(sys.argv[1])
-if orders.cpus:
-    orders = orders.fitted(len(os.sched_getaffinity(0)), len(os.environ.get("SLURM_GTIDS", "0").split(",")))
-run_rank(orders.settings, Supervised(orders))
+config = RankConfig.model_validate_json(sys.argv[1])
+if config.cpus:
+    config = config.fitted(len(os.sched_getaffinity(0)), len(os.environ.get("SLURM_GTIDS", "0").split(",")))
+run_rank(config.settings, Supervised(config))

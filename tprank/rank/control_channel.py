@@ -8,22 +8,19 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tprank.launcher import events
-from tprank.launcher.deployment import Deployment
+from tprank.launcher import messages
+from tprank.launcher.deployment import Deployment, endpoint_path
 from tprank.launcher.display import Display
-from tprank.launcher.identity import require_identity
-from tprank.launcher.rank_config import DRAIN, RankConfig
-from tprank.launcher.recording import record_failure, record_start, record_stop
+from tprank.launcher.messages import DRAIN, RankConfig, require_identity
 from tprank.protocol.address import Address
-from tprank.protocol.endpoint import READY
-from tprank.protocol.keys import ServerKeys
+from tprank.protocol.endpoint import READY, RunRecord, ServerKeys
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
 from tprank.terminal import one_line, say
 
 
 class ControlChannel(Protocol):
-    """Any rank may call `failed`; the rest is for rank 0."""
+    """Where a rank reports, and whence rank 0 gets its socket and keys. Other ranks call only `failed`."""
 
     heeds_signals: bool
     replica: int
@@ -41,13 +38,15 @@ class ControlChannel(Protocol):
 
 
 class Supervised:
+    """The channel to a supervisor: events on stdout, and commands on stdin."""
+
     heeds_signals = False  # one host's shutdown must not stop the replicas on others
 
-    def __init__(self, orders: RankConfig) -> None:
-        self.replica, self.slot, self.deployment = orders.replica, orders.slot, orders.deployment
+    def __init__(self, config: RankConfig) -> None:
+        self.replica, self.slot, self.deployment = config.replica, config.slot, config.deployment
         self.keys: ServerKeys | None = None
-        self._identity = orders.identity
-        self._bind = Address.parse(orders.bind)
+        self._identity = config.identity
+        self._bind = Address.parse(config.bind)
 
     def listen(self, drain: Callable[[], None]) -> Listener:
         commands = os.fdopen(0, "rb", buffering=0, closefd=False)
@@ -61,32 +60,34 @@ class Supervised:
                 drain()
             os._exit(1)  # the supervisor is gone, or has given this job up
 
-        threading.Thread(target=obey, name="tprank-orders", daemon=True).start()
+        threading.Thread(target=obey, name="tprank-control", daemon=True).start()
         listener = Listener(self._bind, self.keys)
-        events.emit("bound", address=str(listener.address), host=socket.gethostname())
+        messages.emit("bound", address=str(listener.address), host=socket.gethostname())
         return listener
 
     def progress(self, done: int, total: int) -> None:
-        events.emit("progress", done=done, total=total)
+        messages.emit("progress", done=done, total=total)
 
     def ready(self, info: dict[str, Any]) -> None:
         require_identity(self._identity, info)
-        events.emit("ready", info=info)
+        messages.emit("ready", info=info)
 
     def pulse(self) -> None:
-        events.emit("alive")
+        messages.emit("alive")
 
     def stopping(self) -> None:
-        events.emit("stopping")
+        messages.emit("stopping")
 
     def failed(self, cause: str) -> None:
-        events.emit("failed", cause=cause)
+        messages.emit("failed", cause=cause)
 
     def release(self) -> None:
         """The endpoint file is the supervisor's."""
 
 
 class Bare:
+    """The channel under a bare mpirun or srun, where rank 0 keeps the endpoint file itself."""
+
     heeds_signals = True
 
     def __init__(self, settings: Settings) -> None:
@@ -98,7 +99,7 @@ class Bare:
         self._started = time.monotonic()
 
     def listen(self, drain: Callable[[], None]) -> Listener:
-        record_start(self._settings)
+        RunRecord.of_this_process().write(endpoint_path(self._settings))
         own = self._own = Deployment(self._settings)
         self.deployment, self.keys = own.endpoint.deployment, own.keys
         with own.claim():
@@ -124,11 +125,11 @@ class Bare:
 
     def failed(self, cause: str) -> None:
         self.release()
-        record_failure(self._settings, cause)
+        RunRecord.of_this_process(cause).write(endpoint_path(self._settings))
         say(f"tprank: error: {one_line(cause)}")
 
     def release(self) -> None:
         self._display.close()
         if self._own:
             self._own.release()
-            record_stop(self._settings)
+            RunRecord.of_this_process().remove(self._own.path)

@@ -14,8 +14,7 @@ from tprank import logs
 from tprank.errors import StartupError
 from tprank.launcher import environment
 from tprank.rank.control_channel import ControlChannel
-from tprank.rank.exit_monitor import fork_under_monitor
-from tprank.rank.watchdog import Watchdog
+from tprank.rank.watchdog import Watchdog, fork_under_monitor
 from tprank.settings import Settings
 
 if TYPE_CHECKING:
@@ -58,7 +57,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     status = 1
     try:
         watchdog = Watchdog(
-            lambda: group.beats, settings.stall_timeout, report, control.pulse if rank == 0 else _nothing
+            lambda: group.beats, settings.stall_timeout, report, control.pulse if rank == 0 else lambda: None
         )
         _check_world(group, settings)
         _serve(group, settings, control, watchdog)
@@ -77,10 +76,6 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the cause is told; MPI's account of the abort would only bury it
     group.abort(status)
-
-
-def _nothing() -> None:
-    return
 
 
 def _check_world(group: "Group", settings: Settings) -> None:
@@ -116,13 +111,13 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
     worker = Worker(group, folder, settings, placement, control.progress if listener else lambda done, total: None)
     if listener is None:
-        _get_set(group, watchdog)
+        _await_ranks(group, watchdog)
         worker.follow()
     else:
         from tprank.rank.leader import assemble
 
         service, info = assemble(settings, control, listener, worker, folder, group.library, stop.is_set)
-        _get_set(group, watchdog)
+        _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
         sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
@@ -134,7 +129,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     watchdog.armed = False
 
 
-def _get_set(group: "Group", watchdog: Watchdog) -> None:
+def _await_ranks(group: "Group", watchdog: Watchdog) -> None:
     gc.freeze()  # a full collection of what the imports left behind would pause every stream
     group.exchange(None)
     watchdog.armed = True

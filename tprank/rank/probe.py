@@ -2,13 +2,13 @@
 
 import os
 
-from tprank.launcher import events
+from tprank.launcher import messages
 from tprank.rank.lifecycle import NO_MPI
 
 try:
     from tprank.parallel.group import Group
 except (ImportError, RuntimeError) as error:
-    events.emit("failed", cause=NO_MPI.format(error))
+    messages.emit("failed", cause=NO_MPI.format(error))
     os._exit(1)
 
-events.emit("joined", size=Group().size)
+messages.emit("joined", size=Group().size)

@@ -1,4 +1,4 @@
-"""`tprank endpoint`."""
+"""The commands that find, share and stop deployments: `list`, `endpoint` and `stop`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,13 +6,31 @@ from typing import Annotated
 import typer
 
 from tprank.cli import output
-from tprank.cli.options import Connect
+from tprank.cli.options import Connect, Name, target_of
 from tprank.client import discovery
 from tprank.client.blocking import Client
 from tprank.errors import TprankError
+from tprank.launcher.display import table
 from tprank.protocol.address import Address
-from tprank.protocol.endpoint import READY, Endpoint
-from tprank.terminal import say
+from tprank.protocol.endpoint import READY, Endpoint, state_directory
+from tprank.terminal import one_line, say
+
+
+def list_deployments() -> None:
+    """Show the deployments in the state directory."""
+    rows = [
+        [
+            path.stem,
+            ",".join(replica.state for replica in endpoint.replicas) if alive else "stale",
+            endpoint.model,
+            ",".join(replica.address or "-" for replica in endpoint.replicas),
+        ]
+        for path, endpoint, alive in discovery.deployments()
+    ]
+    if rows:
+        output.write(table([["NAME", "STATE", "MODEL", "ADDRESS"], *(list(map(one_line, row)) for row in rows)]))
+    else:
+        say(f"tprank: no deployments in {state_directory()}")
 
 
 def endpoint(
@@ -60,3 +78,10 @@ def _may_replace(path: Path, source: Path | Address) -> bool:
         return Endpoint.read(path).admin_token is None and not (isinstance(source, Path) and path.samefile(source))
     except (TprankError, OSError):
         return False
+
+
+def stop(name: Name = None, connect: Connect = None) -> None:
+    """Let a deployment finish its open requests, and stop it."""
+    with Client(target_of(name, connect)) as client:
+        client.shutdown()
+    say("tprank: stopped")
