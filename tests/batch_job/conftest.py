@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tprank.batch_job.signals import SIGNALS
+from tprank.batch_job.feeder import SIGNALS
 from tprank.cli import main
 
 

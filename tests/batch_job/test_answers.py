@@ -88,7 +88,7 @@ def test_each_bad_row_gets_an_error_with_its_line_and_the_rest_go_on(batch):
         (b'"just text"', None, "JSON object"),
         (b'{"prompt": "' + b"~" * 9000 + b'"}', "prompt", "don't fit the context"),
     ]
-    write_rows("in.jsonl", [{"prompt": "first"}, b"", *(line for line, _, _ in bad), {"prompt": "last"}])
+    write_rows("in.jsonl", ['{"prompt": "café"}'.encode(), b"", *(line for line, _, _ in bad), {"prompt": "last"}])
     run = batch("in.jsonl", "out", *SAMPLED)
     first, *failed, last = records("out")
     assert (run.status, first["completion_tokens"] > 0, last["completion_tokens"] > 0) == (3, True, True)
@@ -145,6 +145,23 @@ def test_openai_lines_get_openai_lines(batch, client):
     ]
     batch("in.jsonl", "again", *SAMPLED)
     assert lines("again") == lines("out")
+
+
+def test_openai_lines_take_the_neutral_fields_and_refusals_that_the_gateway_takes(batch):
+    def line(content, **body):
+        messages = [user("Hi"), {"role": "assistant", "content": content}, user("Why?")]
+        return {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": messages, **body}}
+
+    neutral = {"prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h", "modalities": ["text"]}
+    neutral |= {"verbosity": "medium", "reasoning_effort": "medium", "functions": [], "function_call": "none"}
+    neutral |= {"prediction": {"type": "content"}, "parallel_tool_calls": False, "stream_options": {}, "user": 5}
+    refusal = [{"type": "refusal", "refusal": "No."}]
+    write_rows("in.jsonl", [line("No."), line("No.", **neutral), line(refusal), line("No.", verbosity="low")])
+    assert batch("in.jsonl", "out", *SAMPLED).status == 3
+    *answered, failed = records("out")
+    plain, *others = ([one["response"]["body"][name] for name in ("choices", "usage")] for one in answered)
+    assert others == [plain, plain]
+    assert (failed["error"]["param"], "would change the answer" in failed["error"]["message"]) == ("verbosity", True)
 
 
 def test_shards_joined_are_the_whole_job(batch):

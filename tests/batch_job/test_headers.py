@@ -4,8 +4,8 @@ from contextlib import closing
 
 import pytest
 
+from tprank.batch_job.rows import TextFile
 from tprank.batch_job.table_rows import find_header
-from tprank.batch_job.text import TextFile
 from tprank.errors import TprankError
 
 

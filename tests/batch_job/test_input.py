@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 import os
+import re
 import tracemalloc
 from contextlib import closing
 
@@ -13,8 +14,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tprank import TprankError
+from tprank.batch_job.rows import ROW_CHARS, TextFile
 from tprank.batch_job.source import Source
-from tprank.batch_job.text import ROW_CHARS, TextFile
 
 TABLE = 'id,prompt,temperature,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
 TABLE_ROWS = [
@@ -152,7 +153,8 @@ def test_cells_become_parameters_and_the_user_is_told(read):
     ],
 )
 def test_a_bad_table_row_has_its_line_and_harms_no_other(read, line, message):
-    first, bad, last = read("in.csv", b'prompt;max_tokens\n"one\ntwo";1\n\n' + line + b"\nlast;2\n")[1]
+    start = 'prompt;max_tokens\n"one\ntwo";1\n\n'.encode("utf-8-sig")
+    first, bad, last = read("in.csv", start + line + b"\nlast;2\n")[1]
     assert (bad.number, bad.line) == (2, 5)
     assert message in str(bad.fault)
     assert said([first, last]) == [
@@ -194,12 +196,44 @@ def test_a_file_whose_rows_are_in_doubt_is_refused_with_the_cause(read, name, co
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman"), ("Był małym", "cp1250")],
+    [("Переведи это на английский язык", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman")],
 )
 def test_another_code_page_is_not_taken_for_windows_1252(read, text, encoding):
     content = f"plain\n{text}\n".encode(encoding)
     assert "--encoding" in str(read("in.txt", content)[1][1].fault)
     assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
+
+
+@pytest.mark.parametrize(("text", "encoding"), [("Był małym", "cp1250"), ("Привет, мир", "cp1251")])
+def test_a_code_page_that_passes_for_windows_1252_is_a_named_guess_and_can_be_overruled(read, capsys, text, encoding):
+    content = f"plain\n{text}\n".encode(encoding)
+    read("in.txt", content)
+    assert "is read as Windows-1252 (--encoding names another)" in capsys.readouterr().err
+    assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
+    assert capsys.readouterr().err == ""
+    assert "not valid utf-8" in str(read("in.txt", content, "utf-8")[1][1].fault)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding", "guess"),
+    [
+        ("é", "utf-8", None),
+        ("Café, with a \0 in the prompt", "utf-8", None),
+        ("price: 5€ \N{EN DASH} “ok”", "cp1252", "Windows-1252"),
+        ("Hyvää päivää, mitä kuuluu tänään?", "cp1252", "Windows-1252"),
+        ("Say charset=utf-16 in a café", "cp1252", "Windows-1252"),
+        ("1. 不迈上不译上", "utf-16", "UTF-16"),
+    ],
+)
+@pytest.mark.parametrize("end", ["", "\n"])
+def test_a_short_file_is_read_rightly_and_any_guess_is_named(read, capsys, text, encoding, guess, end):
+    _, (row,) = read("in.txt", (text + end).encode(encoding))
+    assert row.fields == {"prompt": text}
+    assert re.findall(r"is read as (\S+)", capsys.readouterr().err) == ([guess] if guess else [])
+
+
+def test_windows_1252_is_found_after_much_ascii(read):
+    assert read("in.txt", b"plain\n" * 30_000 + b"Caf\xe9\n")[1][-1].fields == {"prompt": "Café"}
 
 
 def test_one_line_of_windows_1252_in_a_utf8_file_is_a_bad_row(read):

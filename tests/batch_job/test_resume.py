@@ -146,6 +146,25 @@ def test_other_weights_are_refused_and_other_kernels_warned_of(command, change):
 
 
 @pytest.mark.parametrize(
+    ("family", "recorded", "warns"),
+    [("llama", "adapter", True), ("granite", "native", False), ("granite", None, True), ("llama", None, False)],
+)
+def test_a_model_that_has_become_native_is_warned_of(command, family, recorded, warns):
+    Path("in.txt").write_text("one\ntwo\n")
+    with MockServer() as server:
+        server.info |= {"family": family, "path": recorded}
+        command("in.txt", "out", "--connect", server.address)
+        Path("out").write_bytes(lines("out")[0])
+        manifest = json.loads(Path("out.tprank").read_text())
+        if recorded is None:  # as release 0.1.0 wrote it
+            del manifest["server"]["path"]
+        Path("out.tprank").write_text(json.dumps(manifest))
+        server.info["path"] = "native"
+        run = command("in.txt", "out", "--connect", server.address)
+    assert (run.status, "warning: path was 'adapter' and is now 'native'" in run.log) == (0, warns)
+
+
+@pytest.mark.parametrize(
     "content", [b"my thesis\n", b"my thesis", b'{"id": 1, "row": 1, "text": "mine"}\n', b'{"id": 1, "prompt": "a"}']
 )
 def test_a_file_that_is_not_an_output_is_left_alone(batch, content):

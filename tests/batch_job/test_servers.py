@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tests.batch_job.files import records
 from tests.batch_job.mock_server import MockServer
-from tprank.batch_job.pacing import Pacing
+from tprank.batch_job.feeder import Pacing
 from tprank.client.jobs import LIST_WINDOW
 
 

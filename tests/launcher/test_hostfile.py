@@ -49,6 +49,18 @@ def test_a_title_is_never_dropped_in_silence(read, capsys):
     assert "line 1: taking 'node0 four' for a title" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("comment", "encoding"), [("Büro", "cp1252"), ("こんにちは!", "shift_jis"), ("é", "utf-32")])
+def test_a_comment_in_any_encoding_harms_no_host(read, comment, encoding):
+    assert read(f"# {comment}\n{CLEAN}", encoding) == read(f"#{comment}\n{CLEAN}", encoding) == SLOTS
+
+
+def test_a_guessed_encoding_is_named(read, capsys):
+    read(CLEAN)
+    assert capsys.readouterr().err == ""
+    read(f"# Büro\n{CLEAN}", "cp1252")
+    assert "is read as Windows-1252" in capsys.readouterr().err
+
+
 def test_addresses_and_users_are_hosts(read):
     assert read("10.0.0.1,10.0.0.2,3\nme@node:2\n") == {"10.0.0.1": 1, "10.0.0.2": 3, "me@node": 2}
 

@@ -1,1 +1,1 @@
-"""A file of requests in, a file of answers out, resumably. `job.Job` ties the parts together; see docs/batch.md."""
+"""A file of requests in, a file of answers out, resumably. `job.BatchJob` runs it; see docs/batch.md."""

@@ -1,53 +1,160 @@
-"""Rows to the server and their outcomes back, through a sliding window."""
+"""Sends rows to the server through a sliding window and collects their outcomes, until told to stop."""
 
 import contextlib
+import math
 import queue
+import signal
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tprank.batch_job.pacing import OPEN_BYTES, Pacing
+from tprank.batch_job.output import Outcome
 from tprank.batch_job.rows import Row
-from tprank.batch_job.server import Server
-from tprank.batch_job.signals import Stop
 from tprank.client import jobs
-from tprank.client.encoding import Request
+from tprank.client.discovery import Target
+from tprank.client.encoding import Request, encode
 from tprank.client.results import Completion
+from tprank.client.session import Session
+from tprank.client.window import Window
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
+from tprank.protocol.wire import Body
+from tprank.terminal import say
 
-Outcome = Completion | TprankError
+SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's warning of the time limit
 
+_DRAIN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
+_PAUSES = (0.02, 2.0)
+_OPEN_BYTES = 64 * 2**20
+_GROUP_SIZES = (math.inf, 16, 1, 1)
+"""How many rows may be open beside and including one that has seen so many losses of the server. Nobody knows which of
+the open rows caused a loss, if any did, so they go on in ever smaller groups. One that outlasts this is the cause."""
+
+
+class Interrupted(BaseException):
+    """A signal came while no row was open."""
+
+
+class StopSignals:
+    """Requests to stop. The first raises Interrupted until `defer` is called; after that it only sets a deadline."""
+
+    def __init__(self) -> None:
+        self._deadline = math.inf
+        self._deferred = False
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Handle the signals. The handlers stay after the block, so that a late signal can't change the exit status."""
+        for number in SIGNALS:
+            signal.signal(number, self._on_signal)
+        try:
+            yield
+        finally:
+            self.defer()
+
+    def defer(self) -> None:
+        self._deferred = True
+
+    @property
+    def asked(self) -> bool:
+        return self._deadline < math.inf
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() >= self._deadline
+
+    def _on_signal(self, _number: int, _frame: object) -> None:
+        is_first = not self.asked
+        self._deadline = time.monotonic() + _DRAIN_SECONDS * is_first
+        if is_first and not self._deferred:
+            raise Interrupted
+
+
+class PinnedClient:
+    """A client of one deployment. Another that takes its name may serve other weights, so no request reaches it."""
+
+    def __init__(self, target: Target) -> None:
+        self._session = Session(target, None)
+        self._deployment: object = None
+
+    def greet(self) -> Body:
+        """Settle on the deployment that is there now, and return its `info`."""
+        self._deployment = self.ask("hello").result()["deployment"]
+        return self.ask("info").result()
+
+    @property
+    def replicas(self) -> int:
+        return len(self._session.connection().routes.replicas)
+
+    def ask(self, op: str) -> Future[Body]:
+        return self.send(encode(op, {}), dict).future
+
+    def send(self, request: Request, convert: Callable[[Body], Any]) -> jobs.Job:
+        begin = partial(jobs.single, request=request, convert=convert, deployment=self._deployment)
+        return jobs.Job(self._session.connection(), begin)
+
+    def close(self) -> None:
+        self._session.close()
+
+
+class Pacing:
+    """Decides how many rows may be open: a window's worth, or fewer while the server keeps dying."""
+
+    def __init__(self, losses: dict[int, int]) -> None:
+        self.losses = losses
+        self.paused_until = 0.0
+        self._window = Window()
+        self._pause = _PAUSES[0]
+
+    def admits(self, number: int, open_rows: Collection[int], replicas: int) -> bool:
+        """Whether this row may join those that are open."""
+        most = max((count for row, count in self.losses.items() if row == number or row in open_rows), default=0)
+        group = _GROUP_SIZES[min(most, len(_GROUP_SIZES) - 1)]
+        return len(open_rows) + 1 <= min(group, self._window.size(replicas))
+
+    def answered(self, number: int) -> None:
+        self.losses.pop(number, None)
+        self._window.widen()
+        self._pause = _PAUSES[0]
+
+    def overloaded(self, still_open: int, now: float) -> None:
+        self._window.narrow(still_open)
+        if not still_open:  # other clients fill the server, so no answer of ours will say when to go on
+            self.paused_until = now + self._pause
+            self._pause = min(2 * self._pause, _PAUSES[1])
+
+    def lost(self, number: int) -> bool:
+        """Count a loss of the server against a row. True once that row has to be the cause."""
+        self.losses[number] = self.losses.get(number, 0) + 1
+        return self.losses[number] >= len(_GROUP_SIZES)
 
 
 class ServerLost(Exception):
-    """The rows that were open are unanswered, not failed."""
+    """The server is gone. The rows that were open are unanswered, not failed."""
 
 
-@dataclass(frozen=True)
-class _Work:
+class _Work(NamedTuple):
     row: Row
     request: Request
 
 
 class Feeder:
-    """`deliver` gets each row once, on the calling thread. `on_loss` is called when `pacing.losses` has grown."""
+    """Gives `deliver` each row's outcome once, on the calling thread. Calls `on_loss` when `pacing.losses` grew."""
 
     def __init__(
         self,
-        server: Server,
+        server: PinnedClient,
         pacing: Pacing,
-        stop: Stop,
-        encode: Callable[[Row], Request],
+        stop: StopSignals,
+        build: Callable[[Row], Request],
         deliver: Callable[[Row, Outcome], None],
         on_loss: Callable[[], None],
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
-        self._encode, self._deliver, self._on_loss = encode, deliver, on_loss
+        self._build, self._deliver, self._on_loss = build, deliver, on_loss
         self._ready: deque[_Work] = deque()
         self._open: dict[int, tuple[_Work, jobs.Job]] = {}
         self._open_bytes = 0
@@ -57,8 +164,12 @@ class Feeder:
 
     def run(self, rows: Iterator[Row], tick: Callable[[], None]) -> None:
         """Return when every row is delivered, or after a request to stop. Raises ServerLost."""
+        announced = False
         try:
             while not self._stop.overdue:
+                if self._stop.asked and not announced:
+                    announced = True
+                    say(f"tprank: stopping; the open rows get {_DRAIN_SECONDS:g} s, or until a second signal")
                 if self._orphans and not self._open:
                     self._recover()
                 exhausted = self._fill(rows, tick)
@@ -78,13 +189,13 @@ class Feeder:
                 if (row := next(rows, None)) is None:
                     return True
                 try:
-                    self._ready.append(_Work(row, self._encode(row)))
+                    self._ready.append(_Work(row, self._build(row)))
                 except InvalidRequest as fault:
                     self._deliver(row, fault)
                     tick()
                     continue
             number = self._ready[0].row.number
-            if self._open_bytes > OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
+            if self._open_bytes > _OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
                 break
             work = self._ready.popleft()
             job = self._server.send(work.request, Completion.from_reply)

@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from tprank.batch_job.rows import Kind, Row
-from tprank.batch_job.text import ROW_CHARS, TextFile
+from tprank.batch_job.rows import ROW_CHARS, Kind, Row, TextFile
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol.requests import quote
@@ -61,7 +60,7 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _whole(name: str, value: Any) -> Any:
-    """pandas writes 16 as 16.0 once a column has a gap."""
+    """A whole float as an int: pandas writes 16 as 16.0 once a column has a gap."""
     is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
     return int(value) if is_whole and name != "metadata" else value
 
@@ -101,7 +100,7 @@ def _spans_lines(file: TextFile) -> bool:
 
 def _values(file: TextFile) -> Iterator[tuple[int, str]]:
     """The text of each value, and its line. After a fault nobody can say where the next row starts, so it is fatal."""
-    text = _Window(file)
+    text = _Buffer(file)
     in_array = text.next_character() == "["
     text.advance(in_array)
     while (character := text.next_character()) and not (in_array and character == "]"):
@@ -113,7 +112,7 @@ def _values(file: TextFile) -> Iterator[tuple[int, str]]:
         text.fail("there is more after the array's end; put all rows in one array, or write an object a line")
 
 
-class _Window:
+class _Buffer:
     """The unread start of a file: as much as the next value needs."""
 
     def __init__(self, file: TextFile) -> None:
@@ -128,7 +127,7 @@ class _Window:
         self._at += count
 
     def next_character(self) -> str:
-        """The next one that could start a value or end the array; none at the file's end."""
+        """The next character that could start a value or end the array; none at the file's end."""
         while True:
             between = _BETWEEN.match(self._text, self._at)
             self.advance(len(between[0]) if between else 0)

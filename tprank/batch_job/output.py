@@ -1,57 +1,126 @@
-"""The output file, which is also the record of what is done. Whenever the process dies, it can be resumed."""
+"""The output file, which is also the record of what is done. Whenever the process dies, it can be resumed.
+
+Its lines and its manifest are stored formats: every release must read what any earlier one wrote. See docs/batch.md.
+"""
 
 import contextlib
+import dataclasses
 import errno
 import fcntl
+import hashlib
 import json
 import os
+import re
 import stat
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, Literal, NamedTuple
 
-from tprank.batch_job.lines import FORMAT, START, Line, NewerFormat
+from pydantic import BaseModel, ValidationError
+
+from tprank.batch_job.rows import Kind, Row
+from tprank.client.results import Completion
 from tprank.errors import TprankError
+from tprank.openai_api.responses import Json, choice_entry, heading, usage
 from tprank.terminal import say
 
+Outcome = Completion | TprankError
+
+_FORMAT = 1
+_LINE_START = b'{"id": '
+_DIGITS = 10
+_STAMP = re.compile(rf"{_FORMAT}" + rf"\.([0-9a-f]{{{_DIGITS}}})" * 4)
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # a terminal obeys these, or a reader splits lines there
 _SYNC_SECONDS = 5.0
+_MANIFEST_BYTES = 2**26
 
 
-@contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TprankError(f"can't write {path}: {error.strerror}") from None
+def digest(value: Any) -> str:
+    data = value if isinstance(value, bytes) else json.dumps(value, sort_keys=True).encode()
+    return hashlib.sha256(data).hexdigest()[:_DIGITS]
 
 
-@contextlib.contextmanager
-def replacement(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path`, whole or not at all. It is left open."""
-    draft = path.with_name(f".{path.name}.tprank-draft")
-    draft.unlink(missing_ok=True)  # a killed run's
-    file = draft.open("xb+")
-    try:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            file.close()
-        draft.unlink(missing_ok=True)
-        raise
+class Identity(NamedTuple):
+    """Digests of all that a job's answers depend on."""
+
+    input: str
+    parameters: str
+    weights: str
+
+
+class Line(NamedTuple):
+    """An output line, read back."""
+
+    record: Json
+    row: int
+    identity: Identity
+    row_digest: str
+
+    @property
+    def failed(self) -> bool:
+        return self.record.get("error") is not None
+
+
+def format_line(row: Row, outcome: Outcome, identity: Identity, model: str) -> bytes:
+    """A row's output line. Nothing in it depends on when the row was answered, so `cached_tokens` is left out."""
+    row_digest = digest(row.canonical())
+    if row.kind is Kind.OPENAI:
+        key = identity.parameters + identity.weights + row_digest
+        record = {"id": f"batch_req_{key}", "custom_id": str(row.id), **_openai_result(row, outcome, model, key)}
+        record["row"] = row.number
+    elif isinstance(outcome, TprankError):
+        error = {"type": type(outcome).__name__, "message": outcome.message, "field": outcome.field, "line": row.line}
+        record = {"id": row.id, "row": row.number, "error": error}
+    else:
+        fields = {name: value for name, value in vars(outcome).items() if name != "cached_tokens"}
+        record = {"id": row.id, "row": row.number} | fields
+    if row.metadata is not None:
+        record["metadata"] = row.metadata
+    return stamped(record, identity, row_digest)
+
+
+def stamped(record: Json, identity: Identity, row_digest: str) -> bytes:
+    stamp = ".".join((str(_FORMAT), *identity, row_digest))
+    text = json.dumps(record | {"tprank": stamp}, ensure_ascii=False, default=dataclasses.asdict)
+    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+
+
+def _openai_result(row: Row, outcome: Outcome, model: str, key: str) -> Json:
+    if isinstance(outcome, TprankError):
+        error = {"code": type(outcome).__name__, "message": str(outcome), "param": outcome.field, "line": row.line}
+        return {"response": None, "error": error}
+    is_chat = row.fields["url"] == "/v1/chat/completions"
+    choices = [
+        choice_entry(one, {"message": {"role": "assistant", "content": one.text}} if is_chat else {"text": one.text})
+        for one in outcome.choices
+    ]
+    body = heading("chat.completion" if is_chat else "text_completion", model, key)
+    body |= {"choices": choices, "usage": usage([outcome], with_cached=False)}
+    return {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}, "error": None}
+
+
+class Manifest(BaseModel):
+    """The file beside the output, which spells out what the lines' digests stand for. A job resumes without it."""
+
+    tprank_batch: Literal[1]
+    input: str
+    parameters: Json
+    weights: Json  # what the server's answers depend on; it must not change
+    server: Json  # what else is worth knowing of the server; it may change
+    launch: Json | None = None  # a private server's options that chose the formats of its weights and cache
+    losses: dict[int, int] = {}  # for each unanswered row that was open when a server was lost, how often
 
 
 class Output:
-    """Opening it changes nothing that is in it, and keeps other runs out until it is closed or the process ends."""
+    """The output file. Opening it changes nothing in it, and keeps other runs out until it is closed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._manifest_path = Path(f"{path}.tprank")
         self._whole = 0  # bytes, up to the end of the last whole line
         self._synced = time.monotonic()
-        with writing(path):
+        with _writing(path):
             self._file = self._open()
 
     def _open(self) -> BinaryIO:
@@ -77,12 +146,7 @@ class Output:
         self._file.seek(0)
         self._whole, is_ours = 0, False
         for number, data in enumerate(self._file, 1):
-            try:
-                line = Line.parse(data)
-            except NewerFormat as newer:
-                raise TprankError(
-                    f"{self.path} has format {newer}, not {FORMAT}; upgrade tprank to resume it"
-                ) from None
+            line = self._parse(data)
             if not data.endswith(b"\n") and (line or ((begun or is_ours) and _is_torn(data))):
                 return
             if line:
@@ -97,15 +161,51 @@ class Output:
                 )
             self._whole += len(data)
 
+    def _parse(self, data: bytes) -> Line | None:
+        """A line read back; None for anything that tprank didn't write."""
+        try:
+            record = json.loads(data)
+        except (ValueError, RecursionError):
+            return None
+        match record:
+            case {"row": int(row), "tprank": str(stamp)} if row > 0:
+                if found := _STAMP.fullmatch(stamp):
+                    return Line(record, row, Identity(found[1], found[2], found[3]), found[4])
+                if (version := re.match(r"[0-9]{1,9}(?=\.)", stamp)) and int(version[0]) > _FORMAT:
+                    raise TprankError(
+                        f"{self.path} has format {version[0]}, not {_FORMAT}; upgrade tprank to resume it"
+                    )
+        return None
+
+    def read_manifest(self) -> Manifest | None:
+        path = self._manifest_path
+        try:
+            with path.open("rb") as file:
+                return Manifest.model_validate_json(file.read(_MANIFEST_BYTES))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise TprankError(f"can't read {path}: {error.strerror}") from None
+        except ValidationError:
+            raise TprankError(
+                f"{path} is not a manifest that this tprank can read; move it away, or choose another output"
+            ) from None
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        with _writing(self._manifest_path):
+            with _replacement(self._manifest_path) as file:
+                file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
+            file.close()
+
     def drop_torn_line(self) -> None:
-        """Call it after a complete `read`."""
-        with writing(self.path):
+        """Cut off what follows the whole lines that a complete `read` found."""
+        with _writing(self.path):
             if self._whole < os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(self._whole)
 
     def rewrite(self, lines: Iterable[bytes]) -> None:
-        with writing(self.path):
-            with replacement(self.path.resolve()) as file:
+        with _writing(self.path):
+            with _replacement(self.path.resolve()) as file:
                 _lock(file)
                 os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
                 file.writelines(lines)
@@ -113,14 +213,14 @@ class Output:
             self._file = file
 
     def append(self, data: bytes) -> None:
-        with writing(self.path):
+        with _writing(self.path):
             while data:  # unbuffered, so that a killed process loses no line that it has counted
                 data = data[os.write(self._file.fileno(), data) :]
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
-        with writing(self.path):
+        with _writing(self.path):
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
 
@@ -129,7 +229,7 @@ class Output:
 
 
 def _lock(file: BinaryIO) -> bool:
-    """False on a file system without locks, such as Lustre mounted with noflock."""
+    """Lock a file. False on a file system without locks, such as Lustre mounted with noflock."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
@@ -145,5 +245,31 @@ def _is_torn(data: bytes) -> bool:
     try:
         json.loads(data)
     except (ValueError, RecursionError):
-        return START.startswith(data[: len(START)])
+        return _LINE_START.startswith(data[: len(_LINE_START)])
     return False
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TprankError(f"can't write {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def _replacement(path: Path) -> Iterator[BinaryIO]:
+    """A new file that replaces `path`, whole or not at all. It is left open."""
+    draft = path.with_name(f".{path.name}.tprank-draft")
+    draft.unlink(missing_ok=True)  # a killed run's
+    file = draft.open("xb+")
+    try:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            file.close()
+        draft.unlink(missing_ok=True)
+        raise

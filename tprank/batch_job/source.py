@@ -7,8 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from tprank.batch_job import json_rows, table_rows
-from tprank.batch_job.rows import Kind, Row
-from tprank.batch_job.text import TextFile
+from tprank.batch_job.rows import Kind, Row, TextFile
 from tprank.errors import InvalidRequest, TprankError
 
 Format = Literal["json", "csv", "text"]
@@ -19,7 +18,7 @@ _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 
 
 class Source:
-    """Iterate over it for its rows, one pass at a time.
+    """The input's rows, to be iterated over one pass at a time.
 
     `digest` covers what the rows say and not how they are saved. `raw_line` is that of the first JSON `prompt`.
     """
@@ -49,11 +48,9 @@ class Source:
         return self._format != "json"
 
     def notes(self) -> Iterator[str]:
-        """How the file was understood."""
+        """Notes on how the file was understood."""
         name = "OpenAI batch lines" if self._is_openai else _NAMES[self._format]
         yield f"{self.path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}"
-        if self._file.guessed:
-            yield f"it isn't UTF-8, and is read as {self._file.encoding} (--encoding names another)"
         if self._header:
             yield from self._header.notes()
 

@@ -1,32 +1,32 @@
 """Rows from CSV, as spreadsheets save it. The header is the first line that has a `prompt` cell."""
 
 import csv
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from tprank.batch_job import cells
-from tprank.batch_job.rows import Kind, Row
-from tprank.batch_job.text import ROW_CHARS, TextFile
+from tprank.batch_job.rows import ROW_CHARS, Kind, Row, TextFile
 from tprank.errors import InvalidRequest, TprankError
-from tprank.protocol.requests import quote
+from tprank.protocol.requests import Parameters, quote
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udffd"  # in a table of one column, a comma is part of the prompt
 _HEADER_WITHIN = 100
 _HEADER_CHARS = 2**16
+_TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
 @dataclass(frozen=True)
 class Header:
     line: int
     delimiter: str
-    titles: list[str]
-    """As written. The last ones may be empty, since a spreadsheet pads every row to its widest."""
-    skipped: int
-    """Lines above it that hold text."""
+    titles: list[str]  # as written; the last may be empty, since a spreadsheet pads every row to its widest
+    skipped: int  # lines above it that hold text
 
     @property
     def padded(self) -> bool:
@@ -42,16 +42,16 @@ class Header:
 
     @property
     def is_certain(self) -> bool:
-        """Whether it names a second column that we know, which a title or a row wouldn't."""
-        return not {"id", *cells.PARAMETERS}.isdisjoint(self.names)
+        """Whether the line names a second column that we know, which a title or a row wouldn't."""
+        return not {"id", *_PARAMETERS}.isdisjoint(self.names)
 
     def notes(self) -> Iterator[str]:
-        """What a user could expect to be read otherwise."""
+        """Notes on what a user could expect to be read otherwise."""
         if self.skipped:
             yield f"the header is on line {self.line}; the text above it is skipped"
-        if parameters := [name for name in self.names if name in cells.PARAMETERS]:
+        if parameters := [name for name in self.names if name in _PARAMETERS]:
             yield f"these columns set request parameters: {', '.join(parameters)}"
-        if others := [quote(name) for name in self.names if name and name not in {"id", "prompt", *cells.PARAMETERS}]:
+        if others := [quote(name) for name in self.names if name and name not in {"id", "prompt", *_PARAMETERS}]:
             yield f"these columns are only copied to metadata: {', '.join(others)}"
 
 
@@ -79,7 +79,7 @@ def find_header(file: TextFile) -> Header | None:
 
 
 def _header_or_title(file: TextFile, first: Header, second: Header | None) -> Header:
-    """A line with a `prompt` cell may be a title, if the next has one too."""
+    """The header, of two lines in a row: one with a `prompt` cell may be a title, if the next has one too."""
     if second is None or len(second.names) == 1 or second.titles == first.titles:
         return first
     if second.is_certain:
@@ -119,11 +119,11 @@ def read(file: TextFile, header: Header) -> Iterator[Row]:
             yield Row(number, line, Kind.PLAIN, fault=record)
         elif not _is_filler(record, header):
             number += 1
-            yield _row(file, header, names, Row(number, line, Kind.PLAIN), record)
+            yield _row(file, header, names, number, line, record)
 
 
 def _is_filler(record: list[str], header: Header) -> bool:
-    """An empty row, the header again after `cat`, or the fence of a block that was copied from Markdown."""
+    """Whether a record is empty, the header again after `cat`, or the fence of a block copied from Markdown."""
     return "".join(record).strip() in ("", "```") or (len(record) > 1 and record == header.titles)
 
 
@@ -144,7 +144,7 @@ def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | 
             yield line, InvalidRequest(f"a cell starts with a quote but doesn't end with one; {advice}")
 
 
-def _row(file: TextFile, header: Header, names: list[str], place: Row, record: list[str]) -> Row:
+def _row(file: TextFile, header: Header, names: list[str], number: int, line: int, record: list[str]) -> Row:
     row_id = None
     fields: dict[str, Any] = {}
     metadata = {}
@@ -158,10 +158,68 @@ def _row(file: TextFile, header: Header, names: list[str], place: Row, record: l
         for column, (name, title, cell) in enumerate(zip(names, header.titles, record, strict=False), 1):
             if name == "prompt":
                 fields[name] = cell if cell.strip() else ""
-            elif name in cells.PARAMETERS:
-                fields |= {name: cells.parameter(name, cell)} if cell.strip(" ") else {}
+            elif name in _PARAMETERS:
+                fields |= {name: _parameter(name, cell)} if cell.strip(" ") else {}
             elif name != "id" and (name or cell):
                 metadata[title.strip().strip('"') or f"column {column}"] = cell
     except InvalidRequest as fault:
-        return Row(place.number, place.line, place.kind, row_id, fault=fault)
-    return Row(place.number, place.line, place.kind, row_id, fields, metadata or None)
+        return Row(number, line, Kind.PLAIN, row_id, fault=fault)
+    return Row(number, line, Kind.PLAIN, row_id, fields, metadata or None)
+
+
+def _number(text: str) -> float:
+    text = text.replace("\N{MINUS SIGN}", "-")
+    if not _NUMBER.fullmatch(text) or len(text) > 40:
+        raise ValueError("is not a plain number")
+    if "," in text and _GROUPED.fullmatch(text):
+        raise ValueError(f"is ambiguous; write {text.replace(',', '')} or {text.replace(',', '.')}")
+    return float(text.replace(",", "."))
+
+
+def _whole(text: str) -> int:
+    if re.fullmatch(r"[+-]?[0-9]{1,40}", text):
+        return int(text)
+    if _GROUPED.fullmatch(text):
+        raise ValueError("is ambiguous; write the number without a separator")
+    if not (value := _number(text)).is_integer() or "e" in text.lower():  # 1.23E+15 has lost its last digits
+        raise ValueError("should be a whole number, in digits")
+    return int(value)
+
+
+def _truth(text: str) -> bool:
+    if (value := (_TRUTHS | {"1": True, "0": False}).get(text.lower())) is None:
+        raise ValueError("should be true or false")
+    return value
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        raise ValueError("is not valid JSON") from None
+
+
+def _strings(text: str) -> Any:
+    """A cell as one string, or as a JSON list of them."""
+    return _json(text) if text.startswith('["') else text
+
+
+_READERS: dict[str, Callable[[str], Any]] = {"integer": _whole, "number": _number, "boolean": _truth}
+_SPECIAL: dict[str, Callable[[str], Any]] = {
+    "stop": _strings,
+    "stop_token_ids": lambda text: _json(text) if text.startswith("[") else [_whole(text)],
+    "logprobs": lambda text: _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _whole(text),
+    "early_stopping": lambda text: "never" if text.lower() == "never" else _truth(text),
+}
+_PARAMETERS: dict[str, Callable[[str], Any]] = {
+    name: _SPECIAL.get(name) or _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
+    for name, schema in Parameters.model_json_schema()["properties"].items()
+} | {"max_new_tokens": _whole, "min_new_tokens": _whole, "images": _strings}
+
+
+def _parameter(name: str, cell: str) -> Any:
+    """A cell as a request parameter. A spreadsheet has only text, and spells numbers as its locale does."""
+    try:
+        return _PARAMETERS[name](cell if name == "stop" else cell.strip())
+    except ValueError as error:
+        raise InvalidRequest(f"{quote(cell)} {error}", name) from None

@@ -7,15 +7,12 @@ from typing import Annotated
 
 import typer
 
-from tprank.batch_job.feeder import ServerLost
-from tprank.batch_job.job import BatchJob
+from tprank.batch_job.feeder import Interrupted, PinnedClient, ServerLost, StopSignals
+from tprank.batch_job.job import BatchJob, Shard
 from tprank.batch_job.output import Output
-from tprank.batch_job.recipe import Recipe
-from tprank.batch_job.rows import Shard
-from tprank.batch_job.server import Server
-from tprank.batch_job.signals import Interrupted, Stop
+from tprank.batch_job.requests import RequestBuilder
+from tprank.batch_job.rows import TextFile
 from tprank.batch_job.source import Format, Source
-from tprank.batch_job.text import TextFile
 from tprank.cli.generate import Raw, System, require_writer, uses_template
 from tprank.cli.options import (
     Connect,
@@ -86,16 +83,16 @@ def batch(
     check_params(params)
     settings = None if model is None or connect is not None else checked_settings(model, options)
     launch = settings.model_dump(include={"weights", "kv_dtype"}) if settings else None
-    stop, job = Stop(), None
+    stop, job = StopSignals(), None
     try:
         with stop.listening(), ExitStack() as stack:
             source = Source(stack.enter_context(closing(TextFile(input_path, encoding))), input_format)
             _announce(source, output_path, raw, system)
             output = stack.enter_context(closing(Output(output_path)))
-            job = BatchJob(source, output, Recipe(params, raw, system), shard or Shard(), retry_errors)
+            job = BatchJob(source, output, RequestBuilder(params, raw, system), shard or Shard(), retry_errors)
             if not (job.finished and settings and job.came_from(_fingerprint(settings), launch)):
                 target = stack.enter_context(endpoint_of(connect, model, options))
-                server = stack.enter_context(closing(Server(target)))
+                server = stack.enter_context(closing(PinnedClient(target)))
                 if info := _greet(server, job):
                     require_writer(info)
                     if source.is_plain and not job.finished:
@@ -108,8 +105,8 @@ def batch(
         say(f"tprank: the server was lost: {one_line(str(lost))}")
     if job is None:
         raise typer.Exit(UNFINISHED)
-    say(f"tprank: {job.tally.summary(output_path)}")
-    raise typer.Exit(UNFINISHED if job.tally.left else SOME_FAILED if job.tally.failed else 0)
+    say(f"tprank: {job.progress.summary(output_path)}")
+    raise typer.Exit(UNFINISHED if job.progress.left else SOME_FAILED if job.progress.failed else 0)
 
 
 def _announce(source: Source, output_path: Path, raw: bool, system: str | None) -> None:
@@ -119,7 +116,7 @@ def _announce(source: Source, output_path: Path, raw: bool, system: str | None) 
             raise typer.BadParameter("is the same file as IN; choose another name", param_hint="OUT")
     if source.raw_line and system is not None:
         raise typer.BadParameter(
-            f"has no place in the raw `prompt` of line {source.raw_line}; give that row `messages` instead",
+            f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead",
             param_hint="--system",
         )
     for note in source.notes():
@@ -129,7 +126,7 @@ def _announce(source: Source, output_path: Path, raw: bool, system: str | None) 
 
 
 def _fingerprint(settings: Settings) -> str:
-    """What a private server would report, in a fraction of the time that it takes to start one."""
+    """The fingerprint that a private server would report, in a fraction of the time to start one."""
     from tprank.launcher.preflight import require_servable
     from tprank.weights.checkpoint import fingerprint
     from tprank.weights.hub import fetch
@@ -138,7 +135,7 @@ def _fingerprint(settings: Settings) -> str:
     return fingerprint(fetch(settings.model, settings.revision), settings.chat_template)
 
 
-def _greet(server: Server, job: BatchJob) -> Body | None:
+def _greet(server: PinnedClient, job: BatchJob) -> Body | None:
     """The server's `info`. A finished job can do without."""
     try:
         return server.greet()

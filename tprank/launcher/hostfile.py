@@ -1,10 +1,11 @@
 """Hostfiles in MPICH's syntax (`host:4`) or Open MPI's (`host slots=4`), or as a spreadsheet saves them (`host;4`)."""
 
-import codecs
+import io
 import re
 from collections import Counter
 from pathlib import Path
 
+from tprank import charset
 from tprank.errors import StartupError
 from tprank.terminal import say
 
@@ -38,9 +39,10 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if (encoding := charset.encoding_of(io.BytesIO(data), charset.MARKED_OR_WESTERN)) != charset.DEFAULT:
+        say(f"tprank: the hostfile {path} isn't UTF-8, and is read as {encoding}")
     lines = []
-    for number, line in enumerate(data.decode("utf-16" if utf16 else "utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(data.decode(encoding, "replace").lstrip("\ufeff").splitlines(), 1):
         words = " ".join(line.partition("#")[0].replace('"', "").split())
         if tidy := re.sub(r" ?([=:,;]) ?", r"\1", words).strip(",;"):
             lines.append((number, tidy))
