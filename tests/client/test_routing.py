@@ -64,6 +64,8 @@ def test_a_caller_passes_others_whose_requests_would_fill_the_connection(tmp_pat
         streams.append(client.for_caller("bob").stream("a"))
         assert client.tokenize("a") == [0]
         wait_until(lambda: len(set(map(wire.caller_of, replica.working))) == callers + 1)
+        wait_until(lambda: len(replica.working) > sent)
+        assert client.tokenize("a") == [0]
         assert len(replica.working) == sent + 1
 
 

@@ -2,7 +2,7 @@
 
 import shlex
 from itertools import groupby
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -10,9 +10,11 @@ from tprank.cli import output
 from tprank.cli.options import Options, checked_settings, server_flags
 from tprank.errors import TprankError
 from tprank.launcher.display import table
-from tprank.planner import costs
 from tprank.settings import Settings
 from tprank.terminal import say
+
+if TYPE_CHECKING:  # the planner asks the weight formats, which import torch
+    from tprank.planner.costs import Cluster, Layout
 
 _OPTIONS = ("revision", "hostfile", "launcher", "launcher_args", "weights", "kernels")
 
@@ -26,13 +28,14 @@ def plan(
 ) -> None:
     """Measure the hosts, check that the model fits, and print the commands for latency and for throughput."""
     settings = checked_settings(model, options)
+    from tprank.planner import costs
     from tprank.planner.survey import shape_of, survey
 
     shape = shape_of(settings)
     say("tprank: measuring; other work on the hosts would spoil the figures")
     cluster, kernels = survey(settings, shape)
     latency, throughput = costs.for_latency(shape, cluster), costs.for_throughput(shape, cluster, streams)
-    hosts = _hosts(shape, cluster)
+    hosts = _hosts(cluster, costs.BYTES_A_WEIGHT[shape.weights])
     if latency is None or throughput is None:
         raise TprankError(
             f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, shared evenly by the "
@@ -56,14 +59,13 @@ def plan(
         output.write(_text(report, streams))
 
 
-def _hosts(shape: costs.Shape, cluster: costs.Cluster) -> list[dict[str, Any]]:
+def _hosts(cluster: "Cluster", bytes_a_weight: float) -> list[dict[str, Any]]:
     return [
         {
             "host": host,
             "cores": sum(slot.cores for slot in slots),
             "free_gb": min(slot.host_memory for slot in slots) / 1e9,
-            "gb_per_second": sum(costs.BYTES_A_WEIGHT[shape.weights] / slot.seconds_a_weight[0] for slot in slots)
-            / 1e9,
+            "gb_per_second": sum(bytes_a_weight / slot.seconds_a_weight[0] for slot in slots) / 1e9,
             "gflops": sum(2 / slot.seconds_a_float_product for slot in slots) / 1e9,
         }
         for host, group in groupby(cluster.slots, lambda slot: slot.host)
@@ -71,7 +73,7 @@ def _hosts(shape: costs.Shape, cluster: costs.Cluster) -> list[dict[str, Any]]:
     ]
 
 
-def _advice(model: str, options: Options, layout: costs.Layout, streams: int) -> dict[str, Any]:
+def _advice(model: str, options: Options, layout: "Layout", streams: int) -> dict[str, Any]:
     words = ["tprank", "serve", model, "-n", str(layout.ranks)]
     words += ["--replicas", str(layout.replicas)] if layout.replicas > 1 else []
     words += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
