@@ -25,7 +25,7 @@ LLAMA_70B = costs.Shape(
     tables=1_050_673_152,
     table_weights="bfloat16",
 )
-LINKS = {"10 Gb Ethernet": costs.Link(50e-6, 1.1e9), "100 Gb InfiniBand": costs.Link(5e-6, 11e9)}
+LINKS = {"10 Gb Ethernet": costs.Interconnect(50e-6, 1.1e9), "100 Gb InfiniBand": costs.Interconnect(5e-6, 11e9)}
 BYTES_A_SECOND, PRODUCTS_A_SECOND = 150e9, 1e12
 
 

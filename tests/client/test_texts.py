@@ -21,6 +21,7 @@ def test_a_long_list_keeps_its_order_and_each_texts_bits(client, encoder_server)
     for index in (0, 137, 499):
         assert vectors[index].tobytes() == client.embed(texts[index]).tobytes()
         assert vectors[index].tobytes() == client.embed(client.tokenize(texts[index])).tobytes()
+    assert client.embed(list(np.array(texts[:2]))).tobytes() == vectors[:2].tobytes()
     assert client.embed([]).shape == (0, 60)
 
     async def embed():

@@ -70,7 +70,7 @@ def test_ranks_are_dealt_to_slots(ranks, replicas, spread, expected):
 def test_replicas_that_overlap_on_a_host_take_different_shares_of_it(tmp_path, variables):
     (tmp_path / "hosts").write_text("a:3\nb:3\nc:2\n")
     launches = plan(Settings.from_options("model", hostfile=tmp_path / "hosts", replicas=4))
-    assert [launch.slot for launch in launches] == [(0, 3), (1, 3), (2, 3), (0, 1)]
+    assert [launch.core_share for launch in launches] == [(0, 3), (1, 3), (2, 3), (0, 1)]
     assert [launch.host for launch in launches] == ["a", "a", "b", "c"]
     with pytest.raises(StartupError, match="--advertise"):
         plan(Settings.from_options("model", hostfile=tmp_path / "hosts", replicas=4, advertise="gateway"))
@@ -156,11 +156,11 @@ def test_srun_needs_a_job_and_takes_no_hostfile(in_job):
         in_job({"launcher": "srun", "hostfile": "hosts"})
 
 
-@pytest.mark.parametrize(("processors", "slot", "threads"), [(16, (0, 1), None), (64, (1, 2), 8)])
-def test_a_rank_keeps_to_its_cpus_whether_or_not_slurm_confines_it(processors, slot, threads):
-    orders = RankConfig(settings=Settings(model="model"), deployment="", bind="", slot=(1, 2), cpus=8)
-    fitted = orders.fitted(processors, neighbours=2)
-    assert (fitted.slot, fitted.settings.threads) == (slot, threads)
+@pytest.mark.parametrize(("processors", "core_share", "threads"), [(16, (0, 1), None), (64, (1, 2), 8)])
+def test_a_rank_keeps_to_its_cpus_whether_or_not_slurm_confines_it(processors, core_share, threads):
+    config = RankConfig(settings=Settings(model="model"), deployment="", bind="", core_share=(1, 2), cpus=8)
+    fitted = config.fitted(processors, neighbours=2)
+    assert (fitted.core_share, fitted.settings.threads) == (core_share, threads)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ SMALL = costs.Shape("int4", 32, 960, 2560, 320, body=315 * 10**6, head=47 * 10**
 
 def cluster(hosts, memory, latency):
     slots = [costs.Slot(f"h{index}", 32, memory, (1e-11, 2e-11, 3e-10), 1e-12) for index in range(hosts)]
-    return costs.Cluster(slots, None, costs.Link(latency, 1e10))
+    return costs.Cluster(slots, None, costs.Interconnect(latency, 1e10))
 
 
 def test_a_slow_link_keeps_a_small_model_on_one_host_and_spreads_replicas():

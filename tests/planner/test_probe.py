@@ -9,7 +9,10 @@ from typer.testing import CliRunner
 
 from tests.tiny import make_checkpoint
 from tprank.cli import app
+from tprank.errors import StartupError
+from tprank.launcher.plan import Launch
 from tprank.planner import costs, probe, survey
+from tprank.settings import Settings
 
 WIDTH = 64
 MEMORY, LINK, LATENCY, FLOPS = 7e9, 3e9, 5e-6, 40e9  # bytes a second, seconds, and operations a second
@@ -56,7 +59,7 @@ def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, 
     def in_this_process(settings, shape):
         probe.main(group, settings, shape.weights, shape.width)
         slots = [costs.Slot(**slot) for slot in measured["slots"]]
-        return costs.Cluster(slots, costs.Link(*measured["link"]), None), measured["kernels"]
+        return costs.Cluster(slots, costs.Interconnect(*measured["link"]), None), measured["kernels"]
 
     monkeypatch.setattr(survey, "survey", in_this_process)
     folder = make_checkpoint(tmp_path, "qwen3", hidden_size=WIDTH)
@@ -64,6 +67,14 @@ def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, 
     (only,) = report["hosts"]
     assert (only["gb_per_second"], only["gflops"]) == pytest.approx((2 * MEMORY / 1e9, 2 * FLOPS / 1e9))
     assert report["gather_microseconds"] == pytest.approx((LATENCY + WIDTH // 2 * 4 / LINK) * 1e6)
+
+
+def test_the_probe_is_launched_with_the_variables_that_the_ranks_would_get(monkeypatch):
+    script = """echo '@tprank {"event": "failed", "cause": "'$SLURM_GPUS' GPUs"}'"""
+    launch = Launch(["sh", "-c", script], 2, (0, 1), "node", variables={"SLURM_GPUS": "3"})
+    monkeypatch.setattr(survey, "plan", lambda _: [launch])
+    with pytest.raises(StartupError, match="3 GPUs"):
+        survey.survey(Settings(model="model"), SimpleNamespace(weights="int8", width=WIDTH))
 
 
 def test_a_links_bandwidth_leaves_out_its_latency(host):

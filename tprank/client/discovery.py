@@ -1,5 +1,6 @@
 """Finds the endpoint of a target (a name, an endpoint file or an address), and tells whether it is alive."""
 
+import contextlib
 import os
 from pathlib import Path
 
@@ -44,31 +45,32 @@ def read(location: Path | Address) -> Endpoint:
 
 def are_alive(endpoints: list[Endpoint]) -> list[bool]:
     """Whether each endpoint is alive: any of its processes completes a handshake. All are tried at once."""
-    with zmq.Context() as context:
+    with zmq.Context() as context, contextlib.ExitStack() as cleanup:
         attempts = [
             [
-                Link(context, address, endpoint.keys)
+                cleanup.enter_context(contextlib.closing(Link(context, address, endpoint.keys)))
                 for address in (endpoint.supervisor, *(replica.address for replica in endpoint.replicas))
                 if address
             ]
             for endpoint in endpoints
         ]
-        try:
-            while pending := [
-                link
-                for links in attempts
-                if not any(link.shaken for link in links)
-                for link in links
-                if not link.failure
-            ]:
-                pending[0].monitor.poll(20)
-                for link in pending:
-                    link.watch()
-            return [any(link.shaken for link in links) for links in attempts]
-        finally:
-            for links in attempts:
-                for link in links:
-                    link.close()
+        while True:
+            alive = [any(link.shaken for link in links) for links in attempts]
+            undecided = (links for links, is_alive in zip(attempts, alive, strict=True) if not is_alive)
+            if not (pending := [link for links in undecided for link in links if not link.failure]):
+                return alive
+            pending[0].monitor.poll(20)
+            for link in pending:
+                link.watch()
+
+
+def is_served(location: Path | Address, deployment: str | None = None) -> bool:
+    """Whether a live deployment is there: any, or the one with that id."""
+    try:
+        endpoint = read(location)
+    except TprankError:
+        return False
+    return deployment in (None, endpoint.deployment) and are_alive([endpoint])[0]
 
 
 def deployments() -> list[tuple[Path, Endpoint, bool]]:

@@ -57,11 +57,16 @@ def several_prompts(given: Any, field: str = "prompt") -> list[Any] | None:
     """The items of a list of prompts; None for one prompt, which may itself be a list of ids or (text, image)."""
     if images.is_turn(given) and field == "prompt":
         return None
+    return several(given, InvalidRequest(_TUPLES, field))
+
+
+def several(given: Any, if_tuple: InvalidRequest) -> list[Any] | None:
+    """The items of a list or an array; None for anything else, and for token ids. Any other tuple is refused."""
     items = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(items, list | tuple) or (items and isinstance(_scalar(items[0]), numbers.Number)):
         return None
     if isinstance(items, tuple):
-        raise InvalidRequest(_TUPLES, field)
+        raise if_tuple
     return items
 
 

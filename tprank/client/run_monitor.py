@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from tprank.client import discovery
-from tprank.errors import TprankError
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import RunRecord, latest_run, run_written_at
 from tprank.terminal import one_line
@@ -113,14 +112,7 @@ class RunMonitor:
         """A deployment that answers is alive, whatever a rival for its name has recorded."""
         if self._location is None:
             return any(alive for _, _, alive in discovery.deployments())
-        return path is not None and is_served(path)
-
-
-def is_served(endpoint_file: Path) -> bool:
-    try:
-        return discovery.are_alive([discovery.read(endpoint_file)])[0]
-    except TprankError:
-        return False
+        return path is not None and discovery.is_served(path)
 
 
 def _is_running(pid: int) -> bool:

@@ -178,7 +178,5 @@ class Session:
         assert self.location is not None
         with contextlib.suppress(TprankError):
             stopping = discovery.read(self.location).deployment
-            while (endpoint := discovery.read(self.location)).deployment == stopping:
-                if not discovery.are_alive([endpoint])[0]:
-                    return
+            while discovery.is_served(self.location, stopping):
                 time.sleep(0.05)

@@ -1,6 +1,5 @@
 """`embed` and `classify`: a list of texts travels in pieces, as a request for each would cost a tenth of the speed."""
 
-import numbers
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -112,16 +111,10 @@ class PoolingJob(jobs.Job):
 
 def _several(given: Any, *, pairs: bool) -> list[Any] | None:
     """The items of a list of texts; None for one text, which may itself be a pair or a list of ids."""
-    items = given.tolist() if hasattr(given, "tolist") else given
-    if not isinstance(items, list | tuple):
+    if pairs and isinstance(given, tuple) and len(given) == 2 and isinstance(given[0], str):
         return None
-    if items and (isinstance(items[0], numbers.Number) or getattr(items[0], "ndim", None) == 0):
-        return None
-    if isinstance(items, list):
-        return items
-    if pairs and len(items) == 2 and isinstance(items[0], str):
-        return None
-    raise InvalidRequest(f"a tuple is {'a pair of texts or ' * pairs}token ids; put several texts in a list", "texts")
+    fault = f"a tuple is {'a pair of texts or ' * pairs}token ids; put several texts in a list"
+    return encoding.several(given, InvalidRequest(fault, "texts"))
 
 
 def _cut(texts: list[Any]) -> Iterator[range]:

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from tprank import logs
-from tprank.client.discovery import are_alive
-from tprank.client.run_monitor import is_served
+from tprank.client.discovery import are_alive, is_served
 from tprank.errors import StartupError, TprankError
 from tprank.launcher import slurm
 from tprank.launcher.environment import in_slurm_job

@@ -37,7 +37,7 @@ class RankConfig(BaseModel, frozen=True):
     bind: str
     identity: dict[str, Any] = {}  # of the replica that was ready first
     replica: int = 0
-    slot: tuple[int, int] = (0, 1)
+    core_share: tuple[int, int] = (0, 1)
     cpus: int | None = None  # a rank's share of a Slurm job
 
     def fitted(self, processors: int, neighbours: int) -> Self:
@@ -48,7 +48,7 @@ class RankConfig(BaseModel, frozen=True):
         if self.cpus is None:
             return self
         if processors <= self.cpus * neighbours:
-            return self.model_copy(update={"slot": (0, 1)})
+            return self.model_copy(update={"core_share": (0, 1)})
         settings = self.settings.model_copy(update={"threads": self.settings.threads or self.cpus})
         return self.model_copy(update={"settings": settings})
 

@@ -26,7 +26,7 @@ class Launch:
 
     command: list[str]  # what goes before the program
     ranks: int
-    slot: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
+    core_share: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
     host: str | None  # rank 0's host, if we know a name for it that others can dial
     cpus: int | None = None  # a rank's share of a Slurm job
     variables: dict[str, str] = field(default_factory=dict)  # for the launcher's environment
@@ -56,7 +56,7 @@ def _launches(settings: Settings) -> list[Launch]:
         Launch(
             command=_mpirun_command(hosts) + extra,
             ranks=len(hosts),
-            slot=_slot(placement, index),
+            core_share=_core_share(placement, index),
             host=None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2],
         )
         for index, hosts in enumerate(placement)
@@ -82,7 +82,7 @@ def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
             command = slurm.srun_command(nodes, cpus, overlap=overlap) + plugin
             command += slurm.gres_flags(gpus[index], allocation, extra, overlap=overlap)
         host = slurm.address_of(nodes[0])
-        launches.append(Launch(command + extra, len(nodes), _slot(placement, index), host, cpus, variables))
+        launches.append(Launch(command + extra, len(nodes), _core_share(placement, index), host, cpus, variables))
     return launches
 
 
@@ -120,8 +120,8 @@ def place_ranks(slots: dict[str, int], ranks: int | None, replicas: int, *, spre
     return [hosts[first : first + ranks] for first in range(0, total, ranks)]
 
 
-def _slot(placement: Placement, index: int) -> tuple[int, int]:
-    """A replica's `Launch.slot`. Replicas that share a host, directly or through others, divide its cores alike."""
+def _core_share(placement: Placement, index: int) -> tuple[int, int]:
+    """A replica's part of the cores. Replicas that share a host, directly or through others, divide them alike."""
     hosts = set(placement[index])
     while (reach := {host for other in placement if hosts & set(other) for host in other}) != hosts:
         hosts = reach

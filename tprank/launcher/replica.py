@@ -117,7 +117,7 @@ class MpiJob:
         self._stdout.close()
 
 
-class Replica:
+class SupervisedReplica:
     """A replica's successive MPI jobs. The supervisor calls `attend` a few times a second."""
 
     def __init__(self, index: int, launch: Launch, settings: Settings, deployment: Deployment, display: Display):
@@ -186,7 +186,7 @@ class Replica:
             bind=str(self._bind),
             identity=self._deployment.identity,
             replica=self._index,
-            slot=self._launch.slot,
+            core_share=self._launch.core_share,
             cpus=self._launch.cpus,
         )
         self._cause = self._ready_at = None

@@ -15,7 +15,7 @@ from tprank.launcher.display import Display
 from tprank.launcher.environment import STOP_SIGNALS
 from tprank.launcher.plan import plan
 from tprank.launcher.preflight import require_servable
-from tprank.launcher.replica import Replica
+from tprank.launcher.replica import SupervisedReplica
 from tprank.protocol import requests, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import check_admin
@@ -37,7 +37,7 @@ class Supervisor:
         self._should_stop = should_stop
         self._display = display
         self._deployment = Deployment(settings)
-        self._replicas: list[Replica] = []
+        self._replicas: list[SupervisedReplica] = []
         self._stop_asked = False
         self._interrupts = 0
         self._started = time.monotonic()
@@ -58,7 +58,7 @@ class Supervisor:
                 signal.signal(number, self._on_signal)
             self._display.note(f"starting {settings.replicas} x {launches[0].ranks} ranks of {settings.model}")
             self._replicas = [
-                Replica(index, launch, settings, self._deployment, self._display)
+                SupervisedReplica(index, launch, settings, self._deployment, self._display)
                 for index, launch in enumerate(launches)
             ]
             cleanup.callback(self._kill_all)

@@ -64,7 +64,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Link:
+class Interconnect:
     """A gather among `ranks` ranks."""
 
     latency: float
@@ -79,8 +79,8 @@ class Link:
 @dataclass(frozen=True)
 class Cluster:
     slots: list[Slot]
-    within_host: Link | None
-    across_hosts: Link | None
+    within_host: Interconnect | None
+    across_hosts: Interconnect | None
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.plan import plan
 from tprank.models.registry import DECODERS, read_config
-from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Link, Shape, Slot
+from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
 from tprank.weights.hub import fetch
 
 _PROBE_SECONDS = 600
-_BARRIER = Link(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
+_BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
 
 
 def shape_of(settings: Settings) -> Shape:
@@ -75,6 +75,6 @@ def survey(settings: Settings, shape: Shape) -> tuple[Cluster, str]:
     if report.get("event") != "measured":
         raise StartupError(f"can't measure the hosts: {report.get('cause') or f'exit status {run.returncode}'}")
     slots = [Slot(**slot) for slot in report["slots"]]
-    link = Link(report["link"][0], report["link"][1], len(slots)) if report["link"] else None
+    link = Interconnect(report["link"][0], report["link"][1], len(slots)) if report["link"] else None
     one_host = len({slot.host for slot in slots}) == 1
     return Cluster(slots, link, None) if one_host else Cluster(slots, _BARRIER, link), report["kernels"]

@@ -6,7 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from tprank.launcher import messages
 from tprank.launcher.deployment import Deployment, endpoint_path
@@ -19,31 +19,13 @@ from tprank.settings import Settings
 from tprank.terminal import one_line, say
 
 
-class ControlChannel(Protocol):
-    """Where a rank reports, and whence rank 0 gets its socket and keys. Other ranks call only `failed`."""
-
-    heeds_signals: bool
-    replica: int
-    slot: tuple[int, int]
-    deployment: str
-    keys: ServerKeys | None
-
-    def listen(self, drain: Callable[[], None]) -> Listener: ...
-    def progress(self, done: int, total: int) -> None: ...
-    def ready(self, info: dict[str, Any]) -> None: ...
-    def pulse(self) -> None: ...
-    def stopping(self) -> None: ...
-    def failed(self, cause: str) -> None: ...
-    def release(self) -> None: ...
-
-
 class Supervised:
     """The channel to a supervisor: events on stdout, and commands on stdin."""
 
     heeds_signals = False  # one host's shutdown must not stop the replicas on others
 
     def __init__(self, config: RankConfig) -> None:
-        self.replica, self.slot, self.deployment = config.replica, config.slot, config.deployment
+        self.replica, self.core_share, self.deployment = config.replica, config.core_share, config.deployment
         self.keys: ServerKeys | None = None
         self._identity = config.identity
         self._bind = Address.parse(config.bind)
@@ -91,7 +73,7 @@ class Bare:
     heeds_signals = True
 
     def __init__(self, settings: Settings) -> None:
-        self.replica, self.slot, self.deployment = 0, (0, 1), ""
+        self.replica, self.core_share, self.deployment = 0, (0, 1), ""
         self.keys: ServerKeys | None = None
         self._settings = settings
         self._display = Display(settings.quiet)
@@ -133,3 +115,7 @@ class Bare:
         if self._own:
             self._own.release()
             RunRecord.of_this_process().remove(self._own.path)
+
+
+ControlChannel = Supervised | Bare
+"""Where a rank reports, and whence rank 0 gets its socket and keys. Other ranks call only `failed`."""

@@ -105,7 +105,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     if group.rank == 0:
         require_servable(settings.model, settings.revision, settings.trust_remote_code)
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
-    placement = place(group, settings.threads, control.slot)
+    placement = place(group, settings.threads, control.core_share)
 
     from tprank.worker.worker import Worker
 
