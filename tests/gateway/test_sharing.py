@@ -9,8 +9,8 @@ import pytest
 
 from tests.gateway.test_http import fetch, send
 from tests.support import ENDLESS, is_idle, wait_until
-from tprank.gateway.app import create_app
 from tprank.gateway.dispatch import SHARES, Callers
+from tprank.gateway.server import create_app
 from tprank.openai_api import json_text
 
 ONE_TOKEN = {"prompt": "a", "max_tokens": 1}

@@ -156,7 +156,7 @@ class BatchJob:
             return
         problem = f"other input than {self._source.path}"
         if not self._history.answers_fit(self._source):
-            self._refuse(problem, "give the input that it was started with")
+            self._refuse(problem, "give the input that the job was started with")
         if not self._retry_errors:
             self._refuse(f"{problem}, though no answered row has changed", "pass --retry-errors to accept the new one")
 

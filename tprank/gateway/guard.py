@@ -62,17 +62,17 @@ class Guard:
             self._check(scope["path"], Headers(scope=scope))
             async with deadline:
                 self._deadlines.add(deadline)
-                await self._app(scope, counted, noted)
+                try:
+                    await self._app(scope, counted, noted)
+                finally:
+                    self._deadlines.remove(deadline)
         except Exception as cause:
-            self._deadlines.discard(deadline)
             error = _api_error(cause, deadline.expired())
             with contextlib.suppress(asyncio.CancelledError):  # uvicorn's last resort, if the client doesn't read
                 if sent_headers is None:
                     await json_response(error.body, error.status, error.headers)(scope, receive, send)
                 elif sent_headers == STREAM_HEADERS:
                     await send(body_message(f"data: {json.dumps(error.body)}\n\n".encode()))
-        finally:
-            self._deadlines.discard(deadline)
 
     def _check(self, path: str, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
