@@ -196,7 +196,7 @@ def test_a_file_whose_rows_are_in_doubt_is_refused_with_the_cause(read, name, co
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
-    [("Переведи это на английский язык", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman")],
+    [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman")],
 )
 def test_another_code_page_is_not_taken_for_windows_1252(read, text, encoding):
     content = f"plain\n{text}\n".encode(encoding)
@@ -204,7 +204,7 @@ def test_another_code_page_is_not_taken_for_windows_1252(read, text, encoding):
     assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Był małym", "cp1250"), ("Привет, мир", "cp1251")])
+@pytest.mark.parametrize(("text", "encoding"), [("Był małym", "cp1250"), ("Günaydın", "cp1254")])  # noqa: RUF001
 def test_a_code_page_that_passes_for_windows_1252_is_a_named_guess_and_can_be_overruled(read, capsys, text, encoding):
     content = f"plain\n{text}\n".encode(encoding)
     read("in.txt", content)

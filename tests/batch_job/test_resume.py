@@ -215,6 +215,20 @@ def test_a_private_server_is_not_started_for_a_finished_job(command, batch, tiny
     assert command(*arguments, *unstartable).status == 1
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("£5\n€\n", "cp1252"), ("£5\n£6\n", "utf-16-le"), ("a\nb\udcff\n", "UTF-8")]
+)
+def test_a_job_resumes_in_the_encoding_that_it_began_with_whatever_the_guess(batch, text, encoding):
+    Path("in.txt").write_bytes(text.encode(encoding, "surrogateescape"))
+    begun = batch("in.txt", "out", *SAMPLED, "--encoding", encoding)
+    whole = lines("out")
+    Path("out").write_bytes(Path("out").read_bytes().splitlines(keepends=True)[0])
+    resumed = batch("in.txt", "out", *SAMPLED)
+    assert "as it was when out was begun" in resumed.log
+    assert resumed.status == begun.status
+    assert lines("out") == whole
+
+
 def test_a_terminal_gets_a_bar_and_a_log_does_not(batch, process):
     write_rows("in.jsonl", prompts(3))
     assert "\x1b" not in batch("in.jsonl", "logged", *SAMPLED).log

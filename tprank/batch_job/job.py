@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from tprank.batch_job.feeder import Feeder, Pacing, PinnedClient, StopSignals
-from tprank.batch_job.output import Identity, Manifest, Outcome, Output, digest, format_line, stamped
+from tprank.batch_job.output import Identity, Manifest, Outcome, Output, digest, format_line, read_manifest, stamped
 from tprank.batch_job.progress import JobProgress
 from tprank.batch_job.requests import RequestBuilder
 from tprank.batch_job.rows import Row
@@ -99,7 +99,7 @@ class BatchJob:
         self._source, self._output, self._builder, self._shard = source, output, builder, shard
         self._retry_errors = retry_errors
         self._input = digest(source.digest)
-        self._manifest = output.read_manifest()
+        self._manifest = read_manifest(output.path)
         self._history = history = History(output, source.rows, shard, begun=self._manifest is not None)
         failed = 0 if retry_errors else len(history.failed)
         self.progress = JobProgress(shard.size(source.rows), len(history.answered), failed)

@@ -112,6 +112,21 @@ class Manifest(BaseModel):
     losses: dict[int, int] = {}  # for each unanswered row that was open when a server was lost, how often
 
 
+def read_manifest(output: Path) -> Manifest | None:
+    path = Path(f"{output}.tprank")
+    try:
+        with path.open("rb") as file:
+            return Manifest.model_validate_json(file.read(_MANIFEST_BYTES))
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise TprankError(f"can't read {path}: {error.strerror}") from None
+    except ValidationError:
+        raise TprankError(
+            f"{path} is not a manifest that this tprank can read; move it away, or choose another output"
+        ) from None
+
+
 class Output:
     """The output file. Opening it changes nothing in it, and keeps other runs out until it is closed."""
 
@@ -176,20 +191,6 @@ class Output:
                         f"{self.path} has format {version[0]}, not {_FORMAT}; upgrade tprank to resume it"
                     )
         return None
-
-    def read_manifest(self) -> Manifest | None:
-        path = self._manifest_path
-        try:
-            with path.open("rb") as file:
-                return Manifest.model_validate_json(file.read(_MANIFEST_BYTES))
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise TprankError(f"can't read {path}: {error.strerror}") from None
-        except ValidationError:
-            raise TprankError(
-                f"{path} is not a manifest that this tprank can read; move it away, or choose another output"
-            ) from None
 
     def write_manifest(self, manifest: Manifest) -> None:
         with _writing(self._manifest_path):

@@ -3,12 +3,17 @@
 import hashlib
 import re
 from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
+from tprank import charset
 from tprank.batch_job import json_rows, table_rows
+from tprank.batch_job.output import read_manifest
 from tprank.batch_job.rows import Kind, Row, TextFile
 from tprank.errors import InvalidRequest, TprankError
+from tprank.terminal import say
 
 Format = Literal["json", "csv", "text"]
 
@@ -72,6 +77,22 @@ def _text_rows(file: TextFile) -> Iterator[Row]:
             yield Row(number, line, Kind.PLAIN, fault=fault)
         else:
             yield Row(number, line, Kind.PLAIN, fields={"prompt": text.rstrip()})
+
+
+def open_source(stack: ExitStack, path: Path, encoding: str | None, given: Format | None, output: Path) -> Source:
+    """The input. A guess may differ between releases, so a job keeps the encoding that gives the rows it began with."""
+
+    def read(encoding: str | None) -> Source:
+        return Source(stack.enter_context(closing(TextFile(path, encoding))), given)
+
+    manifest = None if encoding else read_manifest(output)
+    for candidate in (None, *charset.ENCODINGS) if manifest else ():
+        with suppress(TprankError):
+            if manifest and (source := read(candidate)).digest == manifest.input:
+                if candidate:
+                    say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun")
+                return source
+    return read(encoding)
 
 
 def _format_of(file: TextFile) -> Format:

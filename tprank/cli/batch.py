@@ -11,8 +11,7 @@ from tprank.batch_job.feeder import Interrupted, PinnedClient, ServerLost, StopS
 from tprank.batch_job.job import BatchJob, Shard
 from tprank.batch_job.output import Output
 from tprank.batch_job.requests import RequestBuilder
-from tprank.batch_job.rows import TextFile
-from tprank.batch_job.source import Format, Source
+from tprank.batch_job.source import Format, Source, open_source
 from tprank.cli.generate import Raw, System, require_writer, uses_template
 from tprank.cli.options import (
     Connect,
@@ -86,7 +85,7 @@ def batch(
     stop, job = StopSignals(), None
     try:
         with stop.listening(), ExitStack() as stack:
-            source = Source(stack.enter_context(closing(TextFile(input_path, encoding))), input_format)
+            source = open_source(stack, input_path, encoding, input_format, output_path)
             _announce(source, output_path, raw, system)
             output = stack.enter_context(closing(Output(output_path)))
             job = BatchJob(source, output, RequestBuilder(params, raw, system), shard or Shard(), retry_errors)

@@ -39,7 +39,7 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
-    if (encoding := charset.encoding_of(io.BytesIO(data), charset.MARKED_OR_WESTERN)) != charset.DEFAULT:
+    if (encoding := charset.encoding_of(io.BytesIO(data))) != charset.DEFAULT:
         say(f"tprank: the hostfile {path} isn't UTF-8, and is read as {encoding}")
     lines = []
     for number, line in enumerate(data.decode(encoding, "replace").lstrip("\ufeff").splitlines(), 1):
