@@ -6,7 +6,7 @@ from pathlib import Path
 from tests.batch_job.files import records
 from tests.batch_job.mock_server import MockServer
 from tprank.batch_job.feeder import Pacing
-from tprank.client.jobs import LIST_WINDOW
+from tprank.client.call_groups import LIST_WINDOW
 
 
 def write_prompts(*prompts):

@@ -18,6 +18,7 @@ from tests.tiny import FAMILIES, make_checkpoint
 from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
 from tprank.backends.native import NativeBackend
+from tprank.engine.engine import LocalExecutor
 from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_model
 from tprank.models.registry import declare
@@ -130,7 +131,10 @@ def integer_inputs(folder, weights):
         kernels.matmul_quantised(out, x, *arguments)
 
     backend = NativeBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
-    logits = alone(ModelRunner.alone(declare(folder)[2], backend, weights, 5), PROMPTS)
+    runner = ModelRunner.alone(declare(folder)[2], backend, weights, 5)
+    executor = LocalExecutor(runner.run)
+    executor.capacity = runner.capacity
+    logits = alone(executor, PROMPTS)
     return logits, {width: torch.cat(rows) for width, rows in inputs.items()}
 
 

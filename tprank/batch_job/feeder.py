@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 from tprank.batch_job.output import Outcome
 from tprank.batch_job.rows import Row
-from tprank.client import jobs
+from tprank.client import call_groups
 from tprank.client.discovery import Target
 from tprank.client.encoding import Request, encode
 from tprank.client.results import Completion
 from tprank.client.session import Session
-from tprank.client.window import Window
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
 from tprank.protocol.wire import Body
 from tprank.terminal import say
@@ -92,9 +91,9 @@ class PinnedClient:
     def ask(self, op: str) -> Future[Body]:
         return self.send(encode(op, {}), dict).future
 
-    def send(self, request: Request, convert: Callable[[Body], Any]) -> jobs.Job:
-        begin = partial(jobs.single, request=request, convert=convert, deployment=self._deployment)
-        return jobs.Job(self._session.connection(), begin)
+    def send(self, request: Request, convert: Callable[[Body], Any]) -> call_groups.CallGroup:
+        begin = partial(call_groups.single, request=request, convert=convert, deployment=self._deployment)
+        return call_groups.CallGroup(self._session.connection(), begin)
 
     def close(self) -> None:
         self._session.close()
@@ -106,7 +105,7 @@ class Pacing:
     def __init__(self, losses: dict[int, int]) -> None:
         self.losses = losses
         self.paused_until = 0.0
-        self._window = Window()
+        self._window = call_groups.Window()
         self._pause = _PAUSES[0]
 
     def admits(self, number: int, open_rows: Collection[int], replicas: int) -> bool:
@@ -156,7 +155,7 @@ class Feeder:
         self._server, self._pacing, self._stop = server, pacing, stop
         self._build, self._deliver, self._on_loss = build, deliver, on_loss
         self._ready: deque[_Work] = deque()
-        self._open: dict[int, tuple[_Work, jobs.Job]] = {}
+        self._open: dict[int, tuple[_Work, call_groups.CallGroup]] = {}
         self._open_bytes = 0
         # Not a SimpleQueue: its `get` can block for ever when a signal's handler returns after the timeout.
         self._settled: queue.Queue[int] = queue.Queue()
@@ -179,8 +178,8 @@ class Feeder:
                     self._settle(self._settled.get(timeout=_POLL_SECONDS))
                 tick()
         finally:
-            for _, job in self._open.values():
-                job.future.cancel()
+            for _, group in self._open.values():
+                group.future.cancel()
 
     def _fill(self, rows: Iterator[Row], tick: Callable[[], None]) -> bool:
         """Open as many rows as may be. True if none is left."""
@@ -198,20 +197,20 @@ class Feeder:
             if self._open_bytes > _OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
                 break
             work = self._ready.popleft()
-            job = self._server.send(work.request, Completion.from_reply)
-            self._open[number] = work, job
+            group = self._server.send(work.request, Completion.from_reply)
+            self._open[number] = work, group
             self._open_bytes += len(work.request.data)
-            job.future.add_done_callback(partial(self._on_done, number))
+            group.future.add_done_callback(partial(self._on_done, number))
         return False
 
     def _on_done(self, number: int, _future: Future[Any]) -> None:
         self._settled.put(number)
 
     def _settle(self, number: int) -> None:
-        work, job = self._open.pop(number)
+        work, group = self._open.pop(number)
         self._open_bytes -= len(work.request.data)
         try:
-            outcome: Outcome = job.future.result()
+            outcome: Outcome = group.future.result()
         except Unauthorized:
             raise
         except Overloaded:
@@ -219,7 +218,7 @@ class Feeder:
             self._pacing.overloaded(len(self._open), time.monotonic())
             return
         except TprankError as error:
-            if isinstance(error, ServerUnavailable) or not job.connection.usable:
+            if isinstance(error, ServerUnavailable) or not group.connection.usable:
                 self._orphans.append((work, error))
                 return
             outcome = error

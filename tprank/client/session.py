@@ -13,12 +13,12 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, Self
 
-from tprank.client import discovery, encoding, jobs
+from tprank.client import call_groups, discovery, encoding
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
 from tprank.client.run_monitor import RunMonitor
-from tprank.client.texts import PoolingCall, PoolingJob
+from tprank.client.texts import PoolingCall, PoolingGroup
 from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
@@ -67,11 +67,11 @@ class Session:
         if self._connection:
             self._connection.close()
 
-    def _run(self, begin: Callable[[jobs.Job], None]) -> Future[Any]:
-        return jobs.Job(self.connection(), begin, self.caller).future
+    def _run(self, begin: Callable[[call_groups.CallGroup], None]) -> Future[Any]:
+        return call_groups.CallGroup(self.connection(), begin, self.caller).future
 
     def _one(self, request: Request, convert: Callable[[Body], Any]) -> Future[Any]:
-        return self._run(partial(jobs.single, request=request, convert=convert))
+        return self._run(partial(call_groups.single, request=request, convert=convert))
 
     def _many(
         self, encode: Callable[[Any], Request], inputs: list[Any], convert: Callable[[Body], Any], keep_errors: bool
@@ -85,7 +85,7 @@ class Session:
                 if not keep_errors:
                     raise
                 items.append(error)
-        return self._run(jobs.Pacer(items, convert, keep_errors).fill)
+        return self._run(call_groups.Pacer(items, convert, keep_errors).fill)
 
     def generate(self, field: str, given: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:
         def encode(item: Any) -> Request:
@@ -122,7 +122,7 @@ class Session:
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
         asked = PoolingCall(op, given, params, self.timeout, keep_errors, with_usage)
-        return PoolingJob(self.connection(), asked, self.caller).future
+        return PoolingGroup(self.connection(), asked, self.caller).future
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
@@ -140,10 +140,14 @@ class Session:
         return self._one(encoding.encode(op, {}, self.timeout), dict)
 
     def info(self) -> Future[Body]:
-        return self._run(partial(jobs.ask_replicas, op="info", timeout=self.timeout, merge=jobs.merge_info))
+        return self._run(
+            partial(call_groups.ask_replicas, op="info", timeout=self.timeout, merge=call_groups.merge_info)
+        )
 
     def stats(self) -> Future[Body]:
-        return self._run(partial(jobs.ask_replicas, op="stats", timeout=self.timeout, merge=jobs.merge_stats))
+        return self._run(
+            partial(call_groups.ask_replicas, op="stats", timeout=self.timeout, merge=call_groups.merge_stats)
+        )
 
     def wait_ready(
         self, timeout: float | None, slurm_job: str | None = None, tell: Callable[[str], None] = lambda _: None
@@ -151,7 +155,9 @@ class Session:
         """Done when a replica answers; ServerUnavailable after `timeout`, or once the run or its Slurm job has died."""
         monitor = RunMonitor(self.location, slurm_job)
         timeout = timeout if timeout == 0 else encoding.check_timeout(timeout)
-        greeting = jobs.Job(self.connection(), partial(jobs.wait_ready, timeout=timeout), self.caller)
+        greeting = call_groups.CallGroup(
+            self.connection(), partial(call_groups.wait_ready, timeout=timeout), self.caller
+        )
 
         def follow() -> None:  # not on the connection's thread, as Slurm may take seconds to answer
             if ending := monitor.follow(greeting.future, tell):
@@ -161,15 +167,15 @@ class Session:
         return greeting.future
 
     def shutdown(self) -> Future[None]:
-        def begin(job: jobs.Job) -> None:
+        def begin(group: call_groups.CallGroup) -> None:
             try:
                 self.location = self.location or discovery.only_deployment()
                 token = discovery.read(self.location).admin_token
             except TprankError as error:
-                job.settle(error)
+                group.settle(error)
                 return
             request = encoding.encode("shutdown", {"token": token}, self.timeout)
-            jobs.single(job, request, lambda _: None, is_shutdown=True)
+            call_groups.single(group, request, lambda _: None, is_shutdown=True)
 
         return self._run(begin)
 

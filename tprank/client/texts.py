@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tprank.client import encoding, jobs
+from tprank.client import call_groups, encoding
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.routes import Outcome
@@ -30,7 +30,7 @@ class PoolingCall:
     with_usage: bool
 
 
-class PoolingJob(jobs.Job):
+class PoolingGroup(call_groups.CallGroup):
     """A list of texts, paced like any list. Its window, errors and results count texts rather than requests."""
 
     def __init__(self, connection: Connection, asked: PoolingCall, caller: bytes) -> None:
@@ -43,7 +43,7 @@ class PoolingJob(jobs.Job):
         texts = [asked.given] if several is None else several
         self._pieces = [piece for indices in _cut(texts) for piece in self._encode(texts, indices)]
         self._indices = {id(request): indices for indices, request in self._pieces}
-        pacer = jobs.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
+        pacer = call_groups.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
         super().__init__(connection, pacer.fill, caller)
 
     def _encode(self, texts: list[Any], indices: range) -> Iterator[tuple[range, Request | TprankError]]:

@@ -22,10 +22,10 @@ LIST_WINDOW = 128
 """A list's open requests, a replica: enough to fill its steps."""
 
 
-class Job:
+class CallGroup:
     """Calls that end in one future. Cancelling the future cancels them."""
 
-    def __init__(self, connection: Connection, begin: Callable[["Job"], None], caller: bytes = b"") -> None:
+    def __init__(self, connection: Connection, begin: Callable[["CallGroup"], None], caller: bytes = b"") -> None:
         self.future: Future[Any] = Future()
         self.connection = connection
         self._caller = caller
@@ -68,45 +68,62 @@ class Job:
             self.connection.cancel(self._calls.pop())
 
 
-def single(job: Job, request: Request, convert: Callable[[Body], Any], **options: Any) -> None:
-    job.start(request, lambda reply: job.settle(convert(reply) if isinstance(reply, dict) else reply), **options)
+def single(group: CallGroup, request: Request, convert: Callable[[Body], Any], **options: Any) -> None:
+    group.start(request, lambda reply: group.settle(convert(reply) if isinstance(reply, dict) else reply), **options)
+
+
+class Window:
+    """How many requests may be open: enough to fill every replica, or fewer after an Overloaded answer."""
+
+    def __init__(self) -> None:
+        self._narrowed = math.inf
+
+    def size(self, replicas: int) -> float:
+        return min(self._narrowed, LIST_WINDOW * max(1, replicas))
+
+    def widen(self) -> None:
+        """Count an answer. A window's worth of them widens the window by one."""
+        self._narrowed += 1 / self._narrowed
+
+    def narrow(self, still_open: int) -> None:
+        self._narrowed = max(1, still_open)
 
 
 class Pacer:
-    """Feeds a list to the server a window at a time. An Overloaded answer narrows the window; successes widen it."""
+    """Feeds a list to the server a window at a time."""
 
     def __init__(self, items: list[Request | TprankError], convert: Callable[[Body], Any], keep_errors: bool) -> None:
         self._results: list[Any] = list(items)
         self._todo = deque(index for index, item in enumerate(items) if isinstance(item, Request))
         self._convert = convert
         self._keep_errors = keep_errors
-        self._narrowed: float = math.inf
+        self._window = Window()
 
-    def fill(self, job: Job) -> None:
-        window = min(self._narrowed, LIST_WINDOW * max(1, len(job.connection.routes.replicas)))
-        while self._todo and job.open < window:
+    def fill(self, group: CallGroup) -> None:
+        window = self._window.size(len(group.connection.routes.replicas))
+        while self._todo and group.open < window:
             index = self._todo.popleft()
-            job.start(self._results[index], partial(self._done, job, index, alone=window == 1))
-        if not job.open:
-            job.settle(self._results)
+            group.start(self._results[index], partial(self._done, group, index, alone=window == 1))
+        if not group.open:
+            group.settle(self._results)
 
-    def _done(self, job: Job, index: int, outcome: Outcome, alone: bool) -> None:
+    def _done(self, group: CallGroup, index: int, outcome: Outcome, alone: bool) -> None:
         if isinstance(outcome, dict):
             self._results[index] = self._convert(outcome)
-            self._narrowed += 1 / self._narrowed
+            self._window.widen()
         elif isinstance(outcome, Overloaded) and not alone:
             self._todo.appendleft(index)
-            self._narrowed = max(1, job.open)
+            self._window.narrow(group.open)
         else:
             outcome.index = index
             self._results[index] = outcome
             if not self._keep_errors:
-                job.settle(outcome)
+                group.settle(outcome)
                 return
-        self.fill(job)
+        self.fill(group)
 
 
-def ask_replicas(job: Job, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Body]) -> None:
+def ask_replicas(group: CallGroup, op: str, timeout: float | None, merge: Callable[[dict[int, Body]], Body]) -> None:
     """Ask every ready replica, once there is one. After the first answer, a silent replica is only named."""
     replies: dict[int, Body] = {}
     silent: list[int] = []
@@ -114,24 +131,24 @@ def ask_replicas(job: Job, op: str, timeout: float | None, merge: Callable[[dict
     def collect(index: int, outcome: Outcome) -> None:
         if isinstance(outcome, dict):
             replies[index] = {name: value for name, value in outcome.items() if name != "type"}
-            job.make_optional()
+            group.make_optional()
         elif isinstance(outcome, RequestTimeout):
             silent.append(index)
-        if not job.open:
+        if not group.open:
             gaps = {"silent_replicas": sorted(silent)}
-            job.settle(merge(dict(sorted(replies.items()))) | gaps if replies else outcome)
+            group.settle(merge(dict(sorted(replies.items()))) | gaps if replies else outcome)
 
     def ask_all(greeting: Outcome) -> None:
         if isinstance(greeting, TprankError):
-            job.settle(greeting)
+            group.settle(greeting)
             return
-        for index in range(len(job.connection.routes.replicas)):
-            job.start(encode(op, {}, timeout), partial(collect, index), replica=index)
+        for index in range(len(group.connection.routes.replicas)):
+            group.start(encode(op, {}, timeout), partial(collect, index), replica=index)
 
-    job.start(encode("hello", {}, timeout), ask_all)
+    group.start(encode("hello", {}, timeout), ask_all)
 
 
-def wait_ready(job: Job, timeout: float | None) -> None:
+def wait_ready(group: CallGroup, timeout: float | None) -> None:
     """Greet the deployment until it answers. Each failure has taken a new attempt to connect, so this doesn't spin."""
     deadline = math.inf if timeout is None else time.monotonic() + max(timeout, _ONE_GREETING_SECONDS)
     cause = ""
@@ -139,12 +156,12 @@ def wait_ready(job: Job, timeout: float | None) -> None:
     def greet(outcome: Outcome | None = None) -> None:
         nonlocal cause
         if isinstance(outcome, RequestTimeout):
-            job.settle(ServerUnavailable(f"no server was ready after {timeout:g} s{cause}"))
-        elif outcome is None or (isinstance(outcome, ServerUnavailable) and job.connection.usable):
+            group.settle(ServerUnavailable(f"no server was ready after {timeout:g} s{cause}"))
+        elif outcome is None or (isinstance(outcome, ServerUnavailable) and group.connection.usable):
             cause = f": {outcome}" if outcome else ""
-            job.start(Request(pack({"op": "hello"}), max(deadline - time.monotonic(), 1e-3)), greet)
+            group.start(Request(pack({"op": "hello"}), max(deadline - time.monotonic(), 1e-3)), greet)
         else:
-            job.settle(outcome if isinstance(outcome, TprankError) else None)
+            group.settle(outcome if isinstance(outcome, TprankError) else None)
 
     greet()
 
