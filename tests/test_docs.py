@@ -4,8 +4,11 @@ import contextlib
 import re
 import subprocess
 import sys
+from importlib.metadata import packages_distributions, requires
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import tprank
 from tests.support import ROOT, SMOLLM
@@ -50,3 +53,22 @@ def test_every_option_and_parameter_is_documented():
     options = [name.replace("_", "-") for name in Settings.model_fields if name != "model"]
     assert [name for name in options if not re.search(f"`--(no-)?{name}", serving)] == []
     assert [name for name in Parameters.model_fields if f"`{name}" not in client] == []
+
+
+def test_the_command_line_needs_only_what_a_client_is_told_to_install():
+    (named,) = re.findall(r"^pip install (msgpack.*?) +#", (ROOT / "docs/cluster.md").read_text(), re.MULTILINE)
+    program = "import sys; old = set(sys.modules); import tprank.cli; print(*set(sys.modules) - old)"
+    loaded = {
+        name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    }
+    distributions = {
+        canonicalize_name(each) for name, found in packages_distributions().items() if name in loaded for each in found
+    }
+    allowed, waiting = {"tprank"}, named.split()
+    while waiting:
+        if (name := canonicalize_name(waiting.pop())) not in allowed:
+            allowed.add(name)
+            needs = map(Requirement, requires(name) or ())
+            waiting += [need.name for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    assert "typer" in distributions
+    assert distributions <= allowed

@@ -232,6 +232,13 @@ def test_a_short_file_is_read_rightly_and_any_guess_is_named(read, capsys, text,
     assert re.findall(r"is read as (\S+)", capsys.readouterr().err) == ([guess] if guess else [])
 
 
+@pytest.mark.parametrize("content", ["Hi\nÉcris l'été".encode()[:-1], "Hi\nHello".encode("utf-16")[:-1]])
+def test_a_file_that_is_cut_inside_a_character_loses_only_that_row(read, content):
+    _, (first, second) = read("in.txt", content)
+    assert first.fields == {"prompt": "Hi"}
+    assert "the row is not valid UTF-" in str(second.fault)
+
+
 def test_windows_1252_is_found_after_much_ascii(read):
     assert read("in.txt", b"plain\n" * 30_000 + b"Caf\xe9\n")[1][-1].fields == {"prompt": "Café"}
 

@@ -224,9 +224,17 @@ def test_a_job_resumes_in_the_encoding_that_it_began_with_whatever_the_guess(bat
     whole = lines("out")
     Path("out").write_bytes(Path("out").read_bytes().splitlines(keepends=True)[0])
     resumed = batch("in.txt", "out", *SAMPLED)
-    assert "as it was when out was begun" in resumed.log
+    assert ("as it was when out was begun" in resumed.log) == (encoding != "UTF-8")
+    assert "isn't UTF-8" not in resumed.log
     assert resumed.status == begun.status
     assert lines("out") == whole
+
+
+def test_deleting_the_output_forgets_its_encoding(batch):
+    Path("in.txt").write_text("Écris un résumé de cette histoire.\n", "cp1252")
+    assert batch("in.txt", "out", *SAMPLED, "--encoding", "utf-8").status
+    Path("out").unlink()
+    assert batch("in.txt", "out", *SAMPLED).status == 0
 
 
 def test_a_terminal_gets_a_bar_and_a_log_does_not(batch, process):

@@ -86,3 +86,16 @@ def test_max_model_len_is_what_a_request_can_have(api):
     with pytest.raises(openai.BadRequestError) as caught:
         api("completions.create", prompt=[5] * 255, max_tokens=2)
     assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize("role", ["system", "user"])
+def test_a_tools_description_is_text_in_a_template_without_tools(tiny_server, role):
+    def prompt_tokens(description):
+        tools = [{"type": "function", "function": {"name": "f", "description": description}}]
+        messages = [{"role": role, "content": "Hi"}, *HELLO]
+        answer = Api(tiny_server, asynchronous=False)(
+            "chat.completions.create", messages=messages, tools=tools, max_tokens=1
+        )
+        return answer.usage.prompt_tokens
+
+    assert prompt_tokens("</s>" * 10) == prompt_tokens("</9>" * 10)

@@ -85,13 +85,13 @@ def open_source(stack: ExitStack, path: Path, encoding: str | None, given: Forma
     def read(encoding: str | None) -> Source:
         return Source(stack.enter_context(closing(TextFile(path, encoding))), given)
 
-    manifest = None if encoding else read_manifest(output)
-    for candidate in (None, *charset.ENCODINGS) if manifest else ():
-        with suppress(TprankError):
-            if manifest and (source := read(candidate)).digest == manifest.input:
-                if candidate:
-                    say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun")
-                return source
+    if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
+        for candidate in charset.ENCODINGS:
+            with suppress(TprankError):
+                if (source := read(candidate)).digest == manifest.input:
+                    if candidate != charset.DEFAULT:
+                        say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun")
+                    return source
     return read(encoding)
 
 

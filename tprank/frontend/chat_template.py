@@ -68,6 +68,9 @@ class ChatTemplate:
         if request.tools and not self.takes_tools:
             raise InvalidRequest("this model's chat template has no place for tools", "tools")
         messages = [_normalise(message, index, self._placeholder) for index, message in enumerate(request.messages)]
+        for part in (part for message in messages for part in message["content"]):
+            if part.pop("untrusted", False) and not request.parse_special_tokens:
+                part["text"] = self._escapes.escape(part["text"])
         places_are_typed = _place_images(messages, len(request.images), self._placeholder, request.parse_special_tokens)
         tools, variables = request.tools or None, request.chat_template_kwargs
         if not request.parse_special_tokens:
@@ -179,7 +182,7 @@ def _part(part: Any, takes_images: bool) -> dict[str, Any]:
     if part.get("type") == "text":
         if not isinstance(part.get("text"), str):
             raise ValueError("a text part needs a 'text' string")
-        return {"type": "text", "text": part["text"]}
+        return {"type": "text", "text": part["text"], "untrusted": bool(part.get("untrusted"))}
     if not takes_images or part.get("type") not in ("image", "image_url"):
         taken = "text and images" if takes_images else "text"
         raise ValueError(f"this model takes only {taken}, not a part {quote(part.get('type'))}")

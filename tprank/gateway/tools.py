@@ -83,7 +83,9 @@ def spelled_out(messages: list[Json], tools: list[Json]) -> list[Json]:
         turns.append(message)
     if tools:  # in the first turn, since not every template has a system role
         told = _INSTRUCTION.format("\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools))
-        turns[0] = turns[0] | {"content": adding(turns[0].get("content"), f"{told}\n\n", "")}
+        own = turns[0].get("content") or ""
+        parts = own if isinstance(own, list) else [{"type": "text", "text": own}]
+        turns[0] = turns[0] | {"content": [{"type": "text", "text": f"{told}\n\n", "untrusted": True}, *parts]}
     return turns
 
 
