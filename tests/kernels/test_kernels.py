@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 
-from tprank.kernels import _native, reference
-from tprank.kernels.interface import STORAGE, Activation, panels_for
+from tprank.kernels import _native, dispatch, reference
+from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
+FUSED_DIGEST = "20bb19612747b87793dc391f0b3c4466bb5e7058f4432be1fb0cd730569cf665"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 
@@ -199,3 +200,50 @@ def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):
     expected[20:25] = np.nan
     reference.rotate_and_store(paged.qkv[[20]] * np.nan, None, paged.slots[[20]], *paged.cache)
     np.testing.assert_array_equal(paged.attend(kernels, 5), expected)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16, np.uint32])
+def test_packing_writes_only_its_outputs(kernels, rng, dtype):
+    _native.set_threads(3)
+    for count, depth in ((0, 4), (1, 1), (37, 129), (80, 300)):
+        rows, outputs = rng.integers(255, size=(count, depth), dtype=dtype), ints(rng.permutation(96)[:count])
+        actual = rng.integers(255, size=(6, depth, 16), dtype=dtype)
+        expected = actual.copy()
+        kernels.pack(actual, rows, outputs)
+        reference.pack(expected, rows, outputs)
+        np.testing.assert_array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("columns", [0, 1, 16, 45])
+def test_scale_add_rounds_as_numpy_does(kernels, rng, columns):
+    x, y = normal(rng, 2, 19, columns + 3)[:, :, 1:-2]
+    out = np.empty_like(x)
+    kernels.scale_add(out, x, 0.3, None)
+    assert_same_bits(out, x * np.float32(0.3))
+    expected = out + y
+    kernels.scale_add(y, x, 0.3, y)
+    assert_same_bits(y, expected)
+
+
+@pytest.mark.parametrize("count", [1, 17, STRETCH, 40 * STRETCH + 5])
+@pytest.mark.parametrize("temperature", [1e-30, 0.7, 1e30])
+def test_softmax_weights_are_exact_to_float32_on_any_threads(kernels, rng, count, temperature):
+    logits = normal(rng, count, scale=4)
+    logits[1::7] = -np.inf
+    results = []
+    for threads in (1, 3):
+        _native.set_threads(threads)
+        weights, sums = np.full(count + 1, 9, np.float32), np.empty(-(-count // STRETCH), np.float32)
+        kernels.exponentiate(weights[:-1], sums, logits, logits.max(), temperature)
+        results.append(np.concatenate([weights, sums]))
+    expected = np.exp(((logits - logits.max()) / np.float32(temperature)).astype(np.float64))
+    np.testing.assert_allclose(weights, [*expected, 9], rtol=1e-6, atol=1e-37)
+    np.testing.assert_allclose(sums, np.add.reduceat(expected, range(0, count, STRETCH)), rtol=2e-6, atol=1e-34)
+    assert_same_bits(*results)
+
+
+def test_every_set_with_a_fused_multiply_add_gives_these_very_bits():
+    """Hosts of unlike processors share a model on the strength of this."""
+    digests = {name: dispatch.digest(kernels) for name, kernels in SETS.items()}
+    assert digests.pop("portable") != FUSED_DIGEST
+    assert digests == dict.fromkeys(digests, FUSED_DIGEST)

@@ -153,7 +153,7 @@ def test_the_self_check_names_a_kernel_that_is_slightly_wrong(name):
             def call(out, *arguments):
                 getattr(SETS["portable"], called)(out, *arguments)
                 if called == name:
-                    out[-1, -1] += 1
+                    out[(-1,) * out.ndim] += 1
 
             return call
 

@@ -5,7 +5,7 @@ operation's first argument is its result, and any argument may be some columns o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, Protocol, Self
 
@@ -53,12 +53,15 @@ class AttentionMetadata:
         """The same rows, which now see the first `lengths[sequence]` positions of `block_tables[sequence]`."""
         return replace(self, reach=lengths[self.sequences] - 1, block_tables=block_tables)
 
+    @property
+    def arrays(self) -> tuple[Ints, ...]:
+        return self.positions, self.reach, self.sequences, self.slot_mapping, self.block_tables
+
     def __len__(self) -> int:
         return len(self.positions)
 
     def __getitem__(self, rows: Ints) -> Self:
-        by_row = (self.positions, self.reach, self.sequences, self.slot_mapping)
-        positions, reach, sequences, slots = (array[rows] for array in by_row)
+        positions, reach, sequences, slots = (array[rows] for array in self.arrays[:-1])
         return type(self)(positions, reach, sequences, slots, self.block_tables, self.window)
 
 
@@ -229,6 +232,15 @@ class Backend(ABC, Generic[B]):
     @abstractmethod
     def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> B:
         """What `CacheView.store` turns rows at these positions by."""
+
+    def repeat(
+        self, key: Hashable, views: Sequence[CacheView[B]], rotations: Sequence[B], run: Callable[[], None]
+    ) -> None:
+        """Call `run`, or replay an earlier call, as a CUDA graph does.
+
+        Calls with one key must make the same operations on the same buffers, but for these views and rotations.
+        """
+        run()
 
     @abstractmethod
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:

@@ -2,8 +2,9 @@
 
 import logging
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -28,7 +29,12 @@ from tprank.weights.formats.registry import common_format
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena, reserve
 
+if TYPE_CHECKING:
+    from tprank.kernels._native import Program
+
 logger = logging.getLogger(__name__)
+
+MOST_RECORDINGS = 16
 
 
 class NativeLinear(Linear[Floats]):
@@ -56,7 +62,12 @@ class NativeCache(KVCache[Floats]):
         )
         self.layers = list(zip(self._keys, self._values, strict=True))
         self.kernels = kernels
-        self.has_overflowed = False
+        self._has_overflowed = False
+
+    def note_overflow(self) -> None:
+        if not self._has_overflowed:
+            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
+        self._has_overflowed = True
 
     def view(self, metadata: AttentionMetadata) -> "NativeCacheView":
         return NativeCacheView(self, metadata)
@@ -71,26 +82,96 @@ class NativeCache(KVCache[Floats]):
 class NativeCacheView(CacheView[Floats]):
     cache: NativeCache
     metadata: AttentionMetadata
+    _shifts: dict[int | None, Ints] = field(default_factory=dict)  # of the rows' biases, by origin
+
+    def detach(self) -> None:
+        """Take copies of the metadata's arrays, which `move_to` may then overwrite."""
+        positions, reach, sequences, slots, tables = (array.copy() for array in self.metadata.arrays)
+        self.metadata = AttentionMetadata(positions, reach, sequences, slots, tables, self.metadata.window)
+
+    def move_to(self, metadata: AttentionMetadata) -> None:
+        """Show other rows, in the very arrays that kernels were given before."""
+        for mine, new in zip(self.metadata.arrays, metadata.arrays, strict=True):
+            mine[:] = new
+        for origin, shifts in self._shifts.items():
+            shifts[:] = self._shifts_from(origin)
 
     def store(self, layer: int, qkv: Floats, rotation: Floats | None) -> None:
-        cache = self.cache
-        overflowed = cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *cache.layers[layer])
-        if overflowed and not cache.has_overflowed:
-            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
-            cache.has_overflowed = True
+        if self.cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *self.cache.layers[layer]):
+            self.cache.note_overflow()
+
+    def _shifts_from(self, origin: int | None) -> Ints:
+        return np.zeros_like(self.metadata.positions) if origin is None else origin - self.metadata.positions
 
     def attend(self, layer: int, out: Floats, queries: Floats, params: AttentionParams[Floats]) -> None:
         rows, shifts = self.metadata, None
         if params.bias is not None:
-            shifts = np.zeros_like(rows.positions) if params.origin is None else params.origin - rows.positions
+            shifts = self._shifts.setdefault(params.origin, self._shifts_from(params.origin))
         self.cache.kernels.attend(
             *(out, queries, *self.cache.layers[layer], rows.reach, rows.sequences, rows.block_tables),
             *(params.group, params.offset, params.scale, params.window, params.softcap, params.bias, shifts),
         )
 
 
+class Recorder:
+    """Records a forward's kernel calls and barriers once for each shape, and replays them in C.
+
+    `on_progress` gets the seconds waited at barriers, several times a second. Only ranks that gather by the native
+    barrier can use a recorder.
+    """
+
+    def __init__(self, on_progress: Callable[[float], None]) -> None:
+        from tprank.kernels import _native
+
+        self._native, self._on_progress = _native, on_progress
+        self._recordings: dict[Hashable, tuple[Program, list[NativeCacheView], Sequence[Floats]]] = {}
+
+    def abandon(self) -> None:
+        """Drop the recording under way, since NumPy has computed something that it would lack."""
+        self._native.stop_recording()
+
+    def repeat(
+        self, key: Hashable, views: list[NativeCacheView], rotations: Sequence[Floats], run: Callable[[], None]
+    ) -> None:
+        key = key, *((len(view.metadata), view.metadata.block_tables.shape) for view in views)
+        if key in self._recordings:
+            self._replay(*self._recordings[key], views, rotations)
+            return
+        for view in views:
+            view.detach()
+        self._native.start_recording()
+        try:
+            run()
+        finally:
+            program = self._native.stop_recording()
+        if program is not None:
+            self._recordings[key] = program, views, rotations
+            if len(self._recordings) > MOST_RECORDINGS:
+                del self._recordings[next(iter(self._recordings))]
+
+    def _replay(
+        self,
+        program: "Program",
+        own_views: list[NativeCacheView],
+        own_rotations: Sequence[Floats],
+        views: list[NativeCacheView],
+        rotations: Sequence[Floats],
+    ) -> None:
+        for own, view in zip(own_views, views, strict=True):
+            own.move_to(view.metadata)
+        for recorded, rotation in zip(own_rotations, rotations, strict=True):
+            recorded[:] = rotation
+        left: int | None = 0
+        while left is not None:
+            left, waited, overflowed = self._native.replay(program, left)
+            self._on_progress(waited)
+            if overflowed:
+                views[0].cache.note_overflow()
+
+
 @dataclass
 class NativeExperts(Experts[Floats]):
+    in_numpy: Callable[[], None]
     gate_ups: Sequence[NativeLinear]
     downs: Sequence[NativeLinear]
 
@@ -110,6 +191,7 @@ class NativeRouting(Routing[Floats]):
     """Each expert multiplies the rows that chose it. A row's experts are added in one order, whatever the batch."""
 
     def __init__(self, experts: NativeExperts, chosen: Indices, weights: Floats) -> None:
+        experts.in_numpy()
         k = chosen.shape[1]
         order, counts = np.argsort(chosen.ravel(), kind="stable"), np.bincount(chosen.ravel())
         self._experts, self._weights = experts, weights
@@ -140,6 +222,7 @@ class NativeBackend(Backend[Floats]):
 
     def __init__(self, kernels: Kernels, weights: Weights) -> None:
         self.weight_bytes = 0
+        self.recorder: Recorder | None = None
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
 
     def empty(self, rows: int, columns: int) -> Floats:
@@ -157,22 +240,42 @@ class NativeBackend(Backend[Floats]):
     def to_torch(self, x: Floats) -> torch.Tensor:
         return torch.from_numpy(x)
 
+    def repeat(
+        self, key: Hashable, views: Sequence[CacheView[Floats]], rotations: Sequence[Floats], run: Callable[[], None]
+    ) -> None:
+        if self.recorder:
+            self.recorder.repeat(key, cast(list[NativeCacheView], views), rotations, run)
+        else:
+            run()
+
+    def _in_numpy(self) -> None:
+        """Every operation that computes outside the kernels says so."""
+        if self.recorder:
+            self.recorder.abandon()
+
     def copy(self, out: Floats, x: Floats) -> None:
-        out[:] = x
+        self._kernels.scale_add(out, x, 1.0, None)
 
     def add(self, out: Floats, x: Floats, y: Floats) -> None:
-        np.add(x, y, out)
+        self._kernels.scale_add(out, x, 1.0, y)
 
     def multiply(self, out: Floats, x: Floats, y: Floats | float) -> None:
-        np.multiply(x, y, out)
+        if isinstance(y, np.ndarray):
+            self._in_numpy()
+            np.multiply(x, y, out)
+        else:
+            self._kernels.scale_add(out, x, y, None)
 
     def divide(self, out: Floats, x: Floats, row: Floats) -> None:
+        self._in_numpy()
         np.divide(x, row, out)
 
     def take_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        self._in_numpy()
         out[:] = x[rows]
 
     def put_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        self._in_numpy()
         out[rows] = x
 
     def linear(
@@ -188,7 +291,7 @@ class NativeBackend(Backend[Floats]):
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
     ) -> NativeExperts:
         gate_ups = [self.linear(pair, activation, gated=True) for pair in zip(gates, ups, strict=True)]
-        return NativeExperts(gate_ups, [self.linear([down]) for down in downs])
+        return NativeExperts(self._in_numpy, gate_ups, [self.linear([down]) for down in downs])
 
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Floats]:
         kernel = self._kernels.norm

@@ -6,7 +6,7 @@ Each row is reduced alone and nothing keeps state, so a token depends on nothing
 import hashlib
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -16,11 +16,22 @@ from numpy.typing import NDArray
 
 from tprank.batch import Floats
 from tprank.errors import InvalidRequest, TprankError
+from tprank.kernels.interface import STRETCH
 
 Indices = NDArray[np.intp]
 Allowed = NDArray[np.bool_]
 
+Exponentiate = Callable[[Floats, Floats, Floats, float, float], None]
+"""`Kernels.exponentiate`. The native one gives the same bits on unlike processors, which NumPy's `exp` doesn't."""
+
 _STRIPES = 256
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def exponentiate_in_numpy(weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float) -> None:
+    with np.errstate(over="ignore", under="ignore"):
+        np.exp((logits - np.float32(peak)) / np.float32(temperature), out=weights)
+    np.add.reduceat(weights, np.arange(0, len(weights), STRETCH), out=sums)
 
 
 @dataclass(frozen=True)
@@ -112,46 +123,46 @@ class RowResult(NamedTuple):
 Results = list[RowResult | TprankError]
 
 
-def reduce_rows(outputs: Floats, needs: list[RowNeed]) -> Results:
+def reduce_rows(outputs: Floats, needs: list[RowNeed], exp: Exponentiate = exponentiate_in_numpy) -> Results:
     """One result or one error for each need."""
     results: Results = []
     for rows, what in needs:
         try:
-            results.append(_reduce(outputs[rows], what))
+            results.append(_reduce(outputs[rows], what, exp))
         except TprankError as error:
             results.append(error)
     return results
 
 
-def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None) -> RowResult:
+def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None, exp: Exponentiate) -> RowResult:
     match need:
         case Sample():
-            return RowResult(_sample(logits, need))
+            return RowResult(_sample(logits, need, exp))
         case Candidates():
-            return _candidates(logits[0], need)
+            return _candidates(logits[0], need, exp)
         case Logprobs(targets, alternatives):
             pairs = zip(targets, logits, strict=True)
-            return RowResult([describe(target, log_softmax(row), alternatives) for target, row in pairs])
+            return RowResult([describe(target, log_softmax(row, exp), alternatives) for target, row in pairs])
     return RowResult([], logits)
 
 
-def _sample(logits: Floats, need: Sample) -> list[Token]:
+def _sample(logits: Floats, need: Sample, exp: Exponentiate) -> list[Token]:
     params, history, prompt_length, choice, draft, masks = need
-    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0])]
+    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0], exp)]
     with suppress(TprankError):  # a stop string may end the text first; if none does, the next step meets this error
         for guess, row, mask in zip(draft, logits[1:], masks[1:], strict=False):
             if tokens[-1].id != guess:
                 break
             history = [*history, guess]
-            tokens.append(next_token(row, history, prompt_length, choice, params, mask))
+            tokens.append(next_token(row, history, prompt_length, choice, params, mask, exp))
     return tokens
 
 
-def _candidates(logits: Floats, need: Candidates) -> RowResult:
-    params, logprobs = need.params, log_softmax(logits)
+def _candidates(logits: Floats, need: Candidates, exp: Exponentiate) -> RowResult:
+    params, logprobs = need.params, log_softmax(logits, exp)
     scores = penalise(logprobs, need.tokens, need.prompt_length, params, need.mask)
     if params.rules.renormalise and scores.max() > -np.inf:
-        scores = log_softmax(scores)
+        scores = log_softmax(scores, exp)
     # Twice as many that go on as there are beams leave room for stop strings among them.
     ids = largest(scores, 2 * params.num_beams + len(params.stop_ids))
     if params.logprobs is None:
@@ -168,10 +179,19 @@ def peak(logits: Floats) -> np.float32:
     return largest
 
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted = logits - peak(logits)
-    shifted -= np.log(np.exp(shifted).sum())
+def log_softmax(logits: Floats, exp: Exponentiate) -> Floats:
+    top = peak(logits)
+    _, sums = _softmax_weights(logits, top, 1.0, exp)
+    shifted = logits - top
+    shifted -= np.float32(math.log(math.fsum(sums.tolist())))
     return shifted
+
+
+def _softmax_weights(scores: Floats, top: np.float32, temperature: float, exp: Exponentiate) -> tuple[Floats, Floats]:
+    """Unnormalised probabilities, of which the `top` score's is 1, and the sum of each stretch of them."""
+    weights, sums = np.empty(len(scores), np.float32), np.empty(-(-len(scores) // STRETCH), np.float32)
+    exp(weights, sums, scores, float(top), min(max(temperature, 1e-30), 1e30))
+    return weights, sums
 
 
 def largest(scores: Floats, count: int) -> Indices:
@@ -237,17 +257,16 @@ def all_banned(guided: bool = False) -> InvalidRequest:
     return InvalidRequest("together with min_tokens, it bans every token of the vocabulary", "no_repeat_ngram_size")
 
 
-def distribution(scores: Floats, params: SamplingParams) -> tuple[Indices, Floats]:
+def distribution(
+    scores: Floats, params: SamplingParams, exp: Exponentiate = exponentiate_in_numpy
+) -> tuple[Indices, Floats]:
     """The ids that survive top-k, top-p and min-p, ascending, with their unnormalised probabilities."""
     ids = None
     if 0 < params.top_k < len(scores):
         ids = np.flatnonzero(scores >= np.partition(scores, -params.top_k)[-params.top_k])
         scores = scores[ids]
-    weights = scores - scores.max()
-    with np.errstate(over="ignore", under="ignore"):
-        weights /= np.float32(min(max(params.temperature, 1e-30), 1e30))
-        np.exp(weights, out=weights)
-    floor = max(params.min_p, _nucleus_floor(weights, params.top_p), float(np.finfo(np.float32).tiny))
+    weights, _ = _softmax_weights(scores, scores.max(), params.temperature, exp)
+    floor = max(params.min_p, _nucleus_floor(weights, params.top_p), _TINY)
     kept = np.flatnonzero(weights >= floor)
     return kept if ids is None else ids[kept], weights[kept]
 
@@ -278,6 +297,23 @@ def noise(seed: int, choice: int, position: int) -> float:
     return (int.from_bytes(digest, "little") >> 11) / 2**53
 
 
+def _invert(weights: Floats, share: float) -> tuple[int, float]:
+    """The index at which the cumulative weight reaches a share of the whole, and how far into that weight it does."""
+    cumulative = weights.cumsum(dtype=np.float64)
+    point = max(share * float(cumulative[-1]), _TINY * _TINY)  # above 0, so no weight of 0 is chosen
+    index = int(cumulative.searchsorted(point))
+    return index, min(1.0, (point - (float(cumulative[index - 1]) if index else 0)) / float(weights[index]))
+
+
+def _draw(scores: Floats, top: np.float32, params: SamplingParams, uniform: float, exp: Exponentiate) -> int:
+    if params.top_k or params.top_p < 1 or params.min_p:
+        ids, weights = distribution(scores, params, exp)
+        return int(ids[_invert(weights, uniform)[0]])
+    weights, sums = _softmax_weights(scores, top, params.temperature, exp)
+    stretch, share = _invert(sums, uniform)
+    return stretch * STRETCH + _invert(weights[stretch * STRETCH :][:STRETCH], share)[0]
+
+
 def next_token(
     logits: Floats,
     tokens: list[int],
@@ -285,17 +321,16 @@ def next_token(
     choice: int,
     params: SamplingParams,
     allowed: Allowed | None = None,
+    exp: Exponentiate = exponentiate_in_numpy,
 ) -> Token:
-    peak(logits)
     scores = penalise(logits, tokens, prompt_length, params, allowed)
-    token = int(scores.argmax())
+    token = int(scores.argmax())  # a NaN counts as the largest
+    if scores is not logits or not math.isfinite(scores[token]):
+        peak(logits)
     if scores[token] == -np.inf:
         raise all_banned(allowed is not None)
     if params.temperature > 0:
-        ids, weights = distribution(scores, params)
-        cumulative = weights.cumsum(dtype=np.float64)
-        point = noise(params.seed, choice, len(tokens) - prompt_length) * cumulative[-1]
-        token = int(ids[np.searchsorted(cumulative, point)])
+        token = _draw(scores, scores[token], params, noise(params.seed, choice, len(tokens) - prompt_length), exp)
     if params.logprobs is None:
         return Token(token)
-    return describe(token, log_softmax(logits), params.logprobs)
+    return describe(token, log_softmax(logits, exp), params.logprobs)

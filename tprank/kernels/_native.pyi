@@ -11,3 +11,18 @@ def set_threads(threads: int, /) -> None:
 
 def barrier(counters: NDArray[np.uint32], rank: int, /) -> float:
     """Count one arrival in `counters[rank, 0]` and wait for every other row's. Returns the seconds waited."""
+
+class Program:
+    """Recorded calls, with the arrays that they were given."""
+
+def start_recording() -> None:
+    """From now on, keep this thread's barriers and calls of a forward's kernels, as well as running them."""
+
+def stop_recording() -> Program | None:
+    """The calls that were kept. None if there was no recording, or a call of a kernel that no layer uses ended it."""
+
+def replay(program: Program, first: int, /) -> tuple[int | None, float, bool]:
+    """Run a program's calls from the `first` on, for some tens of milliseconds. No other thread may call a kernel.
+
+    Returns the next call if any is left, the seconds waited at barriers, and whether a float16 cache overflowed.
+    """

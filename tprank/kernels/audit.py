@@ -17,7 +17,7 @@ from tprank.kernels import reference
 from tprank.kernels.interface import Kernels, Stored
 from tprank.kernels.tensors import widen
 
-FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "rotation", "rotate_and_store", "attend")
+FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "scale_add", "rotation", "rotate_and_store", "attend")
 
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""

@@ -1,5 +1,6 @@
 """Which kernels this process can run, their self-check, and starting the chosen ones."""
 
+import hashlib
 import os
 from collections.abc import Iterator
 from functools import cache
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from tprank import settings
-from tprank.batch import Ints
+from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Codes, Kernels, Stored
@@ -81,14 +82,22 @@ def faulty_kernel(kernels: Kernels) -> str | None:
     A set may first meet its processor, or its compiler, on a user's machine.
     """
     for name, arguments in _calls():
-        results = []
-        for implementation in (kernels, reference):
-            copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
-            getattr(implementation, name)(*copies)
-            results.append(np.concatenate([widen(value).ravel() for value in copies if isinstance(value, np.ndarray)]))
-        if not (np.abs(results[0] - results[1]) <= TOLERANCE * (1 + np.abs(results[1]))).all():
+        actual, expected = _result(kernels, name, arguments), _result(reference, name, arguments)
+        if not (np.abs(actual - expected) <= TOLERANCE * (1 + np.abs(expected))).all():
             return name
     return None
+
+
+def digest(kernels: Kernels) -> str:
+    """A digest of the self-check's results. Sets that round alike have the same."""
+    return hashlib.sha256(np.concatenate([_result(kernels, *call) for call in _calls()])).hexdigest()
+
+
+def _result(kernels: Kernels, name: str, arguments: list[Any]) -> Floats:
+    """All that a call leaves in copies of its arrays."""
+    copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
+    getattr(kernels, name)(*copies)
+    return np.concatenate([widen(value).ravel() for value in copies if isinstance(value, np.ndarray)])
 
 
 def _calls() -> Iterator[tuple[str, list[Any]]]:
@@ -103,6 +112,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     depth, groups, dim = 70, 3, 18
     for rows, dtype, activation in zip((1, 11, 7), STORAGE, list(Activation)[1:], strict=False):
         panels = normal(4, depth, PANEL, dtype=dtype)
+        yield "pack", [panels, normal(3, depth, dtype=dtype), ints(33, 34, 5)]
         yield "matmul", [normal(rows, 21), normal(rows, depth) / 8, panels, normal(4 * PANEL), activation, True]
 
         cache = [normal(1, 2, dim, PANEL, dtype=dtype), normal(1, 2, PANEL, 2 * PANEL, dtype=dtype)]
@@ -124,4 +134,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         yield "quantise", [out.values, out.scales, out.zeros, normal(3, groups * GROUP), normal(groups * GROUP) ** 2]
 
     yield "norm", [normal(2, depth), normal(2, depth), normal(depth), normal(depth), 1e-5, True]
+    yield "norm", [normal(9, 5 * depth), normal(9, 5 * depth), normal(5 * depth), None, 1e-5, False]
+    yield "scale_add", [normal(2, depth), normal(2, depth), 0.3, normal(2, depth)]
+    yield "exponentiate", [normal(1100), normal(2), normal(1100), 6.0, 0.7]
     yield "rotation", [normal(2, dim), ints(1, 77), normal(dim // 2), 1.0]

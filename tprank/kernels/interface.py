@@ -23,6 +23,9 @@ GROUP = 32
 ZERO_STEPS = 16
 """A zero point is stored as uint8, in these fractions of a code."""
 
+STRETCH = 1024
+"""Logits whose weights are summed together."""
+
 Stored = NDArray[Any]
 
 STORAGE: dict[str, np.dtype[Any]] = {
@@ -93,6 +96,18 @@ class Kernels(Protocol):
 
         Codes are int8, or with `zeros` [N, K / 32] uint8 below 16. An input's squared error counts `importance` [K]
         times. All sets and the reference give the same result.
+        """
+
+    def pack(self, panels: Stored, rows: Stored, outputs: Ints, /) -> None:
+        """Write rows [N, K] as these distinct outputs of panels [P, K, 16]. Both have one type, of 1, 2 or 4 bytes."""
+
+    def scale_add(self, out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
+        """out = x * scale + y, with the product rounded. `out` may be either."""
+
+    def exponentiate(self, weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
+        """weights [V] = exp((logits - peak) / temperature), for a peak that no logit exceeds.
+
+        Those below 1e-37 may be 0. `sums` gets the sum of each STRETCH of them.
         """
 
     def norm(

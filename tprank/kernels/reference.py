@@ -14,6 +14,7 @@ from tprank.batch import Floats, Ints
 from tprank.kernels.interface import (
     GROUP,
     PANEL,
+    STRETCH,
     ZERO_STEPS,
     Activation,
     Codes,
@@ -84,6 +85,22 @@ def _finish(out: Floats, products: torch.Tensor, bias: Floats | None, activation
     activate = ACTIVATIONS[activation]
     result = activate(products[:, 0::2]) * products[:, 1::2] if gated else activate(products)
     as_tensor(out).copy_(result.flatten(1)[:, : out.shape[1]])
+
+
+def pack(panels: Stored, rows: Stored, outputs: Ints, /) -> None:
+    panels[outputs // PANEL, :, outputs % PANEL] = rows
+
+
+def scale_add(out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
+    scaled = as_tensor(x) * scale
+    as_tensor(out).copy_(scaled if y is None else scaled + as_tensor(y))
+
+
+def exponentiate(weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
+    torch.exp((as_tensor(logits) - peak) / temperature, out=as_tensor(weights))
+    torch.sum(
+        functional.pad(as_tensor(weights), (0, -len(weights) % STRETCH)).view(-1, STRETCH), 1, out=as_tensor(sums)
+    )
 
 
 def norm(out: Floats, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, centered: bool, /) -> None:

@@ -53,9 +53,7 @@ class SharedMemory:
         return memory[counters:]
 
     def barrier(self, *_: object) -> None:
-        group = self._group
-        group.wait_seconds += self._meet(self._counters, group.rank)
-        group.beats += 1
+        self._group.beat(self._meet(self._counters, self._group.rank))
 
     gather = gather_to_first = gather_rows = barrier
 

@@ -79,7 +79,9 @@ class Group:
         self.beats += 1
         return time.perf_counter() - start
 
-    def beat(self) -> None:
+    def beat(self, waited: float = 0.0) -> None:
+        """Count progress that was made outside MPI, and the seconds that it spent in gathers."""
+        self.wait_seconds += waited
         self.beats += 1
 
     def barrier(self, *, idle: bool = False) -> None:

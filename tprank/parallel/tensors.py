@@ -75,8 +75,7 @@ class Distributed(_Padded):
     def _exchange(self, mine: Tensor) -> Tensor:
         everyone, start = mine.new_empty(self._group.size, *mine.shape), time.perf_counter()
         distributed.all_gather_single(everyone.view(-1), mine.view(-1))
-        self._group.wait_seconds += time.perf_counter() - start
-        self._group.beat()
+        self._group.beat(time.perf_counter() - start)
         return everyone
 
 

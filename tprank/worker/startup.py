@@ -37,8 +37,13 @@ def require_same(group: Group, what: str, value: object) -> None:
 
 
 def choose_kernels(group: Group, settings: Settings) -> str:
-    """The best kernels that every rank runs: ranks on different instruction sets would round differently."""
+    """This rank's kernels: its best, if all ranks' best round alike, and otherwise the best that all have."""
     offers = group.exchange(dispatch.candidates("torch" if settings.uses_torch else settings.kernels))
+    best: str = offers[group.rank][0]
+    if len(bests := {offer[0] for offer in offers}) > 1 and dispatch.TORCH not in bests:
+        digests = group.exchange(not dispatch.self_check(best) and dispatch.digest(dispatch.native_sets()[best]))
+        if all(digests) and len(set(digests)) == 1:
+            return best
     common: list[str] = [name for name in offers[0] if all(name in offer for offer in offers)]
     if not common:
         raise StartupError(f"the ranks have no kernels in common; in rank order they offer {offers}")

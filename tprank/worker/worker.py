@@ -7,25 +7,27 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from tprank.backends.interface import Backend
-from tprank.backends.native import NativeBackend
+from tprank.backends.native import NativeBackend, Recorder
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Batch, Capacity, Floats
-from tprank.engine.sampler import Results, RowNeed, reduce_rows
+from tprank.engine.sampler import Results, RowNeed, exponentiate_in_numpy, reduce_rows
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
+from tprank.kernels.interface import Kernels
 from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner, capacity_of
-from tprank.parallel.collectives import connect
+from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
@@ -46,7 +48,7 @@ SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv
 class Worker:
     """All ranks build one together. Then rank 0's is the engine's executor, while the others are in `follow`.
 
-    `capacity` and `description` are the same on every rank. `progress(done, total)` is called as layers load.
+    `capacity` is the same on every rank. `progress(done, total)` is called as layers load.
     """
 
     def __init__(
@@ -69,7 +71,9 @@ class Worker:
         startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
         weights = startup.weights_name(sizes, settings)
         dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
-        backend = _backend(kernels_name, device, dtype, settings, placement.threads)
+        kernels = None if kernels_name == dispatch.TORCH else dispatch.start(kernels_name, placement.threads)
+        backend = _backend(kernels, device, dtype, settings, placement.threads)
+        self._exponentiate = kernels.exponentiate if kernels else exponentiate_in_numpy
 
         default_kv_dtype = "float16" if device == startup.CPU and weights != "float32" else str(dtype)
         kv_dtype = default_kv_dtype.removeprefix("torch.") if settings.kv_dtype == "auto" else settings.kv_dtype
@@ -79,9 +83,12 @@ class Worker:
                 group,
                 [(rows, width) for (_, width), rows in buffer_rows.items()],
                 native=all(group.exchange(bool(dispatch.native_sets()))),
-                like=backend.empty(0, 0) if kernels_name == dispatch.TORCH else None,
+                like=None if kernels else backend.empty(0, 0),
                 shares_gpu=startup.shares_gpu(group, device),
             )
+            all_in_c = isinstance(kernels, ModuleType) and (group.size == 1 or isinstance(collectives, SharedMemory))
+            if all_in_c and isinstance(backend, NativeBackend):
+                backend.recorder = Recorder(group.beat)
             gathered = dict(zip(buffer_rows, buffers, strict=True))
             ctx = ParallelContext(
                 *(group.rank, group.size, backend, collectives, gathered, settings.weights, capacity),
@@ -106,6 +113,7 @@ class Worker:
             "host": group.host,
             "pid": os.getpid(),
             "device": str(device),
+            "kernels": kernels_name,
             "threads": placement.threads,
             "cores": placement.cores,
             "heads": [share.heads.start, share.heads.stop],
@@ -137,7 +145,7 @@ class Worker:
     def collect(self) -> Results:
         """Do rank 0's share of the submitted step. A sequence that overflowed a float16 cache harms no other."""
         batch, needs = self._submitted
-        return reduce_rows(self._step(batch), needs)
+        return reduce_rows(self._step(batch), needs, self._exponentiate)
 
     def tick(self) -> None:
         """Show that every rank is alive: it returns only once all have answered."""
@@ -177,9 +185,11 @@ class Worker:
         return logits
 
 
-def _backend(kernels: str, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int) -> Backend[Any]:
-    if kernels != dispatch.TORCH:
-        return NativeBackend(dispatch.start(kernels, threads), settings.weights)
+def _backend(
+    kernels: Kernels | None, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int
+) -> Backend[Any]:
+    if kernels:
+        return NativeBackend(kernels, settings.weights)
     rounder = dispatch.rounder()
     torch.set_num_threads(threads)
     return TorchBackend(device, dtype, settings.weights, rounder)

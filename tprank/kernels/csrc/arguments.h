@@ -13,6 +13,7 @@ enum { MAX_ARGUMENTS = 12 };
 
 typedef struct {
     PyObject *const *items;
+    Py_ssize_t count;
     Py_buffer views[MAX_ARGUMENTS];
     int held;
     bool failed;
@@ -30,7 +31,7 @@ static bool require(arguments *in, bool condition, const char *message) {
 }
 
 static void open_arguments(arguments *in, PyObject *const *items, Py_ssize_t count, Py_ssize_t expected) {
-    in->items = items, in->held = 0, in->failed = false;
+    in->items = items, in->count = count, in->held = 0, in->failed = false;
     require(in, count == expected, "wrong number of arguments");
 }
 
@@ -115,10 +116,8 @@ static kv_cache read_cache(arguments *in, int index, access_mode mode) {
     return cache;
 }
 
-static void require_below(arguments *in, const int32_t *indices, ptrdiff_t count, ptrdiff_t limit,
-                          const char *message) {
-    if (in->failed) return;
+static bool all_below(const int32_t *indices, ptrdiff_t count, ptrdiff_t limit) {
     bool inside = true;
     for (ptrdiff_t i = 0; i < count; i++) inside &= (indices[i] >= 0) & (indices[i] < limit);
-    require(in, inside, message);
+    return inside;
 }

@@ -10,7 +10,7 @@
 #include "pool.h"
 #include "tile.h"
 
-enum { SPAN_PAGES = 4 }; /* value pages that stay in the first-level cache while every dimension visits them */
+enum { RUN_PAGES = 4 }; /* value pages that stay in the first-level cache while every dimension visits them */
 
 /* Queries first..first + count of a KV head, numbered row by row. */
 typedef struct {
@@ -72,19 +72,21 @@ static void adjust(float *scores, ptrdiff_t from, ptrdiff_t to, float softcap, c
 
 /* Replaces scores[from..to] by e^(score - largest), and returns their sum. */
 static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to) {
-    const ptrdiff_t start = from / LANES * LANES, stop = ceil_div(to, LANES) * LANES;
+    const ptrdiff_t start = from / PANEL * PANEL, stop = ceil_div(to, PANEL) * PANEL;
     for (ptrdiff_t i = start; i < from; i++) scores[i] = -INFINITY;
     for (ptrdiff_t i = to; i < stop; i++) scores[i] = -INFINITY;
-    vec peaks = splat(-INFINITY), sums = splat(0);
-    for (ptrdiff_t i = start; i < stop; i += LANES) peaks = where(load(scores + i) > peaks, load(scores + i), peaks);
+    vec peaks[PANEL_VECS];
+    EACH_VEC(v) peaks[v] = splat(-INFINITY);
+    for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) peaks[v] = larger(load(scores + i + v * LANES), peaks[v]);
     float peak = -INFINITY;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    for (ptrdiff_t i = start; i < stop; i += LANES) {
-        vec weight = exponential(load(scores + i) - peak);
-        store(scores + i, weight);
-        sums += weight;
+    EACH_VEC(v) UNROLLED for (int lane = 0; lane < LANES; lane++) peak = peaks[v][lane] > peak ? peaks[v][lane] : peak;
+    panel_sums sums = {0};
+    for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) {
+        const vec weight = exponential(load(scores + i + v * LANES) - peak);
+        store(scores + i + v * LANES, weight);
+        sums.parts[v] += weight;
     }
-    return sum_lanes(sums);
+    return sum_lanes(&sums);
 }
 
 INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, const float *weights, ptrdiff_t stride,
@@ -98,7 +100,7 @@ INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, con
         UNROLLED for (int p = 0; p < panels; p++) {
             ptrdiff_t offset = from % PANEL * values.step + (column + p * PANEL) * size_of(type);
             values.panel[p] = value_page(kv, type, page) + offset;
-            ahead.panel[p] = value_page(kv, type, page + SPAN_PAGES) + offset;
+            ahead.panel[p] = value_page(kv, type, page + RUN_PAGES) + offset;
         }
         tile_multiply(sums, rows, panels, type, weights + from, stride, &values, stop - from, &ahead);
     }
@@ -110,7 +112,7 @@ INLINE void weigh_as(int rows, dtype type, const pages *kv, const float *weights
                      ptrdiff_t to, float *totals) {
     const int wide = panels_beside(rows);
     for (ptrdiff_t stop; from < to; from = stop) {
-        stop = min(to, (from / PANEL + SPAN_PAGES) * PANEL);
+        stop = min(to, (from / PANEL + RUN_PAGES) * PANEL);
         ptrdiff_t column = 0;
         for (; column + wide * PANEL <= kv->padded; column += wide * PANEL)
             weigh_columns(rows, wide, type, kv, weights, stride, from, stop, totals, column);

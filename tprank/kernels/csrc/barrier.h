@@ -19,6 +19,11 @@ typedef struct {
     _Atomic uint32_t arrivals, sleepers;
 } rank_counter;
 
+typedef struct {
+    char *lines; /* a rank_counter at the start of each */
+    ptrdiff_t line_bytes, ranks, rank;
+} barrier_args;
+
 static const double KEEP_GIL_SECONDS = 2e-3, KEEP_CORE_SECONDS = 50e-3;
 
 /* Yielding is the quickest way to wait on a core of one's own. Beside a busy process it gives a whole time slice away
@@ -46,17 +51,17 @@ static uint32_t arrive(rank_counter *own) {
 }
 
 /* Returns the seconds waited. A rank is never more than one barrier ahead of another, so counters may wrap around. */
-static double meet(char *lines, ptrdiff_t line_bytes, ptrdiff_t ranks, ptrdiff_t rank) {
-    const uint32_t behind = arrive((rank_counter *)(lines + rank * line_bytes));
+static double meet(const barrier_args *args, bool holds_gil) {
+    const uint32_t behind = arrive((rank_counter *)(args->lines + args->rank * args->line_bytes));
     const double start = seconds_now();
     double now = start, crowded = crowded_until;
     PyThreadState *released = NULL;
-    for (ptrdiff_t index = 0; index < ranks; index++) {
-        rank_counter *other = (rank_counter *)(lines + index * line_bytes);
+    for (ptrdiff_t index = 0; index < args->ranks; index++) {
+        rank_counter *other = (rank_counter *)(args->lines + index * args->line_bytes);
         while (other->arrivals == behind) {
             const bool is_crowded = now < crowded;
             const bool sleeps = now - start > (is_crowded ? CROWDED_SPIN_SECONDS : KEEP_CORE_SECONDS);
-            if ((sleeps || now - start > KEEP_GIL_SECONDS) && !released) released = PyEval_SaveThread();
+            if (holds_gil && !released && (sleeps || now - start > KEEP_GIL_SECONDS)) released = PyEval_SaveThread();
             if (sleeps) sleep_while(other, behind);
             else if (!is_crowded) relax(start);
             const double before = now;

@@ -10,6 +10,7 @@ enum {
     MAX_ROWS = 6,    /* rows in a register tile */
     GROUP = 32,      /* inputs that are quantised with one scale */
     ZERO_STEPS = 16, /* a zero point is stored in these fractions of a code */
+    STRETCH = 1024,  /* logits whose weights are summed together */
 };
 
 typedef enum { FLOAT32, FLOAT16, BFLOAT16 } dtype;
@@ -69,9 +70,28 @@ typedef struct {
 } norm_args;
 
 typedef struct {
+    matrix out, x, y; /* y.data may be NULL */
+    float scale;
+} scale_add_args;
+
+typedef struct {
+    float *weights, *sums; /* [count], [count / STRETCH] */
+    const float *logits;   /* [count] */
+    ptrdiff_t count;
+    float peak, temperature;
+} exponentiate_args;
+
+typedef struct {
+    char *panels;           /* [panels][depth][PANEL] items */
+    const char *rows;       /* [count][depth] items */
+    const int32_t *outputs; /* [count]: where each row goes */
+    ptrdiff_t count, depth, item_bytes;
+} pack_args;
+
+typedef struct {
     matrix qkv;           /* a row: query heads, then key heads, then value heads */
     matrix rotation;      /* a row: up to dim / 2 cosines, then as many sines; data is NULL without rope */
-    const int32_t *slots; /* [rows]: block * PANEL + place in the block */
+    const int32_t *slots; /* [rows]: block * PANEL + offset in the block */
     kv_cache cache;
     _Atomic bool overflowed;
 } store_args;
@@ -80,13 +100,13 @@ typedef struct {
     matrix out, queries;
     kv_cache cache;
     const int32_t *positions, *sequences; /* [rows] */
-    const int32_t *tables;                /* [sequences][table_width] */
-    ptrdiff_t table_width;
+    const int32_t *tables;                /* [table_count][table_width] */
+    ptrdiff_t table_count, table_width;
     ptrdiff_t group, offset; /* query head h reads KV head (h + offset) / group */
     ptrdiff_t window;        /* a row sees this many positions, itself included; 0 for all */
     float scale, softcap;    /* a softcap of 0 is none */
-    matrix bias;             /* [query heads][places]; data is NULL without one */
-    const int32_t *shifts;   /* [rows]: a row's position p is place p + shift of the bias */
+    matrix bias;             /* [query heads][columns]; data is NULL without one */
+    const int32_t *shifts;   /* [rows]: a row's position p is column p + shift of the bias */
 } attention_args;
 
 /* One instruction set's kernels. False means that one could not get its scratch memory. */
@@ -95,9 +115,12 @@ typedef struct {
     void (*matmul)(matmul_args *);
     bool (*matmul_quantised)(quantised_args *);
     void (*quantise)(quantise_args *);
+    void (*pack)(pack_args *);
     void (*norm)(norm_args *);
+    void (*scale_add)(scale_add_args *);
     void (*store)(store_args *);
     bool (*attend)(attention_args *);
+    void (*exponentiate)(exponentiate_args *);
 } kernel_set;
 
 extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;

@@ -79,7 +79,6 @@ typedef struct {
     const uint8_t *zeros;
 } panel_pass;
 
-#define EACH_VEC(v) UNROLLED for (int v = 0; v < PANEL_VECS; v++)
 #define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
 
 /* sums[r] += inputs k..k + 4 of row r times `w`. */

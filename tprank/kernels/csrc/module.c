@@ -1,13 +1,13 @@
 /* tprank.kernels._native: the binding. tprank/kernels/interface.py documents each kernel.
 
-   Kernels keep the GIL: getting it back from a busy thread would cost more than most of them take. */
+   A single call keeps the GIL: getting it back from a busy thread would cost more than most kernels take. */
 #include "arguments.h"
 
 #include <errno.h>
 #include <math.h>
 
-#include "barrier.h"
 #include "pool.h"
+#include "program.h"
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -26,9 +26,12 @@ static const kernel_set *set_of(PyObject *self) { return *(const kernel_set **)P
 
 static PyObject *finish(arguments *in) { return close_arguments(in) ? Py_NewRef(Py_None) : NULL; }
 
-static void require_memory(arguments *in, bool found) {
-    if (!found) PyErr_NoMemory();
-    in->failed |= !found;
+static PyObject *run_and_finish(arguments *in, call c) { return run(in, &c), finish(in); }
+
+/* For a kernel that is no part of a forward's layers, and that a recording therefore can't hold. */
+static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t count, Py_ssize_t expected) {
+    drop_recording();
+    open_arguments(in, items, count, expected);
 }
 
 /* What both matmuls take: out and x first, and from `index` on the bias, the activation and whether it is gated. */
@@ -50,10 +53,8 @@ BINDING(matmul) {
     const Py_buffer *weights = read_dense(&in, 2, 3, STORED, READ);
     matmul_args args = read_matmul(&in, weights, 3);
     args.type = type_of(weights);
-    if (require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL,
-                "weights must be [panels, K, 16]"))
-        set_of(self)->matmul(&args);
-    return finish(&in);
+    require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL, "weights must be [panels, K, 16]");
+    return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 
 BINDING(matmul_quantised) {
@@ -70,14 +71,12 @@ BINDING(matmul_quantised) {
     args.scales = read_shaped(&in, 3, "e", READ, 3, shape);
     args.zeros = nibbles ? read_shaped(&in, 4, "B", READ, 3, shape) : NULL;
     args.order = given(&in, 6) ? read_vector(&in, 6, "i", depth) : NULL;
-    if (args.order) require_below(&in, args.order, depth, depth, "the order names a column outside x");
-    if (!in.failed) require_memory(&in, set_of(self)->matmul_quantised(&args));
-    return finish(&in);
+    return run_and_finish(&in, (call){MATMUL_QUANTISED, set_of(self), .quantised = args});
 }
 
 BINDING(quantise) {
     arguments in;
-    open_arguments(&in, items, count, 5);
+    open_unrecorded(&in, items, count, 5);
     const bool nibbles = given(&in, 2);
     const Py_buffer *weights = read_dense(&in, 3, 2, "f", READ);
     const ptrdiff_t rows = weights->shape[0], depth = weights->shape[1], shape[] = {rows, depth / GROUP};
@@ -90,6 +89,22 @@ BINDING(quantise) {
     return finish(&in);
 }
 
+BINDING(pack) {
+    arguments in;
+    open_unrecorded(&in, items, count, 3);
+    const Py_buffer *panels = read_dense(&in, 0, 3, STORED "IB", WRITE);
+    const Py_buffer *rows = read_dense(&in, 1, 2, panels->format, READ);
+    pack_args args = {panels->buf, rows->buf, read_vector(&in, 2, "i", rows->shape[0]), .count = rows->shape[0],
+                      .depth = rows->shape[1], .item_bytes = rows->itemsize};
+    require(&in, panels->shape[1] == args.depth && panels->shape[2] == PANEL, "panels must be [panels, K, 16]");
+    if (require(&in, in.failed || all_below(args.outputs, args.count, panels->shape[0] * PANEL),
+                "an output is outside the panels"))
+        set_of(self)->pack(&args);
+    return finish(&in);
+}
+
+static bool same_shape(matrix a, matrix b) { return a.rows == b.rows && a.columns == b.columns; }
+
 BINDING(norm) {
     arguments in;
     open_arguments(&in, items, count, 6);
@@ -100,16 +115,25 @@ BINDING(norm) {
     args.bias = given(&in, 3) ? read_vector(&in, 3, "f", args.width) : NULL;
     args.epsilon = read_real(&in, 4), args.centered = read_integer(&in, 5);
     require(&in, args.width > 0 && args.x.columns % args.width == 0, "x's columns must be a multiple of the weight's");
-    if (require(&in, args.out.rows == args.x.rows && args.out.columns == args.x.columns, "out must have x's shape"))
-        set_of(self)->norm(&args);
-    return finish(&in);
+    require(&in, same_shape(args.out, args.x), "out must have x's shape");
+    return run_and_finish(&in, (call){NORM, set_of(self), .norm = args});
+}
+
+BINDING(scale_add) {
+    arguments in;
+    open_arguments(&in, items, count, 4);
+    scale_add_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ), args.scale = read_real(&in, 2);
+    if (given(&in, 3)) require(&in, same_shape(args.y = read_matrix(&in, 3, READ), args.x), "y must have x's shape");
+    require(&in, same_shape(args.out, args.x), "out must have x's shape");
+    return run_and_finish(&in, (call){SCALE_ADD, set_of(self), .scale_add = args});
 }
 
 /* Scalar and once a step, so all sets share it. The angle is rounded to float32, as transformers rounds it. */
 BINDING(rotation) {
     (void)self;
     arguments in;
-    open_arguments(&in, items, count, 4);
+    open_unrecorded(&in, items, count, 4);
     const matrix out = read_matrix(&in, 0, WRITE);
     const ptrdiff_t half = out.columns / 2;
     const int32_t *positions = read_vector(&in, 1, "i", out.rows);
@@ -136,11 +160,10 @@ BINDING(rotate_and_store) {
         require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns <= dim &&
                          args.rotation.columns % 2 == 0, "the rotation must be [rows, an even number up to dim]");
     }
-    require_below(&in, args.slots, args.qkv.rows, args.cache.blocks * PANEL, "a slot is outside the cache");
-    if (require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= 2 * args.cache.heads * dim,
-                "qkv must hold whole heads, the cache's keys and values among them"))
-        set_of(self)->store(&args);
-    return close_arguments(&in) ? PyBool_FromLong(args.overflowed) : NULL;
+    require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= 2 * args.cache.heads * dim,
+            "qkv must hold whole heads, the cache's keys and values among them");
+    const outcome result = run(&in, &(call){STORE, set_of(self), .store = args});
+    return close_arguments(&in) ? PyBool_FromLong(result.overflowed) : NULL;
 }
 
 static void read_adjustments(arguments *in, attention_args *args) {
@@ -149,9 +172,6 @@ static void read_adjustments(arguments *in, attention_args *args) {
     args->bias = read_matrix(in, 12, READ);
     args->shifts = read_vector(in, 13, "i", args->queries.rows);
     require(in, args->bias.rows * args->cache.dim == args->queries.columns, "the bias must have a row a query head");
-    for (ptrdiff_t row = 0; row < args->queries.rows && !in->failed; row++)
-        require(in, args->shifts[row] >= 0 && args->shifts[row] < args->bias.columns - args->positions[row],
-                "a position is outside the bias");
 }
 
 BINDING(attend) {
@@ -164,27 +184,34 @@ BINDING(attend) {
     args.positions = read_vector(&in, 4, "i", rows);
     args.sequences = read_vector(&in, 5, "i", rows);
     const Py_buffer *tables = read_dense(&in, 6, 2, "i", READ);
-    args.tables = tables->buf, args.table_width = tables->shape[1];
+    args.tables = tables->buf, args.table_count = tables->shape[0], args.table_width = tables->shape[1];
     args.group = read_integer(&in, 7), args.offset = read_integer(&in, 8);
     args.scale = read_real(&in, 9), args.window = read_integer(&in, 10);
-    require(&in, args.out.rows == rows && args.out.columns == columns, "out must have the queries' shape");
+    require(&in, same_shape(args.out, args.queries), "out must have the queries' shape");
     require(&in, args.offset >= 0 && args.offset < args.group && args.group <= INT32_MAX && args.window >= 0,
             "the offset must be within the group, and the window not negative");
     require(&in, !in.failed && columns % dim == 0 && rows * (columns / dim) <= INT32_MAX &&
                      (!columns || columns / dim + args.offset <= args.cache.heads * args.group),
             "the queries must be whole heads whose KV heads are in the cache");
-    require_below(&in, args.sequences, rows, tables->shape[0], "a row's sequence has no block table");
-    require_below(&in, args.positions, rows, args.table_width * PANEL, "a position is beyond its block table");
-    require_below(&in, args.tables, tables->shape[0] * args.table_width, args.cache.blocks,
-                  "a block is outside the cache");
     if (count > 11) read_adjustments(&in, &args);
-    if (!in.failed) require_memory(&in, set_of(self)->attend(&args));
+    return run_and_finish(&in, (call){ATTEND, set_of(self), .attention = args});
+}
+
+BINDING(exponentiate) {
+    arguments in;
+    open_unrecorded(&in, items, count, 5);
+    const Py_buffer *logits = read_dense(&in, 2, 1, "f", READ);
+    exponentiate_args args = {.logits = logits->buf, .count = logits->shape[0]};
+    args.weights = read_shaped(&in, 0, "f", WRITE, 1, &args.count);
+    args.sums = read_shaped(&in, 1, "f", WRITE, 1, &(ptrdiff_t){ceil_div(args.count, STRETCH)});
+    args.peak = read_real(&in, 3), args.temperature = read_real(&in, 4);
+    if (require(&in, args.temperature > 0, "the temperature must be positive")) set_of(self)->exponentiate(&args);
     return finish(&in);
 }
 
 static PyMethodDef kernel_methods[] = {
-    METHOD(matmul),   METHOD(matmul_quantised), METHOD(quantise), METHOD(norm),
-    METHOD(rotation), METHOD(rotate_and_store), METHOD(attend),   {0},
+    METHOD(matmul),   METHOD(matmul_quantised), METHOD(quantise), METHOD(pack),         METHOD(norm), METHOD(scale_add),
+    METHOD(rotation), METHOD(rotate_and_store), METHOD(attend),   METHOD(exponentiate), {0},
 };
 static PyModuleDef set_module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native.set",
                                  .m_size = sizeof(kernel_set *), .m_methods = kernel_methods};
@@ -232,13 +259,48 @@ BINDING(barrier) {
     open_arguments(&in, items, count, 2);
     const Py_buffer *view = read_dense(&in, 0, 2, "I", WRITE);
     const ptrdiff_t ranks = view->shape[0], words = view->shape[1], rank = read_integer(&in, 1);
-    double waited = 0;
-    if (require(&in, words >= 2 && rank >= 0 && rank < ranks, "the rank has no counter"))
-        waited = meet(view->buf, words * sizeof(uint32_t), ranks, rank);
-    return close_arguments(&in) ? PyFloat_FromDouble(waited) : NULL;
+    require(&in, words >= 2 && rank >= 0 && rank < ranks, "the rank has no counter");
+    const outcome result = run(&in, &(call){BARRIER, .barrier = {view->buf, words * sizeof(uint32_t), ranks, rank}});
+    return close_arguments(&in) ? PyFloat_FromDouble(result.waited) : NULL;
 }
 
-static PyMethodDef methods[] = {METHOD(instruction_sets), METHOD(set_threads), METHOD(barrier), {0}};
+BINDING(start_recording) {
+    (void)self, (void)items, (void)count;
+    drop_recording();
+    if ((recording = calloc(1, sizeof(program))) && (recording->held = PyList_New(0))) return Py_NewRef(Py_None);
+    drop_recording();
+    return PyErr_NoMemory();
+}
+
+static void free_capsule(PyObject *capsule) { free_program(PyCapsule_GetPointer(capsule, PROGRAM)); }
+
+BINDING(stop_recording) {
+    (void)self, (void)items, (void)count;
+    PyObject *result = recording ? PyCapsule_New(recording, PROGRAM, free_capsule) : Py_NewRef(Py_None);
+    if (result) recording = NULL;
+    return result;
+}
+
+BINDING(replay) {
+    (void)self;
+    arguments in;
+    drop_recording();
+    open_arguments(&in, items, count, 2);
+    ptrdiff_t next = read_integer(&in, 1);
+    program *p = require(&in, next >= 0, "the first call must be one of the program's")
+                     ? PyCapsule_GetPointer(items[0], PROGRAM) : NULL;
+    if (!p) return NULL;
+    outcome result = {0};
+    next = replay_some(p, next, &result);
+    if (result.fault) return raise_fault(result.fault);
+    return Py_BuildValue("NdN", next < p->count ? PyLong_FromSsize_t(next) : Py_NewRef(Py_None), result.waited,
+                         PyBool_FromLong(result.overflowed));
+}
+
+static PyMethodDef methods[] = {
+    METHOD(instruction_sets), METHOD(set_threads),    METHOD(barrier),
+    METHOD(start_recording),  METHOD(stop_recording), METHOD(replay),  {0},
+};
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native", .m_methods = methods};
 
 PyMODINIT_FUNC PyInit__native(void) { return PyModule_Create(&module); }

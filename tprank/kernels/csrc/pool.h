@@ -1,4 +1,4 @@
-/* The threads of one rank. One caller at a time, which the GIL sees to. */
+/* The threads of one rank. One caller at a time: the GIL sees to that, except during a replay. */
 #pragma once
 
 #include <stdbool.h>

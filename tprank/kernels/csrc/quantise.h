@@ -14,8 +14,6 @@ typedef struct {
     float lowest, highest; /* codes */
 } lane_groups;
 
-INLINE vec smaller(vec a, vec b) { return where(a < b, a, b); }
-INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
 INLINE vec nearest(vec x, float lowest, float highest) {
     return smaller(larger(x, splat(lowest)), splat(highest)) + ROUNDER - ROUNDER;
 }

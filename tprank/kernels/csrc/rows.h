@@ -1,4 +1,4 @@
-/* Kernels that treat each row alone: the norm, and rope with the write to the KV cache. */
+/* Kernels that treat each row alone: the norm, the residual addition, and rope with the write to the KV cache. */
 #pragma once
 
 #include "pool.h"
@@ -6,18 +6,24 @@
 
 enum { TASK_ROWS = 8 };
 
+/* The sum of x - mean, or of its squares. */
+INLINE float sum_deviations(const float *x, ptrdiff_t width, float mean, bool squared) {
+    panel_sums sums = {0};
+    vec lane;
+    for (int i = 0; i < LANES; i++) lane[i] = i;
+    for (ptrdiff_t first = 0; first < width; first += PANEL) EACH_VEC(v) {
+        const ptrdiff_t i = first + v * LANES, left = width - i;
+        if (left <= 0) break;
+        const vec deviation = where(lane < (float)left, load_some(x + i, left) - mean, splat(0));
+        sums.parts[v] = squared ? multiply_add(deviation, deviation, sums.parts[v]) : sums.parts[v] + deviation;
+    }
+    return sum_lanes(&sums);
+}
+
 static void norm_run(const norm_args *args, float *out, const float *x) {
     const ptrdiff_t width = args->width;
-    vec lane, sum = splat(0), squares = splat(0);
-    for (int i = 0; i < LANES; i++) lane[i] = i;
-    if (args->centered)
-        for (ptrdiff_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
-    const float mean = sum_lanes(sum) / width;
-    for (ptrdiff_t i = 0; i < width; i += LANES) {
-        vec deviation = where(lane < (float)(width - i), load_some(x + i, width - i) - mean, splat(0));
-        squares = multiply_add(deviation, deviation, squares);
-    }
-    const float scale = 1 / sqrtf(sum_lanes(squares) / width + args->epsilon);
+    const float mean = args->centered ? sum_deviations(x, width, 0, false) / width : 0;
+    const float scale = 1 / sqrtf(sum_deviations(x, width, mean, true) / width + args->epsilon);
     for (ptrdiff_t i = 0; i < width; i += LANES) {
         vec value = (load_some(x + i, width - i) - mean) * scale * load_some(args->weight + i, width - i);
         store_some(out + i, args->bias ? value + load_some(args->bias + i, width - i) : value, width - i);
@@ -33,6 +39,19 @@ static void norm_task(void *context, ptrdiff_t task, int thread) {
 }
 
 static void norm(norm_args *args) { pool_run(norm_task, args, ceil_div(args->x.rows, TASK_ROWS)); }
+
+static void scale_add_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const scale_add_args args = *(const scale_add_args *)context;
+    for (ptrdiff_t row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args.x.rows); row++)
+        for (ptrdiff_t i = 0, left; (left = args.x.columns - i) > 0; i += LANES) {
+            vec value = load_some(args.x.data + row * args.x.stride + i, left) * args.scale;
+            if (args.y.data) value += load_some(args.y.data + row * args.y.stride + i, left);
+            store_some(args.out.data + row * args.out.stride + i, value, left);
+        }
+}
+
+static void scale_add(scale_add_args *args) { pool_run(scale_add_task, args, ceil_div(args->x.rows, TASK_ROWS)); }
 
 /* Turns the pairs (head[i], head[half + i]). */
 static void rotate(float *head, const float *rotation, ptrdiff_t half) {
@@ -52,19 +71,19 @@ INLINE void write_cached(store_args *args, char *to, ptrdiff_t step, const float
         for (ptrdiff_t i = 0; i < count; i++) ((float *)to)[i * step] = from[i];
         return;
     }
-    vec overflows = splat(0);
+    panel_sums overflows = {0};
     for (ptrdiff_t i = 0; i < count; i += LANES) {
         vec value = load_some(from + i, count - i);
         if (type == FLOAT16) {
             bits large = (bits)(absolute(value) >= 65520.f);
-            overflows = where(large, splat(1), overflows);
+            overflows.parts[0] += where(large, splat(1), splat(0));
             value = where(large, splat(NAN), value);
         }
         halves narrow = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
         for (ptrdiff_t lane = 0; lane < min(LANES, count - i); lane++)
             ((uint16_t *)to)[(i + lane) * step] = narrow[lane];
     }
-    if (sum_lanes(overflows) > 0) args->overflowed = true;
+    if (sum_lanes(&overflows) > 0) args->overflowed = true;
 }
 
 static void store_task(void *context, ptrdiff_t task, int thread) {
@@ -79,9 +98,9 @@ static void store_task(void *context, ptrdiff_t task, int thread) {
             for (float *head = queries; head < values; head += dim)
                 rotate(head, args->rotation.data + row * args->rotation.stride, args->rotation.columns / 2);
         for (ptrdiff_t head = 0; head < cache->heads; head++) {
-            ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, place = args->slots[row] % PANEL;
-            write_cached(args, cache->keys + (page * dim * PANEL + place) * size, PANEL, keys + head * dim, dim);
-            char *value_line = cache->values + (page * PANEL + place) * cache->padded * size;
+            ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, offset = args->slots[row] % PANEL;
+            write_cached(args, cache->keys + (page * dim * PANEL + offset) * size, PANEL, keys + head * dim, dim);
+            char *value_line = cache->values + (page * PANEL + offset) * cache->padded * size;
             write_cached(args, value_line, 1, values + head * dim, dim);
         }
     }

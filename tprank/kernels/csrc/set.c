@@ -2,7 +2,11 @@
 #include "attention.h"
 #include "matmul.h"
 #include "matmul_quantised.h"
+#include "pack.h"
 #include "quantise.h"
 #include "rows.h"
+#include "softmax.h"
 
-const kernel_set SET = {SET_NAME, matmul, matmul_quantised, quantise, norm, rotate_and_store, attend};
+const kernel_set SET = {
+    SET_NAME, matmul, matmul_quantised, quantise, pack, norm, scale_add, rotate_and_store, attend, exponentiate,
+};

@@ -73,6 +73,18 @@ INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
 INLINE vec blend(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
 INLINE vec absolute(vec x) { return (vec)((bits)x & 0x7fffffff); }
 
+/* Beside a NaN these give b, as x86's instructions do. */
+#if defined(SET_AVX512)
+INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+#elif defined(SET_AVX2)
+INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+#else
+INLINE vec smaller(vec a, vec b) { return where(a < b, a, b); }
+INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+#endif
+
 #if defined(SET_AVX512)
 
 INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
@@ -149,8 +161,15 @@ INLINE void store_some(float *to, vec value, ptrdiff_t count) {
     if (count < LANES) memcpy(to, lanes, count * sizeof(float));
 }
 
-INLINE float sum_lanes(vec x) {
+/* PANEL running sums. Every set adds term i to lane i % PANEL and then the lanes in order, so all round alike. */
+typedef struct {
+    vec parts[PANEL_VECS];
+} panel_sums;
+
+#define EACH_VEC(v) UNROLLED for (int v = 0; v < PANEL_VECS; v++)
+
+INLINE float sum_lanes(const panel_sums *sums) {
     float sum = 0;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    EACH_VEC(v) UNROLLED for (int lane = 0; lane < LANES; lane++) sum += sums->parts[v][lane];
     return sum;
 }

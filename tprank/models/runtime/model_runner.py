@@ -10,12 +10,14 @@ from tprank.models.blueprint import Blueprint
 from tprank.parallel.interface import Alone
 from tprank.settings import Weights
 
-MAX_LOGIT_ROWS = 128
+LOGIT_ROWS = 128
+"""The sequences that a step can take, unless half of its tokens are more. Each needs a row of logits."""
 
 
 def capacity_of(blueprint: Blueprint, max_context: int, rows: int) -> Capacity:
     """What the model can take in steps of so many rows, with no cache yet."""
-    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, min(rows, MAX_LOGIT_ROWS)))
+    logit_rows = min(rows, max(LOGIT_ROWS, rows // 2))
+    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows))
 
 
 class ModelRunner:

@@ -118,17 +118,25 @@ class Transformer:
         """The normed result of the `wanted` rows, by default all: this rank's own copy, valid until the next call."""
         count, step = len(groups[0]), self._forward_pass(cache, groups, source)
         residual, normed, output = self.residual[:count], self._normed[:count], self._output[:count]
-        *body, last = self.layers
-        for layer in body:
-            layer(residual, normed, output, step)
-        if wanted is not None and len(wanted) < count:  # the other rows need only complete the cache
-            last.store(residual, normed, step)
+
+        def through(layers: list[TransformerLayer]) -> None:
+            for layer in layers:
+                layer(residual, normed, output, step)
+
+        if wanted is None:
+            through(self.layers)
+        elif len(wanted) == count:  # as in every step that only decodes
+            views = [*step.caches, *filter(None, [step.source])]
+            self._backend.repeat((self, cache), views, [*step.rotations.values()], lambda: through(self.layers))
+        else:  # the other rows need only complete the cache
+            through(self.layers[:-1])
+            self.layers[-1].store(residual, normed, step)
             if not (count := len(wanted)):
                 return normed[:0]
             self._backend.take_rows(residual[:count], residual, wanted)
             residual, normed, output = residual[:count], normed[:count], output[:count]
             step = self._forward_pass(cache, [group[wanted] for group in groups], source and source[wanted])
-        last(residual, normed, output, step)
+            through(self.layers[-1:])
         self._norm(normed, residual)
         return normed
 

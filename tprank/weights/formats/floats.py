@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from tprank.batch import Floats, Ints
@@ -50,7 +51,7 @@ class FloatFormat(WeightFormat):
         weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[self.name])
         for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, values in self.read(matrix):
-                weights[columns[chunk] // PANEL, :, columns[chunk] % PANEL] = values
+                kernels.pack(weights, np.ascontiguousarray(values), columns[chunk])
         return FloatPanels(weights, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:

@@ -68,10 +68,9 @@ class IntegerFormat(WeightFormat):
         zeros = arena.allocate(scales.shape, np.dtype(np.uint8)) if self.bits == 4 else None
         for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, part in self.read(matrix, kernels):
-                where = columns[chunk] // PANEL, slice(None), columns[chunk] % PANEL
-                lines[where], scales[where] = to_lines(part.values), part.scales
-                if zeros is not None:
-                    zeros[where] = part.zeros
+                for panels, rows in ((lines, to_lines(part.values)), (scales, part.scales), (zeros, part.zeros)):
+                    if panels is not None:
+                        kernels.pack(panels, np.ascontiguousarray(rows), columns[chunk])
         codes = lines.view(np.int8 if zeros is None else np.uint8).reshape(*lines.shape, 4)
         return IntegerPanels(self, codes, scales, zeros, bias, inputs)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tprank.batch import Floats, Indices, Ints
+from tprank.batch import Floats, Ints
 from tprank.kernels.interface import PANEL, Kernels, panels_for
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
@@ -43,19 +43,22 @@ class WeightFormat(ABC):
         """The exact values that this format holds of the matrix: which outputs, and their weights."""
 
 
-def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[Indices], int, Floats | None]:
+def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[Ints], int, Floats | None]:
     """Where each matrix's outputs go, how many panels that takes, and the bias in that order.
 
     They go one after another, or if `gated` a panel of each in turn.
     """
-    destinations: list[Indices]
+    destinations: list[Ints]
     if gated:
-        outputs = np.arange(matrices[0].outputs)
+        outputs = np.arange(matrices[0].outputs, dtype=np.int32)
         gate = outputs + outputs // PANEL * PANEL
         destinations, count = [gate, gate + PANEL], 2 * panels_for(len(outputs))
     else:
         stops = np.cumsum([matrix.outputs for matrix in matrices])
-        destinations, count = list(np.split(np.arange(stops[-1]), stops[:-1])), panels_for(int(stops[-1]))
+        destinations, count = (
+            list(np.split(np.arange(stops[-1], dtype=np.int32), stops[:-1])),
+            panels_for(int(stops[-1])),
+        )
     bias = np.zeros(count * PANEL, np.float32)
     for matrix, columns in zip(matrices, destinations, strict=True):
         bias[columns] = matrix.read_bias()

@@ -1,0 +1,128 @@
+/* A forward's kernel calls as data, so that they can be recorded once and replayed without Python.
+
+   The binding has checked a call's shapes. Its indices are values in arrays, which change from one replay to the next,
+   so they are checked here, at every run. */
+#pragma once
+
+#include "arguments.h"
+#include "barrier.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    enum { MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, STORE, ATTEND, BARRIER } kind;
+    const kernel_set *set;
+    union {
+        matmul_args matmul;
+        quantised_args quantised;
+        norm_args norm;
+        scale_add_args scale_add;
+        store_args store;
+        attention_args attention;
+        barrier_args barrier;
+    };
+} call;
+
+/* What some calls came to. */
+typedef struct {
+    const char *fault;
+    double waited; /* seconds, at barriers */
+    bool overflowed;
+} outcome;
+
+static const char NO_MEMORY[] = "";
+
+static const char *attention_fault(const attention_args *args) {
+    const ptrdiff_t rows = args->queries.rows;
+    if (!all_below(args->sequences, rows, args->table_count)) return "a row's sequence has no block table";
+    if (!all_below(args->positions, rows, args->table_width * PANEL)) return "a position is beyond its block table";
+    if (!all_below(args->tables, args->table_count * args->table_width, args->cache.blocks))
+        return "a block is outside the cache";
+    for (ptrdiff_t row = 0; args->bias.data && row < rows; row++)
+        if (args->shifts[row] < 0 || args->shifts[row] >= args->bias.columns - args->positions[row])
+            return "a position is outside the bias";
+    return NULL;
+}
+
+/* Returns the call's fault, if it has one. */
+static const char *perform(call *c, outcome *result, bool holds_gil) {
+    const char *fault;
+    switch (c->kind) {
+    case MATMUL: c->set->matmul(&c->matmul); break;
+    case MATMUL_QUANTISED:
+        if (c->quantised.order) {
+            const ptrdiff_t depth = c->quantised.matmul.x.columns;
+            if (!all_below(c->quantised.order, depth, depth)) return "the order names a column outside x";
+        }
+        return c->set->matmul_quantised(&c->quantised) ? NULL : NO_MEMORY;
+    case NORM: c->set->norm(&c->norm); break;
+    case SCALE_ADD: c->set->scale_add(&c->scale_add); break;
+    case STORE:
+        if (!all_below(c->store.slots, c->store.qkv.rows, c->store.cache.blocks * PANEL))
+            return "a slot is outside the cache";
+        c->store.overflowed = false;
+        c->set->store(&c->store);
+        result->overflowed |= c->store.overflowed;
+        break;
+    case ATTEND:
+        if ((fault = attention_fault(&c->attention))) return fault;
+        return c->set->attend(&c->attention) ? NULL : NO_MEMORY;
+    case BARRIER: result->waited += meet(&c->barrier, holds_gil); break;
+    }
+    return NULL;
+}
+
+static PyObject *raise_fault(const char *fault) {
+    return fault == NO_MEMORY ? PyErr_NoMemory() : PyErr_Format(PyExc_ValueError, "%s", fault);
+}
+
+typedef struct {
+    call *calls;
+    ptrdiff_t count, capacity;
+    PyObject *held; /* a list of the calls' arguments, which keeps their memory alive */
+} program;
+
+static const char PROGRAM[] = "tprank.kernels._native.program";
+static _Thread_local program *recording;
+
+static void free_program(program *p) {
+    if (!p) return;
+    Py_XDECREF(p->held);
+    free(p->calls);
+    free(p);
+}
+
+static void drop_recording(void) { free_program(recording), recording = NULL; }
+
+static bool append(program *p, const call *c, const arguments *in) {
+    if (p->count == p->capacity) {
+        call *grown = realloc(p->calls, (2 * p->capacity + 64) * sizeof(call));
+        if (!grown) return PyErr_NoMemory();
+        p->calls = grown, p->capacity = 2 * p->capacity + 64;
+    }
+    for (Py_ssize_t i = 0; i < in->count; i++)
+        if (PyList_Append(p->held, in->items[i])) return false;
+    p->calls[p->count++] = *c;
+    return true;
+}
+
+/* Performs a call unless its arguments are at fault, and adds it to the recording if there is one. */
+static outcome run(arguments *in, call *c) {
+    outcome result = {0};
+    if (in->failed) return result;
+    if ((result.fault = perform(c, &result, true))) raise_fault(result.fault);
+    in->failed = result.fault || (recording && !append(recording, c, in));
+    return result;
+}
+
+/* A replay comes back this often, so that a rank's watchdog can tell a long step from a stuck one. */
+static const double REPLAY_SECONDS = 0.05;
+
+/* Performs calls from `next` on, without the GIL. Returns the first that is left. */
+static ptrdiff_t replay_some(program *p, ptrdiff_t next, outcome *result) {
+    PyThreadState *released = PyEval_SaveThread();
+    for (double start = seconds_now(); next < p->count && !result->fault && seconds_now() - start < REPLAY_SECONDS;)
+        result->fault = perform(&p->calls[next++], result, false);
+    PyEval_RestoreThread(released);
+    return next;
+}
