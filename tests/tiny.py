@@ -9,6 +9,7 @@ from pathlib import Path
 from string import ascii_lowercase
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
@@ -80,6 +81,15 @@ def randomised(model, width, seed=0):
         else:
             parameter.copy_(noise * 0.2 + (0 if name.endswith("bias") else 1))
     return model
+
+
+def make_target_and_draft(folder, family) -> tuple[Path, Path]:
+    """A model of 24 layers, of which all but the first two add nothing, and a model of those two."""
+    draft = make_checkpoint(folder / "draft", family)
+    target = make_checkpoint(folder / "target", family, num_hidden_layers=24, layer_types=None)
+    weights = {name: 0 * tensor for name, tensor in load_file(target / "model.safetensors").items()}
+    save_file(weights | load_file(draft / "model.safetensors"), target / "model.safetensors")
+    return target, draft
 
 
 def edit_json(path, **fields):

@@ -95,6 +95,7 @@ class Settings(BaseModel):
     kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
+    draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
     device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
     kernels: Kernels = Field("auto", description="The C kernels, or torch, which a GPU always uses.")
     collectives: Collectives = Field("auto", description="Gather through MPI or torch.distributed, never memory.")
@@ -131,8 +132,6 @@ class Settings(BaseModel):
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Settings from a user's words: `no_auth=True` and `tensor_parallel_size` work as the flags do."""
         fields: dict[str, Any] = {"model": os.fspath(model)}
-        if (folder := Path(model).expanduser()).is_dir() and fields["model"]:
-            fields["model"] = str(folder.absolute())
         for name, value in options.items():
             if name.startswith("no_") and name[3:] in cls.model_fields:
                 name, value = name[3:], not value
@@ -141,10 +140,16 @@ class Settings(BaseModel):
                 raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
             if value is not None:
                 fields[name] = value
+        for name in ("model", "draft"):
+            if isinstance(given := fields.get(name), str | os.PathLike) and given:
+                folder = Path(given).expanduser()
+                fields[name] = str(folder.absolute()) if folder.is_dir() else os.fspath(given)
         try:
             settings = cls.model_validate(fields)
         except ValidationError as error:
             raise StartupError(*explain(error)) from None
+        if settings.draft and not settings.speculation:
+            raise StartupError("has no use with --no-speculation", "draft")
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
         for name in ("api_key", "http_no_auth", "served_model_name"):

@@ -45,7 +45,8 @@ def answer(executor, capacity, folder, options, rounds):
         processor = PoolingInputProcessor.load(folder, capacity, options.get("max_context"), trust)
     else:
         processor = InputProcessor.load(folder, capacity, None, trust)
-    engine = Engine(executor, capacity, prefix_cache=True, speculation=True)
+    draft = executor.draft_model() if options.get("draft") else None
+    engine = Engine(executor, capacity, prefix_cache=True, speculation=True, draft=draft)
     answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]
     return {"replies": answers, "info": processor.describe(), "stats": engine.stats()}
 

@@ -2,7 +2,9 @@
 
 import pytest
 
+import tprank
 from tests.support import bits, cli
+from tests.tiny import make_target_and_draft
 
 QUOTE = "Repeat: the owl and the pussycat went to sea in a beautiful pea-green boat.\n" * 2 + "Repeat:"
 
@@ -19,6 +21,18 @@ def test_guesses_are_accepted_and_change_no_bit(smollm, sampling):
     crowd = smollm.generate([QUOTE] * 12, **params)  # too many for guesses to pay
     assert [bits(answer) for answer in crowd] == [bits(alone)] * 12
     assert smollm.score(QUOTE, alone.token_ids).logprobs == alone.logprobs
+
+
+def test_a_draft_model_saves_steps_and_changes_no_bit(tmp_path):
+    target, draft = make_target_and_draft(tmp_path, "llama")
+    params = {"max_tokens": 40, "min_tokens": 40, "logprobs": 1, "temperature": 0.3, "seed": 1}
+    with tprank.serve(target, ranks=3, draft=draft, quiet=True) as server, server.client() as client:
+        alone = client.generate("abc", **params)
+        assert client.stats()["steps"] < 30
+        assert client.score("abc", alone.token_ids).logprobs == alone.logprobs
+        crowd = client.generate(["abc"] * 12, **params)  # too many for guesses to pay
+        assert [bits(answer) for answer in crowd] == [bits(alone)] * 12
+        assert client.info()["draft"] == str(draft)
 
 
 def test_stats_and_status_explain_the_speed(tiny_server, client):

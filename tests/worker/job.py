@@ -96,8 +96,11 @@ class Stumbling:
 def start(folder, threads=1, wrapper=None, **options):
     """The native kernels run inside one of WRAPPERS."""
     settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), dispatch.start
+    draft = settings.draft and Path(settings.draft)
     with patch.object(dispatch, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))):
-        return Worker(Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None)
+        return Worker(
+            Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None, draft
+        )
 
 
 def audited(kernels):
@@ -153,6 +156,7 @@ def start_ups(rank, last, folders):
 
     portable = {"native-portable": dispatch.native_sets()["native-portable"]}
     sound = portable["native-portable"]
+    newer = {"native-newer": sound} | portable
     suspect = SimpleNamespace(**vars(sound) | ({"norm": lambda *_: None} if last else {}))
     return {
         "context": outcome(max_context=513),
@@ -161,6 +165,7 @@ def start_ups(rank, last, folders):
         "unbuilt": outcome(patch.object(dispatch, "native_sets", dict), kernels="native"),
         "one unbuilt": outcome(patch.object(dispatch, "native_sets", dict) if last else None),
         "one older processor": outcome(patch.object(dispatch, "native_sets", portable.copy) if last else None),
+        "one newer processor": outcome(patch.object(dispatch, "native_sets", (newer if last else portable).copy)),
         "one faulty set": outcome(patch.object(dispatch, "native_sets", ({"native-faulty": suspect} | portable).copy)),
         "no sound set": outcome(
             patch.object(dispatch, "native_sets", {"native-portable": suspect}.copy), kernels="native"

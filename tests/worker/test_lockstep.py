@@ -252,6 +252,11 @@ def test_all_ranks_come_to_the_same_end_at_start_up(jobs, fault, outcome):
     assert outcome in only
 
 
+def test_ranks_whose_kernels_round_alike_each_take_their_best(jobs):
+    chosen = [rank["one newer processor"] for rank in jobs.seen[3]["start-ups"]]
+    assert chosen == ["native-portable", "native-portable", "native-newer"]
+
+
 def test_falling_back_to_torch_warns_once(jobs):
     assert jobs.stderr[3].count("the native kernels are missing on rank 2") == 1
 

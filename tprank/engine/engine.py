@@ -1,16 +1,16 @@
 """The engine's step: `submit` schedules a batch, and `collect` turns its results into outputs for the frontend."""
 
 from collections.abc import Callable
-from itertools import accumulate, islice
+from itertools import islice
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
+from tprank.engine.batches import batch_of
 from tprank.engine.kv_cache import KVCacheManager
 from tprank.engine.sampler import Results, RowNeed, RowResult, reduce_rows
 from tprank.engine.scheduler import ScheduledChunk, Scheduler
 from tprank.engine.sequence import Output, Sequence, Task
+from tprank.engine.speculation.draft_model import DraftModel, DraftProposer
 from tprank.errors import TprankError
 
 
@@ -45,12 +45,20 @@ class TaskUpdate(NamedTuple):
 
 
 class Engine:
-    def __init__(self, executor: Executor, capacity: Capacity, prefix_cache: bool, speculation: bool) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        capacity: Capacity,
+        prefix_cache: bool,
+        speculation: bool,
+        draft: DraftModel | None = None,
+    ) -> None:
         self._executor = executor
         self._cache, self._groups = KVCacheManager(capacity, prefix_cache), len(capacity.cache_groups) or 1
         self.pool = self._cache.pool
         self.scheduler = Scheduler(capacity, self._cache, speculation)
         self._encoder_cache = self.scheduler.encoder_cache
+        self._proposer = DraftProposer(draft, capacity, self._cache) if draft else None
         self._submitted: list[tuple[ScheduledChunk, int]] = []  # each with the number of its needs
         self._dropped: set[Sequence] = set()  # since the last `submit`
         self._errors: dict[Task, TprankError] = {}
@@ -83,7 +91,9 @@ class Engine:
     def submit(self) -> None:
         """Start a step. Until it is collected, tasks may still be added, removed and finished."""
         chunks = self.scheduler.schedule()
-        batch = _batch_of(chunks, self._cache.take_copies())
+        if self._proposer and self.scheduler.may_draft:
+            chunks = self._proposer.with_drafts(chunks)
+        batch = batch_of(chunks, self._cache.take_copies())
         if self._encoder_cache:
             batch = self._encoder_cache.fill(batch, [chunk.sequence for chunk in chunks])
         self._submitted, self._dropped, self._errors = [], set(), {}
@@ -154,6 +164,7 @@ class Engine:
             "tokens_computed": self._computed,
             "tokens_drafted": self._drafted,
             "tokens_accepted": self._accepted,
+            "draft_steps": self._proposer.steps if self._proposer else 0,
             "tiles_encoded": self._encoder_cache.encoded if self._encoder_cache else 0,
         }
 
@@ -162,49 +173,3 @@ def _unwrapped(result: RowResult | TprankError) -> RowResult:
     if isinstance(result, TprankError):
         raise result
     return result
-
-
-def _batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
-    tokens: list[int] = []
-    positions: list[int] = []
-    logit_rows: list[int] = []
-    for chunk in chunks:
-        sequence = chunk.sequence
-        end = sequence.computed + chunk.length
-        tokens += sequence.tokens[sequence.computed : end]
-        tokens += chunk.draft
-        positions += range(sequence.computed, end + len(chunk.draft))
-        logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
-    return Batch(
-        tokens=_ints(tokens),
-        positions=_ints(positions),
-        starts=_ints([0, *accumulate(chunk.length + len(chunk.draft) for chunk in chunks)]),
-        block_tables=_padded(
-            [table for group in zip(*(chunk.sequence.tables for chunk in chunks), strict=True) for table in group]
-        ),
-        copies=_ints(copies).reshape(-1, 2),
-        logit_rows=_ints(logit_rows),
-        token_types=_ints([kind for chunk in chunks for kind in chunk.sequence.types]),
-        **_sources(chunks) if chunks[0].sequence.source else {},
-    )
-
-
-def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
-    sequences = [chunk.sequence for chunk in chunks]
-    return {
-        "source_tables": _padded([sequence.source_blocks for sequence in sequences]),
-        "source_lengths": _ints([chunk.task.prompt_tokens for chunk in chunks]),
-        "source_tokens": _ints([token for sequence in sequences for token in sequence.to_encode]),
-        "source_starts": _ints([0, *accumulate(len(sequence.to_encode) for sequence in sequences)]),
-    }
-
-
-def _padded(tables: list[list[int]]) -> Ints:
-    array = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
-    for row, table in zip(array, tables, strict=True):
-        row[: len(table)] = table
-    return array.clip(0, out=array)  # nobody reads the entries of freed blocks
-
-
-def _ints(values: object) -> Ints:
-    return np.array(values, np.int32)

@@ -138,7 +138,7 @@ class FullAttentionManager:
             self.pool.drop([table.pop()])
 
     def _key(self, sequence: Sequence, index: int) -> bytes:
-        return _digest(sequence, index) + self.group.to_bytes(2)
+        return block_digest(sequence, index) + self.group.to_bytes(2)
 
 
 @dataclass(frozen=True)
@@ -293,7 +293,7 @@ class KVCacheManager:
         return copies
 
 
-def _digest(sequence: Sequence, index: int) -> bytes:
+def block_digest(sequence: Sequence, index: int) -> bytes:
     """The digest of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
     digests = sequence.digests
     while len(digests) <= index:

@@ -41,6 +41,7 @@ class Scheduler:
         self.running: list[Task] = []
         self.waiting: dict[Hashable, deque[Task]] = {}
         self.preemptions = 0
+        self.may_draft = False  # whether the step that was scheduled last has rows and blocks to spare
         self.encoder_cache = EncoderCache(capacity.tiles, capacity.vocab_size) if capacity.tiles else None
         self._capacity = capacity
         self._cache = cache
@@ -73,9 +74,9 @@ class Scheduler:
         if self.waiting:
             self._make_way()
         chunks = self._spend_budget(self._encodable(ready) if self._capacity.encoder_budget else ready)
-        if self._speculation and not (cache_is_tight or self.waiting) and all(chunk.length == 1 for chunk in ready):
-            return self._with_drafts(chunks)
-        return chunks
+        only_decodes = all(chunk.length == 1 for chunk in ready)
+        self.may_draft = self._speculation and only_decodes and not (cache_is_tight or self.waiting)
+        return self._with_drafts(chunks) if self.may_draft else chunks
 
     def _schedule_whole(self) -> list[ScheduledChunk]:
         """A step of a model that is only an encoder. It has no cache to admit tasks to, and no second budget."""

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
-from tprank.engine.sampler import RowNeed, RowResult, Token
+from tprank.engine.sampler import RowNeed, RowResult, Sample, Token
 
 FREED = -1
 """A block table's entry for a block that a sliding window has passed."""
@@ -146,6 +146,10 @@ class Task:
     def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
         """Draft tokens: a guess at those that will follow the sequence's last."""
         return []
+
+    def next_guess(self, sequence: Sequence, draft: list[int]) -> Sample | None:
+        """How to sample a draft model for the token after these draft tokens, if the task has a use for one."""
+        return None
 
     def finish_choice(self, number: int) -> None:
         """Drop the sequence of a choice whose text has reached a stop string, if it still has one."""

@@ -210,3 +210,11 @@ def blaming(field: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidRequest(str(error), field) from None
+
+
+def require_same_tokens(folder: Path, draft: Path, trust_remote_code: bool) -> None:
+    """Refuse a draft model whose ids mean other tokens, and which would only slow the server down."""
+    ours, theirs = load_tokenizer(folder, trust_remote_code).get_vocab(), load_tokenizer(draft, False).get_vocab()
+    if (same := len(ours.items() & theirs.items())) < 0.95 * len(ours):
+        cause = f"shares only {same:,} of the model's {len(ours):,} tokens; choose a smaller model of the same family"
+        raise StartupError(cause, "draft")

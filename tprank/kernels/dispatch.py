@@ -90,7 +90,7 @@ def faulty_kernel(kernels: Kernels) -> str | None:
 
 def digest(kernels: Kernels) -> str:
     """A digest of the self-check's results. Sets that round alike have the same."""
-    return hashlib.sha256(np.concatenate([_result(kernels, *call) for call in _calls()])).hexdigest()
+    return hashlib.sha256(np.concatenate([_result(kernels, *call) for call in _calls()]).tobytes()).hexdigest()
 
 
 def _result(kernels: Kernels, name: str, arguments: list[Any]) -> Floats:

@@ -105,18 +105,19 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     if group.rank == 0:
         require_servable(settings.model, settings.revision, settings.trust_remote_code)
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
+    draft = fetch_together(group, settings.draft) if settings.draft else None
     placement = place(group, settings.threads, control.core_share)
 
     from tprank.worker.worker import Worker
 
-    worker = Worker(group, folder, settings, placement, control.progress if listener else lambda done, total: None)
+    worker = Worker(group, folder, settings, placement, control.progress if listener else lambda *_: None, draft)
     if listener is None:
         _await_ranks(group, watchdog)
         worker.follow()
     else:
         from tprank.rank.leader import assemble
 
-        service, info = assemble(settings, control, listener, worker, folder, group.library, stop.is_set)
+        service, info = assemble(settings, control, listener, worker, folder, draft, group.library, stop.is_set)
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())

@@ -15,16 +15,17 @@ class Command(IntEnum):
     TICK = 1
     STOP = 2
     METERS = 3
+    DRAFT = 4  # a step of the draft model
 
 
 _FIELDS = [field.name for field in fields(Batch)]
 _FLAT = -1
 
 
-def encode(batch: Batch) -> Ints:
+def encode(batch: Batch, command: Command = Command.STEP) -> Ints:
     """The command, each field's rows and columns, then their values."""
     arrays = [getattr(batch, name) for name in _FIELDS]
-    header = [Command.STEP, *(size for array in arrays for size in (*array.shape, _FLAT)[:2])]
+    header = [command, *(size for array in arrays for size in (*array.shape, _FLAT)[:2])]
     return np.concatenate([header, *(array.ravel() for array in arrays if array.size)], dtype=np.int32)
 
 

@@ -12,7 +12,7 @@ from tprank.kernels.interface import STORAGE
 from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
-from tprank.settings import Settings
+from tprank.settings import Settings, Weights
 from tprank.weights.formats.registry import format_of
 
 logger = logging.getLogger(__name__)
@@ -72,19 +72,19 @@ def _first_sound(group: Group, names: list[str]) -> str:
     raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
 
 
-def weight_bytes(blueprint: Blueprint, settings: Settings) -> Counter[str]:
+def weight_bytes(blueprint: Blueprint, wanted: Weights) -> Counter[str]:
     """The whole model's packed size, by format."""
     sizes: Counter[str] = Counter()
     for matrix in blueprint.matrices:
-        form = format_of(matrix, settings.weights)
+        form = format_of(matrix, wanted)
         sizes[form.name] += form.nbytes(matrix.outputs, matrix.inputs)
     return sizes
 
 
-def weights_name(sizes: Counter[str], settings: Settings) -> str:
+def weights_name(sizes: Counter[str], wanted: Weights) -> str:
     """What `--weights` asked for; for `auto`, the checkpoint's quantisation, or else its commonest type."""
-    if settings.weights != "auto":
-        return settings.weights
+    if wanted != "auto":
+        return wanted
     return max(sizes, key=lambda form: (form not in STORAGE, sizes[form]))
 
 

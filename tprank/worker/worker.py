@@ -5,44 +5,31 @@ import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
-import torch
 
-from tprank.backends.interface import Backend
-from tprank.backends.native import NativeBackend, Recorder
 from tprank.backends.torch import gpus
-from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Batch, Capacity, Floats
 from tprank.engine.sampler import Results, RowNeed, exponentiate_in_numpy, reduce_rows
-from tprank.errors import StartupError
-from tprank.kernels import dispatch
-from tprank.kernels.interface import Kernels
-from tprank.layers.context import ParallelContext
-from tprank.models.blueprint import Blueprint
+from tprank.engine.speculation.draft_model import DraftModel
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
-from tprank.models.runtime.model_runner import ModelRunner, capacity_of
-from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
-from tprank.settings import Settings
+from tprank.settings import Settings, Weights
 from tprank.version import __version__
 from tprank.worker import messages, startup
+from tprank.worker.loader import Loader
 from tprank.worker.messages import Command
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_BATCH_TOKENS = 256
-"""A step's rows: enough for the matmul's full speed. More would only make streams wait longer for a prompt."""
-
-GPU_BATCH_TOKENS = 2048
-
 SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives", "device"}
+
+_DRAFT_OVERHEAD = 1.5
+"""A draft model's step over what its bytes alone would take: its kernels are short, and Python lies between steps."""
 
 
 class Worker:
@@ -52,73 +39,49 @@ class Worker:
     """
 
     def __init__(
-        self, group: Group, folder: Path, settings: Settings, placement: Placement, progress: Callable[[int, int], None]
+        self,
+        group: Group,
+        folder: Path,
+        settings: Settings,
+        placement: Placement,
+        progress: Callable[[int, int], None],
+        draft_folder: Path | None = None,
     ) -> None:
         self._group = group
         startup.require_same(group, "tprank version", __version__)
         startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
-        device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
-        if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
-            logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
-        kernels_name = startup.choose_kernels(group, settings)
+        loader = Loader(group, settings, placement)
+        self._exponentiate = loader.kernels.exponentiate if loader.kernels else exponentiate_in_numpy
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
         startup.require_same(group, "checkpoint", checkpoint.fingerprint())
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)
-        capacity = _capacity(blueprint, settings)
-        sizes = startup.weight_bytes(blueprint, settings)
-        startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
-        weights = startup.weights_name(sizes, settings)
-        dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
-        kernels = None if kernels_name == dispatch.TORCH else dispatch.start(kernels_name, placement.threads)
-        backend = _backend(kernels, device, dtype, settings, placement.threads)
-        self._exponentiate = kernels.exponentiate if kernels else exponentiate_in_numpy
-
-        default_kv_dtype = "float16" if device == startup.CPU and weights != "float32" else str(dtype)
-        kv_dtype = default_kv_dtype.removeprefix("torch.") if settings.kv_dtype == "auto" else settings.kv_dtype
-        buffer_rows, loaded = blueprint.buffers(capacity), count(1)
-        with gpus.loading(device):
-            collectives, buffers = connect(
-                group,
-                [(rows, width) for (_, width), rows in buffer_rows.items()],
-                native=all(group.exchange(bool(dispatch.native_sets()))),
-                like=None if kernels else backend.empty(0, 0),
-                shares_gpu=startup.shares_gpu(group, device),
-            )
-            all_in_c = isinstance(kernels, ModuleType) and (group.size == 1 or isinstance(collectives, SharedMemory))
-            if all_in_c and isinstance(backend, NativeBackend):
-                backend.recorder = Recorder(group.beat)
-            gathered = dict(zip(buffer_rows, buffers, strict=True))
-            ctx = ParallelContext(
-                *(group.rank, group.size, backend, collectives, gathered, settings.weights, capacity),
-                on_layer=lambda: progress(next(loaded), blueprint.layers),
-            )
-            self._runner = runner = ModelRunner(blueprint, ctx)
-            self._kv_bytes_per_token, blocks = runner.kv_bytes_per_token(kv_dtype), 0
-            if groups := len(capacity.cache_groups):
-                replicas = placement.replicas if device == startup.CPU else gpus.sharers(placement.replicas, group.size)
-                blocks = startup.cache_blocks(
-                    group, self._kv_bytes_per_token, settings.kv_cache_tokens, replicas, device, groups
-                )
-            runner.allocate_cache(blocks, kv_dtype)
-            self.capacity, share = runner.capacity, runner.model.share
+        capacity = loader.capacity(blueprint)
+        declared = loader.declare_draft(draft_folder, blueprint.kind, capacity) if draft_folder else None
+        with gpus.loading(loader.device):
+            self._shard = shard = loader.load(blueprint, capacity, settings.weights, progress)
+            # Rounding a draft model changes no answer, and its steps are quicker.
+            rounded: Weights = "int8" if loader.kernels else "auto"
+            self._draft = loader.load(*declared, rounded, lambda *_: None) if declared else None
+            loader.allocate_caches(shard, self._draft)
+            self.capacity, share = shard.runner.capacity, shard.runner.model.share
+            self._kv_bytes_per_token = shard.kv_bytes_per_token
             self._meter = Meter()
             self._meters: list[dict[str, float]] | None = None
-            self._streamed_bytes = backend.weight_bytes * blueprint.streamed_share
             self._step(_first_token(self.capacity))  # it does little but read the weights, and so finds the bandwidth
 
         mine = {
             "rank": group.rank,
             "host": group.host,
             "pid": os.getpid(),
-            "device": str(device),
-            "kernels": kernels_name,
+            "device": str(loader.device),
+            "kernels": loader.kernels_name,
             "threads": placement.threads,
             "cores": placement.cores,
             "heads": [share.heads.start, share.heads.stop],
             "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
-            "weight_bytes": backend.weight_bytes,
+            "weight_bytes": shard.weight_bytes,
             "kv_bytes_per_token": self._kv_bytes_per_token,
         }
         self.description: dict[str, Any] = {
@@ -126,26 +89,47 @@ class Worker:
             "kind": blueprint.kind,
             "path": blueprint.path,
             "sharded_share": blueprint.sharded_share,
-            "device": device.type,
-            "kernels": kernels_name,
-            "weights": weights,
-            "kv_dtype": kv_dtype,
-            "collectives": collectives.name,
+            "device": loader.device.type,
+            "kernels": loader.kernels_name,
+            "weights": shard.weights,
+            "kv_dtype": shard.kv_dtype,
+            "collectives": shard.transport,
             "ranks": group.exchange(mine),
         }
 
+    def draft_model(self) -> DraftModel | None:
+        if self._draft is None:
+            return None
+        cost = _DRAFT_OVERHEAD * self._draft.streamed_bytes / max(1, self._shard.streamed_bytes)
+        if cost > 0.4:
+            logger.warning("the draft model is too large beside this one to save much time, and will seldom be asked")
+        return DraftModel(self._run_draft, self._draft.runner.capacity, cost)
+
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
         """Broadcast a step, which the other ranks begin at once. Only `collect` may follow."""
-        messages.check(batch, self.capacity)
         self._meters = None
-        message = messages.encode(batch)
-        self._group.broadcast(message)
-        self._submitted = messages.decode(message), needs
+        self._submitted = self._broadcast(batch, self.capacity, Command.STEP), needs
 
     def collect(self) -> Results:
         """Do rank 0's share of the submitted step. A sequence that overflowed a float16 cache harms no other."""
         batch, needs = self._submitted
         return reduce_rows(self._step(batch), needs, self._exponentiate)
+
+    def _run_draft(self, batch: Batch, needs: list[RowNeed]) -> Results:
+        """A whole step of the draft model. Models of one family may pad their vocabularies differently."""
+        assert self._draft
+        runner, width = self._draft.runner, self.capacity.vocab_size
+        logits = runner.run(self._broadcast(batch, runner.capacity, Command.DRAFT))[:, :width]
+        if missing := width - logits.shape[1]:
+            logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
+        return reduce_rows(logits, needs, self._exponentiate)
+
+    def _broadcast(self, batch: Batch, capacity: Capacity, command: Command) -> Batch:
+        """Returns the batch as the other ranks get it."""
+        messages.check(batch, capacity)
+        message = messages.encode(batch, command)
+        self._group.broadcast(message)
+        return messages.decode(message)
 
     def tick(self) -> None:
         """Show that every rank is alive: it returns only once all have answered."""
@@ -172,36 +156,20 @@ class Worker:
                 self._group.barrier(idle=True)
             elif message[0] == Command.METERS:
                 self._group.exchange(self._meter.read())
+            elif message[0] == Command.DRAFT:
+                assert self._draft
+                self._draft.runner.run(messages.decode(message))
             else:
                 self._step(messages.decode(message))
 
     def _step(self, batch: Batch) -> Floats:
         start, waited = time.perf_counter(), self._group.wait_seconds
-        logits = self._runner.run(batch)
+        logits = self._shard.runner.run(batch)
         context = int(batch.positions[batch.starts[1:] - 1].sum())
-        read = self._streamed_bytes + context * self._kv_bytes_per_token
+        read = self._shard.streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
         self._meter.record(seconds, waited, read, batch.sequences, len(batch.tokens))
         return logits
-
-
-def _backend(
-    kernels: Kernels | None, device: torch.device, dtype: torch.dtype, settings: Settings, threads: int
-) -> Backend[Any]:
-    if kernels:
-        return NativeBackend(kernels, settings.weights)
-    rounder = dispatch.rounder()
-    torch.set_num_threads(threads)
-    return TorchBackend(device, dtype, settings.weights, rounder)
-
-
-def _capacity(blueprint: Blueprint, settings: Settings) -> Capacity:
-    """What the workers can take, with no cache yet."""
-    max_context = settings.max_context or blueprint.max_context
-    if max_context > blueprint.context_limit:
-        raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
-    rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
-    return capacity_of(blueprint, max_context, rows)
 
 
 def _first_token(capacity: Capacity) -> Batch:

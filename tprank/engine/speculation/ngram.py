@@ -12,12 +12,12 @@ _LEARNING_RATE = 0.2
 _STEP_IN_ROWS = 2.5
 """A step's fixed cost, reading the weights, over the cost of one more row. It is larger for wider weights."""
 
-_MOST_SEQUENCES = 8
+MOST_SEQUENCES = 8
 
 
 def break_even(sequences: int) -> float:
     """The chance that a guess needs to be worth its row, in a step of so many sequences."""
-    return sequences / (sequences + _STEP_IN_ROWS) if sequences <= _MOST_SEQUENCES else 1.0
+    return sequences / (sequences + _STEP_IN_ROWS) if sequences <= MOST_SEQUENCES else 1.0
 
 
 class NgramProposer:

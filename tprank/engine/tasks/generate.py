@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
 from tprank.engine.sampler import Allowed, RowNeed, RowResult, Sample, SamplingParams, Token
@@ -87,6 +87,13 @@ class GenerateTask(Task):
     def draft(self, sequence: Sequence, least_chance: float) -> list[int]:
         left = self.params.max_tokens - self._choices[sequence].length - 1
         return self._proposers[sequence].propose(sequence.tokens, least_chance)[:left]
+
+    def next_guess(self, sequence: Sequence, draft: list[int]) -> Sample | None:
+        """With the choice's own random number, so that two models which agree pick the same token."""
+        choice, params = self._choices[sequence], replace(self.params, logprobs=0)
+        if choice.length + len(draft) + 1 >= params.max_tokens or params.stop_ids.intersection(draft):
+            return None
+        return Sample(params, sequence.tokens + draft, self.prompt_length, choice.number, (), [None])
 
     def finish_choice(self, number: int) -> None:
         self._choices = {sequence: choice for sequence, choice in self._choices.items() if choice.number != number}

@@ -1,0 +1,102 @@
+"""A draft model in the engine. One that equals the target guesses right exactly when its cache is kept rightly."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from tests.engine.test_scheduler import (
+    VOCABULARY,
+    FakeModel,
+    check_accounts,
+    finish,
+    outcome,
+    random_request,
+    sampling,
+    solo,
+    step,
+)
+from tprank.batch import Capacity
+from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.sampler import reduce_rows
+from tprank.engine.speculation.draft_model import DraftModel
+from tprank.engine.tasks.generate import GenerateTask
+
+
+@pytest.fixture(autouse=True)
+def _no_ngrams(monkeypatch):
+    monkeypatch.setattr(GenerateTask, "draft", lambda *_: [])
+
+
+def make_engine(blocks=1000, tokens=256, windows=(0,), alter=lambda logits: logits, **limits):
+    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, tokens, cache_groups=windows)
+    draft = FakeModel(replace(capacity, kv_blocks=capacity.pool_blocks, max_logit_rows=8, **limits))
+    model = DraftModel(lambda batch, needs: reduce_rows(alter(draft(batch)), needs), draft.capacity, 0.05)
+    return Engine(LocalExecutor(FakeModel(capacity)), capacity, True, True, model), draft
+
+
+def story(client="a", prompt=(1,) * 20, **params):
+    return sampling(prompt, client, **{"max_tokens": 300, "temperature": 0.8, "logprobs": 0} | params)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_any_mix_of_requests_keeps_its_results_and_a_true_copy_is_never_wrong(seed):
+    rng = random.Random(seed)
+    blocks, windows = rng.choice([6, 10, 200]), rng.choice([(0,), (0,), (17, 0)])
+    engine, _ = make_engine(blocks, rng.choice([3, 16, 64]), windows)
+    tasks = {}
+    for make in [random_request(rng, blocks) for _ in range(8)]:
+        engine.add(task := make())
+        tasks[task] = make
+        while engine.busy and rng.random() < 0.95:
+            assert not any(step(engine).values())
+            check_accounts(engine)
+    finish(engine)
+    assert all(outcome(task) == solo(make, windows) for task, make in tasks.items())
+    stats = engine.stats()
+    stoppable = sum(task.params.n for task in tasks if isinstance(task, GenerateTask) and task.params.stop_ids)
+    assert 0 <= stats["tokens_drafted"] - stats["tokens_accepted"] <= stoppable  # no row follows a stop token
+    assert stats["kv_tokens_used"] == 0
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_right_guesses_grow_longer(temperature):
+    engine, _ = make_engine()
+    engine.add(task := story(temperature=temperature))
+    finish(engine)
+    assert outcome(task) == solo(lambda: story(temperature=temperature))
+    assert engine.stats()["steps"] < 100
+
+
+@pytest.mark.parametrize("alter", [lambda logits: -9 * logits, lambda logits: logits * float("nan")])
+def test_a_useless_draft_model_changes_nothing_and_is_seldom_asked(alter):
+    engine, draft = make_engine(alter=alter)
+    engine.add(task := story())
+    finish(engine)
+    assert outcome(task) == solo(story)
+    assert len(draft.batches) < 100
+
+
+def test_under_load_the_draft_model_does_not_run():
+    engine, draft = make_engine()
+    for client in range(16):
+        engine.add(story(client, [1] * 10, max_tokens=30))
+    finish(engine)
+    assert not draft.batches
+
+
+def test_a_prompt_that_the_draft_model_has_read_is_not_read_again():
+    engine, draft = make_engine(tokens=64)
+    for most in (400, 40):
+        engine.add(story(prompt=[2] * 320, max_tokens=20))
+        finish(engine)
+        assert most - 80 < sum(len(batch.tokens) for batch in draft.batches) <= most
+        draft.batches.clear()
+
+
+def test_guessing_ends_with_the_draft_models_context():
+    engine, draft = make_engine(max_context=50)
+    engine.add(task := story())
+    finish(engine)
+    assert outcome(task) == solo(story)
+    assert max(batch.positions.max() for batch in draft.batches) in range(44, 50)

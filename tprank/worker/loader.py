@@ -1,0 +1,140 @@
+"""Loading one rank's shard of a model, and of its draft model. All ranks do it together."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from tprank.backends.interface import Backend
+from tprank.backends.native import NativeBackend, Recorder
+from tprank.backends.torch import gpus
+from tprank.backends.torch.backend import TorchBackend
+from tprank.batch import Capacity
+from tprank.engine.speculation.ngram import MOST_SEQUENCES
+from tprank.errors import StartupError
+from tprank.kernels import dispatch
+from tprank.layers.context import ParallelContext
+from tprank.models.blueprint import Blueprint
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner, capacity_of
+from tprank.parallel.collectives import SharedMemory, connect
+from tprank.parallel.group import Group
+from tprank.parallel.placement import Placement
+from tprank.settings import Settings, Weights
+from tprank.worker import startup
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_BATCH_TOKENS = 256
+"""A step's rows: enough for the matmul's full speed. More would only make streams wait longer for a prompt."""
+
+GPU_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One rank's part of a model, with its weights but no KV cache yet."""
+
+    runner: ModelRunner
+    weights: str  # the name of their format
+    kv_dtype: str
+    transport: str
+    weight_bytes: int
+    streamed_bytes: float  # those that a step reads
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.runner.kv_bytes_per_token(self.kv_dtype)
+
+
+class Loader:
+    def __init__(self, group: Group, settings: Settings, placement: Placement) -> None:
+        self._group, self._settings, self._placement = group, settings, placement
+        self.device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
+        if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
+            logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
+        self.kernels_name = name = startup.choose_kernels(group, settings)
+        self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
+
+    def capacity(self, blueprint: Blueprint) -> Capacity:
+        """What the workers can take, with no cache yet."""
+        settings = self._settings
+        max_context = settings.max_context or blueprint.max_context
+        if max_context > blueprint.context_limit:
+            raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
+        rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
+        return capacity_of(blueprint, max_context, rows)
+
+    def load(
+        self, blueprint: Blueprint, capacity: Capacity, wanted: Weights, progress: Callable[[int, int], None]
+    ) -> Shard:
+        group, device, kernels = self._group, self.device, self.kernels
+        sizes = startup.weight_bytes(blueprint, wanted)
+        startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
+        weights = startup.weights_name(sizes, wanted)
+        dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
+        backend = self._backend(wanted, dtype)
+        buffer_rows, loaded = blueprint.buffers(capacity), count(1)
+        collectives, buffers = connect(
+            group,
+            [(rows, width) for (_, width), rows in buffer_rows.items()],
+            native=all(group.exchange(bool(dispatch.native_sets()))),
+            like=None if kernels else backend.empty(0, 0),
+            shares_gpu=startup.shares_gpu(group, device),
+        )
+        all_in_c = isinstance(kernels, ModuleType) and (group.size == 1 or isinstance(collectives, SharedMemory))
+        if all_in_c and isinstance(backend, NativeBackend):
+            backend.recorder = Recorder(group.beat)
+        ctx = ParallelContext(
+            *(group.rank, group.size, backend, collectives, dict(zip(buffer_rows, buffers, strict=True))),
+            *(wanted, capacity),
+            on_layer=lambda: progress(next(loaded), blueprint.layers),
+        )
+        runner, kv_dtype = ModelRunner(blueprint, ctx), str(self._settings.kv_dtype)
+        if kv_dtype == "auto":
+            kv_dtype = (
+                "float16" if device == startup.CPU and weights != "float32" else str(dtype).removeprefix("torch.")
+            )
+        size = backend.weight_bytes
+        return Shard(runner, weights, kv_dtype, collectives.name, size, size * blueprint.streamed_share)
+
+    def declare_draft(self, folder: Path, kind: str, target: Capacity) -> tuple[Blueprint, Capacity]:
+        """A draft model for a target of this kind and capacity, before either is loaded."""
+        if kind != "decoder":
+            raise StartupError(f"needs a decoder to guess for, and this model is an {kind}", "draft")
+        if 0 not in target.cache_groups:
+            cure = f"use --max-context {min(target.cache_groups)} or less"
+            raise StartupError(f"needs a model in which some layer sees the whole context; {cure}", "draft")
+        try:
+            _, checkpoint, blueprint = declare(folder)
+        except StartupError as error:
+            raise StartupError(str(error), "draft") from error
+        startup.require_same(self._group, "draft model", checkpoint.fingerprint())
+        capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
+        if blueprint.kind != "decoder" or capacity.tiles:
+            raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")
+        return blueprint, replace(capacity, max_logit_rows=min(capacity.max_logit_rows, MOST_SEQUENCES))
+
+    def allocate_caches(self, target: Shard, draft: Shard | None) -> None:
+        """A draft model's cache has a block in each of its groups for every block of the target's."""
+        group, replicas, blocks = self._group, self._placement.replicas, 0
+        if groups := len(target.runner.capacity.cache_groups):
+            size = target.kv_bytes_per_token + (groups * draft.kv_bytes_per_token if draft else 0)
+            sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
+            pools = groups * (len(draft.runner.capacity.cache_groups) if draft else 1)
+            blocks = startup.cache_blocks(group, size, self._settings.kv_cache_tokens, sharers, self.device, pools)
+        target.runner.allocate_cache(blocks, target.kv_dtype)
+        if draft:
+            draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
+
+    def _backend(self, weights: Weights, dtype: torch.dtype) -> Backend[Any]:
+        if self.kernels:
+            return NativeBackend(self.kernels, weights)
+        rounder = dispatch.rounder()
+        torch.set_num_threads(self._placement.threads)
+        return TorchBackend(self.device, dtype, weights, rounder)
