@@ -3,6 +3,8 @@
 import os
 import re
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -69,6 +71,15 @@ def check_api_key(text: str) -> str:
 API_KEY_VARIABLE = "TPRANK_API_KEY"
 
 File = Annotated[Path, AfterValidator(_absolute)]
+
+
+@contextmanager
+def about_draft() -> Iterator[None]:
+    """Name `--draft` in a refusal that would otherwise seem to be of the served model."""
+    try:
+        yield
+    except StartupError as error:
+        raise StartupError(str(error), "draft") from error
 
 
 class Settings(BaseModel):

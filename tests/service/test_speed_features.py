@@ -33,6 +33,7 @@ def test_a_draft_model_saves_steps_and_changes_no_bit(tmp_path):
         crowd = client.generate(["abc"] * 12, **params)  # too many for guesses to pay
         assert [bits(answer) for answer in crowd] == [bits(alone)] * 12
         assert client.info()["draft"] == str(draft)
+        assert f"draft model {draft}" in cli("status", "--connect", server.endpoint_file).stdout
 
 
 def test_stats_and_status_explain_the_speed(tiny_server, client):

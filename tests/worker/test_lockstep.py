@@ -19,7 +19,9 @@ from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
 from tprank.backends.native import NativeBackend
 from tprank.engine.engine import LocalExecutor
+from tprank.errors import StartupError
 from tprank.kernels import audit, dispatch
+from tprank.launcher.messages import identity_of, require_identity
 from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
@@ -250,6 +252,14 @@ def test_a_hosts_ranks_share_a_quarter_of_its_memory_for_the_cache(jobs, ranks):
 def test_all_ranks_come_to_the_same_end_at_start_up(jobs, fault, outcome):
     (only,) = {rank[fault] for rank in jobs.seen[3]["start-ups"]}
     assert outcome in only
+
+
+def test_replicas_must_round_alike_whatever_their_kernels_are_called(jobs):
+    info = jobs.seen[1]["llama"] | {"version": "1", "fingerprint": "f"}
+    assert dispatch.digest(dispatch.native_sets()[info["kernels"]]).startswith(info["rounding"])
+    require_identity(identity_of(info), info | {"kernels": "native-newer"})
+    with pytest.raises(StartupError, match="its kernels give other bits"):
+        require_identity(identity_of(info), info | {"rounding": "torch"})
 
 
 def test_ranks_whose_kernels_round_alike_each_take_their_best(jobs):

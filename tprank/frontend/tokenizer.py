@@ -16,6 +16,7 @@ from tprank.frontend.tokenizer_backends import PythonBackend, RustBackend, raw_b
 from tprank.protocol import limits
 from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
+from tprank.settings import about_draft
 from tprank.terminal import one_line
 from tprank.weights.files import is_lfs_pointer, vocabulary_files
 
@@ -214,7 +215,9 @@ def blaming(field: str) -> Iterator[None]:
 
 def require_same_tokens(folder: Path, draft: Path, trust_remote_code: bool) -> None:
     """Refuse a draft model whose ids mean other tokens, and which would only slow the server down."""
-    ours, theirs = load_tokenizer(folder, trust_remote_code).get_vocab(), load_tokenizer(draft, False).get_vocab()
+    ours = load_tokenizer(folder, trust_remote_code).get_vocab()
+    with about_draft():
+        theirs = load_tokenizer(draft, False).get_vocab()
     if (same := len(ours.items() & theirs.items())) < 0.95 * len(ours):
         cause = f"shares only {same:,} of the model's {len(ours):,} tokens; choose a smaller model of the same family"
         raise StartupError(cause, "draft")

@@ -20,7 +20,7 @@ from tprank.protocol import requests, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import check_admin
 from tprank.protocol.listener import Listener
-from tprank.settings import Settings
+from tprank.settings import Settings, about_draft
 from tprank.weights.hub import fetch
 
 
@@ -82,6 +82,11 @@ class Supervisor:
     def _fetch(self) -> Settings:
         """Download here, where the user can watch, and pin the commit so that a restart serves the same weights."""
         settings = self._settings
+        if settings.draft and not Path(settings.draft).is_dir():
+            self._display.note(f"fetching {settings.draft}")
+            with about_draft():
+                require_servable(settings.draft, "main", trust_remote_code=False)
+                fetch(settings.draft)
         if Path(settings.model).is_dir():
             return settings
         self._display.note(f"fetching {settings.model}")

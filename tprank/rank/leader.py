@@ -8,7 +8,6 @@ from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.service import RankHooks, Service
-from tprank.frontend.tokenizer import require_same_tokens
 from tprank.protocol.listener import Listener
 from tprank.protocol.wire import Body
 from tprank.rank.control_channel import ControlChannel
@@ -24,7 +23,6 @@ def assemble(
     listener: Listener,
     worker: Worker,
     folder: Path,
-    draft: Path | None,
     mpi: str,
     should_stop: Callable[[], bool],
 ) -> tuple[Service, Body]:
@@ -35,8 +33,6 @@ def assemble(
         processor = PoolingInputProcessor.load(folder, capacity, settings.max_context, settings.trust_remote_code)
     else:
         processor = InputProcessor.load(folder, capacity, settings.chat_template, settings.trust_remote_code)
-    if draft:
-        require_same_tokens(folder, draft, settings.trust_remote_code)
     engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation, worker.draft_model())
     info = worker.description | {
         "version": __version__,

@@ -15,7 +15,7 @@ from tprank.errors import StartupError
 from tprank.launcher import environment
 from tprank.rank.control_channel import ControlChannel
 from tprank.rank.watchdog import Watchdog, fork_under_monitor
-from tprank.settings import Settings
+from tprank.settings import Settings, about_draft
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
@@ -105,7 +105,12 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     if group.rank == 0:
         require_servable(settings.model, settings.revision, settings.trust_remote_code)
     folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
-    draft = fetch_together(group, settings.draft) if settings.draft else None
+    with about_draft():
+        draft = fetch_together(group, settings.draft) if settings.draft else None
+    if draft and group.rank == 0:
+        from tprank.frontend.tokenizer import require_same_tokens
+
+        require_same_tokens(folder, draft, settings.trust_remote_code)
     placement = place(group, settings.threads, control.core_share)
 
     from tprank.worker.worker import Worker
@@ -117,7 +122,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     else:
         from tprank.rank.leader import assemble
 
-        service, info = assemble(settings, control, listener, worker, folder, draft, group.library, stop.is_set)
+        service, info = assemble(settings, control, listener, worker, folder, group.library, stop.is_set)
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())

@@ -25,7 +25,7 @@ from tprank.models.runtime.model_runner import ModelRunner, capacity_of
 from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
-from tprank.settings import Settings, Weights
+from tprank.settings import Settings, Weights, about_draft
 from tprank.worker import startup
 
 logger = logging.getLogger(__name__)
@@ -50,6 +50,12 @@ class Shard:
     @property
     def kv_bytes_per_token(self) -> int:
         return self.runner.kv_bytes_per_token(self.kv_dtype)
+
+    def kv_bytes_per_token_with(self, draft: "Shard | None") -> int:
+        """A draft model's cache has a block in each of its groups for every block of the target's."""
+        return self.kv_bytes_per_token + (
+            len(self.runner.capacity.cache_groups) * draft.kv_bytes_per_token if draft else 0
+        )
 
 
 class Loader:
@@ -110,10 +116,8 @@ class Loader:
         if 0 not in target.cache_groups:
             cure = f"use --max-context {min(target.cache_groups)} or less"
             raise StartupError(f"needs a model in which some layer sees the whole context; {cure}", "draft")
-        try:
+        with about_draft():
             _, checkpoint, blueprint = declare(folder)
-        except StartupError as error:
-            raise StartupError(str(error), "draft") from error
         startup.require_same(self._group, "draft model", checkpoint.fingerprint())
         capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
         if blueprint.kind != "decoder" or capacity.tiles:
@@ -121,10 +125,9 @@ class Loader:
         return blueprint, replace(capacity, max_logit_rows=min(capacity.max_logit_rows, MOST_SEQUENCES))
 
     def allocate_caches(self, target: Shard, draft: Shard | None) -> None:
-        """A draft model's cache has a block in each of its groups for every block of the target's."""
         group, replicas, blocks = self._group, self._placement.replicas, 0
         if groups := len(target.runner.capacity.cache_groups):
-            size = target.kv_bytes_per_token + (groups * draft.kv_bytes_per_token if draft else 0)
+            size = target.kv_bytes_per_token_with(draft)
             sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
             pools = groups * (len(draft.runner.capacity.cache_groups) if draft else 1)
             blocks = startup.cache_blocks(group, size, self._settings.kv_cache_tokens, sharers, self.device, pools)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tprank.backends.torch import gpus
 from tprank.batch import Batch, Capacity, Floats
 from tprank.engine.sampler import Results, RowNeed, exponentiate_in_numpy, reduce_rows
 from tprank.engine.speculation.draft_model import DraftModel
+from tprank.kernels import dispatch
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
 from tprank.parallel.group import Group
@@ -81,8 +83,8 @@ class Worker:
             "cores": placement.cores,
             "heads": [share.heads.start, share.heads.stop],
             "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
-            "weight_bytes": shard.weight_bytes,
-            "kv_bytes_per_token": self._kv_bytes_per_token,
+            "weight_bytes": shard.weight_bytes + (self._draft.weight_bytes if self._draft else 0),
+            "kv_bytes_per_token": shard.kv_bytes_per_token_with(self._draft),
         }
         self.description: dict[str, Any] = {
             "family": family,
@@ -91,6 +93,7 @@ class Worker:
             "sharded_share": blueprint.sharded_share,
             "device": loader.device.type,
             "kernels": loader.kernels_name,
+            "rounding": dispatch.digest(loader.kernels)[:12] if isinstance(loader.kernels, ModuleType) else "torch",
             "weights": shard.weights,
             "kv_dtype": shard.kv_dtype,
             "collectives": shard.transport,

@@ -13,10 +13,13 @@ from tprank.settings import Weights
 LOGIT_ROWS = 128
 """The sequences that a step can take, unless half of its tokens are more. Each needs a row of logits."""
 
+MOST_LOGITS = 2**26
+"""The logits for which a step takes further sequences: 256 MB of a host's shared memory."""
+
 
 def capacity_of(blueprint: Blueprint, max_context: int, rows: int) -> Capacity:
     """What the model can take in steps of so many rows, with no cache yet."""
-    logit_rows = min(rows, max(LOGIT_ROWS, rows // 2))
+    logit_rows = min(rows, max(LOGIT_ROWS, min(rows // 2, MOST_LOGITS // blueprint.vocab_size)))
     return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows))
 
 
