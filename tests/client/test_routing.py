@@ -61,11 +61,10 @@ def impatient(monkeypatch):
 def test_a_caller_passes_others_whose_requests_would_fill_the_connection(tmp_path, callers, sent):
     with deployment(tmp_path, 1) as (client, replica):
         streams = [client.for_caller(str(number % callers)).stream("a") for number in range(2000)]
+        wait_until(lambda: len(replica.working) >= sent)
         streams.append(client.for_caller("bob").stream("a"))
         assert client.tokenize("a") == [0]
         wait_until(lambda: len(set(map(wire.caller_of, replica.working))) == callers + 1)
-        wait_until(lambda: len(replica.working) > sent)
-        assert client.tokenize("a") == [0]
         assert len(replica.working) == sent + 1
 
 
