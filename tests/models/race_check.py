@@ -81,6 +81,9 @@ class Recorder:
     def rotation(self, positions, *_):
         return self.empty(len(positions), 1)
 
+    def repeat(self, key, views, rotations, run):
+        run()
+
     def cache(self, *_):
         view = SimpleNamespace(
             store=lambda _, qkv, rotation: self._access(qkv, qkv),
