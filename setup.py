@@ -1,10 +1,14 @@
 """Builds the native kernels. The package's metadata is in setup.cfg."""
 
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 SOURCES = Path("tprank/kernels/csrc")
 
@@ -13,27 +17,36 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fno-fast-math", "-fv
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw"]
-ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"]}
-VECTOR_SETS = {
-    "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512vnni": [*AVX512, "-mavx512vnni"]},
-    "aarch64": ARM_SETS,
-    "arm64": ARM_SETS,
+X86_SETS = {
+    "avx2": AVX2,
+    "avxvnni": [*AVX2, "-mavxvnni"],
+    "avx512": AVX512,
+    "avx512vnni": [*AVX512, "-mavx512vnni"],
+    "avx512bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
 }
+ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"]}
+VECTOR_SETS = {"x86_64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
+RECENT_SETS = {"avxvnni", "avx512bf16"}
 
 
 class BuildKernels(build_ext):
     """Compiles set.c once for each instruction set of this architecture; the module picks one at run time."""
 
     def build_extension(self, extension):
-        extension.extra_objects = []
-        for name, flags in {"portable": [], **VECTOR_SETS.get(platform.machine(), {})}.items():
-            extension.extra_objects += self.compiler.compile(
-                [str(SOURCES / "set.c")],
-                output_dir=str(Path(self.build_temp, name)),
-                macros=[(f"SET_{name.upper()}", "1")],
-                extra_postargs=FLAGS + flags,
-            )
+        sets = {"portable": [], **VECTOR_SETS.get(platform.machine(), {})}
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            extension.extra_objects = list(chain.from_iterable(pool.map(self.compile_set, sets, sets.values())))
         super().build_extension(extension)
+
+    def compile_set(self, name, flags):
+        folder, macros = str(Path(self.build_temp, name)), [(f"SET_{name.upper()}", "1")]
+        try:
+            return self.compiler.compile([str(SOURCES / "set.c")], folder, macros, extra_postargs=FLAGS + flags)
+        except CompileError:
+            if name not in RECENT_SETS:
+                raise
+            self.warn(f"this compiler is too old for the {name} kernels")
+            return []
 
 
 setup(

@@ -19,6 +19,7 @@ from tprank.protocol.requests import explain, suggestion
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
+Activations = Literal["auto", "float32", "bfloat16"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda"]
 Kernels = Literal["auto", "native", "torch"]
@@ -100,6 +101,9 @@ class Settings(BaseModel):
     launcher_args: Annotated[str, AfterValidator(_shell_words)] = Field("", description="Passed to mpirun or srun.")
 
     weights: Weights = Field("auto", description="The weights' format; auto is as the checkpoint stores them.")
+    activations: Activations = Field(
+        "auto", description="What bfloat16 weights multiply; auto is bfloat16 where the processors are faster at it."
+    )
     kv_dtype: KvDtype = Field("auto", description="The KV cache's format.")
     max_context: int | None = Field(None, ge=2, description="The longest sequence. Default: the model's.")
     max_batch_tokens: int | None = Field(None, ge=1, le=65536, description="The most tokens in one step.")
@@ -107,6 +111,7 @@ class Settings(BaseModel):
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
     draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
+    draft_weights: Weights | None = Field(None, description="The draft model's format. Default: int8.")
     device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
     kernels: Kernels = Field("auto", description="The C kernels, or torch, which a GPU always uses.")
     collectives: Collectives = Field("auto", description="Gather through MPI or torch.distributed, never memory.")
@@ -161,6 +166,10 @@ class Settings(BaseModel):
             raise StartupError(*explain(error)) from None
         if settings.draft and not settings.speculation:
             raise StartupError("has no use with --no-speculation", "draft")
+        if settings.draft_weights and not settings.draft:
+            raise StartupError("has no use without --draft", "draft_weights")
+        if settings.activations != "auto" and settings.device == "cuda":
+            raise StartupError("has no use with --device cuda, where --weights decides", "activations")
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
         for name in ("api_key", "http_no_auth", "served_model_name"):

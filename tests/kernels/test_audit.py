@@ -17,12 +17,15 @@ SETS = dispatch.native_sets()
 
 @pytest.fixture(scope="module")
 def logits(tmp_path_factory):
-    """Of a model that calls every kernel: its router's weights stay floats."""
+    """Of a model in two formats, which call every kernel between them: beside int4 its router's weights stay floats."""
     blueprint = declare(make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral"))[2]
     batch = make_batch([(PROMPTS[0], 0, range(5))])
-    return lambda kernels: ModelRunner.alone(
-        blueprint, NativeBackend(kernels, "int4"), "int4", 5, kv_dtype="bfloat16"
-    ).run(batch)
+
+    def run(kernels, weights):
+        backend = NativeBackend(kernels, weights, "bfloat16")
+        return ModelRunner.alone(blueprint, backend, weights, 5, kv_dtype="bfloat16").run(batch)
+
+    return lambda kernels: np.concatenate([run(kernels, "int4"), run(kernels, "bfloat16")])
 
 
 def faulty(record):

@@ -32,6 +32,7 @@ NIBBLES = [octets(2, 8, 16, 4), halves(2, 2, 16), octets(2, 2, 16), 1, ints(rang
 CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
 VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
+    "matmul_bfloat16": [floats(2, 20), floats(2, 5), np.zeros((2, 3, 16), np.uint32), True, floats(32), 0, False],
     "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False],
     "quantise": [octets(3, 64), halves(3, 2), octets(3, 2), floats(3, 64), floats(64)],
     "norm": [floats(2, 6), floats(2, 6), floats(3), floats(3), 1e-5, True],
@@ -53,6 +54,9 @@ WRONG = [
     ("matmul", 3, floats(20)),
     ("matmul", 4, len(Activation)),
     ("matmul", 5, True),
+    ("matmul_bfloat16", 1, floats(2, 7)),
+    ("matmul_bfloat16", 2, np.zeros((2, 3, 16), np.uint16)),
+    ("matmul_bfloat16", 2, np.zeros((2, 3, 8), np.uint32)),
     ("matmul_quantised", 0, floats(2, 33)),
     ("matmul_quantised", 1, floats(2, 0)),
     ("matmul_quantised", 1, floats(2, 65)),

@@ -36,9 +36,20 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
 
 
-@each_dtype
+def matmul(kernels, out, x, panels, *rest, rounds=False):
+    """The kernel for panels [P, K, 16] of any float type."""
+    if panels.dtype != np.uint16:
+        return kernels.matmul(out, x, panels, *rest)
+    padded = np.pad(panels.astype(np.uint32), ((0, 0), (0, panels.shape[1] % 2), (0, 0)))
+    return kernels.matmul_bfloat16(out, x, padded[:, 0::2] | padded[:, 1::2] << 16, rounds, *rest)
+
+
+each_matmul = pytest.mark.parametrize(("dtype", "rounds"), [*((dtype, False) for dtype in STORAGE), ("bfloat16", True)])
+
+
+@each_matmul
 @pytest.mark.parametrize("activation", Activation)
-def test_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, dtype, activation):
+def test_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, dtype, rounds, activation):
     for rows in (0, 1, 2, 3, 4, 5, 6, 7, 13, 50):
         for columns, depth in ((0, 8), (1, 1), (16, 33), (37, 7), (150, 65), (20, 300)):
             gated, biased = map(bool, rng.integers(2, size=2))
@@ -48,25 +59,25 @@ def test_matmul_matches_its_reference_and_writes_only_its_columns(kernels, rng, 
             x = normal(rng, rows, depth + 3)[:, 2:-1]
             actual = normal(rng, rows, columns + 9)
             expected = actual.copy()
-            kernels.matmul(actual[:, 4:-5], x, panels, bias, activation, gated)
-            reference.matmul(expected[:, 4:-5], x, panels, bias, activation, gated)
+            matmul(kernels, actual[:, 4:-5], x, panels, bias, activation, gated, rounds=rounds)
+            matmul(reference, expected[:, 4:-5], x, panels, bias, activation, gated, rounds=rounds)
             np.testing.assert_allclose(actual, expected, rtol=2e-5, atol=2e-5)
 
 
-@each_dtype
+@each_matmul
 @pytest.mark.parametrize("depth", [45, 3001])
-def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, dtype, depth):
-    panels, bias, x = normal(rng, 14, depth, 16, dtype=dtype), normal(rng, 14 * 16), normal(rng, 61, depth)
+def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, dtype, rounds, depth):
+    panels, bias, x = normal(rng, 14, depth, 16, dtype=dtype), normal(rng, 14 * 16), normal(rng, 270, depth)
 
     def multiply(x):
         out = np.empty((len(x), 101), np.float32)
-        kernels.matmul(out, x, panels, bias, Activation.SILU, True)
+        matmul(kernels, out, x, panels, bias, Activation.SILU, True, rounds=rounds)
         return out
 
     alone = np.concatenate([multiply(row[None]) for row in x])
     for threads in (1, 2, 5):
         _native.set_threads(threads)
-        for rows in (*range(1, 14), 25, 61):
+        for rows in (*range(1, 14), 25, 61, 270):
             assert_same_bits(multiply(x[-rows:]), alone[-rows:])
 
 
@@ -74,8 +85,30 @@ def test_a_matmul_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng
 def test_every_16_bit_weight_is_widened_exactly(kernels, dtype):
     panels = np.arange(1 << 16, dtype=np.uint16).view(STORAGE[dtype]).reshape(-1, 1, 16)
     out = np.empty((1, 1 << 16), np.float32)
-    kernels.matmul(out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, False)
+    matmul(kernels, out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, False)
     np.testing.assert_array_equal(out[0], widen(panels).ravel())
+
+
+def test_activations_are_rounded_to_the_nearest_bfloat16_and_ties_to_even(kernels):
+    x = np.float32([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20, -3.4e38, 1e-39, np.nan])[:, None]
+    out, one = np.empty_like(x), as_array(torch.ones(1, 1, 16, dtype=torch.bfloat16))
+    matmul(kernels, out, x, one, None, Activation.IDENTITY, False, rounds=True)
+    np.testing.assert_array_equal(out[:, 0], [1, 1 + 2**-6, 1 + 2**-7, -np.inf, 0, np.nan])
+    assert np.float32(1e-39) * np.float32(2) > 0  # this thread has its subnormals back
+
+
+@pytest.mark.parametrize("name", SETS.keys() - {"portable"})
+def test_a_product_of_bfloat16_pairs_is_two_fused_multiply_adds_without_subnormals(rng, name):
+    """The oracle is exact arithmetic in float64, rounded at each step."""
+    x, panels = normal(rng, 40, 2, dtype="bfloat16", scale=2.0**-63), normal(rng, 50, 2, 16, dtype="bfloat16")
+    x, panels = np.tile(widen(x), 3), as_array(torch.from_numpy(np.tile(widen(panels), (3, 1)) * 2.0**-62).bfloat16())
+    actual, expected = np.zeros((2, 40, 800), np.float32)
+    matmul(SETS[name], actual, x, panels, None, Activation.IDENTITY, False, rounds=True)
+    for k in (1, 0, 3, 2, 5, 4):
+        expected = (expected + np.outer(x[:, k].astype(np.float64), widen(panels)[:, k])).astype(np.float32)
+        expected[np.abs(expected) < 2.0**-126] = 0
+    assert 0.1 < (expected == 0).mean() < 0.9
+    np.testing.assert_array_equal(actual, expected)
 
 
 @pytest.mark.parametrize("activation", Activation)
@@ -139,13 +172,13 @@ def test_a_key_too_large_for_float16_is_reported_and_gives_nan_from_there_on(imp
 class Paged:
     """Three sequences in scattered blocks of a cache whose other slots are NaN."""
 
-    def __init__(self, rng, dtype, dim, heads, group, offset):
-        lengths = (150, 1, 32)
+    def __init__(self, rng, dtype, dim, heads, group, offset, longest=150):
+        lengths, pages = (longest, 1, 32), panels_for(longest)
         kv_heads = -(-(heads + offset) // group)
-        self.tables = ints(rng.permutation(30).reshape(3, 10))
+        self.tables = ints(rng.permutation(3 * pages).reshape(3, pages))
         self.positions = ints([position for length in lengths for position in range(length)])
         self.sequences = ints(np.repeat(range(3), lengths))
-        self.cache = nan_cache(kv_heads, 30, dim, dtype)
+        self.cache = nan_cache(kv_heads, 3 * pages, dim, dtype)
         self.slots = self.tables[self.sequences, self.positions // 16] * 16 + self.positions % 16
         self.qkv = normal(rng, sum(lengths), (heads + 2 * kv_heads) * dim)
         reference.rotate_and_store(self.qkv, None, self.slots, *self.cache)
@@ -192,6 +225,27 @@ def test_capped_and_biased_attention_matches_its_reference_with_the_same_bits(ke
     np.testing.assert_allclose(whole, attend(reference), atol=2e-5, equal_nan=False)
     assert np.abs(whole - paged.attend(kernels, window)).max() > 0.1
     assert_same_bits(np.concatenate([attend(kernels, [row]) for row in range(len(whole))]), whole)
+
+
+@pytest.mark.parametrize(("window", "biased"), [(0, False), (0, True), (3, False), (600, True)])
+@pytest.mark.parametrize(("dtype", "dim", "heads", "group"), [("float16", 19, 2, 1), ("bfloat16", 256, 3, 3)])
+def test_a_long_context_has_the_same_bits_in_blocks_of_queries_and_split_among_threads(
+    kernels, rng, window, biased, dtype, dim, heads, group
+):
+    paged, bias = Paged(rng, dtype, dim, heads, group, 0, longest=1560), normal(rng, heads, 3119)
+
+    def attend(kernels, rows=slice(None)):
+        out, positions = np.empty(paged.queries[rows].shape, np.float32), paged.positions[rows]
+        params = (*paged.geometry, window, *((9.0, bias, 1559 - positions) if biased else ()))
+        kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *params)
+        return out
+
+    whole = attend(kernels)
+    np.testing.assert_allclose(whole, attend(reference), atol=2e-5, equal_nan=False)
+    for threads in (1, 4):
+        _native.set_threads(threads)
+        for rows in ([511], [512], [1111], [1559], [0, 1559], [*range(509, 516)], [*range(1020, 1570)]):
+            assert_same_bits(attend(kernels, rows), whole[rows])
 
 
 def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):

@@ -58,7 +58,7 @@ def test_the_matmul_matches_its_reference_and_writes_only_its_columns(kernels, r
 @each_width
 @pytest.mark.parametrize("depth", [45, 7001])
 def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, bits, depth):
-    weights, bias, x = random_weights(rng, bits, 14, depth), normal(rng, 14 * 16), normal(rng, 61, depth)
+    weights, bias, x = random_weights(rng, bits, 14, depth), normal(rng, 14 * 16), normal(rng, 270, depth)
 
     def multiply(x):
         out = np.empty((len(x), 101), np.float32)
@@ -68,7 +68,7 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, bits,
     alone = np.concatenate([multiply(row[None]) for row in x])
     for threads in (1, 2, 5):
         _native.set_threads(threads)
-        for rows in (*range(1, 14), 25, 61):
+        for rows in (*range(1, 14), 25, 61, 270):
             assert multiply(x[-rows:]).tobytes() == alone[-rows:].tobytes()
 
 

@@ -26,11 +26,10 @@ def stored(folder, weight, *, name="layer", transposed=False):
 def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, source, wanted, transposed):
     weight = torch.randn(50, 7, generator=torch.Generator().manual_seed(0)).to(source)
     matrix = stored(tmp_path, weight, transposed=transposed)
-    panels = format_of(matrix, wanted).pack(
-        [matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]], Arena(), reference
-    )
+    parts, arena = [matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]], Arena()
+    panels = format_of(matrix, wanted).pack(parts, arena, reference)
     expected = weight[[*range(30, 45), 1, 2, 9]].to(source if wanted == "auto" else getattr(torch, wanted))
-    assert panels.weights.itemsize == expected.itemsize
+    assert arena.used == 32 * (8 if expected.dtype == torch.bfloat16 else 7) * expected.itemsize  # in whole pairs
     np.testing.assert_array_equal(panels.rows(np.arange(32)), torch.cat([expected.float(), torch.zeros(14, 7)]))
 
 

@@ -38,8 +38,8 @@ MOST_RECORDINGS = 16
 
 
 class NativeLinear(Linear[Floats]):
-    def __init__(self, kernels: Kernels, panels: Panels, activation: Activation, gated: bool) -> None:
-        self._matmul, weights = panels.kernel(kernels)
+    def __init__(self, kernels: Kernels, panels: Panels, rounds: bool, activation: Activation, gated: bool) -> None:
+        self._matmul, weights = panels.kernel(kernels, rounds)
         self._arguments = (*weights, activation, gated)
         self._panels = panels
 
@@ -218,12 +218,15 @@ class NativeRouting(Routing[Floats]):
 
 
 class NativeBackend(Backend[Floats]):
+    """`activations` is what bfloat16 weights multiply: "float32" or "bfloat16"."""
+
     device = torch.device("cpu")
 
-    def __init__(self, kernels: Kernels, weights: Weights) -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32") -> None:
         self.weight_bytes = 0
         self.recorder: Recorder | None = None
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
+        self._rounds = activations == "bfloat16"
 
     def empty(self, rows: int, columns: int) -> Floats:
         return np.empty((rows, columns), np.float32)
@@ -285,7 +288,8 @@ class NativeBackend(Backend[Floats]):
         assert weight_format is not None
         panels = weight_format.pack(matrices, self._arena, self._kernels, gated=gated)
         self.weight_bytes = self._arena.used
-        return NativeLinear(self._kernels, panels, activation, gated)
+        rounds = self._rounds and not any(matrix.precise for matrix in matrices)
+        return NativeLinear(self._kernels, panels, rounds, activation, gated)
 
     def experts(
         self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation

@@ -15,7 +15,7 @@ from tprank.protocol.wire import Body
 from tprank.terminal import say
 
 _WEIGHTS = ("fingerprint", "weights", "kv_dtype", "defaults")
-_CIRCUMSTANCES = ("kernels", "max_context", "path")
+_CIRCUMSTANCES = ("kernels", "activations", "max_context", "path")
 """What may change with only a warning: a requeued job may land on other hardware, or a retry need a longer context."""
 _ONCE_ADAPTED = ("granite", "olmo2", "smollm3")
 """The families that took the adapter in the releases whose manifests have no `path`, and are native now."""
@@ -182,6 +182,7 @@ class BatchJob:
         if old and (old.input, digest(old.parameters), old.weights) == (new.input, digest(new.parameters), weights):
             new.losses = {number: count for number, count in old.losses.items() if self._lacks(number)}
             unrecorded = {"path": "adapter" if info.get("family") in _ONCE_ADAPTED else info.get("path")}
+            unrecorded["activations"] = "float32" if info.get("activations") == "bfloat16" else info.get("activations")
             servers = unrecorded | old.server, new.server
             before, now = ({name: server.get(name) for name in _CIRCUMSTANCES} for server in servers)
             if before != now and self.progress.done:

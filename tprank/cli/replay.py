@@ -32,7 +32,7 @@ def replayed_values(
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
-    backend = NativeBackend(kernels, settings.weights)
+    backend = NativeBackend(kernels, settings.weights, settings.activations)
     model = ModelRunner.alone(blueprint, backend, settings.weights, blocks, rows, kv_dtype)
     return _encoded(model, folder, prompts) if blueprint.kind == "encoder" else _scored(model, folder, prompts, answers)
 

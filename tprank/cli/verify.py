@@ -40,8 +40,8 @@ class Formats:
         return self.native_kernels and self.info["path"] == "native"
 
     @property
-    def integer_activations(self) -> bool:
-        return self.native_kernels and self.info["weights"] not in TOLERANCES
+    def rounds_activations(self) -> bool:
+        return self.native_kernels and self.info["activations"] != "float32"
 
     @property
     def kv_dtype(self) -> str:
@@ -55,8 +55,8 @@ class Formats:
 
     @property
     def own_tolerance(self) -> float:
-        """Between two runs of tprank. Those with integer activations are given the same batches, and round alike."""
-        return TOLERANCES["float32"] if self.same_bits or self.integer_activations else self.tolerance
+        """Between two runs of tprank. Those that round activations are given the same batches, and round alike."""
+        return TOLERANCES["float32"] if self.same_bits or self.rounds_activations else self.tolerance
 
     @property
     def noun(self) -> str:
@@ -85,6 +85,8 @@ def verify(
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
     sharded = checked_settings(model, {"quiet": True} | ({} if "hostfile" in options else {"ranks": 2}) | options)
     many = _run(sharded, prompt or PROMPTS, tokens)
+    if many.formats.native_kernels and not many.formats.info["activations"].startswith("int"):
+        sharded = sharded.model_copy(update={"activations": many.formats.info["activations"]})  # on any host
     one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens, many.answers)
     passed = _against_one_rank(many, one)
     if reference:
@@ -101,8 +103,8 @@ def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[i
             return Run(formats, prompts, [[] for _ in prompts], _encoded(client, prompts))
         if answers is None or formats.same_bits:
             answers, values = _generated(client, prompts, tokens)
-            # Integer activations amplify a last bit, so only runs of the very same batches can be compared.
-            if formats.same_bits or not formats.integer_activations:
+            # Rounded activations amplify a last bit, so only runs of the very same batches can be compared.
+            if formats.same_bits or not formats.rounds_activations:
                 return Run(formats, prompts, answers, values)
         return Run(formats, prompts, answers, _scored(client, prompts, answers))
 
@@ -146,16 +148,16 @@ def _against_transformers(settings: Settings, run: Run, tolerance: float | None)
     from tprank.models.reference import reference_values
 
     formats, name = run.formats, run.formats.info["kernels"]
-    if tolerance is None and formats.integer_activations and name not in native_sets():
+    if tolerance is None and formats.rounds_activations and name not in native_sets():
         raise TprankError(
             f"this host lacks the ranks' {name} kernels, so it can't check their layers: run verify on one of the "
             "ranks' hosts, or give --tolerance"
         )
     say("tprank: running transformers in float32")
     expected, passed = reference_values(settings, run.prompts, run.answers), True
-    if name in native_sets() and (formats.integer_activations or formats.kv_dtype != "float32"):
+    if name in native_sets() and (formats.rounds_activations or formats.kv_dtype != "float32"):
         passed = _layer_by_layer(settings, run, expected, max(TOLERANCES["float32"], tolerance or 0))
-    if tolerance is None and formats.integer_activations:
+    if tolerance is None and formats.rounds_activations:
         largest = max(_differences(run.values, expected))
         output.write(f"        rounding the activations moves the {formats.noun} by at most {largest:.2g}")
         return passed

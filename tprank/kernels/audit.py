@@ -17,7 +17,8 @@ from tprank.kernels import reference
 from tprank.kernels.interface import Kernels, Stored
 from tprank.kernels.tensors import widen
 
-FORWARD_KERNELS = ("matmul", "matmul_quantised", "norm", "scale_add", "rotation", "rotate_and_store", "attend")
+MATMULS = ("matmul", "matmul_bfloat16", "matmul_quantised")
+FORWARD_KERNELS = (*MATMULS, "norm", "scale_add", "rotation", "rotate_and_store", "attend")
 
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
@@ -65,8 +66,12 @@ class Audit:
 
 
 def unrounded(kernels: Kernels) -> Kernels:
-    """The same kernels, but that integer weights multiply the activations as they are."""
-    return replaced(kernels, matmul_quantised=partial(reference.matmul_quantised, rounds=False))
+    """The same kernels, but that all weights multiply the activations as they are."""
+    return replaced(
+        kernels,
+        matmul_bfloat16=lambda out, x, pairs, _, *rest: kernels.matmul_bfloat16(out, x, pairs, False, *rest),
+        matmul_quantised=partial(reference.matmul_quantised, rounds=False),
+    )
 
 
 def replaced(kernels: Kernels, **others: Callable[..., object]) -> Kernels:

@@ -18,6 +18,9 @@ from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Codes, K
 from tprank.kernels.tensors import as_array, widen
 
 TORCH = "torch"
+DOTS_BFLOAT16 = {"native-avx512bf16"}
+"""The kernels that have an instruction for products of bfloat16."""
+
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"
 
 
@@ -113,7 +116,11 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     for rows, dtype, activation in zip((1, 11, 7), STORAGE, list(Activation)[1:], strict=False):
         panels = normal(4, depth, PANEL, dtype=dtype)
         yield "pack", [panels, normal(3, depth, dtype=dtype), ints(33, 34, 5)]
-        yield "matmul", [normal(rows, 21), normal(rows, depth) / 8, panels, normal(4 * PANEL), activation, True]
+        operands, rest = [normal(rows, 21), normal(rows, depth) / 8], [normal(4 * PANEL), activation, True]
+        if dtype != "bfloat16":
+            yield "matmul", [*operands, panels, *rest]
+        pairs = normal(4, depth // 2, 2 * PANEL, dtype="bfloat16").view(np.uint32)
+        yield from (("matmul_bfloat16", [*operands, pairs, rounds, *rest]) for rounds in (False, True))
 
         cache = [normal(1, 2, dim, PANEL, dtype=dtype), normal(1, 2, PANEL, 2 * PANEL, dtype=dtype)]
         positions, sequences = ints(*range(14, 14 + rows)), ints(*[0] * rows)
@@ -122,6 +129,8 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *paging, 2, 0, 0.3, 0]
         adjustments = [2.0, normal(2, 50), positions]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *paging, 2, 0, 0.3, 0, *adjustments]
+        far = [positions + 1020, sequences, ints(*[1, 0] * 33)[None]]
+        yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *far, 2, 0, 0.3, 0]
 
     for nibbles in (False, True):
         codes = rng.integers(256, size=(4, groups * (4 if nibbles else 8), PANEL, 4), dtype=np.uint8)

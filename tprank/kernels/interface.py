@@ -1,7 +1,7 @@
 """What a set of kernels offers. The native sets and the reference kernels all have this shape.
 
 Kernels work in place on NumPy arrays. A float32 matrix may be a slice of a wider one's columns; every other array is
-contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; arithmetic on them is float32.
+contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; their sums are float32.
 Quantised weights are integer codes, which meet activations that are rounded to 8 bits.
 """
 
@@ -63,7 +63,24 @@ class Kernels(Protocol):
     ) -> None:
         """out [T, N] = activation(x [T, K] @ panels [P, K, 16] + bias [P * 16]); outputs past N are padding.
 
-        If `gated`, panels alternate between gate and up, and the result is activation(gate) * up.
+        Panels are float32 or float16. If `gated`, they alternate between gate and up, and the result is
+        activation(gate) * up.
+        """
+
+    def matmul_bfloat16(
+        self,
+        out: Floats,
+        x: Floats,
+        pairs: Stored,
+        rounds: bool,
+        bias: Floats | None,
+        activation: Activation,
+        gated: bool,
+        /,
+    ) -> None:
+        """`matmul` on bfloat16 weights as uint32 [P, K / 2, 16], each an even input's and the next; K is padded with 0.
+
+        If it `rounds`, x is first rounded to bfloat16, and subnormal factors and sums count as 0.
         """
 
     def matmul_quantised(
@@ -179,6 +196,11 @@ class Codes:
         groups *= self.scales[:, owners, None].astype(np.float32)
         weights = groups.reshape(outputs, padded)[:, :inputs]
         return weights if order is None else weights.take(np.argsort(order), axis=1)
+
+
+def to_pairs(values: Stored) -> Stored:
+    """From bfloat16 [N, K] to uint32 [N, K / 2]."""
+    return np.ascontiguousarray(np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values).view(np.uint32)
 
 
 def to_lines(values: Stored) -> Stored:

@@ -36,6 +36,14 @@ def matmul(out: Floats, x: Floats, panels: Stored, bias: Floats | None, activati
     _finish(out, torch.cat(parts).transpose(0, 1), bias, activation, gated)
 
 
+def matmul_bfloat16(
+    out: Floats, x: Floats, pairs: Stored, rounds: bool, bias: Floats | None, activation: Activation, gated: bool, /
+) -> None:
+    panels = pairs[..., None].view(np.uint16).swapaxes(2, 3).reshape(len(pairs), 2 * pairs.shape[1], PANEL)
+    rows = as_tensor(x).bfloat16().float().numpy() if rounds else x
+    matmul(out, rows, panels[:, : x.shape[1]], bias, activation, gated)
+
+
 def matmul_quantised(
     out: Floats,
     x: Floats,

@@ -21,6 +21,7 @@ _CURES = {
     "version": "install the same tprank on every host",
     "fingerprint": "the model's files have changed, or differ between hosts; restore them, or serve anew",
     "rounding": "its kernels give other bits; set TPRANK_INSTRUCTION_SET to a set that every host runs",
+    "activations": "its processor chose otherwise; give --activations",
 }
 """A replica's identity: what every start of every replica must have in common, or a resumed stream could change."""
 

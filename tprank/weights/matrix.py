@@ -35,7 +35,7 @@ class Matrix:
     picked: NDArray[np.intp]
     gains: Tensor | None = None  # the weight of the norm whose output it reads
     delicate: bool = False  # keeps 8 bits under --weights int4: an embedding, an output head or a vision tower's
-    precise: bool = False  # never rounded to integers: a router or a classifier, whose errors change a choice
+    precise: bool = False  # never rounded, nor are its inputs: a router or a classifier, whose errors change a choice
     gain_offset: float = 0.0  # what the norm adds to its weight
 
     @classmethod

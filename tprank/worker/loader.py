@@ -42,6 +42,7 @@ class Shard:
 
     runner: ModelRunner
     weights: str  # the name of their format
+    activations: str
     kv_dtype: str
     transport: str
     weight_bytes: int
@@ -84,7 +85,10 @@ class Loader:
         startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
         weights = startup.weights_name(sizes, wanted)
         dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
-        backend = self._backend(wanted, dtype)
+        activations = str(dtype).removeprefix("torch.")
+        if device == startup.CPU:
+            activations = startup.choose_activations(group, self._settings.activations, self.kernels_name, weights)
+        backend = self._backend(wanted, activations, dtype)
         buffer_rows, loaded = blueprint.buffers(capacity), count(1)
         collectives, buffers = connect(
             group,
@@ -103,11 +107,9 @@ class Loader:
         )
         runner, kv_dtype = ModelRunner(blueprint, ctx), str(self._settings.kv_dtype)
         if kv_dtype == "auto":
-            kv_dtype = (
-                "float16" if device == startup.CPU and weights != "float32" else str(dtype).removeprefix("torch.")
-            )
+            kv_dtype = "float16" if device == startup.CPU and weights != "float32" else activations
         size = backend.weight_bytes
-        return Shard(runner, weights, kv_dtype, collectives.name, size, size * blueprint.streamed_share)
+        return Shard(runner, weights, activations, kv_dtype, collectives.name, size, size * blueprint.streamed_share)
 
     def declare_draft(self, folder: Path, kind: str, target: Capacity) -> tuple[Blueprint, Capacity]:
         """A draft model for a target of this kind and capacity, before either is loaded."""
@@ -135,9 +137,9 @@ class Loader:
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
 
-    def _backend(self, weights: Weights, dtype: torch.dtype) -> Backend[Any]:
+    def _backend(self, weights: Weights, activations: str, dtype: torch.dtype) -> Backend[Any]:
         if self.kernels:
-            return NativeBackend(self.kernels, weights)
+            return NativeBackend(self.kernels, weights, activations)
         rounder = dispatch.rounder()
         torch.set_num_threads(self._placement.threads)
         return TorchBackend(self.device, dtype, weights, rounder)

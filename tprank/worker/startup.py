@@ -12,7 +12,7 @@ from tprank.kernels.interface import STORAGE
 from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
 from tprank.parallel.limits import available_memory
-from tprank.settings import Settings, Weights
+from tprank.settings import Activations, Settings, Weights
 from tprank.weights.formats.registry import format_of
 
 logger = logging.getLogger(__name__)
@@ -70,6 +70,14 @@ def _first_sound(group: Group, names: list[str]) -> str:
         if name != names[-1] and group.rank == 0:
             logger.warning("%s, so slower ones compute", failure)
     raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
+
+
+def choose_activations(group: Group, wanted: Activations, kernels: str, weights: str) -> str:
+    """The type in which the CPU's `kernels` multiply activations by such `weights`."""
+    is_fast = all(group.exchange(kernels in dispatch.DOTS_BFLOAT16))
+    if kernels != dispatch.TORCH and weights == "bfloat16":
+        return wanted if wanted != "auto" else "bfloat16" if is_fast else "float32"
+    return "float32" if kernels == dispatch.TORCH or weights in STORAGE else "int8"
 
 
 def weight_bytes(blueprint: Blueprint, wanted: Weights) -> Counter[str]:

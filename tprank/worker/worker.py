@@ -28,7 +28,10 @@ from tprank.worker.messages import Command
 
 logger = logging.getLogger(__name__)
 
-SHARED_SETTINGS = {"weights", "kv_dtype", "max_context", "max_batch_tokens", "kv_cache_tokens", "collectives", "device"}
+SHARED_SETTINGS = {
+    *("weights", "activations", "kv_dtype", "draft_weights", "max_context", "max_batch_tokens", "kv_cache_tokens"),
+    *("collectives", "device"),
+}
 
 _DRAFT_OVERHEAD = 1.5
 """A draft model's step over what its bytes alone would take: its kernels are short, and Python lies between steps."""
@@ -64,7 +67,7 @@ class Worker:
         with gpus.loading(loader.device):
             self._shard = shard = loader.load(blueprint, capacity, settings.weights, progress)
             # Rounding a draft model changes no answer, and its steps are quicker.
-            rounded: Weights = "int8" if loader.kernels else "auto"
+            rounded: Weights = settings.draft_weights or ("int8" if loader.kernels else "auto")
             self._draft = loader.load(*declared, rounded, lambda *_: None) if declared else None
             loader.allocate_caches(shard, self._draft)
             self.capacity, share = shard.runner.capacity, shard.runner.model.share
@@ -73,6 +76,11 @@ class Worker:
             self._meters: list[dict[str, float]] | None = None
             self._step(_first_token(self.capacity))  # it does little but read the weights, and so finds the bandwidth
 
+        if settings.activations not in ("auto", shard.activations) and group.rank == 0:
+            logger.warning(
+                "--activations is for bfloat16 weights on the native kernels; these %s weights multiply %s",
+                *(shard.weights, shard.activations),
+            )
         mine = {
             "rank": group.rank,
             "host": group.host,
@@ -95,6 +103,7 @@ class Worker:
             "kernels": loader.kernels_name,
             "rounding": dispatch.digest(loader.kernels)[:12] if isinstance(loader.kernels, ModuleType) else "torch",
             "weights": shard.weights,
+            "activations": shard.activations,
             "kv_dtype": shard.kv_dtype,
             "collectives": shard.transport,
             "ranks": group.exchange(mine),

@@ -1,28 +1,47 @@
 /* Attention over the paged cache.
 
-   A query is one head of one row. Up to MAX_ROWS queries of one sequence and KV head form a bundle, which reads the
-   pages once: scores, then a softmax a query, then the weighted values. A score is one chain over the head's
-   dimension, an output one chain over the positions that its query sees, and the softmax gives a position the lane of
-   its place in the page. So a query's bits don't depend on its bundle, and no slot that it can't see has any effect. */
+   A query is one head of one row. Up to MAX_ROWS queries of one sequence and KV head form a bundle. Positions are cut
+   into segments at multiples of SEGMENT, and a bundle reads a segment's pages once: scores, then a softmax a query, then
+   the weighted values. A query's segments are merged in order.
+
+   A score is one chain over the head's dimension, a weighted value one chain over the segment's positions that its
+   query sees, and the softmax gives a position the lane of its place in the page. So a query's bits don't depend on its
+   bundle or on the threads, and no slot that it can't see has any effect. */
 #pragma once
+
+#include <float.h>
 
 #include "functions.h"
 #include "pool.h"
 #include "tile.h"
 
-enum { RUN_PAGES = 4 }; /* value pages that stay in the first-level cache while every dimension visits them */
+enum {
+    SEGMENT = 512,
+    SCORE_STRIDE = SEGMENT + (MAX_PANELS + 1) * PANEL, /* an odd number of cache lines keeps rows in different sets */
+    RUN_PAGES = 4,     /* value pages that stay in the first-level cache while every dimension visits them */
+    BLOCK_BUNDLES = 8, /* that visit a segment one after another, while it is in the second-level cache */
+};
 
 /* Queries first..first + count of a KV head, numbered row by row. */
 typedef struct {
     int32_t kv_head, first, count;
 } bundle;
 
+/* A task is a block of bundles. If there are too few bundles for the threads, every segment of each is a task first. */
 typedef struct {
     const attention_args *args;
     const bundle *bundles;
+    ptrdiff_t bundle_count, block, segments;
+    ptrdiff_t partial_floats, thread_floats;
     float *scratch;
-    ptrdiff_t score_stride, thread_floats;
+    float *split; /* a partial for each bundle and segment, or NULL */
 } attention_job;
+
+/* A bundle's attention over some positions, before the division. */
+typedef struct {
+    float peaks[PANEL / 2], sums[PANEL / 2]; /* the largest score, and the sum of e^(score - peak) */
+    float totals[];                          /* [MAX_ROWS][padded]: the values, weighted so */
+} partial;
 
 /* One sequence's pages of one KV head. */
 typedef struct {
@@ -30,6 +49,12 @@ typedef struct {
     const int32_t *table;
     ptrdiff_t last, dim, padded; /* `last` is the last page that the bundle sees */
 } pages;
+
+/* Calls function(rows, type, ...) with both as constants. */
+#define WITH_CONSTANTS(function, rows, type, ...)                                                                      \
+    if (type == FLOAT32) WITH_ROWS(function, rows, FLOAT32, __VA_ARGS__)                                               \
+    else if (type == FLOAT16) WITH_ROWS(function, rows, FLOAT16, __VA_ARGS__)                                          \
+    else WITH_ROWS(function, rows, BFLOAT16, __VA_ARGS__)
 
 INLINE const char *key_page(const pages *kv, dtype type, ptrdiff_t page) {
     return kv->keys + kv->table[min(page, kv->last)] * kv->dim * PANEL * size_of(type);
@@ -39,11 +64,11 @@ INLINE const char *value_page(const pages *kv, dtype type, ptrdiff_t page) {
     return kv->values + kv->table[min(page, kv->last)] * kv->padded * PANEL * size_of(type);
 }
 
-/* scores[r][position] = queries[r] . key, for whole pages from `first` on; it may write MAX_PANELS pages too many. */
-INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries, ptrdiff_t first, float *scores,
-                     ptrdiff_t stride) {
+/* scores[r][position] = queries[r] . key, for the whole pages first..stop; it may write MAX_PANELS pages too many. */
+INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries, ptrdiff_t first, ptrdiff_t stop,
+                     float *scores) {
     const int panels = panels_beside(rows);
-    for (ptrdiff_t page = first; page <= kv->last; page += panels) {
+    for (ptrdiff_t page = first; page < stop; page += panels) {
         lines keys = {.step = PANEL * size_of(type)}, ahead = keys;
         UNROLLED for (int p = 0; p < panels; p++) {
             keys.panel[p] = key_page(kv, type, page + p);
@@ -51,14 +76,14 @@ INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries
         }
         tile sums;
         tile_clear(sums, rows, panels);
-        tile_multiply(sums, rows, panels, type, queries, kv->padded, &keys, kv->dim, &ahead);
-        tile_store(sums, rows, panels, scores + page * PANEL, stride);
+        tile_multiply(sums, rows, panels, type, false, queries, kv->padded, &keys, kv->dim, &ahead);
+        tile_store(sums, rows, panels, scores + page * PANEL, SCORE_STRIDE);
     }
 }
 
 static __attribute__((noinline)) void score(int rows, dtype type, const pages *kv, const float *queries,
-                                            ptrdiff_t first, float *scores, ptrdiff_t stride) {
-    WITH_CONSTANTS(score_as, rows, type, kv, queries, first, scores, stride)
+                                            ptrdiff_t first, ptrdiff_t stop, float *scores) {
+    WITH_CONSTANTS(score_as, rows, type, kv, queries, first, stop, scores)
 }
 
 /* Caps scores[from..to], then adds bias[from..to]. */
@@ -70,15 +95,15 @@ static void adjust(float *scores, ptrdiff_t from, ptrdiff_t to, float softcap, c
     }
 }
 
-/* Replaces scores[from..to] by e^(score - largest), and returns their sum. */
-static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to) {
+/* Replaces scores[from..to] by e^(score - *largest), and returns their sum. */
+static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to, float *largest) {
     const ptrdiff_t start = from / PANEL * PANEL, stop = ceil_div(to, PANEL) * PANEL;
     for (ptrdiff_t i = start; i < from; i++) scores[i] = -INFINITY;
     for (ptrdiff_t i = to; i < stop; i++) scores[i] = -INFINITY;
     vec peaks[PANEL_VECS];
     EACH_VEC(v) peaks[v] = splat(-INFINITY);
     for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) peaks[v] = larger(load(scores + i + v * LANES), peaks[v]);
-    float peak = -INFINITY;
+    float peak = -FLT_MAX;
     EACH_VEC(v) UNROLLED for (int lane = 0; lane < LANES; lane++) peak = peaks[v][lane] > peak ? peaks[v][lane] : peak;
     panel_sums sums = {0};
     for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) {
@@ -86,11 +111,12 @@ static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to) {
         store(scores + i + v * LANES, weight);
         sums.parts[v] += weight;
     }
+    *largest = peak;
     return sum_lanes(&sums);
 }
 
-INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, const float *weights, ptrdiff_t stride,
-                          ptrdiff_t from, ptrdiff_t to, float *totals, ptrdiff_t column) {
+INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, const float *weights, ptrdiff_t from,
+                          ptrdiff_t to, float *totals, ptrdiff_t column) {
     tile sums;
     tile_load(sums, rows, panels, totals + column, kv->padded);
     for (ptrdiff_t stop; from < to; from = stop) {
@@ -102,28 +128,28 @@ INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, con
             values.panel[p] = value_page(kv, type, page) + offset;
             ahead.panel[p] = value_page(kv, type, page + RUN_PAGES) + offset;
         }
-        tile_multiply(sums, rows, panels, type, weights + from, stride, &values, stop - from, &ahead);
+        tile_multiply(sums, rows, panels, type, false, weights + from, SCORE_STRIDE, &values, stop - from, &ahead);
     }
     tile_store(sums, rows, panels, totals + column, kv->padded);
 }
 
 /* totals[r] += weights[r][position] * value, for the positions from..to. */
-INLINE void weigh_as(int rows, dtype type, const pages *kv, const float *weights, ptrdiff_t stride, ptrdiff_t from,
-                     ptrdiff_t to, float *totals) {
+INLINE void weigh_as(int rows, dtype type, const pages *kv, const float *weights, ptrdiff_t from, ptrdiff_t to,
+                     float *totals) {
     const int wide = panels_beside(rows);
     for (ptrdiff_t stop; from < to; from = stop) {
         stop = min(to, (from / PANEL + RUN_PAGES) * PANEL);
         ptrdiff_t column = 0;
         for (; column + wide * PANEL <= kv->padded; column += wide * PANEL)
-            weigh_columns(rows, wide, type, kv, weights, stride, from, stop, totals, column);
+            weigh_columns(rows, wide, type, kv, weights, from, stop, totals, column);
         for (; wide > 1 && column < kv->padded; column += PANEL)
-            weigh_columns(rows, 1, type, kv, weights, stride, from, stop, totals, column);
+            weigh_columns(rows, 1, type, kv, weights, from, stop, totals, column);
     }
 }
 
-static __attribute__((noinline)) void weigh(int rows, dtype type, const pages *kv, const float *weights,
-                                            ptrdiff_t stride, ptrdiff_t from, ptrdiff_t to, float *totals) {
-    WITH_CONSTANTS(weigh_as, rows, type, kv, weights, stride, from, to, totals)
+static __attribute__((noinline)) void weigh(int rows, dtype type, const pages *kv, const float *weights, ptrdiff_t from,
+                                            ptrdiff_t to, float *totals) {
+    WITH_CONSTANTS(weigh_as, rows, type, kv, weights, from, to, totals)
 }
 
 /* The first query head that reads `kv_head`, or the number of query heads if none is left. */
@@ -131,65 +157,137 @@ static ptrdiff_t first_reader(const attention_args *args, ptrdiff_t kv_head) {
     return min(max(0, kv_head * args->group - args->offset), args->queries.columns / args->cache.dim);
 }
 
-static void attention_task(void *context, ptrdiff_t task, int thread) {
-    const attention_job *job = context;
-    const attention_args *args = job->args;
+/* Query q sees the positions from[q]..to[q], and some query sees each of any_from..any_to. */
+typedef struct {
+    int count;
+    pages kv;
+    float *queries; /* [count][padded], scaled */
+    float *out[MAX_ROWS];
+    const float *bias[MAX_ROWS];
+    ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], any_from, any_to;
+} bundle_view;
+
+static void view_bundle(bundle_view *view, const attention_args *args, bundle mine, float *queries) {
     const kv_cache *cache = &args->cache;
-    const bundle mine = job->bundles[task];
-    const ptrdiff_t dim = cache->dim, padded = cache->padded, stride = job->score_stride;
+    const ptrdiff_t dim = cache->dim, head_bytes = cache->blocks * PANEL * size_of(cache->type);
     const ptrdiff_t head = first_reader(args, mine.kv_head), readers = first_reader(args, mine.kv_head + 1) - head;
-    float *queries = job->scratch + thread * job->thread_floats;
-    float *totals = queries + MAX_ROWS * padded, *scores = totals + MAX_ROWS * padded;
-
-    /* Query q sees positions from[q]..to[q]; all see shared_from..shared_to, and some see any_from..any_to. */
-    float *out[MAX_ROWS], sums[MAX_ROWS];
-    const float *bias[MAX_ROWS] = {0};
-    ptrdiff_t from[MAX_ROWS], to[MAX_ROWS];
-    ptrdiff_t shared_from = 0, shared_to = PTRDIFF_MAX, any_from = PTRDIFF_MAX, any_to = 0;
+    view->count = mine.count, view->queries = queries, view->any_from = PTRDIFF_MAX, view->any_to = 0;
     for (int q = 0; q < mine.count; q++) {
-        ptrdiff_t row = (mine.first + q) / readers, column = (head + (mine.first + q) % readers) * dim;
-        const float *query = args->queries.data + row * args->queries.stride + column;
-        for (ptrdiff_t i = 0; i < dim; i++) queries[q * padded + i] = query[i] * args->scale;
-        out[q] = args->out.data + row * args->out.stride + column;
-        if (args->bias.data) bias[q] = args->bias.data + column / dim * args->bias.stride + args->shifts[row];
-        to[q] = (ptrdiff_t)args->positions[row] + 1;
-        from[q] = args->window ? max(0, to[q] - args->window) : 0;
-        shared_from = max(shared_from, from[q]), shared_to = min(shared_to, to[q]);
-        any_from = min(any_from, from[q]), any_to = max(any_to, to[q]);
+        const ptrdiff_t row = (mine.first + q) / readers, own_head = head + (mine.first + q) % readers;
+        const float *query = args->queries.data + row * args->queries.stride + own_head * dim;
+        for (ptrdiff_t i = 0; i < dim; i++) queries[q * cache->padded + i] = query[i] * args->scale;
+        view->out[q] = args->out.data + row * args->out.stride + own_head * dim;
+        view->bias[q] = args->bias.data ? args->bias.data + own_head * args->bias.stride + args->shifts[row] : NULL;
+        view->to[q] = (ptrdiff_t)args->positions[row] + 1;
+        view->from[q] = args->window ? max(0, view->to[q] - args->window) : 0;
+        view->any_from = min(view->any_from, view->from[q]), view->any_to = max(view->any_to, view->to[q]);
     }
-    const ptrdiff_t head_bytes = cache->blocks * PANEL * size_of(cache->type);
-    const pages kv = {
+    view->kv = (pages){
         .keys = cache->keys + mine.kv_head * head_bytes * dim,
-        .values = cache->values + mine.kv_head * head_bytes * padded,
+        .values = cache->values + mine.kv_head * head_bytes * cache->padded,
         .table = args->tables + args->sequences[mine.first / readers] * args->table_width,
-        .last = (any_to - 1) / PANEL, .dim = dim, .padded = padded,
+        .last = (view->any_to - 1) / PANEL, .dim = dim, .padded = cache->padded,
     };
+}
 
-    score(mine.count, cache->type, &kv, queries, any_from / PANEL, scores, stride);
-    for (int q = 0; q < mine.count; q++) {
-        if (args->softcap || bias[q]) adjust(scores + q * stride, from[q], to[q], args->softcap, bias[q]);
-        sums[q] = softmax(scores + q * stride, from[q], to[q]);
+static bool sees(ptrdiff_t from, ptrdiff_t to, ptrdiff_t start) { return from < start + SEGMENT && to > start; }
+
+/* The segment that begins at `start`, for those queries that see any of it. Positions here count from that start. */
+static void attend_segment(partial *result, const attention_args *args, const bundle_view *view, ptrdiff_t start) {
+    const dtype type = args->cache.type;
+    _Alignas(64) float scores[MAX_ROWS * SCORE_STRIDE];
+    pages kv = view->kv;
+    kv.table += start / PANEL, kv.last -= start / PANEL;
+    score(view->count, type, &kv, view->queries, max(0, view->any_from - start) / PANEL,
+          min(SEGMENT / PANEL, kv.last + 1), scores);
+
+    ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], shared_from = 0, shared_to = SEGMENT; /* all queries see the shared ones */
+    for (int q = 0; q < view->count; q++) {
+        float *own = scores + q * SCORE_STRIDE;
+        from[q] = max(0, view->from[q] - start), to[q] = min(SEGMENT, view->to[q] - start);
+        shared_from = max(shared_from, from[q]), shared_to = min(shared_to, to[q]);
+        if (from[q] >= to[q]) continue;
+        const float *bias = view->bias[q] ? view->bias[q] + start : NULL;
+        if (args->softcap || bias) adjust(own, from[q], to[q], args->softcap, bias);
+        result->sums[q] = softmax(own, from[q], to[q], &result->peaks[q]);
     }
 
-    memset(totals, 0, mine.count * padded * sizeof(float));
-    for (int q = 0; q < mine.count; q++)
-        weigh(1, cache->type, &kv, scores + q * stride, 0, from[q], min(shared_from, to[q]), totals + q * padded);
-    weigh(mine.count, cache->type, &kv, scores, stride, shared_from, shared_to, totals);
-    for (int q = 0; q < mine.count; q++) {
-        weigh(1, cache->type, &kv, scores + q * stride, 0, max(shared_from, shared_to), to[q], totals + q * padded);
-        for (ptrdiff_t i = 0; i < dim; i++) out[q][i] = totals[q * padded + i] / sums[q];
+    float *totals = memset(result->totals, 0, view->count * kv.padded * sizeof(float));
+    for (int q = 0; q < view->count; q++)
+        weigh(1, type, &kv, scores + q * SCORE_STRIDE, from[q], min(shared_from, to[q]), totals + q * kv.padded);
+    weigh(view->count, type, &kv, scores, shared_from, shared_to, totals);
+    for (int q = 0; q < view->count; q++)
+        weigh(1, type, &kv, scores + q * SCORE_STRIDE, max(shared_from, shared_to), to[q], totals + q * kv.padded);
+}
+
+/* Adds the segment that begins at `start` to the earlier ones. */
+static void merge(partial *so_far, const partial *next, const bundle_view *view, ptrdiff_t start) {
+    const ptrdiff_t padded = view->kv.padded;
+    for (int q = 0; q < view->count; q++) {
+        if (!sees(view->from[q], view->to[q], start)) continue;
+        float *totals = so_far->totals + q * padded;
+        const float *more = next->totals + q * padded;
+        if (view->from[q] >= start) {
+            so_far->peaks[q] = next->peaks[q], so_far->sums[q] = next->sums[q];
+            memcpy(totals, more, padded * sizeof(float));
+            continue;
+        }
+        const float peak = fmaxf(so_far->peaks[q], next->peaks[q]);
+        const vec kept = exponential(splat(so_far->peaks[q] - peak)), added = exponential(splat(next->peaks[q] - peak));
+        so_far->peaks[q] = peak, so_far->sums[q] = so_far->sums[q] * kept[0] + next->sums[q] * added[0];
+        for (ptrdiff_t i = 0; i < padded; i += LANES) store(totals + i, load(totals + i) * kept + load(more + i) * added);
     }
 }
 
+static partial *partial_at(const attention_job *job, float *partials, ptrdiff_t index) {
+    return (partial *)(partials + index * job->partial_floats);
+}
+
+static void segment_task(void *context, ptrdiff_t task, int thread) {
+    const attention_job *job = context;
+    const ptrdiff_t start = task % job->segments * SEGMENT;
+    bundle_view view;
+    view_bundle(&view, job->args, job->bundles[task / job->segments], job->scratch + thread * job->thread_floats);
+    if (sees(view.any_from, view.any_to, start)) attend_segment(partial_at(job, job->split, task), job->args, &view, start);
+}
+
+static void block_task(void *context, ptrdiff_t task, int thread) {
+    const attention_job *job = context;
+    const ptrdiff_t first = task * job->block, count = min(job->block, job->bundle_count - first);
+    float *queries = job->scratch + thread * job->thread_floats, *partials = queries + job->block * job->partial_floats;
+    bundle_view views[BLOCK_BUNDLES];
+    for (int b = 0; b < count; b++)
+        view_bundle(views + b, job->args, job->bundles[first + b], queries + b * job->partial_floats);
+
+    for (ptrdiff_t segment = 0; segment < job->segments; segment++)
+        for (int b = 0; b < count; b++) {
+            if (!sees(views[b].any_from, views[b].any_to, segment * SEGMENT)) continue;
+            partial *next = job->split ? partial_at(job, job->split, (first + b) * job->segments + segment)
+                                       : partial_at(job, partials, count);
+            if (!job->split) attend_segment(next, job->args, views + b, segment * SEGMENT);
+            merge(partial_at(job, partials, b), next, views + b, segment * SEGMENT);
+        }
+
+    const ptrdiff_t dim = job->args->cache.dim, padded = job->args->cache.padded;
+    for (int b = 0; b < count; b++) {
+        const partial *whole = partial_at(job, partials, b);
+        for (int q = 0; q < views[b].count; q++)
+            for (ptrdiff_t i = 0; i < dim; i += LANES)
+                store_some(views[b].out[q] + i, load(whole->totals + q * padded + i) / whole->sums[q], dim - i);
+    }
+}
+
+/* Returns how many there are, and lists them unless `bundles` is NULL. */
 static ptrdiff_t list_bundles(const attention_args *args, bundle *bundles) {
     ptrdiff_t count = 0;
     for (ptrdiff_t kv_head = 0; kv_head < args->cache.heads; kv_head++) {
         const ptrdiff_t readers = first_reader(args, kv_head + 1) - first_reader(args, kv_head);
         for (ptrdiff_t row = 0, stop = 0; row < args->queries.rows; row = stop) {
             while (stop < args->queries.rows && args->sequences[stop] == args->sequences[row]) stop++;
-            for (ptrdiff_t query = row * readers, left; (left = stop * readers - query) > 0;) {
-                bundles[count] = (bundle){kv_head, query, ceil_div(left, ceil_div(left, MAX_ROWS))};
-                query += bundles[count++].count;
+            for (ptrdiff_t query = row * readers, left; (left = stop * readers - query) > 0; count++) {
+                const bundle next = {kv_head, query, ceil_div(left, ceil_div(left, MAX_ROWS))};
+                if (bundles) bundles[count] = next;
+                query += next.count;
             }
         }
     }
@@ -197,17 +295,22 @@ static ptrdiff_t list_bundles(const attention_args *args, bundle *bundles) {
 }
 
 static bool attend(attention_args *args) {
-    ptrdiff_t longest = 0;
-    for (ptrdiff_t row = 0; row < args->queries.rows; row++) longest = max(longest, args->positions[row]);
-    /* An odd number of cache lines keeps the rows of scores in different cache sets. */
-    attention_job job = {.args = args, .score_stride = ((longest / PANEL + MAX_PANELS) | 1) * PANEL};
-    job.thread_floats = MAX_ROWS * (2 * args->cache.padded + job.score_stride);
-    const ptrdiff_t floats = pool_threads() * job.thread_floats;
-    const ptrdiff_t queries = args->queries.rows * (args->queries.columns / args->cache.dim);
-    job.scratch = pool_scratch(floats * sizeof(float) + queries * sizeof(bundle));
-    if (!job.scratch) return false;
+    const ptrdiff_t threads = pool_threads(), count = list_bundles(args, NULL), plenty = 4 * threads;
+    attention_job job = {.args = args, .bundle_count = count, .block = max(1, min(BLOCK_BUNDLES, count / plenty))};
+    for (ptrdiff_t row = 0; row < args->queries.rows; row++)
+        job.segments = max(job.segments, args->positions[row] / SEGMENT + 1);
+    job.partial_floats = sizeof(partial) / sizeof(float) + MAX_ROWS * args->cache.padded;
+    job.thread_floats = (2 * job.block + 1) * job.partial_floats; /* each bundle's queries and result, and a segment's */
+    const ptrdiff_t splits = threads > 1 && job.segments > 1 && count < plenty ? count * job.segments : 0;
+    const ptrdiff_t floats = threads * job.thread_floats + splits * job.partial_floats;
+    if (!(job.scratch = pool_scratch(floats * sizeof(float) + count * sizeof(bundle)))) return false;
     bundle *bundles = (bundle *)(job.scratch + floats);
+    list_bundles(args, bundles);
     job.bundles = bundles;
-    pool_run(attention_task, &job, list_bundles(args, bundles));
+    if (splits) {
+        job.split = job.scratch + threads * job.thread_floats;
+        pool_run(segment_task, &job, splits);
+    }
+    pool_run(block_task, &job, ceil_div(count, job.block));
     return true;
 }

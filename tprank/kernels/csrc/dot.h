@@ -29,11 +29,15 @@ INLINE ints added_now(ints sums) {
 
 INLINE vec to_floats(ints x) { return __builtin_convertvector(x, vec); }
 
-#if defined(SET_AVX512VNNI)
+#if defined(SET_AVX512VNNI) || defined(SET_AVXVNNI)
 
 enum { BYTE_OFFSET = 128 }; /* the instruction's weights are unsigned */
 INLINE ints dot_nibbles(ints sums, bytes w, ints x) {
+#if defined(SET_AVX512)
     return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);
+#else
+    return (ints)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)w, (__m256i)x);
+#endif
 }
 INLINE ints dot_bytes(ints sums, bytes w, ints x) { return dot_nibbles(sums, w ^ 128, x); }
 INLINE ints nibble_total(ints sums) { return sums; }

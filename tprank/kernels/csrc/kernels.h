@@ -13,10 +13,11 @@ enum {
     STRETCH = 1024,  /* logits whose weights are summed together */
 };
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } dtype;
+/* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS } dtype;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, ACTIVATIONS } activation;
 
-static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 ? 4 : 2; }
+static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : 2; }
 static inline ptrdiff_t min(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t max(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
@@ -36,8 +37,9 @@ typedef struct {
 
 typedef struct {
     matrix out, x;
-    const char *weights; /* [panels][x.columns][PANEL] */
+    const char *weights; /* [panels][lines][PANEL]: a line for each of x's columns, or for each pair of them */
     dtype type;
+    bool rounds; /* x, to bfloat16; only beside PAIRS */
     ptrdiff_t panels;
     const float *bias; /* [panels * PANEL], or NULL */
     activation activation;
@@ -112,7 +114,7 @@ typedef struct {
 /* One instruction set's kernels. False means that one could not get its scratch memory. */
 typedef struct {
     const char *name;
-    void (*matmul)(matmul_args *);
+    bool (*matmul)(matmul_args *);
     bool (*matmul_quantised)(quantised_args *);
     void (*quantise)(quantise_args *);
     void (*pack)(pack_args *);
@@ -124,3 +126,6 @@ typedef struct {
 } kernel_set;
 
 extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;
+
+/* An old compiler can't build these, and their addresses are then NULL. */
+extern const kernel_set avxvnni_set __attribute__((weak)), avx512bf16_set __attribute__((weak));

@@ -1,8 +1,8 @@
 /* out = activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
 
-   Rows are taken in bands that stay in the cache, and weights in groups of a few panels. A group serves a whole band,
-   while the next one is fetched at the pace that ends with the band's last row. One or two rows can't keep the
-   arithmetic busy: they stream several panels at once, and fetch just ahead in each. */
+   The weights are read from memory once for a band of rows, which is a whole step's by default. They are taken in groups
+   of a few panels, and a group chain by chain: a chain's lines stay in the first-level cache while every tile of the band
+   visits them, and the tiles fetch the next chain between them. x is first staged in the order in which it is read. */
 #pragma once
 
 #include "functions.h"
@@ -14,53 +14,66 @@ enum {
        large one is rounded coarsely, which tripled the error of GPT-2's logits. */
     CHAIN = 128,
     GROUP_COLUMNS = MAX_PANELS * PANEL,
-    BAND_FLOATS = 64 << 10, /* of x: half of a small second-level cache */
-    MIN_BAND_ROWS = 24,     /* with fewer, reading the weights again would cost more than it saves */
-    STREAMING_ROWS = 2,
-    STREAMING_LEAD = 1024, /* bytes */
+    BAND_TILES = 44,
+    STAGED_ROWS = 16, /* in a task */
 };
 
 typedef struct {
     const matmul_args *args;
+    bool paired;
+    float *staged;           /* [chains][rows][CHAIN] floats, or if `paired` half as many PAIRS; padded with zeros */
     ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the panels */
 } matmul_job;
 
-/* The work of one row tile on one group. */
+static void stage_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const matmul_job *job = context;
+    const matrix x = job->args->x;
+    const bool rounds = job->args->rounds, paired = DOTS_PAIRS && job->paired;
+    for (ptrdiff_t row = task * STAGED_ROWS; row < min(x.rows, (task + 1) * STAGED_ROWS); row++)
+        for (ptrdiff_t k = 0; k < x.columns; k += LANES) {
+            const vec value = load_some(x.data + row * x.stride + k, x.columns - k);
+            float *to = job->staged + (((k / CHAIN * x.rows + row) * CHAIN + k % CHAIN) >> paired);
+            if (paired) memcpy(to, (halves[]){to_bfloat16(value)}, sizeof(halves));
+            else store(to, rounds ? nearest_bfloat16(value) : value);
+        }
+}
+
+/* The work of one row tile on one chain of a group. */
 typedef struct {
     const float *x;
-    ptrdiff_t stride, depth;
     const char *weights, *ahead;
-    ptrdiff_t ahead_step;
+    ptrdiff_t lines, panel_bytes, ahead_step, ahead_panel_bytes;
     int panels;
-} group_pass;
+} chain_pass;
 
-INLINE void multiply_panels(int rows, int panels, dtype type, const group_pass *pass, int first, float *products) {
+INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const chain_pass *pass, int first,
+                            float *products) {
     lines w = {.step = PANEL * size_of(type)}, ahead = {.step = pass->ahead_step};
     UNROLLED for (int p = 0; p < panels; p++) {
-        w.panel[p] = pass->weights + (first + p) * pass->depth * w.step;
-        ahead.panel[p] = pass->ahead + (first + p) * pass->depth * w.step;
+        w.panel[p] = pass->weights + (first + p) * pass->panel_bytes;
+        ahead.panel[p] = pass->ahead + (first + p) * pass->ahead_panel_bytes;
     }
     tile sums;
     tile_clear(sums, rows, panels);
-    tile_store(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
-    for (ptrdiff_t k = 0; k < pass->depth; k += CHAIN) {
-        tile_clear(sums, rows, panels);
-        tile_multiply(sums, rows, panels, type, pass->x + k, pass->stride, &w, min(CHAIN, pass->depth - k), &ahead);
-        tile_add(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
-        UNROLLED for (int p = 0; p < panels; p++) w.panel[p] += CHAIN * w.step, ahead.panel[p] += CHAIN * ahead.step;
-    }
+    tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead);
+    tile_add(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
 }
 
-INLINE void multiply_group_as(int rows, dtype type, const group_pass *pass, float *products) {
+INLINE void multiply_chain_as(int rows, dtype type, bool paired, const chain_pass *pass, float *products) {
     const int wide = panels_beside(rows);
     int p = 0;
-    for (; p + wide <= pass->panels; p += wide) multiply_panels(rows, wide, type, pass, p, products);
-    for (; wide > 2 && p + 2 <= pass->panels; p += 2) multiply_panels(rows, 2, type, pass, p, products);
-    for (; wide > 1 && p < pass->panels; p++) multiply_panels(rows, 1, type, pass, p, products);
+    for (; p + wide <= pass->panels; p += wide) multiply_panels(rows, wide, type, paired, pass, p, products);
+    for (; wide > 2 && p + 2 <= pass->panels; p += 2) multiply_panels(rows, 2, type, paired, pass, p, products);
+    for (; wide > 1 && p < pass->panels; p++) multiply_panels(rows, 1, type, paired, pass, p, products);
 }
 
-static __attribute__((noinline)) void multiply_group(int rows, dtype type, const group_pass *pass, float *products) {
-    WITH_CONSTANTS(multiply_group_as, rows, type, pass, products)
+static __attribute__((noinline)) void multiply_chain(int rows, dtype type, bool paired, const chain_pass *pass,
+                                                     float *products) {
+    if (DOTS_PAIRS && paired) WITH_ROWS(multiply_chain_as, rows, PAIRS, true, pass, products)
+    else if (type == PAIRS) WITH_ROWS(multiply_chain_as, rows, PAIRS, false, pass, products)
+    else if (type == FLOAT16) WITH_ROWS(multiply_chain_as, rows, FLOAT16, false, pass, products)
+    else WITH_ROWS(multiply_chain_as, rows, FLOAT32, false, pass, products)
 }
 
 /* Turns one row's products for panels first..first + panels into outputs. */
@@ -80,42 +93,58 @@ static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, 
     }
 }
 
-/* Rows row..stop of the outputs of one group: the panels first..first + panels. */
-static void compute_group(const matmul_args *args, ptrdiff_t first, int panels, ptrdiff_t row, ptrdiff_t stop) {
-    const ptrdiff_t depth = args->x.columns, line = PANEL * size_of(args->type);
-    const ptrdiff_t tiles = ceil_div(stop - row, MAX_ROWS);
-    group_pass pass = {
-        .stride = args->x.stride, .depth = depth, .weights = args->weights + first * depth * line,
-        .ahead_step = ceil_div(line, tiles), .panels = panels,
-    };
-    _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
-    for (ptrdiff_t t = 0; t < tiles; t++) {
-        const int rows = ceil_div(stop - row, tiles - t); /* 16 rows are 6 + 5 + 5: no tile is thin */
-        pass.x = args->x.data + row * args->x.stride;
-        pass.ahead = pass.weights + (args->x.rows <= STREAMING_ROWS
-                                         ? STREAMING_LEAD
-                                         : (pass.panels * line + min(t * pass.ahead_step, line)) * depth);
-        multiply_group(rows, args->type, &pass, products);
-        for (int r = 0; r < rows; r++) finish_row(args, products + r * GROUP_COLUMNS, row++, first, pass.panels);
+/* Rows row..row + count of the outputs of one group: the panels first..first + panels. */
+static void compute_group(const matmul_job *job, ptrdiff_t first, int panels, ptrdiff_t row, int count) {
+    const matmul_args *args = job->args;
+    const bool pairs = args->type == PAIRS;
+    const ptrdiff_t line = PANEL * size_of(args->type), lines = ceil_div(args->x.columns, 1 + pairs);
+    const ptrdiff_t chain_lines = CHAIN >> pairs, row_floats = CHAIN >> job->paired;
+    /* Tiles are of even height, so none is thin: 16 rows are 6 + 5 + 5. */
+    const int tiles = ceil_div(count, MAX_ROWS), height = count / tiles, taller = count % tiles;
+    chain_pass pass = {.panel_bytes = lines * line, .ahead_step = ceil_div(line, tiles), .panels = panels};
+    pass.ahead_panel_bytes = pass.panel_bytes;
+    const char *group = args->weights + first * pass.panel_bytes;
+    _Alignas(64) float products[BAND_TILES * MAX_ROWS * GROUP_COLUMNS];
+    memset(products, 0, count * GROUP_COLUMNS * sizeof(float));
+
+    const uint32_t mode = float_mode();
+    if (args->rounds) set_float_mode(mode | FLUSH_SUBNORMALS);
+    for (ptrdiff_t k = 0, chain = 0; k < lines; k += chain_lines, chain++) {
+        pass.weights = group + k * line, pass.lines = min(chain_lines, lines - k);
+        const char *next = k + chain_lines < lines ? pass.weights + chain_lines * line : group + panels * pass.panel_bytes;
+        for (int t = 0, done = 0; t < tiles; done += height + (t++ < taller)) {
+            pass.x = job->staged + (chain * args->x.rows + row + done) * row_floats;
+            pass.ahead = next + min(t * pass.ahead_step, line) * chain_lines;
+            multiply_chain(height + (t < taller), args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
+        }
     }
+    if (args->rounds) set_float_mode(mode);
+    for (int r = 0; r < count; r++) finish_row(args, products + r * GROUP_COLUMNS, row + r, first, panels);
+}
+
+/* The first panel of a share. A gate stays with its up. */
+static ptrdiff_t share_start(ptrdiff_t panels, ptrdiff_t share, ptrdiff_t shares) {
+    return min(panels, ceil_div(panels, 2) * share / shares * 2);
 }
 
 static void matmul_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     const matmul_job *job = context;
-    const matmul_args *args = job->args;
-    const ptrdiff_t rows = args->x.rows, band = task / job->shares, share = task % job->shares;
-    const ptrdiff_t tiles = ceil_div(rows, MAX_ROWS), pairs = ceil_div(args->panels, 2); /* a gate stays with its up */
-    const ptrdiff_t row = tiles * band / job->bands * MAX_ROWS, stop = tiles * (band + 1) / job->bands * MAX_ROWS;
-    const ptrdiff_t end = min(args->panels, pairs * (share + 1) / job->shares * 2);
+    const ptrdiff_t rows = job->args->x.rows, band = task / job->shares, share = task % job->shares;
+    const ptrdiff_t row = rows * band / job->bands, count = rows * (band + 1) / job->bands - row;
+    const ptrdiff_t end = share_start(job->args->panels, share + 1, job->shares);
     const ptrdiff_t group = max(2, panels_beside(min(rows, MAX_ROWS)));
-    for (ptrdiff_t first = pairs * share / job->shares * 2; first < end; first += group)
-        compute_group(args, first, min(group, end - first), row, min(stop, rows));
+    for (ptrdiff_t first = share_start(job->args->panels, share, job->shares); first < end; first += group)
+        compute_group(job, first, min(group, end - first), row, count);
 }
 
-static void matmul(matmul_args *args) {
-    if (!args->x.rows) return;
-    matmul_job job = {.args = args, .shares = pool_threads()};
-    job.bands = ceil_div(args->x.rows, max(MIN_BAND_ROWS, BAND_FLOATS / max(1, args->x.columns)));
+static bool matmul(matmul_args *args) {
+    const matrix x = args->x;
+    if (!x.rows || !args->panels) return true;
+    matmul_job job = {.args = args, .paired = DOTS_PAIRS && args->rounds, .shares = pool_threads()};
+    job.bands = ceil_div(x.rows, BAND_TILES * MAX_ROWS);
+    if (!(job.staged = pool_scratch(ceil_div(x.columns, CHAIN) * CHAIN * x.rows * sizeof(float)))) return false;
+    pool_run(stage_task, &job, ceil_div(x.rows, STAGED_ROWS));
     pool_run(matmul_task, &job, job.bands * job.shares);
+    return true;
 }

@@ -9,15 +9,18 @@
 #include "matmul.h"
 
 enum {
-    LINE = 4 * PANEL,       /* bytes: four inputs of a panel's outputs, or eight in nibbles */
-    BAND_BYTES = 192 << 10, /* of rounded rows: they stay in a small second-level cache */
+    LINE = 4 * PANEL,                         /* bytes: four inputs of a panel's outputs, or eight in nibbles */
+    TILE_PANELS = PANEL_VECS == 1 ? 2 : 1,    /* what fits in the registers */
     STREAMS = 4,            /* panels that a single tile fetches at once: memory gives a single stream less */
 };
 
 typedef struct {
     int8_t codes[GROUP];
     float scale;
-    float sum; /* of the codes, over -ZERO_STEPS: times a stored zero point, it takes that point off every weight */
+    union {
+        float sum;      /* of the codes, over -ZERO_STEPS: times a stored zero point, it takes that off every weight */
+        int32_t offset; /* beside 8-bit weights: what takes BYTE_OFFSET off every weight */
+    };
 } rounded_group;
 
 /* The rows are cut into tiles of even height. A tile's rounded groups lie together: [groups][its rows]. */
@@ -32,7 +35,7 @@ static ptrdiff_t first_row(const quantised_job *job, ptrdiff_t tile) {
 }
 
 /* Compared as integers, NaN is larger than infinity. Either makes the scale NaN, and so every output of the row. */
-INLINE void round_group(rounded_group *restrict to, const float *restrict x) {
+INLINE void round_group(rounded_group *restrict to, const float *restrict x, bool nibbles) {
     union { float real; int32_t whole; } largest = {0x1p-100f}, value; /* the floor keeps `inverse` finite */
     int32_t top = largest.whole, sum = 0;
     LOOP for (int i = 0; i < GROUP; i++) {
@@ -47,7 +50,8 @@ INLINE void round_group(rounded_group *restrict to, const float *restrict x) {
         sum += (int16_t)value.whole;
     }
     to->scale = isfinite(largest.real) ? largest.real * (1.f / 127) : NAN;
-    to->sum = sum * (-1.f / ZERO_STEPS);
+    if (nibbles) to->sum = sum * (-1.f / ZERO_STEPS);
+    else to->offset = sum * -BYTE_OFFSET;
 }
 
 static void round_tile(void *context, ptrdiff_t tile, int thread) {
@@ -55,64 +59,75 @@ static void round_tile(void *context, ptrdiff_t tile, int thread) {
     const quantised_job *job = context;
     const matrix x = job->args->matmul.x;
     const int32_t *order = job->args->order;
+    const bool nibbles = job->args->zeros;
     const ptrdiff_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
     for (ptrdiff_t r = 0; r < rows; r++) {
         const float *row = x.data + (first + r) * x.stride;
         rounded_group *to = job->rounded + first * job->groups + r;
         ptrdiff_t k = 0;
-        for (; !order && k + GROUP <= x.columns; k += GROUP, to += rows) round_group(to, row + k);
+        for (; !order && k + GROUP <= x.columns; k += GROUP, to += rows) round_group(to, row + k, nibbles);
         for (; k < x.columns; k += GROUP, to += rows) {
             float picked[GROUP] = {0};
             for (ptrdiff_t i = 0; i < min(GROUP, x.columns - k); i++) picked[i] = row[order ? order[k + i] : k + i];
-            round_group(to, picked);
+            round_group(to, picked, nibbles);
         }
     }
 }
 
-/* The work of one row tile on one panel. For each line that it reads it asks memory for `ahead`, which then moves by
+/* The work of one row tile on one or two panels. For each line that it reads it asks memory for `ahead`, which then moves by
    `ahead_step` bytes, and after every STREAMS lines by `ahead_turn` more. */
 typedef struct {
     const rounded_group *x;
     ptrdiff_t groups, span, ahead_step, ahead_turn;
+    ptrdiff_t panel_bytes, panel_scales;
     const char *codes, *ahead;
     const uint16_t *scales;
     const uint8_t *zeros;
 } panel_pass;
 
 #define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
+#define EACH_COLUMN(v) UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++)
+
+typedef ints integer_tile[MAX_ROWS][TILE_PANELS * PANEL_VECS];
 
 /* sums[r] += inputs k..k + 4 of row r times `w`. */
-INLINE void dot_rows(ints sums[][PANEL_VECS], int rows, bool nibbles, const bytes *w, const rounded_group *x, int k) {
+INLINE void dot_rows(integer_tile sums, int rows, int panels, bool nibbles, const bytes *w, const rounded_group *x, int k) {
     EACH_ROW(r) {
         const ints four = splat_four(x[r].codes + k);
-        EACH_VEC(v) sums[r][v] = added_now((nibbles ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
+        EACH_COLUMN(v) sums[r][v] = added_now((nibbles ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
     }
 }
 
-INLINE void multiply_panel_as(int rows, bool nibbles, panel_pass pass, float *restrict products) {
-    EACH_ROW(r) EACH_VEC(v) store(products + r * GROUP_COLUMNS + v * LANES, splat(0));
+INLINE bits load_codes(const panel_pass *pass, int v) {
+    return (bits)load(pass->codes + v / PANEL_VECS * pass->panel_bytes + v % PANEL_VECS * sizeof(bytes));
+}
+
+INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pass, float *restrict products) {
+    EACH_SUM(r, v) store(products + r * GROUP_COLUMNS + v * LANES, splat(0));
     for (ptrdiff_t group = 0, left = pass.span; group < pass.groups; group++, pass.x += rows) {
-        ints sums[MAX_ROWS][PANEL_VECS];
-        EACH_ROW(r) EACH_VEC(v) sums[r][v] = (ints){0};
-        UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE, pass.ahead += pass.ahead_step) {
-            __builtin_prefetch(pass.ahead);
-            if (k / (nibbles ? 8 : 4) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
-            bytes w[PANEL_VECS];
-            EACH_VEC(v) w[v] = (bytes)load(pass.codes + v * sizeof(bytes)) & (uint8_t)(nibbles ? 15 : 255);
-            dot_rows(sums, rows, nibbles, w, pass.x, k);
+        integer_tile sums;
+        EACH_SUM(r, v) sums[r][v] = (nibbles || BYTE_OFFSET == 0 ? 0 : pass.x[r].offset) + (ints){0};
+        UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE) {
+            UNROLLED for (int p = 0; p < panels; p++, pass.ahead += pass.ahead_step) {
+                __builtin_prefetch(pass.ahead);
+                if ((k / (nibbles ? 8 : 4) * panels + p) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
+            }
+            bytes w[TILE_PANELS * PANEL_VECS];
+            EACH_COLUMN(v) w[v] = (bytes)load_codes(&pass, v) & (uint8_t)(nibbles ? 15 : 255);
+            dot_rows(sums, rows, panels, nibbles, w, pass.x, k);
             if (!nibbles) continue;
-            EACH_VEC(v) w[v] = (bytes)((bits)load(pass.codes + v * sizeof(bytes)) >> 4) & 15;
-            dot_rows(sums, rows, nibbles, w, pass.x, k + 4);
+            EACH_COLUMN(v) w[v] = (bytes)(load_codes(&pass, v) >> 4) & 15;
+            dot_rows(sums, rows, panels, nibbles, w, pass.x, k + 4);
         }
-        __builtin_prefetch(pass.scales + 16 * PANEL);
-        if (nibbles) __builtin_prefetch(pass.zeros + 16 * PANEL);
-        EACH_VEC(v) {
-            const vec scale = load_float16(pass.scales + v * LANES);
-            const vec zero = nibbles ? load_bytes(pass.zeros + v * LANES) : splat(BYTE_OFFSET * ZERO_STEPS);
+        EACH_COLUMN(v) {
+            const ptrdiff_t at = v / PANEL_VECS * pass.panel_scales + v % PANEL_VECS * LANES;
+            if (v % PANEL_VECS == 0) __builtin_prefetch(pass.scales + at + panels * pass.panel_scales);
+            if (v % PANEL_VECS == 0 && nibbles) __builtin_prefetch(pass.zeros + at + panels * pass.panel_scales);
+            const vec scale = load_float16(pass.scales + at), zero = nibbles ? load_bytes(pass.zeros + at) : splat(0);
             EACH_ROW(r) {
                 float *to = products + r * GROUP_COLUMNS + v * LANES;
                 vec product = to_floats(nibbles ? nibble_total(sums[r][v]) : sums[r][v]);
-                if (nibbles || BYTE_OFFSET > 0) product = multiply_add(zero, splat(pass.x[r].sum), product);
+                if (nibbles) product = multiply_add(zero, splat(pass.x[r].sum), product);
                 store(to, multiply_add(product, scale * pass.x[r].scale, load(to)));
             }
         }
@@ -122,9 +137,14 @@ INLINE void multiply_panel_as(int rows, bool nibbles, panel_pass pass, float *re
     }
 }
 
-static __attribute__((noinline)) void multiply_panel(int rows, const panel_pass *pass, float *products) {
-    if (pass->zeros) WITH_ROWS(multiply_panel_as, rows, true, *pass, products)
-    else WITH_ROWS(multiply_panel_as, rows, false, *pass, products)
+INLINE void multiply_codes_of(int rows, int panels, const panel_pass *pass, float *products) {
+    if (pass->zeros) multiply_codes_as(rows, panels, true, *pass, products);
+    else multiply_codes_as(rows, panels, false, *pass, products);
+}
+
+static __attribute__((noinline)) void multiply_codes(int rows, int panels, const panel_pass *pass, float *products) {
+    if (TILE_PANELS > 1 && panels > 1) WITH_ROWS(multiply_codes_of, rows, TILE_PANELS, pass, products)
+    else WITH_ROWS(multiply_codes_of, rows, 1, pass, products)
 }
 
 /* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
@@ -139,19 +159,20 @@ static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels
     const quantised_args *args = job->args;
     const ptrdiff_t tiles = stop - tile, lines = job->groups * (args->zeros ? 4 : 8);
     const ptrdiff_t scales = ceil_div(job->groups, args->span) * PANEL;
-    panel_pass pass = {.groups = job->groups, .span = args->span, .ahead_step = ceil_div(LINE, tiles)};
+    panel_pass pass = {.groups = job->groups, .span = args->span, .ahead_step = ceil_div(LINE, tiles),
+                       .panel_bytes = lines * LINE, .panel_scales = scales};
     if (tiles == 1) pass.ahead_step = lines * LINE, pass.ahead_turn = LINE - STREAMS * pass.ahead_step;
     _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
     for (ptrdiff_t t = 0; t < tiles; t++) {
         const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
         pass.x = job->rounded + row * job->groups;
         if (tiles == 1) claim_outputs(&args->matmul, row, first, panels);
-        for (ptrdiff_t p = first; p < first + panels; p++) {
+        for (ptrdiff_t p = first; p < first + panels; p += TILE_PANELS) {
             const ptrdiff_t lead = tiles == 1 ? (STREAMS - p % STREAMS) * LINE + p % STREAMS * LINE / STREAMS
-                                              : panels * LINE + min(t * pass.ahead_step, LINE);
+                                              : panels * LINE + TILE_PANELS * min(t * pass.ahead_step, LINE);
             pass.codes = args->matmul.weights + p * lines * LINE, pass.ahead = pass.codes + lead * lines;
             pass.scales = args->scales + p * scales, pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
-            multiply_panel(rows, &pass, products + (p - first) * PANEL);
+            multiply_codes(rows, min(TILE_PANELS, first + panels - p), &pass, products + (p - first) * PANEL);
         }
         for (int r = 0; r < rows; r++) finish_row(&args->matmul, products + r * GROUP_COLUMNS, row + r, first, panels);
     }
@@ -161,9 +182,9 @@ static void quantised_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     const quantised_job *job = context;
     const ptrdiff_t band = task / job->shares, share = task % job->shares, panels = job->args->matmul.panels;
-    const ptrdiff_t twos = ceil_div(panels, 2), end = min(panels, twos * (share + 1) / job->shares * 2);
+    const ptrdiff_t end = share_start(panels, share + 1, job->shares);
     const ptrdiff_t tile = job->tiles * band / job->bands, stop = job->tiles * (band + 1) / job->bands;
-    for (ptrdiff_t first = twos * share / job->shares * 2; first < end; first += 2) /* a gate stays with its up */
+    for (ptrdiff_t first = share_start(panels, share, job->shares); first < end; first += 2)
         compute_panels(job, first, min(2, end - first), tile, stop);
 }
 
@@ -173,7 +194,7 @@ static bool matmul_quantised(quantised_args *args) {
     quantised_job job = {.args = args, .groups = ceil_div(x.columns, GROUP), .shares = pool_threads()};
     const ptrdiff_t row_bytes = job.groups * sizeof(rounded_group);
     job.tiles = ceil_div(x.rows, MAX_ROWS);
-    job.bands = ceil_div(x.rows, max(MIN_BAND_ROWS, BAND_BYTES / row_bytes));
+    job.bands = ceil_div(job.tiles, BAND_TILES);
     if (!(job.rounded = pool_scratch(x.rows * row_bytes))) return false;
     pool_run(round_tile, &job, job.tiles);
     pool_run(quantised_task, &job, job.bands * job.shares);

@@ -9,7 +9,14 @@
 #include "pool.h"
 #include "program.h"
 
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+enum { AVX_VNNI = 1 << 4, AVX512_BF16 = 1 << 5 }; /* few compilers have names for these */
+static bool has_feature(unsigned bit) {
+    unsigned features, unused;
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & bit;
+}
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
@@ -34,7 +41,7 @@ static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t co
     open_arguments(in, items, count, expected);
 }
 
-/* What both matmuls take: out and x first, and from `index` on the bias, the activation and whether it is gated. */
+/* What every matmul takes: out and x first, and from `index` on the bias, the activation and whether it is gated. */
 static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int index) {
     matmul_args args = {.out = read_matrix(in, 0, WRITE), .weights = weights->buf, .panels = weights->shape[0]};
     args.x = read_matrix(in, 1, READ);
@@ -50,10 +57,21 @@ static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int inde
 BINDING(matmul) {
     arguments in;
     open_arguments(&in, items, count, 6);
-    const Py_buffer *weights = read_dense(&in, 2, 3, STORED, READ);
+    const Py_buffer *weights = read_dense(&in, 2, 3, "fe", READ);
     matmul_args args = read_matmul(&in, weights, 3);
     args.type = type_of(weights);
     require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL, "weights must be [panels, K, 16]");
+    return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
+}
+
+BINDING(matmul_bfloat16) {
+    arguments in;
+    open_arguments(&in, items, count, 7);
+    const Py_buffer *pairs = read_dense(&in, 2, 3, "I", READ);
+    matmul_args args = read_matmul(&in, pairs, 4);
+    args.type = PAIRS, args.rounds = read_integer(&in, 3);
+    require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
+            "pairs must be [panels, K / 2, 16]");
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 
@@ -210,13 +228,14 @@ BINDING(exponentiate) {
 }
 
 static PyMethodDef kernel_methods[] = {
-    METHOD(matmul),   METHOD(matmul_quantised), METHOD(quantise), METHOD(pack),         METHOD(norm), METHOD(scale_add),
-    METHOD(rotation), METHOD(rotate_and_store), METHOD(attend),   METHOD(exponentiate), {0},
+    METHOD(matmul), METHOD(matmul_bfloat16), METHOD(matmul_quantised), METHOD(quantise), METHOD(pack), METHOD(norm),
+    METHOD(scale_add), METHOD(rotation), METHOD(rotate_and_store), METHOD(attend), METHOD(exponentiate), {0},
 };
 static PyModuleDef set_module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native.set",
                                  .m_size = sizeof(kernel_set *), .m_methods = kernel_methods};
 
 static bool add_set(PyObject *sets, const kernel_set *set) {
+    if (!set) return true;
     PyObject *module = PyModule_Create(&set_module);
     if (!module) return false;
     *(const kernel_set **)PyModule_GetState(module) = set;
@@ -232,8 +251,11 @@ BINDING(instruction_sets) {
 #if defined(__x86_64__)
     bool fused = __builtin_cpu_supports("fma"); /* every processor with AVX2 and FMA has F16C */
     bool wide = fused && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
-    if (wide && __builtin_cpu_supports("avx512vnni")) fine = fine && add_set(sets, &avx512vnni_set);
+    bool vnni = wide && __builtin_cpu_supports("avx512vnni");
+    if (vnni && has_feature(AVX512_BF16)) fine = fine && add_set(sets, &avx512bf16_set);
+    if (vnni) fine = fine && add_set(sets, &avx512vnni_set);
     if (wide) fine = fine && add_set(sets, &avx512_set);
+    if (fused && has_feature(AVX_VNNI)) fine = fine && add_set(sets, &avxvnni_set);
     if (fused && __builtin_cpu_supports("avx2")) fine = fine && add_set(sets, &avx2_set);
 #elif defined(__aarch64__)
     if (has_dot_product()) fine = fine && add_set(sets, &neondot_set);

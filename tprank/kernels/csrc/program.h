@@ -48,7 +48,7 @@ static const char *attention_fault(const attention_args *args) {
 static const char *perform(call *c, outcome *result, bool holds_gil) {
     const char *fault;
     switch (c->kind) {
-    case MATMUL: c->set->matmul(&c->matmul); break;
+    case MATMUL: return c->set->matmul(&c->matmul) ? NULL : NO_MEMORY;
     case MATMUL_QUANTISED:
         if (c->quantised.order) {
             const ptrdiff_t depth = c->quantised.matmul.x.columns;

@@ -13,7 +13,14 @@
 #define ROUNDER 0x1.8p23f            /* adding it leaves the nearest integer in the low bits */
 
 /* TILE_REGISTERS: the vector registers, less two for widening a weight. */
-#if defined(SET_AVX512VNNI)
+#if defined(SET_AVX512BF16)
+#include <immintrin.h>
+#define SET_AVX512 1
+#define SET_AVX512VNNI 1
+#define SET avx512bf16_set
+#define SET_NAME "avx512bf16"
+enum { LANES = 16, TILE_REGISTERS = 30 };
+#elif defined(SET_AVX512VNNI)
 #include <immintrin.h>
 #define SET_AVX512 1
 #define SET avx512vnni_set
@@ -24,6 +31,12 @@ enum { LANES = 16, TILE_REGISTERS = 30 };
 #define SET avx512_set
 #define SET_NAME "avx512"
 enum { LANES = 16, TILE_REGISTERS = 30 };
+#elif defined(SET_AVXVNNI)
+#include <immintrin.h>
+#define SET_AVX2 1
+#define SET avxvnni_set
+#define SET_NAME "avxvnni"
+enum { LANES = 8, TILE_REGISTERS = 14 };
 #elif defined(SET_AVX2)
 #include <immintrin.h>
 #define SET avx2_set
@@ -138,13 +151,47 @@ INLINE halves to_float16(vec x) {
 
 #endif
 
-INLINE halves to_bfloat16(vec x) {
-    bits rounded = (bits)x + 0x7fff + ((bits)x >> 16 & 1);
-    return __builtin_convertvector((bits)where(x == x, (vec)rounded, splat(NAN)) >> 16, halves);
+INLINE vec odd_of(vec pairs) { return (vec)((bits)pairs & 0xffff0000); }
+INLINE vec even_of(vec pairs) { return (vec)((bits)pairs << 16); }
+
+INLINE vec nearest_bfloat16(vec x) {
+    return odd_of(where(x == x, (vec)((bits)x + 0x7fff + ((bits)x >> 16 & 1)), splat(NAN)));
 }
 
+INLINE halves to_bfloat16(vec x) { return __builtin_convertvector((bits)nearest_bfloat16(x) >> 16, halves); }
+
+/* The instruction that multiplies pairs of bfloat16 is two fused multiply-adds, the odd one first, with subnormals taken
+   as zero. Sets that lack it do just that, in the float mode FLUSH_SUBNORMALS. */
+#if defined(SET_AVX512BF16)
+enum { DOTS_PAIRS = true };
+INLINE vec dot_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+#else
+enum { DOTS_PAIRS = false };
+INLINE vec dot_pairs(vec a, vec b, vec c) {
+    return multiply_add(even_of(a), even_of(b), multiply_add(odd_of(a), odd_of(b), c));
+}
+#endif
+
+#if defined(__x86_64__)
+INLINE uint32_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
+INLINE void set_float_mode(uint32_t mode) { __builtin_ia32_ldmxcsr(mode); }
+enum { FLUSH_SUBNORMALS = 1 << 15 | 1 << 6 };
+#elif defined(__aarch64__)
+INLINE uint32_t float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+INLINE void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory"); }
+enum { FLUSH_SUBNORMALS = 1 << 24 };
+#else
+INLINE uint32_t float_mode(void) { return 0; }
+INLINE void set_float_mode(uint32_t mode) { (void)mode; }
+enum { FLUSH_SUBNORMALS = 0 };
+#endif
+
 INLINE vec load_as(dtype type, const void *from) {
-    return type == FLOAT32 ? load(from) : type == FLOAT16 ? load_float16(from) : load_bfloat16(from);
+    return size_of(type) == 4 ? load(from) : type == FLOAT16 ? load_float16(from) : load_bfloat16(from);
 }
 
 /* A row's tail goes through the same arithmetic as its body: `count` floats, at most LANES, and then zeros. */

@@ -39,43 +39,51 @@ INLINE void tile_add(tile sums, int rows, int panels, float *to, ptrdiff_t strid
     EACH_SUM(r, v) store(to + r * stride + v * LANES, load(to + r * stride + v * LANES) + sums[r][v]);
 }
 
-INLINE vec load_line(const lines *w, dtype type, ptrdiff_t k, int v) {
-    return load_as(type, w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type));
+/* What one step takes of a line. Of PAIRS that is one half, against floats; or BOTH, against pairs. */
+typedef enum { WHOLE, ODD, EVEN, BOTH } line_part;
+
+INLINE vec load_line(const lines *w, dtype type, line_part part, ptrdiff_t k, int v) {
+    const vec line = load_as(type, w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type));
+    return part == ODD ? odd_of(line) : part == EVEN ? even_of(line) : line;
 }
 
-/* sums[r] += x[r][k] * line k, holding whichever side takes fewer registers. */
-INLINE void tile_step(tile sums, int rows, int panels, dtype type, const float *x, ptrdiff_t stride, const lines *w,
-                      ptrdiff_t k) {
+INLINE vec accumulate(line_part part, vec a, vec b, vec sum) {
+    return part == BOTH ? dot_pairs(a, b, sum) : multiply_add(a, b, sum);
+}
+
+/* sums[r] += x[r * stride] * line k, holding whichever side takes fewer registers. */
+INLINE void tile_step(tile sums, int rows, int panels, dtype type, line_part part, const float *x, ptrdiff_t stride,
+                      const lines *w, ptrdiff_t k) {
     vec held[MAX_ROWS];
     if (rows > panels * PANEL_VECS) {
-        UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++) held[v] = load_line(w, type, k, v);
-        EACH_SUM(r, v) sums[r][v] = multiply_add(splat(x[r * stride + k]), held[v], sums[r][v]);
+        UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++) held[v] = load_line(w, type, part, k, v);
+        EACH_SUM(r, v) sums[r][v] = accumulate(part, splat(x[r * stride]), held[v], sums[r][v]);
     } else {
-        UNROLLED for (int r = 0; r < rows; r++) held[r] = splat(x[r * stride + k]);
+        UNROLLED for (int r = 0; r < rows; r++) held[r] = splat(x[r * stride]);
         UNROLLED for (int v = 0; v < panels * PANEL_VECS; v++) {
-            vec line = load_line(w, type, k, v);
-            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = multiply_add(held[r], line, sums[r][v]);
+            vec line = load_line(w, type, part, k, v);
+            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = accumulate(part, held[r], line, sums[r][v]);
         }
     }
 }
 
-/* Adds x[rows][depth] times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`. */
-INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, const float *x, ptrdiff_t stride,
+/* Adds the rows of x times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`. If `paired`,
+   x holds PAIRS as the lines do. */
+INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool paired, const float *x, ptrdiff_t stride,
                           const lines *w, ptrdiff_t depth, const lines *ahead) {
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
         UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead->panel[p] + k * ahead->step);
-        tile_step(sums, rows, panels, type, x, stride, w, k);
+        if (type != PAIRS || paired) {
+            tile_step(sums, rows, panels, type, paired ? BOTH : WHOLE, x + k, stride, w, k);
+            continue;
+        }
+        tile_step(sums, rows, panels, type, ODD, x + 2 * k + 1, stride, w, k);
+        __asm__ volatile("" : : : "memory"); /* load the line again: there is no register to keep it in */
+        tile_step(sums, rows, panels, type, EVEN, x + 2 * k, stride, w, k);
     }
 }
 
-/* Calls function(rows, type, ...) with both as constants. */
-#define WITH_CONSTANTS(function, rows, type, ...)                                                                      \
-    switch (type) {                                                                                                    \
-    case FLOAT32: WITH_ROWS(function, rows, FLOAT32, __VA_ARGS__) break;                                               \
-    case FLOAT16: WITH_ROWS(function, rows, FLOAT16, __VA_ARGS__) break;                                               \
-    case BFLOAT16: WITH_ROWS(function, rows, BFLOAT16, __VA_ARGS__) break;                                             \
-    }
-
+/* Calls function(rows, ...) with `rows` as a constant. */
 #define WITH_ROWS(function, rows, ...)                                                                                 \
     switch (rows) {                                                                                                    \
     case 1: function(1, __VA_ARGS__); break;                                                                           \

@@ -8,7 +8,7 @@ import torch
 
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
-from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored
+from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, to_pairs
 from tprank.kernels.tensors import as_array, as_tensor, widen
 from tprank.weights.formats.interface import Panels, WeightFormat, arrange
 from tprank.weights.matrix import Matrix
@@ -20,11 +20,27 @@ class FloatPanels(Panels):
     weights: Stored  # [panels, inputs, 16]
     bias: Floats | None
 
-    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
+    def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
         return kernels.matmul, (self.weights, self.bias)
 
     def rows(self, outputs: Ints) -> Floats:
         return widen(self.weights[outputs // PANEL, :, outputs % PANEL])
+
+
+@dataclass(frozen=True)
+class PairPanels(Panels):
+    """bfloat16 weights, two inputs to a lane."""
+
+    pairs: Stored  # uint32 [panels, inputs / 2, 16]
+    bias: Floats | None
+    inputs: int
+
+    def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
+        return kernels.matmul_bfloat16, (self.pairs, rounds, self.bias)
+
+    def rows(self, outputs: Ints) -> Floats:
+        pairs = np.ascontiguousarray(self.pairs[outputs // PANEL, :, outputs % PANEL])
+        return widen(pairs.view(np.uint16)[:, : self.inputs])
 
 
 @dataclass(frozen=True)
@@ -46,13 +62,15 @@ class FloatFormat(WeightFormat):
                 )
             yield chunk, as_array(converted)
 
-    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> FloatPanels:
-        destinations, count, bias = arrange(matrices, gated=gated)
-        weights = arena.allocate((count, matrices[0].inputs, PANEL), STORAGE[self.name])
+    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> Panels:
+        inputs, (destinations, count, bias) = matrices[0].inputs, arrange(matrices, gated=gated)
+        paired = self.name == "bfloat16"
+        lines, dtype = (-(-inputs // 2), np.dtype(np.uint32)) if paired else (inputs, STORAGE[self.name])
+        weights = arena.allocate((count, lines, PANEL), dtype)
         for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, values in self.read(matrix):
-                kernels.pack(weights, np.ascontiguousarray(values), columns[chunk])
-        return FloatPanels(weights, bias)
+                kernels.pack(weights, to_pairs(values) if paired else np.ascontiguousarray(values), columns[chunk])
+        return PairPanels(weights, bias, inputs) if paired else FloatPanels(weights, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
         return ((chunk, widen(values)) for chunk, values in self.read(matrix))

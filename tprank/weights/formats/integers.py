@@ -28,7 +28,7 @@ class IntegerPanels(Panels):
     bias: Floats | None
     inputs: int
 
-    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
+    def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
         weights = self.codes, self.scales, self.zeros, self.format.span, self.format.order
         return kernels.matmul_quantised, (*weights, self.bias)
 

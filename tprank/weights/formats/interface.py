@@ -15,8 +15,11 @@ class Panels(ABC):
     """Weights and their bias, packed for the native kernels. Outputs that only fill up the last panel are zero."""
 
     @abstractmethod
-    def kernel(self, kernels: Kernels) -> tuple[Callable[..., None], tuple[object, ...]]:
-        """The matmul that takes these panels, and its arguments from the weights to the bias."""
+    def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
+        """The matmul that takes these panels, and its arguments from the weights to the bias.
+
+        If it `rounds`, bfloat16 weights multiply bfloat16 activations.
+        """
 
     @abstractmethod
     def rows(self, outputs: Ints) -> Floats:
