@@ -76,21 +76,33 @@ static __attribute__((noinline)) void multiply_chain(int rows, dtype type, bool 
     else WITH_ROWS(multiply_chain_as, rows, FLOAT32, false, pass, products)
 }
 
-/* Turns one row's products for panels first..first + panels into outputs. */
-static void finish_row(const matmul_args *args, float *products, ptrdiff_t row, ptrdiff_t first, int panels) {
-    if (args->bias)
-        for (int i = 0; i < panels * PANEL; i += LANES)
-            store(products + i, load(products + i) + load(args->bias + first * PANEL + i));
-    for (int p = 0; p < panels; p += 1 + args->gated) {
-        for (int i = 0; i < PANEL; i += LANES) {
-            ptrdiff_t column = ((first + p) >> args->gated) * PANEL + i, left = args->out.columns - column;
-            if (left <= 0) return;
-            float *out = args->out.data + row * args->out.stride + column;
-            vec value = activate(args->activation, load(products + p * PANEL + i));
-            if (args->gated) value *= load(products + (p + 1) * PANEL + i);
-            store_some(out, value, left);
+INLINE void finish_as(activation kind, bool gated, const matmul_args *args, const float *products, ptrdiff_t row,
+                      int rows, ptrdiff_t first, int panels) {
+    const matrix out = args->out;
+    for (int i = 0; i < panels * PANEL; i += LANES) {
+        const ptrdiff_t column = ((first + i / PANEL) >> gated) * PANEL + i % PANEL, left = out.columns - column;
+        if (left <= 0 || (gated && i / PANEL % 2)) continue;
+        const float *bias = args->bias ? args->bias + first * PANEL + i : NULL;
+        for (int r = 0; r < rows; r++) {
+            const float *own = products + r * GROUP_COLUMNS + i;
+            vec value = activate(kind, bias ? load(own) + load(bias) : load(own));
+            if (gated) value *= bias ? load(own + PANEL) + load(bias + PANEL) : load(own + PANEL);
+            store_some(out.data + (row + r) * out.stride + column, value, left);
         }
     }
+}
+
+/* Turns the products of rows row..row + rows and panels first..first + panels into outputs. */
+static void finish_rows(const matmul_args *args, const float *products, ptrdiff_t row, int rows, ptrdiff_t first,
+                        int panels) {
+    if (args->activation == IDENTITY && !args->gated) finish_as(IDENTITY, false, args, products, row, rows, first, panels);
+    else finish_as(args->activation, args->gated, args, products, row, rows, first, panels);
+}
+
+/* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
+static void claim_outputs(const matmul_args *args, ptrdiff_t row, ptrdiff_t first, int panels) {
+    const float *out = args->out.data + row * args->out.stride;
+    for (ptrdiff_t p = first; p < first + panels; p += 1 + args->gated) __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
 }
 
 /* Rows row..row + count of the outputs of one group: the panels first..first + panels. */
@@ -115,11 +127,14 @@ static void compute_group(const matmul_job *job, ptrdiff_t first, int panels, pt
         for (int t = 0, done = 0; t < tiles; done += height + (t++ < taller)) {
             pass.x = job->staged + (chain * args->x.rows + row + done) * row_floats;
             pass.ahead = next + min(t * pass.ahead_step, line) * chain_lines;
-            multiply_chain(height + (t < taller), args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
+            const int rows = height + (t < taller);
+            for (int r = 0; k + chain_lines >= lines && r < rows; r++) claim_outputs(args, row + done + r, first, panels);
+            multiply_chain(rows, args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
         }
     }
     if (args->rounds) set_float_mode(mode);
-    for (int r = 0; r < count; r++) finish_row(args, products + r * GROUP_COLUMNS, row + r, first, panels);
+    for (int r = 0; r < count; r += MAX_ROWS)
+        finish_rows(args, products + r * GROUP_COLUMNS, row + r, min(MAX_ROWS, count - r), first, panels);
 }
 
 /* The first panel of a share. A gate stays with its up. */

@@ -103,13 +103,16 @@ INLINE bits load_codes(const panel_pass *pass, int v) {
 }
 
 INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pass, float *restrict products) {
-    EACH_SUM(r, v) store(products + r * GROUP_COLUMNS + v * LANES, splat(0));
+    tile totals; /* in registers if they fit beside the integers; left to the compiler, it would spill the wrong ones */
+    const bool fits = 2 * rows * panels * PANEL_VECS + 4 <= TILE_REGISTERS;
+    tile_clear(totals, rows, panels);
+    if (!fits) tile_store(totals, rows, panels, products, GROUP_COLUMNS);
     for (ptrdiff_t group = 0, left = pass.span; group < pass.groups; group++, pass.x += rows) {
         integer_tile sums;
         EACH_SUM(r, v) sums[r][v] = (nibbles || BYTE_OFFSET == 0 ? 0 : pass.x[r].offset) + (ints){0};
         UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE) {
             UNROLLED for (int p = 0; p < panels; p++, pass.ahead += pass.ahead_step) {
-                __builtin_prefetch(pass.ahead);
+                fetch(pass.ahead);
                 if ((k / (nibbles ? 8 : 4) * panels + p) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
             }
             bytes w[TILE_PANELS * PANEL_VECS];
@@ -121,20 +124,22 @@ INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pas
         }
         EACH_COLUMN(v) {
             const ptrdiff_t at = v / PANEL_VECS * pass.panel_scales + v % PANEL_VECS * LANES;
-            if (v % PANEL_VECS == 0) __builtin_prefetch(pass.scales + at + panels * pass.panel_scales);
-            if (v % PANEL_VECS == 0 && nibbles) __builtin_prefetch(pass.zeros + at + panels * pass.panel_scales);
+            if (v % PANEL_VECS == 0) fetch(pass.scales + at + panels * pass.panel_scales);
+            if (v % PANEL_VECS == 0 && nibbles) fetch(pass.zeros + at + panels * pass.panel_scales);
             const vec scale = load_float16(pass.scales + at), zero = nibbles ? load_bytes(pass.zeros + at) : splat(0);
             EACH_ROW(r) {
                 float *to = products + r * GROUP_COLUMNS + v * LANES;
                 vec product = to_floats(nibbles ? nibble_total(sums[r][v]) : sums[r][v]);
                 if (nibbles) product = multiply_add(zero, splat(pass.x[r].sum), product);
-                store(to, multiply_add(product, scale * pass.x[r].scale, load(to)));
+                totals[r][v] = multiply_add(product, scale * pass.x[r].scale, fits ? totals[r][v] : load(to));
+                if (!fits) store(to, totals[r][v]);
             }
         }
         if (--left) continue;
         left = pass.span, pass.scales += PANEL;
         if (nibbles) pass.zeros += PANEL;
     }
+    if (fits) tile_store(totals, rows, panels, products, GROUP_COLUMNS);
 }
 
 INLINE void multiply_codes_of(int rows, int panels, const panel_pass *pass, float *products) {
@@ -145,12 +150,6 @@ INLINE void multiply_codes_of(int rows, int panels, const panel_pass *pass, floa
 static __attribute__((noinline)) void multiply_codes(int rows, int panels, const panel_pass *pass, float *products) {
     if (TILE_PANELS > 1 && panels > 1) WITH_ROWS(multiply_codes_of, rows, TILE_PANELS, pass, products)
     else WITH_ROWS(multiply_codes_of, rows, 1, pass, products)
-}
-
-/* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
-static void claim_outputs(const matmul_args *args, ptrdiff_t row, ptrdiff_t first, int panels) {
-    const float *out = args->out.data + row * args->out.stride;
-    for (ptrdiff_t p = first; p < first + panels; p++) __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
 }
 
 /* Tiles tile..stop of the outputs of panels first..first + panels. As in the float matmul, several tiles fetch the
@@ -166,7 +165,7 @@ static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels
     for (ptrdiff_t t = 0; t < tiles; t++) {
         const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
         pass.x = job->rounded + row * job->groups;
-        if (tiles == 1) claim_outputs(&args->matmul, row, first, panels);
+        for (int r = 0; r < rows; r++) claim_outputs(&args->matmul, row + r, first, panels);
         for (ptrdiff_t p = first; p < first + panels; p += TILE_PANELS) {
             const ptrdiff_t lead = tiles == 1 ? (STREAMS - p % STREAMS) * LINE + p % STREAMS * LINE / STREAMS
                                               : panels * LINE + TILE_PANELS * min(t * pass.ahead_step, LINE);
@@ -174,7 +173,7 @@ static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels
             pass.scales = args->scales + p * scales, pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
             multiply_codes(rows, min(TILE_PANELS, first + panels - p), &pass, products + (p - first) * PANEL);
         }
-        for (int r = 0; r < rows; r++) finish_row(&args->matmul, products + r * GROUP_COLUMNS, row + r, first, panels);
+        finish_rows(&args->matmul, products, row, rows, first, panels);
     }
 }
 

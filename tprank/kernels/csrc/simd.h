@@ -79,6 +79,9 @@ INLINE halves load_halves(const void *from) {
     return value;
 }
 
+/* Into the second-level cache. Asking for the first ties up its few miss buffers, and Zen 4 then reads a quarter less. */
+INLINE void fetch(const void *from) { __builtin_prefetch(from, 0, 2); }
+
 INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
 
 /* `condition` is a comparison of vectors. */
@@ -203,9 +206,10 @@ INLINE vec load_some(const float *from, ptrdiff_t count) {
 }
 
 INLINE void store_some(float *to, vec value, ptrdiff_t count) {
+    if (__builtin_expect(count >= LANES, true)) return store(to, value);
     float lanes[LANES];
-    store(count >= LANES ? to : lanes, value);
-    if (count < LANES) memcpy(to, lanes, count * sizeof(float));
+    store(lanes, value);
+    memcpy(to, lanes, count * sizeof(float));
 }
 
 /* PANEL running sums. Every set adds term i to lane i % PANEL and then the lanes in order, so all round alike. */

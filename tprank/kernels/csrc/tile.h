@@ -72,7 +72,7 @@ INLINE void tile_step(tile sums, int rows, int panels, dtype type, line_part par
 INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool paired, const float *x, ptrdiff_t stride,
                           const lines *w, ptrdiff_t depth, const lines *ahead) {
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
-        UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead->panel[p] + k * ahead->step);
+        UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
         if (type != PAIRS || paired) {
             tile_step(sums, rows, panels, type, paired ? BOTH : WHOLE, x + k, stride, w, k);
             continue;
