@@ -50,8 +50,11 @@ class Capacity:
         return self.kv_blocks * len(self.cache_groups)
 
 
+_NOTHING = np.empty(0, np.int32)
+
+
 def nothing() -> Ints:
-    return np.empty(0, np.int32)
+    return _NOTHING
 
 
 @dataclass(frozen=True)

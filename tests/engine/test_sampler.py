@@ -7,7 +7,8 @@ import pytest
 import torch
 import transformers as hf
 
-from tprank.engine.sampler import SamplingParams, distribution, largest, next_token, noise, penalise
+from tprank.engine.logits import largest
+from tprank.engine.sampler import SamplingParams, distribution, next_token, noise, penalise
 from tprank.errors import InvalidRequest
 
 

@@ -36,12 +36,16 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
 
 
+def paired(panels):
+    padded = np.pad(panels.astype(np.uint32), ((0, 0), (0, panels.shape[1] % 2), (0, 0)))
+    return padded[:, 0::2] | padded[:, 1::2] << 16
+
+
 def matmul(kernels, out, x, panels, *rest, rounds=False):
     """The kernel for panels [P, K, 16] of any float type."""
     if panels.dtype != np.uint16:
         return kernels.matmul(out, x, panels, *rest)
-    padded = np.pad(panels.astype(np.uint32), ((0, 0), (0, panels.shape[1] % 2), (0, 0)))
-    return kernels.matmul_bfloat16(out, x, padded[:, 0::2] | padded[:, 1::2] << 16, rounds, *rest)
+    return kernels.matmul_bfloat16(out, x, paired(panels), rounds, *rest)
 
 
 each_matmul = pytest.mark.parametrize(("dtype", "rounds"), [*((dtype, False) for dtype in STORAGE), ("bfloat16", True)])
@@ -294,6 +298,41 @@ def test_softmax_weights_are_exact_to_float32_on_any_threads(kernels, rng, count
     np.testing.assert_allclose(weights, [*expected, 9], rtol=1e-6, atol=1e-37)
     np.testing.assert_allclose(sums, np.add.reduceat(expected, range(0, count, STRETCH)), rtol=2e-6, atol=1e-34)
     assert_same_bits(*results)
+
+
+@pytest.mark.parametrize("count", [1, 17, 70, 40 * STRETCH + 5])
+def test_log_softmax_is_exact_to_float32_on_any_threads_and_tells_of_what_is_not_finite(kernels, rng, count):
+    logits, (alone, shared) = normal(rng, count, scale=4), np.empty((2, count), np.float32)
+    logits[1::7] = -np.inf
+    assert kernels.log_softmax(alone, logits)
+    np.testing.assert_allclose(alone, torch.from_numpy(logits).double().log_softmax(0), rtol=2e-7, atol=1e-6)
+    _native.set_threads(3)
+    kernels.log_softmax(shared, logits)
+    assert_same_bits(shared, alone)
+    for index, value in [(0, np.nan), (-1, np.nan), (count // 2, np.inf), (slice(None), -np.inf)]:
+        spoilt = logits.copy()
+        spoilt[index] = value
+        assert not kernels.log_softmax(shared, spoilt)
+
+
+@pytest.mark.parametrize("count", [1, 63, 200, 5000])
+def test_top_k_gives_the_best_first_and_the_lowest_id_among_equals(kernels, rng, count):
+    ties = np.where(rng.random(count) < 0.3, -np.inf, normal(rng, count).round(1)).astype(np.float32)
+    for scores in (normal(rng, count), ties, np.sort(ties), np.full(count, -np.inf, np.float32)):
+        for wanted in {0, 1, min(9, count), count // 2, count}:
+            kernels.top_k(ids := np.empty(wanted, np.int32), scores)
+            assert ids.tolist() == sorted(range(count), key=lambda index: -scores[index])[:wanted]
+
+
+@each_dtype
+def test_a_lookup_writes_the_rows_of_its_own_entries(kernels, rng, dtype):
+    panels, ids = normal(rng, 3, 7, 16, dtype=dtype), ints([139, 99, 100, 140, 117, 0])
+    actual, expected = np.full((2, 6, 9), 5, np.float32)
+    expected[[0, 2, 4], 1:-1] = widen(panels)[[2, 0, 1], :, [7, 0, 1]]
+    kernels.look_up(
+        actual[:, 1:-1], ids, paired(panels) if dtype == "bfloat16" else panels, None, None, 1, None, 100, 40
+    )
+    np.testing.assert_array_equal(actual, expected)
 
 
 def test_every_set_with_a_fused_multiply_add_gives_these_very_bits():

@@ -72,6 +72,16 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, rng, bits,
             assert multiply(x[-rows:]).tobytes() == alone[-rows:].tobytes()
 
 
+@each_width
+@pytest.mark.parametrize(("depth", "span", "ordered"), [(1, 1, False), (64, 1, True), (200, 3, False), (200, 7, True)])
+def test_a_lookup_gives_its_references_values(kernels, rng, bits, depth, span, ordered):
+    table, ids = random_weights(rng, bits, 3, depth, span, ordered), np.arange(60, dtype=np.int32)
+    actual, expected = np.full((2, 60, depth), 5, np.float32)
+    kernels.look_up(actual, ids, *table, 9, 41)
+    reference.look_up(expected, ids, *table, 9, 41)
+    np.testing.assert_array_equal(actual, expected)
+
+
 @with_reference
 @pytest.mark.parametrize(("bits", "byte", "weight"), [(8, 127, 127), (8, 128, -128), (4, 255, 15)])
 def test_the_largest_codes_dont_saturate(implementation, bits, byte, weight):

@@ -65,7 +65,7 @@ class Recorder:
         def linear(out, x):
             self._access(out, x)
 
-        linear.rows = lambda outputs: self.empty(len(outputs), matrices[0].inputs)
+        linear.look_up = lambda out, ids, own: self._access(out, written=(ids >= own.start) & (ids < own.stop))
         return linear
 
     def experts(self, *_):
@@ -98,7 +98,8 @@ class Recorder:
     def gather_to_first(self, buffer, columns):
         self.gather(buffer, columns, readers=slice(1))
 
-    def gather_rows(self, buffer, owners):
+    def gather_rows(self, buffer, ids, entries):
+        owners = entries.owners(ids)
         parts = [buffer.cells(owners == rank) for rank in range(owners.max() + 1)]
         self.log.append(("meet", buffer.key, (parts, slice(None))))
 

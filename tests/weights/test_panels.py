@@ -15,6 +15,13 @@ from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
 
+def held(panels, outputs, inputs):
+    """The weights of the first outputs."""
+    weights = np.empty((outputs, inputs), np.float32)
+    reference.look_up(weights, np.arange(outputs, dtype=np.int32), *panels.table(), 0, outputs)
+    return weights
+
+
 def stored(folder, weight, *, name="layer", transposed=False):
     save_file({f"{name}.weight": weight.T.contiguous() if transposed else weight}, folder / "model.safetensors")
     return Matrix.find(Checkpoint(folder), name, *weight.shape, transposed=transposed)
@@ -30,7 +37,7 @@ def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, sour
     panels = format_of(matrix, wanted).pack(parts, arena, reference)
     expected = weight[[*range(30, 45), 1, 2, 9]].to(source if wanted == "auto" else getattr(torch, wanted))
     assert arena.used == 32 * (8 if expected.dtype == torch.bfloat16 else 7) * expected.itemsize  # in whole pairs
-    np.testing.assert_array_equal(panels.rows(np.arange(32)), torch.cat([expected.float(), torch.zeros(14, 7)]))
+    np.testing.assert_array_equal(held(panels, 32, 7), torch.cat([expected.float(), torch.zeros(14, 7)]))
 
 
 def test_weights_too_large_for_float16_are_refused(tmp_path):

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.published import Packer
+from tests.weights.test_panels import held
 from tprank.errors import StartupError
 from tprank.kernels import _native
 from tprank.weights.checkpoint import Checkpoint
@@ -38,11 +39,11 @@ def pieces(matrix):
 def test_an_output_is_rounded_closely_and_alike_in_any_slice(tmp_path, form, error):
     weight = random_weight(48, 75)
     matrix, arena = find(tmp_path, {"layer.weight": weight}, weight.shape), Arena()
-    whole = FORMATS[form].pack([matrix], arena, KERNELS).rows(np.arange(48))
+    whole = held(FORMATS[form].pack([matrix], arena, KERNELS), 48, 75)
     assert np.sqrt(np.square(whole - weight.numpy()).mean()) < error
     assert np.abs(whole - weight.numpy()).max() < 4 * error
     assert arena.used == FORMATS[form].nbytes(48, 75)
-    some = FORMATS[form].pack(pieces(matrix), Arena(), KERNELS).rows(np.arange(32))
+    some = held(FORMATS[form].pack(pieces(matrix), Arena(), KERNELS), 32, 75)
     np.testing.assert_array_equal(some, np.concatenate([whole[PICKED], np.zeros((14, 75))]))
 
 
@@ -68,7 +69,7 @@ def test_published_weights_are_held_exactly(tmp_path, options, group_size):
         format_of(matrix, "auto").pack(pieces(matrix), arena, KERNELS),
         FORMATS["float32"].pack(pieces(matrix), Arena(), KERNELS),
     ):
-        np.testing.assert_array_equal(panels.rows(np.arange(18)), expected[PICKED])
+        np.testing.assert_array_equal(held(panels, 18, 200), expected[PICKED])
     assert arena.used == format_of(matrix, "auto").nbytes(32, 200)
 
 

@@ -7,6 +7,7 @@ operation's first argument is its result, and any argument may be some columns o
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Generic, Protocol, Self
 
 import numpy as np
@@ -33,9 +34,11 @@ class AttentionMetadata:
     def causal(cls, positions: Ints, starts: Ints, block_tables: Ints, window: int = 0) -> Self:
         """Rows that each see themselves and what came before."""
         sequences = _owners(starts)
-        blocks, offsets = np.divmod(positions, BLOCK_TOKENS)
-        slots = block_tables[sequences, blocks] * BLOCK_TOKENS + offsets
-        return cls(positions, positions, sequences, slots, block_tables, window)
+        slots = [
+            block_tables.item(sequence, position // BLOCK_TOKENS) * BLOCK_TOKENS + position % BLOCK_TOKENS
+            for sequence, position in zip(sequences, positions.tolist(), strict=True)
+        ]
+        return cls(positions, positions, np.array(sequences, np.int32), np.array(slots, np.int32), block_tables, window)
 
     @classmethod
     def bidirectional(cls, starts: Ints, block_tables: Ints | None = None) -> Self:
@@ -65,8 +68,8 @@ class AttentionMetadata:
         return type(self)(positions, reach, sequences, slots, self.block_tables, self.window)
 
 
-def _owners(starts: Ints) -> Ints:
-    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+def _owners(starts: Ints) -> list[int]:
+    return [index for index, (start, stop) in enumerate(pairwise(starts.tolist())) for _ in range(start, stop)]
 
 
 class Buffer(Protocol):
@@ -113,8 +116,8 @@ class Linear(ABC, Generic[B]):
     def __call__(self, out: B, x: B) -> None: ...
 
     @abstractmethod
-    def rows(self, outputs: Ints) -> B:
-        """A new buffer of these outputs' weights, [outputs, inputs]: an embedding's lookup."""
+    def look_up(self, out: B, ids: Ints, entries: slice) -> None:
+        """out[t] = the weights of ids[t], if it is among the `entries` of an embedding that these outputs are."""
 
 
 class CacheView(ABC, Generic[B]):

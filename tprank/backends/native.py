@@ -41,13 +41,13 @@ class NativeLinear(Linear[Floats]):
     def __init__(self, kernels: Kernels, panels: Panels, rounds: bool, activation: Activation, gated: bool) -> None:
         self._matmul, weights = panels.kernel(kernels, rounds)
         self._arguments = (*weights, activation, gated)
-        self._panels = panels
+        self._look_up, self._table = kernels.look_up, panels.table()
 
     def __call__(self, out: Floats, x: Floats) -> None:
         self._matmul(out, x, *self._arguments)
 
-    def rows(self, outputs: Ints) -> Floats:
-        return self._panels.rows(outputs)
+    def look_up(self, out: Floats, ids: Ints, entries: slice) -> None:
+        self._look_up(out, ids, *self._table, entries.start, entries.stop - entries.start)
 
 
 class NativeCache(KVCache[Floats]):

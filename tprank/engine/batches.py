@@ -6,6 +6,7 @@ import numpy as np
 
 from tprank.batch import Batch, Ints
 from tprank.engine.scheduler import ScheduledChunk
+from tprank.engine.sequence import FREED
 
 
 def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
@@ -44,10 +45,10 @@ def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
 
 
 def _padded(tables: list[list[int]]) -> Ints:
-    array = np.zeros((len(tables), max(map(len, tables), default=0)), np.int32)
-    for row, table in zip(array, tables, strict=True):
-        row[: len(table)] = table
-    return array.clip(0, out=array)  # nobody reads the entries of freed blocks
+    width = max(map(len, tables), default=0)
+    array = _ints([table + [0] * (width - len(table)) for table in tables]).reshape(len(tables), width)
+    # Nobody reads the entries of freed blocks.
+    return array.clip(0, out=array) if any(FREED in table for table in tables) else array
 
 
 def _ints(values: object) -> Ints:

@@ -6,7 +6,7 @@ Each row is reduced alone and nothing keeps state, so a token depends on nothing
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -15,23 +15,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
+from tprank.engine.logits import NUMPY, LogitKernels, largest, log_softmax, not_finite, softmax_weights
 from tprank.errors import InvalidRequest, TprankError
 from tprank.kernels.interface import STRETCH
 
 Indices = NDArray[np.intp]
 Allowed = NDArray[np.bool_]
 
-Exponentiate = Callable[[Floats, Floats, Floats, float, float], None]
-"""`Kernels.exponentiate`. The native one gives the same bits on unlike processors, which NumPy's `exp` doesn't."""
-
-_STRIPES = 256
 _TINY = float(np.finfo(np.float32).tiny)
 
-
-def exponentiate_in_numpy(weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float) -> None:
-    with np.errstate(over="ignore", under="ignore"):
-        np.exp((logits - np.float32(peak)) / np.float32(temperature), out=weights)
-    np.add.reduceat(weights, np.arange(0, len(weights), STRETCH), out=sums)
+_HEAP_TOP_K = 1024
+"""The largest `top_k` for which the kernel is quicker than a partition."""
 
 
 @dataclass(frozen=True)
@@ -123,89 +117,58 @@ class RowResult(NamedTuple):
 Results = list[RowResult | TprankError]
 
 
-def reduce_rows(outputs: Floats, needs: list[RowNeed], exp: Exponentiate = exponentiate_in_numpy) -> Results:
+def reduce_rows(outputs: Floats, needs: list[RowNeed], kernels: LogitKernels = NUMPY) -> Results:
     """One result or one error for each need."""
     results: Results = []
     for rows, what in needs:
         try:
-            results.append(_reduce(outputs[rows], what, exp))
+            results.append(_reduce(outputs[rows], what, kernels))
         except TprankError as error:
             results.append(error)
     return results
 
 
-def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None, exp: Exponentiate) -> RowResult:
+def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None, kernels: LogitKernels) -> RowResult:
     match need:
         case Sample():
-            return RowResult(_sample(logits, need, exp))
+            return RowResult(_sample(logits, need, kernels))
         case Candidates():
-            return _candidates(logits[0], need, exp)
+            return _candidates(logits[0], need, kernels)
         case Logprobs(targets, alternatives):
             pairs = zip(targets, logits, strict=True)
-            return RowResult([describe(target, log_softmax(row, exp), alternatives) for target, row in pairs])
+            return RowResult(
+                [describe(target, log_softmax(row, kernels), alternatives, kernels) for target, row in pairs]
+            )
     return RowResult([], logits)
 
 
-def _sample(logits: Floats, need: Sample, exp: Exponentiate) -> list[Token]:
+def _sample(logits: Floats, need: Sample, kernels: LogitKernels) -> list[Token]:
     params, history, prompt_length, choice, draft, masks = need
-    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0], exp)]
+    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0], kernels)]
     with suppress(TprankError):  # a stop string may end the text first; if none does, the next step meets this error
         for guess, row, mask in zip(draft, logits[1:], masks[1:], strict=False):
             if tokens[-1].id != guess:
                 break
             history = [*history, guess]
-            tokens.append(next_token(row, history, prompt_length, choice, params, mask, exp))
+            tokens.append(next_token(row, history, prompt_length, choice, params, mask, kernels))
     return tokens
 
 
-def _candidates(logits: Floats, need: Candidates, exp: Exponentiate) -> RowResult:
-    params, logprobs = need.params, log_softmax(logits, exp)
+def _candidates(logits: Floats, need: Candidates, kernels: LogitKernels) -> RowResult:
+    params, logprobs = need.params, log_softmax(logits, kernels)
     scores = penalise(logprobs, need.tokens, need.prompt_length, params, need.mask)
     if params.rules.renormalise and scores.max() > -np.inf:
-        scores = log_softmax(scores, exp)
+        scores = log_softmax(scores, kernels)
     # Twice as many that go on as there are beams leave room for stop strings among them.
-    ids = largest(scores, 2 * params.num_beams + len(params.stop_ids))
+    ids = largest(scores, 2 * params.num_beams + len(params.stop_ids), kernels)
     if params.logprobs is None:
-        return RowResult([Token(token) for token in ids.tolist()], scores[ids])
-    top = describe(0, logprobs, params.logprobs).alternatives
+        return RowResult(list(map(Token, ids.tolist())), scores[ids])
+    top = describe(0, logprobs, params.logprobs, kernels).alternatives
     return RowResult([Token(token, float(logprobs[token]), top) for token in ids.tolist()], scores[ids])
 
 
-def peak(logits: Floats) -> np.float32:
-    """The largest of the model's logits, which must be a number."""
-    largest: np.float32 = logits.max()
-    if not math.isfinite(largest):
-        raise TprankError("the model's output is not finite; if its weights are sound, try --kv-dtype bfloat16")
-    return largest
-
-
-def log_softmax(logits: Floats, exp: Exponentiate) -> Floats:
-    top = peak(logits)
-    _, sums = _softmax_weights(logits, top, 1.0, exp)
-    shifted = logits - top
-    shifted -= np.float32(math.log(math.fsum(sums.tolist())))
-    return shifted
-
-
-def _softmax_weights(scores: Floats, top: np.float32, temperature: float, exp: Exponentiate) -> tuple[Floats, Floats]:
-    """Unnormalised probabilities, of which the `top` score's is 1, and the sum of each stretch of them."""
-    weights, sums = np.empty(len(scores), np.float32), np.empty(-(-len(scores) // STRETCH), np.float32)
-    exp(weights, sums, scores, float(top), min(max(temperature, 1e-30), 1e30))
-    return weights, sums
-
-
-def largest(scores: Floats, count: int) -> Indices:
-    """The ids of the `count` largest scores, best first; among equals, the lowest id first."""
-    count = min(count, len(scores))
-    # At least `count` scores reach the count-th largest of the stripes' peaks, which is far quicker to find.
-    striped = scores[: len(scores) - len(scores) % _STRIPES]
-    peaks = striped.reshape(-1, _STRIPES).max(0) if len(striped) and count <= _STRIPES // 2 else scores
-    candidates = np.flatnonzero(scores >= np.partition(peaks, -count)[-count])
-    return candidates[np.argsort(-scores[candidates], kind="stable")[:count]]
-
-
-def describe(token: int, logprobs: Floats, alternatives: int) -> Token:
-    ids = largest(logprobs, alternatives).tolist() if alternatives else []
+def describe(token: int, logprobs: Floats, alternatives: int, kernels: LogitKernels) -> Token:
+    ids = largest(logprobs, alternatives, kernels).tolist() if alternatives else []
     return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in ids))
 
 
@@ -257,15 +220,17 @@ def all_banned(guided: bool = False) -> InvalidRequest:
     return InvalidRequest("together with min_tokens, it bans every token of the vocabulary", "no_repeat_ngram_size")
 
 
-def distribution(
-    scores: Floats, params: SamplingParams, exp: Exponentiate = exponentiate_in_numpy
-) -> tuple[Indices, Floats]:
+def distribution(scores: Floats, params: SamplingParams, kernels: LogitKernels = NUMPY) -> tuple[Indices, Floats]:
     """The ids that survive top-k, top-p and min-p, ascending, with their unnormalised probabilities."""
     ids = None
     if 0 < params.top_k < len(scores):
-        ids = np.flatnonzero(scores >= np.partition(scores, -params.top_k)[-params.top_k])
+        if params.top_k <= _HEAP_TOP_K:
+            least = scores[largest(scores, params.top_k, kernels)[-1]]
+        else:
+            least = np.partition(scores, -params.top_k)[-params.top_k]
+        ids = np.flatnonzero(scores >= least)
         scores = scores[ids]
-    weights, _ = _softmax_weights(scores, scores.max(), params.temperature, exp)
+    weights, _ = softmax_weights(scores, scores.max(), params.temperature, kernels)
     floor = max(params.min_p, _nucleus_floor(weights, params.top_p), _TINY)
     kept = np.flatnonzero(weights >= floor)
     return kept if ids is None else ids[kept], weights[kept]
@@ -305,11 +270,11 @@ def _invert(weights: Floats, share: float) -> tuple[int, float]:
     return index, min(1.0, (point - (float(cumulative[index - 1]) if index else 0)) / float(weights[index]))
 
 
-def _draw(scores: Floats, top: np.float32, params: SamplingParams, uniform: float, exp: Exponentiate) -> int:
+def _draw(scores: Floats, top: np.float32, params: SamplingParams, uniform: float, kernels: LogitKernels) -> int:
     if params.top_k or params.top_p < 1 or params.min_p:
-        ids, weights = distribution(scores, params, exp)
+        ids, weights = distribution(scores, params, kernels)
         return int(ids[_invert(weights, uniform)[0]])
-    weights, sums = _softmax_weights(scores, top, params.temperature, exp)
+    weights, sums = softmax_weights(scores, top, params.temperature, kernels)
     stretch, share = _invert(sums, uniform)
     return stretch * STRETCH + _invert(weights[stretch * STRETCH :][:STRETCH], share)[0]
 
@@ -321,16 +286,16 @@ def next_token(
     choice: int,
     params: SamplingParams,
     allowed: Allowed | None = None,
-    exp: Exponentiate = exponentiate_in_numpy,
+    kernels: LogitKernels = NUMPY,
 ) -> Token:
     scores = penalise(logits, tokens, prompt_length, params, allowed)
     token = int(scores.argmax())  # a NaN counts as the largest
-    if scores is not logits or not math.isfinite(scores[token]):
-        peak(logits)
+    if not math.isfinite(scores[token] if scores is logits else logits.max()):
+        raise not_finite()
     if scores[token] == -np.inf:
         raise all_banned(allowed is not None)
     if params.temperature > 0:
-        token = _draw(scores, scores[token], params, noise(params.seed, choice, len(tokens) - prompt_length), exp)
+        token = _draw(scores, scores[token], params, noise(params.seed, choice, len(tokens) - prompt_length), kernels)
     if params.logprobs is None:
         return Token(token)
-    return describe(token, log_softmax(logits, exp), params.logprobs)
+    return describe(token, log_softmax(logits, kernels), params.logprobs, kernels)

@@ -121,6 +121,8 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
             yield "matmul", [*operands, panels, *rest]
         pairs = normal(4, depth // 2, 2 * PANEL, dtype="bfloat16").view(np.uint32)
         yield from (("matmul_bfloat16", [*operands, pairs, rounds, *rest]) for rounds in (False, True))
+        table = pairs if dtype == "bfloat16" else panels
+        yield "look_up", [normal(3, depth), ints(70, 2, 9), table, None, None, 1, None, 7, 64]
 
         cache = [normal(1, 2, dim, PANEL, dtype=dtype), normal(1, 2, PANEL, 2 * PANEL, dtype=dtype)]
         positions, sequences = ints(*range(14, 14 + rows)), ints(*[0] * rows)
@@ -139,6 +141,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         weights = [codes if nibbles else codes.view(np.int8), scales, zeros, 1, None, None]
         for rows in (1, 11):
             yield "matmul_quantised", [normal(rows, 53), normal(rows, depth), *weights, Activation.RELU, False]
+        yield "look_up", [normal(3, depth), ints(70, 2, 9), *weights[:-1], 7, 64]
         out = Codes.empty(3, groups, nibbles=nibbles)
         yield "quantise", [out.values, out.scales, out.zeros, normal(3, groups * GROUP), normal(groups * GROUP) ** 2]
 
@@ -146,4 +149,6 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     yield "norm", [normal(9, 5 * depth), normal(9, 5 * depth), normal(5 * depth), None, 1e-5, False]
     yield "scale_add", [normal(2, depth), normal(2, depth), 0.3, normal(2, depth)]
     yield "exponentiate", [normal(1100), normal(2), normal(1100), 6.0, 0.7]
+    yield "log_softmax", [normal(1100), normal(1100)]
+    yield "top_k", [ints(*range(9)), normal(1100).round(1)]
     yield "rotation", [normal(2, dim), ints(1, 77), normal(dim // 2), 1.0]

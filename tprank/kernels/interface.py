@@ -118,6 +118,24 @@ class Kernels(Protocol):
     def pack(self, panels: Stored, rows: Stored, outputs: Ints, /) -> None:
         """Write rows [N, K] as these distinct outputs of panels [P, K, 16]. Both have one type, of 1, 2 or 4 bytes."""
 
+    def look_up(
+        self,
+        out: Floats,
+        ids: Ints,
+        panels: Stored,
+        scales: Stored | None,
+        zeros: Stored | None,
+        span: int,
+        order: Ints | None,
+        first: int,
+        count: int,
+        /,
+    ) -> None:
+        """out[t] = the weights of output ids[t] - first of any matmul's panels, where that is from 0 to count - 1.
+
+        Other rows are left as they are. Float panels have no scales, zeros or order, and a span of 1.
+        """
+
     def scale_add(self, out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
         """out = x * scale + y, with the product rounded. `out` may be either."""
 
@@ -126,6 +144,12 @@ class Kernels(Protocol):
 
         Those below 1e-37 may be 0. `sums` gets the sum of each STRETCH of them.
         """
+
+    def log_softmax(self, out: Floats, logits: Floats, /) -> bool:
+        """out [V] = logits - log(sum(exp(logits))). False if a logit is NaN, or the largest is not finite."""
+
+    def top_k(self, ids: Ints, scores: Floats, /) -> None:
+        """The indices of the len(ids) largest scores [V], none of them NaN: best first, and the lower of equals."""
 
     def norm(
         self, out: Floats, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, centered: bool, /

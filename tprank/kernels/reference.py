@@ -23,7 +23,7 @@ from tprank.kernels.interface import (
     groups_for,
     panels_for,
 )
-from tprank.kernels.tensors import ACTIVATIONS, as_tensor
+from tprank.kernels.tensors import ACTIVATIONS, as_tensor, widen
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
@@ -99,6 +99,28 @@ def pack(panels: Stored, rows: Stored, outputs: Ints, /) -> None:
     panels[outputs // PANEL, :, outputs % PANEL] = rows
 
 
+def look_up(
+    out: Floats,
+    ids: Ints,
+    panels: Stored,
+    scales: Stored | None,
+    zeros: Stored | None,
+    span: int,
+    order: Ints | None,
+    first: int,
+    count: int,
+    /,
+) -> None:
+    rows = np.flatnonzero((ids >= first) & (ids < first + count))
+    where = (ids[rows] - first) // PANEL, slice(None), (ids[rows] - first) % PANEL
+    lines = np.ascontiguousarray(panels[where])
+    if scales is None:
+        out[rows] = widen(lines.view(np.uint16) if lines.dtype == np.uint32 else lines)[:, : out.shape[1]]
+    else:
+        codes = Codes(from_lines(lines), scales[where], None if zeros is None else zeros[where])
+        out[rows] = codes.weights(out.shape[1], span, order)
+
+
 def scale_add(out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
     scaled = as_tensor(x) * scale
     as_tensor(out).copy_(scaled if y is None else scaled + as_tensor(y))
@@ -109,6 +131,15 @@ def exponentiate(weights: Floats, sums: Floats, logits: Floats, peak: float, tem
     torch.sum(
         functional.pad(as_tensor(weights), (0, -len(weights) % STRETCH)).view(-1, STRETCH), 1, out=as_tensor(sums)
     )
+
+
+def log_softmax(out: Floats, logits: Floats, /) -> bool:
+    as_tensor(out).copy_(as_tensor(logits).log_softmax(0))
+    return not np.isnan(out).any()
+
+
+def top_k(ids: Ints, scores: Floats, /) -> None:
+    as_tensor(ids).copy_(as_tensor(scores).argsort(descending=True, stable=True)[: len(ids)])
 
 
 def norm(out: Floats, x: Floats, weight: Floats, bias: Floats | None, epsilon: float, centered: bool, /) -> None:

@@ -1,7 +1,5 @@
 """Embedding tables, split among the ranks by entry."""
 
-import numpy as np
-
 from tprank.backends.interface import Buffer
 from tprank.batch import Ints
 from tprank.kernels.interface import Activation
@@ -19,16 +17,13 @@ class VocabParallelEmbedding:
         self._ctx = ctx
         self._entries = ctx.partition(table.outputs)
         self._mine = self._entries.of(ctx.rank)
-        self._stops = np.array(self._entries.bounds[1:])
         self._linear = ctx.backend.linear([table[self._mine]], Activation.TANH if softcap else Activation.IDENTITY)
         self._softcap = softcap
 
     def look_up(self, out: Buffer, ids: Ints) -> None:
         """out[t] = table[ids[t]], from the rank that holds the entry. `out` is a gathered buffer."""
-        owners = self._stops.searchsorted(ids, side="right")
-        mine = np.flatnonzero(owners == self._ctx.rank)
-        self._ctx.backend.put_rows(out, self._linear.rows(ids[mine] - self._mine.start), mine)
-        self._ctx.collectives.gather_rows(out, owners)
+        self._linear.look_up(out, ids, self._mine)
+        self._ctx.collectives.gather_rows(out, ids, self._entries)
 
     def logits(self, out: Buffer, x: Buffer) -> None:
         """out [T, entries] = x @ table.T, whole on rank 0 only. `out` is a gathered buffer."""

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
-from tprank.batch import Floats
+from tprank.batch import Floats, Ints
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Alone, Collectives
 from tprank.parallel.partition import Partition
@@ -81,7 +80,8 @@ class Messages:
         self._wait(self._group.world.Igatherv(mine, (parts, [len(buffer) * size for size in columns.sizes])))
         self._unpack(parts, buffer, columns)
 
-    def gather_rows(self, buffer: Floats, owners: NDArray[np.intp]) -> None:
+    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
+        owners = entries.owners(ids)
         mine, parts = buffer[owners == self._group.rank], np.empty_like(buffer)
         counts = np.bincount(owners, minlength=self._group.size) * buffer.shape[1]
         self._wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))

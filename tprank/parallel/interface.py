@@ -7,9 +7,7 @@ its own part of a buffer, and only if no rank reads that buffer between the same
 from collections.abc import Callable
 from typing import Protocol, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
+from tprank.batch import Ints
 from tprank.parallel.partition import Partition
 
 B_contra = TypeVar("B_contra", contravariant=True)
@@ -25,8 +23,8 @@ class Collectives(Protocol[B_contra]):
     def gather_to_first(self, buffer: B_contra, columns: Partition) -> None:
         """Each rank wrote its columns, and only rank 0 will read."""
 
-    def gather_rows(self, buffer: B_contra, owners: NDArray[np.intp]) -> None:
-        """Rank owners[t] wrote row t."""
+    def gather_rows(self, buffer: B_contra, ids: Ints, entries: Partition) -> None:
+        """The rank that owns entry ids[t] wrote row t."""
 
     def barrier(self) -> None:
         """Nothing was written, but every rank has finished reading."""

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
+import numpy as np
+
+from tprank.batch import Indices, Ints
 from tprank.kernels.interface import PANEL
 
 
@@ -20,6 +23,9 @@ class Partition:
 
     def of(self, rank: int) -> slice:
         return slice(self.bounds[rank], self.bounds[rank + 1])
+
+    def owners(self, items: Ints) -> Indices:
+        return np.searchsorted(self.bounds[1:], items, side="right")
 
     @property
     def sizes(self) -> list[int]:

@@ -8,9 +8,9 @@ import time
 import numpy as np
 import psutil
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, distributed
 
+from tprank.batch import Ints
 from tprank.errors import StartupError
 from tprank.parallel.group import Group
 from tprank.parallel.partition import Partition
@@ -33,7 +33,8 @@ class _Padded:
 
     gather_to_first = gather
 
-    def gather_rows(self, buffer: Tensor, owners: NDArray[np.intp]) -> None:
+    def gather_rows(self, buffer: Tensor, ids: Ints, entries: Partition) -> None:
+        owners = entries.owners(ids)
         owned = [np.flatnonzero(owners == rank) for rank in range(self._group.size)]
         most, order = max(map(len, owned)), np.empty_like(owners)
         for rank, rows in enumerate(owned):

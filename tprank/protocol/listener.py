@@ -24,6 +24,7 @@ HEARTBEAT_SECONDS, SILENCE_SECONDS = 2.0, 10.0
 _LINGER_MS = 1000
 # Plain ints: arithmetic on pyzmq's flag enums costs more than the send itself.
 _NOW, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 class Envelope(NamedTuple):
@@ -91,7 +92,7 @@ class Listener:
     def receive(self, seconds: float) -> Iterator[Envelope]:
         """The requests that have arrived, for at most `seconds`. Wrongly framed ones are answered here."""
         until = time.monotonic() + seconds
-        while time.monotonic() < until:
+        while self.socket.get(_EVENTS) & _POLLIN and time.monotonic() < until:
             try:
                 peer, *frames = self.socket.recv_multipart(_NOW)
             except zmq.Again:

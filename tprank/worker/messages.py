@@ -26,7 +26,9 @@ def encode(batch: Batch, command: Command = Command.STEP) -> Ints:
     """The command, each field's rows and columns, then their values."""
     arrays = [getattr(batch, name) for name in _FIELDS]
     header = [command, *(size for array in arrays for size in (*array.shape, _FLAT)[:2])]
-    return np.concatenate([header, *(array.ravel() for array in arrays if array.size)], dtype=np.int32)
+    return np.concatenate(
+        [np.array(header, np.int32), *(array.ravel() for array in arrays if array.size)], dtype=np.int32
+    )
 
 
 def decode(message: Ints) -> Batch:
@@ -43,11 +45,12 @@ def check(batch: Batch, capacity: Capacity) -> None:
     rows, (tables, width) = len(batch.tokens), batch.block_tables.shape
     if not 0 < rows <= capacity.max_batch_tokens or len(batch.logit_rows) > capacity.max_logit_rows:
         raise ValueError(f"a batch of {rows} rows, {len(batch.logit_rows)} with logits, doesn't fit {capacity}")
-    if not len(batch.positions) == batch.starts[-1] == rows or tables != len(capacity.cache_groups) * batch.sequences:
+    starts, logit_rows = batch.starts.tolist(), batch.logit_rows.tolist()
+    if not len(batch.positions) == starts[-1] == rows or tables != len(capacity.cache_groups) * batch.sequences:
         raise ValueError("a batch's arrays disagree about its rows or sequences")
-    if batch.starts[0] != 0 or (batch.starts[1:] < batch.starts[:-1]).any():
+    if starts[0] != 0 or starts != sorted(starts):
         raise ValueError("a batch's starts must ascend from 0")
-    if (batch.logit_rows[1:] <= batch.logit_rows[:-1]).any():
+    if logit_rows != sorted(set(logit_rows)):
         raise ValueError("a batch's logit_rows must ascend")
     limits = {
         "tokens": capacity.vocab_size,
@@ -66,9 +69,10 @@ def check(batch: Batch, capacity: Capacity) -> None:
         _check_sources(batch, capacity)
         limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}
     for name, limit in limits.items():
-        array = getattr(batch, name)
-        if array.size and not 0 <= array.min() <= array.max() < limit:
-            raise ValueError(f"a batch's {name} must be from 0 to {limit - 1}, not {array.min()} to {array.max()}")
+        if values := getattr(batch, name).ravel().tolist():  # quicker than NumPy once a step has flushed the caches
+            low, high = min(values), max(values)
+            if low < 0 or high >= limit:
+                raise ValueError(f"a batch's {name} must be from 0 to {limit - 1}, not {low} to {high}")
 
 
 def _check_sources(batch: Batch, capacity: Capacity) -> None:

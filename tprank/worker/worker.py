@@ -13,7 +13,8 @@ import numpy as np
 
 from tprank.backends.torch import gpus
 from tprank.batch import Batch, Capacity, Floats
-from tprank.engine.sampler import Results, RowNeed, exponentiate_in_numpy, reduce_rows
+from tprank.engine.logits import NUMPY, LogitKernels
+from tprank.engine.sampler import Results, RowNeed, reduce_rows
 from tprank.engine.speculation.draft_model import DraftModel
 from tprank.kernels import dispatch
 from tprank.models.omissions import omissions
@@ -56,7 +57,7 @@ class Worker:
         startup.require_same(group, "tprank version", __version__)
         startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
         loader = Loader(group, settings, placement)
-        self._exponentiate = loader.kernels.exponentiate if loader.kernels else exponentiate_in_numpy
+        self._logit_kernels: LogitKernels = loader.kernels or NUMPY
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
         startup.require_same(group, "checkpoint", checkpoint.fingerprint())
@@ -125,7 +126,7 @@ class Worker:
     def collect(self) -> Results:
         """Do rank 0's share of the submitted step. A sequence that overflowed a float16 cache harms no other."""
         batch, needs = self._submitted
-        return reduce_rows(self._step(batch), needs, self._exponentiate)
+        return reduce_rows(self._step(batch), needs, self._logit_kernels)
 
     def _run_draft(self, batch: Batch, needs: list[RowNeed]) -> Results:
         """A whole step of the draft model. Models of one family may pad their vocabularies differently."""
@@ -134,7 +135,7 @@ class Worker:
         logits = runner.run(self._broadcast(batch, runner.capacity, Command.DRAFT))[:, :width]
         if missing := width - logits.shape[1]:
             logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
-        return reduce_rows(logits, needs, self._exponentiate)
+        return reduce_rows(logits, needs, self._logit_kernels)
 
     def _broadcast(self, batch: Batch, capacity: Capacity, command: Command) -> Batch:
         """Returns the batch as the other ranks get it."""
@@ -177,7 +178,7 @@ class Worker:
     def _step(self, batch: Batch) -> Floats:
         start, waited = time.perf_counter(), self._group.wait_seconds
         logits = self._shard.runner.run(batch)
-        context = int(batch.positions[batch.starts[1:] - 1].sum())
+        context = sum(batch.positions.item(stop - 1) for stop in batch.starts.tolist()[1:])
         read = self._shard.streamed_bytes + context * self._kv_bytes_per_token
         seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
         self._meter.record(seconds, waited, read, batch.sequences, len(batch.tokens))

@@ -143,8 +143,9 @@ class TorchLinear(Linear[Tensor]):
         y = self._activate(y[:, :width]) * y[:, width:] if self._gated else self._activate(y)
         out.copy_(y)
 
-    def rows(self, outputs: Ints) -> Tensor:
-        return self._weights[self._put(outputs)].widened(self._dtype)
+    def look_up(self, out: Tensor, ids: Ints, entries: slice) -> None:
+        rows = np.flatnonzero((ids >= entries.start) & (ids < entries.stop)).astype(np.int32)
+        out[self._put(rows)] = self._weights[self._put(ids[rows] - entries.start)].widened(self._dtype)
 
 
 @dataclass(frozen=True)

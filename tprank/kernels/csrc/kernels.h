@@ -77,11 +77,32 @@ typedef struct {
 } scale_add_args;
 
 typedef struct {
-    float *weights, *sums; /* [count], [count / STRETCH] */
+    float *weights, *sums; /* [count] or NULL, and [count / STRETCH] */
     const float *logits;   /* [count] */
     ptrdiff_t count;
     float peak, temperature;
 } exponentiate_args;
+
+typedef struct {
+    float *out;
+    const float *logits;
+    ptrdiff_t count;
+    bool finite; /* a result: whether the largest logit is, and none is NaN */
+} log_softmax_args;
+
+typedef struct {
+    int32_t *ids; /* [wanted] */
+    const float *scores;
+    ptrdiff_t wanted, count;
+} top_k_args;
+
+/* Row t of `out` gets the weights of output ids[t] - first, if that is one of the `count`. */
+typedef struct {
+    matrix out;
+    const int32_t *ids;
+    ptrdiff_t first, count, lines;
+    quantised_args table; /* of which only the weights count; without scales they are floats */
+} look_up_args;
 
 typedef struct {
     char *panels;           /* [panels][depth][PANEL] items */
@@ -118,11 +139,14 @@ typedef struct {
     bool (*matmul_quantised)(quantised_args *);
     void (*quantise)(quantise_args *);
     void (*pack)(pack_args *);
+    void (*look_up)(look_up_args *);
     void (*norm)(norm_args *);
     void (*scale_add)(scale_add_args *);
     void (*store)(store_args *);
     bool (*attend)(attention_args *);
     void (*exponentiate)(exponentiate_args *);
+    bool (*log_softmax)(log_softmax_args *);
+    bool (*top_k)(top_k_args *);
 } kernel_set;
 
 extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;

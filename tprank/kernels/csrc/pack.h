@@ -1,4 +1,4 @@
-/* From a checkpoint's rows, one an output, to panels. */
+/* From a checkpoint's rows, one an output, to panels; and back, for an embedding's lookup. */
 #pragma once
 
 #include "pool.h"
@@ -26,3 +26,44 @@ static void pack_task(void *context, ptrdiff_t task, int thread) {
 }
 
 static void pack(pack_args *args) { pool_run(pack_task, args, ceil_div(args->count, PANEL)); }
+
+INLINE float load_one(dtype type, const void *from) {
+    if (type == FLOAT32) return *(const float *)from;
+    const halves one = *(const uint16_t *)from + (halves){0};
+    return (type == FLOAT16 ? load_float16(&one) : load_bfloat16(&one))[0];
+}
+
+static void unpack_floats(float *row, const look_up_args *args, ptrdiff_t panel, ptrdiff_t lane) {
+    const dtype type = args->table.matmul.type;
+    const char *from = args->table.matmul.weights + (panel * args->lines * PANEL + lane) * size_of(type);
+    for (ptrdiff_t k = 0; k < args->out.columns; k++)
+        row[k] = type == PAIRS ? load_one(BFLOAT16, from + k / 2 * PANEL * 4 + k % 2 * 2)
+                               : load_one(type, from + k * PANEL * size_of(type));
+}
+
+static void unpack_codes(float *row, const look_up_args *args, ptrdiff_t panel, ptrdiff_t lane) {
+    const quantised_args *table = &args->table;
+    const ptrdiff_t depth = args->out.columns, groups = ceil_div(depth, GROUP);
+    const int8_t *codes = (const int8_t *)table->matmul.weights + (panel * args->lines * PANEL + lane) * 4;
+    for (ptrdiff_t group = 0; group < groups; group++) {
+        const ptrdiff_t at = (panel * ceil_div(groups, table->span) + group / table->span) * PANEL + lane;
+        const float scale = load_one(FLOAT16, table->scales + at);
+        const float zero = table->zeros ? (float)table->zeros[at] / ZERO_STEPS : 0;
+        for (ptrdiff_t k = group * GROUP; k < min(depth, (group + 1) * GROUP); k++) {
+            const int code = table->zeros ? (uint8_t)codes[k / 8 * PANEL * 4 + k % 4] >> (k & 4) & 15
+                                          : codes[k / 4 * PANEL * 4 + k % 4];
+            row[table->order ? table->order[k] : k] = (code - zero) * scale;
+        }
+    }
+}
+
+static void look_up_task(void *context, ptrdiff_t row, int thread) {
+    (void)thread;
+    const look_up_args *args = context;
+    const ptrdiff_t output = args->ids[row] - args->first;
+    if (output < 0 || output >= args->count) return;
+    float *to = args->out.data + row * args->out.stride;
+    (args->table.scales ? unpack_codes : unpack_floats)(to, args, output / PANEL, output % PANEL);
+}
+
+static void look_up(look_up_args *args) { pool_run(look_up_task, args, args->out.rows); }

@@ -6,7 +6,9 @@
 #include "quantise.h"
 #include "rows.h"
 #include "softmax.h"
+#include "top_k.h"
 
 const kernel_set SET = {
-    SET_NAME, matmul, matmul_quantised, quantise, pack, norm, scale_add, rotate_and_store, attend, exponentiate,
+    SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, rotate_and_store, attend,
+    exponentiate, log_softmax, top_k,
 };

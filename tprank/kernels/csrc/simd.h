@@ -89,16 +89,19 @@ INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
 INLINE vec blend(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
 INLINE vec absolute(vec x) { return (vec)((bits)x & 0x7fffffff); }
 
-/* Beside a NaN these give b, as x86's instructions do. */
+/* Beside a NaN `smaller` and `larger` give b, as x86's instructions do. */
 #if defined(SET_AVX512)
 INLINE vec smaller(vec a, vec b) { return _mm512_min_ps(a, b); }
 INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE bool any_above(vec x, float bound) { return _mm512_cmp_ps_mask(x, splat(bound), _CMP_GT_OQ); }
 #elif defined(SET_AVX2)
 INLINE vec smaller(vec a, vec b) { return _mm256_min_ps(a, b); }
 INLINE vec larger(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE bool any_above(vec x, float bound) { return _mm256_movemask_ps((vec)(x > bound)); }
 #else
 INLINE vec smaller(vec a, vec b) { return where(a < b, a, b); }
 INLINE vec larger(vec a, vec b) { return where(a > b, a, b); }
+INLINE bool any_above(vec x, float bound) { return (x[0] > bound) | (x[1] > bound) | (x[2] > bound) | (x[3] > bound); }
 #endif
 
 #if defined(SET_AVX512)

@@ -6,41 +6,27 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tprank.batch import Floats, Ints
+from tprank.batch import Floats
 from tprank.errors import StartupError
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, to_pairs
 from tprank.kernels.tensors import as_array, as_tensor, widen
-from tprank.weights.formats.interface import Panels, WeightFormat, arrange
+from tprank.weights.formats.interface import Panels, Table, WeightFormat, arrange
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
 
 @dataclass(frozen=True)
 class FloatPanels(Panels):
-    weights: Stored  # [panels, inputs, 16]
+    weights: Stored  # [panels, inputs, 16]; bfloat16 is in pairs, as uint32 [panels, inputs / 2, 16]
     bias: Floats | None
 
     def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
+        if self.weights.dtype == np.uint32:
+            return kernels.matmul_bfloat16, (self.weights, rounds, self.bias)
         return kernels.matmul, (self.weights, self.bias)
 
-    def rows(self, outputs: Ints) -> Floats:
-        return widen(self.weights[outputs // PANEL, :, outputs % PANEL])
-
-
-@dataclass(frozen=True)
-class PairPanels(Panels):
-    """bfloat16 weights, two inputs to a lane."""
-
-    pairs: Stored  # uint32 [panels, inputs / 2, 16]
-    bias: Floats | None
-    inputs: int
-
-    def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
-        return kernels.matmul_bfloat16, (self.pairs, rounds, self.bias)
-
-    def rows(self, outputs: Ints) -> Floats:
-        pairs = np.ascontiguousarray(self.pairs[outputs // PANEL, :, outputs % PANEL])
-        return widen(pairs.view(np.uint16)[:, : self.inputs])
+    def table(self) -> Table:
+        return self.weights, None, None, 1, None
 
 
 @dataclass(frozen=True)
@@ -70,7 +56,7 @@ class FloatFormat(WeightFormat):
         for matrix, columns in zip(matrices, destinations, strict=True):
             for chunk, values in self.read(matrix):
                 kernels.pack(weights, to_pairs(values) if paired else np.ascontiguousarray(values), columns[chunk])
-        return PairPanels(weights, bias, inputs) if paired else FloatPanels(weights, bias)
+        return FloatPanels(weights, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
         return ((chunk, widen(values)) for chunk, values in self.read(matrix))

@@ -8,9 +8,9 @@ import numpy as np
 
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
-from tprank.kernels.interface import GROUP, PANEL, Codes, Kernels, Stored, from_lines, groups_for, to_lines
+from tprank.kernels.interface import GROUP, PANEL, Codes, Kernels, Stored, groups_for, to_lines
 from tprank.kernels.tensors import widen
-from tprank.weights.formats.interface import Panels, WeightFormat, arrange
+from tprank.weights.formats.interface import Panels, Table, WeightFormat, arrange
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
@@ -26,17 +26,12 @@ class IntegerPanels(Panels):
     scales: Stored
     zeros: Stored | None
     bias: Floats | None
-    inputs: int
 
     def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
-        weights = self.codes, self.scales, self.zeros, self.format.span, self.format.order
-        return kernels.matmul_quantised, (*weights, self.bias)
+        return kernels.matmul_quantised, (*self.table(), self.bias)
 
-    def rows(self, outputs: Ints) -> Floats:
-        where = outputs // PANEL, slice(None), outputs % PANEL
-        zeros = None if self.zeros is None else self.zeros[where]
-        codes = Codes(from_lines(self.codes[where]), self.scales[where], zeros)
-        return codes.weights(self.inputs, self.format.span, self.format.order)
+    def table(self) -> Table:
+        return self.codes, self.scales, self.zeros, self.format.span, self.format.order
 
 
 @dataclass(frozen=True)
@@ -72,7 +67,7 @@ class IntegerFormat(WeightFormat):
                     if panels is not None:
                         kernels.pack(panels, np.ascontiguousarray(rows), columns[chunk])
         codes = lines.view(np.int8 if zeros is None else np.uint8).reshape(*lines.shape, 4)
-        return IntegerPanels(self, codes, scales, zeros, bias, inputs)
+        return IntegerPanels(self, codes, scales, zeros, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
         for chunk, codes in self.read(matrix, kernels):

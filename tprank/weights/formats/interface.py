@@ -6,9 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from tprank.batch import Floats, Ints
-from tprank.kernels.interface import PANEL, Kernels, panels_for
+from tprank.kernels.interface import PANEL, Kernels, Stored, panels_for
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
+
+Table = tuple[Stored, Stored | None, Stored | None, int, Ints | None]
+"""Panels, and the scales, zeros, span and order of integer ones."""
 
 
 class Panels(ABC):
@@ -22,8 +25,8 @@ class Panels(ABC):
         """
 
     @abstractmethod
-    def rows(self, outputs: Ints) -> Floats:
-        """The weights of these outputs, [outputs, inputs]: an embedding's lookup."""
+    def table(self) -> Table:
+        """The weights as `Kernels.look_up` takes them."""
 
 
 class WeightFormat(ABC):

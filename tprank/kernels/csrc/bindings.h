@@ -1,0 +1,269 @@
+/* The kernels as Python functions, which check every shape. tprank/kernels/interface.py documents them.
+
+   A single call keeps the GIL: getting it back from a busy thread would cost more than most kernels take. */
+#pragma once
+
+#include "arguments.h"
+
+#include <math.h>
+
+#include "program.h"
+
+#define BINDING(name) static PyObject *name(PyObject *self, PyObject *const *items, Py_ssize_t count)
+#define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+
+/* A kernel's `self` is a module of its own for each instruction set, whose state points at the set. */
+static const kernel_set *set_of(PyObject *self) { return *(const kernel_set **)PyModule_GetState(self); }
+
+static PyObject *finish(arguments *in) { return close_arguments(in) ? Py_NewRef(Py_None) : NULL; }
+
+static PyObject *run_and_finish(arguments *in, call c) { return run(in, &c), finish(in); }
+
+/* For a kernel that is no part of a forward's layers, and that a recording therefore can't hold. */
+static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t count, Py_ssize_t expected) {
+    drop_recording();
+    open_arguments(in, items, count, expected);
+}
+
+/* What every matmul takes: out and x first, and from `index` on the bias, the activation and whether it is gated. */
+static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int index) {
+    matmul_args args = {.out = read_matrix(in, 0, WRITE), .weights = weights->buf, .panels = weights->shape[0]};
+    args.x = read_matrix(in, 1, READ);
+    args.bias = given(in, index) ? read_vector(in, index, "f", args.panels * PANEL) : NULL;
+    ptrdiff_t kind = read_integer(in, index + 1);
+    args.activation = kind, args.gated = read_integer(in, index + 2);
+    require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
+    require(in, args.panels == ceil_div(args.out.columns, PANEL) << args.gated, "out's columns must match the panels");
+    require(in, args.out.rows == args.x.rows, "out and x must have the same rows");
+    return args;
+}
+
+BINDING(matmul) {
+    arguments in;
+    open_arguments(&in, items, count, 6);
+    const Py_buffer *weights = read_dense(&in, 2, 3, "fe", READ);
+    matmul_args args = read_matmul(&in, weights, 3);
+    args.type = type_of(weights);
+    require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL, "weights must be [panels, K, 16]");
+    return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
+}
+
+BINDING(matmul_bfloat16) {
+    arguments in;
+    open_arguments(&in, items, count, 7);
+    const Py_buffer *pairs = read_dense(&in, 2, 3, "I", READ);
+    matmul_args args = read_matmul(&in, pairs, 4);
+    args.type = PAIRS, args.rounds = read_integer(&in, 3);
+    require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
+            "pairs must be [panels, K / 2, 16]");
+    return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
+}
+
+/* The codes at index 2, and after them their scales, zeros, span and order, for `depth` inputs. */
+static quantised_args read_codes(arguments *in, ptrdiff_t depth, const Py_buffer **view) {
+    const bool nibbles = given(in, 4);
+    const Py_buffer *codes = *view = read_dense(in, 2, 4, nibbles ? "B" : "b", READ);
+    quantised_args args = {{.weights = codes->buf}, .span = read_integer(in, 5)};
+    const ptrdiff_t groups = ceil_div(depth, GROUP);
+    require(in, groups > 0 && codes->shape[1] == groups * (nibbles ? 4 : 8) && codes->shape[2] == PANEL &&
+                    codes->shape[3] == 4, "codes must be [panels, 8 or 4 lines for each 32 inputs, 16, 4]");
+    require(in, args.span > 0 && args.span <= groups, "the span must be from one group to all");
+    const ptrdiff_t shape[] = {codes->shape[0], in->failed ? 0 : ceil_div(groups, args.span), PANEL};
+    args.scales = read_shaped(in, 3, "e", READ, 3, shape);
+    args.zeros = nibbles ? read_shaped(in, 4, "B", READ, 3, shape) : NULL;
+    args.order = given(in, 6) ? read_vector(in, 6, "i", depth) : NULL;
+    return args;
+}
+
+BINDING(matmul_quantised) {
+    arguments in;
+    open_arguments(&in, items, count, 10);
+    const Py_buffer *codes;
+    quantised_args args = read_codes(&in, read_matrix(&in, 1, READ).columns, &codes);
+    args.matmul = read_matmul(&in, codes, 7);
+    return run_and_finish(&in, (call){MATMUL_QUANTISED, set_of(self), .quantised = args});
+}
+
+BINDING(look_up) {
+    arguments in;
+    open_unrecorded(&in, items, count, 9);
+    look_up_args args = {.out = read_matrix(&in, 0, WRITE), .first = read_integer(&in, 7), .count = read_integer(&in, 8)};
+    const ptrdiff_t depth = args.out.columns;
+    const Py_buffer *panels;
+    args.ids = read_vector(&in, 1, "i", args.out.rows);
+    if (given(&in, 3)) {
+        args.table = read_codes(&in, depth, &panels);
+        require(&in, in.failed || !args.table.order || all_below(args.table.order, depth, depth),
+                "the order names a column outside out");
+    } else {
+        panels = read_dense(&in, 2, 3, "feI", READ);
+        args.table.matmul = (matmul_args){.weights = panels->buf, .type = type_of(panels)};
+        require(&in, panels->shape[1] == ceil_div(depth, 1 + (type_of(panels) == PAIRS)) && panels->shape[2] == PANEL &&
+                         !given(&in, 4) && read_integer(&in, 5) == 1 && !given(&in, 6),
+                "float panels must be [panels, K or K / 2, 16], with no zeros, span or order");
+    }
+    args.lines = panels->shape[1];
+    if (require(&in, args.first >= 0 && args.count <= panels->shape[0] * PANEL, "an entry is outside the panels"))
+        set_of(self)->look_up(&args);
+    return finish(&in);
+}
+
+BINDING(quantise) {
+    arguments in;
+    open_unrecorded(&in, items, count, 5);
+    const bool nibbles = given(&in, 2);
+    const Py_buffer *weights = read_dense(&in, 3, 2, "f", READ);
+    const ptrdiff_t rows = weights->shape[0], depth = weights->shape[1], shape[] = {rows, depth / GROUP};
+    quantise_args args = {.weights = weights->buf, .groups = rows * shape[1], .row_groups = shape[1]};
+    args.codes = read_shaped(&in, 0, nibbles ? "B" : "b", WRITE, 2, weights->shape);
+    args.scales = read_shaped(&in, 1, "e", WRITE, 2, shape);
+    args.zeros = nibbles ? read_shaped(&in, 2, "B", WRITE, 2, shape) : NULL;
+    args.importance = read_vector(&in, 4, "f", depth);
+    if (require(&in, depth % GROUP == 0, "a row must be whole groups")) set_of(self)->quantise(&args);
+    return finish(&in);
+}
+
+BINDING(pack) {
+    arguments in;
+    open_unrecorded(&in, items, count, 3);
+    const Py_buffer *panels = read_dense(&in, 0, 3, STORED "IB", WRITE);
+    const Py_buffer *rows = read_dense(&in, 1, 2, panels->format, READ);
+    pack_args args = {panels->buf, rows->buf, read_vector(&in, 2, "i", rows->shape[0]), .count = rows->shape[0],
+                      .depth = rows->shape[1], .item_bytes = rows->itemsize};
+    require(&in, panels->shape[1] == args.depth && panels->shape[2] == PANEL, "panels must be [panels, K, 16]");
+    if (require(&in, in.failed || all_below(args.outputs, args.count, panels->shape[0] * PANEL),
+                "an output is outside the panels"))
+        set_of(self)->pack(&args);
+    return finish(&in);
+}
+
+static bool same_shape(matrix a, matrix b) { return a.rows == b.rows && a.columns == b.columns; }
+
+BINDING(norm) {
+    arguments in;
+    open_arguments(&in, items, count, 6);
+    norm_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ);
+    const Py_buffer *weight = read_dense(&in, 2, 1, "f", READ);
+    args.weight = weight->buf, args.width = weight->shape[0];
+    args.bias = given(&in, 3) ? read_vector(&in, 3, "f", args.width) : NULL;
+    args.epsilon = read_real(&in, 4), args.centered = read_integer(&in, 5);
+    require(&in, args.width > 0 && args.x.columns % args.width == 0, "x's columns must be a multiple of the weight's");
+    require(&in, same_shape(args.out, args.x), "out must have x's shape");
+    return run_and_finish(&in, (call){NORM, set_of(self), .norm = args});
+}
+
+BINDING(scale_add) {
+    arguments in;
+    open_arguments(&in, items, count, 4);
+    scale_add_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ), args.scale = read_real(&in, 2);
+    if (given(&in, 3)) require(&in, same_shape(args.y = read_matrix(&in, 3, READ), args.x), "y must have x's shape");
+    require(&in, same_shape(args.out, args.x), "out must have x's shape");
+    return run_and_finish(&in, (call){SCALE_ADD, set_of(self), .scale_add = args});
+}
+
+/* Scalar and once a step, so all sets share it. The angle is rounded to float32, as transformers rounds it. */
+BINDING(rotation) {
+    (void)self;
+    arguments in;
+    open_unrecorded(&in, items, count, 4);
+    const matrix out = read_matrix(&in, 0, WRITE);
+    const ptrdiff_t half = out.columns / 2;
+    const int32_t *positions = read_vector(&in, 1, "i", out.rows);
+    const float *frequencies = read_vector(&in, 2, "f", half), scale = read_real(&in, 3);
+    if (require(&in, out.columns % 2 == 0, "out must have an even number of columns"))
+        for (ptrdiff_t row = 0; row < out.rows; row++)
+            for (ptrdiff_t i = 0; i < half; i++) {
+                float angle = (float)positions[row] * frequencies[i];
+                out.data[row * out.stride + i] = (float)cos(angle) * scale;
+                out.data[row * out.stride + half + i] = (float)sin(angle) * scale;
+            }
+    return finish(&in);
+}
+
+BINDING(rotate_and_store) {
+    arguments in;
+    open_arguments(&in, items, count, 5);
+    store_args args = {.qkv = read_matrix(&in, 0, WRITE)};
+    args.slots = read_vector(&in, 2, "i", args.qkv.rows);
+    args.cache = read_cache(&in, 3, WRITE);
+    const ptrdiff_t dim = args.cache.dim;
+    if (given(&in, 1)) {
+        args.rotation = read_matrix(&in, 1, READ);
+        require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns <= dim &&
+                         args.rotation.columns % 2 == 0, "the rotation must be [rows, an even number up to dim]");
+    }
+    require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= 2 * args.cache.heads * dim,
+            "qkv must hold whole heads, the cache's keys and values among them");
+    const outcome result = run(&in, &(call){STORE, set_of(self), .store = args});
+    return close_arguments(&in) ? PyBool_FromLong(result.overflowed) : NULL;
+}
+
+static void read_adjustments(arguments *in, attention_args *args) {
+    args->softcap = read_real(in, 11);
+    if (!given(in, 12)) return;
+    args->bias = read_matrix(in, 12, READ);
+    args->shifts = read_vector(in, 13, "i", args->queries.rows);
+    require(in, args->bias.rows * args->cache.dim == args->queries.columns, "the bias must have a row a query head");
+}
+
+BINDING(attend) {
+    arguments in;
+    open_arguments(&in, items, count, count > 11 ? 14 : 11);
+    attention_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.queries = read_matrix(&in, 1, READ);
+    args.cache = read_cache(&in, 2, READ);
+    const ptrdiff_t rows = args.queries.rows, columns = args.queries.columns, dim = args.cache.dim;
+    args.positions = read_vector(&in, 4, "i", rows);
+    args.sequences = read_vector(&in, 5, "i", rows);
+    const Py_buffer *tables = read_dense(&in, 6, 2, "i", READ);
+    args.tables = tables->buf, args.table_count = tables->shape[0], args.table_width = tables->shape[1];
+    args.group = read_integer(&in, 7), args.offset = read_integer(&in, 8);
+    args.scale = read_real(&in, 9), args.window = read_integer(&in, 10);
+    require(&in, same_shape(args.out, args.queries), "out must have the queries' shape");
+    require(&in, args.offset >= 0 && args.offset < args.group && args.group <= INT32_MAX && args.window >= 0,
+            "the offset must be within the group, and the window not negative");
+    require(&in, !in.failed && columns % dim == 0 && rows * (columns / dim) <= INT32_MAX &&
+                     (!columns || columns / dim + args.offset <= args.cache.heads * args.group),
+            "the queries must be whole heads whose KV heads are in the cache");
+    if (count > 11) read_adjustments(&in, &args);
+    return run_and_finish(&in, (call){ATTEND, set_of(self), .attention = args});
+}
+
+BINDING(exponentiate) {
+    arguments in;
+    open_unrecorded(&in, items, count, 5);
+    const Py_buffer *logits = read_dense(&in, 2, 1, "f", READ);
+    exponentiate_args args = {.logits = logits->buf, .count = logits->shape[0]};
+    args.weights = read_shaped(&in, 0, "f", WRITE, 1, &args.count);
+    args.sums = read_shaped(&in, 1, "f", WRITE, 1, &(ptrdiff_t){ceil_div(args.count, STRETCH)});
+    args.peak = read_real(&in, 3), args.temperature = read_real(&in, 4);
+    if (require(&in, args.temperature > 0, "the temperature must be positive")) set_of(self)->exponentiate(&args);
+    return finish(&in);
+}
+
+BINDING(log_softmax) {
+    arguments in;
+    open_unrecorded(&in, items, count, 2);
+    const Py_buffer *logits = read_dense(&in, 1, 1, "f", READ);
+    log_softmax_args args = {read_shaped(&in, 0, "f", WRITE, 1, logits->shape), logits->buf, .count = logits->shape[0]};
+    if (!in.failed && !set_of(self)->log_softmax(&args)) in.failed = !PyErr_NoMemory();
+    return close_arguments(&in) ? PyBool_FromLong(args.finite) : NULL;
+}
+
+BINDING(top_k) {
+    arguments in;
+    open_unrecorded(&in, items, count, 2);
+    const Py_buffer *ids = read_dense(&in, 0, 1, "i", WRITE), *scores = read_dense(&in, 1, 1, "f", READ);
+    top_k_args args = {ids->buf, scores->buf, ids->shape[0], scores->shape[0]};
+    require(&in, args.wanted <= args.count && args.count <= INT32_MAX, "there must be as many scores as ids");
+    if (!in.failed && !set_of(self)->top_k(&args)) in.failed = !PyErr_NoMemory();
+    return finish(&in);
+}
+
+static PyMethodDef kernel_methods[] = {
+    METHOD(matmul),       METHOD(matmul_bfloat16), METHOD(matmul_quantised), METHOD(quantise), METHOD(pack),
+    METHOD(look_up),      METHOD(norm),            METHOD(scale_add),        METHOD(rotation), METHOD(rotate_and_store),
+    METHOD(exponentiate), METHOD(log_softmax),     METHOD(top_k),            METHOD(attend),   {0},
+};
