@@ -24,9 +24,9 @@ X86_SETS = {
     "avx512vnni": [*AVX512, "-mavx512vnni"],
     "avx512bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
 }
-ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"]}
+ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "neoni8mm": ["-march=armv8.2-a+dotprod+i8mm"]}
 VECTOR_SETS = {"x86_64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
-RECENT_SETS = {"avxvnni", "avx512bf16"}
+RECENT_SETS = {"avxvnni", "avx512bf16", "neoni8mm"}
 
 
 class BuildKernels(build_ext):

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 

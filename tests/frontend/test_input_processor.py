@@ -11,6 +11,7 @@ from tokenizers.pre_tokenizers import Split
 from tprank.batch import Capacity
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.input_processor import InputProcessor
+from tprank.frontend.tokenizer import load_tokenizer
 from tprank.protocol import requests
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -23,7 +24,9 @@ def load(tiny_model, tmp_path):
         (folder / "generation_config.json").write_text(json.dumps(config))
         if template:
             (tmp_path / "template").write_text(template)
-        return InputProcessor.load(folder, Capacity(301, 512, blocks, 256, 128), template and tmp_path / "template")
+        return InputProcessor.load(
+            folder, Capacity(301, 512, blocks, 256, 128), load_tokenizer(folder), template and tmp_path / "template"
+        )
 
     return load
 
@@ -120,7 +123,7 @@ def test_a_template_that_raises_refuses_the_request(load):
 def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):
     shutil.copy(tiny_model / "config.json", tmp_path)
     with pytest.raises(StartupError, match="tokenizer"):
-        InputProcessor.load(tmp_path, Capacity(301, 512, 100, 256, 128))
+        InputProcessor.load(tmp_path, Capacity(301, 512, 100, 256, 128), load_tokenizer(tmp_path))
 
 
 def test_a_stop_string_that_names_a_special_token_stops_at_it(load):
@@ -152,7 +155,10 @@ def test_truncating_long_text_keeps_the_tokens_of_the_whole(load):
 
 @pytest.mark.parametrize("truncate", [False, True])
 def test_a_text_far_beyond_the_context_is_tokenised_only_as_far_as_the_context(tiny_model, monkeypatch, truncate):
-    processor, text = InputProcessor.load(tiny_model, Capacity(301, 100_000, 10_000, 256, 128)), "12345 " * 66_000
+    processor, text = (
+        InputProcessor.load(tiny_model, Capacity(301, 100_000, 10_000, 256, 128), load_tokenizer(tiny_model)),
+        "12345 " * 66_000,
+    )
     read, encode = [], processor.tokenizer.backend.encode
     monkeypatch.setattr(
         processor.tokenizer.backend, "encode", lambda part, **how: read.append(part) or encode(part, **how)
@@ -168,7 +174,10 @@ def test_a_text_far_beyond_the_context_is_tokenised_only_as_far_as_the_context(t
 
 
 def test_a_text_of_several_windows_that_just_fits_is_taken_whole(tiny_model):
-    processor, text = InputProcessor.load(tiny_model, Capacity(301, 70_001, 10_000, 256, 128)), "1" + " a" * 69_999
+    processor, text = (
+        InputProcessor.load(tiny_model, Capacity(301, 70_001, 10_000, 256, 128), load_tokenizer(tiny_model)),
+        "1" + " a" * 69_999,
+    )
     assert task(processor, prompt=text, max_tokens=1).prompt_length == 70_000
 
 

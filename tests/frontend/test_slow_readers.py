@@ -11,6 +11,7 @@ from tprank.batch import Capacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.service import RankHooks, Service
+from tprank.frontend.tokenizer import load_tokenizer
 from tprank.protocol import limits
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
@@ -39,7 +40,9 @@ def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
         Settings(model="counting", drain_timeout=0),
     )
     thread = threading.Thread(
-        target=Service(listener, InputProcessor.load(tiny_model, capacity), engine, settings, host).run
+        target=Service(
+            listener, InputProcessor.load(tiny_model, capacity, load_tokenizer(tiny_model)), engine, settings, host
+        ).run
     )
     thread.start()
     Endpoint(replicas=[Replica(address=str(listener.address), state="ready")]).write(folder / "endpoint.json")

@@ -23,7 +23,7 @@ from tprank.frontend.chat_template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
 from tprank.protocol.requests import Generate
 from tprank.weights.hub import fetch
 
@@ -37,7 +37,9 @@ def prompt_of(processor, **fields):
 @pytest.fixture(scope="module")
 def smollm():
     folder = fetch(SMOLLM, weights=False)
-    return InputProcessor.load(folder, Capacity(49152, 2048, 200, 256, 128)), AutoTokenizer.from_pretrained(folder)
+    return InputProcessor.load(
+        folder, Capacity(49152, 2048, 200, 256, 128), load_tokenizer(folder)
+    ), AutoTokenizer.from_pretrained(folder)
 
 
 @pytest.mark.parametrize("role", ["user", "tool", "ipython"])
@@ -202,7 +204,9 @@ def test_a_tokenizer_in_python_keeps_a_name_as_text(tmp_path):
 @pytest.fixture(scope="module")
 def llava(tmp_path_factory):
     make_vision_model(folder := tmp_path_factory.mktemp("llava"), "llava")
-    return InputProcessor.load(folder, Capacity(341, 512, 100, 256, 128, tiles=TileCapacity(32, 16, 301, 4, 1)))
+    return InputProcessor.load(
+        folder, Capacity(341, 512, 100, 256, 128, tiles=TileCapacity(32, 16, 301, 4, 1)), load_tokenizer(folder)
+    )
 
 
 def turn(role, *parts):
@@ -237,7 +241,7 @@ def markup(tiny_model, tmp_path_factory):
     hf_tokenizer.add_special_tokens({"extra_special_tokens": MARKUP})
     hf_tokenizer.chat_template += "{{ tools or '' }}"
     hf_tokenizer.save_pretrained(folder)
-    return InputProcessor.load(folder, Capacity(305, 512, 100, 256, 128))
+    return InputProcessor.load(folder, Capacity(305, 512, 100, 256, 128), load_tokenizer(folder))
 
 
 def answer(processor, written, **fields):
@@ -314,7 +318,7 @@ def test_a_stop_string_with_a_name_ends_the_text_where_the_model_wrote_it(data, 
 def test_an_answer_that_goes_on_with_a_text_keeps_its_leading_space(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     sentencepiece(metaspace=False).save(str(folder / "tokenizer.json"))
-    processor = InputProcessor.load(folder, Capacity(301, 512, 100, 256, 128))
+    processor = InputProcessor.load(folder, Capacity(301, 512, 100, 256, 128), load_tokenizer(folder))
     begun = {"messages": [{"role": "assistant", "content": "b"}]}
     assert answer(processor, "a", **begun)[0] == "a"
     assert answer(processor, "a", **begun, chat_template_kwargs={"continue_final_message": True})[0] == " a"

@@ -11,9 +11,11 @@
 #define WIDENED(type, half, convert, x)                                                                                \
     JOINED(type, half, convert(HALF(__m256i, __m128i, x, 0)), convert(HALF(__m256i, __m128i, x, 1)))
 
+#undef _mm512_cmp_ps_mask
 #undef _mm512_cvtps_ph
 #undef _mm512_madd_epi16 /* SIMDe 0.7.4 gives this alias the wrong arguments */
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+#define _mm512_cmp_ps_mask simde_mm512_cmp_ps_mask
 #define _mm512_cvtph_ps(x) WIDENED(__m512, __m256, _mm256_cvtph_ps, x)
 #define _mm512_cvtepu16_epi32(x) WIDENED(__m512i, __m256i, _mm256_cvtepu16_epi32, x)
 #define _mm512_cvtepu8_epi32(x)                                                                                        \

@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "20bb19612747b87793dc391f0b3c4466bb5e7058f4432be1fb0cd730569cf665"
+FUSED_DIGEST = "2ce59d713147ea8ae5bd559ab5713ec0f2665863f8a45640fb6672f9da1024e4"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

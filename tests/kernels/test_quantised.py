@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import torch
 
 from tprank.kernels import _native, reference
 from tprank.kernels.dispatch import faulty_kernel
 from tprank.kernels.interface import Activation, Codes, Kernels, groups_for, panels_for
+from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
 each_width = pytest.mark.parametrize("bits", [8, 4])
@@ -107,9 +109,9 @@ def test_a_value_that_is_not_finite_makes_its_row_nan_and_a_tiny_or_huge_one_doe
 
 
 def quantised(implementation, bits, weights, importance=None):
-    out = Codes.empty(len(weights), weights.shape[1] // 32, nibbles=bits == 4)
-    importance = np.ones(weights.shape[1], np.float32) if importance is None else importance
-    implementation.quantise(out.values, out.scales, out.zeros, weights, importance)
+    out = Codes.empty(len(weights), groups_for(weights.shape[1]), nibbles=bits == 4)
+    importance = np.ones(out.values.shape[1], np.float32) if importance is None else importance
+    assert implementation.quantise(out.values, out.scales, out.zeros, weights, importance)
     return out
 
 
@@ -128,6 +130,25 @@ def test_rounding_finds_the_codes_that_its_reference_finds(kernels, rng, bits):
     actual, expected = (quantised(implementation, bits, weights, importance) for implementation in (kernels, reference))
     for part in ("values", "scales", "zeros"):
         np.testing.assert_array_equal(getattr(actual, part), getattr(expected, part))
+
+
+@with_reference
+@each_width
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_narrow_and_ragged_weights_are_rounded_as_their_padded_float32_values(implementation, rng, bits, dtype):
+    weights = torch.from_numpy(normal(rng, 37, 70)).to(dtype)
+    actual = quantised(implementation, bits, as_array(weights))
+    expected = quantised(reference, bits, np.pad(weights.float().numpy(), ((0, 0), (0, 26))))
+    np.testing.assert_array_equal(actual.weights(), expected.weights())
+
+
+@with_reference
+@pytest.mark.parametrize("value", [np.nan, np.inf, -400_001])
+def test_a_weight_that_can_not_be_rounded_is_reported(implementation, rng, value):
+    weights = normal(rng, 37, 70)
+    weights[20, 69] = value
+    out = Codes.empty(37, 3, nibbles=False)
+    assert not implementation.quantise(out.values, out.scales, None, weights, np.ones(96, np.float32))
 
 
 @each_width

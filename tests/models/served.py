@@ -9,6 +9,7 @@ from tprank.engine.engine import Engine
 from tprank.errors import TprankError
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.tokenizer import load_tokenizer
 from tprank.models.registry import ENCODERS, read_config
 from tprank.protocol import requests, wire
 
@@ -42,9 +43,11 @@ def answer(executor, capacity, folder, options, rounds):
     """The requests of a round share their steps, and a round begins when the one before has ended."""
     trust = options.get("trust_remote_code", False)
     if read_config(folder, trust).model_type in ENCODERS:
-        processor = PoolingInputProcessor.load(folder, capacity, options.get("max_context"), trust)
+        processor = PoolingInputProcessor.load(
+            folder, capacity, load_tokenizer(folder, trust), options.get("max_context")
+        )
     else:
-        processor = InputProcessor.load(folder, capacity, None, trust)
+        processor = InputProcessor.load(folder, capacity, load_tokenizer(folder, trust))
     draft = executor.draft_model() if options.get("draft") else None
     engine = Engine(executor, capacity, prefix_cache=True, speculation=True, draft=draft)
     answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.kv_cache import blocks_for
@@ -20,7 +20,7 @@ from tprank.frontend.generation_config import GenerationConfig
 from tprank.frontend.images import ImageProcessor
 from tprank.frontend.replies import GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
-from tprank.frontend.tokenizer import ModelTokenizer, blaming, load_tokenizer
+from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, Score, Texts
 from tprank.protocol.wire import Body
 
@@ -126,10 +126,7 @@ class InputProcessor:
     images: ImageProcessor | None = None
 
     @classmethod
-    def load(
-        cls, folder: Path, capacity: Capacity, chat_template: Path | None = None, trust_remote_code: bool = False
-    ) -> Self:
-        hf_tokenizer = load_tokenizer(folder, trust_remote_code)
+    def load(cls, folder: Path, capacity: Capacity, hf_tokenizer: Any, chat_template: Path | None = None) -> Self:
         tokenizer = ModelTokenizer.of(
             hf_tokenizer, capacity.vocab_size, capacity.tiles.placeholder if capacity.tiles else None
         )

@@ -12,7 +12,7 @@ from tprank.batch import Capacity
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.errors import InvalidRequest, StartupError, TprankError
 from tprank.frontend.replies import PoolingReply
-from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.registry import read_config
@@ -147,9 +147,9 @@ class PoolingInputProcessor:
     images = None
 
     @classmethod
-    def load(cls, folder: Path, capacity: Capacity, max_context: int | None, trust_remote_code: bool = False) -> Self:
+    def load(cls, folder: Path, capacity: Capacity, hf_tokenizer: Any, max_context: int | None) -> Self:
         """The checkpoint may ask for shorter texts than the model can take, and `max_context` overrules it."""
-        config, hf_tokenizer = read_config(folder), load_tokenizer(folder, trust_remote_code)
+        config = read_config(folder)
         usage = SentenceTransformersConfig.read(folder, config.hidden_size)
         if usage.lower_case:
             _lower_case(hf_tokenizer)

@@ -26,6 +26,9 @@ ZERO_STEPS = 16
 STRETCH = 1024
 """Logits whose weights are summed together."""
 
+LARGEST_WEIGHT = 400_000
+"""The largest weight that is quantised. Beyond it a group's scale might not fit in float16."""
+
 Stored = NDArray[Any]
 
 STORAGE: dict[str, np.dtype[Any]] = {
@@ -107,12 +110,12 @@ class Kernels(Protocol):
         """
 
     def quantise(
-        self, codes: Stored, scales: Stored, zeros: Stored | None, weights: Floats, importance: Floats, /
-    ) -> None:
-        """Round finite weights [N, K], contiguous and in whole groups, to codes [N, K] and scales [N, K / 32].
+        self, codes: Stored, scales: Stored, zeros: Stored | None, weights: Stored, importance: Floats, /
+    ) -> bool:
+        """Round weights [N, K] of a float type to codes [N, K] and scales [N, K / 32], with K padded to whole groups.
 
         Codes are int8, or with `zeros` [N, K / 32] uint8 below 16. An input's squared error counts `importance` [K]
-        times. All sets and the reference give the same result.
+        times. All sets and the reference give the same result. False if a weight is NaN or beyond LARGEST_WEIGHT.
         """
 
     def pack(self, panels: Stored, rows: Stored, outputs: Ints, /) -> None:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from tprank.batch import Floats, Ints
 from tprank.kernels.interface import (
     GROUP,
+    LARGEST_WEIGHT,
     PANEL,
     STRETCH,
     ZERO_STEPS,
@@ -219,8 +220,11 @@ GRIDS = 15
 GROUPS_AT_ONCE = 1024
 
 
-def quantise(codes: Stored, scales: Stored, zeros: Stored | None, weights: Floats, importance: Floats, /) -> None:
+def quantise(codes: Stored, scales: Stored, zeros: Stored | None, weights: Stored, importance: Floats, /) -> bool:
     """The steps of csrc/quantise.h, which explains the search, and so the same codes."""
+    weights = np.pad(widen(weights), ((0, 0), (0, -weights.shape[1] % GROUP)))
+    if not (np.abs(weights) <= LARGEST_WEIGHT).all():
+        return False
     lowest, highest = (-127, 127) if zeros is None else (0, 15)
     step = max(1, GROUPS_AT_ONCE // scales.shape[1])
     for first in range(0, len(weights), step):
@@ -234,6 +238,7 @@ def quantise(codes: Stored, scales: Stored, zeros: Stored | None, weights: Float
         as_tensor(scales[rows]).view(-1).copy_(stored)
         if zeros is not None:
             as_tensor(zeros[rows]).view(-1).copy_(steps)
+    return True
 
 
 def _search(

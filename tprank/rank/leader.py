@@ -1,13 +1,17 @@
 """Rank 0's extra parts, wired together: input processor, engine and service."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.service import RankHooks, Service
+from tprank.frontend.tokenizer import load_tokenizer
 from tprank.protocol.listener import Listener
 from tprank.protocol.wire import Body
 from tprank.rank.control_channel import ControlChannel
@@ -17,12 +21,35 @@ from tprank.weights.checkpoint import fingerprint
 from tprank.worker.worker import Worker
 
 
+class EarlyTokenizer:
+    """Loads the tokenizer on a thread while the weights load.
+
+    It begins after the first layer. Until then the main thread imports from transformers, whose lazy modules are for
+    one thread at a time.
+    """
+
+    def __init__(self, folder: Path, trust_remote_code: bool, progress: Callable[[int, int], None]) -> None:
+        self._load, self._progress = partial(load_tokenizer, folder, trust_remote_code), progress
+        self._loading: Future[Any] | None = None
+
+    def on_layer(self, done: int, total: int) -> None:
+        self._progress(done, total)
+        if self._loading is None:
+            pool = ThreadPoolExecutor(1, "tprank-tokenizer")
+            self._loading = pool.submit(self._load)
+            pool.shutdown(wait=False)
+
+    def result(self) -> Any:
+        return self._loading.result() if self._loading else self._load()
+
+
 def assemble(
     settings: Settings,
     control: ControlChannel,
     listener: Listener,
     worker: Worker,
     folder: Path,
+    hf_tokenizer: Any,
     mpi: str,
     should_stop: Callable[[], bool],
 ) -> tuple[Service, Body]:
@@ -30,9 +57,9 @@ def assemble(
     capacity = worker.capacity
     processor: InputProcessor | PoolingInputProcessor
     if worker.description["kind"] == "encoder":
-        processor = PoolingInputProcessor.load(folder, capacity, settings.max_context, settings.trust_remote_code)
+        processor = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context)
     else:
-        processor = InputProcessor.load(folder, capacity, settings.chat_template, settings.trust_remote_code)
+        processor = InputProcessor.load(folder, capacity, hf_tokenizer, settings.chat_template)
     engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation, worker.draft_model())
     info = worker.description | {
         "version": __version__,

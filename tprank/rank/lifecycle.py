@@ -92,6 +92,7 @@ def _check_world(group: "Group", settings: Settings) -> None:
 
 
 def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog: Watchdog) -> None:
+    gc.disable()  # the imports make a million objects and little garbage
     from tprank.launcher.preflight import require_servable
     from tprank.parallel.placement import place
     from tprank.weights.hub import fetch_together
@@ -115,14 +116,20 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
     from tprank.worker.worker import Worker
 
-    worker = Worker(group, folder, settings, placement, control.progress if listener else lambda *_: None, draft)
+    gc.freeze()
+    gc.enable()
     if listener is None:
+        worker = Worker(group, folder, settings, placement, lambda *_: None, draft)
         _await_ranks(group, watchdog)
         worker.follow()
     else:
-        from tprank.rank.leader import assemble
+        from tprank.rank.leader import EarlyTokenizer, assemble
 
-        service, info = assemble(settings, control, listener, worker, folder, group.library, stop.is_set)
+        early = EarlyTokenizer(folder, settings.trust_remote_code, control.progress)
+        worker = Worker(group, folder, settings, placement, early.on_layer, draft)
+        service, info = assemble(
+            settings, control, listener, worker, folder, early.result(), group.library, stop.is_set
+        )
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())

@@ -100,7 +100,8 @@ static matrix read_matrix(arguments *in, int index, access_mode mode) {
 #define STORED "feH" /* float32, float16, and bfloat16 as uint16 */
 
 static dtype type_of(const Py_buffer *view) {
-    return view->format[0] == 'f' ? FLOAT32 : view->format[0] == 'e' ? FLOAT16 : view->format[0] == 'H' ? BFLOAT16 : PAIRS;
+    const char code = view->format[0];
+    return code == 'f' ? FLOAT32 : code == 'e' ? FLOAT16 : code == 'H' ? BFLOAT16 : PAIRS;
 }
 
 /* The keys are at `index`, and the values follow. */

@@ -1,8 +1,8 @@
 /* Attention over the paged cache.
 
    A query is one head of one row. Up to MAX_ROWS queries of one sequence and KV head form a bundle. Positions are cut
-   into segments at multiples of SEGMENT, and a bundle reads a segment's pages once: scores, then a softmax a query, then
-   the weighted values. A query's segments are merged in order.
+   into segments at multiples of SEGMENT, and a bundle reads a segment's pages once: scores, then a softmax a query,
+   then the weighted values. A query's segments are merged in order.
 
    A score is one chain over the head's dimension, a weighted value one chain over the segment's positions that its
    query sees, and the softmax gives a position the lane of its place in the page. So a query's bits don't depend on its
@@ -102,7 +102,8 @@ static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to, float *largest
     for (ptrdiff_t i = to; i < stop; i++) scores[i] = -INFINITY;
     vec peaks[PANEL_VECS];
     EACH_VEC(v) peaks[v] = splat(-INFINITY);
-    for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) peaks[v] = larger(load(scores + i + v * LANES), peaks[v]);
+    for (ptrdiff_t i = start; i < stop; i += PANEL)
+        EACH_VEC(v) peaks[v] = larger(load(scores + i + v * LANES), peaks[v]);
     float peak = -FLT_MAX;
     EACH_VEC(v) UNROLLED for (int lane = 0; lane < LANES; lane++) peak = peaks[v][lane] > peak ? peaks[v][lane] : peak;
     panel_sums sums = {0};
@@ -235,7 +236,8 @@ static void merge(partial *so_far, const partial *next, const bundle_view *view,
         const float peak = fmaxf(so_far->peaks[q], next->peaks[q]);
         const vec kept = exponential(splat(so_far->peaks[q] - peak)), added = exponential(splat(next->peaks[q] - peak));
         so_far->peaks[q] = peak, so_far->sums[q] = so_far->sums[q] * kept[0] + next->sums[q] * added[0];
-        for (ptrdiff_t i = 0; i < padded; i += LANES) store(totals + i, load(totals + i) * kept + load(more + i) * added);
+        for (ptrdiff_t i = 0; i < padded; i += LANES)
+            store(totals + i, load(totals + i) * kept + load(more + i) * added);
     }
 }
 
@@ -248,7 +250,8 @@ static void segment_task(void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t start = task % job->segments * SEGMENT;
     bundle_view view;
     view_bundle(&view, job->args, job->bundles[task / job->segments], job->scratch + thread * job->thread_floats);
-    if (sees(view.any_from, view.any_to, start)) attend_segment(partial_at(job, job->split, task), job->args, &view, start);
+    if (sees(view.any_from, view.any_to, start))
+        attend_segment(partial_at(job, job->split, task), job->args, &view, start);
 }
 
 static void block_task(void *context, ptrdiff_t task, int thread) {
@@ -300,7 +303,7 @@ static bool attend(attention_args *args) {
     for (ptrdiff_t row = 0; row < args->queries.rows; row++)
         job.segments = max(job.segments, args->positions[row] / SEGMENT + 1);
     job.partial_floats = sizeof(partial) / sizeof(float) + MAX_ROWS * args->cache.padded;
-    job.thread_floats = (2 * job.block + 1) * job.partial_floats; /* each bundle's queries and result, and a segment's */
+    job.thread_floats = (2 * job.block + 1) * job.partial_floats; /* bundles' queries and results, and a segment's */
     const ptrdiff_t splits = threads > 1 && job.segments > 1 && count < plenty ? count * job.segments : 0;
     const ptrdiff_t floats = threads * job.thread_floats + splits * job.partial_floats;
     if (!(job.scratch = pool_scratch(floats * sizeof(float) + count * sizeof(bundle)))) return false;

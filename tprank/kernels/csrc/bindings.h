@@ -1,6 +1,7 @@
 /* The kernels as Python functions, which check every shape. tprank/kernels/interface.py documents them.
 
-   A single call keeps the GIL: getting it back from a busy thread would cost more than most kernels take. */
+   A single call keeps the GIL: getting it back from a busy thread would cost more than most kernels take. Only
+   those that load weights let go of it, for the tokenizer that loads meanwhile. */
 #pragma once
 
 #include "arguments.h"
@@ -11,6 +12,12 @@
 
 #define BINDING(name) static PyObject *name(PyObject *self, PyObject *const *items, Py_ssize_t count)
 #define METHOD(name) {#name, (PyCFunction)(void (*)(void))name, METH_FASTCALL, NULL}
+#define WITHOUT_GIL(call)                                                                                              \
+    do {                                                                                                               \
+        const kernel_set *set = set_of(self);                                                                          \
+        Py_BEGIN_ALLOW_THREADS set->call;                                                                              \
+        Py_END_ALLOW_THREADS                                                                                           \
+    } while (0)
 
 /* A kernel's `self` is a module of its own for each instruction set, whose state points at the set. */
 static const kernel_set *set_of(PyObject *self) { return *(const kernel_set **)PyModule_GetState(self); }
@@ -87,7 +94,8 @@ BINDING(matmul_quantised) {
 BINDING(look_up) {
     arguments in;
     open_unrecorded(&in, items, count, 9);
-    look_up_args args = {.out = read_matrix(&in, 0, WRITE), .first = read_integer(&in, 7), .count = read_integer(&in, 8)};
+    look_up_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.first = read_integer(&in, 7), args.count = read_integer(&in, 8);
     const ptrdiff_t depth = args.out.columns;
     const Py_buffer *panels;
     args.ids = read_vector(&in, 1, "i", args.out.rows);
@@ -112,15 +120,16 @@ BINDING(quantise) {
     arguments in;
     open_unrecorded(&in, items, count, 5);
     const bool nibbles = given(&in, 2);
-    const Py_buffer *weights = read_dense(&in, 3, 2, "f", READ);
-    const ptrdiff_t rows = weights->shape[0], depth = weights->shape[1], shape[] = {rows, depth / GROUP};
-    quantise_args args = {.weights = weights->buf, .groups = rows * shape[1], .row_groups = shape[1]};
-    args.codes = read_shaped(&in, 0, nibbles ? "B" : "b", WRITE, 2, weights->shape);
+    const Py_buffer *weights = read_dense(&in, 3, 2, STORED, READ);
+    const ptrdiff_t rows = weights->shape[0], depth = weights->shape[1], shape[] = {rows, ceil_div(depth, GROUP)};
+    quantise_args args = {.weights = weights->buf, .type = type_of(weights), .groups = rows * shape[1],
+                          .row_groups = shape[1], .depth = depth};
+    args.codes = read_shaped(&in, 0, nibbles ? "B" : "b", WRITE, 2, (ptrdiff_t[]){rows, shape[1] * GROUP});
     args.scales = read_shaped(&in, 1, "e", WRITE, 2, shape);
     args.zeros = nibbles ? read_shaped(&in, 2, "B", WRITE, 2, shape) : NULL;
-    args.importance = read_vector(&in, 4, "f", depth);
-    if (require(&in, depth % GROUP == 0, "a row must be whole groups")) set_of(self)->quantise(&args);
-    return finish(&in);
+    args.importance = read_vector(&in, 4, "f", shape[1] * GROUP);
+    if (!in.failed) WITHOUT_GIL(quantise(&args));
+    return close_arguments(&in) ? PyBool_FromLong(!args.out_of_range) : NULL;
 }
 
 BINDING(pack) {
@@ -133,7 +142,7 @@ BINDING(pack) {
     require(&in, panels->shape[1] == args.depth && panels->shape[2] == PANEL, "panels must be [panels, K, 16]");
     if (require(&in, in.failed || all_below(args.outputs, args.count, panels->shape[0] * PANEL),
                 "an output is outside the panels"))
-        set_of(self)->pack(&args);
+        WITHOUT_GIL(pack(&args));
     return finish(&in);
 }
 

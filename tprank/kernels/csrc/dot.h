@@ -19,11 +19,7 @@ INLINE ints splat_four(const int8_t *from) {
 
 /* Integer additions may be reordered, and GCC would do all of a group's last, with their terms kept on the stack. */
 INLINE ints added_now(ints sums) {
-#if defined(__x86_64__)
-    __asm__ volatile("" : "+v"(sums));
-#elif defined(__aarch64__)
-    __asm__ volatile("" : "+w"(sums));
-#endif
+    COMPUTE_NOW(sums);
     return sums;
 }
 
@@ -82,6 +78,28 @@ INLINE shorts pairs(bytes w, ints x) {
 INLINE ints nibble_total(ints sums) { return (sums << 16 >> 16) + (sums >> 16); }
 INLINE ints dot_nibbles(ints sums, bytes w, ints x) { return (ints)((shorts)sums + pairs(w, x)); }
 INLINE ints dot_bytes(ints sums, bytes w, ints x) { return sums + nibble_total((ints)pairs(w, x)); }
+
+#endif
+
+#if defined(SET_NEONI8MM)
+
+/* Eight inputs of two rows at once. The lanes of the two rows' sums are interleaved until `untangle`. */
+enum { PAIRS_ROWS = true };
+INLINE void dot_two_rows(ints *a, ints *b, bytes early, bytes late, const int8_t *row_a, const int8_t *row_b) {
+    const int8x16_t x = vcombine_s8(vld1_s8(row_a), vld1_s8(row_b));
+    *a = vmmlaq_s32(*a, x, (int8x16_t)vzip1q_s32((ints)early, (ints)late));
+    *b = vmmlaq_s32(*b, x, (int8x16_t)vzip2q_s32((ints)early, (ints)late));
+}
+INLINE void untangle(ints *a, ints *b) {
+    const int64x2_t low = (int64x2_t)*a, high = (int64x2_t)*b;
+    *a = (ints)vzip1q_s64(low, high), *b = (ints)vzip2q_s64(low, high);
+}
+
+#else
+
+enum { PAIRS_ROWS = false };
+#define dot_two_rows(...) (void)0
+#define untangle(...) (void)0
 
 #endif
 

@@ -11,6 +11,7 @@ enum {
     GROUP = 32,      /* inputs that are quantised with one scale */
     ZERO_STEPS = 16, /* a zero point is stored in these fractions of a code */
     STRETCH = 1024,  /* logits whose weights are summed together */
+    LARGEST_WEIGHT = 400000, /* that is quantised: beyond it a group's scale might not fit in float16 */
 };
 
 /* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. */
@@ -58,9 +59,11 @@ typedef struct {
     uint8_t *codes;          /* [groups][GROUP] */
     uint16_t *scales;        /* float16, [groups] */
     uint8_t *zeros;          /* [groups] for 4 bits; NULL for 8 */
-    const float *weights;    /* [groups][GROUP] */
+    const char *weights;     /* [rows][depth]: a row's last group is padded with zeros */
     const float *importance; /* [row_groups][GROUP], the same for every row */
-    ptrdiff_t groups, row_groups;
+    dtype type;
+    ptrdiff_t groups, row_groups, depth;
+    _Atomic bool out_of_range;
 } quantise_args;
 
 typedef struct {
@@ -152,4 +155,4 @@ typedef struct {
 extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;
 
 /* An old compiler can't build these, and their addresses are then NULL. */
-extern const kernel_set avxvnni_set __attribute__((weak)), avx512bf16_set __attribute__((weak));
+extern __attribute__((weak)) const kernel_set avxvnni_set, avx512bf16_set, neoni8mm_set;

@@ -1,8 +1,9 @@
 /* out = activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
 
-   The weights are read from memory once for a band of rows, which is a whole step's by default. They are taken in groups
-   of a few panels, and a group chain by chain: a chain's lines stay in the first-level cache while every tile of the band
-   visits them, and the tiles fetch the next chain between them. x is first staged in the order in which it is read. */
+   The weights are read from memory once for a band of rows, which is a whole step's by default. They are taken in
+   groups of a few panels, and a group chain by chain: a chain's lines stay in the first-level cache while every tile
+   of the band visits them, and the tiles fetch the next chain between them. x is first staged in the order in which it
+   is read. */
 #pragma once
 
 #include "functions.h"
@@ -15,7 +16,8 @@ enum {
     CHAIN = 128,
     GROUP_COLUMNS = MAX_PANELS * PANEL,
     BAND_TILES = 44,
-    STAGED_ROWS = 16, /* in a task */
+    STAGED_ROWS = 16,   /* in a task */
+    WIDENING_TILES = 4, /* from which a narrow set widens a chain's pairs once for all of them */
 };
 
 typedef struct {
@@ -24,6 +26,11 @@ typedef struct {
     float *staged;           /* [chains][rows][CHAIN] floats, or if `paired` half as many PAIRS; padded with zeros */
     ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the panels */
 } matmul_job;
+
+INLINE vec odd_first(vec x) {
+    typedef uint64_t twos __attribute__((vector_size(sizeof(vec))));
+    return (vec)((twos)x << 32 | (twos)x >> 32);
+}
 
 static void stage_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
@@ -35,7 +42,8 @@ static void stage_task(void *context, ptrdiff_t task, int thread) {
             const vec value = load_some(x.data + row * x.stride + k, x.columns - k);
             float *to = job->staged + (((k / CHAIN * x.rows + row) * CHAIN + k % CHAIN) >> paired);
             if (paired) memcpy(to, (halves[]){to_bfloat16(value)}, sizeof(halves));
-            else store(to, rounds ? nearest_bfloat16(value) : value);
+            else if (job->args->type != PAIRS) store(to, value);
+            else store(to, odd_first(rounds ? nearest_bfloat16(value) : value));
         }
 }
 
@@ -46,6 +54,18 @@ typedef struct {
     ptrdiff_t lines, panel_bytes, ahead_step, ahead_panel_bytes;
     int panels;
 } chain_pass;
+
+/* Points the pass at a copy of its PAIRS as FLOAT32, [2][CHAIN][PANEL]. */
+static void widen_chain(chain_pass *pass, float *to) {
+    for (int p = 0; p < pass->panels; p++)
+        for (ptrdiff_t k = 0; k < pass->lines; k++) EACH_VEC(v) {
+            const vec pairs = load(pass->weights + p * pass->panel_bytes + (k * PANEL + v * LANES) * sizeof(float));
+            float *own = to + (p * CHAIN + 2 * k) * PANEL + v * LANES;
+            store(own, odd_of(pairs)), store(own + PANEL, even_of(pairs));
+        }
+    pass->weights = (const char *)to, pass->lines *= 2, pass->panel_bytes = CHAIN * PANEL * sizeof(float);
+    pass->ahead_step = ceil_div(pass->ahead_step, 2);
+}
 
 INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const chain_pass *pass, int first,
                             float *products) {
@@ -95,14 +115,16 @@ INLINE void finish_as(activation kind, bool gated, const matmul_args *args, cons
 /* Turns the products of rows row..row + rows and panels first..first + panels into outputs. */
 static void finish_rows(const matmul_args *args, const float *products, ptrdiff_t row, int rows, ptrdiff_t first,
                         int panels) {
-    if (args->activation == IDENTITY && !args->gated) finish_as(IDENTITY, false, args, products, row, rows, first, panels);
+    if (args->activation == IDENTITY && !args->gated)
+        finish_as(IDENTITY, false, args, products, row, rows, first, panels);
     else finish_as(args->activation, args->gated, args, products, row, rows, first, panels);
 }
 
 /* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
 static void claim_outputs(const matmul_args *args, ptrdiff_t row, ptrdiff_t first, int panels) {
     const float *out = args->out.data + row * args->out.stride;
-    for (ptrdiff_t p = first; p < first + panels; p += 1 + args->gated) __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
+    for (ptrdiff_t p = first; p < first + panels; p += 1 + args->gated)
+        __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
 }
 
 /* Rows row..row + count of the outputs of one group: the panels first..first + panels. */
@@ -113,23 +135,27 @@ static void compute_group(const matmul_job *job, ptrdiff_t first, int panels, pt
     const ptrdiff_t chain_lines = CHAIN >> pairs, row_floats = CHAIN >> job->paired;
     /* Tiles are of even height, so none is thin: 16 rows are 6 + 5 + 5. */
     const int tiles = ceil_div(count, MAX_ROWS), height = count / tiles, taller = count % tiles;
-    chain_pass pass = {.panel_bytes = lines * line, .ahead_step = ceil_div(line, tiles), .panels = panels};
-    pass.ahead_panel_bytes = pass.panel_bytes;
-    const char *group = args->weights + first * pass.panel_bytes;
-    _Alignas(64) float products[BAND_TILES * MAX_ROWS * GROUP_COLUMNS];
+    const bool widens = PANEL_VECS > 1 && pairs && tiles >= WIDENING_TILES; /* such sets have groups of two panels */
+    const ptrdiff_t panel_bytes = lines * line, ahead_step = ceil_div(line, tiles);
+    const char *group = args->weights + first * panel_bytes;
+    _Alignas(64) float products[BAND_TILES * MAX_ROWS * GROUP_COLUMNS], widened[2 * CHAIN * PANEL];
     memset(products, 0, count * GROUP_COLUMNS * sizeof(float));
 
     const uint32_t mode = float_mode();
     if (args->rounds) set_float_mode(mode | FLUSH_SUBNORMALS);
     for (ptrdiff_t k = 0, chain = 0; k < lines; k += chain_lines, chain++) {
-        pass.weights = group + k * line, pass.lines = min(chain_lines, lines - k);
-        const char *next = k + chain_lines < lines ? pass.weights + chain_lines * line : group + panels * pass.panel_bytes;
-        for (int t = 0, done = 0; t < tiles; done += height + (t++ < taller)) {
-            pass.x = job->staged + (chain * args->x.rows + row + done) * row_floats;
-            pass.ahead = next + min(t * pass.ahead_step, line) * chain_lines;
+        chain_pass pass = {.weights = group + k * line, .lines = min(chain_lines, lines - k), .panels = panels,
+                           .panel_bytes = panel_bytes, .ahead_step = ahead_step, .ahead_panel_bytes = panel_bytes};
+        const bool is_last = k + chain_lines >= lines;
+        const char *next = is_last ? group + panels * panel_bytes : pass.weights + chain_lines * line;
+        if (widens) widen_chain(&pass, widened);
+        for (int t = 0, done = 0; t < tiles; t++) {
             const int rows = height + (t < taller);
-            for (int r = 0; k + chain_lines >= lines && r < rows; r++) claim_outputs(args, row + done + r, first, panels);
-            multiply_chain(rows, args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
+            pass.x = job->staged + (chain * args->x.rows + row + done) * row_floats;
+            pass.ahead = next + min(t * ahead_step, line) * chain_lines;
+            for (int r = 0; is_last && r < rows; r++) claim_outputs(args, row + done + r, first, panels);
+            multiply_chain(rows, widens ? FLOAT32 : args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
+            done += rows;
         }
     }
     if (args->rounds) set_float_mode(mode);

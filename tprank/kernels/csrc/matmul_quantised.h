@@ -9,9 +9,9 @@
 #include "matmul.h"
 
 enum {
-    LINE = 4 * PANEL,                         /* bytes: four inputs of a panel's outputs, or eight in nibbles */
-    TILE_PANELS = PANEL_VECS == 1 ? 2 : 1,    /* what fits in the registers */
-    STREAMS = 4,            /* panels that a single tile fetches at once: memory gives a single stream less */
+    LINE = 4 * PANEL,                      /* bytes: four inputs of a panel's outputs, or eight in nibbles */
+    TILE_PANELS = PANEL_VECS == 1 ? 2 : 1, /* what fits in the registers */
+    STREAMS = 4,                           /* panels that a single tile fetches at once: Zen 3 gives one stream less */
 };
 
 typedef struct {
@@ -74,8 +74,8 @@ static void round_tile(void *context, ptrdiff_t tile, int thread) {
     }
 }
 
-/* The work of one row tile on one or two panels. For each line that it reads it asks memory for `ahead`, which then moves by
-   `ahead_step` bytes, and after every STREAMS lines by `ahead_turn` more. */
+/* The work of one row tile on one or two panels. For each line that it reads it asks memory for `ahead`, which
+   then moves by `ahead_step` bytes, and after every STREAMS lines by `ahead_turn` more. */
 typedef struct {
     const rounded_group *x;
     ptrdiff_t groups, span, ahead_step, ahead_turn;
@@ -90,19 +90,31 @@ typedef struct {
 
 typedef ints integer_tile[MAX_ROWS][TILE_PANELS * PANEL_VECS];
 
-/* sums[r] += inputs k..k + 4 of row r times `w`. */
-INLINE void dot_rows(integer_tile sums, int rows, int panels, bool nibbles, const bytes *w, const rounded_group *x, int k) {
-    EACH_ROW(r) {
-        const ints four = splat_four(x[r].codes + k);
+/* The codes of a vector of outputs for inputs k..k + 4 of the group. */
+INLINE bytes load_codes(const panel_pass *pass, bool nibbles, int k, int v) {
+    const char *line = pass->codes + k / (nibbles ? 8 : 4) * LINE + v / PANEL_VECS * pass->panel_bytes;
+    const bits codes = (bits)load(line + v % PANEL_VECS * sizeof(bytes));
+    return nibbles ? (bytes)(codes >> (k & 4)) & 15 : (bytes)codes;
+}
+
+/* sums[r] += inputs k..k + 4 of row r times their codes. Rows that are taken in pairs wait for eight inputs. */
+INLINE void dot_rows(integer_tile sums, int rows, int panels, bool nibbles, const panel_pass *pass, int k) {
+    const int paired = PAIRS_ROWS ? rows / 2 * 2 : 0;
+    bytes w[TILE_PANELS * PANEL_VECS];
+    EACH_COLUMN(v) w[v] = load_codes(pass, nibbles, k, v);
+    UNROLLED for (int r = paired; r < rows; r++) {
+        const ints four = splat_four(pass->x[r].codes + k);
         EACH_COLUMN(v) sums[r][v] = added_now((nibbles ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
+    }
+    if (k % 8) EACH_COLUMN(v) UNROLLED for (int r = 0; r < paired; r += 2) {
+        dot_two_rows(&sums[r][v], &sums[r + 1][v], load_codes(pass, nibbles, k - 4, v), w[v], pass->x[r].codes + k - 4,
+                     pass->x[r + 1].codes + k - 4);
+        if (k + 4 == GROUP) untangle(&sums[r][v], &sums[r + 1][v]);
     }
 }
 
-INLINE bits load_codes(const panel_pass *pass, int v) {
-    return (bits)load(pass->codes + v / PANEL_VECS * pass->panel_bytes + v % PANEL_VECS * sizeof(bytes));
-}
-
 INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pass, float *restrict products) {
+    const int lines = nibbles ? 4 : 8; /* in a group */
     tile totals; /* in registers if they fit beside the integers; left to the compiler, it would spill the wrong ones */
     const bool fits = 2 * rows * panels * PANEL_VECS + 4 <= TILE_REGISTERS;
     tile_clear(totals, rows, panels);
@@ -110,18 +122,15 @@ INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pas
     for (ptrdiff_t group = 0, left = pass.span; group < pass.groups; group++, pass.x += rows) {
         integer_tile sums;
         EACH_SUM(r, v) sums[r][v] = (nibbles || BYTE_OFFSET == 0 ? 0 : pass.x[r].offset) + (ints){0};
-        UNROLLED for (int k = 0; k < GROUP; k += nibbles ? 8 : 4, pass.codes += LINE) {
+        UNROLLED for (int line = 0; line < lines; line++) {
             UNROLLED for (int p = 0; p < panels; p++, pass.ahead += pass.ahead_step) {
                 fetch(pass.ahead);
-                if ((k / (nibbles ? 8 : 4) * panels + p) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
+                if ((line * panels + p) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
             }
-            bytes w[TILE_PANELS * PANEL_VECS];
-            EACH_COLUMN(v) w[v] = (bytes)load_codes(&pass, v) & (uint8_t)(nibbles ? 15 : 255);
-            dot_rows(sums, rows, panels, nibbles, w, pass.x, k);
-            if (!nibbles) continue;
-            EACH_COLUMN(v) w[v] = (bytes)(load_codes(&pass, v) >> 4) & 15;
-            dot_rows(sums, rows, panels, nibbles, w, pass.x, k + 4);
+            dot_rows(sums, rows, panels, nibbles, &pass, line * (nibbles ? 8 : 4));
+            if (nibbles) dot_rows(sums, rows, panels, nibbles, &pass, line * 8 + 4);
         }
+        pass.codes += lines * LINE;
         EACH_COLUMN(v) {
             const ptrdiff_t at = v / PANEL_VECS * pass.panel_scales + v % PANEL_VECS * LANES;
             if (v % PANEL_VECS == 0) fetch(pass.scales + at + panels * pass.panel_scales);

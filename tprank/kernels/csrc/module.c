@@ -13,10 +13,13 @@ static bool has_feature(unsigned bit) {
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 static bool has_dot_product(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static bool has_i8mm(void) { return getauxval(AT_HWCAP2) & 1 << 13; }
 #elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
 static bool has_dot_product(void) { return true; }
+static bool has_i8mm(void) { return false; }
 #elif defined(__aarch64__)
 static bool has_dot_product(void) { return false; }
+static bool has_i8mm(void) { return false; }
 #endif
 
 static PyModuleDef set_module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native.set",
@@ -46,6 +49,7 @@ BINDING(instruction_sets) {
     if (fused && has_feature(AVX_VNNI)) fine = fine && add_set(sets, &avxvnni_set);
     if (fused && __builtin_cpu_supports("avx2")) fine = fine && add_set(sets, &avx2_set);
 #elif defined(__aarch64__)
+    if (has_dot_product() && has_i8mm()) fine = fine && add_set(sets, &neoni8mm_set);
     if (has_dot_product()) fine = fine && add_set(sets, &neondot_set);
     fine = fine && add_set(sets, &neon_set);
 #endif

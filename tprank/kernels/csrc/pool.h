@@ -1,4 +1,4 @@
-/* The threads of one rank. One caller at a time: the GIL sees to that, except during a replay. */
+/* The threads of one rank. One caller at a time: the GIL sees to that, except in a replay or at load. */
 #pragma once
 
 #include <stdbool.h>

@@ -45,23 +45,43 @@ INLINE void search(const lane_groups *g, bool nibbles, vec *scale, vec *zero) {
     }
 }
 
-INLINE void quantise_lanes(const quantise_args *args, bool nibbles, ptrdiff_t first, int count) {
-    lane_groups g = {.lowest = nibbles ? 0 : -127, .highest = nibbles ? 15 : 127};
+/* Groups first..first + count, each into its lane. Returns whether all their weights can be rounded. */
+INLINE bool load_groups(lane_groups *g, const quantise_args *args, ptrdiff_t first, int count) {
+    const ptrdiff_t size = size_of(args->type);
+    ptrdiff_t row = first / args->row_groups, k = first % args->row_groups * GROUP;
+    vec outside = splat(0);
     for (int lane = 0; lane < count; lane++) {
-        const float *importance = args->importance + (first + lane) % args->row_groups * GROUP;
-        for (int i = 0; i < GROUP; i++)
-            g.values[i][lane] = args->weights[(first + lane) * GROUP + i], g.importance[i][lane] = importance[i];
+        const char *from = args->weights + (row * args->depth + k) * size;
+        char padded[GROUP * sizeof(float)];
+        if (k + GROUP > args->depth) from = memcpy(memset(padded, 0, sizeof padded), from, (args->depth - k) * size);
+        float values[GROUP];
+        for (int i = 0; i < GROUP; i += LANES) {
+            const vec value = load_as(args->type, from + i * size);
+            outside = where(absolute(value) <= (float)LARGEST_WEIGHT, outside, splat(1));
+            store(values + i, value);
+        }
+        UNROLLED for (int i = 0; i < GROUP; i++)
+            g->values[i][lane] = values[i], g->importance[i][lane] = args->importance[k + i];
+        if ((k += GROUP) >= args->depth) k = 0, row++;
     }
+    return !any_above(outside, 0);
+}
+
+INLINE void quantise_lanes(quantise_args *args, bool nibbles, ptrdiff_t first, int count) {
+    lane_groups g = {.lowest = nibbles ? 0 : -127, .highest = nibbles ? 15 : 127};
+    if (!load_groups(&g, args, first, count)) args->out_of_range = true;
     vec scale, zero;
     search(&g, nibbles, &scale, &zero);
     const halves stored = to_float16(smaller(larger(scale, splat(0x1p-24f)), splat(65504)));
     const vec inverse = 1.f / load_float16(&stored), steps = nearest(zero * (float)ZERO_STEPS, 0, 255);
-    bits codes[GROUP];
-    for (int i = 0; i < GROUP; i++)
-        codes[i] = (bits)(nearest(g.values[i] * inverse + steps / (float)ZERO_STEPS, g.lowest, g.highest) + ROUNDER);
+    bits fours[GROUP / 4] = {0};
+    UNROLLED for (int i = 0; i < GROUP; i++) {
+        const vec code = nearest(g.values[i] * inverse + steps / (float)ZERO_STEPS, g.lowest, g.highest);
+        fours[i / 4] |= ((bits)(code + ROUNDER) & 255) << i % 4 * 8;
+    }
     for (int lane = 0; lane < count; lane++) {
         uint8_t *to = args->codes + (first + lane) * GROUP;
-        for (int i = 0; i < GROUP; i++) to[i] = codes[i][lane];
+        UNROLLED for (int i = 0; i < GROUP / 4; i++) memcpy(to + 4 * i, &(uint32_t){fours[i][lane]}, 4);
         args->scales[first + lane] = stored[lane];
         if (nibbles) args->zeros[first + lane] = steps[lane];
     }
@@ -69,7 +89,7 @@ INLINE void quantise_lanes(const quantise_args *args, bool nibbles, ptrdiff_t fi
 
 static void quantise_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
-    const quantise_args *args = context;
+    quantise_args *args = context;
     const ptrdiff_t stop = min(args->groups, (task + 1) * TASK_GROUPS);
     for (ptrdiff_t first = task * TASK_GROUPS; first < stop; first += LANES)
         if (args->zeros) quantise_lanes(args, true, first, min(LANES, stop - first));

@@ -12,6 +12,15 @@
 #define LOOP _Pragma("GCC unroll 1") /* for the compiler to vectorise, which it does badly once a loop is unrolled */
 #define ROUNDER 0x1.8p23f            /* adding it leaves the nearest integer in the low bits */
 
+/* The compiler must have this vector in a register here. */
+#if defined(__x86_64__)
+#define COMPUTE_NOW(value) __asm__ volatile("" : "+v"(value))
+#elif defined(__aarch64__)
+#define COMPUTE_NOW(value) __asm__ volatile("" : "+w"(value))
+#else
+#define COMPUTE_NOW(value) (void)0
+#endif
+
 /* TILE_REGISTERS: the vector registers, less two for widening a weight. */
 #if defined(SET_AVX512BF16)
 #include <immintrin.h>
@@ -42,6 +51,13 @@ enum { LANES = 8, TILE_REGISTERS = 14 };
 #define SET avx2_set
 #define SET_NAME "avx2"
 enum { LANES = 8, TILE_REGISTERS = 14 };
+#elif defined(SET_NEONI8MM)
+#include <arm_neon.h>
+#define SET_NEON 1
+#define SET_NEONDOT 1
+#define SET neoni8mm_set
+#define SET_NAME "neoni8mm"
+enum { LANES = 4, TILE_REGISTERS = 30 };
 #elif defined(SET_NEONDOT)
 #include <arm_neon.h>
 #define SET_NEON 1
@@ -79,7 +95,7 @@ INLINE halves load_halves(const void *from) {
     return value;
 }
 
-/* Into the second-level cache. Asking for the first ties up its few miss buffers, and Zen 4 then reads a quarter less. */
+/* Into the second-level cache: asked for the first, Zen 4 reads a quarter less. */
 INLINE void fetch(const void *from) { __builtin_prefetch(from, 0, 2); }
 
 INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
@@ -166,8 +182,8 @@ INLINE vec nearest_bfloat16(vec x) {
 
 INLINE halves to_bfloat16(vec x) { return __builtin_convertvector((bits)nearest_bfloat16(x) >> 16, halves); }
 
-/* The instruction that multiplies pairs of bfloat16 is two fused multiply-adds, the odd one first, with subnormals taken
-   as zero. Sets that lack it do just that, in the float mode FLUSH_SUBNORMALS. */
+/* The instruction that multiplies pairs of bfloat16 is two fused multiply-adds, the odd one first, with subnormals
+   taken as zero. Sets that lack it do just that, in the float mode FLUSH_SUBNORMALS. */
 #if defined(SET_AVX512BF16)
 enum { DOTS_PAIRS = true };
 INLINE vec dot_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }

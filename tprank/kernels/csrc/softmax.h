@@ -1,4 +1,4 @@
-/* A softmax over the vocabulary: its weights, or its logarithms. Each stretch is summed alone, so threads change no bit. */
+/* A softmax over the vocabulary: its weights, or its logarithms. Each stretch is summed alone, on any thread. */
 #pragma once
 
 #include "functions.h"
@@ -16,7 +16,8 @@ static float exponentiate_stretch(float *weights, const float *logits, ptrdiff_t
             from = tail;
         }
         EACH_VEC(v) {
-            const vec below = load(from + v * LANES) - peak, weight = exponential(temperature == 1 ? below : below / temperature);
+            const vec below = load(from + v * LANES) - peak;
+            const vec weight = exponential(temperature == 1 ? below : below / temperature);
             if (weights && i + v * LANES < count) store_some(weights + i + v * LANES, weight, count - i - v * LANES);
             sums.parts[v] += weight;
         }

@@ -67,19 +67,29 @@ INLINE void tile_step(tile sums, int rows, int panels, dtype type, line_part par
     }
 }
 
+/* Ends a step, so that the compiler doesn't mix it with the next and run out of registers. */
+INLINE void tile_settle(tile sums, int rows, int panels) {
+    EACH_SUM(r, v) COMPUTE_NOW(sums[r][v]);
+    __asm__ volatile("" : : : "memory");
+}
+
 /* Adds the rows of x times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`. If `paired`,
-   x holds PAIRS as the lines do. */
+   x holds PAIRS as the lines do; otherwise it has the odd input of a pair first. */
 INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool paired, const float *x, ptrdiff_t stride,
                           const lines *w, ptrdiff_t depth, const lines *ahead) {
+    if (type == PAIRS && !paired) {
+        LOOP for (ptrdiff_t k = 0; k < depth; k++) {
+            UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
+            tile_step(sums, rows, panels, type, ODD, x + 2 * k, stride, w, k);
+            tile_settle(sums, rows, panels);
+            tile_step(sums, rows, panels, type, EVEN, x + 2 * k + 1, stride, w, k);
+            tile_settle(sums, rows, panels);
+        }
+        return;
+    }
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
         UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
-        if (type != PAIRS || paired) {
-            tile_step(sums, rows, panels, type, paired ? BOTH : WHOLE, x + k, stride, w, k);
-            continue;
-        }
-        tile_step(sums, rows, panels, type, ODD, x + 2 * k + 1, stride, w, k);
-        __asm__ volatile("" : : : "memory"); /* load the line again: there is no register to keep it in */
-        tile_step(sums, rows, panels, type, EVEN, x + 2 * k, stride, w, k);
+        tile_step(sums, rows, panels, type, paired ? BOTH : WHOLE, x + k, stride, w, k);
     }
 }
 

@@ -1,4 +1,4 @@
-/* The ids of the largest scores. One pass keeps them in a heap, whose least rules out nearly every vector at a glance. */
+/* The ids of the largest scores. One pass keeps them in a heap, whose least rules out most scores at a glance. */
 #pragma once
 
 #include "pool.h"

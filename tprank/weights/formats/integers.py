@@ -15,9 +15,6 @@ from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
-LARGEST_WEIGHT = 400_000
-"""The largest weight that is rounded. Beyond it a group's scale might not fit in float16."""
-
 
 @dataclass(frozen=True)
 class IntegerPanels(Panels):
@@ -84,12 +81,9 @@ class RoundedFormat(IntegerFormat):
             _importance(widen(matrix.gains.read()) + np.float32(matrix.gain_offset)) if matrix.gains else 1
         )
         for chunk, values in matrix.chunks():
-            weights = np.zeros((len(values), groups * GROUP), np.float32)
-            weights[:, :inputs] = widen(values)
-            if not -LARGEST_WEIGHT <= weights.min() <= weights.max() <= LARGEST_WEIGHT:
+            codes = Codes.empty(len(values), groups, nibbles=self.bits == 4)
+            if not kernels.quantise(codes.values, codes.scales, codes.zeros, np.ascontiguousarray(values), importance):
                 raise StartupError(f"{matrix.weight.name} has values that are not finite, or too large for {self.name}")
-            codes = Codes.empty(len(weights), groups, nibbles=self.bits == 4)
-            kernels.quantise(codes.values, codes.scales, codes.zeros, weights, importance)
             yield chunk, codes
 
 
