@@ -43,6 +43,19 @@ def test_a_draft_model_changes_no_token(ranks, tmp_path, family, draft, options)
     assert drafted.stats["steps"] < 0.8 * plain.stats["steps"] or draft
 
 
+def test_a_model_drafts_for_itself_at_narrower_weights(ranks, tmp_path):
+    folder, _ = make_target_and_draft(tmp_path, "llama")
+    plain, wide, narrow = (
+        ranks.on(2, folder, *ROUNDS, **more)
+        for more in ({}, {"draft": str(folder)}, {"draft": str(folder), "draft_weights": "int4"})
+    )
+    assert narrow.completions == plain.completions
+    assert narrow.stats["tokens_accepted"] > plain.stats["tokens_accepted"]
+    assert narrow.info["ranks"][0]["weight_bytes"] < wide.info["ranks"][0]["weight_bytes"]
+    with pytest.raises(StartupError, match="no use without --draft"):
+        Settings.from_options(folder, draft_weights="int4")
+
+
 def test_models_that_can_not_draft_or_be_drafted_for_are_refused(ranks, tmp_path):
     llama, t5 = make_checkpoint(tmp_path / "llama", "llama"), encoder_decoders.make(tmp_path / "t5", "t5")
     for target, draft, cause in [

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -25,6 +26,7 @@ from tprank.launcher.messages import identity_of, require_identity
 from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
+from tprank.worker.startup import choose_activations
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
@@ -215,6 +217,29 @@ def test_the_description_says_what_ran(jobs):
     assert names == ["int8", "int4", "awq", "gptq", "int4"]
 
 
+def test_activations_are_bfloat16_when_asked_or_where_that_is_faster(jobs):
+    seen = jobs.seen[2]
+    names = ("llama", "bfloat16", "bfloat16 activations", "int4", "awq", "float16 cache, torch")
+    assert [seen[name]["activations"] for name in names] == [
+        "float32",
+        "float32",
+        "bfloat16",
+        "int8",
+        "int8",
+        "float32",
+    ]
+    is_faster = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
+    assert seen["float16 cache"]["activations"] == ("bfloat16" if is_faster else "float32")
+    exact, rounded = (jobs.logits[2][f"bfloat16 activations, {run}/alone"] for run in ("unrounded", "audited"))
+    assert 1e-3 < np.abs(exact - rounded).max() / exact.std() < 0.5
+
+
+@pytest.mark.parametrize(("others", "expected"), [([True, True], "bfloat16"), ([True, False], "float32")])
+def test_one_rank_without_the_instruction_keeps_all_at_float32_activations(others, expected):
+    group = SimpleNamespace(exchange=lambda mine: [mine, *others])
+    assert choose_activations(group, "auto", "native-avx512bf16", "bfloat16") == expected
+
+
 def test_tied_weights_are_held_once(jobs):
     held = {name: jobs.seen[1][name]["ranks"][0]["weight_bytes"] for name in CASES}
     assert held["tied"] == held["tied, head only"] == held["tied, stored twice"] == held["llama"] - 304 * 72 * 4
@@ -260,6 +285,8 @@ def test_replicas_must_round_alike_whatever_their_kernels_are_called(jobs):
     require_identity(identity_of(info), info | {"kernels": "native-newer"})
     with pytest.raises(StartupError, match="its kernels give other bits"):
         require_identity(identity_of(info), info | {"rounding": "torch"})
+    with pytest.raises(StartupError, match="give --activations"):
+        require_identity(identity_of(info), info | {"activations": "bfloat16"})
 
 
 def test_ranks_whose_kernels_round_alike_each_take_their_best(jobs):
