@@ -145,6 +145,20 @@ def test_other_weights_are_refused_and_other_kernels_warned_of(command, change):
     assert (run.status, f"other weights ({next(iter(change))} was" in run.log) == (1, True)
 
 
+@pytest.mark.parametrize(("activations", "warns"), [("bfloat16", True), ("float32", False), ("int8", False)])
+def test_a_job_from_before_activations_were_rounded_warns_if_they_now_are(command, activations, warns):
+    Path("in.txt").write_text("one\ntwo\n")
+    with MockServer() as server:
+        command("in.txt", "out", "--connect", server.address)
+        Path("out").write_bytes(lines("out")[0])
+        manifest = json.loads(Path("out.tprank").read_text())
+        del manifest["server"]["activations"]
+        Path("out.tprank").write_text(json.dumps(manifest))
+        server.info["activations"] = activations
+        run = command("in.txt", "out", "--connect", server.address)
+    assert (run.status, "activations was 'float32' and is now 'bfloat16'" in run.log) == (0, warns)
+
+
 @pytest.mark.parametrize(
     ("family", "recorded", "warns"),
     [("llama", "adapter", True), ("granite", "native", False), ("granite", None, True), ("llama", None, False)],

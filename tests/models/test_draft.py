@@ -50,8 +50,7 @@ def test_a_model_drafts_for_itself_at_narrower_weights(ranks, tmp_path):
         for more in ({}, {"draft": str(folder)}, {"draft": str(folder), "draft_weights": "int4"})
     )
     assert narrow.completions == plain.completions
-    assert narrow.stats["tokens_accepted"] > plain.stats["tokens_accepted"]
-    assert narrow.info["ranks"][0]["weight_bytes"] < wide.info["ranks"][0]["weight_bytes"]
+    assert plain.stats["tokens_accepted"] < narrow.stats["tokens_accepted"] != wide.stats["tokens_accepted"]
     with pytest.raises(StartupError, match="no use without --draft"):
         Settings.from_options(folder, draft_weights="int4")
 

@@ -42,24 +42,28 @@ def _seconds(group: Group, work: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _seconds_a_weight(group: Group, kernels: Kernels, threads: int, form: str, width: int, rows: int) -> float:
+def _seconds_a_weight(
+    group: Group, kernels: Kernels, threads: int, rounds: bool, form: str, width: int, rows: int
+) -> float:
     weights = min(_BYTES / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
     panels, groups, arena = max(1, int(weights / width / PANEL)), groups_for(width), Arena()
 
     def ones(dtype: Any, *shape: int) -> Stored:
         array = arena.allocate((panels, *shape), np.dtype(dtype))
-        array.fill(0x3F80 if dtype == np.uint16 else 1)  # untouched pages would all be one page of zeros
+        array.fill(0x3F803F80 if dtype == np.uint32 else 1)  # untouched pages would all be one page of zeros
         return array
 
-    matmul: Callable[..., None] = kernels.matmul if form in STORAGE else kernels.matmul_quantised
+    matmul: Callable[..., None]
     held: tuple[object, ...]
-    if form in STORAGE:
-        held = (ones(STORAGE[form], width, PANEL),)
+    if form == "bfloat16":
+        matmul, held = kernels.matmul_bfloat16, (ones(np.uint32, -(-width // 2), PANEL), rounds)
+    elif form in STORAGE:
+        matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
     else:
         nibbles = form == "int4"
         codes = ones(np.uint8 if nibbles else np.int8, groups * GROUP // (8 if nibbles else 4), PANEL, 4)
         zeros = ones(np.uint8, groups, PANEL) if nibbles else None
-        held = (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
+        matmul, held = kernels.matmul_quantised, (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
     out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
     arguments = (out, x, *held, None, Activation.IDENTITY, False)
     return _seconds(group, lambda: matmul(*arguments)) / (panels * PANEL * width)
@@ -83,7 +87,8 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
 def main(group: Group, settings: Settings, form: str, width: int) -> None:
     placement = place(group, settings.threads)
     name = startup.choose_kernels(group, settings)
-    measure = partial(_seconds_a_weight, group, dispatch.start(name, placement.threads), placement.threads)
+    rounds = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
+    measure = partial(_seconds_a_weight, group, dispatch.start(name, placement.threads), placement.threads, rounds)
     slots = group.exchange(
         {
             "host": group.host,
