@@ -65,7 +65,7 @@ def _seconds_a_weight(
         zeros = ones(np.uint8, groups, PANEL) if nibbles else None
         matmul, held = kernels.matmul_quantised, (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
     out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
-    arguments = (out, x, *held, None, Activation.IDENTITY, False)
+    arguments: tuple[Any, ...] = (out, x, *held, None, Activation.IDENTITY, False)
     return _seconds(group, lambda: matmul(*arguments)) / (panels * PANEL * width)
 
 

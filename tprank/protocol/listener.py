@@ -92,7 +92,7 @@ class Listener:
     def receive(self, seconds: float) -> Iterator[Envelope]:
         """The requests that have arrived, for at most `seconds`. Wrongly framed ones are answered here."""
         until = time.monotonic() + seconds
-        while self.socket.get(_EVENTS) & _POLLIN and time.monotonic() < until:
+        while int(self.socket.get(_EVENTS)) & _POLLIN and time.monotonic() < until:
             try:
                 peer, *frames = self.socket.recv_multipart(_NOW)
             except zmq.Again:
