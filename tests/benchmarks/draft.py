@@ -9,10 +9,10 @@ from functools import partial
 from itertools import cycle
 
 import tprank
-from tests.benchmarks.report import Report, alternate
+from tests.benchmarks.report import LARGE_MODEL, Report, alternate
 from tprank.client import measure
 
-TARGET, DRAFT = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
+TARGET, DRAFT = LARGE_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     "Why do the seasons change?",
     "Write a polite email that asks my landlord to mend the heating.",

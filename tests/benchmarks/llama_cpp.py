@@ -3,7 +3,7 @@
 import json
 import subprocess
 import sys
-from functools import partial
+from functools import cache
 from pathlib import Path
 
 
@@ -24,14 +24,19 @@ class LlamaCpp:
         output = self._run("llama-bench", kind, flash, *arguments, "-r", 1, "-o", "json").stdout
         return json.loads(output[output.index("[") :])[0]["avg_ts"]
 
-    def decode(self, kind, flash, tokens, context=0):
-        return self._bench(kind, flash, "-p", 0, "-n", tokens, "-d", context)
+    def decode(self, kind, flash, tokens):
+        return self._bench(kind, flash, "-p", 0, "-n", tokens)
 
     def prefill(self, kind, flash, tokens):
         return self._bench(kind, flash, "-p", tokens, "-n", 0)
 
     def job(self, kind, flash, clients, prompt, new):
         return self._batched(kind, flash, clients, prompt, new)["S t/s"]
+
+    def long(self, kind, flash, prompt, new):
+        """The speed of a prompt, and of the decoding after it."""
+        row = self._batched(kind, flash, 1, prompt, new)
+        return row["S_PP t/s"], row["S_TG t/s"]
 
     def _batched(self, kind, flash, clients, prompt, new):
         """The one row of the tool's table."""
@@ -49,19 +54,25 @@ class IkLlamaCpp(LlamaCpp):
     def _run(self, tool, kind, flash, *arguments):
         return super()._run(tool, kind, flash, "-rtr", *([1] if tool == "llama-bench" else []), *arguments)
 
-    def decode(self, kind, flash, tokens, context=0):
-        if context:
-            return self._batched(kind, flash, 1, context, tokens)["S_TG t/s"]
-        return self._bench(kind, flash, "-p", 0, "-n", tokens)
+
+def at_their_best(peers, work, kinds):
+    """For each figure of `work(peer, kind, flash, scale)`, the fastest (peer, kind, flash).
+
+    All are tried at a quarter of the size. If the second comes near the first, both are tried at the full size too.
+    """
+    trials = {(peer, kind, flash): work(peer, kind, flash, 4) for peer in peers for kind in kinds for flash in (1, 0)}
+    in_full, bests = cache(lambda setting: work(*setting, 1)), []
+    for setting, figures in trials.items():
+        print(f"  {named(setting)}: " + ", ".join(f"{speed:.1f}" for speed in figures), file=sys.stderr)
+    for index, speeds in enumerate(zip(*trials.values(), strict=True)):
+        speed = dict(zip(trials, speeds, strict=True))
+        second, first = sorted(speed, key=speed.get)[-2:]
+        if speed[second] > 0.85 * speed[first]:
+            first = max(second, first, key=lambda setting: in_full(setting)[index] * speed[setting])
+        bests.append(first)
+    return bests
 
 
-def at_its_best(peers, work, kinds):
-    """`work(peer, kind, flash)` bound to the fastest peer, file and flash-attention setting, and their name."""
-    speeds = {(peer, kind, flash): work(peer, kind, flash) for peer in peers for kind in kinds for flash in (1, 0)}
-    second, first = sorted(speeds, key=speeds.get)[-2:]
-    if speeds[second] > 0.85 * speeds[first]:  # noise could have swapped them
-        for setting in (second, first):
-            speeds[setting] = (speeds[setting] + work(*setting)) / 2
-    print("  " + ", ".join(f"{p.name} {k} fa {f} {v:.1f}" for (p, k, f), v in speeds.items()), file=sys.stderr)
-    peer, kind, flash = max(speeds, key=speeds.get)
-    return partial(work, peer, kind, flash), f"{peer.name}, {kind}, flash attention {'on' if flash else 'off'}"
+def named(setting):
+    peer, kind, flash = setting
+    return f"{peer.name}, {kind}, flash attention {'on' if flash else 'off'}"

@@ -5,25 +5,39 @@ python -m tests.benchmarks.peers PEER_FOLDER [--ik FOLDER] [--model MODEL] [--we
 
 import argparse
 import sys
+import time
 from functools import partial
 
 import tprank
-from tests.benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp, at_its_best
+from tests.benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp, at_their_best, named
 from tests.benchmarks.report import MODEL, Report, alternate
 from tprank.client import measure
 
 PEER_FILES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
 TARGETS = {
-    "bfloat16": {"decode": 1.1, "prefill": 1.0, "job": 1.6, "long": 1.1},
-    "int8": {"decode": 1.2, "prefill": 1.5, "job": 2.5, "long": 1.3},
-    "int4": {"decode": 1.25, "prefill": 1.6, "job": 2.5, "long": 1.3},
+    "bfloat16": {"decode": [1.1], "prefill": [1.0], "job": [1.6], "long": [1.1, 1.1]},
+    "int8": {"decode": [1.2], "prefill": [1.5], "job": [2.5], "long": [1.3, 1.3]},
+    "int4": {"decode": [1.25], "prefill": [1.6], "job": [2.5], "long": [1.3, 1.3]},
 }
 LABELS = {
-    "decode": "decode, one stream, 64 tokens",
-    "prefill": "prefill, 256 tokens",
-    "job": "16 clients, 128 in and 64 out, whole job",
-    "long": "decode at 2,000 tokens of context",
+    "decode": ["decode, one stream, 64 tokens"],
+    "prefill": ["prefill, 256 tokens"],
+    "job": ["16 clients, 128 in and 64 out, whole job"],
+    "long": ["prefill, 4,096 tokens", "decode after 4,096 tokens"],
 }
+THEIRS = {
+    "decode": lambda peer, kind, flash, scale: [peer.decode(kind, flash, 64 // scale)],
+    "prefill": lambda peer, kind, flash, scale: [peer.prefill(kind, flash, 256 // min(scale, 2))],
+    "job": lambda peer, kind, flash, scale: [peer.job(kind, flash, 16, 128 // scale, 64 // scale)],
+    "long": lambda peer, kind, flash, scale: peer.long(kind, flash, 4096 // scale, 64 // scale),
+}
+
+
+def long_speeds(client, prompt, tokens):
+    """The speed of a prompt, and of the decoding after it."""
+    start = time.perf_counter()
+    decode = measure.decode_speed(client, prompt, tokens)
+    return len(prompt) / (time.perf_counter() - start - tokens / decode), decode
 
 
 def compare(report, peers, model, weights, works, rounds):
@@ -31,28 +45,25 @@ def compare(report, peers, model, weights, works, rounds):
         model, ranks=2, threads=1, weights=weights, no_prefix_cache=True, no_speculation=True, quiet=True
     ) as server:
         crowd = [server.client() for _ in range(16)]
-        client = crowd[0]
-        prompt = partial(measure.random_prompt, client.info()["vocab_size"])
-        pairs = {
-            "decode": (lambda: measure.decode_speed(client, prompt(1), 64), lambda peer, *how: peer.decode(*how, 64)),
-            "prefill": (lambda: measure.prefill_speed(client, prompt(256)), lambda peer, *how: peer.prefill(*how, 256)),
-            "job": (
-                lambda: measure.job_speed(crowd, [prompt(128) for _ in crowd], 64),
-                lambda peer, *how: peer.job(*how, clients=16, prompt=128, new=64),
-            ),
-            "long": (
-                lambda: measure.decode_speed(client, prompt(2000), 64),
-                lambda peer, *how: peer.decode(*how, 64, context=2000),
-            ),
+        client, info = crowd[0], crowd[0].info()
+        prompt = partial(measure.random_prompt, info["vocab_size"])
+        ours = {
+            "decode": lambda: [measure.decode_speed(client, prompt(1), 64)],
+            "prefill": lambda: [measure.prefill_speed(client, prompt(256))],
+            "job": lambda: [measure.job_speed(crowd, [prompt(128) for _ in crowd], 64)],
+            "long": lambda: long_speeds(client, prompt(4096), 64),
         }
         measure.decode_speed(client, prompt(256), 8)  # llama.cpp warms up too
         for work in works:
-            print(f"{weights} on {client.info()['kernels']}: {LABELS[work]}", file=sys.stderr)
-            ours, theirs = pairs[work]
-            theirs, setting = at_its_best(peers, theirs, PEER_FILES[weights])
-            got = alternate({"tprank": ours, "peer": theirs}, rounds)
-            name = f"{weights}: {LABELS[work]}, over {setting}"
-            report.add_ratio(name, got["tprank"], got["peer"], ">=", TARGETS[weights][work])
+            print(f"{weights} by {info['activations']} on {info['kernels']}: {work}", file=sys.stderr)
+            bests = at_their_best(peers, THEIRS[work], PEER_FILES[weights])
+            runs = {"tprank": ours[work]} | {named(best): partial(THEIRS[work], *best, 1) for best in bests}
+            got = alternate(runs, rounds)
+            for index, (label, best, target) in enumerate(
+                zip(LABELS[work], bests, TARGETS[weights][work], strict=True)
+            ):
+                speeds = ([figures[index] for figures in got[name]] for name in ("tprank", named(best)))
+                report.add_ratio(f"{weights}: {label}, over {named(best)}", *speeds, ">=", target)
 
 
 if __name__ == "__main__":

@@ -24,9 +24,9 @@ TEXT = "\n\n".join(" ".join(paragraph.split()) for topic in TOPICS for paragraph
 """Prose from Python's language reference, with its lines unwrapped."""
 
 
-def ours(weights, windows):
+def ours(windows, **options):
     """The perplexity, and the bytes of the weights on one rank, where none are held twice."""
-    with tprank.serve(MODEL, ranks=1, weights=weights, quiet=True) as server, server.client() as client:
+    with tprank.serve(MODEL, ranks=1, quiet=True, **options) as server, server.client() as client:
         tokens = client.tokenize(TEXT)
         if len(tokens) < windows * WINDOW:
             sys.exit(f"the text fills only {len(tokens) // WINDOW} windows")
@@ -56,6 +56,8 @@ def compare(measured):
         return f"{measured[name][0]:.4f} and {measured[base][0]:.4f}"
 
     report = Report()
+    name = "bfloat16 activations: perplexity over float32's, %"
+    report.add(name, rise("rounded", "bfloat16"), "<=", 0.1, detail("rounded", "bfloat16"))
     peer = f"; Q8_0 {rise('Q8_0', 'F16'):+.2f}%"
     report.add(
         "int8: perplexity over bfloat16, %", rise("int8", "bfloat16"), "<=", 0.6, detail("int8", "bfloat16") + peer
@@ -73,6 +75,8 @@ if __name__ == "__main__":
     parser.add_argument("peer", type=Path, help="the folder with llama.cpp's build and its GGUF files")
     parser.add_argument("--windows", type=int, default=10, help=f"of {WINDOW} tokens")
     arguments = parser.parse_args()
-    results = {weights: ours(weights, arguments.windows) for weights in ("bfloat16", "int8", "int4")}
+    results = {weights: ours(arguments.windows, weights=weights) for weights in ("int8", "int4")}
+    results["bfloat16"] = ours(arguments.windows, activations="float32")
+    results["rounded"] = ours(arguments.windows, activations="bfloat16")
     results |= {kind: theirs(arguments.peer, kind, arguments.windows) for kind in ("F16", "Q8_0", "Q4_0")}
     compare(results).exit()

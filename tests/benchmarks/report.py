@@ -8,6 +8,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
@@ -20,10 +22,8 @@ def alternate(runs, rounds=5):
     for number in range(rounds):
         for name, run in runs.items():
             results[name].append(run())
-        print(
-            f"  round {number + 1}: " + ", ".join(f"{name} {got[-1]:.4g}" for name, got in results.items()),
-            file=sys.stderr,
-        )
+        latest = (f"{name} {np.round(got[-1], 3)}" for name, got in results.items())
+        print(f"  round {number + 1}: " + "; ".join(latest), file=sys.stderr)
     return results
 
 

@@ -73,5 +73,5 @@ if __name__ == "__main__":
                 )
                 for size in (8, 16, 32)[: 4 - workers]:
                     settings[f"{workers} workers, batches of {size}"] = partial(with_ctranslate2, translator, size)
-            compare(report, weights, "CTranslate2", settings, 1)
+            compare(report, weights, "CTranslate2", settings, 1.2)
     report.exit()
