@@ -4,10 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from tests.models import encoder_decoders, encoders
 from tests.models.oracle import PROMPTS, assert_near
+from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.cli import app, verify
 from tprank.cli.replay import replayed_values
@@ -57,6 +59,15 @@ def test_a_sound_model_passes(sound):
 
 def test_a_sound_model_on_the_adapter_passes(tmp_path):
     result = invoke(make_checkpoint(tmp_path, "phi", **CONFIGS["llama"]))
+    assert (result.exit_code, claims(result, "ok")) == (0, [RANKS, REPLAY, LAYERS, UNROUNDED])
+
+
+@pytest.mark.parametrize("packer", [None, Packer("awq")])
+def test_a_sound_model_passes_with_bfloat16_activations_whether_or_not_they_apply(tmp_path, packer):
+    make_checkpoint(tmp_path, "llama", dtype=torch.bfloat16)
+    if packer:
+        packer(tmp_path)
+    result = CliRunner().invoke(app, ["verify", str(tmp_path), "--activations", "bfloat16"])
     assert (result.exit_code, claims(result, "ok")) == (0, [RANKS, REPLAY, LAYERS, UNROUNDED])
 
 

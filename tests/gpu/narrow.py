@@ -63,7 +63,7 @@ class _Watched(TorchBackend):
     def linear(self, *given, **options):
         linear = super().linear(*given, **options)
         watched = self._watched(linear)
-        watched.rows = linear.rows
+        watched.look_up = linear.look_up
         return watched
 
     def norm(self, *given):

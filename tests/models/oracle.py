@@ -17,8 +17,8 @@ WITHOUT_ROUNDING = [
     {"kv_dtype": "float32", "kernels": "native", "wrapper": "unrounded"},
     {"kv_dtype": "float32", "kernels": "torch"},
 ]
-"""Options under which any weights must match transformers. torch widens them. Each native integer matmul is held to
-its reference on the same inputs, and its rounding of the activations, which would compound, is then taken out."""
+"""Options under which any weights must match transformers. torch widens them. Each native matmul that rounds is held
+to its reference on the same inputs, and its rounding of the activations, which would compound, is then taken out."""
 
 
 def load(folder, kind=AutoModelForCausalLM, **options):

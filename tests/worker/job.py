@@ -116,14 +116,14 @@ def audited(kernels):
 
 
 def unrounded(kernels):
-    """Integer matmuls are audited, and the model goes on with what they would give if they didn't round."""
+    """Matmuls that round are audited, and the model goes on with what they would give if they didn't round."""
     rounding, exact = audited(kernels), audit.unrounded(kernels)
 
-    def matmul_quantised(out, *arguments):
-        rounding.matmul_quantised(out.copy(), *arguments)
-        exact.matmul_quantised(out, *arguments)
+    def both(name, out, *arguments):
+        getattr(rounding, name)(out.copy(), *arguments)
+        getattr(exact, name)(out, *arguments)
 
-    return audit.replaced(kernels, matmul_quantised=matmul_quantised)
+    return audit.replaced(kernels, **{name: partial(both, name) for name in ("matmul_bfloat16", "matmul_quantised")})
 
 
 WRAPPERS = {None: lambda kernels: kernels, "stumbling": Stumbling, "audited": audited, "unrounded": unrounded}

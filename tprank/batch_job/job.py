@@ -187,6 +187,8 @@ class BatchJob:
             before, now = ({name: server.get(name) for name in _CIRCUMSTANCES} for server in servers)
             if before != now and self.progress.done:
                 say(f"tprank: warning: {_changes(before, now)}, so answers may differ from an undisturbed run's")
+                if {before["activations"], now["activations"]} == {"float32", "bfloat16"}:
+                    say(f"tprank: a server with --activations {before['activations']} would round as before")
         return new
 
     def _tidy(self, identity: Identity) -> None:

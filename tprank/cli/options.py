@@ -39,7 +39,9 @@ PrivateModel = Annotated[
 _SERVER_GROUPS = {
     "model": "Model",
     "ranks": "Ranks and hosts",
-    "weights": "Memory and compute",
+    "weights": "Formats and memory",
+    "speculation": "Speculation",
+    "device": "Compute",
     "bind": "Access",
     "http": "HTTP",
     "restarts": "Supervision and logs",

@@ -16,7 +16,7 @@ from tprank.terminal import say
 if TYPE_CHECKING:  # the planner asks the weight formats, which import torch
     from tprank.planner.costs import Cluster, Layout
 
-_OPTIONS = ("revision", "hostfile", "launcher", "launcher_args", "weights", "kernels")
+_OPTIONS = ("revision", "hostfile", "launcher", "launcher_args", "weights", "activations", "kernels")
 
 
 @server_flags(*(name for name in Settings.model_fields if name not in _OPTIONS))

@@ -85,8 +85,9 @@ def verify(
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
     sharded = checked_settings(model, {"quiet": True} | ({} if "hostfile" in options else {"ranks": 2}) | options)
     many = _run(sharded, prompt or PROMPTS, tokens)
-    if many.formats.native_kernels and not many.formats.info["activations"].startswith("int"):
-        sharded = sharded.model_copy(update={"activations": many.formats.info["activations"]})  # on any host
+    if many.formats.native_kernels:  # the later runs must round as this one did, on whichever host they are
+        activations = many.formats.info["activations"]
+        sharded = sharded.model_copy(update={"activations": "auto" if activations == "int8" else activations})
     one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens, many.answers)
     passed = _against_one_rank(many, one)
     if reference:

@@ -77,7 +77,8 @@ class Worker:
             self._meters: list[dict[str, float]] | None = None
             self._step(_first_token(self.capacity))  # it does little but read the weights, and so finds the bandwidth
 
-        if settings.activations not in ("auto", shard.activations) and group.rank == 0:
+        used = ["auto", shard.activations, *([self._draft.activations] if self._draft else [])]
+        if settings.activations not in used and group.rank == 0:
             logger.warning(
                 "--activations is for bfloat16 weights on the native kernels; these %s weights multiply %s",
                 *(shard.weights, shard.activations),
@@ -105,6 +106,7 @@ class Worker:
             "rounding": dispatch.digest(loader.kernels)[:12] if isinstance(loader.kernels, ModuleType) else "torch",
             "weights": shard.weights,
             "activations": shard.activations,
+            "draft_weights": self._draft.weights if self._draft else None,
             "kv_dtype": shard.kv_dtype,
             "collectives": shard.transport,
             "ranks": group.exchange(mine),
