@@ -64,7 +64,8 @@ def test_smolvlm_sees_a_drawn_picture(ranks, tmp_path):
     """Its processor's own size makes 13 tiles of this picture, and minutes of this test; the tiny models have grids."""
     smolvlm(tmp_path, longest_edge=512)
     turns = [("What colour is the circle?", [drawing("red")])]
-    served = ranks.alike(tmp_path, [ask(*turns[0], logit_bias={}, ignore_eos=False)], kv_dtype="float32")
+    question = ask(*turns[0], logit_bias={}, ignore_eos=False)
+    served = ranks.alike(tmp_path, [question], activations="float32", kv_dtype="float32")
     assert "red" in served.completions[0].text.lower()
     assert_near(
         errors(load(tmp_path, AutoModelForImageTextToText), AutoProcessor.from_pretrained(tmp_path), turns, served), 0
