@@ -33,7 +33,7 @@ class Host:
         read = sum(array.nbytes for array in arguments if isinstance(array, np.ndarray))
         self.now += read / MEMORY if len(x) == 1 else 2 * out.size * x.shape[1] / FLOPS
 
-    matmul_quantised = matmul
+    matmul_bfloat16 = matmul_quantised = matmul
 
     def gather(self, buffer, columns):
         self.now += LATENCY + buffer[:, columns.of(1)].nbytes / LINK

@@ -111,7 +111,9 @@ CASES = {
     "unscaled": Case("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "n_inner": 20}),
     "multi-head": Case("gpt_bigcode", {"multi_query": False}),
     "bfloat16": Case("llama", settings=EXACT_CACHE | {"activations": "float32"}, dtype=torch.bfloat16),
-    "bfloat16 activations": Case("mistral", settings={"activations": "bfloat16"}, dtype=torch.bfloat16, rounds=True),
+    "bfloat16 activations": Case(
+        "mistral", settings=EXACT_CACHE | {"activations": "bfloat16"}, dtype=torch.bfloat16, rounds=True
+    ),
     "float16": Case("gpt2", settings=EXACT_CACHE, dtype=torch.float16),
     "widened": Case("qwen2", settings={"weights": "float32"}, dtype=torch.bfloat16),
     "mixed dtypes": Case("llama", edit=tensor_edit(mixed_dtypes)),
