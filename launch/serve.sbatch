@@ -6,10 +6,12 @@
 #   GPUs  sbatch --ntasks-per-node=4 --gpus-per-node=4 launch/serve.sbatch Qwen/Qwen3-8B --device cuda
 #
 # Clients connect to --name, or to job-JOBID. USR1 comes a minute before the time limit, and starts the drain.
+# The job outlives the loss of any node but its first, and the replica restarts on the rest.
 #
 #SBATCH --job-name=tprank
 #SBATCH --nodes=2
 #SBATCH --exclusive
+#SBATCH --no-kill
 #SBATCH --time=04:00:00
 #SBATCH --signal=B:USR1@60
 #SBATCH --output=tprank-%j.log

@@ -36,6 +36,7 @@ class Capacity:
     max_source_tokens: int = 0  # that a step can encode; 0 unless the model is an encoder-decoder
     tiles: TileCapacity | None = None
     cache_groups: tuple[int, ...] = (0,)  # the sliding window of each group of layers, or 0 for full attention
+    stages: int = 1
 
     @property
     def encoder_budget(self) -> int:
@@ -88,6 +89,9 @@ class Batch:
     # Tiles that are encoded before the forward. Token `vocab_size + slot * tile tokens + i` is a slot's feature i.
     tiles: Ints = field(default_factory=nothing)  # [N, 3 * side * side]: the bits of float32 values
     tile_slots: Ints = field(default_factory=nothing)  # [N]
+
+    # What a pipeline's later stages get from the one before.
+    hidden: Ints = field(default_factory=nothing)  # [T, width]: the bits of the float32 residual
 
     @property
     def sequences(self) -> int:

@@ -4,12 +4,12 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tprank.errors import StartupError
 from tprank.protocol.address import Address
@@ -55,6 +55,16 @@ def _shell_words(text: str) -> str:
     return text
 
 
+def _balance(given: object) -> str:
+    if isinstance(given, str) and given in ("even", "speed"):
+        return given
+    words = given if isinstance(given, list | tuple) else str(given).split(",")
+    with suppress(TypeError, ValueError):
+        if (shares := [float(word) for word in words]) and all(1e-6 <= share <= 1e6 for share in shares):
+            return ",".join(f"{share:g}" for share in shares)
+    raise ValueError(f"should be even, speed, or a positive number for each rank, such as 3,1; not {given!r}")
+
+
 def http_address(text: str) -> str:
     try:
         address = Address.parse(f"tcp://{text}")
@@ -68,6 +78,8 @@ def check_api_key(text: str) -> str:
         raise ValueError("should be printable ASCII without spaces, as it goes in a header")
     return text
 
+
+_ALIASES = {"tensor_parallel_size": "ranks", "pipeline_parallel_size": "stages"}
 
 API_KEY_VARIABLE = "TPRANK_API_KEY"
 
@@ -95,6 +107,10 @@ class Settings(BaseModel):
 
     ranks: int | None = Field(None, ge=1, le=4096, description="MPI ranks a replica.")
     replicas: int = Field(1, ge=1, le=1024, description="Independent copies of the model.")
+    stages: int = Field(1, ge=1, le=4096, description="Pipeline stages, among which a replica's ranks are dealt.")
+    balance: Annotated[str, BeforeValidator(_balance)] = Field(
+        "even", description="The ranks' shares of the model: even, speed (measured at start-up), or A,B,..."
+    )
     threads: int | None = Field(None, ge=1, le=256, description="Threads a rank. Default: its share of the cores.")
     hostfile: File | None = Field(None, description="Hosts to run on, in MPICH's or Open MPI's syntax.")
     launcher: Launcher = Field("auto", description="What starts the ranks; external means this process is one.")
@@ -144,6 +160,11 @@ class Settings(BaseModel):
     def uses_torch(self) -> bool:
         return self.device == "cuda" or self.kernels == "torch"
 
+    @property
+    def shares(self) -> list[float] | None:
+        """Each rank's, if `balance` lists them."""
+        return None if self.balance in ("even", "speed") else [float(word) for word in self.balance.split(",")]
+
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Settings from a user's words: `no_auth=True` and `tensor_parallel_size` work as the flags do."""
@@ -151,7 +172,7 @@ class Settings(BaseModel):
         for name, value in options.items():
             if name.startswith("no_") and name[3:] in cls.model_fields:
                 name, value = name[3:], not value
-            name = "ranks" if name == "tensor_parallel_size" else name
+            name = _ALIASES.get(name, name)
             if name not in cls.model_fields:
                 raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
             if value is not None:
@@ -164,6 +185,12 @@ class Settings(BaseModel):
             settings = cls.model_validate(fields)
         except ValidationError as error:
             raise StartupError(*explain(error)) from None
+        if settings.ranks and settings.stages > settings.ranks:
+            raise StartupError(
+                f"is {settings.stages}, but each stage needs a rank, and -n is {settings.ranks}", "stages"
+            )
+        if settings.ranks and settings.shares and len(settings.shares) != settings.ranks:
+            raise StartupError(f"has {len(settings.shares)} shares for {settings.ranks} ranks", "balance")
         if settings.draft and not settings.speculation:
             raise StartupError("has no use with --no-speculation", "draft")
         if settings.draft_weights and not settings.draft:

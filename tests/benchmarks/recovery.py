@@ -1,12 +1,11 @@
-"""How fast failures are noticed and mended, and what a second host or replica adds.
+"""How fast failures are noticed and mended, and what a second replica adds.
 
     python -m tests.benchmarks.recovery [SECTION ...]
 
-Needs two cores to itself; `hosts` needs root too. Exits 1 if a target is missed.
+Needs two cores to itself. Exits 1 if a target is missed.
 """
 
 import argparse
-import contextlib
 import itertools
 import json
 import os
@@ -17,13 +16,11 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import tprank
-from tests.cluster.beds import ADDRESSES, two_hosts
-from tests.launcher.harness import STREAMS, kill, rank_pid, serving
+from tests.launcher.harness import STREAMS, kill, rank_pid
 from tests.support import wait_until
 from tests.tiny import make_checkpoint
 from tprank.client import measure
@@ -32,7 +29,7 @@ from tprank.weights.hub import fetch
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 RUNS = 3
-KILLS = 50
+KILLS = 200
 
 
 class Figure(NamedTuple):
@@ -119,7 +116,7 @@ def prefill():
 
 
 def kills():
-    """Every request is a seed, and is answered again at the end, undisturbed."""
+    """Of either of two stages. Every request is a seed, and is answered again at the end, undisturbed."""
 
     def answer(seed):
         params = {"seed": seed, "temperature": 1, "max_tokens": 50 + seed * 37 % 400, "logprobs": 0, "ignore_eos": True}
@@ -137,7 +134,7 @@ def kills():
     answers, seeds, done, dice = {}, itertools.count(), threading.Event(), random.Random(0)
     with (
         tempfile.TemporaryDirectory() as folder,
-        tprank.serve(make_checkpoint(folder, "llama"), ranks=2, restarts=100, quiet=True) as server,
+        tprank.serve(make_checkpoint(folder, "llama"), ranks=2, stages=2, restarts=KILLS, quiet=True) as server,
         server.client() as client,
         ThreadPoolExecutor(STREAMS) as pool,
     ):
@@ -145,7 +142,7 @@ def kills():
         try:
             for _ in range(KILLS):
                 victim = rank_pid(client, dice.randrange(2))  # waits for the restart
-                time.sleep(dice.uniform(0.1, 3))
+                time.sleep(dice.uniform(0.05, 1))
                 kill(victim)
                 wait_until(lambda: states(server) == ["restarting"])
         finally:
@@ -158,32 +155,6 @@ def kills():
         )
     name = f"requests lost, changed, of {len(answers)} in {KILLS} kills"
     yield Figure(name, f"{lost}, {differing - lost}", "0, 0", lost == differing == 0)
-
-
-def hosts():
-    """The two hosts share this machine's cores, so each rank is given one."""
-    with (
-        two_hosts() as pair,
-        tempfile.TemporaryDirectory() as folder,
-        serve(ranks=1, threads=1) as single,
-        single.client() as one,
-    ):
-        Path(folder, "hosts").write_text("\n".join(ADDRESSES))
-        options = ["--hostfile", f"{folder}/hosts", "--bind", f"ipc://{folder}/socket", "--threads", 1]
-        options += ["--weights", "bfloat16"]
-        with (
-            contextlib.redirect_stdout(sys.stderr),
-            serving(folder, MODEL, *options, launcher=pair.shell(0), env=os.environ | pair.environment) as server,
-        ):
-            clients = [one, server.wait_ready().client]
-            for client in clients:
-                for rank, core in zip(client.info()["ranks"], sorted(os.sched_getaffinity(0)), strict=False):
-                    os.sched_setaffinity(rank["pid"], {core})
-                measure.prefill_speed(client, prompt(client, 32))
-            prefills = [[measure.prefill_speed(each, prompt(each, 256)) for each in clients] for _ in range(5)]
-            decodes = [[measure.decode_speed(each, prompt(each, 8), 24) for each in clients] for _ in range(5)]
-    yield ratio("prefill, 2 ranks on two hosts / 1 rank", prefills, 1.6)
-    yield ratio("decode, 2 ranks on two hosts / 1 rank", decodes)
 
 
 def replicas():
@@ -202,7 +173,7 @@ def replicas():
     yield ratio("64 requests at once, 2 one-core replicas / 1", speeds, 1.7)
 
 
-SECTIONS = {section.__name__: section for section in (restart, failover, stall, prefill, kills, hosts, replicas)}
+SECTIONS = {section.__name__: section for section in (restart, failover, stall, prefill, kills, replicas)}
 
 
 def main():

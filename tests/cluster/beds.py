@@ -1,6 +1,7 @@
 """Real clusters on one machine: two network hosts that mpirun can reach, and a Slurm of two nodes. Both need root."""
 
 import contextlib
+import json
 import os
 import shlex
 import shutil
@@ -43,10 +44,12 @@ def output(*command, **options):
 class Hosts:
     namespaces: tuple[str, str]
     environment: dict[str, str]  # tells either MPI's mpirun how to reach the hosts
+    cores: tuple[int, ...] = ()  # one for each host, if they are not to share all
 
     def shell(self, index):
         """What goes before a command to run it on a host, under that host's name."""
         enter = ["ip", "netns", "exec", self.namespaces[index], "unshare", "--uts", "--ipc"]
+        enter += ["taskset", "--cpu-list", str(self.cores[index])] if self.cores else []
         return [*enter, "sh", "-c", f'hostname {ADDRESSES[index]} && exec "$@"', "sh"]
 
     def set_link(self, state):
@@ -55,12 +58,23 @@ class Hosts:
             show = [("ip", "-n", namespace, "-brief", "link", "show", INTERFACE) for namespace in self.namespaces]
             wait_until(lambda: all(output(*command).split()[1] == "UP" for command in show))
 
+    def set_rate(self, rate):
+        """Limit each direction as a cable would, to such as 1gbit; None for no limit."""
+        kind = ["tbf", "rate", rate, "burst", "64kb", "latency", "50ms"] if rate else ["pfifo"]
+        for namespace in self.namespaces:
+            output("tc", "-n", namespace, "qdisc", "replace", "dev", INTERFACE, "root", *kind)
+
+    def bytes_carried(self):
+        """By the cable so far, in both directions."""
+        [link] = json.loads(output("ip", "-n", self.namespaces[0], "-json", "-stats", "link", "show", INTERFACE))
+        return link["stats64"]["rx"]["bytes"] + link["stats64"]["tx"]["bytes"]
+
     def pids(self):
         return [int(pid) for name in self.namespaces for pid in output("ip", "netns", "pids", name).split()]
 
 
 @contextlib.contextmanager
-def two_hosts():
+def two_hosts(cores=()):
     """Two network namespaces with a cable between them. A client outside reaches them by an ipc path."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         remote_shell = Path(folder, "rsh")
@@ -74,6 +88,7 @@ def two_hosts():
                 "OMPI_MCA_plm_rsh_agent": str(remote_shell),
                 "HF_HUB_OFFLINE": "1",
             },
+            cores,
         )
         first, second = hosts.namespaces
         for namespace in hosts.namespaces:

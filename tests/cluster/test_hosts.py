@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.cluster.beds import ADDRESSES, output
-from tests.launcher.harness import Streams, kill, rank_pid, serving, undisturbed
+from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed
 from tests.support import TPRANK, wait_until
 
 FIRST, SECOND = ADDRESSES
@@ -46,9 +46,33 @@ def test_streams_on_two_hosts_have_one_hosts_bits_and_survive_a_cut_link(hosts, 
         wait_until(lambda: not hosts.pids(), 10)
 
 
+def test_stages_survive_a_killed_rank_of_each_and_the_loss_of_a_host(hosts, serve_on, one_host):
+    with serve_on(f"{FIRST}:1\n{SECOND}:1\n", "--stages", 2, "--stall-timeout", 3, "--restarts", 9) as server:
+        ranks = server.wait_ready().client.info()["ranks"]
+        assert [(rank["host"], rank["stage"], rank["layers"]) for rank in ranks] == [
+            (FIRST, 0, [0, 1]),
+            (SECOND, 1, [1, 2]),
+        ]
+        assert "-n 1 --replicas 2 should be faster" in server.log
+        for rank in (0, 1):
+            victim, streams = rank_pid(server.client, rank), Streams(server.client)
+            kill(victim)
+            assert streams.finish() == one_host
+            assert server.client.stats()["requests_done"] == STREAMS  # all were in flight
+        assert 0 < server.client.stats()["bytes_between_hosts"] < hosts.bytes_carried()
+
+        streams = Streams(server.client)
+        hosts.set_link("down")
+        assert streams.finish() == one_host
+        assert f"can't reach {SECOND}, and restarts on {FIRST} alone" in server.log
+        assert (places(server), server.client.info()["stages"]) == ([FIRST], 1)
+        server.stop_by(server.process.terminate, one_host)
+
+
 def test_four_ranks_on_two_hosts_have_one_hosts_bits(serve_on, one_host):
     with serve_on(f"{FIRST} slots=2\n{SECOND} slots=2\n") as server:
         assert places(server.wait_ready()) == [FIRST, FIRST, SECOND, SECOND]
+        assert server.client.info()["collectives"] == "shared memory and mpi"
         assert undisturbed(server.client) == one_host
 
 
@@ -60,8 +84,8 @@ def test_torch_gathers_between_hosts_through_gloo(serve_on, client):
 
 
 def test_open_mpi_has_the_same_bits_and_restarts_too(hosts, serve_on, open_mpi, one_host):
-    with serve_on(f"{FIRST}:1\n{SECOND}:1\n", env=open_mpi) as server:
-        assert places(server.wait_ready()) == [FIRST, SECOND]
+    with serve_on(f"{FIRST}:1\n{SECOND}:2\n", "--stages", 2, env=open_mpi) as server:
+        assert places(server.wait_ready()) == [FIRST, SECOND, SECOND]
         assert server.client.info()["mpi"].startswith("Open MPI")
 
         victim = rank_pid(server.client, 1)

@@ -12,7 +12,7 @@ import pytest
 
 import tprank
 from tests.cluster.jobs import Job
-from tests.launcher.harness import Streams, kill, rank_pid, serving, undisturbed, wait_gone
+from tests.launcher.harness import STREAM_TOKENS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
 from tests.support import ROOT, TPRANK, background, wait_until
 
 
@@ -49,6 +49,25 @@ def test_a_job_on_two_nodes_has_one_hosts_bits_restarts_and_drains(slurm, tmp_pa
     assert wait_until(job.ended) == ("COMPLETED", "0:0"), job.log
     assert not job.endpoint_file.exists()
     wait_gone(ranks)
+
+
+def test_a_job_in_stages_outlives_a_node(slurm, tmp_path, monkeypatch, tiny_model, one_host):
+    job = Job(slurm, tmp_path, [], "serve.sbatch", tiny_model, "--threads", 1, "--stages", 2, "--stall-timeout", 3)
+    with connect(job, monkeypatch) as client:
+        assert [rank["stage"] for rank in client.info()["ranks"]] == [0, 1]
+        streams = Streams(client, 2 * STREAM_TOKENS)
+        slurm("scontrol", "update", "NodeName=beta", "State=DOWN", "Reason=test")
+        try:
+            results = streams.finish()
+            assert "can't reach beta, and restarts on alpha alone" in job.log
+            assert [node for node, _, _ in places(client)] == ["alpha"]
+            assert [ids[:STREAM_TOKENS] for _, ids, _ in results] == [ids for _, ids, _ in one_host]
+            assert results == undisturbed(client, 2 * STREAM_TOKENS)
+            client.shutdown()
+            assert wait_until(job.ended) == ("COMPLETED", "0:0"), job.log
+        finally:
+            print(job.log)
+            slurm("scontrol", "update", "NodeName=beta", "State=RESUME")
 
 
 def test_replicas_share_nodes_as_steps_and_scancel_leaves_nothing(slurm, tmp_path, monkeypatch, tiny_model, one_host):

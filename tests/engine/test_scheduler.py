@@ -52,8 +52,8 @@ class FakeModel:
         return logits
 
 
-def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,)):
-    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows)
+def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,), stages=1):
+    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows, stages=stages)
     model = FakeModel(capacity)
     return Engine(LocalExecutor(model), capacity, prefix_cache, speculation), model
 

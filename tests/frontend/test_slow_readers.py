@@ -17,7 +17,7 @@ from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
-from tprank.worker.worker import Meter
+from tprank.worker.meter import Meter
 
 STREAM = {"op": "generate", "prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 64}
 
@@ -32,7 +32,7 @@ def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("ipc")
     capacity, stop = Capacity(301, 8192, 1000, 256, 128), threading.Event()
     listener = Listener(Address(path=str(folder / "socket")), None)
-    rank = {"rank": 0, "replica": 0, "host": "here", "threads": 1, "cores": [0]}
+    rank = {"rank": 0, "replica": 0, "host": "here", "threads": 1, "cores": [0], "stage": 0}
     info = {"ranks": [rank]}
     host = RankHooks({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
     engine, settings = (

@@ -23,7 +23,7 @@ def serve(rank, folder, options, rounds):
         return worker.follow()
     try:
         result = answer(worker, worker.capacity, Path(folder), options, rounds)
-        return result | {"info": worker.description | result["info"]}
+        return result | {"info": worker.description | result["info"], "meters": worker.meters()}
     finally:
         worker.stop()
 

@@ -65,6 +65,7 @@ class Recorder:
         def linear(out, x):
             self._access(out, x)
 
+        linear.rounding = None
         linear.look_up = lambda out, ids, own: self._access(out, written=(ids >= own.start) & (ids < own.stop))
         return linear
 
@@ -73,7 +74,7 @@ class Recorder:
             self._access(None, scores)
             return SimpleNamespace(gate_up=self._access, down=self._access)
 
-        return SimpleNamespace(route=route)
+        return SimpleNamespace(route=route, rounding=None)
 
     def norm(self, *_):
         return self._access
@@ -91,7 +92,7 @@ class Recorder:
         )
         return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None)
 
-    def gather(self, buffer, columns, readers=slice(None)):
+    def gather(self, buffer, columns, rounding=None, readers=slice(None)):
         parts = [buffer[:, columns.of(rank)].cells() for rank in range(len(columns.sizes))]
         self.log.append(("meet", buffer.key, (parts, readers)))
 
@@ -117,7 +118,7 @@ class RecordedRanks:
         self._recorders, self._runners = [Recorder() for _ in range(ranks)], []
         for rank, recorder in enumerate(self._recorders):
             runner = ModelRunner(
-                blueprint, ParallelContext(rank, ranks, recorder, recorder, gathered, "auto", capacity)
+                blueprint, ParallelContext(rank, (1.0,) * ranks, recorder, recorder, gathered, "auto", capacity)
             )
             runner.allocate_cache(256, None)
             self._runners.append(runner)

@@ -19,6 +19,7 @@ class Served:
     replies: list
     info: dict
     stats: dict
+    meters: list = None
 
     @property
     def completions(self):
@@ -55,8 +56,10 @@ def answer(executor, capacity, folder, options, rounds):
 
 
 def answer_round(processor, engine, bodies):
-    outcomes, clients = [], {}
-    for client, body in enumerate(bodies):
+    """A request with `cancel_after` is removed once it has had so many updates, and answered with an error."""
+    outcomes, clients, patience = [], {}, {}
+    for client, body in enumerate(map(dict, bodies)):
+        patience[client] = body.pop("cancel_after", -1)
         try:
             outcomes.append(reply := processor.process(client, requests.parse(body)))
         except TprankError as error:
@@ -66,11 +69,14 @@ def answer_round(processor, engine, bodies):
                 clients[reply.task] = client
                 engine.add(reply.task)
     while engine.busy:
-        engine.submit()
-        for task, update in engine.collect().items():
+        for task, update in engine.step().items():
             for choice in outcomes[clients[task]].update(update):
                 engine.finish_choice(task, choice)
             outcomes[clients[task]] = update.error or outcomes[clients[task]]
+            patience[clients[task]] -= 1
+            if not patience[clients[task]]:
+                engine.remove(task)
+                outcomes[clients[task]] = TprankError("cancelled")
     return [wire.error_body(one) if isinstance(one, TprankError) else one.result([]) for one in outcomes]
 
 

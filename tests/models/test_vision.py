@@ -15,6 +15,7 @@ def test_answers_match_on_any_ranks_and_kernels(ranks, tmp_path, name):
     model = load(tmp_path, AutoModelForImageTextToText)
     native = ranks.alike(tmp_path, requests, max_batch_tokens=13)  # chunks end inside an image
     assert native.completions == ranks.on(2, tmp_path, *([request] for request in requests)).completions
+    assert native.completions == ranks.on(3, tmp_path, requests, max_batch_tokens=50, stages=2).completions
     others = [*ranks.each(tmp_path, requests, **TORCH_PATHS[0]), ranks.on(3, tmp_path, requests, **TORCH_PATHS[1])]
     for served in [native, *others]:
         assert_near(errors(model, processor, TURNS, served), 0)

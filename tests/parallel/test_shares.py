@@ -23,7 +23,7 @@ def test_columns_are_dealt_in_whole_panels():
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (15, 5), (7, 1), (3, 3)])
 @pytest.mark.parametrize("ranks", [1, 2, 4, 16])
 def test_a_rank_keeps_just_the_kv_heads_that_its_heads_read(heads, kv_heads, ranks):
-    shares = [HeadShare.of(heads, kv_heads, rank, ranks) for rank in range(ranks)]
+    shares = [HeadShare.of(heads, kv_heads, rank, (1.0,) * ranks) for rank in range(ranks)]
     assert [head for share in shares for head in share.heads] == list(range(heads))
     for share in shares:
         assert set(share.kv_heads) == {head * kv_heads // heads for head in share.heads}

@@ -5,10 +5,13 @@ from dataclasses import replace
 import pytest
 from safetensors import safe_open
 
+from tests.models import encoder_decoders
+from tests.models.encoders import make_encoder
 from tests.support import GPT2, SMOLLM, cli
 from tests.tiny import FAMILIES, make_checkpoint
 from tprank.errors import StartupError
 from tprank.planner import costs
+from tprank.planner.advice import faster_layout
 from tprank.planner.survey import shape_of
 from tprank.settings import Settings
 
@@ -42,16 +45,48 @@ def test_one_stream_of_a_large_model_runs_at_the_speed_of_memory():
     assert costs.Layout(LARGE, cluster(4, 1e12, 0), 4).decode_speed() == pytest.approx(4 / (69e9 * 1e-11), rel=0.03)
 
 
-MIXTURES = ("mixtral", "qwen3_moe")
+def test_a_slow_link_gets_stages_and_a_fast_one_tensor_parallelism():
+    def on(bytes_a_second, latency):
+        return replace(cluster(8, 64e9, 0), across_hosts=costs.Interconnect(latency, bytes_a_second))
+
+    ethernet, infiniband = on(1.2e8, 2e-3), on(5e10, 2e-6)
+    assert costs.for_long_prompts(LARGE, ethernet).options == ["-n", "8", "--stages", "8"]
+    assert costs.for_latency(LARGE, ethernet).stages > 1
+    assert costs.for_latency(LARGE, infiniband).options == ["-n", "8"]
+    assert "--stages" in faster_layout(costs.Layout(LARGE, ethernet, 8))
+    assert faster_layout(costs.Layout(LARGE, infiniband, 8)) is None
 
 
-@pytest.mark.parametrize("family", MIXTURES)
-def test_a_model_whose_costs_are_not_modelled_is_refused(tmp_path, family):
-    with pytest.raises(StartupError, match="dense decoders"):
-        shape_of(Settings(model=str(make_checkpoint(tmp_path, family))))
+def test_unlike_hosts_get_shares_by_speed():
+    even = cluster(2, 1e12, 0)
+    slow = replace(even.slots[1], seconds_a_weight=(3e-11, 6e-11, 9e-10), seconds_a_float_product=3e-12)
+    best = costs.for_latency(LARGE, replace(even, slots=[even.slots[0], slow]))
+    assert (best.options, best.shares) == (["-n", "2", "--balance", "speed"], pytest.approx([0.75, 0.25]))
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
+@pytest.mark.parametrize(("family", "experts", "hidden"), [("mixtral", 5, 100), ("qwen3_moe", 6, 36)])
+def test_a_mixtures_experts_are_found(tmp_path, family, experts, hidden):
+    shape = shape_of(Settings(model=str(make_checkpoint(tmp_path, family))))
+    assert (shape.experts, shape.top_k, shape.hidden) == (experts, 3, 3 * hidden)
+    assert shape.expert_weights == 2 * experts * 3 * hidden * shape.width
+
+
+def test_one_stream_reads_only_the_experts_that_it_visits():
+    mixture = replace(LARGE, expert_weights=64 * 10**9, experts=64, top_k=4)
+    assert costs.Layout(mixture, cluster(1, 1e12, 0), 1).decode_speed() == pytest.approx(1 / (9e9 * 1e-11), rel=0.1)
+
+
+def test_an_encoder_gets_replicas_and_never_stages(tmp_path):
+    shape = shape_of(Settings(model=str(make_encoder(tmp_path))))
+    assert costs.for_throughput(shape, cluster(4, 64e9, 200e-6), 64).options == ["-n", "1", "--replicas", "4"]
+
+
+def test_a_model_whose_costs_are_not_modelled_is_refused(tmp_path):
+    with pytest.raises(StartupError, match="native decoders and encoders"):
+        shape_of(Settings(model=str(encoder_decoders.make(tmp_path, "t5"))))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_the_config_alone_gives_the_checkpoints_size(tmp_path, family):
     with safe_open(make_checkpoint(tmp_path, family) / "model.safetensors", "np") as file:
         stored = sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118

@@ -71,12 +71,12 @@ def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, 
 
 def test_the_probe_is_launched_with_the_variables_that_the_ranks_would_get(monkeypatch):
     script = """echo '@tprank {"event": "failed", "cause": "'$SLURM_GPUS' GPUs"}'"""
-    launch = Launch(["sh", "-c", script], 2, (0, 1), "node", variables={"SLURM_GPUS": "3"})
+    launch = Launch(["sh", "-c", script], ["node"] * 2, None, (0, 1), "node", variables={"SLURM_GPUS": "3"})
     monkeypatch.setattr(survey, "plan", lambda _: [launch])
     with pytest.raises(StartupError, match="3 GPUs"):
         survey.survey(Settings(model="model"), SimpleNamespace(weights="int8", width=WIDTH))
 
 
 def test_a_links_bandwidth_leaves_out_its_latency(host):
-    _, bytes_a_second = probe._link(host, WIDTH, native=True)
+    _, bytes_a_second = probe._link(host, WIDTH, native=True, parties=2)
     assert bytes_a_second == pytest.approx(LINK)

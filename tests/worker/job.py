@@ -4,7 +4,7 @@ import json
 import random
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -21,7 +21,8 @@ from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.worker import startup
 from tprank.worker import worker as worker_module
-from tprank.worker.worker import Meter, Worker
+from tprank.worker.meter import Meter
+from tprank.worker.worker import Worker
 
 AUDIT_TOLERANCE = 1e-4
 
@@ -93,14 +94,19 @@ class Stumbling:
         return call
 
 
-def start(folder, threads=1, wrapper=None, **options):
-    """The native kernels run inside one of WRAPPERS."""
+def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cache_tokens=0, **options):
+    """The native kernels run inside one of WRAPPERS. `hosts` are names for the ranks' hosts, with so much `memory`."""
     settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), dispatch.start
     draft = settings.draft and Path(settings.draft)
-    with patch.object(dispatch, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))):
-        return Worker(
-            Group(settings.collectives), Path(folder), settings, Placement((0,), threads), lambda *_: None, draft
-        )
+    with ExitStack() as patches:
+        patches.enter_context(patch.object(dispatch, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))))
+        if hosts:
+            host = hosts[Group().rank]
+            patches.enter_context(patch("socket.gethostname", return_value=host))
+        if memory:
+            patches.enter_context(patch.object(startup, "available_memory", return_value=memory[host]))
+        group, placement = Group(settings.collectives), Placement((0,), threads)
+        return Worker(group, Path(folder), settings, placement, lambda *_: None, draft, earlier_cache_tokens)
 
 
 def audited(kernels):
@@ -180,7 +186,7 @@ def bytes_read(folder):
     """What this rank's meter is told of one step in which two sequences reach the positions 4 and 22."""
     worker = start(folder)
     with patch.object(Meter, "record") as record:
-        worker._step(make_batch([([5] * 5, 0, [0, 0]), ([5] * 23, 0, [1, 2])]))
+        worker._lockstep.step(make_batch([([5] * 5, 0, [0, 0]), ([5] * 23, 0, [1, 2])]))
     return record.call_args.args[2]
 
 

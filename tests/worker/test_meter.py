@@ -1,6 +1,6 @@
 import pytest
 
-from tprank.worker.worker import HALF_LIFE_SECONDS, Meter
+from tprank.worker.meter import HALF_LIFE_SECONDS, Meter
 
 
 def test_bandwidth_is_recent_bytes_over_recent_time_and_its_peak_leaves_out_waits():

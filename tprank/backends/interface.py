@@ -16,6 +16,7 @@ from typing_extensions import TypeVar
 
 from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
 from tprank.kernels.interface import Activation
+from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
 
 
@@ -112,6 +113,8 @@ class AttentionParams(Generic[B]):
 
 
 class Linear(ABC, Generic[B]):
+    rounding: Rounding = None  # what it does to x first
+
     @abstractmethod
     def __call__(self, out: B, x: B) -> None: ...
 
@@ -160,6 +163,8 @@ class Routing(ABC, Generic[B]):
 
 class Experts(ABC, Generic[B]):
     """This rank's columns of every expert of a MoE layer."""
+
+    rounding: Rounding = None  # what every expert's `down` does to its input first
 
     @abstractmethod
     def route(self, scores: B, k: int, normalise: bool) -> Routing[B]:

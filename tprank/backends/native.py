@@ -41,6 +41,7 @@ class NativeLinear(Linear[Floats]):
     def __init__(self, kernels: Kernels, panels: Panels, rounds: bool, activation: Activation, gated: bool) -> None:
         self._matmul, weights = panels.kernel(kernels, rounds)
         self._arguments = (*weights, activation, gated)
+        self.rounding = panels.rounding(rounds)
         self._look_up, self._table = kernels.look_up, panels.table()
 
     def __call__(self, out: Floats, x: Floats) -> None:
@@ -116,7 +117,7 @@ class NativeCacheView(CacheView[Floats]):
 class Recorder:
     """Records a forward's kernel calls and barriers once for each shape, and replays them in C.
 
-    `on_progress` gets the seconds waited at barriers, several times a second. Only ranks that gather by the native
+    `on_progress` gets the seconds waited at barriers, every few milliseconds. Only ranks that gather by the native
     barrier can use a recorder.
     """
 
@@ -174,6 +175,10 @@ class NativeExperts(Experts[Floats]):
     in_numpy: Callable[[], None]
     gate_ups: Sequence[NativeLinear]
     downs: Sequence[NativeLinear]
+
+    def __post_init__(self) -> None:
+        roundings = {down.rounding for down in self.downs}
+        self.rounding = roundings.pop() if len(roundings) == 1 else None
 
     def route(self, scores: Floats, k: int, normalise: bool) -> "NativeRouting":
         chosen = np.sort(np.argsort(-scores, axis=1, kind="stable")[:, :k], axis=1)

@@ -13,7 +13,7 @@ from tprank.openai_api.requests import NeutralChatFields, RequestBody, for_templ
 from tprank.protocol.requests import Generate, explain, quote, suggestion
 
 _ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_FIELDS = (Generate.model_fields.keys() - {"stream", "resume"}) | _ALIASES.keys()
+_FIELDS = (Generate.model_fields.keys() - {"stream", "resume", "first_cache_tokens"}) | _ALIASES.keys()
 _ROW_KEYS = sorted(_FIELDS | {"id", "metadata"})
 _INPUT_OF = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _NO_EFFECT = {*RequestBody.model_fields, "parallel_tool_calls", "stream_options"}  # a line has no tools or stream

@@ -60,6 +60,7 @@ _REQUEST_GROUPS = {
 
 _SPELLINGS = {
     "ranks": ["-n", "--ranks", "--tensor-parallel-size"],
+    "stages": ["--stages", "--pipeline-parallel-size"],
     "n": ["--choices"],
     "max_tokens": ["--max-tokens", "--max-new-tokens"],
     "do_sample": ["--do-sample/--no-do-sample"],

@@ -26,7 +26,7 @@ def plan(
     streams: Annotated[int, typer.Option(min=1, help="Concurrent requests to plan throughput for.")] = 16,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure the hosts, check that the model fits, and print the commands for latency and for throughput."""
+    """Measure the hosts, check that the model fits, and print the fastest layout for each kind of load."""
     settings = checked_settings(model, options)
     from tprank.planner import costs
     from tprank.planner.survey import shape_of, survey
@@ -36,10 +36,11 @@ def plan(
     cluster, kernels = survey(settings, shape)
     latency, throughput = costs.for_latency(shape, cluster), costs.for_throughput(shape, cluster, streams)
     hosts = _hosts(cluster, costs.BYTES_A_WEIGHT[shape.weights])
-    if latency is None or throughput is None:
+    prompts = costs.for_long_prompts(shape, cluster)
+    if latency is None or throughput is None or prompts is None:
         raise TprankError(
-            f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, shared evenly by the "
-            f"ranks, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
+            f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, and 0.5 GB more for each "
+            f"rank, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
             "add hosts, or use smaller --weights"
         )
     link = cluster.across_hosts or cluster.within_host
@@ -53,6 +54,8 @@ def plan(
         "latency": _advice(model, options, latency, streams),
         "throughput": _advice(model, options, throughput, streams),
     }
+    if not shape.is_encoder:
+        report["long_prompts"] = _advice(model, options, prompts, streams)
     if as_json:
         output.write_json(report)
     else:
@@ -74,16 +77,20 @@ def _hosts(cluster: "Cluster", bytes_a_weight: float) -> list[dict[str, Any]]:
 
 
 def _advice(model: str, options: Options, layout: "Layout", streams: int) -> dict[str, Any]:
-    words = ["tprank", "serve", model, "-n", str(layout.ranks)]
-    words += ["--replicas", str(layout.replicas)] if layout.replicas > 1 else []
+    from tprank.planner.costs import LONG_PROMPT
+
+    words = ["tprank", "serve", model, *layout.options]
     words += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     return {
         "command": shlex.join(words),
         "ranks": layout.ranks,
         "replicas": layout.replicas,
+        "stages": layout.stages,
+        "shares": layout.shares,
         "decode": layout.decode_speed(),
         "decode_all_streams": layout.decode_speed(streams),
         "prefill": layout.prefill_speed(),
+        "long_prefill": layout.prefill_speed(LONG_PROMPT),
     }
 
 
@@ -98,11 +105,9 @@ def _text(report: dict[str, Any], streams: int) -> str:
         way = f"across hosts, which exchange {network:.2f} GB/s" if network else "within the host"
         lines.append(f"  A gather takes {report['gather_microseconds']:.1f} µs {way}.")
     lines.append(f"\nThe model fits: {report['weight_gb']:.2f} GB in {report['weights']}.")
-    for aim in ("latency", "throughput"):
-        advice = report[aim]
-        lines += [
-            f"\nFor {aim}:\n  {advice['command']}",
-            f"  predicted tokens/s: {advice['decode']:.1f} for one stream, {advice['decode_all_streams']:.1f} for "
-            f"{streams} streams together, {advice['prefill']:.1f} in a prefill",
-        ]
+    for aim in filter(report.__contains__, ("latency", "throughput", "long_prompts")):
+        advice, unit = report[aim], "stream" if "long_prompts" in report else "text"
+        speeds = f"{advice['decode']:.1f} for one {unit}, {advice['decode_all_streams']:.1f} for {streams} {unit}s"
+        speeds += f" together, {advice['long_prefill']:.1f} in a long prompt" if unit == "stream" else " together"
+        lines += [f"\nFor {aim.replace('_', ' ')}:\n  {advice['command']}", f"  predicted tokens/s: {speeds}"]
     return "\n".join(lines)

@@ -41,8 +41,7 @@ def _outputs(model: ModelRunner, task: Task) -> Iterator[Output]:
     engine = Engine(LocalExecutor(model.run), model.capacity, prefix_cache=False, speculation=False)
     engine.add(task)
     while engine.busy:
-        engine.submit()
-        for update in engine.collect().values():
+        for update in engine.step().values():
             if update.error:
                 raise update.error
             yield from update.outputs

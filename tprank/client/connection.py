@@ -231,7 +231,7 @@ class Connection:
             call.hello_ahead = route.link.asked
         call.request_id = wire.request_id(call.caller, next(self._ids))  # replies to an earlier attempt are ignored
         route.calls[call.request_id] = call
-        route.link.send(call.request_id, call.data())
+        route.link.send(call.request_id, call.data(route.reports("kv_cache_tokens")))
 
 
 def _copy(error: TprankError) -> TprankError:

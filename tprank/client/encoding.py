@@ -10,7 +10,7 @@ from tprank.client import images
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
-_RESERVED = ("op", "prompt", "messages", "stream", "resume")
+_RESERVED = ("op", "prompt", "messages", "stream", "resume", "first_cache_tokens")
 _TUPLES = "a tuple is token ids, or the (text, image) of a generation; put several prompts in a list"
 
 

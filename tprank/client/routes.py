@@ -45,20 +45,26 @@ class Call:
     hello_ahead: float = math.nan  # when the hello was sent that its replica has to read first
     deployment: object = None  # the one that has seen it
     crashes: int = 0  # since its last new token
+    _first_cache_tokens: object = None
     _chunks: list[wire.Body] = field(default_factory=list)
 
     def begin(self) -> None:
         self.waiting_since = time.monotonic()
         self.deadline = self.waiting_since + (self.request.timeout or math.inf)
 
-    def data(self) -> bytes:
-        """The body to send, with the tokens received so far if there are any."""
-        if not self._chunks:
+    def data(self, cache_tokens: object) -> bytes:
+        """The body for a replica with a KV cache of this size, with what it needs to carry on where another stopped."""
+        self._first_cache_tokens = self._first_cache_tokens or cache_tokens
+        if not self._chunks and cache_tokens == self._first_cache_tokens:
             return self.request.data
-        resume: list[list[int]] = [[] for _ in range(1 + max(chunk["index"] for chunk in self._chunks))]
-        for chunk in self._chunks:
-            resume[chunk["index"]] += chunk["token_ids"]
-        return wire.pack(wire.unpack_reply(self.request.data) | {"resume": resume})
+        body = wire.unpack_reply(self.request.data)
+        if cache_tokens != self._first_cache_tokens and body["op"] in ("generate", "score"):
+            body["first_cache_tokens"] = self._first_cache_tokens
+        if self._chunks:
+            body["resume"] = [[] for _ in range(1 + max(chunk["index"] for chunk in self._chunks))]
+            for chunk in self._chunks:
+                body["resume"][chunk["index"]] += chunk["token_ids"]
+        return wire.pack(body)
 
     def progress(self, chunks: list[wire.Body]) -> None:
         self._chunks += chunks

@@ -1,5 +1,6 @@
 """The engine's step: `submit` schedules a batch, and `collect` turns its results into outputs for the frontend."""
 
+from collections import deque
 from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple, Protocol
@@ -8,16 +9,19 @@ from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
 from tprank.engine.batches import batch_of
 from tprank.engine.kv_cache import KVCacheManager
 from tprank.engine.sampler import Results, RowNeed, RowResult, reduce_rows
-from tprank.engine.scheduler import ScheduledChunk, Scheduler
+from tprank.engine.scheduler import ScheduledChunk, Scheduler, steps_in_flight
 from tprank.engine.sequence import Output, Sequence, Task
 from tprank.engine.speculation.draft_model import DraftModel, DraftProposer
 from tprank.errors import TprankError
 
 
 class Executor(Protocol):
-    """Runs one batch at a time, and reduces its rows where they are computed."""
+    """Runs batches in order, and reduces their rows where they are computed. Only a pipeline is given several."""
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None: ...
+
+    def is_done(self) -> bool:
+        """Whether `collect` would have no other stage to wait for."""
 
     def collect(self) -> Results: ...
 
@@ -27,12 +31,16 @@ class LocalExecutor:
 
     def __init__(self, forward: Callable[[Batch], Floats]) -> None:
         self._forward = forward
+        self._results: deque[Results] = deque()
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
-        self._results = reduce_rows(self._forward(batch), needs)
+        self._results.append(reduce_rows(self._forward(batch), needs))
+
+    def is_done(self) -> bool:
+        return True
 
     def collect(self) -> Results:
-        return self._results
+        return self._results.popleft()
 
 
 class TaskUpdate(NamedTuple):
@@ -42,6 +50,13 @@ class TaskUpdate(NamedTuple):
     cached_tokens: int = 0
     done: bool = False
     error: TprankError | None = None
+
+
+class _Step(NamedTuple):
+    """A step in flight."""
+
+    chunks: list[tuple[ScheduledChunk, int]]  # those with logit rows, each with the number of its needs
+    errors: dict[Task, TprankError]
 
 
 class Engine:
@@ -59,14 +74,13 @@ class Engine:
         self.scheduler = Scheduler(capacity, self._cache, speculation)
         self._encoder_cache = self.scheduler.encoder_cache
         self._proposer = DraftProposer(draft, capacity, self._cache) if draft else None
-        self._submitted: list[tuple[ScheduledChunk, int]] = []  # each with the number of its needs
-        self._dropped: set[Sequence] = set()  # since the last `submit`
-        self._errors: dict[Task, TprankError] = {}
+        self._in_flight: deque[_Step] = deque()
+        self._depth = steps_in_flight(capacity.stages)
         self._steps = self._sequences = self._computed = self._drafted = self._accepted = 0
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.running or self.scheduler.waiting)
+        return bool(self.scheduler.running or self.scheduler.waiting or self._in_flight)
 
     @property
     def running(self) -> list[Task]:
@@ -77,7 +91,8 @@ class Engine:
 
     def remove(self, task: Task) -> None:
         """Forget a task, whether it is waiting, running or gone already."""
-        self._dropped.update(task.sequences)
+        for sequence in task.sequences:
+            sequence.dropped = True
         self.scheduler.remove(task)
 
     def finish_choice(self, task: Task, number: int) -> None:
@@ -88,48 +103,64 @@ class Engine:
         if not task.sequences:
             self.remove(task)
 
-    def submit(self) -> None:
-        """Start a step. Until it is collected, tasks may still be added, removed and finished."""
-        chunks = self.scheduler.schedule()
+    def step(self) -> dict[Task, TaskUpdate]:
+        """Start a step if the stages have room for one. If they have none left, or there is no work, collect one."""
+        has_results = bool(self._in_flight) and self._executor.is_done()
+        if not has_results and self.submit() and len(self._in_flight) < self._depth:
+            return {}
+        return self.collect()
+
+    def submit(self) -> bool:
+        """Start a step, if any sequence can go on. Until it is collected, tasks may be added, removed and finished.
+
+        Every stage runs steps in the order of their submission, so the cache's books move on at once: a later step
+        may read what this one writes, and overwrite what it reads.
+        """
+        chunks = self.scheduler.schedule([len(step.chunks) for step in self._in_flight])
+        if not chunks:
+            return False
         if self._proposer and self.scheduler.may_draft:
             chunks = self._proposer.with_drafts(chunks)
         batch = batch_of(chunks, self._cache.take_copies())
         if self._encoder_cache:
             batch = self._encoder_cache.fill(batch, [chunk.sequence for chunk in chunks])
-        self._submitted, self._dropped, self._errors = [], set(), {}
+        step, end = _Step([], {}), 0
         needs: list[RowNeed] = []
-        end = 0
         for chunk in chunks:
+            task, sequence, length, draft = chunk
             rows, before = slice(end, end := end + chunk.logit_rows), len(needs)
-            try:
-                needs += chunk.task.needs(chunk.sequence, rows, chunk.draft) if rows.start < end else ()
-            except TprankError as error:
-                self._errors.setdefault(chunk.task, error)
-            self._submitted.append((chunk, len(needs) - before))
-            self._drafted += len(chunk.draft)
+            if rows.start < end:
+                try:
+                    needs += task.needs(sequence, rows, draft)
+                except TprankError as error:
+                    step.errors.setdefault(task, error)
+                step.chunks.append((chunk, len(needs) - before))
+            self._cache.mark_computed(sequence, length)
+            sequence.wanted = max(sequence.wanted, sequence.computed)
+            if not draft:
+                self._cache.trim(sequence)
+            self._drafted += len(draft)
+        self._in_flight.append(step)
         self._executor.submit(batch, needs)
         self._steps += 1
         self._sequences += len(chunks)
         self._computed += len(batch.tokens) + len(batch.source_tokens)
+        return True
 
     def collect(self) -> dict[Task, TaskUpdate]:
-        """Wait for the submitted step. Returns an update for each task that had rows in it."""
-        results = iter(self._executor.collect())
-        chunks = [(chunk, list(islice(results, count))) for chunk, count in self._submitted]
-        chunks = [(chunk, own) for chunk, own in chunks if chunk.sequence not in self._dropped]
-        # All positions count as computed before any task acts, because a beam may fork from any of its siblings.
-        for chunk, _ in chunks:
-            self._cache.mark_computed(chunk.sequence, chunk.length)
+        """Wait for the oldest step in flight. Returns an update for each task that had rows in it."""
+        (asked, errors), results = self._in_flight.popleft(), iter(self._executor.collect())
+        chunks = [(chunk, list(islice(results, count))) for chunk, count in asked]
+        chunks = [(chunk, own) for chunk, own in chunks if not chunk.sequence.dropped]
         for chunk, own in chunks:
-            if own and chunk.task not in self._errors:
+            if chunk.task not in errors:
                 try:
                     self._advance(chunk, [_unwrapped(result) for result in own])
                 except TprankError as error:
-                    self._errors[chunk.task] = error
-            self._cache.trim(chunk.sequence)
+                    errors[chunk.task] = error
         updates = {}
-        for task in dict.fromkeys(chunk.task for chunk, own in chunks if own or chunk.task in self._errors):
-            failure = self._errors.get(task)
+        for task in dict.fromkeys(chunk.task for chunk, _ in chunks):
+            failure = errors.get(task)
             outputs = [] if failure else task.take_outputs()
             updates[task] = TaskUpdate(outputs, task.cached_tokens or 0, not task.sequences, failure)
             if failure or not task.sequences:
@@ -138,17 +169,21 @@ class Engine:
 
     def _advance(self, chunk: ScheduledChunk, results: list[RowResult]) -> None:
         task, sequence, _, draft = chunk
-        before, sequence.wanted = task.sequences, sequence.computed
+        before = task.sequences
         for parent, child in task.advance(sequence, results):
             self._cache.fork(parent, child, parent.computed)
         if draft:  # each token but the last was guessed, so the row after it holds its keys and values
-            self._cache.mark_computed(sequence, accepted := len(results[0].tokens) - 1)
-            self._accepted += accepted
+            self._accepted += (accepted := len(results[0].tokens) - 1)
+            if sequence.has_started:  # else a later step has preempted it
+                self._cache.mark_computed(sequence, accepted)
+                self._cache.trim(sequence)
         self._release(before, task)
+        if task.limit and any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
+            raise task.limit.error
 
     def _release(self, before: tuple[Sequence, ...], task: Task) -> None:
         for sequence in () if task.sequences is before else set(before).difference(task.sequences):
-            self._dropped.add(sequence)
+            sequence.dropped = True
             self._cache.release(sequence)
 
     def stats(self) -> dict[str, int]:

@@ -23,6 +23,16 @@ STEPS_BETWEEN_TILES = 8
 """A tile takes as long as a hundred tokens. Streams that didn't ask for it get this many steps before the next."""
 
 
+def steps_in_flight(stages: int) -> int:
+    """One for each stage, and in a pipeline one more for prompts, which covers the time on the links."""
+    return stages + (stages > 1)
+
+
+def prompt_tokens_a_step(backlog: int, most: int, stages: int) -> int:
+    """A pipeline fills and drains in the time of a few steps, so a prompt should make many more of them."""
+    return most if stages == 1 else min(most, max(-(-most // 4), backlog // (8 * stages)))
+
+
 class ScheduledChunk(NamedTuple):
     """The next `length` uncomputed positions of a sequence, and after them any guesses at what follows."""
 
@@ -64,8 +74,8 @@ class Scheduler:
         for sequence in task.sequences:
             self._cache.release(sequence)
 
-    def schedule(self) -> list[ScheduledChunk]:
-        self._step += 1
+    def schedule(self, in_flight: list[int]) -> list[ScheduledChunk]:
+        """The next step, given how many sequences await each one in flight. It is empty only if there are such."""
         if not self._capacity.cache_groups:
             return self._schedule_whole()
         ready, cache_is_tight = self._reserve_running()
@@ -73,8 +83,11 @@ class Scheduler:
             ready += self._admit(ready)
         if self.waiting:
             self._make_way()
-        chunks = self._spend_budget(self._encodable(ready) if self._capacity.encoder_budget else ready)
         only_decodes = all(chunk.length == 1 for chunk in ready)
+        if not ready or (only_decodes and len(in_flight) >= self._capacity.stages):
+            return []
+        self._step += 1
+        chunks = self._spend_budget(self._encodable(ready) if self._capacity.encoder_budget else ready, sum(in_flight))
         self.may_draft = self._speculation and only_decodes and not (cache_is_tight or self.waiting)
         return self._with_drafts(chunks) if self.may_draft else chunks
 
@@ -225,16 +238,17 @@ class Scheduler:
                 turns[chunk.task.client], self._encoder_step = next(self._encoder_clock), self._step
             yield chunk
 
-    def _spend_budget(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
+    def _spend_budget(self, ready: list[ScheduledChunk], awaiting: int) -> list[ScheduledChunk]:
         """Cut the gaps down to one step: single tokens first, by turns if they are too many, then prompts."""
         tokens, rows = self._capacity.max_batch_tokens, self._capacity.max_logit_rows
         prompts = [chunk for chunk in ready if chunk.length > 1]
         singles = sorted((chunk for chunk in ready if chunk.length == 1), key=lambda chunk: chunk.sequence.last_step)
         most = min(tokens, rows)
-        chunks = singles[: most - most // 4 if prompts else most]
-        tokens -= len(chunks)
+        chunks = self._share_of_a_stage(singles, awaiting)[: most - most // 4 if prompts else most]
+        backlog = sum(chunk.length for chunk in prompts)
+        tokens = min(tokens - len(chunks), prompt_tokens_a_step(backlog, tokens, self._capacity.stages))
         rows -= len(chunks)
-        if chunks:
+        if chunks or awaiting:
             tokens = min(tokens, PREFILL_BESIDE_STREAMS)
 
         # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.
@@ -255,6 +269,13 @@ class Scheduler:
         for chunk in chunks:
             chunk.sequence.last_step = self._step
         return chunks
+
+    def _share_of_a_stage(self, singles: list[ScheduledChunk], awaiting: int) -> list[ScheduledChunk]:
+        """So many that the streams make one step for each stage. Beams wait for each other, so they stay together."""
+        count = -(-(len(singles) + awaiting) // self._capacity.stages)
+        while count < len(singles) and singles[count].task is singles[count - 1].task and singles[count].task.in_step:
+            count += 1
+        return singles[:count]
 
 
 def _begin(task: Task, sequence: Sequence) -> ScheduledChunk:

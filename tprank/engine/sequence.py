@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from tprank.batch import Floats
 from tprank.engine.sampler import RowNeed, RowResult, Sample, Token
+from tprank.errors import TprankError
 
 FREED = -1
 """A block table's entry for a block that a sliding window has passed."""
@@ -74,6 +75,7 @@ class Sequence:
     source: Source | None = None
     source_blocks: list[int] = field(default_factory=list)
     encoded: bool = False  # whether those hold the source's keys and values yet
+    dropped: bool = False  # by its task, so that a step in flight has no more to tell it
 
     @property
     def blocks(self) -> list[int]:
@@ -120,8 +122,17 @@ Forks = list[tuple[Sequence, Sequence]]
 """(parent, child) for each new sequence that continues an old one's cache."""
 
 
+class Limit(NamedTuple):
+    """The longest sequence that fits the cache, for a task that was accepted for a larger one."""
+
+    length: int
+    error: TprankError
+
+
 class Task:
     """One request inside the engine. It is done when it has no sequences left."""
+
+    in_step = False  # whether none of its sequences can go on until all have their logits
 
     def __init__(self, client: Hashable, prompt_length: int) -> None:
         self.client = client
@@ -129,6 +140,7 @@ class Task:
         self.prompt_tokens = prompt_length  # what the user sent: of an encoder-decoder, the source
         self.sequences: tuple[Sequence, ...] = ()
         self.cached_tokens: int | None = None  # prefix-cache hits, known once it has started
+        self.limit: Limit | None = None
         self._outputs: list[Output] = []
 
     def given(self, tiles: Placements = (), source: Source | None = None) -> Self:
@@ -155,7 +167,10 @@ class Task:
         """Drop the sequence of a choice whose text has reached a stop string, if it still has one."""
 
     def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
-        """What the task needs of a step's `rows`, which are the sequence's from position `sequence.wanted` on."""
+        """What the task needs of a step's `rows`, which are the sequence's from position `sequence.wanted` on.
+
+        In a pipeline, it may be asked again before it has the results.
+        """
         raise NotImplementedError
 
     def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:

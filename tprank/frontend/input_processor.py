@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import Rules, SamplingParams
-from tprank.engine.sequence import Source, Task
+from tprank.engine.sequence import Limit, Source, Task
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
@@ -38,6 +38,18 @@ class LengthLimits:
         shared = (prompt_length - 1) // BLOCK_TOKENS
         blocks_a_beam = shared + (self.capacity.kv_blocks - blocks_for(self.source_length) - shared) // self.beams
         return min(self.capacity.max_context, blocks_a_beam * BLOCK_TOKENS) - prompt_length
+
+    def as_first(self, request: Generate | Score) -> Self:
+        """The limits of the replica that first had the request, so that it ends here as it would have there."""
+        if request.first_cache_tokens is None:
+            return self
+        return replace(self, capacity=replace(self.capacity, kv_blocks=blocks_for(request.first_cache_tokens)))
+
+    def outgrown(self, length: int) -> InvalidRequest:
+        return InvalidRequest(
+            f"this request was accepted for up to {length:,} tokens, and has outgrown the KV cache of "
+            f"{self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens of the replica that resumed it"
+        )
 
     def truncated(self, prompt: list[int], new_tokens: int, bos_id: int | None) -> list[int]:
         """The prompt's end that leaves room for `new_tokens`, keeping its BOS; all of it if no end does."""
@@ -179,7 +191,8 @@ class InputProcessor:
         prompt, source = self._read(given, field, request.truncate and not request.images, special)
         shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
         prompt = shown.ids if shown else prompt
-        lengths = LengthLimits(self.capacity, beams, len(source.tokens) if source else 0)
+        here = LengthLimits(self.capacity, beams, len(source.tokens) if source else 0)
+        lengths = here.as_first(request)
         least = request.max_tokens or request.min_tokens or 1
         if request.truncate:
             # With no limit stated, leave the answer what it would get by default, up to half of the room.
@@ -200,6 +213,10 @@ class InputProcessor:
             task = BeamSearchTask(client, prompt, params, StopStringGuide(text, guide) if text.stops else guide)
         else:
             task = GenerateTask(client, prompt, params, request.resume, guide)
+        if (room := here.after(len(prompt))) < max_tokens:
+            task.limit = Limit(len(prompt) + room, here.outgrown(len(prompt) + max_tokens))
+            if room < 1 or any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
+                raise task.limit.error
         return GenerateReply(task.given(tiles, source), params, text, request.resume)
 
     def _sampling(
@@ -241,13 +258,13 @@ class InputProcessor:
             if source:
                 raise InvalidRequest("is required: an encoder-decoder scores a target, given a source", "continuation")
             if request.truncate:
-                context = lengths.truncated(context, 0, bos_id)
+                context = lengths.as_first(request).truncated(context, 0, bos_id)
             context, targets, field = context[:1], context[1:], "prompt"
         else:
             before = None if source else request.prompt if isinstance(request.prompt, str) else ""
             targets, field = self.prompts.continuation(request.continuation, before), "continuation"
             if request.truncate:
-                context = lengths.truncated(context, len(targets), bos_id)
+                context = lengths.as_first(request).truncated(context, len(targets), bos_id)
         if len(targets) > (left := lengths.after(len(context))):
             raise lengths.too_long(len(context) + len(targets), 0, "prompt" if left < 1 else field)
         task = ScoreTask(client, context, targets, request.logprobs or 0).given(source=source)

@@ -1,4 +1,4 @@
-"""Rank 0's loop: serve the socket, run a step, report. One thread does all three, so steps can never overlap."""
+"""Rank 0's loop: serve the socket, run a step, report. One thread does all three, so gathers never overlap."""
 
 import logging
 import time
@@ -11,11 +11,12 @@ from typing import NamedTuple
 from tprank.engine.encoder_cache import pixel_bytes
 from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
+from tprank.frontend.bottleneck import speed_report
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import Reply
 from tprank.frontend.requests import Preparer, RequestState, RequestTable
-from tprank.frontend.stats import Outcome, RequestStats, speed_report
+from tprank.frontend.stats import Outcome, RequestStats
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
 from tprank.protocol import requests, wire
@@ -251,8 +252,7 @@ class Service:
 
     def _step(self) -> None:
         try:
-            self._engine.submit()
-            updates = self._engine.collect()
+            updates = self._engine.step()
         except Exception:
             running = (self._requests.by_task[task].name for task in self._engine.running)
             log.error("a step failed while these requests were running: %s", ", ".join(running))

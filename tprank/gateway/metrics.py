@@ -37,6 +37,7 @@ _OF_A_REPLICA: Table = {
     "steps": (Counter, "steps", "Forward passes."),
     "sequence_steps": (Counter, "sequence_steps", "The sum of the forward passes' batch sizes."),
     "preemptions": (Counter, "preemptions", "Sequences that lost their KV cache, and had to compute it again."),
+    "bytes_between_hosts": (Counter, "between_hosts_bytes", "What the ranks have sent to other hosts."),
 }
 _OF_A_RANK: Table = {
     "compute_seconds": (Counter, "rank_compute_seconds", "Time that a rank has spent computing."),

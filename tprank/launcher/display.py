@@ -84,6 +84,9 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
         where = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
         full = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
         rows.append([*map(str, where), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
+    if info.get("stages", 1) > 1:
+        staged = [["stage", "layers"], *([str(rank["stage"]), _ranges(list(range(*rank["layers"])))] for rank in ranks)]
+        rows = [[*row[:6], *more, *row[6:]] for row, more in zip(rows, staged, strict=True)]
     sharded = math.floor(1000 * info["sharded_share"]) / 10
     cache = (
         f"KV cache of {info['kv_cache_tokens']:,} tokens in {info['kv_dtype']}"

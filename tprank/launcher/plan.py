@@ -6,7 +6,9 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -25,11 +27,16 @@ class Launch:
     """How to start one replica."""
 
     command: list[str]  # what goes before the program
-    ranks: int
+    hosts: list[str]  # of each rank
+    on: "Callable[[list[str]], Launch]"  # the same replica on some of those
     core_share: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
     host: str | None  # rank 0's host, if we know a name for it that others can dial
     cpus: int | None = None  # a rank's share of a Slurm job
     variables: dict[str, str] = field(default_factory=dict)  # for the launcher's environment
+
+    @property
+    def ranks(self) -> int:
+        return len(self.hosts)
 
 
 def plan(settings: Settings) -> list[Launch]:
@@ -46,44 +53,51 @@ def _launches(settings: Settings) -> list[Launch]:
     if settings.launcher == "srun" and settings.hostfile:
         raise StartupError("--launcher srun takes its hosts from the Slurm job; leave --hostfile out")
     if settings.hostfile:
-        placement = place_ranks(hostfile.read(settings.hostfile), settings.ranks, settings.replicas, spread=False)
+        slots = hostfile.read(settings.hostfile)
+        placement = place_ranks(slots, _ranks(settings, sum(slots.values())), settings.replicas, spread=False)
     elif environment.in_slurm_job() and (settings.launcher == "srun" or not environment.in_slurm_step()):
         return _plan_job(settings, extra)
     else:  # a task that wants a server of its own keeps to its own CPUs
-        ranks = settings.ranks or max(1, _numa_nodes() // settings.replicas)
-        placement = [["localhost"] * ranks] * settings.replicas
-    return [
-        Launch(
-            command=_mpirun_command(hosts) + extra,
-            ranks=len(hosts),
-            core_share=_core_share(placement, index),
-            host=None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2],
-        )
-        for index, hosts in enumerate(placement)
-    ]
+        placement = [["localhost"] * _ranks(settings, _numa_nodes())] * settings.replicas
+    return [_on_hosts(hosts, extra, _core_share(placement, index)) for index, hosts in enumerate(placement)]
+
+
+def _ranks(settings: Settings, slots: int) -> int:
+    """A replica's ranks: as given, or its part of the slots, and at least one for each stage."""
+    return settings.ranks or len(settings.shares or ()) or max(settings.stages, slots // settings.replicas)
+
+
+def _on_hosts(hosts: list[str], extra: list[str], core_share: tuple[int, int]) -> Launch:
+    first = None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2]
+    again = partial(_on_hosts, extra=extra, core_share=core_share)
+    return Launch(_mpirun_command(hosts) + extra, hosts, again, core_share, first)
 
 
 def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
     allocation = slurm.Allocation.of_this_job()
-    placement = place_ranks(allocation.slots, settings.ranks, settings.replicas, spread=True)
+    placement = place_ranks(
+        allocation.slots, _ranks(settings, sum(allocation.slots.values())), settings.replicas, spread=True
+    )
     ranks_on = Counter(chain(*placement))
     share = {node: allocation.cpus[node] // ranks for node, ranks in ranks_on.items()}
     gpus = [_gpu_shares(nodes, ranks_on, allocation.gpus) for nodes in placement]
     short_of_gpus = any(sum(shares.get(node, 0) for shares in gpus) > held for node, held in allocation.gpus.items())
     overlap = 0 in share.values() or short_of_gpus or environment.step_holds_cpus()
     plugin = _plugin(settings, placement[0], allocation, extra)
-    launches = []
-    for index, nodes in enumerate(placement):
-        cpus = max(1, min(share[node] for node in nodes))
+
+    def launch(index: int, nodes: list[str], *, overlap: bool) -> Launch:
+        cpus, own_gpus = max(1, min(share[node] for node in nodes)), {node: gpus[index][node] for node in nodes}
         variables = {}
         if plugin is None:
-            command, variables = _mpirun_command(nodes), slurm.gpu_variables(gpus[index])
+            command, variables = _mpirun_command(nodes), slurm.gpu_variables(own_gpus)
         else:
             command = slurm.srun_command(nodes, cpus, overlap=overlap) + plugin
-            command += slurm.gres_flags(gpus[index], allocation, extra, overlap=overlap)
+            command += slurm.gres_flags(own_gpus, allocation, extra, overlap=overlap)
         host = slurm.address_of(nodes[0])
-        launches.append(Launch(command + extra, len(nodes), _core_share(placement, index), host, cpus, variables))
-    return launches
+        again = partial(launch, index, overlap=True)  # a step on a lost node holds its CPUs until Slurm gives that up
+        return Launch(command + extra, nodes, again, _core_share(placement, index), host, cpus, variables)
+
+    return [launch(index, nodes, overlap=overlap) for index, nodes in enumerate(placement)]
 
 
 def _gpu_shares(nodes: list[str], ranks_on: Counter[str], held: dict[str, int]) -> dict[str, int]:

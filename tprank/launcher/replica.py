@@ -18,6 +18,7 @@ from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
 from tprank.launcher.messages import DRAIN, QUIT, Event, RankConfig, identity_of, require_identity
 from tprank.launcher.plan import Launch
+from tprank.launcher.roll_call import RollCall, without
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, RESTARTING, STOPPED, ServerKeys
 from tprank.settings import Settings
@@ -125,7 +126,10 @@ class SupervisedReplica:
         self.info: dict[str, Any] | None = None  # from the first time that it was ready
         self.wants_stop = False
         self._index = index
-        self._launch = launch
+        self._launch = self._planned = launch
+        self._absent: list[str] = []  # of the planned hosts
+        self._doubts_hosts = False
+        self._roll_call: RollCall | None = None
         self._settings = settings
         self._deployment = deployment
         self._display = display
@@ -149,6 +153,8 @@ class SupervisedReplica:
 
     def stop(self, *, drain: bool) -> None:
         self._start_at = math.inf
+        if self._roll_call:
+            self._roll_call.close()
         if self.job and drain and self.state == READY:
             self._stop_by = self._stop_by or time.monotonic() + self._settings.drain_timeout + _SLACK_SECONDS
             self.job.tell(DRAIN)
@@ -161,7 +167,7 @@ class SupervisedReplica:
         now = time.monotonic()
         away, self._attended = now - self._attended, now
         if self.job is None:
-            if now >= self._start_at:
+            if now >= self._start_at and self._knows_hosts():
                 self._start()
             return
         if away > _PAUSE_SECONDS:  # we were suspended, and the job may have been too
@@ -179,9 +185,39 @@ class SupervisedReplica:
         elif self._ready_at is None and now - self.job.started > self._reload_limit:
             self._fail(self.job, f"the replica is still not ready after {self._reload_limit:.0f} s")
 
+    def _knows_hosts(self) -> bool:
+        """Whether the next job can start. If a host may be gone, that is once all have been called."""
+        if self._doubts_hosts:
+            self._roll_call = self._roll_call or RollCall(self._planned, self._settings.stall_timeout)
+            if (absent := self._roll_call.absent()) is None:
+                return False
+            self._roll_call, self._doubts_hosts = None, False
+            self._leave_out(absent)
+        return True
+
+    def _leave_out(self, absent: list[str]) -> None:
+        rest = [host for host in dict.fromkeys(self._planned.hosts) if host not in absent]
+        if not rest or (self._settings.advertise and self._planned.hosts[0] in absent):  # clients would dial in vain
+            absent = []
+        elif absent:
+            say(
+                f"tprank: replica {self._index} can't reach {', '.join(absent)}, and restarts on {', '.join(rest)} "
+                "alone, if the model fits there"
+            )
+        elif self._absent:
+            say(f"tprank: replica {self._index} reaches all of its hosts again")
+        self._absent = absent
+
     def _start(self) -> None:
+        self._launch, settings, earlier_cache_tokens = self._planned, self._settings, 0
+        if self._absent and self.info:
+            self._launch, settings = without(self._absent, self._planned, settings)
+            earlier_cache_tokens = self.info["kv_cache_tokens"]
+            if self.info["weights"] == "bfloat16" and self.info["rounding"] != "torch":  # the rest may be faster at it
+                settings = settings.model_copy(update={"activations": self.info["activations"]})
         config = RankConfig(
-            settings=self._settings.model_copy(update={"ranks": self._launch.ranks}),
+            settings=settings.model_copy(update={"ranks": self._launch.ranks}),
+            earlier_cache_tokens=earlier_cache_tokens,
             deployment=self._deployment.endpoint.deployment,
             bind=str(self._bind),
             identity=self._deployment.identity,
@@ -263,5 +299,7 @@ class SupervisedReplica:
         delay = min(0.125 * 2 ** min(self._failures, 3), 1) if self._ready_at else 2 ** min(self._failures, 5)
         say(f"tprank: restarting replica {self._index} in {delay:g} s ({self._failures} of {self._settings.restarts})")
         self._start_at = now + delay
+        is_last = self._failures == self._settings.restarts
+        self._doubts_hosts = len(set(self._planned.hosts)) > 1 and (is_last or not self._ready_at or bool(self._absent))
         self._deployment.endpoint.replicas[self._index].restarts += 1
         self._deployment.update(self._index, RESTARTING)

@@ -29,7 +29,7 @@ class _HeadsSpec(MixerSpec):
 
     def share(self, ctx: ParallelContext) -> HeadShare:
         heads, kv_heads = self.query.outputs // self.head_dim, self.key.outputs // self.head_dim
-        return HeadShare.of(heads, kv_heads, ctx.rank, ctx.ranks)
+        return HeadShare.of(heads, kv_heads, ctx.rank, ctx.shares)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class _Heads(Mixer):
     def _attend(self, out: Buffer, queries: Buffer, cache: CacheView) -> None:
         heads = self._heads[: len(queries)]
         cache.attend(self._layer, heads[:, self._mine], queries, self._params)
-        self._gather(heads, self._columns)
+        self._gather(heads, self._columns, self._output.rounding)
         self._output(out, heads)
 
 

@@ -29,7 +29,7 @@ class ParallelContext:
     """
 
     rank: int
-    ranks: int
+    shares: tuple[float, ...]  # of each layer, for each rank of the stage
     backend: Backend
     collectives: Collectives[Buffer]
     gathered: Mapping[tuple[str, int], Buffer]
@@ -39,7 +39,7 @@ class ParallelContext:
     _private: dict[Hashable, Buffer] = field(default_factory=dict)
 
     def partition(self, total: int, unit: int = PANEL) -> Partition:
-        return Partition.even(total, self.ranks, unit)
+        return Partition.by_shares(total, self.shares, unit)
 
     def cached(self, key: Hashable, make: Callable[[], Buffer]) -> Buffer:
         """One buffer of this rank's own for all the layers that ask with the same key."""

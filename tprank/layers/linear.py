@@ -7,6 +7,7 @@ from tprank.backends.interface import Buffer, Projection
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.context import ParallelContext
+from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.registry import common_format
 from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
@@ -55,17 +56,19 @@ class ColumnParallelLinear:
     ) -> None:
         self._columns = ctx.partition(matrix.outputs)
         self._mine = mine = self._columns.of(ctx.rank)
+        self.rounding: Rounding = None  # of x, by the matmul
         if gate:
             self._linear = _gated_linear(ctx, gate[mine], matrix[mine], activation)
         else:
-            self._linear = ctx.backend.linear([matrix[mine]], activation)
+            linear = ctx.backend.linear([matrix[mine]], activation)
+            self._linear, self.rounding = linear, linear.rounding
         self._divisors = ctx.backend.upload(widen(divisors.read())[None, mine]) if divisors else None
         self._backend, self._gather = ctx.backend, ctx.collectives.gather
 
-    def __call__(self, out: Buffer, x: Buffer) -> None:
-        """Project x into the gathered buffer `out`."""
+    def __call__(self, out: Buffer, x: Buffer, rounding: Rounding = None) -> None:
+        """Project x into the gathered buffer `out`, which is to be read only by a matmul with this `rounding`."""
         mine = out[:, self._mine]
         self._linear(mine, x)
         if self._divisors is not None:
             self._backend.divide(mine, mine, self._divisors)
-        self._gather(out, self._columns)
+        self._gather(out, self._columns, rounding)

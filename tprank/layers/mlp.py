@@ -41,5 +41,5 @@ class Mlp(Mixer):
 
     def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
         hidden = self._hidden[: len(x)]
-        self._gate_up(hidden, x)
+        self._gate_up(hidden, x, self._down.rounding)
         self._down(out, hidden)

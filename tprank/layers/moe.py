@@ -60,6 +60,6 @@ class MoE(Mixer):
         self._router(scores, x)
         routing = self._experts.route(scores, self._top_k, self._normalise)
         routing.gate_up(hidden[:, self._inner.of(ctx.rank)], x)
-        ctx.collectives.gather(hidden, self._inner)
+        ctx.collectives.gather(hidden, self._inner, self._experts.rounding)
         routing.down(out[:, self._outer.of(ctx.rank)], hidden)
         ctx.collectives.gather(out, self._outer)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from tprank.backends.interface import Buffer, CacheLayout, KVCache
 from tprank.batch import Batch, Capacity
@@ -17,6 +17,20 @@ class Model(Protocol):
 
     def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         """A row for each of `batch.logit_rows`: whole on rank 0 only, and valid until the next call."""
+
+
+class FirstStage(Protocol):
+    def head(self, x: Buffer) -> Buffer:
+        """The logits of the rows that the last stage gave: whole on rank 0 only, and valid until the next call."""
+
+
+class Staging(NamedTuple):
+    """How a model is cut into pipeline stages."""
+
+    layers: int
+    head: float  # the weights of its LM head, over those that a token reads of a layer
+    width: int  # of the residual
+    cut: "Callable[[range], Blueprint]"  # the stage with these layers
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,7 @@ class Blueprint:
     read_shares: Mapping[Matrix, float] = field(default_factory=dict)  # of those that a token's step doesn't read whole
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
+    staging: Staging | None = None
 
     @property
     def context_limit(self) -> int:
@@ -45,14 +60,17 @@ class Blueprint:
     @property
     def streamed_share(self) -> float:
         """The share of the weights that a step reads."""
-        read = sum(_size(matrix) * self.read_shares.get(matrix, 1) for matrix in self.matrices)
-        return read / sum(map(_size, self.matrices))
+        return weights_read(self.matrices, self.read_shares) / sum(map(_size, self.matrices))
 
     @property
     def sharded_share(self) -> float:
         """The share of the weights that is split among the ranks."""
         total = sum(map(_size, self.matrices))
         return (total - sum(map(_size, self.replicated))) / (total + self.other_weights)
+
+
+def weights_read(matrices: list[Matrix], read_shares: Mapping[Matrix, float]) -> float:
+    return sum(_size(matrix) * read_shares.get(matrix, 1) for matrix in matrices)
 
 
 def _size(matrix: Matrix) -> int:

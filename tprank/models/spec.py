@@ -87,6 +87,11 @@ class TransformerSpec:
     def matrices(self) -> list[Matrix]:
         return [matrix for layer in self.layers for branch in layer.branches for matrix in branch.mixer.matrices()]
 
+    def cut(self, layers: range) -> Self:
+        """These layers, with the final norm if they are the last."""
+        norm = self.norm if layers.stop == len(self.layers) else None
+        return replace(self, layers=self.layers[layers.start : layers.stop], norm=norm)
+
     def scaled(self, factor: float) -> Self:
         """The same, with its result multiplied. The final norm does that for nothing."""
         assert self.norm

@@ -3,8 +3,9 @@
 import logging
 import math
 import shutil
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tprank.batch import Floats, Ints
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Alone, Collectives
 from tprank.parallel.partition import Partition
+from tprank.parallel.rounding import ROUNDED_BYTES, Rounding, decode, encode, row_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -65,40 +67,76 @@ class Messages:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def gather(self, buffer: Floats, columns: Partition) -> None:
-        mine = np.ascontiguousarray(buffer[:, columns.of(self._group.rank)])
-        parts = np.empty(buffer.size, np.float32)
-        self._wait(self._group.world.Iallgatherv(mine, (parts, [len(buffer) * size for size in columns.sizes])))
-        self._unpack(parts, buffer, columns)
+    def gather(self, buffer: Floats, columns: Partition, rounding: Rounding = None, /) -> None:
+        rounding = rounding if buffer.nbytes >= ROUNDED_BYTES else None
+        mine = encode(buffer, columns.of(self._group.rank), rounding)
+        self._group.count_sent(mine.nbytes)
+        self._receive(buffer, columns, rounding, partial(self._group.world.Iallgatherv, mine))
 
     def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
-        mine = np.ascontiguousarray(buffer[:, columns.of(self._group.rank)])
-        if self._group.rank != 0:
+        mine = encode(buffer, columns.of(self._group.rank), None)
+        self._group.count_sent(mine.nbytes, [0])
+        if self._group.rank == 0:
+            self._receive(buffer, columns, None, partial(self._group.world.Igatherv, mine))
+        else:
             self._wait(self._group.world.Igatherv(mine, None))
-            return
-        parts = np.empty(buffer.size, np.float32)
-        self._wait(self._group.world.Igatherv(mine, (parts, [len(buffer) * size for size in columns.sizes])))
-        self._unpack(parts, buffer, columns)
 
     def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
         owners = entries.owners(ids)
         mine, parts = buffer[owners == self._group.rank], np.empty_like(buffer)
         counts = np.bincount(owners, minlength=self._group.size) * buffer.shape[1]
+        self._group.count_sent(mine.nbytes)
         self._wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
         buffer[np.argsort(owners, kind="stable")] = parts
 
     def barrier(self) -> None:
-        self._wait(self._group.world.Ibarrier())
+        """No rank can write what another reads."""
+        self._group.beat()
 
     def _wait(self, request: MPI.Request) -> None:
-        self._group.wait_seconds += self._group.wait(request)
+        self._group.activity.wait_seconds += self._group.wait(request)
 
-    def _unpack(self, parts: Floats, buffer: Floats, columns: Partition) -> None:
-        """MPI delivers one rank's block after another; put them side by side."""
-        rows = len(buffer)
-        for rank in range(self._group.size):
-            part = columns.of(rank)
-            buffer[:, part] = parts[rows * part.start : rows * part.stop].reshape(rows, part.stop - part.start)
+    def _receive(
+        self, buffer: Floats, columns: Partition, rounding: Rounding, start: Callable[[Any], MPI.Request]
+    ) -> None:
+        """MPI delivers one rank's part after another; put the others' beside this rank's own."""
+        parts = [columns.of(rank) for rank in range(self._group.size)]
+        sizes = [len(buffer) * row_bytes(part, rounding) for part in parts]
+        data = np.empty(sum(sizes), np.uint8)
+        self._wait(start((data, sizes)))
+        for rank, (first, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
+            if rank != self._group.rank:
+                decode(buffer, parts[rank], rounding, data[first:stop])
+
+
+class TwoLevels:
+    """A host's ranks share their buffers, and its first rank alone exchanges their parts with the other hosts."""
+
+    name = "shared memory and mpi"
+
+    def __init__(self, host: SharedMemory | Alone, leaders: Messages | None, firsts: Sequence[int]) -> None:
+        self._host, self._leaders, self._firsts = host, leaders, firsts
+
+    def gather(self, buffer: Floats, columns: Partition, rounding: Rounding = None, /) -> None:
+        self._between_hosts(lambda leaders: leaders.gather(buffer, self._by_host(columns), rounding))
+
+    def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
+        self._between_hosts(lambda leaders: leaders.gather_to_first(buffer, self._by_host(columns)))
+
+    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
+        self._between_hosts(lambda leaders: leaders.gather_rows(buffer, ids, self._by_host(entries)))
+
+    def barrier(self) -> None:
+        self._host.barrier()
+
+    def _between_hosts(self, exchange: Callable[[Messages], None]) -> None:
+        self.barrier()
+        if self._leaders:
+            exchange(self._leaders)
+        self.barrier()
+
+    def _by_host(self, partition: Partition) -> Partition:
+        return Partition((*(partition.bounds[rank] for rank in self._firsts), partition.bounds[-1]))
 
 
 def connect(
@@ -112,17 +150,19 @@ def connect(
     """The best transport for these ranks, and a gathered buffer of each shape. All ranks call it together.
 
     `native` says that all of them have the C extension, whose barrier shared memory needs. Buffers are NumPy arrays,
-    or tensors of the type and device of `like`.
+    or tensors of the type and device of `like`. A host's ranks must be next to each other.
     """
     sizes = [-(-math.prod(shape) // LINE) * LINE for shape in shapes]
-    on_host = like is None or like.is_cpu
+    hosts = len(set(group.hosts))
+    may_share = (
+        group.collectives == "auto" and native and (hosts < group.size if like is None else like.is_cpu and hosts == 1)
+    )
     collectives: Collectives[Any]
     memory: Any = None
     if group.size == 1:
         collectives = Alone(group.beat)
-    elif group.collectives == "auto" and on_host and native and _can_share(group, 4 * sum(sizes)):
-        collectives = shared = SharedMemory(group)
-        memory = shared.allocate(sum(sizes))
+    elif may_share and (host := _sharers(group, 4 * sum(sizes))):
+        collectives, memory = _share(group, host, sum(sizes))
         if like is not None:
             from torch import from_numpy
 
@@ -141,22 +181,31 @@ def connect(
     ]
 
 
-def _can_share(group: Group, size: int) -> bool:
-    group.barrier()  # the split spins until every rank is there
-    host = group.world.Split_type(MPI.COMM_TYPE_SHARED)
-    together = host.Get_size() == group.size
-    host.Free()
-    if not together:
-        return False
+def _sharers(group: Group, size: int) -> Group | None:
+    """The ranks of this host, if those of every host can share `size` bytes."""
+    host = group.part([rank for rank, name in enumerate(group.hosts) if name == group.host])
+    node = host.world.Split_type(MPI.COMM_TYPE_SHARED)
+    together = node.Get_size() == host.size
+    node.Free()
     # A window larger than its mount is created without complaint, and ends in a bus error when it is written.
-    free, needed = min(group.exchange(_free_shared_bytes())), size + group.size * MPI_RESERVE
-    if free < needed and group.rank == 0:
+    free, needed = min(host.exchange(_free_shared_bytes())), size + host.size * MPI_RESERVE if host.size > 1 else 0
+    if together and free < needed and host.rank == 0:
         logger.warning(
             "%s has %d MB free but the ranks need %d MB, so they gather through MPI, which is slower; "
             "enlarge it (docker run --shm-size)",
             *(SHARED_MOUNT, free >> 20, needed >> 20),
         )
-    return bool(free >= needed)
+    return host if all(group.exchange(together and free >= needed)) else None
+
+
+def _share(group: Group, host: Group, floats: int) -> tuple[Collectives[Floats], Floats | None]:
+    within = SharedMemory(host) if host.size > 1 else Alone(group.beat)
+    memory = within.allocate(floats) if isinstance(within, SharedMemory) else None
+    if host.size == group.size:
+        return within, memory
+    firsts = [group.hosts.index(name) for name in dict.fromkeys(group.hosts)]
+    leaders = group.part([group.rank] if host.rank else firsts)
+    return TwoLevels(within, None if host.rank else Messages(leaders), firsts), memory
 
 
 def _free_shared_bytes() -> int:

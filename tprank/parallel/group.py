@@ -4,6 +4,8 @@ import os
 import socket
 import sys
 import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import mpi4py
@@ -35,54 +37,87 @@ def library() -> str:
     return " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
 
 
-class Group:
-    """MPI's world. Only the main thread may call its methods; any thread may read its attributes.
+@dataclass
+class Activity:
+    """What a rank has done, in all of its groups.
 
-    A blocking MPI call would spin on a core that another rank may need, so every wait here polls a request instead.
-    `beats` counts finished waits, so it stands still exactly when the job is stuck. `wait_seconds` is the time spent in
-    gathers.
+    `beats` counts finished waits and gathers, so it stands still exactly when the job is stuck.
     """
 
-    def __init__(self, collectives: Collectives = "auto") -> None:
+    beats: int = 0
+    wait_seconds: float = 0.0  # in gathers
+    bytes_between_hosts: int = 0  # that it has sent
+    on_beat: Callable[[], None] | None = None
+    crowded_until: float = 0.0
+
+
+class Group:
+    """MPI's world, or some of its ranks. Only the main thread may call its methods; any may read its attributes.
+
+    A blocking MPI call would spin on a core that another rank may need, so every wait here polls a request instead.
+    """
+
+    def __init__(
+        self, collectives: Collectives = "auto", world: MPI.Intracomm | None = None, activity: Activity | None = None
+    ) -> None:
         if not MPI.Is_initialized():
             MPI.Init_thread(MPI.THREAD_FUNNELED)
         self.collectives = collectives
-        self.world = MPI.COMM_WORLD
+        self.world = world or MPI.COMM_WORLD
         self.rank = self.world.Get_rank()
         self.size = self.world.Get_size()
         self.host = socket.gethostname()
         self.library = library()
-        self.beats = 0
-        self.wait_seconds = 0.0
-        self._crowded_until = 0.0
+        self.activity = activity or Activity()
+        self.hosts: list[str] = self.exchange(self.host)
+
+    def part(self, ranks: Sequence[int]) -> "Group":
+        """The group of these ranks, in this order. All ranks call it together, and each names a part that it is in."""
+        self.barrier()  # the split spins until every rank is there
+        return Group(self.collectives, MPI.Intracomm(self.world.Split(ranks[0], ranks.index(self.rank))), self.activity)
+
+    def by_host(self) -> "Group":
+        """The same ranks, with each host's next to each other."""
+        return self.part(sorted(range(self.size), key=lambda rank: self.hosts.index(self.hosts[rank])))
 
     def wait(self, request: MPI.Request, *, idle: bool = False) -> float:
-        """Wait for `request`, and return the seconds that it took.
+        return self.wait_until(request.Test, idle=idle)
 
-        It yields the core at first, then takes naps that grow with the wait, so they add at most a tenth to it. An
+    def wait_until(self, is_done: Callable[[], bool], *, idle: bool = False) -> float:
+        """Poll, and return the seconds that it took.
+
+        It yields the core at first, then takes naps that grow with the wait, so they add at most a twentieth to it. An
         `idle` wait takes the longest naps from the start.
         """
         start = time.perf_counter()
-        while not request.Test():
+        while not is_done():
             waited = time.perf_counter() - start
             if idle or waited > EAGER_SECONDS:
                 time.sleep(LONGEST_NAP if idle else min(LONGEST_NAP, waited / 20))
-                # A collective moves on by one stage a poll, and each stage shouldn't cost a nap.
-                if request.Test() or request.Test():
+                # A collective moves on by one round a poll, and each round shouldn't cost a nap.
+                if is_done() or is_done():
                     break
-            elif start < self._crowded_until:
+            elif start < self.activity.crowded_until:
                 time.sleep(CROWDED_NAP)
             else:
                 os.sched_yield()
                 if (now := time.perf_counter()) - start - waited > SLOW_YIELD:
-                    self._crowded_until = now + CROWDED_SECONDS
-        self.beats += 1
+                    self.activity.crowded_until = now + CROWDED_SECONDS
+        self.beat()
         return time.perf_counter() - start
 
     def beat(self, waited: float = 0.0) -> None:
-        """Count progress that was made outside MPI, and the seconds that it spent in gathers."""
-        self.wait_seconds += waited
-        self.beats += 1
+        """Count progress, and the seconds that it spent in gathers."""
+        activity = self.activity
+        activity.wait_seconds += waited
+        activity.beats += 1
+        if activity.on_beat:
+            activity.on_beat()
+
+    def count_sent(self, size: int, ranks: Sequence[int] | None = None) -> None:
+        """Count the bytes that go to these ranks, by default all, if they are on other hosts."""
+        hosts = self.hosts if ranks is None else [self.hosts[rank] for rank in ranks]
+        self.activity.bytes_between_hosts += size * (len(hosts) - hosts.count(self.host))
 
     def barrier(self, *, idle: bool = False) -> None:
         self.wait(self.world.Ibarrier(), idle=idle)
@@ -99,13 +134,17 @@ class Group:
 
     def all_gather(self, mine: NDArray[np.uint8], everyone: NDArray[np.uint8]) -> None:
         """Parts of one size, in rank order. The time counts as a gather's."""
-        self.wait_seconds += self.wait(self.world.Iallgather(mine, everyone))
+        self.count_sent(mine.nbytes)
+        self.beat(self.wait(self.world.Iallgather(mine, everyone)))
 
     def broadcast(self, message: Ints) -> None:
         """On rank 0: send `message` to the ranks that wait in `receive`."""
+        if self.size == 1:
+            return
         framed = np.zeros(max(FIRST_MESSAGE, 1 + len(message)), np.int32)
         framed[0] = len(message)
         framed[1 : 1 + len(message)] = message
+        self.count_sent(framed.nbytes)
         self.wait(self.world.Ibcast(framed[:FIRST_MESSAGE]))
         if len(framed) > FIRST_MESSAGE:
             self.wait(self.world.Ibcast(framed[FIRST_MESSAGE:]))
@@ -125,6 +164,6 @@ class Group:
         try:
             sys.stdout.flush()
             sys.stderr.flush()
-            self.world.Abort(code)
+            MPI.COMM_WORLD.Abort(code)
         finally:
             os._exit(code)

@@ -9,6 +9,7 @@ from typing import Protocol, TypeVar
 
 from tprank.batch import Ints
 from tprank.parallel.partition import Partition
+from tprank.parallel.rounding import Rounding
 
 B_contra = TypeVar("B_contra", contravariant=True)
 """The type of the backend's buffers."""
@@ -17,8 +18,8 @@ B_contra = TypeVar("B_contra", contravariant=True)
 class Collectives(Protocol[B_contra]):
     name: str
 
-    def gather(self, buffer: B_contra, columns: Partition) -> None:
-        """Each rank wrote its columns."""
+    def gather(self, buffer: B_contra, columns: Partition, rounding: Rounding = None, /) -> None:
+        """Each rank wrote its columns. If their only reader has a `rounding`, they may arrive so rounded."""
 
     def gather_to_first(self, buffer: B_contra, columns: Partition) -> None:
         """Each rank wrote its columns, and only rank 0 will read."""

@@ -1,12 +1,23 @@
 """Which rank owns which outputs of a layer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from tprank.batch import Indices, Ints
 from tprank.kernels.interface import PANEL
+
+
+def apportion(count: int, shares: Sequence[float]) -> list[int]:
+    """Deal `count` items so that the largest load over its share is least. Among equals, the first get the spare."""
+    total, takers = sum(shares), [index for index, share in enumerate(shares) if share]
+    counts = [max(0, int(count * share / total) - 1) for share in shares]
+    for _ in range(count - sum(counts)):
+        counts[min(takers, key=lambda index: (counts[index] + 1) / shares[index])] += 1
+    return counts
 
 
 @dataclass(frozen=True)
@@ -17,9 +28,14 @@ class Partition:
 
     @classmethod
     def even(cls, total: int, ranks: int, unit: int = PANEL) -> "Partition":
-        """Deal `total` items out in whole units, as evenly as they go. Only the last unit may be short."""
-        share, extra = divmod(-(-total // unit), ranks)
-        return cls(tuple(min(total, (rank * share + min(rank, extra)) * unit) for rank in range(ranks + 1)))
+        return cls.by_shares(total, (1.0,) * ranks, unit)
+
+    @staticmethod
+    @cache
+    def by_shares(total: int, shares: tuple[float, ...], unit: int = PANEL) -> "Partition":
+        """Deal `total` items out in whole units. Only the last unit may be short."""
+        units = accumulate(apportion(-(-total // unit), shares), initial=0)
+        return Partition(tuple(min(total, count * unit) for count in units))
 
     def of(self, rank: int) -> slice:
         return slice(self.bounds[rank], self.bounds[rank + 1])
@@ -41,7 +57,7 @@ class HeadShare:
     group: int  # query heads to a KV head
 
     @classmethod
-    def of(cls, heads: int, kv_heads: int, rank: int, ranks: int) -> "HeadShare":
-        mine = range(heads)[Partition.even(heads, ranks, unit=1).of(rank)]
+    def of(cls, heads: int, kv_heads: int, rank: int, shares: tuple[float, ...]) -> "HeadShare":
+        mine = range(heads)[Partition.by_shares(heads, shares, unit=1).of(rank)]
         group = heads // kv_heads
         return cls(mine, range(mine.start // group, -(-mine.stop // group)), group)

@@ -14,6 +14,7 @@ from tprank.batch import Ints
 from tprank.errors import StartupError
 from tprank.parallel.group import Group
 from tprank.parallel.partition import Partition
+from tprank.parallel.rounding import Rounding
 from tprank.terminal import first_line
 
 
@@ -25,7 +26,7 @@ class _Padded:
         """Every rank's tensor, stacked."""
         raise NotImplementedError
 
-    def gather(self, buffer: Tensor, columns: Partition) -> None:
+    def gather(self, buffer: Tensor, columns: Partition, rounding: Rounding = None, /) -> None:
         sizes, rank = columns.sizes, self._group.rank
         mine = buffer.new_empty(len(buffer), max(sizes))
         mine[:, : sizes[rank]] = buffer[:, columns.of(rank)]
@@ -76,6 +77,7 @@ class Distributed(_Padded):
     def _exchange(self, mine: Tensor) -> Tensor:
         everyone, start = mine.new_empty(self._group.size, *mine.shape), time.perf_counter()
         distributed.all_gather_single(everyone.view(-1), mine.view(-1))
+        self._group.count_sent(mine.nbytes)
         self._group.beat(time.perf_counter() - start)
         return everyone
 
@@ -98,7 +100,7 @@ def _initialise(group: Group, backend: str, device: torch.device) -> None:
 
 
 def _own_address(group: Group) -> str:
-    other = next((host for host in group.exchange(group.host) if host != group.host), None)
+    other = next((host for host in group.hosts if host != group.host), None)
     if other is None:
         return "127.0.0.1"
     with socket.socket(type=socket.SOCK_DGRAM) as probe:

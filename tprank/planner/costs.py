@@ -1,55 +1,82 @@
-"""A model of a step's time: the slowest rank's matmuls and attention, plus gathers, plus Python."""
+"""A model of a step's time: in each stage, the slowest rank's matmuls and attention, plus gathers, plus Python."""
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
+from tprank.engine.scheduler import prompt_tokens_a_step
 from tprank.kernels.interface import GROUP
+from tprank.parallel import rounding, topology
+from tprank.parallel.topology import Stage
 from tprank.weights.formats.registry import FORMATS
 
 PROBE_ROWS = (1, 16, 256)
 
+LONG_PROMPT, TEXT_TOKENS = 1024, 64
+"""The tokens of the prompt that is planned for, and of each of an encoder's texts."""
+
 BYTES_A_WEIGHT = {name: form.nbytes(1, GROUP) / GROUP for name, form in FORMATS.items()}
 
-_PYTHON_A_STEP, _PYTHON_A_LAYER = 400e-6, 40e-6  # seconds
-_ATTENTION_EFFICIENCY = 0.5  # of the float matmul's rate
+# Seconds. A step on one host is replayed in C, unless it has experts.
+_PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER, _PYTHON_AN_EXPERT = 600e-6, 100e-6, 40e-6, 10e-6
+_ROUNDING_A_VALUE = 3e-9
+_ATTENTION_EFFICIENCY = 0.7  # of the float matmul's rate
 _CONTEXT = 128
 _RANK_BYTES = 500e6  # torch, transformers and buffers
 _LEAST_CACHE_TOKENS = 2048
+_WORTH_IT = 1.02  # what a layout must gain over a simpler one
 
 
 @dataclass(frozen=True)
 class Shape:
-    """The sizes of a dense decoder."""
+    """The sizes of a decoder, or of an encoder, which has no head."""
 
     weights: str
     layers: int
     width: int
-    hidden: int  # of the MLP
+    hidden: int  # the MLP's activations, of all the experts that a token visits
     kv_width: int
     body: int  # weights in the layers
     head: int  # weights in the LM head
     tables: int  # weights that are only looked up
     table_weights: str  # the format of the head and the tables
+    expert_weights: int = 0  # among those of the body
+    experts: int = 1
+    top_k: int = 1
 
     @property
-    def _table_bytes(self) -> float:
-        return BYTES_A_WEIGHT[self.table_weights]
+    def is_encoder(self) -> bool:
+        return not self.head
+
+    @property
+    def body_bytes(self) -> float:
+        return self.body * BYTES_A_WEIGHT[self.weights]
 
     @property
     def weight_bytes(self) -> float:
-        return self.body * BYTES_A_WEIGHT[self.weights] + (self.head + self.tables) * self._table_bytes
+        return self.body_bytes + (self.head + self.tables) * BYTES_A_WEIGHT[self.table_weights]
 
     @property
     def memory(self) -> float:
         """Bytes of weights and of a small KV cache."""
         return self.weight_bytes + _LEAST_CACHE_TOKENS * self.layers * 2 * self.kv_width * 2
 
-    def head_cost(self, rows: int) -> float:
+    def head_cost(self, rows: float) -> float:
         """The head as so many of the layers' weights. Alone, a row pays for its bytes; together, for arithmetic."""
-        return self.head * (self._table_bytes / BYTES_A_WEIGHT[self.weights] if rows == 1 else 1)
+        return self.head * (BYTES_A_WEIGHT[self.table_weights] / BYTES_A_WEIGHT[self.weights] if rows <= 1 else 1)
+
+    @property
+    def head_in_layers(self) -> float:
+        return self.head * self.layers / (self.body - self.expert_weights * (1 - self.top_k / self.experts))
+
+    def experts_visited(self, rows: float) -> float:
+        """In one layer, if the router has no favourites."""
+        return float(self.experts * (1 - (1 - self.top_k / self.experts) ** rows))
 
 
 @dataclass(frozen=True)
@@ -62,18 +89,25 @@ class Slot:
     seconds_a_weight: tuple[float, ...]  # for a matmul of each of PROBE_ROWS rows
     seconds_a_float_product: float
 
+    def matmul_seconds(self, weights: float, rows: float) -> float:
+        beyond = max(1.0, rows / PROBE_ROWS[-1])
+        return weights * float(np.interp(rows, PROBE_ROWS, self.seconds_a_weight)) * beyond
+
 
 @dataclass(frozen=True)
 class Interconnect:
-    """A gather among `ranks` ranks."""
+    """A gather among `ranks` ranks: between hosts, one of each."""
 
     latency: float
     bytes_a_second: float
     ranks: int = 2
 
-    def seconds(self, size: float, ranks: int) -> float:
-        stages = math.ceil(math.log2(ranks)) / math.ceil(math.log2(self.ranks))
-        return self.latency * stages + size * (ranks - 1) / ranks / self.bytes_a_second
+    def gather_seconds(self, size: float, ranks: int) -> float:
+        rounds = math.ceil(math.log2(ranks)) / math.ceil(math.log2(self.ranks))
+        return self.latency * rounds + size * (ranks - 1) / ranks / self.bytes_a_second
+
+    def send_seconds(self, size: float) -> float:
+        return self.gather_seconds(0, 2) + size / self.bytes_a_second
 
 
 @dataclass(frozen=True)
@@ -84,6 +118,89 @@ class Cluster:
 
 
 @dataclass(frozen=True)
+class Replica:
+    """One copy of the model, dealt to its slots as `serve` would deal it."""
+
+    shape: Shape
+    cluster: Cluster  # of its own slots
+    stages: list[Stage]
+
+    def memory_needs(self) -> Iterator[tuple[str, float]]:
+        """Each rank's host and bytes."""
+        shape = self.shape
+        ends = shape.weight_bytes - shape.body_bytes
+        for stage in self.stages:
+            held = (shape.memory - ends) * len(stage.layers) / shape.layers + (0 if stage.layers.start else ends)
+            for rank, share in zip(stage.ranks, stage.shares, strict=True):
+                yield self.cluster.slots[rank].host, share * held + _RANK_BYTES
+
+    def times(self, rows: float, logit_rows: float, context: float) -> list[float]:
+        """A step's seconds in each stage and on each link between two. The stages come first."""
+        seconds = [self._layers_seconds(stage, rows, context) for stage in self.stages]
+        seconds[0] += self._head_seconds(logit_rows)
+        hosts = [self.cluster.slots[stage.ranks[0]].host for stage in self.stages]
+        for index, (here, there) in enumerate(pairwise([*hosts, hosts[0]])):
+            if here != there and (link := self.cluster.across_hosts):
+                sent = logit_rows if index == len(hosts) - 1 else rows
+                seconds.append(link.send_seconds(4 * self.shape.width * sent))
+        return seconds
+
+    def _slowest(self, stage: Stage, seconds: Callable[[Slot], float]) -> float:
+        pairs = zip(stage.ranks, stage.shares, strict=True)
+        return max(share * seconds(self.cluster.slots[rank]) for rank, share in pairs)
+
+    def _hosts(self, stage: Stage) -> int:
+        return len({self.cluster.slots[rank].host for rank in stage.ranks})
+
+    def _layers_seconds(self, stage: Stage, rows: float, context: float) -> float:
+        shape, visited = self.shape, self.shape.experts_visited(rows)
+
+        def compute(slot: Slot) -> float:
+            dense = slot.matmul_seconds(shape.body - shape.expert_weights, rows)
+            experts = slot.matmul_seconds(shape.expert_weights * visited / shape.experts, rows * shape.top_k / visited)
+            attention = rows * 2 * shape.width * context / _ATTENTION_EFFICIENCY * slot.seconds_a_float_product
+            return (dense + experts) / shape.layers + attention
+
+        python = _PYTHON_A_LAYER if self._hosts(stage) > 1 or shape.expert_weights else 0.0
+        python += visited * _PYTHON_AN_EXPERT if shape.expert_weights else 0.0
+        gathers = 2 * self._gather_seconds(stage, rows, shape.width)
+        gathers += sum(self._gather_seconds(stage, rows, size, rounded=True) for size in (shape.width, shape.hidden))
+        return len(stage.layers) * (self._slowest(stage, compute) + gathers + python) + _PYTHON_A_STEP
+
+    def _head_seconds(self, rows: float) -> float:
+        shape, first = self.shape, self.stages[0]
+        if shape.is_encoder or not rows:
+            return 0.0
+        matmul = self._slowest(first, lambda slot: slot.matmul_seconds(shape.head_cost(rows), rows))
+        return matmul + self._gather_seconds(first, rows, shape.head // shape.width) + rows * _PYTHON_A_STREAM
+
+    def _gather_seconds(self, stage: Stage, rows: float, columns: int, *, rounded: bool = False) -> float:
+        hosts, size = self._hosts(stage), 4 * rows * columns
+        within, across = self.cluster.within_host, self.cluster.across_hosts
+        seconds = within.gather_seconds(size, len(stage.ranks)) if within and len(stage.ranks) > hosts else 0.0
+        if hosts == 1 or across is None:
+            return seconds
+        if rounded and self.shape.weights.startswith("int") and size >= rounding.ROUNDED_BYTES:
+            seconds += rows * columns * _ROUNDING_A_VALUE
+            size = rows * rounding.row_bytes(slice(0, columns), "int8")
+        return seconds + across.gather_seconds(size, hosts)
+
+    def decode_speed(self, streams: float) -> float:
+        """The streams go round in a step for each stage, unless they are too few."""
+        if self.shape.is_encoder:
+            return streams * TEXT_TOKENS / sum(self.times(streams * TEXT_TOKENS, 0, TEXT_TOKENS))
+        steps = min(streams, len(self.stages))
+        rows = min(streams / steps, PROBE_ROWS[-1])
+        seconds = self.times(rows, rows, _CONTEXT)
+        return steps * rows / max(sum(seconds), steps * max(seconds))
+
+    def prefill_speed(self, tokens: int) -> float:
+        rows = min(tokens, prompt_tokens_a_step(tokens, PROBE_ROWS[-1], len(self.stages)))
+        seconds = self.times(rows, 0, tokens / 2)
+        return tokens / (sum(seconds) + (tokens / rows - 1) * max(seconds) + self._head_seconds(1))
+
+
+@dataclass(frozen=True)
 class Layout:
     """Replicas on consecutive slots, as `serve` places them."""
 
@@ -91,48 +208,94 @@ class Layout:
     cluster: Cluster
     ranks: int
     replicas: int = 1
+    stages: int = 1
+    balance: str = "even"  # as the option
+
+    @cached_property
+    def _replicas(self) -> list[Replica]:
+        return [self._replica(self.cluster.slots[at * self.ranks :][: self.ranks]) for at in range(self.replicas)]
+
+    def _replica(self, slots: list[Slot]) -> Replica:
+        shape, hosts, speeds = self.shape, [slot.host for slot in slots], [1.0] * len(slots)
+        if self.balance == "speed":
+            measured = [1 / slot.seconds_a_weight[1] for slot in slots]
+            memory = {slot.host: slot.host_memory for slot in slots}
+            speeds = topology.by_speed(hosts, measured, memory, shape.weight_bytes)
+        elif self.balance != "even":
+            speeds = [float(share) for share in self.balance.split(",")]
+        stages = topology.deal(hosts, speeds, self.stages, shape.layers, shape.head_in_layers)
+        return Replica(shape, replace(self.cluster, slots=slots), stages)
+
+    @property
+    def options(self) -> list[str]:
+        """The words of `tprank serve` that make it."""
+        words = ["-n", str(self.ranks)]
+        words += ["--replicas", str(self.replicas)] if self.replicas > 1 else []
+        words += ["--stages", str(self.stages)] if self.stages > 1 else []
+        return words + (["--balance", self.balance] if self.balance != "even" else [])
+
+    @property
+    def shares(self) -> list[float]:
+        """Of the first replica's layers, rank by rank."""
+        by_rank = {
+            rank: share * len(stage.layers) / self.shape.layers
+            for stage in self._replicas[0].stages
+            for rank, share in zip(stage.ranks, stage.shares, strict=True)
+        }
+        return [by_rank[rank] for rank in range(self.ranks)]
 
     @property
     def fits(self) -> bool:
-        used = Counter(slot.host for slot in self.cluster.slots[: self.ranks * self.replicas])
-        need = self.shape.memory / self.ranks + _RANK_BYTES
-        return all(used[slot.host] * need <= slot.host_memory for slot in self.cluster.slots)
-
-    def step_seconds(self, rows: int, logit_rows: int, replica: int = 0) -> float:
-        shape, ranks = self.shape, self.ranks
-        slots = self.cluster.slots[replica * ranks : (replica + 1) * ranks]
-
-        def compute(slot: Slot) -> float:
-            body, head = np.interp([rows, logit_rows], PROBE_ROWS, slot.seconds_a_weight)
-            attention = rows * shape.layers * 2 * shape.width * _CONTEXT / _ATTENTION_EFFICIENCY
-            total = shape.body * body + shape.head_cost(logit_rows) * head + attention * slot.seconds_a_float_product
-            return float(total) / ranks
-
-        link = self.cluster.within_host if len({slot.host for slot in slots}) == 1 else self.cluster.across_hosts
-        gathers = 0.0
-        if link and ranks > 1:
-            gathers = sum(link.seconds(4 * rows * columns, ranks) for columns in (*[shape.width] * 3, shape.hidden))
-        return max(map(compute, slots)) + shape.layers * (gathers + _PYTHON_A_LAYER) + _PYTHON_A_STEP
+        needs: Counter[str] = Counter()
+        for host, need in (pair for replica in self._replicas for pair in replica.memory_needs()):
+            needs[host] += int(need)
+        return all(needs[slot.host] <= slot.host_memory for slot in self.cluster.slots)
 
     def decode_speed(self, streams: int = 1) -> float:
-        """New tokens a second, over all streams."""
-        busy = min(streams, self.replicas)
-        rows = min(round(streams / busy), PROBE_ROWS[-1])
-        return sum(rows / self.step_seconds(rows, rows, replica) for replica in range(busy))
+        """New tokens a second, over all streams; of an encoder, the tokens of so many texts at once."""
+        busy = self._replicas[:streams]
+        return sum(replica.decode_speed(streams / len(busy)) for replica in busy)
 
-    def prefill_speed(self) -> float:
-        return PROBE_ROWS[-1] / self.step_seconds(PROBE_ROWS[-1], 1)
+    def prefill_speed(self, tokens: int = PROBE_ROWS[-1]) -> float:
+        return self._replicas[0].prefill_speed(tokens)
+
+
+def layouts(shape: Shape, cluster: Cluster, ranks: int, replicas: int) -> Iterator[Layout]:
+    """Those of this size that fit, the simplest first. A stage has whole hosts, since within one gathers are cheap."""
+    hosts = len({slot.host for slot in cluster.slots[:ranks]})
+    counts = [1] if shape.is_encoder else [count for count in range(1, hosts + 1) if not hosts % count]
+    for stages in dict.fromkeys(min(count, shape.layers) for count in counts):
+        for balance in ("even", "speed") if ranks > 1 else ("even",):
+            if (layout := Layout(shape, cluster, ranks, replicas, stages, balance)).fits:
+                yield layout
+
+
+def single_replicas(shape: Shape, cluster: Cluster) -> list[Layout]:
+    """On any number of whole hosts."""
+    slots = cluster.slots
+    counts = [end for end in range(1, len(slots) + 1) if end == len(slots) or slots[end].host != slots[end - 1].host]
+    return [layout for ranks in counts for layout in layouts(shape, cluster, ranks, 1)]
+
+
+def full_layouts(shape: Shape, cluster: Cluster) -> list[Layout]:
+    """With as many replicas as there are slots for."""
+    total = len(cluster.slots)
+    return [layout for ranks in range(1, total + 1) for layout in layouts(shape, cluster, ranks, total // ranks)]
 
 
 def for_latency(shape: Shape, cluster: Cluster) -> Layout | None:
-    """The fastest layout for one stream: a single replica, on as many whole hosts as pay."""
-    slots = cluster.slots
-    counts = [end for end in range(1, len(slots) + 1) if end == len(slots) or slots[end].host != slots[end - 1].host]
-    layouts = [Layout(shape, cluster, ranks) for ranks in counts]
-    return max((layout for layout in layouts if layout.fits), key=Layout.decode_speed, default=None)
+    """The fastest layout for one stream."""
+    return _fastest(single_replicas(shape, cluster), Layout.decode_speed)
+
+
+def for_long_prompts(shape: Shape, cluster: Cluster) -> Layout | None:
+    return _fastest(single_replicas(shape, cluster), lambda layout: layout.prefill_speed(LONG_PROMPT))
 
 
 def for_throughput(shape: Shape, cluster: Cluster, streams: int) -> Layout | None:
-    total = len(cluster.slots)
-    layouts = [Layout(shape, cluster, ranks, total // ranks) for ranks in range(total, 0, -1)]
-    return max((layout for layout in layouts if layout.fits), key=lambda one: one.decode_speed(streams), default=None)
+    return _fastest(full_layouts(shape, cluster), lambda layout: layout.decode_speed(streams))
+
+
+def _fastest(candidates: list[Layout], speed: Callable[[Layout], float]) -> Layout | None:
+    speeds = list(map(speed, candidates))
+    return next((one for one, own in zip(candidates, speeds, strict=True) if own * _WORTH_IT >= max(speeds)), None)

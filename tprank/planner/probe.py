@@ -10,11 +10,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
-from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, groups_for
+from tprank.kernels.interface import PANEL, Stored
 from tprank.launcher import messages
 from tprank.parallel.collectives import connect
 from tprank.parallel.group import Group
@@ -23,18 +21,19 @@ from tprank.parallel.partition import Partition
 from tprank.parallel.placement import place
 from tprank.planner.costs import BYTES_A_WEIGHT, PROBE_ROWS
 from tprank.settings import Settings
-from tprank.weights.memory import Arena
 from tprank.worker import startup
+from tprank.worker.balance import sample_matmul
 
 _BYTES = 256e6
 _PRODUCTS_A_THREAD = 2e9  # in one timing, which so takes some hundredths of a second
+_GATHERED_BYTES = 1 << 20
 _ROUNDS = 9
 
 
-def _seconds(group: Group, work: Callable[[], object]) -> float:
+def _seconds(group: Group, work: Callable[[], object], rounds: int) -> float:
     """The median time of `work`, while every rank does the same."""
     times = []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         group.barrier()
         start = time.perf_counter()
         work()
@@ -42,36 +41,9 @@ def _seconds(group: Group, work: Callable[[], object]) -> float:
     return statistics.median(times)
 
 
-def _seconds_a_weight(
-    group: Group, kernels: Kernels, threads: int, rounds: bool, form: str, width: int, rows: int
-) -> float:
-    weights = min(_BYTES / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
-    panels, groups, arena = max(1, int(weights / width / PANEL)), groups_for(width), Arena()
-
-    def ones(dtype: Any, *shape: int) -> Stored:
-        array = arena.allocate((panels, *shape), np.dtype(dtype))
-        array.fill(0x3F803F80 if dtype == np.uint32 else 1)  # untouched pages would all be one page of zeros
-        return array
-
-    matmul: Callable[..., None]
-    held: tuple[object, ...]
-    if form == "bfloat16":
-        matmul, held = kernels.matmul_bfloat16, (ones(np.uint32, -(-width // 2), PANEL), rounds)
-    elif form in STORAGE:
-        matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
-    else:
-        nibbles = form == "int4"
-        codes = ones(np.uint8 if nibbles else np.int8, groups * GROUP // (8 if nibbles else 4), PANEL, 4)
-        zeros = ones(np.uint8, groups, PANEL) if nibbles else None
-        matmul, held = kernels.matmul_quantised, (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
-    out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
-    arguments: tuple[Any, ...] = (out, x, *held, None, Activation.IDENTITY, False)
-    return _seconds(group, lambda: matmul(*arguments)) / (panels * PANEL * width)
-
-
-def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
-    """A gather's latency, and its bytes a second."""
-    rows = PROBE_ROWS[-1]
+def _link(group: Group, width: int, native: bool, parties: int, rounds: int = _ROUNDS) -> tuple[float, float]:
+    """A gather's latency, and its bytes a second, among so many hosts, or ranks of one host."""
+    rows = max(2, min(PROBE_ROWS[-1], _GATHERED_BYTES // (4 * width)))
     collectives, (buffer,) = connect(group, [(rows, width)], native=native)
     columns = Partition.even(width, group.size)
 
@@ -79,32 +51,49 @@ def _link(group: Group, width: int, native: bool) -> tuple[float, float]:
         for _ in range(count):
             collectives.gather(part, columns)
 
-    small = _seconds(group, partial(gathers, buffer[:1], 100)) / 100
-    large = _seconds(group, partial(gathers, buffer, 4)) / 4
-    return small, buffer[1:].nbytes * (group.size - 1) / group.size / max(large - small, 1e-9)
+    small = _seconds(group, partial(gathers, buffer[:1], 100), rounds) / 100
+    large = _seconds(group, partial(gathers, buffer, 4), rounds) / 4
+    return small, buffer[1:].nbytes * (parties - 1) / parties / max(large - small, 1e-9)
 
 
-def main(group: Group, settings: Settings, form: str, width: int) -> None:
-    placement = place(group, settings.threads)
+def measure(
+    group: Group, settings: Settings, threads: int, form: str, width: int, *, quick: bool = False
+) -> dict[str, Any]:
+    """Every rank's slot, and the link between them. All ranks call it together."""
     name = startup.choose_kernels(group, settings)
-    rounds = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
-    measure = partial(_seconds_a_weight, group, dispatch.start(name, placement.threads), placement.threads, rounds)
+    kernels, rounds = dispatch.start(name, threads), 3 if quick else _ROUNDS
+    in_bfloat16 = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
+    memory = available_memory()
+
+    def seconds_a_weight(form: str, rows: int) -> float:
+        weights = min(min(_BYTES, memory / 4 / group.size) / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
+        panels = max(1, int(weights / width / PANEL))
+        work = sample_matmul(kernels, form, in_bfloat16, rows, width, panels)
+        return _seconds(group, work, rounds) / (panels * PANEL * width)
+
     slots = group.exchange(
         {
             "host": group.host,
-            "cores": placement.threads,
-            "host_memory": available_memory(),
-            "seconds_a_weight": [measure(form, width, rows) for rows in PROBE_ROWS],
-            "seconds_a_float_product": measure("float32", width, PROBE_ROWS[-1]) / PROBE_ROWS[-1],
+            "cores": threads,
+            "host_memory": memory,
+            "seconds_a_weight": [seconds_a_weight(form, rows) for rows in PROBE_ROWS],
+            "seconds_a_float_product": seconds_a_weight("float32", PROBE_ROWS[-1]) / PROBE_ROWS[-1],
         }
     )
-    link = _link(group, width, name != dispatch.TORCH) if group.size > 1 else None
+    hosts = len({slot["host"] for slot in slots})
+    parties = hosts if hosts > 1 else group.size
+    link = (*_link(group, width, name != dispatch.TORCH, parties, rounds), parties) if parties > 1 else None
+    return {"slots": slots, "link": link, "kernels": name}
+
+
+def main(group: Group, settings: Settings, form: str, width: int) -> None:
+    report = measure(group, settings, place(group, settings.threads).threads, form, width)
     if group.rank == 0:
-        messages.emit("measured", slots=slots, link=link, kernels=name)
+        messages.emit("measured", **report)
 
 
 if __name__ == "__main__":
-    world = Group()
+    world = Group().by_host()
     try:
         main(world, Settings.model_validate_json(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
     except Exception as error:

@@ -2,14 +2,16 @@
 
 import os
 import subprocess
+from pathlib import Path
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModel, AutoModelForCausalLM
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.plan import plan
-from tprank.models.registry import DECODERS, read_config
+from tprank.models.registry import DECODERS, ENCODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
 from tprank.weights.hub import fetch
@@ -18,12 +20,13 @@ _PROBE_SECONDS = 600
 _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
 
 
-def shape_of(settings: Settings) -> Shape:
+def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
-    config = read_config(fetch(settings.model, settings.revision, weights=False))
-    if config.model_type not in DECODERS or hasattr(config, "num_experts_per_tok") or settings.uses_torch:
+    config = read_config(folder or fetch(settings.model, settings.revision, weights=False))
+    is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
+    if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
         raise StartupError(
-            "plan knows the costs of dense decoders of the native families, on the native kernels; for this "
+            "plan knows the costs of the native decoders and encoders, on the native kernels; for this "
             f"{config.model_type} model, serve it with a few rank counts and measure"
         )
     stored = str(config.dtype or "float32").removeprefix("torch.")
@@ -33,25 +36,34 @@ def shape_of(settings: Settings) -> Shape:
         weights = "int4" if getattr(config, "quantization_config", None) else stored
     if table_weights not in BYTES_A_WEIGHT:
         raise StartupError(f"the model's config gives its type as {stored}; choose one with --weights")
+    auto_class: Any = AutoModel if is_encoder else AutoModelForCausalLM
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    head = model.get_output_embeddings().weight
+        model = auto_class.from_config(config)
+    head = None if is_encoder else model.get_output_embeddings().weight
     embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    tables = sum(weight.numel() for weight in embeddings if weight is not head)
+    tables, head_size = (
+        sum(each.numel() for each in embeddings if each is not head),
+        0 if head is None else head.numel(),
+    )
+    body = [weight for weight in model.base_model.parameters() if weight not in embeddings]
+    experts = [weight for weight in body if weight.ndim == 3]  # [experts, outputs, inputs]
+    top_k = config.num_experts_per_tok if experts else 1
+    downs = [weight.shape[2] for name, weight in model.named_parameters() if name.endswith("experts.down_proj")]
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     return Shape(
         weights=weights,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        hidden=max(
-            size for weight in model.base_model.parameters() if weight not in embeddings for size in weight.shape
-        ),
-        kv_width=getattr(config, "num_key_value_heads", heads) * head_dim,
-        body=sum(weight.numel() for weight in model.parameters()) - head.numel() - tables,
-        head=head.numel(),
+        hidden=top_k * max(downs or [size for weight in body for size in weight.shape]),
+        kv_width=0 if is_encoder else getattr(config, "num_key_value_heads", heads) * head_dim,
+        body=sum(weight.numel() for weight in model.parameters()) - head_size - tables,
+        head=head_size,
         tables=tables,
         table_weights=table_weights,
+        expert_weights=sum(weight.numel() for weight in experts),
+        experts=len(experts[0]) if experts else 1,
+        top_k=top_k,
     )
 
 
@@ -74,7 +86,11 @@ def survey(settings: Settings, shape: Shape) -> tuple[Cluster, str]:
     report = messages.first_event(run.stdout.splitlines())
     if report.get("event") != "measured":
         raise StartupError(f"can't measure the hosts: {report.get('cause') or f'exit status {run.returncode}'}")
+    return cluster_of(report), report["kernels"]
+
+
+def cluster_of(report: dict[str, Any]) -> Cluster:
     slots = [Slot(**slot) for slot in report["slots"]]
-    link = Interconnect(report["link"][0], report["link"][1], len(slots)) if report["link"] else None
+    link = Interconnect(*report["link"]) if report["link"] else None
     one_host = len({slot.host for slot in slots}) == 1
-    return Cluster(slots, link, None) if one_host else Cluster(slots, _BARRIER, link), report["kernels"]
+    return Cluster(slots, link, None) if one_host else Cluster(slots, _BARRIER, link)

@@ -74,6 +74,8 @@ Alternatives = Annotated[
     Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None,
     BeforeValidator(lambda value: 0 if value is True else None if value is False else value),
 ]
+CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
+"""The KV cache of the replica that a request was sent to first, which decided its default length and its truncation."""
 
 
 class Message(BaseModel):
@@ -133,6 +135,7 @@ class Generate(Parameters):
     images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
     stream: bool = False
     resume: list[TokenIds] = Field([], max_length=limits.CHOICES, fail_fast=True)
+    first_cache_tokens: CacheTokens = None
 
     @property
     def has_grammar(self) -> bool:
@@ -143,6 +146,7 @@ class Score(Message):
     prompt: Prompt
     continuation: Prompt | None = None
     logprobs: Alternatives = None
+    first_cache_tokens: CacheTokens = None
     truncate: bool = False
     timeout: float | None = Field(None, gt=0)
 

@@ -27,6 +27,8 @@ class Supervised:
     def __init__(self, config: RankConfig) -> None:
         self.replica, self.core_share, self.deployment = config.replica, config.core_share, config.deployment
         self.keys: ServerKeys | None = None
+        self.is_first_start = config.replica == 0 and not config.identity
+        self.earlier_cache_tokens = config.earlier_cache_tokens
         self._identity = config.identity
         self._bind = Address.parse(config.bind)
 
@@ -71,6 +73,7 @@ class Bare:
     """The channel under a bare mpirun or srun, where rank 0 keeps the endpoint file itself."""
 
     heeds_signals = True
+    is_first_start, earlier_cache_tokens = True, 0
 
     def __init__(self, settings: Settings) -> None:
         self.replica, self.core_share, self.deployment = 0, (0, 1), ""

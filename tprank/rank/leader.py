@@ -76,5 +76,6 @@ def assemble(
         "ranks": [rank | {"replica": control.replica} for rank in worker.description["ranks"]],
     }
     hello = {"version": __version__, "deployment": control.deployment, "replica": control.replica}
+    hello["kv_cache_tokens"] = info["kv_cache_tokens"]
     host = RankHooks(hello, info, control.keys, worker.tick, worker.meters, should_stop, on_drain=control.stopping)
     return Service(listener, processor, engine, settings, host), info

@@ -57,7 +57,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     status = 1
     try:
         watchdog = Watchdog(
-            lambda: group.beats, settings.stall_timeout, report, control.pulse if rank == 0 else lambda: None
+            lambda: group.activity.beats, settings.stall_timeout, report, control.pulse if rank == 0 else lambda: None
         )
         _check_world(group, settings)
         _serve(group, settings, control, watchdog)
@@ -116,17 +116,22 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
     from tprank.worker.worker import Worker
 
+    if control.is_first_start and len(set(group.hosts)) > 1:
+        from tprank.planner.advice import warn_of_faster_layout
+
+        warn_of_faster_layout(group, settings, folder, placement)
+
     gc.freeze()
     gc.enable()
     if listener is None:
-        worker = Worker(group, folder, settings, placement, lambda *_: None, draft)
+        worker = Worker(group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens)
         _await_ranks(group, watchdog)
         worker.follow()
     else:
         from tprank.rank.leader import EarlyTokenizer, assemble
 
         early = EarlyTokenizer(folder, settings.trust_remote_code, control.progress)
-        worker = Worker(group, folder, settings, placement, early.on_layer, draft)
+        worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens)
         service, info = assemble(
             settings, control, listener, worker, folder, early.result(), group.library, stop.is_set
         )

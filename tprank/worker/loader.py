@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -59,6 +59,15 @@ class Shard:
         )
 
 
+class Part(NamedTuple):
+    """What a stage is to load of a model."""
+
+    whole: Blueprint
+    blueprint: Blueprint | None
+    capacity: Capacity
+    weights: Weights
+
+
 class Loader:
     def __init__(self, group: Group, settings: Settings, placement: Placement) -> None:
         self._group, self._settings, self._placement = group, settings, placement
@@ -67,6 +76,9 @@ class Loader:
             logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
         self.kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
+        if self.kernels is None:
+            self._rounder = dispatch.rounder()
+            torch.set_num_threads(placement.threads)
 
     def capacity(self, blueprint: Blueprint) -> Capacity:
         """What the workers can take, with no cache yet."""
@@ -75,33 +87,37 @@ class Loader:
         if max_context > blueprint.context_limit:
             raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
         rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
-        return capacity_of(blueprint, max_context, rows)
+        return replace(capacity_of(blueprint, max_context, rows), stages=settings.stages)
 
     def load(
-        self, blueprint: Blueprint, capacity: Capacity, wanted: Weights, progress: Callable[[int, int], None]
-    ) -> Shard:
+        self, stage: Group, shares: tuple[float, ...], part: Part, progress: Callable[[int, int], None]
+    ) -> Shard | None:
+        """This rank's shard of its stage's part of a model, if the stage has one."""
+        whole, blueprint, capacity, wanted = part
         group, device, kernels = self._group, self.device, self.kernels
-        sizes = startup.weight_bytes(blueprint, wanted)
-        startup.require_memory(group, sizes.total() // group.size + 4 * blueprint.other_weights, device)
-        weights = startup.weights_name(sizes, wanted)
-        dtype = gpus.compute_dtype(device, weights, blueprint.outgrows_float16)
+        need = shares[stage.rank] * startup.weight_bytes(blueprint, wanted).total() if blueprint else 0
+        startup.require_memory(group, int(need) + 4 * (blueprint.other_weights if blueprint else 0), device)
+        weights = startup.weights_name(startup.weight_bytes(whole, wanted), wanted)
+        dtype = gpus.compute_dtype(device, weights, whole.outgrows_float16)
         activations = str(dtype).removeprefix("torch.")
         if device == startup.CPU:
             activations = startup.choose_activations(group, self._settings.activations, self.kernels_name, weights)
+        if blueprint is None:
+            return None
         backend = self._backend(wanted, activations, dtype)
         buffer_rows, loaded = blueprint.buffers(capacity), count(1)
         collectives, buffers = connect(
-            group,
+            stage,
             [(rows, width) for (_, width), rows in buffer_rows.items()],
-            native=all(group.exchange(bool(dispatch.native_sets()))),
+            native=all(stage.exchange(bool(dispatch.native_sets()))),
             like=None if kernels else backend.empty(0, 0),
-            shares_gpu=startup.shares_gpu(group, device),
+            shares_gpu=startup.shares_gpu(stage, device),
         )
-        all_in_c = isinstance(kernels, ModuleType) and (group.size == 1 or isinstance(collectives, SharedMemory))
+        all_in_c = isinstance(kernels, ModuleType) and (stage.size == 1 or isinstance(collectives, SharedMemory))
         if all_in_c and isinstance(backend, NativeBackend):
             backend.recorder = Recorder(group.beat)
         ctx = ParallelContext(
-            *(group.rank, group.size, backend, collectives, dict(zip(buffer_rows, buffers, strict=True))),
+            *(stage.rank, shares, backend, collectives, dict(zip(buffer_rows, buffers, strict=True))),
             *(wanted, capacity),
             on_layer=lambda: progress(next(loaded), blueprint.layers),
         )
@@ -126,13 +142,15 @@ class Loader:
             raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")
         return blueprint, replace(capacity, max_logit_rows=min(capacity.max_logit_rows, MOST_SEQUENCES))
 
-    def allocate_caches(self, target: Shard, draft: Shard | None) -> None:
+    def allocate_caches(self, target: Shard, draft: Shard | None, earlier_tokens: int) -> None:
+        """`earlier_tokens` is the size of the cache that a replica had before it lost a host, or 0."""
         group, replicas, blocks = self._group, self._placement.replicas, 0
         if groups := len(target.runner.capacity.cache_groups):
             size = target.kv_bytes_per_token_with(draft)
             sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
-            pools = groups * (len(draft.runner.capacity.cache_groups) if draft else 1)
-            blocks = startup.cache_blocks(group, size, self._settings.kv_cache_tokens, sharers, self.device, pools)
+            pools = groups * max(group.exchange(len(draft.runner.capacity.cache_groups) if draft else 1))
+            tokens, promised = self._settings.kv_cache_tokens, min(earlier_tokens, target.runner.capacity.max_context)
+            blocks = startup.cache_blocks(group, size, tokens, sharers, self.device, pools, promised)
         target.runner.allocate_cache(blocks, target.kv_dtype)
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
@@ -140,6 +158,4 @@ class Loader:
     def _backend(self, weights: Weights, activations: str, dtype: torch.dtype) -> Backend[Any]:
         if self.kernels:
             return NativeBackend(self.kernels, weights, activations)
-        rounder = dispatch.rounder()
-        torch.set_num_threads(self._placement.threads)
-        return TorchBackend(self.device, dtype, weights, rounder)
+        return TorchBackend(self.device, dtype, weights, self._rounder)

@@ -1,11 +1,12 @@
-"""What rank 0 broadcasts, as one flat array of integers."""
+"""What a stage's first rank broadcasts, and passes to the next stage, as one flat array of integers."""
 
 from dataclasses import fields
 from enum import IntEnum
 
+import msgpack
 import numpy as np
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Ints
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints
 
 
 class Command(IntEnum):
@@ -16,10 +17,35 @@ class Command(IntEnum):
     STOP = 2
     METERS = 3
     DRAFT = 4  # a step of the draft model
+    HEAD = 5  # the LM head, on the rows that a pipeline's last stage sent back
+    PULSE = 6  # another stage is still at work
 
 
 _FIELDS = [field.name for field in fields(Batch)]
 _FLAT = -1
+
+
+def bare(command: Command) -> Ints:
+    return np.array([command], np.int32)
+
+
+def with_rows(rows: Floats) -> Ints:
+    return np.concatenate([[Command.HEAD, *rows.shape], rows.view(np.int32).ravel()], dtype=np.int32)
+
+
+def rows_of(message: Ints) -> Floats:
+    return message[3:].view(np.float32).reshape(message[1:3])
+
+
+def with_meters(meters: list[dict[str, float]]) -> Ints:
+    data = msgpack.packb(meters)
+    words = np.frombuffer(data + bytes(-len(data) % 4), np.int32)
+    return np.concatenate([[Command.METERS, len(data)], words], dtype=np.int32)
+
+
+def meters_of(message: Ints) -> list[dict[str, float]]:
+    meters: list[dict[str, float]] = msgpack.unpackb(message[2:].tobytes()[: message[1]])
+    return meters
 
 
 def encode(batch: Batch, command: Command = Command.STEP) -> Ints:

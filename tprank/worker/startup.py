@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
 """The KV cache's share of the memory that the weights leave. On a GPU the rest is for a step's own tensors."""
 
+MOST_CACHE_SHARE = 0.8
+
 CPU = torch.device("cpu")
 
 MAX_BLOCKS = 2**31 // BLOCK_TOKENS - 1  # slots are 32-bit
@@ -113,13 +115,23 @@ def cache_blocks(
     replicas: int = 1,
     device: torch.device = CPU,
     groups: int = 1,
+    promised: int = 0,
 ) -> int:
-    """How many blocks each of the cache's `groups` has: enough for `tokens`, or what every host can spare."""
+    """How many blocks each of the cache's `groups` has: enough for `tokens`, or what every host can spare.
+
+    A replica that has lost a host comes as near as its memory allows to `tokens`, or to the tokens that it has
+    `promised` a request.
+    """
     most = MAX_BLOCKS // groups
     blocks = most if tokens is None else min(most, -(-tokens // BLOCK_TOKENS))
     for host, available, block_bytes in _memories(group, bytes_per_token * BLOCK_TOKENS, device):
-        if tokens is None and block_bytes:
-            blocks = min(blocks, max(1, int(available * CACHE_SHARES[device.type] / replicas) // block_bytes))
+        if not block_bytes:
+            continue
+        room = available / replicas / block_bytes
+        if tokens is None:
+            blocks = min(blocks, max(1, int(room * CACHE_SHARES[device.type]), -(-promised // BLOCK_TOKENS)))
+        if promised:
+            blocks = min(blocks, max(1, int(room * MOST_CACHE_SHARE)))
         if blocks * block_bytes > available:
             raise StartupError(
                 f"a KV cache of {blocks * BLOCK_TOKENS} tokens needs {_size(blocks * block_bytes)} on {host}, which "
@@ -132,14 +144,19 @@ def shares_gpu(group: Group, device: torch.device) -> bool:
     return device != CPU and len(set(group.exchange(_memory_name(group, device)))) < group.size
 
 
-def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, int, int]]:
-    """Each host's or GPU's name, its available memory, and the sum of its ranks' needs."""
+def free_memories(group: Group, device: torch.device) -> list[tuple[str, int]]:
+    """The name of each rank's host or GPU, and its available memory."""
     group.barrier()  # so that no rank measures while another still loads
     if device != CPU:
         torch.cuda.empty_cache()
     free = available_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
+    return group.exchange([_memory_name(group, device), free])
+
+
+def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, int, int]]:
+    """Each host's or GPU's name, its available memory, and the sum of its ranks' needs."""
     memories: dict[str, list[tuple[int, int]]] = {}
-    for name, available, needed in group.exchange([_memory_name(group, device), free, need]):
+    for (name, available), needed in zip(free_memories(group, device), group.exchange(need), strict=True):
         memories.setdefault(name, []).append((available, needed))
     return [
         (name, min(available for available, _ in ranks), sum(needed for _, needed in ranks))

@@ -1,10 +1,11 @@
-"""One rank's shard of the model, and the loop that keeps all ranks in step."""
+"""One rank's shard of the model, and its place among the stages."""
 
 import logging
 import os
-import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from tprank.backends.torch import gpus
-from tprank.batch import Batch, Capacity, Floats
+from tprank.batch import Batch, Capacity
 from tprank.engine.logits import NUMPY, LogitKernels
 from tprank.engine.sampler import Results, RowNeed, reduce_rows
 from tprank.engine.speculation.draft_model import DraftModel
@@ -20,18 +21,23 @@ from tprank.kernels import dispatch
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
 from tprank.parallel.group import Group
+from tprank.parallel.interface import Alone
 from tprank.parallel.placement import Placement
+from tprank.parallel.ring import Ring
 from tprank.settings import Settings, Weights
 from tprank.version import __version__
 from tprank.worker import messages, startup
-from tprank.worker.loader import Loader
+from tprank.worker.balance import stages_of
+from tprank.worker.executors import Pipeline, SingleStage, relay
+from tprank.worker.loader import Loader, Part
+from tprank.worker.lockstep import Lockstep
 from tprank.worker.messages import Command
 
 logger = logging.getLogger(__name__)
 
 SHARED_SETTINGS = {
     *("weights", "activations", "kv_dtype", "draft_weights", "max_context", "max_batch_tokens", "kv_cache_tokens"),
-    *("collectives", "device"),
+    *("collectives", "device", "stages", "balance"),
 }
 
 _DRAFT_OVERHEAD = 1.5
@@ -52,8 +58,8 @@ class Worker:
         placement: Placement,
         progress: Callable[[int, int], None],
         draft_folder: Path | None = None,
+        earlier_cache_tokens: int = 0,
     ) -> None:
-        self._group = group
         startup.require_same(group, "tprank version", __version__)
         startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
         loader = Loader(group, settings, placement)
@@ -66,17 +72,33 @@ class Worker:
         capacity = loader.capacity(blueprint)
         declared = loader.declare_draft(draft_folder, blueprint.kind, capacity) if draft_folder else None
         with gpus.loading(loader.device):
-            self._shard = shard = loader.load(blueprint, capacity, settings.weights, progress)
-            # Rounding a draft model changes no answer, and its steps are quicker.
-            rounded: Weights = settings.draft_weights or ("int8" if loader.kernels else "auto")
-            self._draft = loader.load(*declared, rounded, lambda *_: None) if declared else None
-            loader.allocate_caches(shard, self._draft)
+            self._stages = stages = stages_of(group, settings, blueprint, loader.kernels, loader.device)
+            self._stage = stage = next(stage for stage in stages if group.rank in stage.ranks)
+            ranks, is_first, staging = group.part(stage.ranks), stage is stages[0], blueprint.staging
+            own = staging.cut(stage.layers) if staging and len(stages) > 1 else blueprint
+            shard = loader.load(ranks, stage.shares, Part(blueprint, own, capacity, settings.weights), progress)
+            assert shard
+            self._draft = None
+            if declared:
+                # Rounding a draft model changes no answer, and its steps are quicker.
+                rounded: Weights = settings.draft_weights or ("int8" if loader.kernels else "auto")
+                part = Part(declared[0], declared[0] if is_first else None, declared[1], rounded)
+                self._draft = loader.load(ranks, stage.shares, part, lambda *_: None)
+            loader.allocate_caches(shard, self._draft, earlier_cache_tokens)
             self.capacity, share = shard.runner.capacity, shard.runner.model.share
-            self._kv_bytes_per_token = shard.kv_bytes_per_token
-            self._meter = Meter()
-            self._meters: list[dict[str, float]] | None = None
-            self._step(_first_token(self.capacity))  # it does little but read the weights, and so finds the bandwidth
+            self._lockstep = Lockstep(ranks, shard, self._draft)
+            # It does little but read the weights, and so finds the bandwidth.
+            self._lockstep.step(_first_token(self.capacity, staging.width if staging else 0))
 
+        leaders = [stage.ranks[0] for stage in stages]
+        peers = group.part([group.rank] if ranks.rank else leaders)
+        self._ring = Ring(peers) if peers.size > 1 else None
+        self._executor = Pipeline(self._lockstep, self._ring) if self._ring else SingleStage(self._lockstep)
+        self._needs: deque[list[RowNeed]] = deque()
+        streamed = group.exchange(shard.streamed_bytes)
+        self._streamed_bytes = sum(streamed[rank] for rank in leaders)
+
+        layers = stage.layers if staging else range(blueprint.layers)
         used = ["auto", shard.activations, *([self._draft.activations] if self._draft else [])]
         if settings.activations not in used and group.rank == 0:
             logger.warning(
@@ -91,6 +113,9 @@ class Worker:
             "kernels": loader.kernels_name,
             "threads": placement.threads,
             "cores": placement.cores,
+            "stage": stages.index(stage),
+            "layers": [layers.start, layers.stop],
+            "share": stage.shares[ranks.rank] * len(stage.layers) / stages[-1].layers.stop,
             "heads": [share.heads.start, share.heads.stop],
             "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
             "weight_bytes": shard.weight_bytes + (self._draft.weight_bytes if self._draft else 0),
@@ -108,132 +133,65 @@ class Worker:
             "activations": shard.activations,
             "draft_weights": self._draft.weights if self._draft else None,
             "kv_dtype": shard.kv_dtype,
-            "collectives": shard.transport,
+            "collectives": max(group.exchange(shard.transport), key=lambda name: (name != Alone.name, len(name))),
+            "stages": len(stages),
             "ranks": group.exchange(mine),
         }
 
     def draft_model(self) -> DraftModel | None:
         if self._draft is None:
             return None
-        cost = _DRAFT_OVERHEAD * self._draft.streamed_bytes / max(1, self._shard.streamed_bytes)
+        cost = _DRAFT_OVERHEAD * self._draft.streamed_bytes / max(1, self._streamed_bytes)
         if cost > 0.4:
             logger.warning("the draft model is too large beside this one to save much time, and will seldom be asked")
         return DraftModel(self._run_draft, self._draft.runner.capacity, cost)
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
-        """Broadcast a step, which the other ranks begin at once. Only `collect` may follow."""
-        self._meters = None
-        self._submitted = self._broadcast(batch, self.capacity, Command.STEP), needs
+        messages.check(batch, self.capacity)
+        self._needs.append(needs)
+        self._executor.submit(messages.encode(batch))
+
+    def is_done(self) -> bool:
+        return self._executor.is_done()
 
     def collect(self) -> Results:
-        """Do rank 0's share of the submitted step. A sequence that overflowed a float16 cache harms no other."""
-        batch, needs = self._submitted
-        return reduce_rows(self._step(batch), needs, self._logit_kernels)
+        """The oldest submitted step's results. A sequence that overflowed a float16 cache harms no other."""
+        return reduce_rows(self._executor.collect(), self._needs.popleft(), self._logit_kernels)
 
     def _run_draft(self, batch: Batch, needs: list[RowNeed]) -> Results:
         """A whole step of the draft model. Models of one family may pad their vocabularies differently."""
         assert self._draft
-        runner, width = self._draft.runner, self.capacity.vocab_size
-        logits = runner.run(self._broadcast(batch, runner.capacity, Command.DRAFT))[:, :width]
+        messages.check(batch, self._draft.runner.capacity)
+        width = self.capacity.vocab_size
+        logits = self._executor.run_here(messages.encode(batch, Command.DRAFT))[:, :width]
         if missing := width - logits.shape[1]:
             logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
         return reduce_rows(logits, needs, self._logit_kernels)
 
-    def _broadcast(self, batch: Batch, capacity: Capacity, command: Command) -> Batch:
-        """Returns the batch as the other ranks get it."""
-        messages.check(batch, capacity)
-        message = messages.encode(batch, command)
-        self._group.broadcast(message)
-        return messages.decode(message)
-
     def tick(self) -> None:
         """Show that every rank is alive: it returns only once all have answered."""
-        self._group.broadcast(np.array([Command.TICK], np.int32))
-        self._group.barrier(idle=True)
+        self._executor.tick()
 
     def meters(self) -> list[dict[str, float]]:
-        """Every rank's meter."""
-        if self._meters is None:
-            self._group.broadcast(np.array([Command.METERS], np.int32))
-            self._meters = self._group.exchange(self._meter.read())
-        return self._meters
+        """Every rank's meter, in rank order."""
+        by_rank = dict(zip(chain(*(stage.ranks for stage in self._stages)), self._executor.meters(), strict=True))
+        return [by_rank[rank] for rank in sorted(by_rank)]
 
     def stop(self) -> None:
         """Make `follow` return on the other ranks."""
-        self._group.broadcast(np.array([Command.STOP], np.int32))
+        self._executor.stop()
 
     def follow(self) -> None:
         """Do what rank 0 says, until it says stop."""
-        idle = True
-        while (message := self._group.receive(idle=idle))[0] != Command.STOP:
-            idle = message[0] == Command.TICK
-            if idle:
-                self._group.barrier(idle=True)
-            elif message[0] == Command.METERS:
-                self._group.exchange(self._meter.read())
-            elif message[0] == Command.DRAFT:
-                assert self._draft
-                self._draft.runner.run(messages.decode(message))
-            else:
-                self._step(messages.decode(message))
-
-    def _step(self, batch: Batch) -> Floats:
-        start, waited = time.perf_counter(), self._group.wait_seconds
-        logits = self._shard.runner.run(batch)
-        context = sum(batch.positions.item(stop - 1) for stop in batch.starts.tolist()[1:])
-        read = self._shard.streamed_bytes + context * self._kv_bytes_per_token
-        seconds, waited = time.perf_counter() - start, self._group.wait_seconds - waited
-        self._meter.record(seconds, waited, read, batch.sequences, len(batch.tokens))
-        return logits
+        if self._ring:
+            relay(self._lockstep, self._ring, is_last=self._stage is self._stages[-1])
+        else:
+            self._lockstep.follow()
 
 
-def _first_token(capacity: Capacity) -> Batch:
+def _first_token(capacity: Capacity, width: int) -> Batch:
     zero, starts = np.zeros(1, np.int32), np.arange(2, dtype=np.int32)
     source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
     tables = np.arange(len(capacity.cache_groups), dtype=np.int32)[:, None]
-    return Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)
-
-
-HALF_LIFE_SECONDS = 5.0
-"""The half-life of a meter's recent figures. Only time in steps counts, so they hold while the server is idle."""
-
-
-@dataclass
-class Meter:
-    """Where one rank's time goes."""
-
-    compute_seconds: float = 0.0
-    wait_seconds: float = 0.0
-    peak_gb_per_second: float = 0.0
-    _steps: float = 0.0
-    _sequences: float = 0.0
-    _rows: float = 0.0
-    _bytes: float = 0.0
-    _compute: float = 0.0
-    _wait: float = 0.0
-
-    def record(self, seconds: float, waited: float, bytes_read: float, sequences: int, rows: int) -> None:
-        computed = max(seconds - waited, 1e-9)
-        self.compute_seconds += computed
-        self.wait_seconds += waited
-        self.peak_gb_per_second = max(self.peak_gb_per_second, bytes_read / computed / 1e9)
-        kept = 0.5 ** (seconds / HALF_LIFE_SECONDS)
-        self._steps = kept * self._steps + 1
-        self._sequences = kept * self._sequences + sequences
-        self._rows = kept * self._rows + rows
-        self._bytes = kept * self._bytes + bytes_read
-        self._compute = kept * self._compute + computed
-        self._wait = kept * self._wait + waited
-
-    def read(self) -> dict[str, float]:
-        """Totals since the start, and means over the recent steps."""
-        steps, seconds = self._steps or 1, (self._compute + self._wait) or 1
-        return {
-            "compute_seconds": self.compute_seconds,
-            "wait_seconds": self.wait_seconds,
-            "wait_share": self._wait / seconds,
-            "gb_per_second": self._bytes / seconds / 1e9,
-            "peak_gb_per_second": self.peak_gb_per_second,
-            "mean_batch_size": self._sequences / steps,
-            "mean_batch_tokens": self._rows / steps,
-        }
+    batch = Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)
+    return replace(batch, hidden=np.zeros((1, width), np.int32))

@@ -22,6 +22,8 @@ class Beam:
 class BeamSearchTask(Task):
     """Beams are ordinary sequences and may get their logits in different steps; the search moves on with the last."""
 
+    in_step = True
+
     def __init__(self, client: Hashable, prompt: list[int], params: SamplingParams, guide: Guide | None = None) -> None:
         super().__init__(client, len(prompt))
         self.params = params

@@ -79,7 +79,7 @@ class GenerateTask(Task):
             Sequence(list(prompt), wanted=len(prompt) - 1): Choice(0, guide).fork(number) for number in range(params.n)
         }
         self.sequences = tuple(self._choices)
-        self._served: dict[Sequence, list[Sequence]] = {}  # by the rows of each sequence in the step under way
+        self._served: dict[Sequence, list[Sequence]] = {}  # by the rows of each sequence in a step in flight
         self._proposers: defaultdict[Sequence, NgramProposer] = defaultdict(NgramProposer)
         for sequence, ids in zip(self.sequences, resume or (), strict=False):
             self._extend(sequence, [Token(token) for token in ids])
@@ -96,7 +96,10 @@ class GenerateTask(Task):
         return Sample(params, sequence.tokens + draft, self.prompt_length, choice.number, (), [None])
 
     def finish_choice(self, number: int) -> None:
-        self._choices = {sequence: choice for sequence, choice in self._choices.items() if choice.number != number}
+        for sequence in [sequence for sequence, choice in self._choices.items() if choice.number == number]:
+            del self._choices[sequence]
+            for member in self._served.pop(sequence, ()):  # they must compute their own logits after all
+                member.wanted = len(member.tokens) - 1
         self.sequences = tuple(self._choices)
 
     def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
@@ -104,15 +107,16 @@ class GenerateTask(Task):
         self._served[sequence] = [sequence]
         if len(sequence.tokens) == self.prompt_length:  # its last logits serve every choice that has yet to start
             for other, choice in self._choices.items():
-                if not choice.length and not other.has_started:
+                if not choice.length and not other.has_started and other.gap:
                     needs.append(RowNeed(rows, self._sample(other, ())))
                     self._served[sequence].append(other)
+                    other.wanted = len(other.tokens)
         return needs
 
     def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
-        forks, length = [], len(sequence.tokens)
+        forks = []
         for member, result in zip(self._served.pop(sequence), results, strict=True):
-            if member in self._choices and len(member.tokens) == length:  # else a sibling's rows have served it
+            if member in self._choices:
                 self._extend(member, result.tokens)
                 forks += [(sequence, member)] if member is not sequence and member in self._choices else []
         return forks

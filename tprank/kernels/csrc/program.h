@@ -115,8 +115,9 @@ static outcome run(arguments *in, call *c) {
     return result;
 }
 
-/* A replay comes back this often, so that a rank's watchdog can tell a long step from a stuck one. */
-static const double REPLAY_SECONDS = 0.05;
+/* A replay comes back this often, so that a rank can keep a pipeline's transfers moving, and its watchdog can tell a
+   long step from a stuck one. */
+static const double REPLAY_SECONDS = 0.004;
 
 /* Performs calls from `next` on, without the GIL. Returns the first that is left. */
 static ptrdiff_t replay_some(program *p, ptrdiff_t next, outcome *result) {

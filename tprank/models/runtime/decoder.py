@@ -1,6 +1,9 @@
 """A native decoder: input embeddings, a causal transformer and an LM head."""
 
 from dataclasses import replace
+from functools import partial
+
+import numpy as np
 
 from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
 from tprank.batch import Batch, Capacity
@@ -8,7 +11,7 @@ from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.moe import MoESpec
-from tprank.models.blueprint import Blueprint
+from tprank.models.blueprint import Blueprint, Staging, weights_read
 from tprank.models.runtime.transformer import (
     InputEmbedding,
     Transformer,
@@ -19,40 +22,79 @@ from tprank.models.runtime.transformer import (
 from tprank.models.spec import DecoderSpec
 
 
-def blueprint(spec: DecoderSpec) -> Blueprint:
-    moes = spec.transformer.mixers(MoESpec)
+def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
+    """The whole decoder, or the pipeline stage that has these of its layers."""
+    whole = spec.transformer
+    body, is_first = (whole.cut(stage), stage.start == 0) if stage else (whole, True)
+    moes = body.mixers(MoESpec)
     read_shares = {table: 0.0 for table in spec.embedding.tables() if table is not spec.lm_head}
     for moe in moes:
         read_shares |= dict.fromkeys([*moe.gates, *moe.ups, *moe.downs], moe.top_k / len(moe.ups))
+    a_layer = weights_read(body.matrices(), read_shares) / len(body.layers)
 
     def buffers(capacity: Capacity) -> BufferRows:
         widths = {"logits": spec.lm_head.outputs} | ({"head input": spec.lm_head.inputs} if spec.project_out else {})
         rows, own = capacity.max_batch_tokens, BufferRows(dict.fromkeys(widths.items(), capacity.max_logit_rows))
-        return embedding_buffers(spec.embedding, rows) | transformer_buffers(spec.transformer, rows) | own
+        ends = embedding_buffers(spec.embedding, rows) | own if is_first else BufferRows()
+        return transformer_buffers(body, rows) | ends
 
     return Blueprint(
         kind="decoder",
         vocab_size=spec.lm_head.outputs,
         max_context=spec.max_context,
         stretches_to=spec.stretches_to,
-        layers=len(spec.transformer.layers),
-        matrices=spec.matrices(),
+        layers=len(body.layers),
+        matrices=replace(spec, transformer=body).matrices() if is_first else body.matrices(),
         read_shares=read_shares,
         replicated=frozenset(moe.router for moe in moes),
-        fit=lambda capacity: replace(capacity, cache_groups=plan_cache(spec.transformer, capacity.max_context)[0]),
+        fit=lambda capacity: replace(capacity, cache_groups=plan_cache(whole, capacity.max_context)[0]),
         buffers=buffers,
-        build=lambda ctx: Decoder(ctx, spec),
+        build=lambda ctx: Decoder(ctx, spec, stage) if is_first else DecoderLayers(ctx, spec, stage),
+        staging=Staging(
+            len(whole.layers), weights_read([spec.lm_head], {}) / a_layer, whole.width, partial(blueprint, spec)
+        ),
     )
 
 
-class Decoder:
-    def __init__(self, ctx: ParallelContext, spec: DecoderSpec) -> None:
-        self._ctx, self._vocab_size, self._head_width = ctx, spec.lm_head.outputs, spec.lm_head.inputs
+class DecoderLayers:
+    """A decoder's transformer, or one pipeline stage of it."""
+
+    def __init__(self, ctx: ParallelContext, spec: DecoderSpec, stage: range | None) -> None:
         # The LM head takes the soft cap's tanh, and the final norm divides for it.
-        body = spec.transformer.scaled(1 / spec.softcap) if spec.softcap else spec.transformer
-        _, slots = plan_cache(body, ctx.capacity.max_context)
-        self.transformer = Transformer(ctx, body, ctx.capacity.max_batch_tokens, slots)
+        whole = spec.transformer.scaled(1 / spec.softcap) if spec.softcap else spec.transformer
+        layers = stage or range(len(whole.layers))
+        self._ctx, self._is_last = ctx, layers.stop == len(whole.layers)
+        _, slots = plan_cache(whole, ctx.capacity.max_context, layers)
+        self.transformer = Transformer(ctx, whole.cut(layers), ctx.capacity.max_batch_tokens, slots)
         self.share, self.cache_layout = self.transformer.share, self.transformer.cache_layout
+
+    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+        backend = self._ctx.backend
+        backend.copy(self.transformer.residual[: len(batch.tokens)], backend.upload(batch.hidden.view(np.float32)))
+        return self.forward_embedded(batch, cache)
+
+    def forward_embedded(self, batch: Batch, cache: KVCache) -> Buffer:
+        """From the transformer's residual: every row's for the next stage, or from the last those that want logits."""
+        x = self._run(batch, cache)
+        self._ctx.collectives.barrier()  # or the next step could overwrite a buffer under a slower rank
+        return x
+
+    def _run(self, batch: Batch, cache: KVCache) -> Buffer:
+        groups = [
+            AttentionMetadata.causal(batch.positions, batch.starts, batch.tables_of(group), window)
+            for group, window in enumerate(self._ctx.capacity.cache_groups)
+        ]
+        source = groups[0].seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
+        wanted = batch.logit_rows if self._is_last else np.arange(len(batch.tokens), dtype=np.int32)
+        return self.transformer.run(cache, groups, wanted, source)
+
+
+class Decoder(DecoderLayers):
+    """With the embeddings and the LM head, which are often one table: a whole decoder, or a pipeline's first stage."""
+
+    def __init__(self, ctx: ParallelContext, spec: DecoderSpec, stage: range | None = None) -> None:
+        super().__init__(ctx, spec, stage)
+        self._vocab_size, self._head_width = spec.lm_head.outputs, spec.lm_head.inputs
         self._project_out = ColumnParallelLinear(ctx, spec.project_out) if spec.project_out else None
         self._lm_head = VocabParallelEmbedding(ctx, spec.lm_head, spec.softcap or 0.0)
         is_tied = spec.embedding.tokens is spec.lm_head
@@ -64,14 +106,11 @@ class Decoder:
         return self.forward_embedded(batch, cache)
 
     def forward_embedded(self, batch: Batch, cache: KVCache) -> Buffer:
-        """The logits, once the transformer's residual has been filled."""
+        """The logits; of a first stage, the rows for the next."""
+        return self.head(self._run(batch, cache)) if self._is_last else super().forward_embedded(batch, cache)
+
+    def head(self, x: Buffer) -> Buffer:
         ctx = self._ctx
-        groups = [
-            AttentionMetadata.causal(batch.positions, batch.starts, batch.tables_of(group), window)
-            for group, window in enumerate(ctx.capacity.cache_groups)
-        ]
-        source = groups[0].seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
-        x = self.transformer.run(cache, groups, batch.logit_rows, source)
         logits = ctx.gathered["logits", self._vocab_size][: len(x)]
         if not len(x):
             ctx.collectives.barrier()  # or the next step could overwrite the embeddings under a slower rank

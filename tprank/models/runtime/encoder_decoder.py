@@ -44,6 +44,7 @@ def blueprint(spec: EncoderDecoderSpec) -> Blueprint:
         fit=fit,
         buffers=buffers,
         build=lambda ctx: EncoderDecoder(ctx, spec),
+        staging=None,
     )
 
 

@@ -1,12 +1,12 @@
 """One rank's shard of a model with its KV cache: from a batch to logits."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from tprank.backends.interface import Backend, Buffer
 from tprank.batch import Batch, Capacity, Floats
 from tprank.layers.context import ParallelContext
-from tprank.models.blueprint import Blueprint
+from tprank.models.blueprint import Blueprint, FirstStage
 from tprank.parallel.interface import Alone
 from tprank.settings import Weights
 
@@ -42,7 +42,7 @@ class ModelRunner:
         """A whole model in this process, with no MPI."""
         capacity = capacity_of(blueprint, blueprint.max_context, rows)
         buffers = {key: backend.empty(count, key[1]) for key, count in blueprint.buffers(capacity).items()}
-        runner = cls(blueprint, ParallelContext(0, 1, backend, Alone(), buffers, weights, capacity))
+        runner = cls(blueprint, ParallelContext(0, (1.0,), backend, Alone(), buffers, weights, capacity))
         runner.allocate_cache(kv_blocks, kv_dtype)
         return runner
 
@@ -59,5 +59,11 @@ class ModelRunner:
 
     def run(self, batch: Batch) -> Floats:
         """The logits on the host, valid until the next call. Only rank 0 gets them: the others just wait as long."""
-        logits = self.forward(batch)
-        return self._ctx.backend.download(logits[:1, :1] if self._ctx.rank else logits)
+        return self._download(self.forward(batch))
+
+    def run_head(self, hidden: Floats) -> Floats:
+        """The same on a pipeline's first stage, from the rows that its last stage's `run` gave."""
+        return self._download(cast(FirstStage, self.model).head(self._ctx.backend.upload(hidden)))
+
+    def _download(self, rows: Buffer) -> Floats:
+        return self._ctx.backend.download(rows[:1, :1] if self._ctx.rank else rows)

@@ -25,10 +25,13 @@ def transformer_buffers(spec: TransformerSpec, rows: int) -> BufferRows:
     return reduce(or_, mixers, BufferRows({("output", spec.width): rows}))
 
 
-def plan_cache(spec: TransformerSpec, max_context: int) -> tuple[tuple[int, ...], list[CacheSlot]]:
-    """The window of each cache group, 0 for full attention, and each layer's slot.
+def plan_cache(
+    spec: TransformerSpec, max_context: int, stage: range | None = None
+) -> tuple[tuple[int, ...], list[CacheSlot]]:
+    """The window of each cache group, 0 for full attention, and the slot of each layer, or of a stage's.
 
     A group holds layers of one window. All groups have as many layers, so that their blocks can come from one pool.
+    Alike layers are dealt to their groups in turn, so that any stage has about as many of each.
     """
     attentions = {index: layer.attention for index, layer in enumerate(spec.layers) if layer.attention}
     windows = {
@@ -41,13 +44,13 @@ def plan_cache(spec: TransformerSpec, max_context: int) -> tuple[tuple[int, ...]
         if sum(-(-count // size) * size for count in counts.values()) <= _MOST_PADDING * len(windows)
     )
     groups: list[int] = []
-    slots = [CacheSlot(0, 0)] * len(spec.layers)
-    for window in counts:
-        alike = [index for index in windows if windows[index] == window]
-        for number, index in enumerate(alike):
-            slots[index] = CacheSlot(len(groups) + number // size, number % size)
-        groups += [window] * -(-len(alike) // size)
-    return tuple(groups), slots
+    slots = dict.fromkeys(stage or range(len(spec.layers)), CacheSlot(0, 0))
+    for window, count in counts.items():
+        own = -(-count // size)
+        for number, index in enumerate(index for index in slots if windows.get(index) == window):
+            slots[index] = CacheSlot(len(groups) + number % own, number // own)
+        groups += [window] * own
+    return tuple(groups), list(slots.values())
 
 
 class Branch:

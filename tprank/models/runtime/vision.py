@@ -1,6 +1,7 @@
 """A vision tower in front of a native decoder. Its features take the places of placeholder tokens."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -21,8 +22,10 @@ STEP_ROWS = 1024
 """The most rows that the tower takes in a step, unless one tile has more. Streams wait for all of them."""
 
 
-def blueprint(tower: VisionTowerSpec, language: DecoderSpec) -> Blueprint:
-    inner = decoder.blueprint(language)
+def blueprint(tower: VisionTowerSpec, language: DecoderSpec, stage: range | None = None) -> Blueprint:
+    """The whole model, or a pipeline stage. The first has the tower."""
+    inner = decoder.blueprint(language, stage)
+    assert inner.staging
     own = [tower.patches, *tower.transformer.matrices(), *(matrix for matrix, _ in tower.projector)]
     a_step = max(1, STEP_ROWS // tower.rows)
 
@@ -35,6 +38,8 @@ def blueprint(tower: VisionTowerSpec, language: DecoderSpec) -> Blueprint:
         projected = BufferRows({("projected", tower.projector[0][0].outputs): a_step * tower.tokens})
         return inner.buffers(capacity) | transformer_buffers(tower.transformer, a_step * tower.rows) | projected
 
+    if stage and stage.start:
+        return inner
     return replace(
         inner,
         layers=inner.layers + len(tower.transformer.layers),
@@ -42,7 +47,8 @@ def blueprint(tower: VisionTowerSpec, language: DecoderSpec) -> Blueprint:
         read_shares={**inner.read_shares, **dict.fromkeys(own, 0.0)},
         fit=fit,
         buffers=buffers,
-        build=lambda ctx: VisionLanguage(ctx, tower, language),
+        build=lambda ctx: VisionLanguage(ctx, tower, language, stage),
+        staging=inner.staging._replace(cut=partial(blueprint, tower, language)),
     )
 
 
@@ -90,14 +96,19 @@ class VisionTower:
 class VisionLanguage:
     """A tower and a decoder. Each rank keeps its columns of the features, in the slots that rank 0 names."""
 
-    def __init__(self, ctx: ParallelContext, tower: VisionTowerSpec, language: DecoderSpec) -> None:
+    def __init__(
+        self, ctx: ParallelContext, tower: VisionTowerSpec, language: DecoderSpec, stage: range | None
+    ) -> None:
         assert ctx.capacity.tiles
         self._ctx, self._tiles = ctx, ctx.capacity.tiles
         self._tower = VisionTower(ctx, tower, self._tiles.a_step)
-        self._decoder = decoder.Decoder(ctx, language)
+        self._decoder = decoder.Decoder(ctx, language, stage)
         self.share, self.cache_layout = self._decoder.share, self._decoder.cache_layout
         self._columns = ctx.partition(language.transformer.width)
         self._features = ctx.backend.empty(self._tiles.slots * tower.tokens, self._columns.sizes[ctx.rank])
+
+    def head(self, x: Buffer) -> Buffer:
+        return self._decoder.head(x)
 
     def forward(self, batch: Batch, cache: KVCache) -> Buffer:
         ctx, backend, tokens = self._ctx, self._ctx.backend, self._tiles.tokens

@@ -65,7 +65,7 @@ class PagedAttention:
         ctx, (_, heads, rows, dim), width = self._gather.ctx, query.shape, value.shape[-1]
         if len(query) != 1 or key.shape[2] != rows or value.shape[1] != key.shape[1]:
             raise Unfit("its attention doesn't have one key and one value for each token")
-        share = HeadShare.of(heads, key.shape[1], ctx.rank, ctx.ranks)
+        share = HeadShare.of(heads, key.shape[1], ctx.rank, ctx.shares)
         if self._cache is None:
             self._shapes.append((share, max(dim, width)))
             return query.new_zeros(1, rows, heads, width)

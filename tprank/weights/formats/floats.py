@@ -10,6 +10,7 @@ from tprank.batch import Floats
 from tprank.errors import StartupError
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, to_pairs
 from tprank.kernels.tensors import as_array, as_tensor, widen
+from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.interface import Panels, Table, WeightFormat, arrange
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
@@ -24,6 +25,9 @@ class FloatPanels(Panels):
         if self.weights.dtype == np.uint32:
             return kernels.matmul_bfloat16, (self.weights, rounds, self.bias)
         return kernels.matmul, (self.weights, self.bias)
+
+    def rounding(self, rounds: bool) -> Rounding:
+        return "bfloat16" if rounds and self.weights.dtype == np.uint32 else None
 
     def table(self) -> Table:
         return self.weights, None, None, 1, None

@@ -10,6 +10,7 @@ from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import GROUP, PANEL, Codes, Kernels, Stored, groups_for, to_lines
 from tprank.kernels.tensors import widen
+from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.interface import Panels, Table, WeightFormat, arrange
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.matrix import Matrix
@@ -26,6 +27,9 @@ class IntegerPanels(Panels):
 
     def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
         return kernels.matmul_quantised, (*self.table(), self.bias)
+
+    def rounding(self, rounds: bool) -> Rounding:
+        return None if self.format.order_bytes else "int8"
 
     def table(self) -> Table:
         return self.codes, self.scales, self.zeros, self.format.span, self.format.order

@@ -7,6 +7,7 @@ import numpy as np
 
 from tprank.batch import Floats, Ints
 from tprank.kernels.interface import PANEL, Kernels, Stored, panels_for
+from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
@@ -23,6 +24,10 @@ class Panels(ABC):
 
         If it `rounds`, bfloat16 weights multiply bfloat16 activations.
         """
+
+    @abstractmethod
+    def rounding(self, rounds: bool) -> Rounding:
+        """How that matmul rounds its input, if it does so in the columns' own order."""
 
     @abstractmethod
     def table(self) -> Table:

@@ -1,7 +1,7 @@
 import pytest
 
-from tprank.frontend.stats import speed_report
-from tprank.worker.worker import Meter
+from tprank.frontend.bottleneck import speed_report
+from tprank.worker.meter import Meter
 
 
 def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1), hosts="aa"):
@@ -14,7 +14,7 @@ def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1)
             meter.record(seconds, waited, 4e8, sequences, rows)
         meters.append(meter.read())
         ranks.append(
-            {"rank": rank, "replica": 0, "host": hosts[rank], "threads": 1, "cores": [core], "weight_bytes": 4e8}
+            {"rank": rank, "replica": 0, "host": hosts[rank], "threads": 1, "cores": [core], "stage": 0, "share": 0.5}
         )
     return speed_report({"ranks": ranks}, meters, steps=1000)
 
@@ -36,4 +36,33 @@ def report(waits=(0.002, 0.002), seconds=0.02, sequences=1, rows=1, cores=(0, 1)
 def test_the_bottleneck_is_named(situation, kind, words):
     found = report(**situation)
     assert found["bottleneck"] == kind
+    assert words in found["explanation"]
+
+
+def staged(seconds=(0.02, 0.02), pace=0.02, transit=0.001, shares=(0.5, 0.5)):
+    ranks, meters = [], []
+    for stage, (own, share) in enumerate(zip(seconds, shares, strict=True)):
+        meter = Meter()
+        meter.record(own, 0, 4e8, 8, 8)
+        meter.record_trip(pace, transit)
+        meters.append(meter.read(bytes_between_hosts=100))
+        place = {"rank": stage, "replica": 0, "host": "ab"[stage], "threads": 1, "cores": [0]}
+        ranks.append(place | {"stage": stage, "share": share})
+    return speed_report({"ranks": ranks}, meters, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("situation", "kind", "words"),
+    [
+        ({}, "memory bandwidth", "40.0 GB/s"),
+        ({"pace": 0.041}, "pipeline bubbles", "idle 51%"),
+        ({"pace": 0.04, "transit": 0.04}, "a slow link", "50% of its time between stages; use fewer --stages"),
+        ({"seconds": (0.02, 0.04), "pace": 0.04}, "a slow host", "rank 1 on b takes 2.0 times"),
+        ({"shares": (0.75, 0.25)}, "memory bandwidth", "40.0 GB/s"),
+    ],
+    ids=["full", "bubbles", "link", "host", "a slow host with a small share"],
+)
+def test_a_pipelines_bottleneck_is_named(situation, kind, words):
+    found = staged(**situation)
+    assert (found["bottleneck"], found["bytes_between_hosts"]) == (kind, 200)
     assert words in found["explanation"]

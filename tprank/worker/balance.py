@@ -1,0 +1,97 @@
+"""Each rank's speed, as `--balance` gives it or has it measured, and the stages that follow from that."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tprank.errors import StartupError
+from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, groups_for
+from tprank.models.blueprint import Blueprint
+from tprank.parallel import topology
+from tprank.parallel.group import Group
+from tprank.parallel.topology import Stage
+from tprank.settings import Settings
+from tprank.weights.memory import Arena
+from tprank.worker import startup
+
+_SECONDS = 0.5  # many time slices, so that a core which is shared with other work shows as slow
+_ROWS, _WIDTH, _PANELS = 32, 2048, 512
+
+
+def stages_of(
+    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: torch.device
+) -> list[Stage]:
+    """All ranks call it together, and get the same."""
+    cut = blueprint.staging
+    if settings.stages > 1:
+        if cut is None:
+            what = f"an {blueprint.kind}" if blueprint.path == "native" else "on the adapter"
+            raise StartupError(f"needs a decoder of a native family, and this model is {what}", "stages")
+        for count, what in ((group.size, "ranks"), (cut.layers, "layers")):
+            if settings.stages > count:
+                raise StartupError(f"is {settings.stages}, but there are only {count} {what} to share out", "stages")
+    speeds = settings.shares or [1.0] * group.size
+    if len(speeds) != group.size:
+        raise StartupError(f"has {len(speeds)} shares for {group.size} ranks", "balance")
+    if settings.balance == "speed" and group.size > 1:
+        speeds = _measured_shares(group, settings, blueprint, kernels, device)
+    return topology.deal(group.hosts, speeds, settings.stages, *((cut.layers, cut.head) if cut else (1,)))
+
+
+def _measured_shares(
+    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: torch.device
+) -> list[float]:
+    sizes = startup.weight_bytes(blueprint, settings.weights)
+    work: Callable[[], object]
+    if kernels:
+        form = startup.weights_name(sizes, settings.weights)
+        work = sample_matmul(kernels, form, settings.activations == "bfloat16", _ROWS, _WIDTH, _PANELS)
+    else:
+        work = _torch_matmul(device)
+    speeds = group.exchange(_calls_a_second(group, work))
+    names, free = zip(*startup.free_memories(group, device), strict=True)
+    return topology.by_speed(names, speeds, dict(zip(names, free, strict=True)), sizes.total())
+
+
+def _calls_a_second(group: Group, work: Callable[[], object]) -> float:
+    """While every rank does the same, since they may share memory bandwidth."""
+    work()
+    group.barrier()
+    start, calls = time.perf_counter(), 0
+    while (seconds := time.perf_counter() - start) < _SECONDS:
+        work()
+        calls += 1
+    return calls / seconds
+
+
+def _torch_matmul(device: torch.device) -> Callable[[], object]:
+    x, weights = torch.ones(_ROWS, _WIDTH, device=device), torch.ones(_WIDTH, _PANELS * PANEL, device=device)
+    return lambda: (x @ weights)[0, 0].item()
+
+
+def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: int, panels: int) -> Callable[[], None]:
+    """A call of the matmul for weights of this format, on made-up ones."""
+    groups, arena = groups_for(width), Arena()
+
+    def ones(dtype: Any, *shape: int) -> Stored:
+        array = arena.allocate((panels, *shape), np.dtype(dtype))
+        array.fill(0x3F803F80 if dtype == np.uint32 else 1)  # untouched pages would all be one page of zeros
+        return array
+
+    matmul: Callable[..., None]
+    held: tuple[object, ...]
+    if form == "bfloat16":
+        matmul, held = kernels.matmul_bfloat16, (ones(np.uint32, -(-width // 2), PANEL), rounds)
+    elif form in STORAGE:
+        matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
+    else:
+        nibbles = form != "int8"
+        codes = ones(np.uint8 if nibbles else np.int8, groups * GROUP // (8 if nibbles else 4), PANEL, 4)
+        zeros = ones(np.uint8, groups, PANEL) if nibbles else None
+        matmul, held = kernels.matmul_quantised, (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
+    out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
+    arguments: tuple[Any, ...] = (out, x, *held, None, Activation.IDENTITY, False)
+    return lambda: matmul(*arguments)
