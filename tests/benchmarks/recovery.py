@@ -140,7 +140,8 @@ def kills():
     ):
         askers = [pool.submit(ask_until_done) for _ in range(STREAMS)]
         try:
-            for _ in range(KILLS):
+            for number in range(KILLS):
+                print(f"  kill {number + 1}, after {len(answers)} requests", file=sys.stderr)
                 victim = rank_pid(client, dice.randrange(2))  # waits for the restart
                 time.sleep(dice.uniform(0.05, 1))
                 kill(victim)

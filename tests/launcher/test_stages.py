@@ -77,8 +77,8 @@ def test_a_stopped_stage_is_noticed(server):
 
 
 def test_a_slow_stage_is_not_taken_for_a_stuck_one(tmp_path):
-    """The last stage is let run only now and then, so that its one step takes longer than the others may stand still."""
-    sizes = {"hidden_size": 576, "intermediate_size": 1024, "num_hidden_layers": 16, "max_position_embeddings": 4096}
+    """The last stage runs only now and then, so that its one step takes longer than the others may stand still."""
+    sizes = {"hidden_size": 288, "intermediate_size": 1024, "num_hidden_layers": 32, "max_position_embeddings": 4096}
     options = {
         "stages": 2,
         "balance": "1,15",
@@ -90,7 +90,7 @@ def test_a_slow_stage_is_not_taken_for_a_stuck_one(tmp_path):
     with tprank.serve(make_checkpoint(tmp_path, "llama", **sizes), quiet=True, **options) as server:
         client = server.client()
         with ThreadPoolExecutor(1) as pool:
-            slow, answer = rank_pid(client, 1), pool.submit(client.generate, [5] * 2048, max_tokens=1)
+            slow, answer = rank_pid(client, 1), pool.submit(client.generate, [5] * 1536, max_tokens=1)
             for _ in range(8):
                 os.kill(slow, signal.SIGSTOP)
                 time.sleep(1)
@@ -108,6 +108,7 @@ def test_a_roll_call_names_the_hosts_that_fail_or_keep_silent(tmp_path, monkeypa
     (tmp_path / "hosts").write_text("refusing:1\ngood:2\nsilent:1\n")
     settings = Settings.from_options("model", hostfile=tmp_path / "hosts", stages=3, balance=[1, 2, 3, 4])
     [launch] = plan(settings)
-    assert (absent := wait_until(RollCall(launch, 2).absent)) == ["refusing", "silent"]
+    absent = wait_until(RollCall(launch, 2).absent)
+    assert absent == ["refusing", "silent"]
     smaller, fewer = without(absent, launch, settings)
     assert (smaller.hosts, smaller.host, fewer.stages, fewer.balance) == (["good", "good"], "good", 2, "2,3")

@@ -8,6 +8,7 @@ from tprank.protocol.wire import Body
 
 _SLOW_RANK = 1.4  # its computing time, over the other ranks' median
 _MUCH_WAITING = 0.25  # of a step, even on the rank that waits least
+_MUCH_ON_A_LINK = 0.15  # the same between hosts, where stages would do without those gathers
 _NEAR_PEAK = 0.6  # of the best bandwidth that any step has had
 
 Diagnosis = tuple[str, str]
@@ -76,9 +77,10 @@ def _slow_rank(ranks: list[Body]) -> Diagnosis | None:
 
 
 def _slow_gathers(stage: list[Body]) -> Diagnosis | None:
-    if (waiting := min(rank["wait_share"] for rank in stage)) <= _MUCH_WAITING:
+    waiting, spans_hosts = min(rank["wait_share"] for rank in stage), len({rank["host"] for rank in stage}) > 1
+    if waiting <= (_MUCH_ON_A_LINK if spans_hosts else _MUCH_WAITING):
         return None
-    if len({rank["host"] for rank in stage}) > 1:
+    if spans_hosts:
         return "a slow link", (
             f"A slow link: ranks on different hosts wait at least {waiting:.0%} of a step for gathers; give each host "
             "a stage with --stages, or a copy of the model with --replicas."

@@ -3,6 +3,7 @@
 import logging
 import math
 import shutil
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -68,33 +69,39 @@ class Messages:
         self._group = group
 
     def gather(self, buffer: Floats, columns: Partition, rounding: Rounding = None, /) -> None:
+        start = time.perf_counter()
         rounding = rounding if buffer.nbytes >= ROUNDED_BYTES else None
         mine = encode(buffer, columns.of(self._group.rank), rounding)
         self._group.count_sent(mine.nbytes)
         self._receive(buffer, columns, rounding, partial(self._group.world.Iallgatherv, mine))
+        self._took(start)
 
     def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
+        start = time.perf_counter()
         mine = encode(buffer, columns.of(self._group.rank), None)
         self._group.count_sent(mine.nbytes, [0])
         if self._group.rank == 0:
             self._receive(buffer, columns, None, partial(self._group.world.Igatherv, mine))
         else:
-            self._wait(self._group.world.Igatherv(mine, None))
+            self._group.wait(self._group.world.Igatherv(mine, None))
+        self._took(start)
 
     def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
-        owners = entries.owners(ids)
+        start, owners = time.perf_counter(), entries.owners(ids)
         mine, parts = buffer[owners == self._group.rank], np.empty_like(buffer)
         counts = np.bincount(owners, minlength=self._group.size) * buffer.shape[1]
         self._group.count_sent(mine.nbytes)
-        self._wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
+        self._group.wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
         buffer[np.argsort(owners, kind="stable")] = parts
+        self._took(start)
 
     def barrier(self) -> None:
         """No rank can write what another reads."""
         self._group.beat()
 
-    def _wait(self, request: MPI.Request) -> None:
-        self._group.activity.wait_seconds += self._group.wait(request)
+    def _took(self, start: float) -> None:
+        """Packing counts as waiting too: it is the link's cost, and more cores wouldn't lessen it."""
+        self._group.beat(time.perf_counter() - start)
 
     def _receive(
         self, buffer: Floats, columns: Partition, rounding: Rounding, start: Callable[[Any], MPI.Request]
@@ -103,7 +110,7 @@ class Messages:
         parts = [columns.of(rank) for rank in range(self._group.size)]
         sizes = [len(buffer) * row_bytes(part, rounding) for part in parts]
         data = np.empty(sum(sizes), np.uint8)
-        self._wait(start((data, sizes)))
+        self._group.wait(start((data, sizes)))
         for rank, (first, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
             if rank != self._group.rank:
                 decode(buffer, parts[rank], rounding, data[first:stop])
