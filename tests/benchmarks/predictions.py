@@ -1,4 +1,4 @@
-"""`tprank plan`'s predictions beside measurements, and its cost model applied to a 70B model on assumed hardware.
+"""`tprank plan`'s predictions beside measurements, and its cost model applied to two large models on assumed hardware.
 
 python -m tests.benchmarks.predictions [WEIGHTS ...]
 """
@@ -25,7 +25,22 @@ LLAMA_70B = costs.Shape(
     tables=1_050_673_152,
     table_weights="bfloat16",
 )
+QWEN_235B = costs.Shape(
+    *("bfloat16", 94, 4096, 8 * 1536, 512),
+    body=233_849_000_000,
+    head=622_329_856,
+    tables=622_329_856,
+    table_weights="bfloat16",
+    expert_weights=94 * 128 * 3 * 4096 * 1536,
+    experts=128,
+    top_k=8,
+)
 LINKS = {"10 Gb Ethernet": costs.Interconnect(50e-6, 1.1e9), "100 Gb InfiniBand": costs.Interconnect(5e-6, 11e9)}
+SPEEDS = (
+    lambda layout: layout.decode_speed(1),
+    lambda layout: layout.decode_speed(256),
+    lambda layout: layout.prefill_speed(8192),
+)
 BYTES_A_SECOND, PRODUCTS_A_SECOND = 150e9, 1e12
 
 
@@ -57,15 +72,17 @@ def beside_measured(weights, bandwidth):
 
 def modelled():
     rates = tuple(max(2 / BYTES_A_SECOND, rows / PRODUCTS_A_SECOND) for rows in costs.PROBE_ROWS)
-    slots = [costs.Slot(f"host{index}", 32, 256e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(64)]
-    print("\n| ranks | " + " | ".join(f"{work}, {name}" for name in LINKS for work in ("decode", "prefill")) + " |")
-    for ranks in (2, 4, 8, 16, 32, 64):
-        layouts = [costs.Layout(LLAMA_70B, costs.Cluster(slots, None, link), ranks) for link in LINKS.values()]
-        print(
-            f"| {ranks} | "
-            + " | ".join(f"{one.decode_speed():.1f} | {one.prefill_speed():.0f}" for one in layouts)
-            + " |"
-        )
+    print("\n| model | hosts | " + " | ".join(f"{name}: one stream | 256 streams | prompt" for name in LINKS) + " |")
+    for name, shape in {"Llama 70B": LLAMA_70B, "Qwen3-235B-A22B": QWEN_235B}.items():
+        for hosts in (2, 4, 8, 16, 32, 64):
+            slots = [costs.Slot(f"host{index}", 32, 384e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(hosts)]
+            cells = []
+            for link in LINKS.values():
+                layouts = list(costs.layouts(shape, costs.Cluster(slots, None, link), hosts, 1))
+                for speed in SPEEDS:
+                    best = max(layouts, key=speed)
+                    cells.append(f"{speed(best):,.{int(speed(best) < 100)}f} ({best.stages})")
+            print(f"| {name} | {hosts} | {' | '.join(cells)} |")
 
 
 if __name__ == "__main__":

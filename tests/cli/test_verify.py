@@ -37,7 +37,7 @@ def sound(tiny_model):
     runs, run = [], verify._run
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(verify, "_run", lambda *given: runs.append(run(*given)) or runs[-1])
-        return invoke(tiny_model), runs[-1]
+        return invoke(tiny_model, "--stages", "2", "--balance", "3,1"), runs[-1]
 
 
 @pytest.fixture

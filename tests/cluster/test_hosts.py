@@ -66,6 +66,7 @@ def test_stages_survive_a_killed_rank_of_each_and_the_loss_of_a_host(hosts, serv
         assert streams.finish() == one_host
         assert f"can't reach {SECOND}, and restarts on {FIRST} alone" in server.log
         assert (places(server), server.client.info()["stages"]) == ([FIRST], 1)
+        assert f"running without {SECOND}" in output(*TPRANK, "status", "--connect", server.endpoint_file)
         server.stop_by(server.process.terminate, one_host)
 
 

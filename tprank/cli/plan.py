@@ -10,6 +10,7 @@ from tprank.cli import output
 from tprank.cli.options import Options, checked_settings, server_flags
 from tprank.errors import TprankError
 from tprank.launcher.display import table
+from tprank.launcher.environment import in_slurm_job
 from tprank.settings import Settings
 from tprank.terminal import say
 
@@ -86,6 +87,7 @@ def _advice(model: str, options: Options, layout: "Layout", streams: int) -> dic
         "ranks": layout.ranks,
         "replicas": layout.replicas,
         "stages": layout.stages,
+        "hosts": layout.hosts,
         "shares": layout.shares,
         "decode": layout.decode_speed(),
         "decode_all_streams": layout.decode_speed(streams),
@@ -109,5 +111,7 @@ def _text(report: dict[str, Any], streams: int) -> str:
         advice, unit = report[aim], "stream" if "long_prompts" in report else "text"
         speeds = f"{advice['decode']:.1f} for one {unit}, {advice['decode_all_streams']:.1f} for {streams} {unit}s"
         speeds += f" together, {advice['long_prefill']:.1f} in a long prompt" if unit == "stream" else " together"
-        lines += [f"\nFor {aim.replace('_', ' ')}:\n  {advice['command']}", f"  predicted tokens/s: {speeds}"]
+        is_spread = in_slurm_job() and advice["hosts"] < len(report["hosts"])  # serve would use all of the job's nodes
+        where = f", in a job of its own with --nodes={advice['hosts']}" if is_spread else ""
+        lines += [f"\nFor {aim.replace('_', ' ')}{where}:\n  {advice['command']}", f"  predicted tokens/s: {speeds}"]
     return "\n".join(lines)

@@ -102,5 +102,8 @@ def _speed(replica: dict[str, Any]) -> str:
         times = [f"{rank[name]:,.1f} s" for name in ("compute_seconds", "wait_seconds")]
         recent = [f"{rank['wait_share']:.0%}", f"{rank['gb_per_second']:.1f}"]
         rows.append([str(rank["replica"]), str(rank["rank"]), *times, *recent])
+    if min(shares := [rank.get("busy_share", 1) for rank in replica["ranks"]]) < 1:
+        busy = ["stage at work", *(f"{share:.0%}" for share in shares)]
+        rows = [[*row, cell] for row, cell in zip(rows, busy, strict=True)]
     sentence = f"Mean batch size {replica['mean_batch_size']:.1f}. {replica['explanation']}"
     return table(rows, indent="  ") + "\n" + textwrap.indent(textwrap.fill(sentence, 100), "  ")

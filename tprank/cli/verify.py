@@ -83,12 +83,15 @@ def verify(
     reference: Annotated[bool, typer.Option(help="Compare with transformers, which needs 4 bytes a weight.")] = True,
 ) -> None:
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
-    sharded = checked_settings(model, {"quiet": True} | ({} if "hostfile" in options else {"ranks": 2}) | options)
+    sharded = checked_settings(model, {"quiet": True} | options)
+    if not (sharded.ranks or sharded.hostfile or sharded.shares):
+        sharded = sharded.model_copy(update={"ranks": max(2, sharded.stages)})
     many = _run(sharded, prompt or PROMPTS, tokens)
     if many.formats.native_kernels:  # the later runs must round as this one did, on whichever host they are
         activations = many.formats.info["activations"]
         sharded = sharded.model_copy(update={"activations": "auto" if activations == "int8" else activations})
-    one = _run(sharded.model_copy(update={"ranks": 1}), prompt or PROMPTS, tokens, many.answers)
+    unsharded = sharded.model_copy(update={"ranks": 1, "stages": 1, "balance": "even"})
+    one = _run(unsharded, prompt or PROMPTS, tokens, many.answers)
     passed = _against_one_rank(many, one)
     if reference:
         passed &= _against_transformers(sharded, many, tolerance)

@@ -168,7 +168,8 @@ def wait_ready(group: CallGroup, timeout: float | None) -> None:
 
 def merge_info(replies: dict[int, Body]) -> Body:
     ranks = [rank for reply in replies.values() for rank in reply["ranks"]]
-    return next(iter(replies.values())) | {"ranks": ranks}
+    lost = {host for reply in replies.values() for host in reply.get("lost_hosts", ())}
+    return next(iter(replies.values())) | {"ranks": ranks, "lost_hosts": sorted(lost)}
 
 
 def merge_stats(replies: dict[int, Body]) -> Body:

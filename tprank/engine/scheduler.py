@@ -87,7 +87,9 @@ class Scheduler:
         if not ready or (only_decodes and len(in_flight) >= self._capacity.stages):
             return []
         self._step += 1
-        chunks = self._spend_budget(self._encodable(ready) if self._capacity.encoder_budget else ready, sum(in_flight))
+        if self._capacity.encoder_budget:
+            ready = self._encodable(ready, is_pipelining=bool(in_flight))
+        chunks = self._spend_budget(ready, sum(in_flight))
         self.may_draft = self._speculation and only_decodes and not (cache_is_tight or self.waiting)
         return self._with_drafts(chunks) if self.may_draft else chunks
 
@@ -199,8 +201,11 @@ class Scheduler:
             self._promote(newcomer)
             self.running.sort(key=lambda task: task is not firsts.get(task.client, task))
 
-    def _encodable(self, ready: list[ScheduledChunk]) -> list[ScheduledChunk]:
-        """The gaps, each cut short before the first encoder input that this step can't have. At least one is left."""
+    def _encodable(self, ready: list[ScheduledChunk], *, is_pipelining: bool) -> list[ScheduledChunk]:
+        """The gaps, each cut short before the first encoder input that this step can't have.
+
+        At least one is left, unless other steps are in flight.
+        """
         needy: dict[Hashable, list[ScheduledChunk]] = {}
         for chunk in ready:
             if chunk.sequence.encoder_inputs(chunk.length):
@@ -210,8 +215,11 @@ class Scheduler:
             return ready
         budget = self._capacity.encoder_budget
         if self._capacity.tiles and self._step - self._encoder_step <= STEPS_BETWEEN_TILES:
-            streams = (chunk for chunk in ready if chunk.sequence.computed >= chunk.task.prompt_length)
-            if any(not chunk.sequence.tiles or chunk.task.client not in needy for chunk in streams):
+            going = [(chunk.task, chunk.sequence) for chunk in ready]
+            if is_pipelining:
+                going += [(task, each) for task in self.running for each in task.sequences if not each.gap]
+            streams = ((task, sequence) for task, sequence in going if sequence.computed >= task.prompt_length)
+            if any(not sequence.tiles or task.client not in needy for task, sequence in streams):
                 budget = 0
         lines = {client: iter(line) for client, line in needy.items()}
         cut = {chunk.sequence: chunk for chunk in self._spend_encoder_budget(lines, budget)}

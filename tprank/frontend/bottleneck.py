@@ -60,6 +60,8 @@ def _crowded_host(ranks: list[Body]) -> Diagnosis | None:
 def _slow_rank(ranks: list[Body]) -> Diagnosis | None:
     """One that takes longer than the others, and not because it was given more to do."""
     slowest = max(ranks, key=lambda rank: rank["layer_seconds"])
+    if slowest["tile_share"] > _MUCH_WAITING and any(rank["stage"] for rank in ranks):
+        return None  # only the first stage has the vision tower
     elsewhere = [rank for rank in ranks if rank["host"] != slowest["host"]]
     if not (others := elsewhere or [rank for rank in ranks if rank is not slowest]):
         return None

@@ -94,12 +94,13 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
         else "no KV cache"
     )
     draft = f"  draft model {info['draft']}, which the sizes below include\n" if info.get("draft") else ""
+    lost = f"  running without {', '.join(info['lost_hosts'])}: out of reach\n" if info.get("lost_hosts") else ""
     weights = f"{info['weights']} weights" + (" and activations" if info.get("activations") == "bfloat16" else "")
     return (
         f"  {info['model']}: {info['family']}, {weights}, context {info['max_context']:,}\n"
         f"  {info['kind']} on the {info['path']} path; {sharded:g}% of its weights are sharded\n"
         f"{draft}  {cache}; kernels {info['kernels']} on {info['device']}\n"
-        f"  {info['mpi']}; gathers: {info['collectives']}\n\n" + table(rows, indent="  ")
+        f"  {info['mpi']}; gathers: {info['collectives']}\n{lost}\n" + table(rows, indent="  ")
     )
 
 

@@ -40,7 +40,8 @@ class RankConfig(BaseModel, frozen=True):
     replica: int = 0
     core_share: tuple[int, int] = (0, 1)
     cpus: int | None = None  # a rank's share of a Slurm job
-    earlier_cache_tokens: int = 0  # the KV cache that the replica had, if it has since lost a host
+    lost_hosts: list[str] = []  # that the replica now runs without
+    earlier_cache_tokens: int = 0  # its KV cache before that
 
     def fitted(self, processors: int, neighbours: int) -> Self:
         """The config of a rank that may run on `processors`, as one of its step's `neighbours` on this node.

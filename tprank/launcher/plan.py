@@ -53,18 +53,17 @@ def _launches(settings: Settings) -> list[Launch]:
     if settings.launcher == "srun" and settings.hostfile:
         raise StartupError("--launcher srun takes its hosts from the Slurm job; leave --hostfile out")
     if settings.hostfile:
-        slots = hostfile.read(settings.hostfile)
-        placement = place_ranks(slots, _ranks(settings, sum(slots.values())), settings.replicas, spread=False)
+        placement = _placed(hostfile.read(settings.hostfile), settings, spread=False)
     elif environment.in_slurm_job() and (settings.launcher == "srun" or not environment.in_slurm_step()):
         return _plan_job(settings, extra)
     else:  # a task that wants a server of its own keeps to its own CPUs
-        placement = [["localhost"] * _ranks(settings, _numa_nodes())] * settings.replicas
+        placement = _placed({"localhost": _numa_nodes()}, settings, spread=False)
     return [_on_hosts(hosts, extra, _core_share(placement, index)) for index, hosts in enumerate(placement)]
 
 
-def _ranks(settings: Settings, slots: int) -> int:
-    """A replica's ranks: as given, or its part of the slots, and at least one for each stage."""
-    return settings.ranks or len(settings.shares or ()) or max(settings.stages, slots // settings.replicas)
+def _placed(slots: dict[str, int], settings: Settings, *, spread: bool) -> Placement:
+    ranks = settings.ranks or len(settings.shares or ())
+    return place_ranks(slots, ranks, settings.replicas, spread=spread, least=settings.stages)
 
 
 def _on_hosts(hosts: list[str], extra: list[str], core_share: tuple[int, int]) -> Launch:
@@ -75,9 +74,7 @@ def _on_hosts(hosts: list[str], extra: list[str], core_share: tuple[int, int]) -
 
 def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
     allocation = slurm.Allocation.of_this_job()
-    placement = place_ranks(
-        allocation.slots, _ranks(settings, sum(allocation.slots.values())), settings.replicas, spread=True
-    )
+    placement = _placed(allocation.slots, settings, spread=True)
     ranks_on = Counter(chain(*placement))
     share = {node: allocation.cpus[node] // ranks for node, ranks in ranks_on.items()}
     gpus = [_gpu_shares(nodes, ranks_on, allocation.gpus) for nodes in placement]
@@ -120,14 +117,14 @@ def _plugin(settings: Settings, nodes: list[str], job: slurm.Allocation, extra: 
         return None
 
 
-def place_ranks(slots: dict[str, int], ranks: int | None, replicas: int, *, spread: bool) -> Placement:
+def place_ranks(slots: dict[str, int], ranks: int | None, replicas: int, *, spread: bool, least: int = 1) -> Placement:
     """Assign the ranks to hosts in order, so that a replica spans as few hosts as it can.
 
     Spare slots are those at the end, unless `spread` asks that every host be used alike. Ranks beyond the slots are
     always spread.
     """
     hosts = [host for host, count in slots.items() for _ in range(count)]
-    ranks = ranks or max(1, len(hosts) // replicas)
+    ranks = ranks or max(least, len(hosts) // replicas)
     total = ranks * replicas
     if spread or total > len(hosts):
         hosts = [hosts[index * len(hosts) // total] for index in range(total)]

@@ -19,7 +19,7 @@ from tprank.launcher.display import Display
 from tprank.launcher.messages import DRAIN, QUIT, Event, RankConfig, identity_of, require_identity
 from tprank.launcher.plan import Launch
 from tprank.launcher.roll_call import RollCall, without
-from tprank.protocol.address import Address
+from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import READY, RESTARTING, STOPPED, ServerKeys
 from tprank.settings import Settings
 from tprank.terminal import one_line, say
@@ -197,7 +197,13 @@ class SupervisedReplica:
 
     def _leave_out(self, absent: list[str]) -> None:
         rest = [host for host in dict.fromkeys(self._planned.hosts) if host not in absent]
-        if not rest or (self._settings.advertise and self._planned.hosts[0] in absent):  # clients would dial in vain
+        asked = self._deployment.bind_address(self._index)
+        is_pinned = self._settings.advertise or (
+            self._settings.bind and not asked.path and asked.host not in ANY_INTERFACE
+        )
+        if not rest or (is_pinned and self._planned.hosts[0] in absent):
+            reason = "--advertise or --bind keeps rank 0 on its host" if rest else "no other host is left"
+            say(f"tprank: replica {self._index} can't reach {', '.join(absent)}, and tries again, since {reason}")
             absent = []
         elif absent:
             say(
@@ -217,6 +223,7 @@ class SupervisedReplica:
                 settings = settings.model_copy(update={"activations": self.info["activations"]})
         config = RankConfig(
             settings=settings.model_copy(update={"ranks": self._launch.ranks}),
+            lost_hosts=self._absent,
             earlier_cache_tokens=earlier_cache_tokens,
             deployment=self._deployment.endpoint.deployment,
             bind=str(self._bind),

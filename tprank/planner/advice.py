@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from tprank.errors import StartupError
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.planner import costs, probe
@@ -43,7 +42,7 @@ def warn_of_faster_layout(group: Group, settings: Settings, folder: Path, placem
     """All ranks call it together, before they load. A model that `plan` has no costs for gets no warning."""
     shape = None
     if group.rank == 0 and not settings.trust_remote_code:
-        with suppress(StartupError):
+        with suppress(Exception):  # if the config is at fault, loading will say how
             shape = shape_of(settings, folder)
     if sizes := group.exchange(shape and [shape.weights, shape.width])[0]:
         report = probe.measure(group.by_host(), settings, placement.threads, *sizes, quick=True)

@@ -235,6 +235,10 @@ class Layout:
         return words + (["--balance", self.balance] if self.balance != "even" else [])
 
     @property
+    def hosts(self) -> int:
+        return len({slot.host for slot in self.cluster.slots[: self.ranks * self.replicas]})
+
+    @property
     def shares(self) -> list[float]:
         """Of the first replica's layers, rank by rank."""
         by_rank = {

@@ -55,7 +55,7 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
         weights=weights,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        hidden=top_k * max(downs or [size for weight in body for size in weight.shape]),
+        hidden=top_k * max(downs or [weight.shape[-1] for weight in body if weight.ndim == 2]),
         kv_width=0 if is_encoder else getattr(config, "num_key_value_heads", heads) * head_dim,
         body=sum(weight.numel() for weight in model.parameters()) - head_size - tables,
         head=head_size,

@@ -28,7 +28,7 @@ class Supervised:
         self.replica, self.core_share, self.deployment = config.replica, config.core_share, config.deployment
         self.keys: ServerKeys | None = None
         self.is_first_start = config.replica == 0 and not config.identity
-        self.earlier_cache_tokens = config.earlier_cache_tokens
+        self.lost_hosts, self.earlier_cache_tokens = config.lost_hosts, config.earlier_cache_tokens
         self._identity = config.identity
         self._bind = Address.parse(config.bind)
 
@@ -73,7 +73,7 @@ class Bare:
     """The channel under a bare mpirun or srun, where rank 0 keeps the endpoint file itself."""
 
     heeds_signals = True
-    is_first_start, earlier_cache_tokens = True, 0
+    is_first_start, lost_hosts, earlier_cache_tokens = True, (), 0
 
     def __init__(self, settings: Settings) -> None:
         self.replica, self.core_share, self.deployment = 0, (0, 1), ""

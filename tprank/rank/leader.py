@@ -68,6 +68,7 @@ def assemble(
         "fingerprint": fingerprint(folder, settings.chat_template),
         "draft": settings.draft,
         "mpi": mpi,
+        "lost_hosts": control.lost_hosts,
         "vocab_size": capacity.vocab_size,
         "max_context": capacity.max_context,
         "max_batch_tokens": capacity.max_batch_tokens,

@@ -28,11 +28,13 @@ class Meter:
         self._compute_seconds = self._wait_seconds = self._peak = 0.0
         self._work, self._trips = _Recent(), _Recent()
 
-    def record(self, seconds: float, waited: float, bytes_read: float, sequences: int, rows: int) -> None:
-        """This rank's layers of one step."""
+    def record(
+        self, seconds: float, waited: float, bytes_read: float, sequences: int, rows: int, tiles: int = 0
+    ) -> None:
+        """This rank's layers of one step, and the vision tower's if it has `tiles`."""
         computed = self._spend(seconds, waited)
         self._peak = max(self._peak, bytes_read / computed)
-        sizes = {"bytes": bytes_read, "sequences": sequences, "rows": rows}
+        sizes = {"bytes": bytes_read, "sequences": sequences, "rows": rows, "with tiles": seconds if tiles else 0.0}
         self._work.add(seconds, steps=1, time=seconds, waited=waited, layers=computed, **sizes)
 
     def record_head(self, seconds: float, waited: float) -> None:
@@ -64,6 +66,7 @@ class Meter:
             "mean_batch_tokens": work.ratio("rows", "steps"),
             "step_seconds": work.ratio("time", "steps"),
             "layer_seconds": work.ratio("layers", "steps"),
+            "tile_share": work.ratio("with tiles", "time"),
             "pace_seconds": trips.ratio("pace", "steps"),
             "transit_seconds": trips.ratio("transit", "steps"),
         }
