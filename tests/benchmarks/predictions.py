@@ -75,7 +75,7 @@ def modelled():
     print("\n| model | hosts | " + " | ".join(f"{name}: one stream | 256 streams | prompt" for name in LINKS) + " |")
     for name, shape in {"Llama 70B": LLAMA_70B, "Qwen3-235B-A22B": QWEN_235B}.items():
         for hosts in (2, 4, 8, 16, 32, 64):
-            slots = [costs.Slot(f"host{index}", 32, 384e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(hosts)]
+            slots = [costs.Slot(f"host{index}", 32, 512e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(hosts)]
             cells = []
             for link in LINKS.values():
                 layouts = list(costs.layouts(shape, costs.Cluster(slots, None, link), hosts, 1))
