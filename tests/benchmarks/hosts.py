@@ -90,8 +90,9 @@ class Bed(contextlib.ExitStack):
 
 def layouts(bed, report, rounds):
     for work in ("prefill", "64 clients", "decode"):
+        pairs = 3 * rounds if work == "decode" else rounds  # it is short, and the noisiest
         cases = [case for case, targets in TARGETS.items() if work in targets]
-        got = alternate({case: partial(bed.run, work, *case) for case in [("one host", None), *cases]}, rounds)
+        got = alternate({case: partial(bed.run, work, *case) for case in [("one host", None), *cases]}, pairs)
         for case in cases:
             name = f"{work}, {case[0]} on {case[1]} over one host"
             report.add_ratio(name, got[case], got["one host", None], ">=", TARGETS[case][work])
