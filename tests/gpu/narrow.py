@@ -63,7 +63,7 @@ class _Watched(TorchBackend):
     def linear(self, *given, **options):
         linear = super().linear(*given, **options)
         watched = self._watched(linear)
-        watched.look_up = linear.look_up
+        watched.look_up, watched.rounding = linear.look_up, linear.rounding
         return watched
 
     def norm(self, *given):
@@ -88,7 +88,7 @@ class _Watched(TorchBackend):
             routing = experts.route(self._watch(scores), *rest)
             return SimpleNamespace(gate_up=self._watched(routing.gate_up), down=self._watched(routing.down))
 
-        return SimpleNamespace(route=route)
+        return SimpleNamespace(route=route, rounding=experts.rounding)
 
     def download(self, x):
         return super().download(self._watch(x))
