@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the table under "Against llama.cpp" in docs/benchmarks.md. Needs `pip install matplotlib`.
+"""Draws docs/speed.svg from the first table of docs/benchmarks.md. Needs `pip install matplotlib`.
 
 python -m tests.benchmarks.chart
 """
@@ -9,25 +9,24 @@ import matplotlib.pyplot as plt
 
 from tests.support import ROOT
 
-ROW = re.compile(r"^\| (\w+) \| ([^|]+?) \| ([\d.]+) \| ([\d.]+) \| \**([\d.]+) ×", re.MULTILINE)  # noqa: RUF001
+ROW = re.compile(r"^\| ([^|]+) \| (360M|1\.7B) \| (\w+) \| [\d.]+ \| [\d.]+ \| ([\d.]+) ", re.MULTILINE)
+COLOURS = {"bfloat16": "#0a3069", "int8": "#1f6feb", "int4": "#80ccff"}
+WIDTH = 0.28
 
 if __name__ == "__main__":
-    section = (ROOT / "docs/benchmarks.md").read_text().partition("## Against llama.cpp")[2].partition("\n## ")[0]
-    works = {}
-    for weights, work, *figures in ROW.findall(section):
-        works.setdefault(work, {})[weights] = list(map(float, figures))
+    cells = {}
+    for work, model, weights, ratio in ROW.findall((ROOT / "docs/benchmarks.md").read_text()):
+        cells.setdefault(f"{work}\n{model}", {})[weights] = float(ratio)
 
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tprank", "font.size": 10}
-    figure, panels = plt.subplots(1, len(works), figsize=(11, 3.2), layout="constrained")
-    for panel, (work, rows) in zip(panels, works.items(), strict=True):
-        ours, theirs, ratios = zip(*rows.values(), strict=True)
-        places = range(len(rows))
-        bars = panel.bar([place - 0.2 for place in places], ours, 0.4, color="#1f6feb", label="tprank, 2 ranks")
-        panel.bar([place + 0.2 for place in places], theirs, 0.4, color="#b0b7c0", label="llama.cpp, 2 threads")
-        panel.bar_label(bars, [f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios])
-        panel.set(title=work, xticks=places, xticklabels=rows)
-        panel.margins(y=0.1)
-        panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("tokens a second")
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure, axes = plt.subplots(figsize=(11, 3.4), layout="constrained")
+    for offset, (weights, colour) in enumerate(COLOURS.items(), -1):
+        places = [place + offset * WIDTH for place in range(len(cells))]
+        bars = axes.bar(places, [cell[weights] for cell in cells.values()], WIDTH, color=colour, label=weights)
+        axes.bar_label(bars, fmt="%.2f", fontsize=9)
+    axes.axhline(1, color="#57606a", linestyle="--", zorder=0, label="the faster of llama.cpp and ik_llama.cpp")
+    axes.set(xticks=range(len(cells)), xticklabels=cells, ylabel="tprank's speed over the peer's")
+    axes.margins(x=0.02, y=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=4, frameon=False)
     figure.savefig(ROOT / "docs/speed.svg", metadata={"Date": None, "Creator": None})

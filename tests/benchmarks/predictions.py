@@ -73,6 +73,7 @@ def beside_measured(weights, bandwidth):
 def modelled():
     rates = tuple(max(2 / BYTES_A_SECOND, rows / PRODUCTS_A_SECOND) for rows in costs.PROBE_ROWS)
     print("\n| model | hosts | " + " | ".join(f"{name}: one stream | 256 streams | prompt" for name in LINKS) + " |")
+    print("|---" * (2 + len(LINKS) * len(SPEEDS)) + "|")
     for name, shape in {"Llama 70B": LLAMA_70B, "Qwen3-235B-A22B": QWEN_235B}.items():
         for hosts in (2, 4, 8, 16, 32, 64):
             slots = [costs.Slot(f"host{index}", 32, 512e9, rates, 1 / PRODUCTS_A_SECOND) for index in range(hosts)]
