@@ -48,9 +48,8 @@ def plan(weights):
     return json.loads(cli("plan", MODEL, "--weights", weights, "--json").stdout)
 
 
-def beside_measured(weights, bandwidth):
-    report = plan(weights)
-    advice = report["latency"]
+def beside_measured(weights):
+    advice = plan(weights)["latency"]
     options = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
     with (
         tprank.serve(MODEL, ranks=advice["ranks"], weights=weights, **options) as server,
@@ -66,8 +65,7 @@ def beside_measured(weights, bandwidth):
         }
         got = {name: statistics.median(work() for _ in range(3)) for name, work in works.items()}
     cells = [f"{advice[name] / speed:.2f} \N{MULTIPLICATION SIGN}" for name, speed in got.items()]
-    read = got["decode"] * report["weight_gb"]
-    print(f"| {weights} | {' | '.join(cells)} | {read:.1f} GB/s, {read / bandwidth:.0%} |", flush=True)
+    print(f"| {weights} | {' | '.join(cells)} |", flush=True)
 
 
 def modelled():
@@ -87,9 +85,8 @@ def modelled():
 
 
 if __name__ == "__main__":
-    bandwidth = plan("float32")["hosts"][0]["gb_per_second"]
-    print(f"Memory bandwidth: {bandwidth:.1f} GB/s. Speeds are tokens/s, predicted / measured.")
-    print("| weights | decode, one stream | decode, 16 streams | prefill | one stream's share of the bandwidth |")
+    print("Speeds are tokens/s, predicted / measured.")
+    print("| weights | decode, one stream | decode, 16 streams | prefill |")
     for weights in sys.argv[1:] or ("bfloat16", "int8", "int4"):
-        beside_measured(weights, bandwidth)
+        beside_measured(weights)
     modelled()
