@@ -67,8 +67,9 @@ class Bed(contextlib.ExitStack):
         return folder
 
     def client(self, layout, slots=1):
+        """`layout` is one of LAYOUTS, or the options of another."""
         if (layout, slots) not in self._clients:
-            folder, options = self._folder(slots), LAYOUTS[layout] if slots == 1 else []
+            folder, options = self._folder(slots), LAYOUTS.get(layout, layout.split()) if slots == 1 else []
             options = [*options, *COMMON, "--hostfile", folder / "hosts", "--bind", f"ipc://{folder}/socket"]
             server = self.enter_context(
                 serving(folder, MODEL, *options, launcher=self.hosts.shell(0), env=self._environment)
@@ -134,12 +135,12 @@ def plan(bed, report, rounds):
     for rate in (None, "1gbit", "100mbit"):
         advice = bed.plan(rate)
         for aim, work in aims.items():
-            names = [name for name in LAYOUTS if name != ("one host" if aim == "throughput" else "2 replicas")]
+            options = advice[aim]["command"].partition(MODEL)[2].partition("--hostfile")[0].split()
+            chosen = next((name for name in LAYOUTS if LAYOUTS[name] == options), " ".join(options))
+            pointless = "one host" if aim == "throughput" else "2 replicas"
+            names = dict.fromkeys([*(name for name in LAYOUTS if name != pointless), chosen])
             got = alternate({name: partial(bed.run, work, name, rate) for name in names}, rounds)
             speeds = {name: statistics.median(runs) for name, runs in got.items()}
-            chosen = next(
-                name for name in names if f"{MODEL} {' '.join(LAYOUTS[name])} --host" in advice[aim]["command"]
-            )
             label, detail = (
                 f"{rate or 'unlimited'}, {work}: {chosen}",
                 ", ".join(f"{n} {s:.1f}" for n, s in speeds.items()),
