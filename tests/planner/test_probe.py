@@ -77,6 +77,18 @@ def test_the_probe_is_launched_with_the_variables_that_the_ranks_would_get(monke
         survey.survey(Settings(model="model"), SimpleNamespace(weights="int8", width=WIDTH))
 
 
-def test_a_links_bandwidth_leaves_out_its_latency(host):
-    _, bytes_a_second = probe._link(host, WIDTH, native=True, parties=2)
+def test_a_links_latency_is_that_after_a_matmul_on_the_rank_that_waits_least_and_no_part_of_its_bandwidth(host):
+    cold, warm_gather, delays = 40e-6, host.gather, []
+
+    def matmul():
+        host.now += 1
+        delays.append(cold)
+
+    def gather(buffer, columns):
+        host.now += delays.pop() if delays else 0
+        warm_gather(buffer, columns)
+
+    host.gather, host.exchange = gather, lambda seconds: [seconds + 1, seconds]
+    latency, bytes_a_second = probe._link(host, WIDTH, native=True, parties=2, rounds=3, matmul=matmul)
+    assert latency == pytest.approx(cold + LATENCY + WIDTH // 2 * 4 / LINK)
     assert bytes_a_second == pytest.approx(LINK)

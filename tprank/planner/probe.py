@@ -27,6 +27,7 @@ from tprank.worker.balance import sample_matmul
 _BYTES = 256e6
 _PRODUCTS_A_THREAD = 2e9  # in one timing, which so takes some hundredths of a second
 _GATHERED_BYTES = 1 << 20
+_BYTES_A_GATHER = 4e6  # of weights: more than a core's own caches hold
 _ROUNDS = 9
 
 
@@ -41,8 +42,14 @@ def _seconds(group: Group, work: Callable[[], object], rounds: int) -> float:
     return statistics.median(times)
 
 
-def _link(group: Group, width: int, native: bool, parties: int, rounds: int = _ROUNDS) -> tuple[float, float]:
-    """A gather's latency, and its bytes a second, among so many hosts, or ranks of one host."""
+def _link(
+    group: Group, width: int, native: bool, parties: int, rounds: int, matmul: Callable[[], None]
+) -> tuple[float, float]:
+    """A gather's latency, and its bytes a second, among so many hosts, or ranks of one host.
+
+    The latency is that of a gather after a `matmul`, as in a step, where caches are cold and ranks arrive apart. It is
+    the least of the ranks', since the others' includes waiting for a slower one, which the cost model counts itself.
+    """
     rows = max(2, min(PROBE_ROWS[-1], _GATHERED_BYTES // (4 * width)))
     collectives, (buffer,) = connect(group, [(rows, width)], native=native)
     columns = Partition.even(width, group.size)
@@ -51,9 +58,19 @@ def _link(group: Group, width: int, native: bool, parties: int, rounds: int = _R
         for _ in range(count):
             collectives.gather(part, columns)
 
+    def after_matmuls(count: int) -> float:
+        seconds = 0.0
+        for _ in range(count):
+            matmul()
+            start = time.perf_counter()
+            gathers(buffer[:1], 1)
+            seconds += time.perf_counter() - start
+        return seconds / count
+
+    latency = min(group.exchange(statistics.median(after_matmuls(100) for _ in range(rounds))))
     small = _seconds(group, partial(gathers, buffer[:1], 100), rounds) / 100
     large = _seconds(group, partial(gathers, buffer, 4), rounds) / 4
-    return small, buffer[1:].nbytes * (parties - 1) / parties / max(large - small, 1e-9)
+    return latency, buffer[1:].nbytes * (parties - 1) / parties / max(large - small, 1e-9)
 
 
 def measure(
@@ -82,7 +99,9 @@ def measure(
     )
     hosts = len({slot["host"] for slot in slots})
     parties = hosts if hosts > 1 else group.size
-    link = (*_link(group, width, name != dispatch.TORCH, parties, rounds), parties) if parties > 1 else None
+    panels = max(1, int(_BYTES_A_GATHER / BYTES_A_WEIGHT[form] / width / PANEL))
+    matmul = sample_matmul(kernels, form, in_bfloat16, 1, width, panels)
+    link = (*_link(group, width, name != dispatch.TORCH, parties, rounds, matmul), parties) if parties > 1 else None
     return {"slots": slots, "link": link, "kernels": name}
 
 
