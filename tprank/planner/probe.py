@@ -27,7 +27,7 @@ from tprank.worker.balance import sample_matmul
 _BYTES = 256e6
 _PRODUCTS_A_THREAD = 2e9  # in one timing, which so takes some hundredths of a second
 _GATHERED_BYTES = 1 << 20
-_BYTES_A_GATHER = 4e6  # of weights: more than a core's own caches hold
+_BYTES_BETWEEN_GATHERS = 4e6  # of weights: more than a core's own caches hold
 _ROUNDS = 9
 
 
@@ -82,11 +82,15 @@ def measure(
     in_bfloat16 = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
     memory = available_memory()
 
+    def matmul_of(form: str, rows: int, weights: float) -> tuple[Callable[[], None], int]:
+        """A matmul of about so many weights, and how many it has."""
+        panels = max(1, int(weights / width / PANEL))
+        return sample_matmul(kernels, form, in_bfloat16, rows, width, panels), panels * PANEL * width
+
     def seconds_a_weight(form: str, rows: int) -> float:
         weights = min(min(_BYTES, memory / 4 / group.size) / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
-        panels = max(1, int(weights / width / PANEL))
-        work = sample_matmul(kernels, form, in_bfloat16, rows, width, panels)
-        return _seconds(group, work, rounds) / (panels * PANEL * width)
+        work, size = matmul_of(form, rows, weights)
+        return _seconds(group, work, rounds) / size
 
     slots = group.exchange(
         {
@@ -99,9 +103,10 @@ def measure(
     )
     hosts = len({slot["host"] for slot in slots})
     parties = hosts if hosts > 1 else group.size
-    panels = max(1, int(_BYTES_A_GATHER / BYTES_A_WEIGHT[form] / width / PANEL))
-    matmul = sample_matmul(kernels, form, in_bfloat16, 1, width, panels)
-    link = (*_link(group, width, name != dispatch.TORCH, parties, rounds, matmul), parties) if parties > 1 else None
+    link = None
+    if parties > 1:
+        matmul, _ = matmul_of(form, 1, _BYTES_BETWEEN_GATHERS / BYTES_A_WEIGHT[form])
+        link = (*_link(group, width, name != dispatch.TORCH, parties, rounds, matmul), parties)
     return {"slots": slots, "link": link, "kernels": name}
 
 
