@@ -57,7 +57,7 @@ def footprint(report):
         before = list(map(seconds, ranks))
         time.sleep(20)
         shares = [100 * (seconds(rank) - start) / 20 for rank, start in zip(ranks, before, strict=True)]
-        report.add("an idle rank, % of a core", max(shares), "<", 2, " and ".join(f"{share:.2f}" for share in shares))
+        report.add("an idle rank, % of a core", max(shares), "<", 1, " and ".join(f"{share:.2f}" for share in shares))
 
 
 def scaling(report):

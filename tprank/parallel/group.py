@@ -25,6 +25,9 @@ EAGER_SECONDS = 0.02
 
 LONGEST_NAP = 0.005
 
+IDLE_NAP = 0.0125
+"""Waking can cost a virtual machine 70 µs. The first step after an idle second waits half a nap, on average."""
+
 SLOW_YIELD, CROWDED_SECONDS, CROWDED_NAP = 0.001, 0.1, 0.00002
 """Beside a busy process a yield gives a whole time slice away. After a slow one, waits nap instead for a while."""
 
@@ -87,13 +90,13 @@ class Group:
         """Poll, and return the seconds that it took.
 
         It yields the core at first, then takes naps that grow with the wait, so they add at most a twentieth to it. An
-        `idle` wait takes the longest naps from the start.
+        `idle` wait takes long naps from the start.
         """
         start = time.perf_counter()
         while not is_done():
             waited = time.perf_counter() - start
             if idle or waited > EAGER_SECONDS:
-                time.sleep(LONGEST_NAP if idle else min(LONGEST_NAP, waited / 20))
+                time.sleep(IDLE_NAP if idle else min(LONGEST_NAP, waited / 20))
                 # A collective moves on by one round a poll, and each round shouldn't cost a nap.
                 if is_done() or is_done():
                     break

@@ -6,7 +6,7 @@ Its arguments are the settings as JSON, the weights' format and the model's widt
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,18 +28,23 @@ _BYTES = 256e6
 _PRODUCTS_A_THREAD = 2e9  # in one timing, which so takes some hundredths of a second
 _GATHERED_BYTES = 1 << 20
 _BYTES_BETWEEN_GATHERS = 4e6  # of weights: more than a core's own caches hold
-_ROUNDS = 9
+_LINK_ROUNDS, _MATMUL_ROUNDS, _QUICK_ROUNDS = 9, 41, 3
 
 
-def _seconds(group: Group, work: Callable[[], object], rounds: int) -> float:
-    """The median time of `work`, while every rank does the same."""
-    times = []
-    for _ in range(rounds):
+def _seconds(group: Group, works: Sequence[Callable[[], object]], rounds: int) -> list[float]:
+    """The median time of each work, while every rank does the same.
+
+    The works take turns, so that each is timed over the whole probe, and a busy moment sways none of them.
+    """
+
+    def timed(work: Callable[[], object]) -> float:
         group.barrier()
         start = time.perf_counter()
         work()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+        return time.perf_counter() - start
+
+    turns = [[timed(work) for work in works] for _ in range(rounds)]
+    return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def _link(
@@ -68,9 +73,8 @@ def _link(
         return seconds / count
 
     latency = min(group.exchange(statistics.median(after_matmuls(100) for _ in range(rounds))))
-    small = _seconds(group, partial(gathers, buffer[:1], 100), rounds) / 100
-    large = _seconds(group, partial(gathers, buffer, 4), rounds) / 4
-    return latency, buffer[1:].nbytes * (parties - 1) / parties / max(large - small, 1e-9)
+    small, large = _seconds(group, [partial(gathers, buffer[:1], 100), partial(gathers, buffer, 4)], rounds)
+    return latency, buffer[1:].nbytes * (parties - 1) / parties / max(large / 4 - small / 100, 1e-9)
 
 
 def measure(
@@ -78,7 +82,7 @@ def measure(
 ) -> dict[str, Any]:
     """Every rank's slot, and the link between them. All ranks call it together."""
     name = startup.choose_kernels(group, settings)
-    kernels, rounds = dispatch.start(name, threads), 3 if quick else _ROUNDS
+    kernels = dispatch.start(name, threads)
     in_bfloat16 = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
     memory = available_memory()
 
@@ -87,18 +91,20 @@ def measure(
         panels = max(1, int(weights / width / PANEL))
         return sample_matmul(kernels, form, in_bfloat16, rows, width, panels), panels * PANEL * width
 
-    def seconds_a_weight(form: str, rows: int) -> float:
-        weights = min(min(_BYTES, memory / 4 / group.size) / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
-        work, size = matmul_of(form, rows, weights)
-        return _seconds(group, work, rounds) / size
+    def weights_for(form: str, rows: int) -> float:
+        return min(min(_BYTES, memory / 8 / group.size) / BYTES_A_WEIGHT[form], _PRODUCTS_A_THREAD * threads / rows)
 
+    cases = [*((form, rows) for rows in PROBE_ROWS), ("float32", PROBE_ROWS[-1])]
+    works, sizes = zip(*(matmul_of(*case, weights_for(*case)) for case in cases), strict=True)
+    seconds = _seconds(group, works, _QUICK_ROUNDS if quick else _MATMUL_ROUNDS)
+    *seconds_a_weight, float_seconds = (own / size for own, size in zip(seconds, sizes, strict=True))
     slots = group.exchange(
         {
             "host": group.host,
             "cores": threads,
             "host_memory": memory,
-            "seconds_a_weight": [seconds_a_weight(form, rows) for rows in PROBE_ROWS],
-            "seconds_a_float_product": seconds_a_weight("float32", PROBE_ROWS[-1]) / PROBE_ROWS[-1],
+            "seconds_a_weight": seconds_a_weight,
+            "seconds_a_float_product": float_seconds / PROBE_ROWS[-1],
         }
     )
     hosts = len({slot["host"] for slot in slots})
@@ -106,6 +112,7 @@ def measure(
     link = None
     if parties > 1:
         matmul, _ = matmul_of(form, 1, _BYTES_BETWEEN_GATHERS / BYTES_A_WEIGHT[form])
+        rounds = _QUICK_ROUNDS if quick else _LINK_ROUNDS
         link = (*_link(group, width, name != dispatch.TORCH, parties, rounds, matmul), parties)
     return {"slots": slots, "link": link, "kernels": name}
 
