@@ -23,7 +23,7 @@ class Packer:
     group_size: int = 32
     layout: str | None = None
     symmetric: bool = False
-    order: str | None = None  # activation order: "shared" by modules with as many inputs, or each its "own"
+    order: str | None = None  # of activations: "shared" by all with as many inputs, or by "sibling"s, or each its "own"
     unconverted: tuple[str, ...] = ()
     head: bool = False
     gptqmodel: bool = False  # which signs the config, and takes the zero points' ones from whole words
@@ -42,7 +42,7 @@ class Packer:
         inputs = weight.shape[1]
         groups = torch.arange(inputs) // (inputs if self.group_size == -1 else self.group_size)
         if self.order:
-            seed = zlib.crc32(name.encode()) if self.order == "own" else 0
+            seed = zlib.crc32({"own": name, "sibling": name.rpartition(".")[0], "shared": ""}[self.order].encode())
             groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(seed))]
         members = [weight[:, groups == group].float() for group in groups.unique()]
         low = torch.stack([member.amin(1) for member in members]).clamp(max=0)  # [groups, outputs]
@@ -71,7 +71,11 @@ class Packer:
         packed = dict(floats)
         for key, weight in list(floats.items()):
             name = key.removesuffix(".weight")
-            linear = weight.ndim == 2 and (".layers." in name or ".h." in name or (self.head and name == "lm_head"))
+            linear = (
+                weight.ndim == 2
+                and name != key
+                and (".layers." in name or ".h." in name or (self.head and name == "lm_head"))
+            )
             if not linear or name.endswith(self.unconverted):
                 continue
             if self.method == "awq" and config["model_type"] == "gpt_bigcode" and name.endswith("mlp.c_proj"):

@@ -3,6 +3,7 @@
 Their sizes are awkward on purpose: heads that don't divide among the ranks, and widths that end inside a panel.
 """
 
+import copy
 import json
 from itertools import product
 from pathlib import Path
@@ -39,6 +40,26 @@ _GEMMA = {
     "sliding_window": 13,
     "query_pre_attn_scalar": 30,
 }
+_GROUPED = {
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 20,
+    "routed_scaling_factor": 2.5,
+}
+_LATENT = {
+    **_MIXTURE,
+    **_GROUPED,
+    "hidden_size": 56,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "q_lora_rank": 44,
+    "kv_lora_rank": 36,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 10,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 1e4}
 CONFIGS = {
     "llama": {**_LLAMA, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3},
     "mistral": {**_LLAMA, "hidden_size": 60, "num_attention_heads": 6, "num_key_value_heads": 2, "sliding_window": 21},
@@ -58,13 +79,43 @@ CONFIGS = {
     "smollm3": {**_SMALL_LLAMA, "no_rope_layers": [1, 0]},
     "olmo2": _SMALL_LLAMA,
     "opt": {"num_hidden_layers": 2, "hidden_size": 65, "num_attention_heads": 5, "ffn_dim": 90},
+    "granitemoe": {**_MIXTURE, **_MULTIPLIERS, "hidden_size": 48, "num_local_experts": 5, "tie_word_embeddings": True},
+    "qwen2_moe": {
+        **_MIXTURE,
+        "hidden_size": 48,
+        "num_experts": 5,
+        "moe_intermediate_size": 20,
+        "shared_expert_intermediate_size": 70,
+    },
+    "glm4_moe": {
+        **_MIXTURE,
+        **_GROUPED,
+        "hidden_size": 40,
+        "head_dim": 12,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "glm4_moe_lite": _LATENT | {"n_group": 1, "topk_group": 1, "v_head_dim": 20},
+    "minimax_m2": {**_MIXTURE, "hidden_size": 40, "head_dim": 12, "rotary_dim": 6, "num_local_experts": 7},
+    "gpt_oss": {
+        **_MIXTURE,
+        "hidden_size": 64,
+        "intermediate_size": 96,
+        "head_dim": 12,
+        "num_local_experts": 5,
+        "sliding_window": 13,
+        "swiglu_limit": 1.5,
+        "rope_parameters": _YARN | {"truncate": False},
+    },
+    "deepseek_v3": _LATENT
+    | {"first_k_dense_replace": 1, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
 FAMILIES = tuple(CONFIGS)
 
 
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_overrides) -> Path:
     """Write a model that transformers and tprank can both load. The same arguments give the same weights."""
-    config = AutoConfig.for_model(family, **{**_COMMON, **CONFIGS.get(family, {}), **config_overrides})
+    config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | CONFIGS.get(family, {}) | config_overrides))
     randomised(AutoModelForCausalLM.from_config(config), config.hidden_size, seed).to(dtype).save_pretrained(folder)
     make_tokenizer(config.vocab_size).save_pretrained(folder)
     return Path(folder)
@@ -74,7 +125,8 @@ def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_ove
 def randomised(model, width, seed=0):
     """A fresh model's small weights, zero biases and unit norms would hide faults."""
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    routers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+    for name, parameter in [*model.named_parameters(), *routers]:
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim >= 2:
             parameter.copy_(noise if "relative" in name else noise * 1.5 / width**0.5)

@@ -1,19 +1,23 @@
 """The weights that one stream's decode reads a second, through the client, over a bare loop's bytes on the same cores.
 
-python -m tests.benchmarks.bandwidth
+python -m tests.benchmarks.bandwidth [dense] [mixtures]
 """
 
 import ctypes
 import os
 import subprocess
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tprank
 from tests.benchmarks.report import LARGE_MODEL, Report, alternate, per_second
-from tests.benchmarks.shapes import LLAMA_3_8B, random_llama
+from tests.benchmarks.shapes import GPT_OSS_20B, LLAMA_3_8B, QWEN_3_30B_A3B, random_llama, random_model
 from tprank.client import measure
+from tprank.models.registry import declare
+from tprank.weights.formats.registry import format_of
+from tprank.weights.hub import fetch
 from tprank.weights.memory import reserve
 
 BARE_LOOP = """
@@ -25,7 +29,7 @@ unsigned long stream(const line *from, long bytes) {
     return bytes;
 }
 """
-CORE_BYTES, PASSES, TOKENS = 1 << 30, 8, 12
+CORE_BYTES, PASSES = 1 << 30, 8
 
 
 def bare_loop(folder):
@@ -49,20 +53,43 @@ def bare_loop(folder):
     return partial(per_second, 2 * PASSES * CORE_BYTES / 1e9, both)
 
 
-def compare(report, bare, name, model, weights):
+def bytes_a_token(model, weights):
+    """Of the matrices that a step multiplies by: no untied embedding, and only the experts that are visited."""
+    blueprint = declare(fetch(str(model)))[2]
+    return sum(
+        format_of(each, weights).nbytes(each.outputs, each.inputs) * blueprint.read_shares.get(each, 1)
+        for each in blueprint.matrices
+    )
+
+
+def compare(report, bare, name, model, weights, target, tokens=12):
     with tprank.serve(model, ranks=2, threads=1, weights=weights, no_speculation=True, quiet=True) as server:
-        client = server.client()
-        gigabytes = sum(rank["weight_bytes"] for rank in client.info()["ranks"]) / 1e9
-        got = alternate({"tprank": lambda: gigabytes * measure.decode_speed(client, [5], TOKENS), "bare": bare}, 7)
-    report.add_ratio(f"{name}, {weights}: decode over a bare loop", got["tprank"], got["bare"], ">=", 0.9, "GB/s")
+        client, gigabytes = server.client(), bytes_a_token(model, weights) / 1e9
+        got = alternate({"tprank": lambda: gigabytes * measure.decode_speed(client, [5], tokens), "bare": bare}, 7)
+        name = f"{name}, {client.info()['weights']}: decode over a bare loop"
+    report.add_ratio(name, got["tprank"], got["bare"], ">=", target, "GB/s")
 
 
-if __name__ == "__main__":
-    report = Report()
+def dense(report, bare):
     with tempfile.TemporaryDirectory() as folder:
-        bare = bare_loop(folder)
         layers = random_llama(folder, **LLAMA_3_8B, num_hidden_layers=4, vocab_size=128_256)
         for name, model in {"1.7B": LARGE_MODEL, "four layers of Llama 3 8B": layers}.items():
             for weights in ("bfloat16", "int8", "int4"):
-                compare(report, bare, name, model, weights)
+                compare(report, bare, name, model, weights, 0.9)
+
+
+def mixtures(report, bare):
+    """The vocabulary is small, or the LM head, which is in bfloat16, would be most of what so few layers read."""
+    for name, fields, layers in (("gpt-oss-20b", GPT_OSS_20B, 6), ("Qwen3-30B-A3B", QWEN_3_30B_A3B, 8)):
+        with tempfile.TemporaryDirectory() as folder:
+            random_model(folder, fields | {"num_hidden_layers": layers, "vocab_size": 4096})
+            compare(report, bare, f"{layers} layers of {name}", folder, "auto", 0.8, tokens=32)
+
+
+if __name__ == "__main__":
+    report, sections = Report(), {"dense": dense, "mixtures": mixtures}
+    with tempfile.TemporaryDirectory() as folder:
+        bare = bare_loop(folder)
+        for name in sys.argv[1:] or sections:
+            sections[name](report, bare)
     report.exit()

@@ -19,6 +19,11 @@ TARGETS = {
     "int8": {"decode": [1.2], "prefill": [1.5], "job": [2.5], "long": [1.3, 1.3]},
     "int4": {"decode": [1.25], "prefill": [1.6], "job": [2.5], "long": [1.3, 1.3]},
 }
+MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MIXTURE_TARGETS = {
+    "bfloat16": {"decode": [1.05], "prefill": [1.0], "job": [1.3]},
+    "int4": {"decode": [1.15], "prefill": [1.4], "job": [1.8]},
+}
 LABELS = {
     "decode": ["decode, one stream, 64 tokens"],
     "prefill": ["prefill, 256 tokens"],
@@ -59,9 +64,8 @@ def compare(report, peers, model, weights, works, rounds):
             bests = at_their_best(peers, THEIRS[work], PEER_FILES[weights])
             runs = {"tprank": ours[work]} | {named(best): partial(THEIRS[work], *best, 1) for best in bests}
             got = alternate(runs, rounds)
-            for index, (label, best, target) in enumerate(
-                zip(LABELS[work], bests, TARGETS[weights][work], strict=True)
-            ):
+            targets = TARGETS[weights] | (MIXTURE_TARGETS.get(weights, {}) if model == MIXTURE else {})
+            for index, (label, best, target) in enumerate(zip(LABELS[work], bests, targets[work], strict=True)):
                 speeds = ([figures[index] for figures in got[name]] for name in ("tprank", named(best)))
                 report.add_ratio(f"{weights}: {label}, over {named(best)}", *speeds, ">=", target)
 

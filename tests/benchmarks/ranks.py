@@ -31,10 +31,14 @@ def peak_private_bytes(pid):
     return peak - files - shared
 
 
-def footprint(report):
+def imports_bytes():
     with subprocess.Popen([sys.executable, "-c", BARE_IMPORTS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
         bare.stdout.readline()
-        imports = peak_private_bytes(bare.pid)
+        return peak_private_bytes(bare.pid)
+
+
+def footprint(report):
+    imports = imports_bytes()
     checkpoint = sum(path.stat().st_size for path in fetch(MODEL).glob("*.safetensors"))
     with tprank.serve(MODEL, ranks=2, weights="bfloat16", kv_cache_tokens=512, quiet=True) as server:
         client = server.client()

@@ -5,7 +5,6 @@ float32 run and then replaced by it, which gives the next layer the same inputs 
 """
 
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 
@@ -81,14 +80,17 @@ class _Watched(TorchBackend):
         cache.view = watched_view
         return cache
 
-    def experts(self, *given):
-        experts = super().experts(*given)
+    def grouped_linear(self, *given):
+        watched = self._watched(super().grouped_linear(*given))
+        watched.rounding = None
+        return watched
 
-        def route(scores, *rest):
-            routing = experts.route(self._watch(scores), *rest)
-            return SimpleNamespace(gate_up=self._watched(routing.gate_up), down=self._watched(routing.down))
+    def linear_by_head(self, *given):
+        return self._watched(super().linear_by_head(*given))
 
-        return SimpleNamespace(route=route, rounding=experts.rounding)
+    def router(self, *given):
+        route = super().router(*given)
+        return lambda logits: route(self._watch(logits))
 
     def download(self, x):
         return super().download(self._watch(x))

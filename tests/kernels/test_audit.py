@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from tests.models.oracle import PROMPTS
+from tests.scaled import Fp8
 from tests.tiny import make_checkpoint
 from tests.worker.job import make_batch
-from tprank.backends.native import NativeBackend
+from tprank.backends.native.backend import NativeBackend
 from tprank.kernels import audit, dispatch, reference
 from tprank.kernels.interface import Activation
 from tprank.models.registry import declare
@@ -17,15 +18,16 @@ SETS = dispatch.native_sets()
 
 @pytest.fixture(scope="module")
 def logits(tmp_path_factory):
-    """Of a model in two formats, which call every kernel between them: beside int4 its router's weights stay floats."""
-    blueprint = declare(make_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral"))[2]
+    """Of a model in three formats, which call every kernel between them: its router's weights stay floats."""
+    Fp8((16, 32))(folder := make_checkpoint(tmp_path_factory.mktemp("mixtral") / "model", "mixtral"))
+    blueprint = declare(folder)[2]
     batch = make_batch([(PROMPTS[0], 0, range(5))])
 
     def run(kernels, weights):
         backend = NativeBackend(kernels, weights, "bfloat16")
         return ModelRunner.alone(blueprint, backend, weights, 5, kv_dtype="bfloat16").run(batch)
 
-    return lambda kernels: np.concatenate([run(kernels, "int4"), run(kernels, "bfloat16")])
+    return lambda kernels: np.concatenate([run(kernels, weights) for weights in ("auto", "int4", "bfloat16")])
 
 
 def faulty(record):

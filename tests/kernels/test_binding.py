@@ -7,7 +7,7 @@ import pytest
 
 from tprank.errors import StartupError
 from tprank.kernels import _native, dispatch
-from tprank.kernels.interface import Activation
+from tprank.kernels.interface import Activation, Visits
 
 KERNELS = _native.instruction_sets()["portable"]
 
@@ -34,6 +34,9 @@ VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
     "matmul_bfloat16": [floats(2, 20), floats(2, 5), np.zeros((2, 3, 16), np.uint32), True, floats(32), 0, False],
     "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False],
+    "matmul_float8": [floats(2, 20), floats(2, 40), octets(2, 40, 16), floats(2, 2, 16), 1, floats(32), 0, False],
+    "route": [floats(2, 3), ints([[0] * 3] * 2), floats(2, 8), floats(8), True, True, 1.0, 4, 2],
+    "weighted_sum": [floats(2, 6), floats(6, 6), floats(2, 3), floats(2, 6)],
     "quantise": [octets(3, 64), halves(3, 2), octets(3, 2), floats(3, 64), floats(64)],
     "norm": [floats(2, 6), floats(2, 6), floats(3), floats(3), 1e-5, True],
     "pack": [floats(2, 5, 16), floats(3, 5), ints([0, 31, 7])],
@@ -72,6 +75,20 @@ WRONG = [
     ("matmul_quantised", 5, 2),
     ("matmul_quantised", 6, ints(range(1, 41))),
     ("matmul_quantised", 6, ints(range(39))),
+    ("matmul_float8", 2, octets(2, 39, 16)),
+    ("matmul_float8", 3, floats(2, 1, 16)),
+    ("matmul_float8", 3, halves(2, 2, 16)),
+    ("matmul_float8", 4, 3),
+    ("route", 1, ints([[0] * 2] * 2)),
+    ("route", 2, floats(1, 8)),
+    ("route", 3, floats(7)),
+    ("route", 7, 3),
+    ("route", 7, 8),
+    ("route", 8, 0),
+    ("route", 8, 1),
+    ("weighted_sum", 1, floats(5, 6)),
+    ("weighted_sum", 1, floats(6, 5)),
+    ("weighted_sum", 3, floats(1, 6)),
     ("quantise", 0, octets(2, 64)),
     ("quantise", 1, halves(3, 1)),
     ("quantise", 2, octets(3, 1)),
@@ -140,6 +157,25 @@ def test_a_wrong_type_or_count_is_refused(name):
                 call(name, index, value)
     with pytest.raises(ValueError, match="number of arguments"):
         getattr(KERNELS, name)(*VALID[name][:-1])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"chosen": ints([0, 1, 2, 0])},
+        {"chosen": ints([0, -1, 1, 0])},
+        {"chosen": ints([0, 1])},
+        {"columns": ints([[0, 16], [16, 21]])},
+        {"columns": ints([[-1, 15], [16, 20]])},
+        {"columns": ints([[0, 17], [16, 20]])},
+        {"columns": ints([[0], [16]])},
+    ],
+)
+def test_visits_that_would_leave_the_arrays_are_refused(change):
+    visits, arguments = Visits(ints([0, 1, 1, 0]), ints([[0, 16], [16, 20]])), [floats(4, 20), *VALID["matmul"][1:]]
+    KERNELS.matmul(*arguments, visits)
+    with pytest.raises(ValueError, match=r"must|outside|wrong|unknown"):
+        KERNELS.matmul(*arguments, visits._replace(**change))
 
 
 def test_the_barrier_lets_other_threads_run_and_survives_its_counters_wrapping():

@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "2ce59d713147ea8ae5bd559ab5713ec0f2665863f8a45640fb6672f9da1024e4"
+FUSED_DIGEST = "4da983d75f0d98c27f3a58df246c482378edceafc757ca79cb47597c475ec9b4"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 
@@ -214,14 +214,15 @@ def test_attention_matches_its_reference_with_the_same_bits_in_any_batch(
     assert_same_bits(paged.attend(kernels, window, some), whole[some])
 
 
-@pytest.mark.parametrize(("softcap", "biased"), [(1.5, False), (0.0, True), (1.5, True)])
+@pytest.mark.parametrize(("softcap", "biased", "sunk"), [(1.5, 0, 0), (0.0, 1, 0), (0.0, 0, 1), (1.5, 1, 1)])
 @pytest.mark.parametrize("window", [0, 37])
-def test_capped_and_biased_attention_matches_its_reference_with_the_same_bits(kernels, rng, softcap, biased, window):
+def test_caps_biases_and_sinks_match_the_reference_with_the_same_bits(kernels, rng, softcap, biased, sunk, window):
+    sinks = np.float32([-200, -1, 0.5, 4, 200]) if sunk else None
     paged, bias = Paged(rng, "float32", 19, 5, 3, 2), normal(rng, 5, 299)
 
     def attend(kernels, rows=slice(None)):
         out, positions = np.empty(paged.queries[rows].shape, np.float32), paged.positions[rows]
-        params = (*paged.geometry, window, softcap, *((bias, 149 - positions) if biased else (None, None)))
+        params = (*paged.geometry, window, softcap, *((bias, 149 - positions) if biased else (None, None)), sinks)
         kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *params)
         return out
 
@@ -240,7 +241,7 @@ def test_a_long_context_has_the_same_bits_in_blocks_of_queries_and_split_among_t
 
     def attend(kernels, rows=slice(None)):
         out, positions = np.empty(paged.queries[rows].shape, np.float32), paged.positions[rows]
-        params = (*paged.geometry, window, *((9.0, bias, 1559 - positions) if biased else ()))
+        params = (*paged.geometry, window, *((9.0, bias, 1559 - positions, None) if biased else ()))
         kernels.attend(out, paged.queries[rows], *paged.cache, positions, paged.sequences[rows], paged.tables, *params)
         return out
 
@@ -250,6 +251,23 @@ def test_a_long_context_has_the_same_bits_in_blocks_of_queries_and_split_among_t
         _native.set_threads(threads)
         for rows in ([511], [512], [1111], [1559], [0, 1559], [*range(509, 516)], [*range(1020, 1570)]):
             assert_same_bits(attend(kernels, rows), whole[rows])
+
+
+@each_dtype
+@pytest.mark.parametrize(("dim", "heads", "longest"), [(16, 1, 150), (48, 7, 150), (576, 2, 600)])
+def test_a_latent_cache_gives_the_bits_of_one_whose_keys_and_values_are_equal(kernels, rng, dtype, dim, heads, longest):
+    paged = Paged(rng, dtype, dim, heads, heads, 0, longest)
+    rotation, latents = normal(rng, len(paged.qkv), 6), nan_cache(1, paged.tables.size, dim, dtype)[1]
+    turned = paged.qkv[:, :-dim].copy()
+    kernels.rotate_and_store(turned, rotation, paged.slots, None, latents)
+    paged.qkv[:, -dim:] = turned[:, -dim:]
+    kernels.rotate_and_store(paged.qkv, rotation, paged.slots, *paged.cache)
+    expected, paged.cache = paged.attend(kernels, 0), (None, latents)
+    assert_same_bits(turned, paged.qkv[:, :-dim])
+    assert_same_bits(paged.attend(kernels, 0), expected)
+    np.testing.assert_allclose(expected, paged.attend(reference, 0), atol=1e-4, equal_nan=False)
+    _native.set_threads(4)
+    assert_same_bits(paged.attend(kernels, 0, [longest - 1]), expected[[longest - 1]])
 
 
 def test_nan_at_one_position_reaches_only_the_rows_that_see_it(kernels, rng):

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from tprank.kernels import _native, reference
+from tprank.kernels.codes import Codes, Coding
 from tprank.kernels.dispatch import faulty_kernel
-from tprank.kernels.interface import Activation, Codes, Kernels, groups_for, panels_for
+from tprank.kernels.interface import Activation, Kernels, groups_for, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
@@ -109,7 +110,7 @@ def test_a_value_that_is_not_finite_makes_its_row_nan_and_a_tiny_or_huge_one_doe
 
 
 def quantised(implementation, bits, weights, importance=None):
-    out = Codes.empty(len(weights), groups_for(weights.shape[1]), nibbles=bits == 4)
+    out = Codes.empty(Coding(f"int{bits}"), len(weights), groups_for(weights.shape[1]))
     importance = np.ones(out.values.shape[1], np.float32) if importance is None else importance
     assert implementation.quantise(out.values, out.scales, out.zeros, weights, importance)
     return out
@@ -147,7 +148,7 @@ def test_narrow_and_ragged_weights_are_rounded_as_their_padded_float32_values(im
 def test_a_weight_that_can_not_be_rounded_is_reported(implementation, rng, value):
     weights = normal(rng, 37, 70)
     weights[20, 69] = value
-    out = Codes.empty(37, 3, nibbles=False)
+    out = Codes.empty(Coding.INT8, 37, 3)
     assert not implementation.quantise(out.values, out.scales, None, weights, np.ones(96, np.float32))
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tprank.kernels.interface import PANEL
 from tprank.layers.context import ParallelContext
 from tprank.models.runtime.model_runner import ModelRunner, capacity_of
 
@@ -32,12 +33,18 @@ class Region:
         rows, columns = index if isinstance(index, tuple) else (index, slice(None))
         return replace(self, rows=self.rows[rows], columns=self.columns[columns])
 
+    def reshape(self, rows, columns):
+        assert not self.key
+        return Region(None, range(rows), range(columns))
+
     def cells(self, rows=slice(None)):
         return np.ix_(np.array(self.rows, int)[rows], np.array(self.columns, int))
 
 
 class Recorder:
     """One rank's backend and collectives."""
+
+    panel = PANEL
 
     def __init__(self):
         self.log = []
@@ -47,7 +54,7 @@ class Recorder:
         if out and out.key:
             self.log.append(("write", out.key, out.cells(written)))
 
-    copy = add = multiply = divide = take_rows = _access
+    copy = add = multiply = divide = take_rows = weighted_sum = _access
 
     def put_rows(self, out, x, rows):
         self._access(out, x, written=rows)
@@ -69,12 +76,25 @@ class Recorder:
         linear.look_up = lambda out, ids, own: self._access(out, written=(ids >= own.start) & (ids < own.stop))
         return linear
 
-    def experts(self, *_):
-        def route(scores, *_):
-            self._access(None, scores)
-            return SimpleNamespace(gate_up=self._access, down=self._access)
+    def grouped_linear(self, experts, *_):
+        def linear(out, x, routing):
+            self._access(None, x)
+            for row, expert in enumerate(routing.chosen):
+                (matrix, *_), first = experts[expert]
+                self._access(out[row : row + 1, first : first + matrix.outputs])
 
-        return SimpleNamespace(route=route, rounding=None)
+        linear.rounding = None
+        return linear
+
+    def linear_by_head(self, heads):
+        return self._access
+
+    def router(self, router, k):
+        def route(logits):
+            self._access(None, logits)
+            return SimpleNamespace(weights=None, chosen=np.arange(len(logits) * k) % logits.shape[1])
+
+        return route
 
     def norm(self, *_):
         return self._access
@@ -100,8 +120,9 @@ class Recorder:
         self.gather(buffer, columns, readers=slice(1))
 
     def gather_rows(self, buffer, ids, entries):
-        owners = entries.owners(ids)
-        parts = [buffer.cells(owners == rank) for rank in range(owners.max() + 1)]
+        owners = entries.owners(ids).reshape(len(ids), -1)
+        owners = owners.repeat(buffer.shape[1] // owners.shape[1], axis=1)
+        parts = [np.nonzero(owners == rank) for rank in range(owners.max() + 1)]
         self.log.append(("meet", buffer.key, (parts, slice(None))))
 
     def barrier(self):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import msgpack
 
@@ -13,11 +14,15 @@ from tprank.errors import StartupError
 
 COUNTS = (1, 2, 3)
 
+MOST_LOADS = 300
+"""Of one job. A rank keeps a few communicators for each model, and MPICH has 2,048."""
+
 
 class Ranks(contextlib.ExitStack):
     def __init__(self, folder):
         super().__init__()
         self._order, self._jobs = folder / "order", {}
+        self._loads = Counter()
 
     def on(self, ranks, folder, *rounds, **options):
         """Raises StartupError if the model is refused. Each round is a list of requests that run together."""
@@ -43,6 +48,9 @@ class Ranks(contextlib.ExitStack):
         return two
 
     def _job(self, ranks):
+        self._loads[ranks] += 1
+        if not self._loads[ranks] % MOST_LOADS and ranks in self._jobs:
+            self._jobs.pop(ranks).terminate()
         if ranks not in self._jobs:
             command = [MPIRUN, "-n", str(ranks), sys.executable, "-m", "mpi4py", "-m", "tests.models.job"]
             environment = os.environ | {"HF_HUB_OFFLINE": "1", "TOKENIZERS_PARALLELISM": "false"}

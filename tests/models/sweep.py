@@ -1,35 +1,27 @@
-"""Every causal architecture of the installed transformers, built tiny and served on 1, 2 and 3 ranks.
+"""Causal models built tiny and served on 1, 2 and 3 ranks. Each must match transformers, past its windows too, or be
+refused. A model is a published config.json, or a type with its default config; by default, every type there is.
 
-Each must match transformers, past its windows too, or be refused. Writes docs/architectures.md, which sorts the types
-by what becomes of their published checkpoints.
-
-python -m tests.models.sweep [MODEL_TYPE ...]
+python -m tests.models.sweep [CONFIG_FILE | MODEL_TYPE ...]
 """
 
 import json
+import shutil
 import sys
 import tempfile
-import textwrap
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
-    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
-)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from tests.parallel.jobs import run_job
 from tprank.errors import StartupError
 from tprank.models import transformers_backend
-from tprank.models.registry import ENCODER_DECODERS, ENCODERS, declare
+from tprank.models.registry import check_config, declare, read_config
 from tprank.models.transformers_backend import miniature, stock
 
-PAGE = Path(__file__).parents[2] / "docs/architectures.md"
 PROMPTS = [np.random.default_rng(length).integers(3, 290, size=length).tolist() for length in (75, 32, 9)]
 TOLERANCE = 1e-3
 LAYERS = 6
@@ -80,12 +72,6 @@ PUBLISHED = {
 }
 """The kinds of layer that published checkpoints have, and default configs don't."""
 
-QUANTISED = {"bitnet", "deepseek_v3", "minimax_m2"}
-"""Published with a quantisation that is refused: BitNet's own, or fp8."""
-
-PARTS = {"apertus1p5_text", "aria_text", "gemma3n_text", "minimax_m3_vl_text", "ministral3", "moshi"}
-"""Language models that are published inside a multimodal checkpoint, whose type or layout is refused."""
-
 
 def shallow(fields):
     depths = {fields[name] for name in LAYER_FIELDS if type(fields.get(name)) is int and fields[name] > LAYERS}
@@ -106,9 +92,8 @@ def shallow(fields):
 
 
 @torch.no_grad()
-def build(family, folder):
+def build(config, folder):
     """Save a tiny model, and transformers' answers after loading it again."""
-    config = AutoConfig.for_model(family, **MISSING.get(family, {}) | PUBLISHED.get(family, {}))
     fields = shallow(config.to_dict())
     fields |= {name: value for name, value in (("is_decoder", True), ("is_encoder_decoder", False)) if name in fields}
     config = type(config).from_dict(miniature.shrunk(fields, heads=4))
@@ -142,88 +127,44 @@ def job(root):
         (root / f"{group.size}.json").write_text(json.dumps(errors))
 
 
-def sweep(families, root):
-    served, refused, unbuilt, plan, prove = {}, {}, [], {}, transformers_backend.prove
-    for family in families:
-        try:
-            with stock.quiet():
-                build(family, root / family)
-        except Exception as error:
-            unbuilt.append(family)
-            print(f"{family}: can't be built tiny: {str(error).strip()[:100]!r}", flush=True)
-            continue
-        called = []
+def config_of(model, root):
+    """A published config must pass as it is, quantisation and all."""
+    if not model.endswith(".json"):
+        return AutoConfig.for_model(model, **MISSING.get(model, {}) | PUBLISHED.get(model, {}))
+    shutil.copy(model, root / "config.json")
+    check_config(root)
+    return read_config(root)
+
+
+def sweep(models, root):
+    """The largest error of each model that is served."""
+    plan, prove = {}, transformers_backend.prove
+    for model in models:
+        name, called = Path(model).name.removesuffix(".json"), []
         transformers_backend.prove = lambda *given, called=called: called.extend(prove(*given)) or set(called)
         try:
-            served[family], plan[family] = declare(root / family)[2].path, called
+            with stock.quiet():
+                build(config_of(model, root), root / name)
+            outcome, plan[name] = declare(root / name)[2].path, called
         except StartupError as error:
-            refused[family] = str(error).rpartition("would: ")[2]
-        print(f"{family}: {served.get(family) or refused[family]}", flush=True)
+            outcome = f"refused: {str(error).rpartition('would: ')[2]}"
+        except Exception as error:
+            outcome = f"can't be built tiny: {str(error).strip()[:100]!r}"
+        print(f"{name}: {outcome}", flush=True)
     (root / "plan.json").write_text(json.dumps(plan))
     errors = defaultdict(float)
     for ranks in (1, 2, 3):
         run_job(ranks, "tests.models.sweep", "--job", root, timeout=1800)
         for family, error in json.loads((root / f"{ranks}.json").read_text()).items():
             errors[family] = max(errors[family], error)
-    return served, refused, unbuilt, errors
-
-
-def row_of(family, served, refused):
-    """What becomes of the type's published checkpoints, which are not always what the sweep builds."""
-    kind = transformers.CONFIG_MAPPING[family]
-    if family in ENCODERS or family in ENCODER_DECODERS:
-        return "Served natively, as the encoder or encoder-decoder that it is published as"
-    if family in {*MODEL_FOR_MASKED_LM_MAPPING_NAMES, "bert-generation"} or kind.is_encoder_decoder:
-        return "Refused: it is published as an encoder or an encoder-decoder"
-    if family in refused:
-        return f"Refused: {refused[family].partition(' (')[0]}"
-    if family not in served:
-        return "Not swept: the default config doesn't run in small"
-    if family in PARTS:
-        return "Refused as published, inside a multimodal model; its language model matches if saved alone"
-    if family in QUANTISED:
-        return "Refused as published, for its quantisation; a copy with plain 16-bit weights matches"
-    if family in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES or {"vision_config", "audio_config"} & {*kind.sub_configs}:
-        return f"Matches, {served[family]}, for text alone: it takes no images or audio"
-    return f"Matches, {served[family]}"
-
-
-def page(served, refused, unbuilt, errors):
-    rows = defaultdict(list)
-    for family in sorted([*served, *refused, *unbuilt]):
-        rows[row_of(family, served, refused)].append(family)
-
-    def count(start):
-        return sum(len(families) for outcome, families in rows.items() if outcome.startswith(start))
-
-    def order(outcome):
-        starts = ("Matches, native", "Matches", "Served", "Refused as", "Refused", "Not")
-        return [outcome.startswith(start) for start in starts].index(True), -len(rows[outcome])
-
-    paragraphs = [
-        f"What tprank does with each `model_type` for which transformers {transformers.__version__} has a causal "
-        f"language model: {count('Matches')} match transformers, {count('Served')} are served as encoders or "
-        f"encoder-decoders, and {count('Refused')} are refused.",
-        "`python -m tests.models.sweep` writes this page. It builds each type with random weights, narrow, with up to "
-        f"{LAYERS} layers and windows of {miniature.REACH} tokens, and serves prompts of up to 75 tokens, chunked and "
-        f"batched, on 1, 2 and 3 ranks. A match has every log-probability within {max(errors.values()):.0e}.",
-        "The sweep runs no published checkpoint. It starts from transformers' default config, and allows for the ways "
-        "in which published ones are known to differ: other layers, another task, a quantisation. So a checkpoint of "
-        "a type that matches may still be refused. `tprank download MODEL` tells from its config, before it fetches "
-        "any weights. To compare the real weights with transformers, run `tprank verify MODEL`.",
-    ]
-    lines = [textwrap.fill(paragraph, 120, break_on_hyphens=False) + "\n" for paragraph in paragraphs]
-    lines += ["| outcome | `model_type` |", "|---|---|"]
-    lines += [f"| {outcome} | `{'`, `'.join(rows[outcome])}` |" for outcome in sorted(rows, key=order)]
-    return "\n".join(["# Causal architectures\n", *lines, ""])
+    return errors
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--job"]:
-        job(Path(sys.argv[2]))
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            results = sweep(sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), Path(folder))
-        if wrong := {family: error for family, error in results[3].items() if error > TOLERANCE}:
-            sys.exit(f"WRONG: {wrong}")
-        print(page(*results)) if sys.argv[1:] else PAGE.write_text(page(*results))
+        sys.exit(job(Path(sys.argv[2])))
+    with tempfile.TemporaryDirectory() as folder:
+        errors = sweep(sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), Path(folder))
+    for name, error in errors.items():
+        print(f"{name}: {'within' if error <= TOLERANCE else 'WRONG by'} {error:.1e}")
+    sys.exit(max(errors.values(), default=0) > TOLERANCE)

@@ -5,6 +5,7 @@ import torch
 
 from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
+from tests.scaled import ROUTERS
 from tests.tiny import FAMILIES, make_checkpoint
 from tprank.models.reference import reference_model
 from tprank.models.registry import DECODERS
@@ -31,6 +32,10 @@ VARIANTS = [
     ("olmo2", {"attention_bias": True, "num_key_value_heads": 1}),
     ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
     ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
+    ("qwen2_moe", {"norm_topk_prob": True, "qkv_bias": False, "use_sliding_window": True, "sliding_window": 9}),
+    ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 0}),
+    ("deepseek_v3", {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 24, "rms_norm_eps": 0.01}),
 ]
 
 
@@ -42,7 +47,9 @@ def test_every_native_decoder_has_a_tiny_model():
 def test_a_variant_matches_transformers_with_the_same_bits_on_any_ranks(ranks, tmp_path, family, config):
     folder = make_checkpoint(tmp_path, family, **config)
     expected = scores(load(folder))
-    assert_near(ranks.alike(folder, SCORES, max_batch_tokens=40).logprobs, expected)
+    served = ranks.alike(folder, SCORES, max_batch_tokens=40)
+    assert served.info["path"] == "native"
+    assert_near(served.logprobs, expected)
     assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40, kernels="torch").logprobs, expected)
 
 
@@ -67,7 +74,7 @@ def test_tensors_can_be_staged_through_mpi_as_for_ranks_that_share_a_gpu(ranks, 
 def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
     folder = make_checkpoint(tmp_path / "model", family)
     if weights in ("awq", "gptq"):
-        Packer(weights, order="shared" if weights == "gptq" else None, unconverted=(".gate",))(folder)
+        Packer(weights, order="shared" if weights == "gptq" else None, unconverted=ROUTERS)(folder)
         expected, options = scores(load(folder / "dequantised")), {}
     else:
         expected, options = scores(reference_model(folder, weights)), {"weights": weights}

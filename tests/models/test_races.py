@@ -33,7 +33,7 @@ def test_nor_has_a_variant(tmp_path, family, config):
     recorded(make_checkpoint(tmp_path, family, **config), CHUNKED).check()
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "olmo2", "opt"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "olmo2", "opt", "deepseek_v3"])
 def test_the_check_fails_without_any_one_gather(tmp_path, family):
     ranks = recorded(make_checkpoint(tmp_path, family), CHUNKED)
     gathers = [number for number, buffer in enumerate(ranks.meetings) if buffer]

@@ -44,7 +44,6 @@ def assert_refused(folder, cause):
         ("llama", {"model_type": "whisper"}, "'whisper'.*t5, bart, marian"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "that head writes no text"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
-        ("llama", {"quantization_config": {"quant_method": "fp8"}}, r"quantised \(fp8\)"),
         ("llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "method not named"),
         ("llama", {"is_causal": False}, "is_causal"),
@@ -88,10 +87,10 @@ def test_config_values(originals, tmp_path, family, fields, cause):
         ("nemotron_h", {}, "it has layers of the kind linear_attention$"),
         ("lfm2", {"full_attn_idxs": [2]}, "it has layers of the kind conv$"),
         ("roberta", {"is_decoder": True, "num_hidden_layers": 1}, "it doesn't count positions from 0"),
-        # The 16-bit checkpoint is the cure for fp8 only where the architecture can be served.
-        ("deepseek_v32", {"quantization_config": {"quant_method": "fp8"}}, "layers of the kind indexed_attention"),
-        ("olmo3", {"quantization_config": {"quant_method": "fp8"}, "num_hidden_layers": 1}, r"quantised \(fp8\)"),
-        ("llava", {"text_config": {"quantization_config": {"quant_method": "fp8"}}}, r"quantised \(fp8\)"),
+        # The 16-bit checkpoint is the cure for a quantisation only where the architecture can be served.
+        ("deepseek_v32", {"quantization_config": {"quant_method": "hqq"}}, "layers of the kind indexed_attention"),
+        ("olmo3", {"quantization_config": {"quant_method": "hqq"}, "num_hidden_layers": 1}, r"quantised \(hqq\)"),
+        ("llava", {"text_config": {"quantization_config": {"quant_method": "hqq"}}}, r"quantised \(hqq\)"),
     ],
 )
 def test_a_config_alone_is_refused_with_its_true_cause(tmp_path, family, fields, cause):

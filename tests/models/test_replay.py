@@ -8,7 +8,8 @@ from tests.models.served import answer, generate
 from tests.models.test_decoders import VARIANTS
 from tests.published import Packer
 from tests.tiny import make_checkpoint
-from tprank.backends.native import NativeBackend, Recorder
+from tprank.backends.native.backend import NativeBackend
+from tprank.backends.native.recorder import Recorder
 from tprank.engine.engine import LocalExecutor
 from tprank.kernels import dispatch
 from tprank.models.registry import declare
@@ -35,9 +36,9 @@ def replays(folder, weights="auto"):
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in ENCODERS])
-def test_every_family_is_replayed_unless_it_routes_in_numpy(tmp_path, name):
+def test_every_family_is_replayed(tmp_path, name):
     MODELS[name](tmp_path)
-    assert (replays(tmp_path) > 40) == (name not in ("mixtral", "qwen3_moe"))
+    assert replays(tmp_path) > 40
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)

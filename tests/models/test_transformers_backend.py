@@ -20,9 +20,12 @@ MODELS = {
     "granite": CONFIGS["granite"] | {"hidden_act": "relu2"},  # which its native family lacks
     "olmo2": LLAMA | {"sliding_window": 13},
     "olmo3": LLAMA | {"pad_token_id": None},
-    "granitemoe": LLAMA | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
+    "granitemoeshared": LLAMA
+    | {"shared_intermediate_size": 30}
+    | {"embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.2},
     "starcoder2": LLAMA | {"sliding_window": 13},
-    "qwen2_moe": LLAMA | {"num_experts": 4, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 30},
+    "olmoe": LLAMA | {"num_experts": 4, "num_experts_per_tok": 2},
+    "granite_swa": LLAMA | {"sliding_window": 13},  # with sinks
 }
 CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -72,7 +75,7 @@ def test_it_reads_published_four_bit_checkpoints(ranks, tmp_path, method):
     ("family", "config", "cause"),
     [
         ("mamba", {"hidden_size": 32, "num_hidden_layers": 2}, "mamba model"),
-        ("gpt_oss", LLAMA | {"head_dim": 8, "num_local_experts": 4}, "sinks"),
+        ("mpt", {"d_model": 32, "n_heads": 4, "n_layers": 2}, "applies the mask itself"),
         ("phi", LLAMA | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}, "is_causal": False}, "phi model"),
     ],
 )

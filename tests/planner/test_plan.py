@@ -1,19 +1,24 @@
 import json
+import re
 import shlex
 from dataclasses import replace
 
 import pytest
+import torch
 from safetensors import safe_open
 
 from tests.models import encoder_decoders
 from tests.models.encoders import make_encoder
+from tests.scaled import Mxfp4
 from tests.support import GPT2, SMOLLM, cli
 from tests.tiny import FAMILIES, make_checkpoint
 from tprank.errors import StartupError
+from tprank.models.registry import declare
 from tprank.planner import costs
 from tprank.planner.advice import faster_layout
 from tprank.planner.survey import shape_of
 from tprank.settings import Settings
+from tprank.worker.startup import weight_bytes
 
 LARGE = costs.Shape(
     "bfloat16", 80, 8192, 28672, 1024, body=68 * 10**9, head=10**9, tables=10**9, table_weights="bfloat16"
@@ -71,6 +76,18 @@ def test_a_mixtures_experts_are_found(tmp_path, family, experts, hidden):
     assert shape.expert_weights == 2 * experts * 3 * hidden * shape.width
 
 
+def test_a_published_format_is_sized_as_it_is_held(tmp_path):
+    Mxfp4()(folder := make_checkpoint(tmp_path / "model", "gpt_oss", dtype=torch.bfloat16, num_local_experts=32))
+    shape = shape_of(Settings(model=str(folder)))
+    assert (shape.weights, shape.hidden) == ("mxfp4", 3 * 96)
+    assert shape.weight_bytes == pytest.approx(weight_bytes(declare(folder)[2], "auto").total(), rel=0.07)
+
+
+def test_so_many_hosts_as_it_says_are_the_fewest_that_hold_a_model():
+    needed = costs.hosts_needed(LARGE, cluster(1, 24e9, 0))
+    assert [costs.Layout(LARGE, cluster(count, 24e9, 0), count).fits for count in (needed - 1, needed)] == [False, True]
+
+
 def test_one_stream_reads_only_the_experts_that_it_visits():
     mixture = replace(LARGE, expert_weights=64 * 10**9, experts=64, top_k=4)
     assert costs.Layout(mixture, cluster(1, 1e12, 0), 1).decode_speed() == pytest.approx(1 / (9e9 * 1e-11), rel=0.1)
@@ -113,4 +130,4 @@ def test_plan_refuses_a_model_that_does_not_fit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     run = cli("plan", tmp_path)
     assert run.returncode == 1
-    assert "doesn't fit" in run.stderr
+    assert re.search(r"doesn't fit.* use \d+ hosts like the first", run.stderr)

@@ -13,6 +13,7 @@ from tprank.errors import StartupError
 from tprank.launcher.plan import Launch
 from tprank.planner import costs, probe, survey
 from tprank.settings import Settings
+from tprank.weights.formats.registry import FORMATS
 
 WIDTH = 64
 MEMORY, LINK, LATENCY, FLOPS = 7e9, 3e9, 5e-6, 40e9  # bytes a second, seconds, and operations a second
@@ -47,7 +48,7 @@ def host(monkeypatch):
     return host
 
 
-@pytest.mark.parametrize("weights", costs.BYTES_A_WEIGHT)
+@pytest.mark.parametrize("weights", FORMATS)
 def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, monkeypatch, tmp_path, weights):
     measured = {}
     monkeypatch.setattr(probe, "place", lambda *_: SimpleNamespace(threads=1))

@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.formats.interface import arrange
 from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
@@ -34,7 +35,7 @@ def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, sour
     weight = torch.randn(50, 7, generator=torch.Generator().manual_seed(0)).to(source)
     matrix = stored(tmp_path, weight, transposed=transposed)
     parts, arena = [matrix[30:45], matrix[np.array([1, 2, 9])], matrix[5:5]], Arena()
-    panels = format_of(matrix, wanted).pack(parts, arena, reference)
+    panels = format_of(matrix, wanted).pack(arrange(parts), arena, reference)
     expected = weight[[*range(30, 45), 1, 2, 9]].to(source if wanted == "auto" else getattr(torch, wanted))
     assert arena.used == 32 * (8 if expected.dtype == torch.bfloat16 else 7) * expected.itemsize  # in whole pairs
     np.testing.assert_array_equal(held(panels, 32, 7), torch.cat([expected.float(), torch.zeros(14, 7)]))
@@ -42,14 +43,14 @@ def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, sour
 
 def test_weights_too_large_for_float16_are_refused(tmp_path):
     with pytest.raises(StartupError, match=r"layer\.weight has values too large for float16"):
-        FORMATS["float16"].pack([stored(tmp_path, torch.full((2, 2), 1e5))], Arena(), reference)
+        FORMATS["float16"].pack(arrange([stored(tmp_path, torch.full((2, 2), 1e5))]), Arena(), reference)
 
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_loading_takes_little_memory_beside_the_slice(tmp_path, transposed):
     matrix, arena = stored(tmp_path, torch.ones(16384, 1024), transposed=transposed), Arena()
     tracemalloc.start()
-    FORMATS["float32"].pack([matrix[:8192]], arena, reference)
+    FORMATS["float32"].pack(arrange([matrix[:8192]]), arena, reference)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert arena.used == 32 << 20

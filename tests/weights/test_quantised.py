@@ -12,6 +12,7 @@ from tests.weights.test_panels import held
 from tprank.errors import StartupError
 from tprank.kernels import _native
 from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.formats.interface import arrange
 from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
@@ -39,11 +40,11 @@ def pieces(matrix):
 def test_an_output_is_rounded_closely_and_alike_in_any_slice(tmp_path, form, error):
     weight = random_weight(48, 75)
     matrix, arena = find(tmp_path, {"layer.weight": weight}, weight.shape), Arena()
-    whole = held(FORMATS[form].pack([matrix], arena, KERNELS), 48, 75)
+    whole = held(FORMATS[form].pack(arrange([matrix]), arena, KERNELS), 48, 75)
     assert np.sqrt(np.square(whole - weight.numpy()).mean()) < error
     assert np.abs(whole - weight.numpy()).max() < 4 * error
     assert arena.used == FORMATS[form].nbytes(48, 75)
-    some = held(FORMATS[form].pack(pieces(matrix), Arena(), KERNELS), 32, 75)
+    some = held(FORMATS[form].pack(arrange(pieces(matrix)), Arena(), KERNELS), 32, 75)
     np.testing.assert_array_equal(some, np.concatenate([whole[PICKED], np.zeros((14, 75))]))
 
 
@@ -66,8 +67,8 @@ def test_published_weights_are_held_exactly(tmp_path, options, group_size):
     tensors, expected = packer.module("layer", weight)
     matrix, arena = find(tmp_path, tensors, weight.shape, packer), Arena()
     for panels in (
-        format_of(matrix, "auto").pack(pieces(matrix), arena, KERNELS),
-        FORMATS["float32"].pack(pieces(matrix), Arena(), KERNELS),
+        format_of(matrix, "auto").pack(arrange(pieces(matrix)), arena, KERNELS),
+        FORMATS["float32"].pack(arrange(pieces(matrix)), Arena(), KERNELS),
     ):
         np.testing.assert_array_equal(held(panels, 18, 200), expected[PICKED])
     assert arena.used == format_of(matrix, "auto").nbytes(32, 200)
@@ -78,7 +79,7 @@ def test_published_weights_are_held_exactly(tmp_path, options, group_size):
 def test_weights_that_no_scale_can_hold_are_refused(tmp_path, form, value):
     matrix = find(tmp_path, {"layer.weight": torch.tensor([[1, value]])}, (1, 2))
     with pytest.raises(StartupError, match=rf"layer\.weight has values that are not finite, or too large for {form}"):
-        FORMATS[form].pack([matrix], Arena(), KERNELS)
+        FORMATS[form].pack(arrange([matrix]), Arena(), KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -97,13 +98,13 @@ def test_published_tensors_that_contradict_their_config_are_refused(tmp_path, pa
     tensor = tensors.pop(f"layer.{part}")
     tensors |= {f"layer.{part}": change(tensor)} if change else {}
     with pytest.raises(StartupError, match=cause):
-        format_of(matrix := find(tmp_path, tensors, (16, 64), packer), "auto").pack([matrix], Arena(), KERNELS)
+        format_of(matrix := find(tmp_path, tensors, (16, 64), packer), "auto").pack(arrange([matrix]), Arena(), KERNELS)
 
 
 def test_rounding_takes_little_memory_beside_the_slice(tmp_path):
     matrix = find(tmp_path, {"layer.weight": torch.ones(8192, 1024, dtype=torch.bfloat16)}, (8192, 1024))
     tracemalloc.start()
-    FORMATS["int4"].pack([matrix], Arena(), KERNELS)
+    FORMATS["int4"].pack(arrange([matrix]), Arena(), KERNELS)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 10 << 20

@@ -18,7 +18,7 @@ from tests.published import Packer
 from tests.tiny import FAMILIES, make_checkpoint
 from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
-from tprank.backends.native import NativeBackend
+from tprank.backends.native.backend import NativeBackend
 from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.kernels import audit, dispatch
@@ -37,7 +37,7 @@ SPLITS = {
     "random delays": {"wrapper": "stumbling"},
 }
 SPLIT_CASES = (*FAMILIES, "float16 cache", "int4", "gptq, ordered")
-LIKE_OTHERS = ("phi3", "qwen3_moe", "gemma3_text", "falcon")
+LIKE_OTHERS = ("phi3", "qwen3_moe", "gemma3_text", "falcon", "granitemoe", "glm4_moe", "glm4_moe_lite", "minimax_m2")
 """Families with the wiring of another one."""
 ROUNDING = [name for name, case in CASES.items() if case.rounds]
 RUNS = {

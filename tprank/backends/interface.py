@@ -8,14 +8,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Generic, Protocol, Self
+from typing import Generic, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from typing_extensions import TypeVar
 
 from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
-from tprank.kernels.interface import Activation
+from tprank.kernels.interface import Activation, Router
 from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
 
@@ -83,6 +83,9 @@ class Buffer(Protocol):
 
     def __getitem__(self, index: slice | tuple[slice, slice], /) -> Self: ...
 
+    def reshape(self, rows: int, columns: int, /) -> Self:
+        """Of a rank's own buffer with all its columns, whose memory it shares."""
+
 
 B = TypeVar("B", default=Buffer)
 
@@ -97,6 +100,7 @@ class CacheLayout:
     layers: int
     heads: int
     dim: int
+    latent: bool = False  # a head has one vector, which is both key and value; its dim is whole panels
 
 
 @dataclass(frozen=True)
@@ -110,6 +114,7 @@ class AttentionParams(Generic[B]):
     softcap: float = 0.0  # a score s becomes softcap * tanh(s / softcap); 0 for none
     bias: B | None = None  # [heads, columns], added after the cap
     origin: int | None = None  # key position p has column origin + p - the row's position; without an origin, column p
+    sinks: B | None = None  # [1, heads]: the score of one more position, whose value is 0
 
 
 class Linear(ABC, Generic[B]):
@@ -130,7 +135,8 @@ class CacheView(ABC, Generic[B]):
     def store(self, layer: int, qkv: B, rotation: B | None) -> None:
         """Turn the query and key heads of qkv [T, (query + key + value heads) * dim] in place, and keep the last two.
 
-        There may be no query heads. A rotation narrower than a head turns the head's first dimensions.
+        There may be no query heads, and for a latent cache there are no value heads. A rotation narrower than a head
+        turns the head's first dimensions.
         """
 
     @abstractmethod
@@ -150,33 +156,36 @@ class KVCache(ABC, Generic[B]):
 
 
 class Routing(ABC, Generic[B]):
-    """The k experts that each of T rows visits, and their weights."""
+    """The k experts that each of T rows visits."""
+
+    weights: B  # [T, k]
+
+    @property
+    @abstractmethod
+    def chosen(self) -> Ints:
+        """[T * k]: each visit's expert, on the host."""
+
+
+class Expert(NamedTuple):
+    """What a rank has of one expert's linear layer."""
+
+    matrices: Sequence[Matrix]  # one, or a gate and an up that share a format
+    first: int = 0  # the column of their first output
+
+
+class GroupedLinear(ABC, Generic[B]):
+    """A linear layer for each expert."""
+
+    rounding: Rounding = None  # what all of them do to x first
 
     @abstractmethod
-    def gate_up(self, hidden: B, x: B) -> None:
-        """hidden [T * k, columns] = activation(gate(x)) * up(x), in an order that is the same on every rank."""
-
-    @abstractmethod
-    def down(self, out: B, hidden: B) -> None:
-        """out [T, columns] = the weighted sum of down(hidden)."""
-
-
-class Experts(ABC, Generic[B]):
-    """This rank's columns of every expert of a MoE layer."""
-
-    rounding: Rounding = None  # what every expert's `down` does to its input first
-
-    @abstractmethod
-    def route(self, scores: B, k: int, normalise: bool) -> Routing[B]:
-        """To the k best of scores [T, experts]. Their weights are the softmax of all, or if `normalise` of the k."""
-
-    @abstractmethod
-    def assign(self, chosen: B, weights: B) -> Routing[B]:
-        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
+    def __call__(self, out: B, x: B, routing: Routing[B]) -> None:
+        """Row t * k + j of `out` is that of row t's jth visit. x has a row for each visit, or one for each k."""
 
 
 class Backend(ABC, Generic[B]):
     device: torch.device
+    panel: int  # outputs that cost a matmul no more than one does
     weight_bytes: int  # of the matrices that were loaded so far
 
     @abstractmethod
@@ -228,10 +237,26 @@ class Backend(ABC, Generic[B]):
         """
 
     @abstractmethod
-    def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
-    ) -> Experts[B]:
-        """Load a MoE layer. Each expert's gate and up share a format."""
+    def grouped_linear(
+        self, experts: Sequence[Expert], activation: Activation = Activation.IDENTITY, limit: float = 0.0
+    ) -> GroupedLinear[B]:
+        """Load experts. Their columns may differ only if the backend has panels. `Visits` describes the `limit`."""
+
+    @abstractmethod
+    def linear_by_head(self, heads: Sequence[Matrix]) -> Projection[B]:
+        """Load a matrix for each of one or more heads. Row t * len(heads) + h of x and of `out` is head h's."""
+
+    @abstractmethod
+    def router(self, router: Router, k: int) -> Callable[[B], Routing[B]]:
+        """From logits [T, experts] to each row's k experts."""
+
+    @abstractmethod
+    def assign(self, chosen: B, weights: B, experts: int) -> Routing[B]:
+        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
+
+    @abstractmethod
+    def weighted_sum(self, out: B, x: B, weights: B, y: B | None = None) -> None:
+        """out = y + each row's k rows of x [T * k, columns] times its weights [T, k]. `out` may be either."""
 
     @abstractmethod
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[B]:

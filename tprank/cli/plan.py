@@ -39,10 +39,11 @@ def plan(
     hosts = _hosts(cluster, costs.BYTES_A_WEIGHT[shape.weights])
     prompts = costs.for_long_prompts(shape, cluster)
     if latency is None or throughput is None or prompts is None:
+        needed = costs.hosts_needed(shape, cluster)
         raise TprankError(
             f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, and 0.5 GB more for each "
             f"rank, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
-            "add hosts, or use smaller --weights"
+            f"{f'use {needed} hosts like the first' if needed else 'add hosts'}, or use smaller --weights"
         )
     link = cluster.across_hosts or cluster.within_host
     report = {

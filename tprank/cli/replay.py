@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from tprank.backends.native import NativeBackend
+from tprank.backends.native.backend import NativeBackend
 from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.sequence import Output, Source, Task

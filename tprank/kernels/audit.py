@@ -14,11 +14,11 @@ import numpy as np
 
 from tprank.batch import Floats, Ints
 from tprank.kernels import reference
-from tprank.kernels.interface import Kernels, Stored
+from tprank.kernels.interface import Kernels, Visits
 from tprank.kernels.tensors import widen
 
-MATMULS = ("matmul", "matmul_bfloat16", "matmul_quantised")
-FORWARD_KERNELS = (*MATMULS, "norm", "scale_add", "rotation", "rotate_and_store", "attend")
+MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
+FORWARD_KERNELS = (*MATMULS, "norm", "scale_add", "route", "weighted_sum", "rotation", "rotate_and_store", "attend")
 
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
@@ -42,21 +42,34 @@ class Audit:
         self.errors: dict[str, float] = {}  # each kernel's largest `relative_error`
         self._audited = audited
         calls: dict[str, Callable[..., object]] = {name: partial(self._call, name) for name in FORWARD_KERNELS}
-        self.kernels = replaced(audited, **calls | {"rotate_and_store": self._rotate_and_store})
+        calls["rotate_and_store"], calls["route"] = self._rotate_and_store, self._route
+        self.kernels = replaced(audited, **calls)
 
     def _call(self, name: str, out: Floats, *arguments: Any) -> None:
         expected = out.copy()
         getattr(reference, name)(expected, *arguments)  # first, as `out` may be an input too
         getattr(self._audited, name)(out, *arguments)
+        if isinstance(visits := arguments[-1], Visits):  # other ranks may be writing the other columns
+            bounds, columns = visits.columns[visits.chosen], np.arange(out.shape[1])
+            own = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
+            out, expected = np.where(own, out, 0), np.where(own, expected, 0)
         self._record(name, relative_error(out, expected))
 
-    def _rotate_and_store(self, qkv: Floats, rotation: Floats | None, slots: Ints, *cache: Stored) -> bool:
-        turned, expected = qkv.copy(), [half.copy() for half in cache]
+    def _route(self, weights: Floats, chosen: Ints, *arguments: Any) -> None:
+        expected, experts = weights.copy(), chosen.copy()
+        reference.route(expected, experts, *arguments)
+        self._audited.route(weights, chosen, *arguments)
+        self._record("route", relative_error(weights, expected) if np.array_equal(chosen, experts) else np.inf)
+
+    def _rotate_and_store(self, qkv: Floats, rotation: Floats | None, slots: Ints, *cache: Any) -> bool:
+        expected: list[Any] = [None if half is None else half.copy() for half in cache]
+        turned = qkv.copy()
         reference.rotate_and_store(turned, rotation, slots, *expected)
         overflowed = self._audited.rotate_and_store(qkv, rotation, slots, *cache)
         # The cache rounds, so the reference must store the very keys that the kernel turned.
         reference.rotate_and_store(qkv.copy(), None, slots, *expected)
-        pairs = [(qkv, turned), *zip(map(widen, cache), map(widen, expected), strict=True)]
+        halves = zip(cache, expected, strict=True)
+        pairs = [(qkv, turned), *((widen(own), widen(other)) for own, other in halves if own is not None)]
         self._record("rotate_and_store", max(relative_error(*pair) for pair in pairs))
         return overflowed
 

@@ -14,7 +14,8 @@ from tprank import settings
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels import reference
-from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Codes, Kernels, Stored
+from tprank.kernels.codes import Codes, Coding
+from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, Visits
 from tprank.kernels.tensors import as_array, widen
 
 TORCH = "torch"
@@ -129,7 +130,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         yield "rotate_and_store", [normal(rows, 4 * dim), normal(rows, dim), positions, *cache]
         paging = [positions, sequences, ints(1, 0)[None]]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *paging, 2, 0, 0.3, 0]
-        adjustments = [2.0, normal(2, 50), positions]
+        adjustments = [2.0, normal(2, 50), positions, None]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *paging, 2, 0, 0.3, 0, *adjustments]
         far = [positions + 1020, sequences, ints(*[1, 0] * 33)[None]]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *far, 2, 0, 0.3, 0]
@@ -142,7 +143,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         for rows in (1, 11):
             yield "matmul_quantised", [normal(rows, 53), normal(rows, depth), *weights, Activation.RELU, False]
         yield "look_up", [normal(3, depth), ints(70, 2, 9), *weights[:-1], 7, 64]
-        out = Codes.empty(3, groups, nibbles=nibbles)
+        out = Codes.empty(Coding.INT4 if nibbles else Coding.INT8, 3, groups)
         yield "quantise", [out.values, out.scales, out.zeros, normal(3, groups * GROUP), normal(groups * GROUP) ** 2]
 
     yield "norm", [normal(2, depth), normal(2, depth), normal(depth), normal(depth), 1e-5, True]
@@ -152,3 +153,18 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     yield "log_softmax", [normal(1100), normal(1100)]
     yield "top_k", [ints(*range(9)), normal(1100).round(1)]
     yield "rotation", [normal(2, dim), ints(1, 77), normal(dim // 2), 1.0]
+
+    visits = Visits(ints(*[0, 1, 1] * 22), ints(0, 9, 9, 21).reshape(2, 2), 1.0)
+    grouped = [normal(4 * PANEL), Activation.QUICK_GELU, True, visits]
+    codes = rng.integers(256, size=(4, depth, PANEL), dtype=np.uint8) & np.uint8(0xFE)
+    yield "matmul_float8", [normal(66, 21), normal(22, depth), codes, normal(4, 2, PANEL) / 500, 2, *grouped]
+    codes = rng.integers(256, size=(4, groups * 4, PANEL, 4), dtype=np.uint8)
+    exponents = rng.integers(120, 125, size=(4, groups, PANEL), dtype=np.uint8)
+    yield "matmul_quantised", [normal(66, 21), normal(22, depth), codes, exponents, None, 1, None, *grouped]
+    for router in ([None, False, False, 1.0, 1, 1], [normal(21), True, True, 2.5, 3, 2]):
+        yield "route", [normal(3, 4), ints(*range(12)).reshape(3, 4), normal(3, 21), *router]
+    yield "weighted_sum", [normal(2, depth), normal(6, depth), normal(2, 3), normal(2, depth)]
+    latents = [None, normal(1, 2, PANEL, 2 * PANEL, dtype="float16")]
+    yield "rotate_and_store", [normal(7, 6 * PANEL), normal(7, 6), positions, *latents]
+    sinks = [0.0, None, None, normal(2)]
+    yield "attend", [normal(7, 4 * PANEL), normal(7, 4 * PANEL), *latents, *paging, 2, 0, 0.3, 0, *sinks]

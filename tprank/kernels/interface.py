@@ -2,12 +2,11 @@
 
 Kernels work in place on NumPy arrays. A float32 matrix may be a slice of a wider one's columns; every other array is
 contiguous. Weights and caches are float32, float16, or bfloat16 held as uint16; their sums are float32.
-Quantised weights are integer codes, which meet activations that are rounded to 8 bits.
+Integer and FP4 codes meet activations that are rounded to 8 bits; FP8 codes meet them as they are.
 """
 
-from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +24,9 @@ ZERO_STEPS = 16
 
 STRETCH = 1024
 """Logits whose weights are summed together."""
+
+MAX_EXPERTS = 4096
+"""The most that a router chooses among."""
 
 LARGEST_WEIGHT = 400_000
 """The largest weight that is quantised. Beyond it a group's scale might not fit in float16."""
@@ -56,13 +58,47 @@ class Activation(IntEnum):
     RELU = 4
     QUICK_GELU = 5
     TANH = 6
+    SIGMOID = 7
+
+
+class Visits(NamedTuple):
+    """What makes a matmul a grouped one: each row of x visits k experts, and `out` has a row for each visit.
+
+    The panels and their bias are those of one expert after another's. A visit writes only its expert's columns.
+    """
+
+    chosen: Ints  # [T * k]: each visit's expert
+    columns: Ints  # [experts, 2]: where the outputs that the panels hold of an expert begin and end
+    limit: float = 0.0  # if not 0, a gated result is activation(min(gate, limit)) * (clip(up, -limit, limit) + 1)
+
+
+class Router(NamedTuple):
+    """How a row's experts and their weights follow from its logits."""
+
+    bias: Floats | None = None  # [experts]: added to the scores for the choice, and not for the weights
+    sigmoid: bool = False  # a score is its logit's sigmoid; otherwise the logits' softmax
+    normalise: bool = True  # the chosen scores are divided by their sum
+    scale: float = 1.0  # of the weights
+    groups: int = 1  # of consecutive experts. A group counts as the sum of its two best
+    top_groups: int = 1  # from which experts are chosen
 
 
 class Kernels(Protocol):
-    """T is the number of rows. A cache is keys [heads, blocks, dim, 16] and values [heads, blocks, 16, padded dim]."""
+    """T is the number of rows. A cache is keys [heads, blocks, dim, 16] and values [heads, blocks, 16, padded dim].
+
+    A latent cache has no keys: its values serve as both, and its dim is whole panels.
+    """
 
     def matmul(
-        self, out: Floats, x: Floats, panels: Stored, bias: Floats | None, activation: Activation, gated: bool, /
+        self,
+        out: Floats,
+        x: Floats,
+        panels: Stored,
+        bias: Floats | None,
+        activation: Activation,
+        gated: bool,
+        visits: Visits | None = None,
+        /,
     ) -> None:
         """out [T, N] = activation(x [T, K] @ panels [P, K, 16] + bias [P * 16]); outputs past N are padding.
 
@@ -79,12 +115,28 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
+        visits: Visits | None = None,
         /,
     ) -> None:
         """`matmul` on bfloat16 weights as uint32 [P, K / 2, 16], each an even input's and the next; K is padded with 0.
 
         If it `rounds`, x is first rounded to bfloat16, and subnormal factors and sums count as 0.
         """
+
+    def matmul_float8(
+        self,
+        out: Floats,
+        x: Floats,
+        codes: Stored,
+        scales: Floats,
+        span: int,
+        bias: Floats | None,
+        activation: Activation,
+        gated: bool,
+        visits: Visits | None = None,
+        /,
+    ) -> None:
+        """`matmul` on E4M3 codes as uint8 [P, K, 16], none NaN, times scales [P, S, 16]: one for each `span` groups."""
 
     def matmul_quantised(
         self,
@@ -98,13 +150,15 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
+        visits: Visits | None = None,
         /,
     ) -> None:
         """`matmul` of x[:, order], rounded to 8 bits in groups, and the weights scale * (code - zero / ZERO_STEPS).
 
-        K is padded to whole groups. Without `zeros`, codes are int8 [P, K / 4, 16, 4]: line l has each output's inputs
-        4l to 4l + 3. With them, codes are uint8 [P, K / 8, 16, 4]: inputs 8l to 8l + 3 in the low nibbles, and the next
-        four in the high ones. Scales are float16, and like the zeros [P, S, 16], one for each `span` groups.
+        K is padded to whole groups. 8-bit codes are int8 [P, K / 4, 16, 4]: line l has each output's inputs 4l to
+        4l + 3. 4-bit ones are uint8 [P, K / 8, 16, 4]: inputs 8l to 8l + 3 in the low nibbles, and the next four in the
+        high ones. Scales are of a float type, and like the zeros [P, S, 16], one for each `span` groups. 4-bit codes
+        without zeros are E2M1 floats, and their scales E8M0, as uint8.
 
         A row of x with a value that is not finite gives NaN.
         """
@@ -134,13 +188,34 @@ class Kernels(Protocol):
         count: int,
         /,
     ) -> None:
-        """out[t] = the weights of output ids[t] - first of any matmul's panels, where that is from 0 to count - 1.
+        """out[t] = the weights of output ids[t] - first of float or integer panels, where that is from 0 to count - 1.
 
         Other rows are left as they are. Float panels have no scales, zeros or order, and a span of 1.
         """
 
     def scale_add(self, out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
         """out = x * scale + y, with the product rounded. `out` may be either."""
+
+    def route(
+        self,
+        weights: Floats,
+        chosen: Ints,
+        logits: Floats,
+        bias: Floats | None,
+        sigmoid: bool,
+        normalise: bool,
+        scale: float,
+        groups: int,
+        top_groups: int,
+        /,
+    ) -> None:
+        """The k experts of each row of logits [T, experts], ascending, and their weights [T, k]; see `Router`.
+
+        Of equal scores the first wins. A NaN among a row's logits makes its weights NaN.
+        """
+
+    def weighted_sum(self, out: Floats, x: Floats, weights: Floats, y: Floats | None, /) -> None:
+        """out = y + each row's k rows of x [T * k, N] times its weights [T, k], in order. `out` may be either."""
 
     def exponentiate(self, weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
         """weights [V] = exp((logits - peak) / temperature), for a peak that no logit exceeds.
@@ -163,19 +238,20 @@ class Kernels(Protocol):
         """out [T, dim] = scale * (cosines, then sines) of positions [T] times frequencies [dim / 2]."""
 
     def rotate_and_store(
-        self, qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored, values: Stored, /
+        self, qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored | None, values: Stored, /
     ) -> bool:
         """Rotate the query and key heads of qkv [T, (query + key + value heads) * dim], and cache keys and values.
 
         A rotation narrower than a head turns the head's first dimensions. Row t goes to entry `slots[t] % 16` of block
         `slots[t] // 16`. A value too large for a float16 cache is stored as NaN; returns whether there was one.
+        For a latent cache qkv has no value heads.
         """
 
     def attend(
         self,
         out: Floats,
         queries: Floats,
-        keys: Stored,
+        keys: Stored | None,
         values: Stored,
         positions: Ints,
         sequences: Ints,
@@ -187,6 +263,7 @@ class Kernels(Protocol):
         softcap: float = 0.0,
         bias: Floats | None = None,
         shifts: Ints | None = None,
+        sinks: Floats | None = None,
         /,
     ) -> None:
         """Attention of queries [T, heads * dim] over the blocks `tables[sequences[t]]`.
@@ -194,49 +271,7 @@ class Kernels(Protocol):
         Query head h reads KV head (h + offset) // group. Row t sees the last `window` positions up to `positions[t]`,
         or all of them if `window` is 0. Slots that no row sees may hold anything.
 
-        The last three come together or not at all. A score s becomes softcap * tanh(s / softcap), unless that is 0;
-        then bias[h, p + shifts[t]] is added to the score of position p.
+        The last four come together or not at all. A score s becomes softcap * tanh(s / softcap), unless that is 0;
+        then bias[h, p + shifts[t]] is added to the score of position p. `sinks[h]` is the score of one more position,
+        whose value is 0.
         """
-
-
-@dataclass(frozen=True)
-class Codes:
-    """Quantised weights, output by output: N outputs of K inputs, where K is whole groups."""
-
-    values: Stored  # [N, K]: int8, or uint8 below 16
-    scales: Stored  # [N, S]: float16
-    zeros: Stored | None  # [N, S]: uint8, in ZERO_STEPS to a code; only 4-bit codes have them
-
-    @classmethod
-    def empty(cls, outputs: int, groups: int, *, nibbles: bool) -> "Codes":
-        values = np.empty((outputs, groups * GROUP), np.uint8 if nibbles else np.int8)
-        zeros = np.empty((outputs, groups), np.uint8) if nibbles else None
-        return cls(values, np.empty((outputs, groups), np.float16), zeros)
-
-    def weights(self, inputs: int | None = None, span: int = 1, order: Ints | None = None) -> Floats:
-        """The exact values of the first `inputs`, if a scale serves `span` groups and the codes lie in `order`."""
-        outputs, padded = self.values.shape
-        groups = self.values.reshape(outputs, padded // GROUP, GROUP).astype(np.float32)
-        owners = np.arange(padded // GROUP) // span
-        if self.zeros is not None:
-            groups -= self.zeros[:, owners, None] / np.float32(ZERO_STEPS)
-        groups *= self.scales[:, owners, None].astype(np.float32)
-        weights = groups.reshape(outputs, padded)[:, :inputs]
-        return weights if order is None else weights.take(np.argsort(order), axis=1)
-
-
-def to_pairs(values: Stored) -> Stored:
-    """From bfloat16 [N, K] to uint32 [N, K / 2]."""
-    return np.ascontiguousarray(np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values).view(np.uint32)
-
-
-def to_lines(values: Stored) -> Stored:
-    """From values [N, K] to each output's four bytes of every line, as uint32 [N, lines]."""
-    fours = np.ascontiguousarray(values).view(np.uint32)
-    return fours if values.dtype == np.int8 else fours[:, 0::2] | fours[:, 1::2] << 4
-
-
-def from_lines(lines: Stored) -> Stored:
-    """From each output's bytes [N, lines, 4] to its values [N, K]."""
-    values = lines if lines.dtype == np.int8 else np.concatenate([lines & 15, lines >> 4], axis=2)
-    return values.reshape(len(values), values.shape[1] * values.shape[2])

@@ -4,6 +4,7 @@ interface.py documents them. They agree with the native kernels within float tol
 change with its batch.
 """
 
+from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch.nn import functional
 
 from tprank.batch import Floats, Ints
+from tprank.kernels.codes import Codes, Coding
 from tprank.kernels.interface import (
     GROUP,
     LARGEST_WEIGHT,
@@ -18,31 +20,67 @@ from tprank.kernels.interface import (
     STRETCH,
     ZERO_STEPS,
     Activation,
-    Codes,
+    Router,
     Stored,
-    from_lines,
+    Visits,
     groups_for,
     panels_for,
 )
-from tprank.kernels.tensors import ACTIVATIONS, as_tensor, widen
+from tprank.kernels.tensors import ACTIVATIONS, as_tensor, choose_experts, gate, widen
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
 
 
-def matmul(out: Floats, x: Floats, panels: Stored, bias: Floats | None, activation: Activation, gated: bool, /) -> None:
-    if not out.size:
-        return
-    parts = [as_tensor(x) @ part.float() for part in as_tensor(panels).split(WIDENED_PANELS)]
-    _finish(out, torch.cat(parts).transpose(0, 1), bias, activation, gated)
+def matmul(
+    out: Floats,
+    x: Floats,
+    panels: Stored,
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    visits: Visits | None = None,
+    /,
+) -> None:
+    _multiply(out, as_tensor(x), lambda some: widen(_by_output(panels[some])), bias, activation, gated, visits)
 
 
 def matmul_bfloat16(
-    out: Floats, x: Floats, pairs: Stored, rounds: bool, bias: Floats | None, activation: Activation, gated: bool, /
+    out: Floats,
+    x: Floats,
+    pairs: Stored,
+    rounds: bool,
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    visits: Visits | None = None,
+    /,
 ) -> None:
-    panels = pairs[..., None].view(np.uint16).swapaxes(2, 3).reshape(len(pairs), 2 * pairs.shape[1], PANEL)
-    rows = as_tensor(x).bfloat16().float().numpy() if rounds else x
-    matmul(out, rows, panels[:, : x.shape[1]], bias, activation, gated)
+    def weights(some: slice) -> Floats:
+        return widen(_by_output(pairs[some]).view(np.uint16))[:, : x.shape[1]]
+
+    _multiply(
+        out, as_tensor(x).bfloat16().float() if rounds else as_tensor(x), weights, bias, activation, gated, visits
+    )
+
+
+def matmul_float8(
+    out: Floats,
+    x: Floats,
+    codes: Stored,
+    scales: Floats,
+    span: int,
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    visits: Visits | None = None,
+    /,
+) -> None:
+    def weights(some: slice) -> Floats:
+        values = np.pad(_by_output(codes[some]), ((0, 0), (0, -x.shape[1] % GROUP)))
+        return Codes(Coding.FP8, values, _by_output(scales[some])).weights(x.shape[1], span)
+
+    _multiply(out, as_tensor(x), weights, bias, activation, gated, visits)
 
 
 def matmul_quantised(
@@ -56,27 +94,25 @@ def matmul_quantised(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
+    visits: Visits | None = None,
     /,
     *,
     rounds: bool = True,
 ) -> None:
     """The quantised matmul. Unless it `rounds`, x stays as it is, which no native kernel offers."""
-    if not out.size:
-        return
+
+    def weights(some: slice) -> Floats:
+        points = None if zeros is None else _by_output(zeros[some])
+        return Codes.from_lines(_by_output(codes[some]), _by_output(scales[some]), points).weights(span=span)
+
     rows = as_tensor(x if order is None else x[:, order])
     rows = functional.pad(rows, (0, groups_for(x.shape[1]) * GROUP - x.shape[1]))
-    rows = _round_rows(rows) if rounds else rows
+    _multiply(out, _round_rows(rows) if rounds else rows, weights, bias, activation, gated, visits)
 
-    def by_output(array: Stored, first: int) -> Stored:
-        part = array[first : first + WIDENED_PANELS].swapaxes(1, 2)
-        return part.reshape(-1, *part.shape[2:])
 
-    parts = []
-    for first in range(0, len(codes), WIDENED_PANELS):
-        points = None if zeros is None else by_output(zeros, first)
-        part = Codes(from_lines(by_output(codes, first)), by_output(scales, first), points)
-        parts.append(rows @ as_tensor(part.weights(span=span)).T)
-    _finish(out, torch.cat(parts, dim=1).unflatten(1, (-1, PANEL)), bias, activation, gated)
+def _by_output(panels: Stored) -> Stored:
+    """From [P, lines, 16, ...] to [P * 16, lines, ...]."""
+    return np.ascontiguousarray(panels.swapaxes(1, 2)).reshape(-1, panels.shape[1], *panels.shape[3:])
 
 
 def _round_rows(x: torch.Tensor) -> torch.Tensor:
@@ -87,13 +123,30 @@ def _round_rows(x: torch.Tensor) -> torch.Tensor:
     return torch.flatten(codes * (largest / 127), 1)
 
 
-def _finish(out: Floats, products: torch.Tensor, bias: Floats | None, activation: Activation, gated: bool) -> None:
-    """From products [T, P, 16] to a matmul's result."""
-    if bias is not None:
-        products = products + as_tensor(bias).view(-1, PANEL)
-    activate = ACTIVATIONS[activation]
-    result = activate(products[:, 0::2]) * products[:, 1::2] if gated else activate(products)
-    as_tensor(out).copy_(result.flatten(1)[:, : out.shape[1]])
+def _multiply(
+    out: Floats,
+    x: torch.Tensor,
+    weights: Callable[[slice], Floats],
+    bias: Floats | None,
+    activation: Activation,
+    gated: bool,
+    visits: Visits | None,
+) -> None:
+    """Any matmul, given the weights [outputs, K] of some of its panels."""
+    chosen, columns, limit = visits or Visits(np.zeros(len(out), np.int32), np.array([[0, out.shape[1]]], np.int32))
+    stop = 0
+    for expert, (left, right) in enumerate(columns.tolist()):
+        first, stop, rows = stop, stop + (panels_for(right - left) << gated), np.flatnonzero(chosen == expert)
+        if not len(rows) or first == stop:
+            continue
+        own = x[rows // (len(out) // len(x))]
+        parts = (weights(slice(at, min(stop, at + WIDENED_PANELS))) for at in range(first, stop, WIDENED_PANELS))
+        products = torch.cat([own @ as_tensor(part).T for part in parts], dim=1)
+        if bias is not None:
+            products += as_tensor(bias[first * PANEL : stop * PANEL])
+        panels = products.unflatten(1, (-1, PANEL))
+        result = gate(activation, panels[:, 0::2], panels[:, 1::2], limit) if gated else ACTIVATIONS[activation](panels)
+        out[rows, left:right] = result.flatten(1)[:, : right - left].numpy()
 
 
 def pack(panels: Stored, rows: Stored, outputs: Ints, /) -> None:
@@ -118,13 +171,35 @@ def look_up(
     if scales is None:
         out[rows] = widen(lines.view(np.uint16) if lines.dtype == np.uint32 else lines)[:, : out.shape[1]]
     else:
-        codes = Codes(from_lines(lines), scales[where], None if zeros is None else zeros[where])
+        codes = Codes.from_lines(lines, scales[where], None if zeros is None else zeros[where])
         out[rows] = codes.weights(out.shape[1], span, order)
 
 
 def scale_add(out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
     scaled = as_tensor(x) * scale
     as_tensor(out).copy_(scaled if y is None else scaled + as_tensor(y))
+
+
+def route(
+    weights: Floats,
+    chosen: Ints,
+    logits: Floats,
+    bias: Floats | None,
+    sigmoid: bool,
+    normalise: bool,
+    scale: float,
+    groups: int,
+    top_groups: int,
+    /,
+) -> None:
+    router = Router(bias, sigmoid, normalise, scale, groups, top_groups)
+    results = choose_experts(as_tensor(logits), None if bias is None else as_tensor(bias), chosen.shape[1], router)
+    weights[:], chosen[:] = (result.numpy() for result in results)
+
+
+def weighted_sum(out: Floats, x: Floats, weights: Floats, y: Floats | None, /) -> None:
+    total = (as_tensor(x).unflatten(0, weights.shape) * as_tensor(weights)[..., None]).sum(1)
+    as_tensor(out).copy_(total if y is None else total + as_tensor(y))
 
 
 def exponentiate(weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
@@ -156,30 +231,31 @@ def rotation(out: Floats, positions: Ints, frequencies: Floats, scale: float, /)
     as_tensor(out).copy_(torch.cat([angles.cos(), angles.sin()], dim=1) * scale)
 
 
-def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored, values: Stored, /) -> bool:
-    kv_heads, _, dim, _ = keys.shape
+def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored | None, values: Stored, /) -> bool:
+    kv_heads, dim = len(values), values.shape[3] if keys is None else keys.shape[2]
     if not kv_heads:
         return False
     heads = as_tensor(qkv).unflatten(1, (qkv.shape[1] // dim, dim))
     if rotation is not None:
         cosine, sine = as_tensor(rotation)[:, None].chunk(2, dim=-1)
-        turned = heads[:, :-kv_heads, : rotation.shape[1]]
+        turned = heads[:, : None if keys is None else -kv_heads, : rotation.shape[1]]
         a, b = turned.chunk(2, dim=-1)
         turned[:] = torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
-    new = heads[:, -2 * kv_heads :].to(as_tensor(keys).dtype)
-    overflowed = keys.dtype == np.float16 and bool(new.isinf().any())
+    new = heads[:, -(1 if keys is None else 2) * kv_heads :].to(as_tensor(values).dtype)
+    overflowed = values.dtype == np.float16 and bool(new.isinf().any())
     if overflowed:
         new[new.isinf()] = torch.nan
     blocks, indices = as_tensor(slots // PANEL), as_tensor(slots % PANEL)
-    as_tensor(keys).permute(1, 3, 0, 2)[blocks, indices] = new[:, :kv_heads]
-    as_tensor(values).permute(1, 2, 0, 3)[blocks, indices, :, :dim] = new[:, kv_heads:]
+    if keys is not None:
+        as_tensor(keys).permute(1, 3, 0, 2)[blocks, indices] = new[:, :kv_heads]
+    as_tensor(values).permute(1, 2, 0, 3)[blocks, indices, :, :dim] = new[:, -kv_heads:]
     return overflowed
 
 
 def attend(
     out: Floats,
     queries: Floats,
-    keys: Stored,
+    keys: Stored | None,
     values: Stored,
     positions: Ints,
     sequences: Ints,
@@ -191,10 +267,12 @@ def attend(
     softcap: float = 0.0,
     bias: Floats | None = None,
     shifts: Ints | None = None,
+    sinks: Floats | None = None,
     /,
 ) -> None:
     if not out.size:
         return
+    keys = values.swapaxes(2, 3) if keys is None else keys
     dim = keys.shape[2]
     kv_head = (torch.arange(queries.shape[1] // dim) + offset) // group
     for sequence in np.unique(sequences):
@@ -213,7 +291,9 @@ def attend(
             indices = as_tensor(shifts[rows])[:, None] + torch.arange(start, stop)
             scores = scores + as_tensor(bias)[:, indices.clamp(max=bias.shape[1] - 1)]
         scores = scores.masked_fill((age < 0) | (age >= (window or stop)), -torch.inf)
-        out[rows] = (scores.softmax(-1) @ value).transpose(0, 1).flatten(1).numpy()
+        if sinks is not None:
+            scores = torch.cat([scores, as_tensor(sinks)[:, None, None].expand(-1, len(rows), 1)], dim=-1)
+        out[rows] = (scores.softmax(-1)[..., : stop - start] @ value).transpose(0, 1).flatten(1).numpy()
 
 
 GRIDS = 15

@@ -1,4 +1,4 @@
-"""The kernels' types in torch: activations, and views of arrays. NumPy has no bfloat16, so it is held as uint16."""
+"""Activations, routers and views of arrays, in torch. NumPy has no bfloat16, so that is held as uint16."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tprank.kernels.interface import Activation, Stored
+from tprank.kernels.interface import Activation, Router, Stored
 
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     Activation.IDENTITY: lambda x: x,
@@ -16,7 +16,34 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     Activation.RELU: functional.relu,
     Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
     Activation.TANH: torch.tanh,
+    Activation.SIGMOID: torch.sigmoid,
 }
+
+
+def gate(activation: Activation, gates: torch.Tensor, ups: torch.Tensor, limit: float = 0.0) -> torch.Tensor:
+    """A gated linear layer's result, with a `limit` as `Visits` describes it."""
+    if limit:
+        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit) + 1
+    return ACTIVATIONS[activation](gates) * ups
+
+
+def choose_experts(
+    logits: torch.Tensor, bias: torch.Tensor | None, k: int, router: Router
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each row's weights and experts [T, k], as `Kernels.route` gives them. `bias` is the router's, as a tensor."""
+    scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+    ranks = scores + bias if bias is not None else scores if router.sigmoid else logits
+    if router.top_groups < router.groups:
+        groups = ranks.unflatten(1, (router.groups, -1))
+        weak = _best_first(groups.topk(2).values.sum(-1))[:, router.top_groups :]
+        ranks = groups.scatter(1, weak[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+    chosen = _best_first(ranks)[:, :k].sort().values
+    weights = scores.gather(1, chosen) + 0 * scores.sum(-1, keepdim=True)  # a NaN, chosen or not, reaches them
+    return (weights / (weights.sum(-1, keepdim=True) + 1e-20) if router.normalise else weights) * router.scale, chosen
+
+
+def _best_first(scores: torch.Tensor) -> torch.Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)
 
 
 def as_tensor(array: Stored) -> torch.Tensor:

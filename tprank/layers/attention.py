@@ -1,15 +1,42 @@
 """Self-attention and cross-attention over the paged KV cache, split among the ranks by heads."""
 
+from abc import abstractmethod
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from tprank.backends.interface import AttentionParams, Buffer, CacheView, Projection
+from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
 from tprank.layers.linear import ColumnParallelLinear, fused_linear
 from tprank.layers.norm import NormSpec, build_norm, reading
 from tprank.layers.rotary import PositionBias, Rope
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
+from tprank.weights.tensors import Tensor
+
+
+class HeadShape(NamedTuple):
+    """A layer's heads, as its cache sees them."""
+
+    heads: int
+    kv_heads: int
+    dim: int
+    latent: bool = False
+
+    def share(self, ctx: ParallelContext) -> HeadShare:
+        return HeadShare.of(self.heads, self.kv_heads, ctx.rank, ctx.shares)
+
+
+class SelfAttentionSpec(MixerSpec):
+    """A mixer that keeps something of each token in the KV cache."""
+
+    output: Matrix
+    window: int | None
+    rope: Rope | None
+
+    @property
+    @abstractmethod
+    def shape(self) -> HeadShape: ...
 
 
 @dataclass(frozen=True)
@@ -27,18 +54,19 @@ class _HeadsSpec(MixerSpec):
     def buffers(self, rows: int) -> BufferRows:
         return BufferRows({("heads", self.query.outputs): rows})
 
-    def share(self, ctx: ParallelContext) -> HeadShare:
-        heads, kv_heads = self.query.outputs // self.head_dim, self.key.outputs // self.head_dim
-        return HeadShare.of(heads, kv_heads, ctx.rank, ctx.shares)
+    @property
+    def shape(self) -> HeadShape:
+        return HeadShape(self.query.outputs // self.head_dim, self.key.outputs // self.head_dim, self.head_dim)
 
 
 @dataclass(frozen=True)
-class AttentionSpec(_HeadsSpec):
+class AttentionSpec(_HeadsSpec, SelfAttentionSpec):
     window: int | None = None  # how many positions a token sees, itself included
     qk_norms: tuple[NormSpec, NormSpec] | None = None  # of each head, or as wide as all queries and all keys
     rope: Rope | None = None
     bias: PositionBias | None = None
     softcap: float | None = None  # of the scores
+    sinks: Tensor | None = None  # [heads]: the score of one more position, whose value is 0
 
     @property
     def norms_span_heads(self) -> bool:
@@ -77,7 +105,7 @@ class _Heads(Mixer):
     _output: ColumnParallelLinear
 
     def __init__(self, ctx: ParallelContext, spec: _HeadsSpec, slot: CacheSlot) -> None:
-        dim, share = spec.head_dim, spec.share(ctx)
+        dim, share = spec.head_dim, spec.shape.share(ctx)
         self._columns = ctx.partition(spec.query.outputs, unit=dim)
         self._mine = self._columns.of(ctx.rank)
         self._kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
@@ -102,8 +130,11 @@ class Attention(_Heads):
         self._qkv = ctx.scratch("qkv", rows, self._query_width + 2 * self._kv_width)
         self._rope = spec.rope
         self._params = replace(self._params, window=spec.window or 0, softcap=spec.softcap or 0.0)
+        heads, context = spec.shape.share(ctx).heads, ctx.capacity.max_context
+        if spec.sinks:
+            sinks = ctx.backend.upload(widen(spec.sinks.read())[None, heads.start : heads.stop])
+            self._params = replace(self._params, sinks=sinks)
         if bias := spec.bias:
-            heads, context = spec.share(ctx).heads, ctx.capacity.max_context
             table = ctx.cached(bias, lambda: ctx.backend.upload(bias.table(context)[heads.start : heads.stop].copy()))
             self._params = replace(self._params, bias=table, origin=context - 1 if bias.relative else None)
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from tprank.errors import StartupError
-from tprank.kernels.interface import Activation
+from tprank.kernels.interface import MAX_EXPERTS, Activation, Router
 from tprank.kernels.tensors import widen
 from tprank.layers.context import MixerSpec
 from tprank.layers.mlp import MlpSpec
-from tprank.layers.moe import MoESpec
+from tprank.layers.moe import Experts, MoESpec
 from tprank.layers.norm import NormSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
@@ -76,57 +76,68 @@ class SpecBuilder:
         return PositionBias(lambda length: weight[bucket_of(torch.arange(1 - length, length)).numpy()].T, relative=True)
 
     def table(self, name: str, entries: int) -> Matrix:
+        require_plain_table(self.checkpoint, name)
+        return self.head(name, entries)
+
+    def head(self, name: str, entries: int) -> Matrix:
         return replace(Matrix.find(self.checkpoint, name, entries, self.width), delicate=True)
 
     def embedding_and_head(self, config: Config, name: str, head_name: str = "lm_head") -> tuple[Matrix, Matrix]:
         """One object twice if they are tied. Either may stand in for the other, and two that differ are not tied."""
-        names, find = [name, head_name], self.checkpoint.find
-        if find(f"{name}.qweight"):
-            raise StartupError(f"{name} is quantised: of AWQ and GPTQ modules, tprank reads linear layers only")
-        if config.tie_word_embeddings and not find(f"{head_name}.qweight"):
-            names = [found for found in names if find(f"{found}.weight")] or [name]
-        tables = [self.table(found, config.vocab_size) for found in names]
-        embedding, head = tables[0], tables[-1]
+        names = [name, head_name]
+        if config.tie_word_embeddings and not self.checkpoint.is_quantised(head_name):
+            names = list(filter(self.checkpoint.has_weight, names)) or [name]
+        embedding = self.table(names[0], config.vocab_size)
+        head = self.head(head_name, config.vocab_size) if len(names) > 1 else embedding
         if config.tie_word_embeddings and (head is embedding or head.equals(embedding)):
             return embedding, embedding
         return embedding, head
 
     def shared_tables(self, config: Config, shared: str, source: str, target: str) -> tuple[Matrix, Matrix, Matrix]:
         """An encoder-decoder's two embeddings and its head. If they are tied, `shared` stands in for any not stored."""
-        names, find = (source, target, "lm_head"), self.checkpoint.find
-        stored = [name for name in (shared, *names) if find(f"{name}.weight") or find(f"{name}.qweight")] or [shared]
+        names = source, target, "lm_head"
+        stored = list(filter(self.checkpoint.has_weight, (shared, *names))) or [shared]
         common = self.table(stored[0], config.vocab_size)
 
         def table(name: str) -> Matrix:
             if config.tie_word_embeddings and (name not in stored or name == stored[0]):
                 return common
-            own = self.table(name, config.vocab_size)
+            own = (self.head if name == "lm_head" else self.table)(name, config.vocab_size)
             return common if own.equals(common) else own
 
         return table(names[0]), table(names[1]), table(names[2])
 
 
-Experts = tuple[list[Matrix], list[Matrix], list[Matrix]]
-"""Gates, ups and downs."""
+def require_plain_table(checkpoint: Checkpoint, name: str) -> None:
+    if checkpoint.is_quantised(name):
+        raise StartupError(f"{name} is quantised: of quantised modules, tprank reads linear layers only")
 
 
-def moe(config: Config, builder: SpecBuilder, name: str, count: int, inner: int, normalise: bool) -> MoESpec:
+def moe(config: Config, builder: SpecBuilder, name: str, count: int, inner: int, router: Router) -> MoESpec:
     """A MoE layer whose checkpoint has a module for each expert, or stacks them all in two tensors."""
-    top_k = config.num_experts_per_tok
-    if not 0 < top_k <= count:
-        options.refuse("num_experts_per_tok", top_k, f"there are {count} experts")
-    router = replace(builder.linear(f"{name}.gate", count), precise=True)
+    gate = replace(builder.linear(f"{name}.gate", count), precise=True)
     found = experts(builder, f"{name}.experts", count, inner)
-    return MoESpec(router, *found, options.activation(config, "hidden_act"), top_k, normalise)
+    return MoESpec(gate, router, top_k(config, count, router), found, options.activation(config, "hidden_act"))
+
+
+def top_k(config: Config, count: int, router: Router) -> int:
+    """How many of `count` experts a token visits."""
+    if not 0 < count <= MAX_EXPERTS:
+        options.refuse("a number of experts", count, f"its routers choose among 1 to {MAX_EXPERTS}")
+    visited: int = config.num_experts_per_tok
+    if not 0 < (visited or 0) <= (eligible := count // router.groups * router.top_groups):
+        options.refuse("num_experts_per_tok", visited, f"there are {eligible} experts to choose from")
+    return visited
 
 
 def experts(builder: SpecBuilder, name: str, count: int, inner: int) -> Experts:
     checkpoint = builder.checkpoint
     if checkpoint.find(f"{name}.gate_up_proj"):
         return unstack(checkpoint, name, count, inner, builder.width)
-    numbered = checkpoint.find(f"{name}.0.w1.weight") or checkpoint.find(f"{name}.0.w1.qweight")
-    gate, up, down = ("w1", "w3", "w2") if numbered else ("gate_proj", "up_proj", "down_proj")
-    return (
+    gate, up, down = (
+        ("w1", "w3", "w2") if checkpoint.has_weight(f"{name}.0.w1") else ("gate_proj", "up_proj", "down_proj")
+    )
+    return Experts(
         [builder.linear(f"{name}.{index}.{gate}", outputs=inner) for index in range(count)],
         [builder.linear(f"{name}.{index}.{up}", outputs=inner) for index in range(count)],
         [builder.linear(f"{name}.{index}.{down}", inputs=inner) for index in range(count)],
@@ -134,7 +145,6 @@ def experts(builder: SpecBuilder, name: str, count: int, inner: int) -> Experts:
 
 
 def unstack(checkpoint: Checkpoint, name: str, count: int, inner: int, width: int) -> Experts:
-    first = checkpoint.tensor(f"{name}.gate_up_proj", count, 2 * inner, width)
-    second = checkpoint.tensor(f"{name}.down_proj", count, width, inner)
-    both, downs = ([Matrix.whole(stack.at(index)) for index in range(count)] for stack in (first, second))
-    return [matrix[:inner] for matrix in both], [matrix[inner:] for matrix in both], downs
+    both = Matrix.find_stack(checkpoint, f"{name}.gate_up_proj", count, 2 * inner, width)
+    downs = Matrix.find_stack(checkpoint, f"{name}.down_proj", count, width, inner)
+    return Experts([matrix[:inner] for matrix in both], [matrix[inner:] for matrix in both], downs)

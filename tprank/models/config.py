@@ -20,6 +20,12 @@ _SIZES = (
     "decoder_layers",
 )
 
+KIMI = dict.fromkeys(("kimi_k2", "kimi_k25"), "deepseek_v3")
+"""Types whose language model is another family's, with the config of that alone."""
+
+_NATIVE_CODE = ("modeling_deepseek.DeepseekV3ForCausalLM", "modeling_kimi_k25.KimiK25ForConditionalGeneration")
+"""Published model code that tprank has natively, and never runs. Kimi needs --trust-remote-code for its tokenizer."""
+
 
 def read_fields(folder: Path) -> dict[str, Any]:
     names = [path.name for path in folder.glob("*")]
@@ -31,20 +37,35 @@ def read_fields(folder: Path) -> dict[str, Any]:
 
 
 def brings_code(fields: dict[str, Any]) -> bool:
-    return isinstance(fields.get("auto_map"), dict) and "AutoModelForCausalLM" in fields["auto_map"]
+    return _causal_code(fields) is not None and not has_native_code(fields)
+
+
+def has_native_code(fields: dict[str, Any]) -> bool:
+    return fields.get("model_type") in (*KIMI, "deepseek_v3") and _causal_code(fields) in _NATIVE_CODE
+
+
+def _causal_code(fields: dict[str, Any]) -> str | None:
+    classes = fields["auto_map"] if isinstance(fields.get("auto_map"), dict) else {}
+    return str(classes["AutoModelForCausalLM"]).rpartition("--")[2] if "AutoModelForCausalLM" in classes else None
 
 
 def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Config:
     from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
-    if fields["model_type"] not in CONFIG_MAPPING and not (trust_remote_code and brings_code(fields)):
+    trust_remote_code &= not has_native_code(fields)
+    family = None if trust_remote_code and brings_code(fields) else KIMI.get(fields["model_type"])
+    if (family or fields["model_type"]) not in CONFIG_MAPPING and not (trust_remote_code and brings_code(fields)):
         cure = (
             "read the code that it brings, then pass --trust-remote-code" if brings_code(fields) else "try a newer one"
         )
         refuse("model_type", fields["model_type"], f"transformers {__version__} doesn't know it; {cure}")
     try:
-        with importing(trust_remote_code):
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        if family:
+            fields = (fields.get("text_config") or fields) | {"model_type": family}
+            config = CONFIG_MAPPING[family].from_dict(fields)
+        else:
+            with importing(trust_remote_code):
+                config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # its validators raise types of their own
         raise StartupError(f"transformers rejects {folder / CONFIG}: {one_line(str(error))}") from error
     for field in _SIZES:

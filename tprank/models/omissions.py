@@ -10,16 +10,16 @@ from typing import Any
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import widen
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import brings_code, read_fields
+from tprank.models.config import brings_code, has_native_code, read_fields
 from tprank.models.pooling import classifier
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODULES
 from tprank.weights.tensors import Tensor
 
 _CONSTANTS = re.compile(
-    r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|(attn|attention)\.bias|_float_tensor)$"
+    r"(^|\.)(inv_freq|position_ids|token_type_ids|masked_bias|causal_mask|(attn|attention)\.bias|_float_tensor|[kv]_scale)$"
 )
-"""Buffers that older releases of transformers saved, and that follow from the config."""
+"""Buffers that older releases of transformers saved, and that follow from the config; and an FP8 cache's scales."""
 
 _IGNORED_FIELDS = ("dual_chunk_attention_config", "sparse_attention_config")
 """Fields that change what other engines compute, and that transformers ignores."""
@@ -30,7 +30,14 @@ _NAMES_SHOWN = 4
 def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: bool) -> Iterator[str]:
     """A warning for each, once `blueprint` has been declared from `checkpoint`."""
     folder, fields = checkpoint.folder, read_fields(checkpoint.folder)
-    if unused := _unused_tensors(checkpoint, blueprint, fields):
+    unused = _unused_tensors(checkpoint, blueprint, fields)
+    for pattern, warning in _unread_parts(fields).items():
+        if len(others := [name for name in unused if not re.search(pattern, name)]) < len(unused):
+            unused = others
+            yield warning
+    if checkpoint.scheme and checkpoint.scheme.quantises_activations:
+        yield "only the weights are taken as this checkpoint quantises them: its rounding of activations is not applied"
+    if unused:
         more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
         names, saved_as = ", ".join(unused[:_NAMES_SHOWN]) + more, " or ".join(fields.get("architectures") or ())
         if blueprint.kind == "encoder" and saved_as and not classifier.classifies([saved_as]):
@@ -42,12 +49,28 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
             yield f"{name} is half of a PEFT adapter, and is not applied: the answers are the base weights' alone"
     if blueprint.kind != "encoder" and (folder / MODULES).exists():
         yield f"{MODULES} is not applied: this {fields['model_type']} model writes text, and only encoders embed"
-    if (code := _model_code(fields)) and not (trust_remote_code and brings_code(fields)):
+    if (
+        (code := _model_code(fields))
+        and not (trust_remote_code and brings_code(fields))
+        and not has_native_code(fields)
+    ):
         cure = "; --trust-remote-code runs it" if brings_code(fields) else ""
         yield f"the model's own code ({code}) is not run: it is served as transformers' {fields['model_type']}{cure}"
     for field in _IGNORED_FIELDS:
         if fields.get(field):
             yield f"{CONFIG} has a {field}, which is not applied, as in transformers"
+
+
+def _unread_parts(fields: dict[str, Any]) -> dict[str, str]:
+    """Patterns of the tensors that are left unread on purpose, and what to say of each."""
+    text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+    layers, further = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers") or text.get("num_mtp_layers")
+    numbers = range(layers, layers + min(further, 100)) if isinstance(layers, int) and isinstance(further, int) else ()
+    heads = "|".join([r"(^|\.)mtp", *(rf"\.layers\.{number}\." for number in numbers)])
+    parts = {heads: "its multi-token prediction head is left unread, which changes no answer"}
+    if fields["model_type"] == "kimi_k25":
+        parts["vision_tower|projector"] = "its vision tower is left unread, so it takes text alone"
+    return parts
 
 
 def _unused_tensors(checkpoint: Checkpoint, blueprint: Blueprint, fields: dict[str, Any]) -> list[str]:

@@ -32,6 +32,12 @@ def refuse(field: str, value: object, reason: str) -> NoReturn:
     raise StartupError(f"config.json has {field} = {value!r}, which tprank can't serve: {reason}")
 
 
+def require(config: Config, field: str, value: object) -> None:
+    """Refuse any other value of a field that may be left out."""
+    if (given := getattr(config, field, value)) not in (value, None):
+        refuse(field, given, f"it computes {config.model_type} models only with {value!r}")
+
+
 def activation(config: Config, field: str) -> Activation:
     name = getattr(config, field)
     if name not in ACTIVATIONS:

@@ -12,17 +12,21 @@ from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor, widen
 from tprank.models import registry
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import parse, read_fields
+from tprank.models.config import KIMI, has_native_code, parse, read_fields
+from tprank.models.families.deepseek import KIMI_K25_NAMES
 from tprank.models.pooling.classifier import classifies
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.transformers_backend.stock import PLAIN, quiet
 from tprank.settings import Settings, Weights
-from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.checkpoint import Checkpoint, rewrite
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.formats.registry import format_of
 from tprank.weights.hub import fetch
+from tprank.weights.matrix import Matrix, Rows
 
 State = dict[str, torch.Tensor]
+
+_QUANTISATION = re.compile(r"(_scale_inv|(weight|input|output|activation)_scale|_zero_point)$")
 
 
 @torch.no_grad()
@@ -56,18 +60,20 @@ def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
 def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False) -> Any:
     """The model in float32, with the values that tprank holds for `--weights wanted`."""
     family, checkpoint, blueprint = registry.declare(folder, trust_remote_code)
-    config = parse(folder, read_fields(folder), trust_remote_code)
+    config = parse(folder, fields := read_fields(folder), trust_remote_code)
+    trust_remote_code &= not has_native_code(fields)
     kind = _auto_class(family, config, blueprint)
     with quiet():
-        if not checkpoint.scheme and all(
-            format_of(each, wanted).name in (each.weight.dtype, "float32") for each in blueprint.matrices
-        ):
+        held = (format_of(each, wanted).name in (each.weight.dtype, "float32") for each in blueprint.matrices)
+        if not checkpoint.scheme and family not in KIMI and all(held):
             return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **PLAIN)
-        if checkpoint.scheme:  # transformers reads AWQ and GPTQ only through other packages
+        if hasattr(config, "quantization_config"):  # transformers reads most only through other packages
             del config.quantization_config
         with torch.device("meta"):
             own_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
         state = _held_state(family, checkpoint, blueprint, wanted)
+        if family in KIMI:
+            state = {rewrite(name, KIMI_K25_NAMES): tensor for name, tensor in state.items()}
         model = own_class.from_pretrained(None, config=config, state_dict=state, **PLAIN)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
@@ -87,15 +93,13 @@ def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
 def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wanted: Weights) -> State:
     """The checkpoint's float tensors, with each of the blueprint's matrices as it is held."""
     stored = checkpoint.stored
-    state = {name: as_tensor(widen(tensor.read())) for name, tensor in stored.items() if tensor.dtype in STORAGE}
+    state = {
+        name: as_tensor(widen(tensor.read()))
+        for name, tensor in stored.items()
+        if tensor.dtype in STORAGE and not _QUANTISATION.search(name)
+    }
     for matrix in blueprint.matrices:
-        name, _, expert = matrix.weight.name.removesuffix("]").partition("[")
-        if isinstance(matrix.weight, PublishedWeight):
-            name, turned = name.removesuffix("qweight") + "weight", family == "gpt2" and "lm_head" not in name
-            weight = state.setdefault(name, torch.zeros(matrix.weight.shape[:: -1 if turned else 1]))
-        else:
-            whole = state[name][int(expert)] if expert else state[name]
-            weight, turned = whole.view(matrix.weight.shape), matrix.transposed
+        weight, turned = _place_of(matrix, state, family, checkpoint)
         # A tied table may be stored under several names.
         copies = [
             other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)
@@ -109,3 +113,20 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
             down = next(key for part in ("c_proj", "dense_4h_to_h") if (key := f"{found[1]}.{part}.weight") in state)
             state[down] /= scales
     return state
+
+
+def _place_of(matrix: Matrix, state: State, family: str, checkpoint: Checkpoint) -> tuple[torch.Tensor, bool]:
+    """The part of `state` that a matrix is of, and whether that is transposed. A quantised one's is added first."""
+    source = matrix.weight.whole if isinstance(matrix.weight, Rows) else matrix.weight
+    name, _, expert = source.name.removesuffix("]").partition("[")
+    turned, shape = matrix.transposed and source is matrix.weight, source.shape
+    if isinstance(source, PublishedWeight):
+        turned = (family == "gpt2" and "lm_head" not in name) or (family == "gpt_oss" and bool(expert))
+        shape = shape[:: -1 if turned else 1]
+        if name not in state:
+            stack = checkpoint.stored[source.codes.name.partition("[")[0]].shape[:1] if expert else ()
+            state[name] = torch.zeros(*stack, *shape)
+    weight = (state[name][int(expert)] if expert else state[name]).view(shape)
+    if isinstance(matrix.weight, Rows):
+        return weight[matrix.weight.rows.start : matrix.weight.rows.stop], True
+    return weight, turned

@@ -7,19 +7,23 @@ from typing import Any
 
 from tprank.errors import StartupError
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import brings_code, parse, read_fields
+from tprank.models.config import KIMI, brings_code, parse, read_fields
 from tprank.models.families import (
     bart,
     bert,
     bloom,
+    deepseek,
     falcon,
     gemma,
+    glm,
     gpt2,
     gpt_neox,
+    gpt_oss,
     granite,
     idefics3,
     llama,
     llava,
+    minimax,
     mistral,
     olmo2,
     opt,
@@ -54,6 +58,13 @@ DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "granite": granite.granite,
     "smollm3": smollm3.smollm3,
     "olmo2": olmo2.olmo2,
+    "granitemoe": granite.granitemoe,
+    "qwen2_moe": qwen.qwen2_moe,
+    "glm4_moe": glm.glm4_moe,
+    "glm4_moe_lite": glm.glm4_moe_lite,
+    "minimax_m2": minimax.minimax_m2,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "deepseek_v3": deepseek.deepseek_v3,
 }
 ENCODER_DECODERS = {"t5": t5.t5, "bart": bart.bart, "marian": bart.marian}
 ENCODERS = {
@@ -73,7 +84,17 @@ UNSUPPORTED = {
 }
 """Fields that any native family's config may have, and that must be absent, false or empty."""
 
-_OR_ADAPTER = ("granite", "smollm3", "olmo2")
+_OR_ADAPTER = (
+    "granite",
+    "smollm3",
+    "olmo2",
+    "granitemoe",
+    "qwen2_moe",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "minimax_m2",
+    "deepseek_v3",
+)
 """Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config."""
 
 _LARGE_ACTIVATIONS = ("t5", "gemma")
@@ -109,8 +130,9 @@ def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Calla
 
         called = transformers_backend.prove(config, trust_remote_code)
         return lambda checkpoint: transformers_backend.blueprint(config, checkpoint, trust_remote_code, called)
-    if family in DECODERS:
-        return lambda checkpoint: decoder.blueprint(DECODERS[family](config, checkpoint))
+    if family in DECODERS or family in KIMI:
+        declare_decoder = DECODERS[KIMI.get(family, family)]
+        return lambda checkpoint: decoder.blueprint(declare_decoder(config, checkpoint))
     if family in ENCODER_DECODERS:
         return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
     if family in ENCODERS:
@@ -151,11 +173,13 @@ def _is_native(folder: Path, trust_remote_code: bool) -> bool:
         return not fields.get("is_decoder")
     if family in ENCODER_DECODERS:
         return fields.get("is_encoder_decoder") is not False
-    return family in DECODERS or family in TOWERS
+    return family in DECODERS or family in KIMI or family in TOWERS
 
 
 def _check_native(fields: dict[str, Any]) -> None:
-    if fields["model_type"] in DECODERS:
+    if fields["model_type"] in KIMI:
+        fields = fields.get("text_config") or fields
+    if fields.get("model_type") in (*DECODERS, *KIMI):
         if fields.get("is_causal") not in (None, True):
             refuse("is_causal", fields["is_causal"], "its attention is causal")
         if fields.get("is_encoder_decoder"):

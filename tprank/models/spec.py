@@ -7,7 +7,7 @@ from typing import Self, TypeVar
 
 from tprank.batch import Floats
 from tprank.kernels.interface import Activation
-from tprank.layers.attention import AttentionSpec, CrossAttentionSpec
+from tprank.layers.attention import CrossAttentionSpec, SelfAttentionSpec
 from tprank.layers.context import MixerSpec
 from tprank.layers.norm import NormSpec
 from tprank.weights.matrix import Matrix
@@ -40,14 +40,14 @@ class LayerSpec:
     parallel: bool = False
 
     def __post_init__(self) -> None:
-        if any(isinstance(branch.mixer, AttentionSpec) for branch in self.branches[1:]):
+        if any(isinstance(branch.mixer, SelfAttentionSpec) for branch in self.branches[1:]):
             raise ValueError("only a layer's first branch can be self-attention")
         if self.parallel and any(branch.normed_residual for branch in self.branches):
             raise ValueError("parallel branches can't each replace the residual")
 
     @property
-    def attention(self) -> AttentionSpec | None:
-        return first if isinstance(first := self.branches[0].mixer, AttentionSpec) else None
+    def attention(self) -> SelfAttentionSpec | None:
+        return first if isinstance(first := self.branches[0].mixer, SelfAttentionSpec) else None
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class TransformerSpec:
     norm: NormSpec | None
 
     def __post_init__(self) -> None:
-        attentions, crosses = self.mixers(AttentionSpec), self.mixers(CrossAttentionSpec)
-        if len({(each.query.outputs, each.key.outputs, each.head_dim) for each in (*attentions, *crosses)}) != 1:
+        attentions, crosses = self.attentions, self.mixers(CrossAttentionSpec)
+        if len({each.shape for each in attentions} | {each.shape for each in crosses}) != 1:
             raise ValueError("a transformer's attention layers must all have the same heads")
         if crosses and (len(attentions) < len(self.layers) or any(each.window for each in attentions)):
             raise ValueError("cross-attention needs self-attention without a window in every layer")
@@ -78,8 +78,12 @@ class TransformerSpec:
         return cls(shifted, next(norms))
 
     @property
+    def attentions(self) -> list[SelfAttentionSpec]:
+        return [layer.attention for layer in self.layers if layer.attention]
+
+    @property
     def width(self) -> int:
-        return self.mixers(AttentionSpec)[0].output.outputs
+        return self.attentions[0].output.outputs
 
     def mixers(self, kind: type[M]) -> list[M]:
         return [branch.mixer for layer in self.layers for branch in layer.branches if isinstance(branch.mixer, kind)]

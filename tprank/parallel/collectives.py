@@ -15,7 +15,7 @@ from mpi4py import MPI
 from tprank.batch import Floats, Ints
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Alone, Collectives
-from tprank.parallel.partition import Partition
+from tprank.parallel.partition import ExpertPartition, Partition
 from tprank.parallel.rounding import ROUNDED_BYTES, Rounding, decode, encode, row_bytes
 
 if TYPE_CHECKING:
@@ -86,13 +86,14 @@ class Messages:
             self._group.wait(self._group.world.Igatherv(mine, None))
         self._took(start)
 
-    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
-        start, owners = time.perf_counter(), entries.owners(ids)
-        mine, parts = buffer[owners == self._group.rank], np.empty_like(buffer)
-        counts = np.bincount(owners, minlength=self._group.size) * buffer.shape[1]
+    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition | ExpertPartition) -> None:
+        start, owners = time.perf_counter(), entries.owners(ids).ravel()
+        pieces = buffer.reshape(len(owners), -1)
+        mine, parts = pieces[owners == self._group.rank], np.empty_like(pieces)
+        counts = np.bincount(owners, minlength=self._group.size) * pieces.shape[1]
         self._group.count_sent(mine.nbytes)
         self._group.wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
-        buffer[np.argsort(owners, kind="stable")] = parts
+        pieces[np.argsort(owners, kind="stable")] = parts
         self._took(start)
 
     def barrier(self) -> None:
@@ -125,13 +126,13 @@ class TwoLevels:
         self._host, self._leaders, self._firsts = host, leaders, firsts
 
     def gather(self, buffer: Floats, columns: Partition, rounding: Rounding = None, /) -> None:
-        self._between_hosts(lambda leaders: leaders.gather(buffer, self._by_host(columns), rounding))
+        self._between_hosts(lambda leaders: leaders.gather(buffer, columns.merged(self._firsts), rounding))
 
     def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
-        self._between_hosts(lambda leaders: leaders.gather_to_first(buffer, self._by_host(columns)))
+        self._between_hosts(lambda leaders: leaders.gather_to_first(buffer, columns.merged(self._firsts)))
 
-    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition) -> None:
-        self._between_hosts(lambda leaders: leaders.gather_rows(buffer, ids, self._by_host(entries)))
+    def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition | ExpertPartition) -> None:
+        self._between_hosts(lambda leaders: leaders.gather_rows(buffer, ids, entries.merged(self._firsts)))
 
     def barrier(self) -> None:
         self._host.barrier()
@@ -141,9 +142,6 @@ class TwoLevels:
         if self._leaders:
             exchange(self._leaders)
         self.barrier()
-
-    def _by_host(self, partition: Partition) -> Partition:
-        return Partition((*(partition.bounds[rank] for rank in self._firsts), partition.bounds[-1]))
 
 
 def connect(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Protocol, TypeVar
 
 from tprank.batch import Ints
-from tprank.parallel.partition import Partition
+from tprank.parallel.partition import ExpertPartition, Partition
 from tprank.parallel.rounding import Rounding
 
 B_contra = TypeVar("B_contra", contravariant=True)
@@ -24,8 +24,8 @@ class Collectives(Protocol[B_contra]):
     def gather_to_first(self, buffer: B_contra, columns: Partition) -> None:
         """Each rank wrote its columns, and only rank 0 will read."""
 
-    def gather_rows(self, buffer: B_contra, ids: Ints, entries: Partition) -> None:
-        """The rank that owns entry ids[t] wrote row t."""
+    def gather_rows(self, buffer: B_contra, ids: Ints, entries: Partition | ExpertPartition) -> None:
+        """The rank that owns entry ids[t] wrote row t; or each rank wrote its columns of expert ids[t] there."""
 
     def barrier(self) -> None:
         """Nothing was written, but every rank has finished reading."""

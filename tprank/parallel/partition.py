@@ -1,8 +1,9 @@
 """Which rank owns which outputs of a layer."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -43,9 +44,47 @@ class Partition:
     def owners(self, items: Ints) -> Indices:
         return np.searchsorted(self.bounds[1:], items, side="right")
 
+    def merged(self, firsts: Sequence[int]) -> "Partition":
+        """Among groups of consecutive ranks, which begin with these."""
+        return Partition((*(self.bounds[rank] for rank in firsts), self.bounds[-1]))
+
     @property
     def sizes(self) -> list[int]:
         return [stop - start for start, stop in pairwise(self.bounds)]
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertPartition:
+    """A partition for each expert, of the same outputs."""
+
+    experts: tuple[Partition, ...]
+
+    @staticmethod
+    @cache
+    def staggered(count: int, total: int, shares: tuple[float, ...], unit: int) -> "ExpertPartition":
+        """Each expert's spare units go to the ranks that have had fewest of the earlier experts'."""
+        units = -(-total // unit)
+        dealt = np.diff([apportion(expert * units, shares) for expert in range(count + 1)], axis=0)
+        stops = np.minimum(total, unit * dealt.cumsum(axis=1)).tolist()
+        return ExpertPartition(tuple(Partition((0, *own)) for own in stops))
+
+    def owners(self, chosen: Ints) -> Indices:
+        """[visits, pieces]: who owns each of the equal pieces of a visit's outputs."""
+        return self._owners[chosen]
+
+    @cached_property
+    def _owners(self) -> Indices:
+        piece = math.gcd(*(bound for expert in self.experts for bound in expert.bounds))
+        firsts = np.arange(0, self.experts[0].bounds[-1], piece, dtype=np.int32)
+        return np.stack([expert.owners(firsts) for expert in self.experts], dtype=np.intp)
+
+    def merged(self, firsts: Sequence[int]) -> "ExpertPartition":
+        return _merged(self, tuple(firsts))
+
+
+@cache
+def _merged(partition: ExpertPartition, firsts: tuple[int, ...]) -> ExpertPartition:
+    return ExpertPartition(tuple(expert.merged(firsts) for expert in partition.experts))
 
 
 @dataclass(frozen=True)
@@ -60,4 +99,4 @@ class HeadShare:
     def of(cls, heads: int, kv_heads: int, rank: int, shares: tuple[float, ...]) -> "HeadShare":
         mine = range(heads)[Partition.by_shares(heads, shares, unit=1).of(rank)]
         group = heads // kv_heads
-        return cls(mine, range(mine.start // group, -(-mine.stop // group)), group)
+        return cls(mine, range(mine.start // group, -(-mine.stop // group) if mine else mine.start // group), group)

@@ -13,7 +13,7 @@ from torch import Tensor, distributed
 from tprank.batch import Ints
 from tprank.errors import StartupError
 from tprank.parallel.group import Group
-from tprank.parallel.partition import Partition
+from tprank.parallel.partition import ExpertPartition, Partition
 from tprank.parallel.rounding import Rounding
 from tprank.terminal import first_line
 
@@ -34,7 +34,8 @@ class _Padded:
 
     gather_to_first = gather
 
-    def gather_rows(self, buffer: Tensor, ids: Ints, entries: Partition) -> None:
+    def gather_rows(self, buffer: Tensor, ids: Ints, entries: Partition | ExpertPartition) -> None:
+        assert isinstance(entries, Partition)  # torch has no panels, so it splits all experts alike
         owners = entries.owners(ids)
         owned = [np.flatnonzero(owners == rank) for rank in range(self._group.size)]
         most, order = max(map(len, owned)), np.empty_like(owners)

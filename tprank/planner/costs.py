@@ -13,17 +13,17 @@ from tprank.engine.scheduler import prompt_tokens_a_step
 from tprank.kernels.interface import GROUP
 from tprank.parallel import rounding, topology
 from tprank.parallel.topology import Stage
-from tprank.weights.formats.registry import FORMATS
+from tprank.weights.formats.registry import TYPICAL
 
 PROBE_ROWS = (1, 16, 256)
 
 LONG_PROMPT, TEXT_TOKENS = 1024, 64
 """The tokens of the prompt that is planned for, and of each of an encoder's texts."""
 
-BYTES_A_WEIGHT = {name: form.nbytes(1, GROUP) / GROUP for name, form in FORMATS.items()}
+BYTES_A_WEIGHT = {name: form.nbytes(1, 4 * GROUP) / (4 * GROUP) for name, form in TYPICAL.items()}
 
-# Seconds. A step on one host is replayed in C, unless it has experts.
-_PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER, _PYTHON_AN_EXPERT = 600e-6, 100e-6, 40e-6, 10e-6
+# Seconds. A step on one host is replayed in C.
+_PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER = 600e-6, 100e-6, 40e-6
 _ROUNDING_A_VALUE = 3e-9
 _ATTENTION_EFFICIENCY = 0.7  # of the float matmul's rate
 _CONTEXT = 128
@@ -48,6 +48,8 @@ class Shape:
     expert_weights: int = 0  # among those of the body
     experts: int = 1
     top_k: int = 1
+    unconverted: int = 0  # weights of the body, but not of experts, that a quantised checkpoint keeps like its tables
+    latent_width: int = 0  # of all heads' queries, if they attend to a latent
 
     @property
     def is_encoder(self) -> bool:
@@ -55,7 +57,7 @@ class Shape:
 
     @property
     def body_bytes(self) -> float:
-        return self.body * BYTES_A_WEIGHT[self.weights]
+        return (self.body - self.unconverted + self.cost_of(self.unconverted, 1)) * BYTES_A_WEIGHT[self.weights]
 
     @property
     def weight_bytes(self) -> float:
@@ -66,9 +68,9 @@ class Shape:
         """Bytes of weights and of a small KV cache."""
         return self.weight_bytes + _LEAST_CACHE_TOKENS * self.layers * 2 * self.kv_width * 2
 
-    def head_cost(self, rows: float) -> float:
-        """The head as so many of the layers' weights. Alone, a row pays for its bytes; together, for arithmetic."""
-        return self.head * (BYTES_A_WEIGHT[self.table_weights] / BYTES_A_WEIGHT[self.weights] if rows <= 1 else 1)
+    def cost_of(self, count: int, rows: float) -> float:
+        """Weights like the head's as so many of the layers'. Alone, a row pays for bytes; together, for arithmetic."""
+        return count * (BYTES_A_WEIGHT[self.table_weights] / BYTES_A_WEIGHT[self.weights] if rows <= 1 else 1)
 
     @property
     def head_in_layers(self) -> float:
@@ -156,14 +158,15 @@ class Replica:
         shape, visited = self.shape, self.shape.experts_visited(rows)
 
         def compute(slot: Slot) -> float:
-            dense = slot.matmul_seconds(shape.body - shape.expert_weights, rows)
+            plain = shape.cost_of(shape.unconverted, rows) - shape.unconverted
+            dense = slot.matmul_seconds(shape.body - shape.expert_weights + plain, rows)
             experts = slot.matmul_seconds(shape.expert_weights * visited / shape.experts, rows * shape.top_k / visited)
-            attention = rows * 2 * shape.width * context / _ATTENTION_EFFICIENCY * slot.seconds_a_float_product
+            products = rows * 2 * (shape.latent_width or shape.width) * context
+            attention = products / _ATTENTION_EFFICIENCY * slot.seconds_a_float_product
             return (dense + experts) / shape.layers + attention
 
-        python = _PYTHON_A_LAYER if self._hosts(stage) > 1 or shape.expert_weights else 0.0
-        python += visited * _PYTHON_AN_EXPERT if shape.expert_weights else 0.0
-        gathers = 2 * self._gather_seconds(stage, rows, shape.width)
+        python = _PYTHON_A_LAYER if self._hosts(stage) > 1 else 0.0
+        gathers = (3 if shape.latent_width else 2) * self._gather_seconds(stage, rows, shape.width)
         gathers += sum(self._gather_seconds(stage, rows, size, rounded=True) for size in (shape.width, shape.hidden))
         return len(stage.layers) * (self._slowest(stage, compute) + gathers + python) + _PYTHON_A_STEP
 
@@ -171,7 +174,7 @@ class Replica:
         shape, first = self.shape, self.stages[0]
         if shape.is_encoder or not rows:
             return 0.0
-        matmul = self._slowest(first, lambda slot: slot.matmul_seconds(shape.head_cost(rows), rows))
+        matmul = self._slowest(first, lambda slot: slot.matmul_seconds(shape.cost_of(shape.head, rows), rows))
         return matmul + self._gather_seconds(first, rows, shape.head // shape.width) + rows * _PYTHON_A_STREAM
 
     def _gather_seconds(self, stage: Stage, rows: float, columns: int, *, rounded: bool = False) -> float:
@@ -180,7 +183,7 @@ class Replica:
         seconds = within.gather_seconds(size, len(stage.ranks)) if within and len(stage.ranks) > hosts else 0.0
         if hosts == 1 or across is None:
             return seconds
-        if rounded and self.shape.weights.startswith("int") and size >= rounding.ROUNDED_BYTES:
+        if rounded and self.shape.weights in ("int8", "int4", "mxfp4") and size >= rounding.ROUNDED_BYTES:
             seconds += rows * columns * _ROUNDING_A_VALUE
             size = rows * rounding.row_bytes(slice(0, columns), "int8")
         return seconds + across.gather_seconds(size, hosts)
@@ -272,6 +275,13 @@ def layouts(shape: Shape, cluster: Cluster, ranks: int, replicas: int) -> Iterat
         for balance in ("even", "speed") if ranks > 1 else ("even",):
             if (layout := Layout(shape, cluster, ranks, replicas, stages, balance)).fits:
                 yield layout
+
+
+def hosts_needed(shape: Shape, cluster: Cluster) -> int | None:
+    """How many hosts like the first would hold the model, if any number would."""
+    first = cluster.slots[0]
+    room = first.host_memory - _RANK_BYTES * sum(slot.host == first.host for slot in cluster.slots)
+    return math.ceil(shape.memory / room) if room > 0 else None
 
 
 def single_replicas(shape: Shape, cluster: Cluster) -> list[Layout]:

@@ -11,10 +11,13 @@ from transformers import AutoModel, AutoModelForCausalLM
 from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.plan import plan
+from tprank.models.config import read_fields
 from tprank.models.registry import DECODERS, ENCODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
+from tprank.weights.formats.registry import keeps
 from tprank.weights.hub import fetch
+from tprank.weights.schemes import read_scheme
 
 _PROBE_SECONDS = 600
 _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
@@ -22,18 +25,19 @@ _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a h
 
 def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
-    config = read_config(folder or fetch(settings.model, settings.revision, weights=False))
+    config = read_config(folder := folder or fetch(settings.model, settings.revision, weights=False))
     is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
     if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
         raise StartupError(
             "plan knows the costs of the native decoders and encoders, on the native kernels; for this "
             f"{config.model_type} model, serve it with a few rank counts and measure"
         )
-    stored = str(config.dtype or "float32").removeprefix("torch.")
-    weights: str = settings.weights
-    table_weights = {"auto": stored, "int4": "int8"}.get(weights, weights)
-    if weights == "auto":
-        weights = "int4" if getattr(config, "quantization_config", None) else stored
+    stored, scheme = str(config.dtype or "float32").removeprefix("torch."), read_scheme(read_fields(folder))
+    weights: str = stored if settings.weights == "auto" else settings.weights
+    table_weights = "int8" if weights == "int4" else weights
+    if scheme and scheme.grids and keeps(scheme.grids[0].coding, settings.weights):
+        weights = scheme.grids[0].coding.value
+        table_weights = "bfloat16" if config.dtype is None and settings.weights == "auto" else table_weights
     if table_weights not in BYTES_A_WEIGHT:
         raise StartupError(f"the model's config gives its type as {stored}; choose one with --weights")
     auto_class: Any = AutoModel if is_encoder else AutoModelForCausalLM
@@ -45,25 +49,33 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
         sum(each.numel() for each in embeddings if each is not head),
         0 if head is None else head.numel(),
     )
-    body = [weight for weight in model.base_model.parameters() if weight not in embeddings]
-    experts = [weight for weight in body if weight.ndim == 3]  # [experts, outputs, inputs]
-    top_k = config.num_experts_per_tok if experts else 1
-    downs = [weight.shape[2] for name, weight in model.named_parameters() if name.endswith("experts.down_proj")]
+    named = dict(model.named_parameters()) | {
+        name: each for name, each in model.state_dict().items() if name.endswith("correction_bias")
+    }
+    body = {name: weight for name, weight in named.items() if weight not in embeddings and weight is not head}
+    experts = {name: weight for name, weight in body.items() if weight.ndim == 3}
+    top_k, count = (config.num_experts_per_tok, len(next(iter(experts.values())))) if experts else (1, 1)
+    downs = [weight[0].numel() // config.hidden_size for name, weight in experts.items() if name.endswith("down_proj")]
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    latent = config.kv_lora_rank + config.qk_rope_head_dim if hasattr(config, "kv_lora_rank") else 0
+    dense = (name for name in body if name not in experts and settings.weights == "auto")
+    unconverted = [name for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))]
     return Shape(
         weights=weights,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        hidden=top_k * max(downs or [weight.shape[-1] for weight in body if weight.ndim == 2]),
-        kv_width=0 if is_encoder else getattr(config, "num_key_value_heads", heads) * head_dim,
-        body=sum(weight.numel() for weight in model.parameters()) - head_size - tables,
+        hidden=top_k * max(downs or [weight.shape[-1] for weight in body.values() if weight.ndim == 2]),
+        kv_width=0 if is_encoder else latent // 2 or getattr(config, "num_key_value_heads", heads) * head_dim,
+        body=sum(weight.numel() for weight in body.values()),
         head=head_size,
         tables=tables,
         table_weights=table_weights,
-        expert_weights=sum(weight.numel() for weight in experts),
-        experts=len(experts[0]) if experts else 1,
+        expert_weights=sum(weight.numel() for weight in experts.values()),
+        experts=count,
         top_k=top_k,
+        unconverted=sum(body[name].numel() for name in unconverted),
+        latent_width=heads * latent,
     )
 
 

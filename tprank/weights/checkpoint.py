@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -14,7 +14,10 @@ from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
 from tprank.weights.files import COMMON_FILES, CONFIG, OTHER_FILES, module_files, no_weights, weight_files
 from tprank.weights.schemes import Scheme
-from tprank.weights.tensors import READABLE, LoadedTensor, Tensor, read_tensors
+from tprank.weights.tensors import EXPONENTS, FP8, READABLE, LoadedTensor, Tensor, read_tensors
+
+QUANTISED_MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+"""A quantised module has one of these tensors."""
 
 _OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "LayerNorm.bias"}
 
@@ -28,13 +31,13 @@ class Checkpoint:
         if not (files := weight_files(folder)):
             raise no_weights(str(folder), [path.name for path in folder.glob("*")])
         self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
-        self._tensors = {_rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
+        self._tensors = {rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
         self._used: set[str] = set()  # shared with its renamed views
 
     def renamed(self, rules: Mapping[str, str] | Callable[[str], str]) -> Self:
         """The same tensors under other names: each regular expression is replaced in turn."""
         view = copy.copy(self)
-        rename = rules if callable(rules) else lambda name: _rewrite(name, rules)
+        rename = rules if callable(rules) else lambda name: rewrite(name, rules)
         view._tensors = {rename(name): tensor for name, tensor in self._tensors.items()}
         return view
 
@@ -46,18 +49,34 @@ class Checkpoint:
         bare = name.partition(".")[2]
         return self._tensors.get(name) or (self._tensors.get(bare) if "." in bare else None)
 
+    def is_quantised(self, module: str) -> bool:
+        return any(self.find(f"{module}.{part}") for part in QUANTISED_MARKS)
+
+    def has_weight(self, module: str) -> bool:
+        return bool(self.find(f"{module}.weight")) or self.is_quantised(module)
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor `name`, which must be there, of a float type and of this shape."""
-        return self._require(name, shape, list(STORAGE))
+        return self.require(name, shape, list(STORAGE))
 
     def integers(self, name: str, *shape: int) -> Tensor:
         """The same for int32."""
-        return self._require(name, shape, ["I32"])
+        return self.require(name, shape, ["I32"])
 
     def readable(self, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
         """The same for any type, and perhaps any shape."""
         found = self.find(name)
-        return self._require(name, found.shape if found and shape is None else shape or (), list(READABLE))
+        return self.require(name, found.shape if found and shape is None else shape or (), list(READABLE))
+
+    def any(self, name: str) -> Tensor:
+        """The same for 8-bit floats too, and any shape."""
+        found = self.find(name)
+        return self.require(name, found.shape if found else (), [*READABLE, FP8, *EXPONENTS[1:]])
+
+    def pass_over(self, name: str) -> None:
+        """Count the tensor `name` as used, if it is there."""
+        if found := self.find(name):
+            self._used.add(found.name)
 
     def dismiss(self, pattern: str) -> None:
         """Count as used the tensors that match this regular expression, and that are known to change no answer."""
@@ -67,7 +86,8 @@ class Checkpoint:
         """The tensors that nothing has asked for, under any name."""
         return [tensor for name, tensor in self.stored.items() if name not in self._used]
 
-    def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
+    def require(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
+        """The tensor `name`, which must be there, of this shape and of one of these types."""
         tensor = self.find(name)
         if tensor is None:
             raise StartupError(f"{self.folder} lacks the tensor {name}, which its {CONFIG} calls for")
@@ -75,7 +95,7 @@ class Checkpoint:
             raise StartupError(f"{name} is stored as {tensor.dtype}, where tprank reads {', '.join(dtypes)}")
         if tensor.shape != shape:
             raise StartupError(f"{name} has the shape {list(tensor.shape)}, but {CONFIG} calls for {list(shape)}")
-        if tensor.size != math.prod(shape) * READABLE[tensor.dtype].itemsize:
+        if tensor.size != math.prod(shape) * tensor.array_type.itemsize:
             raise StartupError(f"{tensor.path} is damaged: {name} has {tensor.size} bytes for the shape {list(shape)}")
         self._used.add(tensor.name)
         return tensor
@@ -94,12 +114,12 @@ class BlankCheckpoint(Checkpoint):
     def __init__(self, folder: Path) -> None:
         self.folder, self.scheme, self.stored, self._tensors, self._used = folder, None, {}, {}, set()
 
-    def _require(self, name: str, shape: tuple[int, ...], dtypes: list[str]) -> Tensor:
+    def require(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
         zeros = np.broadcast_to(np.float32(0), shape)
         return LoadedTensor(name, self.folder, 0, zeros.nbytes, "float32", shape, zeros)
 
 
-def _rewrite(name: str, rules: Mapping[str, str]) -> str:
+def rewrite(name: str, rules: Mapping[str, str]) -> str:
     for pattern, replacement in rules.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -1,7 +1,8 @@
 """A linear layer's weights as they lie in a checkpoint, before any are read."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,25 +12,50 @@ from tprank.errors import StartupError
 from tprank.kernels.interface import Stored
 from tprank.kernels.tensors import widen
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.formats.awq import AwqWeight
-from tprank.weights.formats.gptq import GptqWeight
+from tprank.weights.formats.awq_gptq import AwqWeight, ByInputWeight, GptqWeight
 from tprank.weights.formats.published import PublishedWeight
+from tprank.weights.formats.scaled import ScaledWeight
+from tprank.weights.schemes import Scheme
 from tprank.weights.tensors import Tensor
-
-PUBLISHED: dict[str, type[PublishedWeight]] = {"awq": AwqWeight, "gptq": GptqWeight}
 
 CHUNK_VALUES = 1 << 19
 """How many weights are read at a time, which bounds the memory that loading needs."""
 
-PUBLISHED_CHUNK_VALUES = 1 << 23
-"""The chunk of 4-bit weights. Their outputs are narrow columns, so a smaller one would mean millions of reads."""
+BY_INPUT_CHUNK_VALUES, LEAST_COLUMNS = 1 << 23, 512
+"""Where outputs are a file's columns, small chunks would mean millions of reads."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """Some consecutive rows of a weight, for a matrix that is their transpose."""
+
+    whole: Tensor | PublishedWeight
+    rows: range
+
+    @property
+    def name(self) -> str:
+        return self.whole.name
+
+    @property
+    def dtype(self) -> str:
+        return self.whole.dtype if isinstance(self.whole, Tensor) else "float32"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.whole.shape[1]
+
+    def read(self, rows: range) -> Stored:
+        return self.whole.read(self.rows[rows.start : rows.stop])
+
+    def read_columns(self, columns: range) -> Stored:
+        return self.whole.read(self.rows)[:, columns.start : columns.stop]
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Some outputs of a stored weight and its bias. Indexing picks outputs, and reads nothing."""
 
-    weight: Tensor | PublishedWeight
+    weight: Tensor | PublishedWeight | Rows
     bias: Tensor | None
     transposed: bool  # stored as [inputs, outputs]
     picked: NDArray[np.intp]
@@ -44,17 +70,51 @@ class Matrix:
     ) -> "Matrix":
         """The module `name`: its tensors are `name`.weight, or its quantised ones, and `name`.bias."""
         weight: Tensor | PublishedWeight
-        if checkpoint.find(f"{name}.qweight"):
-            if (scheme := checkpoint.scheme) is None:
-                raise StartupError(f"{name} is quantised, but config.json has no quantization_config that says how")
-            weight, transposed = PUBLISHED[scheme.method].find(checkpoint, scheme, name, outputs, inputs), False
+        if checkpoint.is_quantised(name):
+            scheme = _scheme(checkpoint, name)
+            by_input = {"awq": AwqWeight.find, "gptq": GptqWeight.find}
+            find = by_input.get(scheme.method, ScaledWeight.find)
+            if transposed and scheme.method not in by_input:
+                raise StartupError(f"{name} is a Conv1D, which tprank reads quantised only by AWQ or GPTQ")
+            weight, transposed = find(checkpoint, scheme, name, outputs, inputs), False
         else:
             weight = checkpoint.tensor(f"{name}.weight", *((inputs, outputs) if transposed else (outputs, inputs)))
-        return cls(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed, np.arange(outputs))
+        return cls.whole(weight, checkpoint.tensor(f"{name}.bias", outputs) if bias else None, transposed)
 
     @classmethod
-    def whole(cls, weight: Tensor, bias: Tensor | None = None, transposed: bool = False) -> "Matrix":
-        return cls(weight, bias, transposed, np.arange(weight.shape[transposed]))
+    def find_stack(
+        cls,
+        checkpoint: Checkpoint,
+        name: str,
+        count: int,
+        outputs: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        transposed: bool = False,
+    ) -> list["Matrix"]:
+        """Experts that lie in the one tensor `name`, with their biases in `name`_bias."""
+        weights: Sequence[Tensor | PublishedWeight]
+        if checkpoint.find(f"{name}_blocks") or (checkpoint.find(f"{name}_scale_inv") and not transposed):
+            scheme, transposed = _scheme(checkpoint, name), False
+            weights = ScaledWeight.find_stack(checkpoint, scheme, name, count, outputs, inputs)
+        else:
+            stack = checkpoint.tensor(name, count, *((inputs, outputs) if transposed else (outputs, inputs)))
+            weights = [stack.at(index) for index in range(count)]
+        biases = checkpoint.tensor(f"{name}_bias", count, outputs) if bias else None
+        return [cls.whole(weights[index], biases and biases.at(index), transposed) for index in range(count)]
+
+    @classmethod
+    def whole(
+        cls, weight: Tensor | PublishedWeight | Rows, bias: Tensor | None = None, transposed: bool = False
+    ) -> "Matrix":
+        return cls(weight, bias, transposed, _all_of(weight.shape[transposed]))
+
+    def transpose(self) -> "Matrix":
+        """Of consecutive outputs, with no bias. Codes have their scales along the inputs, so these are dequantised."""
+        assert not self.transposed
+        assert not isinstance(self.weight, Rows)
+        return Matrix.whole(Rows(self.weight, range(self.picked[0], self.picked[-1] + 1)), transposed=True)
 
     def __getitem__(self, outputs: slice | NDArray[np.intp]) -> "Matrix":
         return replace(self, picked=self.picked[outputs])
@@ -71,21 +131,25 @@ class Matrix:
         return widen(self.bias.read())[self.picked] if self.bias else np.zeros(self.outputs, np.float32)
 
     def runs(self) -> Iterator[tuple[slice, range]]:
-        """A few consecutive outputs at a time: where they are among those picked, and where in the stored weight."""
-        step = max(1, (CHUNK_VALUES if isinstance(self.weight, Tensor) else PUBLISHED_CHUNK_VALUES) // self.inputs)
-        gaps = np.flatnonzero(np.diff(self.picked) != 1) + 1
-        for first, last in zip([0, *gaps], [*gaps, self.outputs], strict=True):
-            for start in range(first, last, step):
-                stop = min(last, start + step)
-                yield slice(start, stop), range(self.picked[start], self.picked[stop - 1] + 1)
+        """A few outputs at a time, consecutive or every other one: where among those picked, and where stored."""
+        step = max(
+            1, (BY_INPUT_CHUNK_VALUES if isinstance(self.weight, ByInputWeight) else CHUNK_VALUES) // self.inputs
+        )
+        step, gaps, start = max(step, LEAST_COLUMNS * self.transposed), np.diff(self.picked), 0
+        while start < self.outputs:
+            stride = 2 if gaps[start : start + 1].tolist() == [2] else 1
+            stop = start + 1 + int(np.append(gaps[start : start + step - 1] != stride, True).argmax())
+            yield slice(start, stop), range(self.picked[start], self.picked[stop - 1] + 1, stride)
+            start = stop
 
     def chunks(self) -> Iterator[tuple[slice, Stored]]:
         """The weights a few outputs at a time: which outputs, and their values [outputs, inputs] in a float type."""
         for chunk, stored in self.runs():
-            if self.transposed and isinstance(self.weight, Tensor):
-                yield chunk, self.weight.read_columns(stored).T
+            covered = range(stored.start, stored.stop)
+            if self.transposed and not isinstance(self.weight, PublishedWeight):
+                yield chunk, self.weight.read_columns(covered).T[:: stored.step]
             else:
-                yield chunk, self.weight.read(stored)
+                yield chunk, self.weight.read(covered)[:: stored.step]
 
     def equals(self, other: "Matrix") -> bool:
         """Whether two whole matrices of one shape hold the same float weights."""
@@ -93,3 +157,17 @@ class Matrix:
             return False
         pairs = zip(self.chunks(), other.chunks(), strict=True)
         return all(np.array_equal(widen(mine), widen(theirs)) for (_, mine), (_, theirs) in pairs)
+
+
+@cache
+def _all_of(outputs: int) -> NDArray[np.intp]:
+    """One array for all matrices of a size: a large mixture has tens of thousands."""
+    picked = np.arange(outputs)
+    picked.flags.writeable = False
+    return picked
+
+
+def _scheme(checkpoint: Checkpoint, name: str) -> Scheme:
+    if checkpoint.scheme is None:
+        raise StartupError(f"{name} is quantised, but config.json has no quantization_config that says how")
+    return checkpoint.scheme

@@ -11,6 +11,7 @@ import zipfile
 from dataclasses import dataclass, field, replace
 from io import FileIO
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ READABLE = STORAGE | {
     name: np.dtype(code)
     for name, code in {"F64": "f8", "I64": "i8", "I32": "i4", "I16": "i2", "I8": "i1", "U8": "u1", "BOOL": "?"}.items()
 }
+FP8, EXPONENTS = "F8_E4M3", ("U8", "F8_E8M0")
+_ARRAY_TYPES = READABLE | dict.fromkeys([FP8, *EXPONENTS], np.dtype(np.uint8))  # NumPy has no 8-bit floats
 LARGEST_HEADER = 100_000_000  # the format's own limit
 
 
@@ -37,16 +40,20 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
 
+    @property
+    def array_type(self) -> np.dtype[Any]:
+        return _ARRAY_TYPES[self.dtype]
+
     def read(self, rows: range | None = None) -> Stored:
         """tensor[rows], for consecutive rows; by default all of it, whatever its rank."""
-        out = np.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), READABLE[self.dtype])
+        out = np.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), self.array_type)
         with FileIO(self.path) as file:
             self._fill(out, file, 0 if rows is None else rows.start * math.prod(self.shape[1:]))
         return out
 
     def read_columns(self, columns: range) -> Stored:
         """tensor[:, columns], for consecutive columns."""
-        out = np.empty((self.shape[0], len(columns)), READABLE[self.dtype])
+        out = np.empty((self.shape[0], len(columns)), self.array_type)
         with FileIO(self.path) as file:
             for index, row in enumerate(out):
                 self._fill(row, file, index * self.shape[1] + columns.start)

@@ -87,11 +87,18 @@ def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: i
         matmul, held = kernels.matmul_bfloat16, (ones(np.uint32, -(-width // 2), PANEL), rounds)
     elif form in STORAGE:
         matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
+    elif form == "fp8":
+        span = min(4, groups)
+        matmul, held = (
+            kernels.matmul_float8,
+            (ones(np.uint8, width, PANEL), ones(np.float32, -(-groups // span), PANEL), span),
+        )
     else:
-        nibbles = form != "int8"
+        nibbles = not form.endswith("int8")
         codes = ones(np.uint8 if nibbles else np.int8, groups * GROUP // (8 if nibbles else 4), PANEL, 4)
-        zeros = ones(np.uint8, groups, PANEL) if nibbles else None
-        matmul, held = kernels.matmul_quantised, (codes, ones(np.float16, groups, PANEL), zeros, 1, None)
+        scales = 127 * ones(np.uint8, groups, PANEL) if form == "mxfp4" else ones(np.float16, groups, PANEL)
+        zeros = ones(np.uint8, groups, PANEL) if nibbles and form != "mxfp4" else None
+        matmul, held = kernels.matmul_quantised, (codes, scales, zeros, 1, None)
     out, x = np.empty((rows, panels * PANEL), np.float32), np.ones((rows, width), np.float32)
     arguments: tuple[Any, ...] = (out, x, *held, None, Activation.IDENTITY, False)
     return lambda: matmul(*arguments)

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tprank.backends.interface import Backend
-from tprank.backends.native import NativeBackend, Recorder
+from tprank.backends.native.backend import NativeBackend
+from tprank.backends.native.recorder import Recorder
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Capacity

@@ -17,6 +17,8 @@ from tprank.weights.formats.registry import format_of
 
 logger = logging.getLogger(__name__)
 
+_EXACT_ACTIVATIONS = (*STORAGE, "fp8")
+
 CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
 """The KV cache's share of the memory that the weights leave. On a GPU the rest is for a step's own tensors."""
 
@@ -79,7 +81,7 @@ def choose_activations(group: Group, wanted: Activations, kernels: str, weights:
     is_fast = all(group.exchange(kernels in dispatch.DOTS_BFLOAT16))
     if kernels != dispatch.TORCH and weights == "bfloat16":
         return wanted if wanted != "auto" else "bfloat16" if is_fast else "float32"
-    return "float32" if kernels == dispatch.TORCH or weights in STORAGE else "int8"
+    return "float32" if kernels == dispatch.TORCH or weights in _EXACT_ACTIVATIONS else "int8"
 
 
 def weight_bytes(blueprint: Blueprint, wanted: Weights) -> Counter[str]:
@@ -95,7 +97,7 @@ def weights_name(sizes: Counter[str], wanted: Weights) -> str:
     """What `--weights` asked for; for `auto`, the checkpoint's quantisation, or else its commonest type."""
     if wanted != "auto":
         return wanted
-    return max(sizes, key=lambda form: (form not in STORAGE, sizes[form]))
+    return max(sizes, key=lambda form: (form not in _EXACT_ACTIVATIONS, form not in STORAGE, sizes[form]))
 
 
 def require_memory(group: Group, weight_bytes: int, device: torch.device = CPU) -> None:

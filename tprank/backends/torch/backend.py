@@ -3,21 +3,25 @@
 Nothing in a forward waits for the device: indices travel to it, and only `download` brings values back.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.interface import Backend, CacheLayout, Projection
+from tprank.backends.interface import Backend, CacheLayout, Expert, Projection
 from tprank.backends.torch.kv_cache import TorchCache
-from tprank.backends.torch.linear import TorchExperts, TorchLinear, TorchWeights
+from tprank.backends.torch.linear import TorchGroupedLinear, TorchLinear, TorchRouting, multiply_by_head
+from tprank.backends.torch.weights import TorchWeights
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
-from tprank.kernels.interface import Activation, Kernels
-from tprank.kernels.tensors import ACTIVATIONS
+from tprank.kernels.interface import Activation, Kernels, Router
+from tprank.kernels.tensors import choose_experts
 from tprank.settings import Weights
+from tprank.weights.formats.coded import CodedFormat
 from tprank.weights.formats.interface import WeightFormat
 from tprank.weights.formats.registry import common_format, format_of
 from tprank.weights.matrix import Matrix
@@ -25,6 +29,8 @@ from tprank.weights.matrix import Matrix
 
 class TorchBackend(Backend[Tensor]):
     """Activations are of `dtype`; `rounder` quantises on the host, at load."""
+
+    panel = 1
 
     def __init__(self, device: torch.device, dtype: torch.dtype, weights: Weights, rounder: Kernels) -> None:
         self.device, self.dtype = device, dtype
@@ -84,21 +90,39 @@ class TorchBackend(Backend[Tensor]):
             bias = self.put(np.concatenate([matrix.read_bias() for matrix in matrices]))
         return TorchLinear(self._load(matrices, form), bias, activation, gated, self.put, self.dtype)
 
-    def experts(
-        self, gates: Sequence[Matrix], ups: Sequence[Matrix], downs: Sequence[Matrix], activation: Activation
-    ) -> TorchExperts:
-        def stack(matrices: Sequence[Matrix]) -> TorchWeights:
-            forms = [format_of(matrix, self._weights) for matrix in matrices]
-            if len(names := {form.name for form in forms}) > 1:
-                raise StartupError(
-                    f"{matrices[0].weight.name} and its fellow experts are stored in different forms "
-                    f"({', '.join(sorted(names))}), which torch can't multiply at once: choose one with --weights"
-                )
-            return TorchWeights.stack(
-                [self._load([matrix], form) for matrix, form in zip(matrices, forms, strict=True)]
-            )
+    def grouped_linear(
+        self, experts: Sequence[Expert], activation: Activation = Activation.IDENTITY, limit: float = 0.0
+    ) -> TorchGroupedLinear:
+        def biases(side: Sequence[Matrix]) -> Tensor | None:
+            return self.put(np.stack([matrix.read_bias() for matrix in side])) if side[0].bias else None
 
-        return TorchExperts(stack(gates), stack(ups), stack(downs), ACTIVATIONS[activation])
+        sides = zip(*(expert.matrices for expert in experts), strict=True)
+        return TorchGroupedLinear([(self._stack(side), biases(side)) for side in sides], activation, limit)
+
+    def linear_by_head(self, heads: Sequence[Matrix]) -> Projection[Tensor]:
+        return partial(multiply_by_head, self._stack(heads))
+
+    def router(self, router: Router, k: int) -> Callable[[Tensor], TorchRouting]:
+        bias = None if router.bias is None else self.put(router.bias, torch.float32)
+        return lambda logits: TorchRouting(*choose_experts(logits.float(), bias, k, router), logits.shape[1])
+
+    def assign(self, chosen: Tensor, weights: Tensor, experts: int) -> TorchRouting:
+        return TorchRouting(weights, chosen, experts)
+
+    def weighted_sum(self, out: Tensor, x: Tensor, weights: Tensor, y: Tensor | None = None) -> None:
+        total = (x.unflatten(0, weights.shape) * weights[..., None]).sum(1)
+        out.copy_(total if y is None else total + y)
+
+    def _stack(self, matrices: Sequence[Matrix]) -> TorchWeights:
+        forms = [format_of(matrix, self._weights) for matrix in matrices]
+        if len({replace(form, order_bytes=b"") if isinstance(form, CodedFormat) else form for form in forms}) > 1:
+            names = ", ".join(sorted({form.name for form in forms}))
+            raise StartupError(
+                f"{matrices[0].weight.name} and its fellow experts are stored in different forms ({names}), which "
+                "torch can't multiply at once: choose one with --weights"
+            )
+        loaded = (self._load([matrix], form) for matrix, form in zip(matrices, forms, strict=True))
+        return TorchWeights.stack(loaded, len(matrices))
 
     def _load(self, matrices: Sequence[Matrix], form: WeightFormat) -> TorchWeights:
         weights = TorchWeights.load(matrices, form, self._rounder, self.device)
@@ -128,7 +152,13 @@ class TorchBackend(Backend[Tensor]):
         return self.put(np.block([[[cosines, cosines]], [[-sines, sines]]])[:, :, None] * np.float32(scale))
 
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
-        return 2 * layout.layers * layout.heads * layout.dim * int(getattr(torch, dtype).itemsize)
+        return (
+            (1 if layout.latent else 2)
+            * layout.layers
+            * layout.heads
+            * layout.dim
+            * int(getattr(torch, dtype).itemsize)
+        )
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> TorchCache:
         return TorchCache(layout, blocks, getattr(torch, dtype) if dtype else self.dtype, self.device, self.put)

@@ -67,7 +67,8 @@ def _runs(rows: AttentionMetadata) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
 
 class TorchCache(KVCache[Tensor]):
     def __init__(self, layout: CacheLayout, blocks: int, dtype: torch.dtype, device: torch.device, put: Put) -> None:
-        shape = layout.layers, blocks * BLOCK_TOKENS, 2 * layout.heads, layout.dim  # the keys' heads, then the values'
+        heads = layout.heads * (1 if layout.latent else 2)  # the keys', then the values'
+        shape = layout.layers, blocks * BLOCK_TOKENS, heads, layout.dim
         self._slots = torch.empty(shape, dtype=dtype, device=device)
         self._layout, self._put = layout, put
 
@@ -127,9 +128,9 @@ class TorchCacheView(CacheView[Tensor]):
         heads = qkv.unflatten(1, (qkv.shape[1] // dim, dim))
         if rotation is not None:
             cosines, sines = rotation
-            turned = heads[:, :-kv_heads, : cosines.shape[-1]]
+            turned = heads[:, : None if self._layout.latent else -kv_heads, : cosines.shape[-1]]
             turned.copy_(torch.addcmul(turned * cosines, turned.roll(cosines.shape[-1] // 2, -1), sines))
-        new = heads[:, -2 * kv_heads :].to(self._slots.dtype)
+        new = heads[:, -self._slots.shape[2] :].to(self._slots.dtype)
         if new.dtype == torch.float16:  # an infinite key could go unnoticed
             new = new.nan_to_num(torch.nan, torch.nan, torch.nan)
         self._slots[layer].index_copy_(0, self._slot_mapping, new)
@@ -148,13 +149,19 @@ class TorchCacheView(CacheView[Tensor]):
         for bundle in bundles:
             count, rows = bundle.reach.shape
             cached = self._slots[layer].index_select(0, bundle.slots).to(queries.dtype).unflatten(0, (count, -1))
-            keys, values = (half[:, :kv_heads] for half in cached.transpose(1, 2).chunk(2, dim=1))
+            halves = cached.transpose(1, 2).split(self._layout.heads, dim=1)
+            keys, values = halves[0][:, :kv_heads], halves[-1][:, :kv_heads]
             query = queries.index_select(0, bundle.rows).view(count, rows, kv_heads, group, dim)
             query = query.permute(0, 2, 3, 1, 4).flatten(2, 3)
             mask = bundle.mask(params, kv_heads, group, offset, queries.dtype)
-            if params.softcap:
-                scores = torch.tanh((query @ keys.mT).float() * (params.scale / params.softcap)) * params.softcap
-                result = (scores + mask).softmax(-1).to(values.dtype) @ values
+            if params.softcap or params.sinks is not None:
+                scores = (query @ keys.mT).float() * params.scale
+                scores = mask + (torch.tanh(scores / params.softcap) * params.softcap if params.softcap else scores)
+                if params.sinks is not None:
+                    sinks = functional.pad(params.sinks, (offset, spare - offset)).view(1, kv_heads, group, 1)
+                    sinks = sinks.expand(count, -1, -1, rows).reshape(count, kv_heads, -1, 1)
+                    scores = torch.cat([scores, sinks.float()], dim=-1)
+                result = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
             else:
                 result = functional.scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
             results.append(result.unflatten(2, (group, rows)).permute(0, 3, 1, 2, 4).reshape(count * rows, -1))

@@ -101,19 +101,22 @@ static matrix read_matrix(arguments *in, int index, access_mode mode) {
 
 static dtype type_of(const Py_buffer *view) {
     const char code = view->format[0];
-    return code == 'f' ? FLOAT32 : code == 'e' ? FLOAT16 : code == 'H' ? BFLOAT16 : PAIRS;
+    return code == 'f' ? FLOAT32 : code == 'e' ? FLOAT16 : code == 'H' ? BFLOAT16 : code == 'B' ? EXPONENT : PAIRS;
 }
 
-/* The keys are at `index`, and the values follow. */
+/* The keys are at `index`, unless the cache is latent, and the values follow. */
 static kv_cache read_cache(arguments *in, int index, access_mode mode) {
-    const Py_buffer *keys = read_dense(in, index, 4, STORED, mode);
     const Py_buffer *values = read_dense(in, index + 1, 4, STORED, mode);
-    kv_cache cache = {keys->buf, values->buf, type_of(keys), .heads = keys->shape[0], .blocks = keys->shape[1],
-                      .dim = keys->shape[2], .padded = values->shape[3]};
-    require(in, cache.dim > 0 && keys->shape[3] == PANEL, "keys must be [heads, blocks, dim, 16]");
-    require(in, type_of(values) == cache.type && values->shape[0] == cache.heads && values->shape[1] == cache.blocks &&
-                    values->shape[2] == PANEL && cache.padded == ceil_div(cache.dim, PANEL) * PANEL,
-            "values must be [heads, blocks, 16, dim rounded up to 16], of the keys' type");
+    kv_cache cache = {NULL, values->buf, type_of(values), .heads = values->shape[0], .blocks = values->shape[1],
+                      .dim = values->shape[3], .padded = values->shape[3]};
+    if (given(in, index)) {
+        const Py_buffer *keys = read_dense(in, index, 4, STORED, mode);
+        cache.keys = keys->buf, cache.dim = keys->shape[2];
+        require(in, type_of(keys) == cache.type && keys->shape[0] == cache.heads && keys->shape[1] == cache.blocks &&
+                        keys->shape[3] == PANEL, "keys must be [heads, blocks, dim, 16], of the values' type");
+    }
+    require(in, cache.dim > 0 && values->shape[2] == PANEL && cache.padded == ceil_div(cache.dim, PANEL) * PANEL,
+            "values must be [heads, blocks, 16, dim rounded up to 16]");
     return cache;
 }
 

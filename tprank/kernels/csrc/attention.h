@@ -32,7 +32,7 @@ typedef struct {
     const attention_args *args;
     const bundle *bundles;
     ptrdiff_t bundle_count, block, segments;
-    ptrdiff_t partial_floats, thread_floats;
+    ptrdiff_t partial_floats, turned_floats, thread_floats;
     float *scratch;
     float *split; /* a partial for each bundle and segment, or NULL */
 } attention_job;
@@ -84,6 +84,37 @@ INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries
 static __attribute__((noinline)) void score(int rows, dtype type, const pages *kv, const float *queries,
                                             ptrdiff_t first, ptrdiff_t stop, float *scores) {
     WITH_CONSTANTS(score_as, rows, type, kv, queries, first, stop, scores)
+}
+
+/* From a page of values to one of keys, as FLOAT32 [padded][PANEL]. */
+INLINE void turn_page(float *keys, dtype type, const char *values, const char *ahead, ptrdiff_t padded) {
+    for (ptrdiff_t token = 0; token < PANEL; token += LANES)
+        for (ptrdiff_t i = 0; i < padded; i += LANES) {
+            vec square[LANES];
+            UNROLLED for (int t = 0; t < LANES; t++) {
+                const ptrdiff_t at = ((token + t) * padded + i) * size_of(type);
+                square[t] = load_as(type, values + at), fetch(ahead + at);
+            }
+            transpose(square);
+            UNROLLED for (int t = 0; t < LANES; t++) store(keys + (i + t) * PANEL + token, square[t]);
+        }
+}
+
+/* `score` on a latent cache, whose pages become keys in `turned`, a few at a time. */
+static void score_latent(int rows, dtype type, const pages *kv, const float *queries, ptrdiff_t first, ptrdiff_t stop,
+                         float *scores, float *turned) {
+    static const int32_t in_order[MAX_PANELS] = {0, 1, 2, 3};
+    for (ptrdiff_t count; (count = min(MAX_PANELS, stop - first)) > 0; first += count) {
+        for (ptrdiff_t p = 0; p < count; p++) {
+            const char *values = value_page(kv, type, first + p), *ahead = value_page(kv, type, first + p + 1);
+            float *keys = turned + p * kv->dim * PANEL;
+            if (type == FLOAT32) turn_page(keys, FLOAT32, values, ahead, kv->padded);
+            else if (type == FLOAT16) turn_page(keys, FLOAT16, values, ahead, kv->padded);
+            else turn_page(keys, BFLOAT16, values, ahead, kv->padded);
+        }
+        const pages few = {(const char *)turned, NULL, in_order, count - 1, kv->dim, kv->padded};
+        score(rows, FLOAT32, &few, queries, 0, count, scores + first * PANEL);
+    }
 }
 
 /* Caps scores[from..to], then adds bias[from..to]. */
@@ -163,12 +194,16 @@ typedef struct {
     int count;
     pages kv;
     float *queries; /* [count][padded], scaled */
-    float *out[MAX_ROWS];
+    float *turned;  /* the thread's memory for `score_latent` */
+    float *out[MAX_ROWS], sinks[MAX_ROWS];
     const float *bias[MAX_ROWS];
     ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], any_from, any_to;
 } bundle_view;
 
-static void view_bundle(bundle_view *view, const attention_args *args, bundle mine, float *queries) {
+static void view_bundle(bundle_view *view, const attention_job *job, bundle mine, int thread, int nth) {
+    const attention_args *args = job->args;
+    float *queries = job->scratch + thread * job->thread_floats + nth * job->partial_floats;
+    view->turned = job->scratch + (thread + 1) * job->thread_floats - job->turned_floats;
     const kv_cache *cache = &args->cache;
     const ptrdiff_t dim = cache->dim, head_bytes = cache->blocks * PANEL * size_of(cache->type);
     const ptrdiff_t head = first_reader(args, mine.kv_head), readers = first_reader(args, mine.kv_head + 1) - head;
@@ -179,12 +214,13 @@ static void view_bundle(bundle_view *view, const attention_args *args, bundle mi
         for (ptrdiff_t i = 0; i < dim; i++) queries[q * cache->padded + i] = query[i] * args->scale;
         view->out[q] = args->out.data + row * args->out.stride + own_head * dim;
         view->bias[q] = args->bias.data ? args->bias.data + own_head * args->bias.stride + args->shifts[row] : NULL;
+        view->sinks[q] = args->sinks ? args->sinks[own_head] : 0;
         view->to[q] = (ptrdiff_t)args->positions[row] + 1;
         view->from[q] = args->window ? max(0, view->to[q] - args->window) : 0;
         view->any_from = min(view->any_from, view->from[q]), view->any_to = max(view->any_to, view->to[q]);
     }
     view->kv = (pages){
-        .keys = cache->keys + mine.kv_head * head_bytes * dim,
+        .keys = cache->keys ? cache->keys + mine.kv_head * head_bytes * dim : NULL,
         .values = cache->values + mine.kv_head * head_bytes * cache->padded,
         .table = args->tables + args->sequences[mine.first / readers] * args->table_width,
         .last = (view->any_to - 1) / PANEL, .dim = dim, .padded = cache->padded,
@@ -199,8 +235,9 @@ static void attend_segment(partial *result, const attention_args *args, const bu
     _Alignas(64) float scores[MAX_ROWS * SCORE_STRIDE];
     pages kv = view->kv;
     kv.table += start / PANEL, kv.last -= start / PANEL;
-    score(view->count, type, &kv, view->queries, max(0, view->any_from - start) / PANEL,
-          min(SEGMENT / PANEL, kv.last + 1), scores);
+    const ptrdiff_t first = max(0, view->any_from - start) / PANEL, stop = min(SEGMENT / PANEL, kv.last + 1);
+    if (kv.keys) score(view->count, type, &kv, view->queries, first, stop, scores);
+    else score_latent(view->count, type, &kv, view->queries, first, stop, scores, view->turned);
 
     ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], shared_from = 0, shared_to = SEGMENT; /* all queries see the shared ones */
     for (int q = 0; q < view->count; q++) {
@@ -249,18 +286,23 @@ static void segment_task(void *context, ptrdiff_t task, int thread) {
     const attention_job *job = context;
     const ptrdiff_t start = task % job->segments * SEGMENT;
     bundle_view view;
-    view_bundle(&view, job->args, job->bundles[task / job->segments], job->scratch + thread * job->thread_floats);
+    view_bundle(&view, job, job->bundles[task / job->segments], thread, 0);
     if (sees(view.any_from, view.any_to, start))
         attend_segment(partial_at(job, job->split, task), job->args, &view, start);
+}
+
+/* e^x, for any x. */
+static float odds_of(float x) {
+    const float small = exponential(splat(-fabsf(x)))[0];
+    return x > 0 ? 1 / small : small;
 }
 
 static void block_task(void *context, ptrdiff_t task, int thread) {
     const attention_job *job = context;
     const ptrdiff_t first = task * job->block, count = min(job->block, job->bundle_count - first);
-    float *queries = job->scratch + thread * job->thread_floats, *partials = queries + job->block * job->partial_floats;
+    float *partials = job->scratch + thread * job->thread_floats + job->block * job->partial_floats;
     bundle_view views[BLOCK_BUNDLES];
-    for (int b = 0; b < count; b++)
-        view_bundle(views + b, job->args, job->bundles[first + b], queries + b * job->partial_floats);
+    for (int b = 0; b < count; b++) view_bundle(views + b, job, job->bundles[first + b], thread, b);
 
     for (ptrdiff_t segment = 0; segment < job->segments; segment++)
         for (int b = 0; b < count; b++) {
@@ -274,9 +316,11 @@ static void block_task(void *context, ptrdiff_t task, int thread) {
     const ptrdiff_t dim = job->args->cache.dim, padded = job->args->cache.padded;
     for (int b = 0; b < count; b++) {
         const partial *whole = partial_at(job, partials, b);
-        for (int q = 0; q < views[b].count; q++)
+        for (int q = 0; q < views[b].count; q++) {
+            const float sum = whole->sums[q] + (job->args->sinks ? odds_of(views[b].sinks[q] - whole->peaks[q]) : 0);
             for (ptrdiff_t i = 0; i < dim; i += LANES)
-                store_some(views[b].out[q] + i, load(whole->totals + q * padded + i) / whole->sums[q], dim - i);
+                store_some(views[b].out[q] + i, load(whole->totals + q * padded + i) / sum, dim - i);
+        }
     }
 }
 
@@ -304,6 +348,7 @@ static bool attend(attention_args *args) {
         job.segments = max(job.segments, args->positions[row] / SEGMENT + 1);
     job.partial_floats = sizeof(partial) / sizeof(float) + MAX_ROWS * args->cache.padded;
     job.thread_floats = (2 * job.block + 1) * job.partial_floats; /* bundles' queries and results, and a segment's */
+    job.thread_floats += job.turned_floats = args->cache.keys ? 0 : MAX_PANELS * PANEL * args->cache.padded;
     const ptrdiff_t splits = threads > 1 && job.segments > 1 && count < plenty ? count * job.segments : 0;
     const ptrdiff_t floats = threads * job.thread_floats + splits * job.partial_floats;
     if (!(job.scratch = pool_scratch(floats * sizeof(float) + count * sizeof(bundle)))) return false;

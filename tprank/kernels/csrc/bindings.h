@@ -32,62 +32,105 @@ static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t co
     open_arguments(in, items, count, expected);
 }
 
+static void read_visits(arguments *in, int index, matmul_args *args) {
+    PyObject *const *outer = in->items, *fields[3];
+    if (!require(in, PyTuple_Check(outer[index]) && PyTuple_Size(outer[index]) == 3, "visits must be a Visits")) return;
+    for (int i = 0; i < 3; i++) fields[i] = PyTuple_GetItem(outer[index], i);
+    in->items = fields;
+    args->visits.chosen = read_vector(in, 0, "i", args->out.rows);
+    const Py_buffer *columns = read_dense(in, 1, 2, "i", READ);
+    args->visits.columns = columns->buf, args->visits.experts = columns->shape[0];
+    args->visits.limit = read_real(in, 2);
+    in->items = outer;
+    require(in, columns->shape[1] == 2, "the columns must be [experts, 2]");
+    require(in, args->x.rows ? args->out.rows % args->x.rows == 0 : !args->out.rows,
+            "every row of x must have as many visits");
+}
+
+/* A matmul's last argument, the visits, may be left out. */
+static void open_matmul(arguments *in, PyObject *const *items, Py_ssize_t count, Py_ssize_t required) {
+    open_arguments(in, items, count, required + (count > required));
+}
+
 /* What every matmul takes: out and x first, and from `index` on the bias, the activation and whether it is gated. */
-static matmul_args read_matmul(arguments *in, const Py_buffer *weights, int index) {
-    matmul_args args = {.out = read_matrix(in, 0, WRITE), .weights = weights->buf, .panels = weights->shape[0]};
-    args.x = read_matrix(in, 1, READ);
-    args.bias = given(in, index) ? read_vector(in, index, "f", args.panels * PANEL) : NULL;
+static void read_matmul(arguments *in, matmul_args *args, const Py_buffer *weights, int index) {
+    args->out = read_matrix(in, 0, WRITE), args->x = read_matrix(in, 1, READ);
+    args->weights = weights->buf, args->panels = weights->shape[0];
+    args->bias = given(in, index) ? read_vector(in, index, "f", args->panels * PANEL) : NULL;
     ptrdiff_t kind = read_integer(in, index + 1);
-    args.activation = kind, args.gated = read_integer(in, index + 2);
+    args->activation = kind, args->gated = read_integer(in, index + 2);
     require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
-    require(in, args.panels == ceil_div(args.out.columns, PANEL) << args.gated, "out's columns must match the panels");
-    require(in, args.out.rows == args.x.rows, "out and x must have the same rows");
-    return args;
+    require(in, args->out.rows <= INT32_MAX && args->out.columns <= INT32_MAX, "out must be smaller");
+    if (in->count > index + 3 && given(in, index + 3)) return read_visits(in, index + 3, args);
+    require(in, args->panels == ceil_div(args->out.columns, PANEL) << args->gated, "out must match the panels");
+    require(in, args->out.rows == args->x.rows, "out and x must have the same rows");
+}
+
+/* The scales at index 3, for `depth` inputs. Returns their shape, which zero points have too. */
+static const ptrdiff_t *read_scales(arguments *in, matmul_args *args, const char *formats, int span_index,
+                                    ptrdiff_t panels, ptrdiff_t depth) {
+    const Py_buffer *scales = read_dense(in, 3, 3, formats, READ);
+    const ptrdiff_t groups = ceil_div(depth, GROUP);
+    args->scales = scales->buf, args->type = type_of(scales), args->span = read_integer(in, span_index);
+    if (require(in, args->span > 0 && args->span <= groups, "the span must be from one group to all"))
+        require(in, scales->shape[0] == panels && scales->shape[1] == ceil_div(groups, args->span) &&
+                        scales->shape[2] == PANEL, "scales must be [panels, groups / span, 16]");
+    return scales->shape;
 }
 
 BINDING(matmul) {
     arguments in;
-    open_arguments(&in, items, count, 6);
+    open_matmul(&in, items, count, 6);
     const Py_buffer *weights = read_dense(&in, 2, 3, "fe", READ);
-    matmul_args args = read_matmul(&in, weights, 3);
-    args.type = type_of(weights);
+    matmul_args args = {.type = type_of(weights)};
+    read_matmul(&in, &args, weights, 3);
     require(&in, weights->shape[1] == args.x.columns && weights->shape[2] == PANEL, "weights must be [panels, K, 16]");
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 
 BINDING(matmul_bfloat16) {
     arguments in;
-    open_arguments(&in, items, count, 7);
+    open_matmul(&in, items, count, 7);
     const Py_buffer *pairs = read_dense(&in, 2, 3, "I", READ);
-    matmul_args args = read_matmul(&in, pairs, 4);
-    args.type = PAIRS, args.rounds = read_integer(&in, 3);
+    matmul_args args = {.type = PAIRS, .rounds = read_integer(&in, 3)};
+    read_matmul(&in, &args, pairs, 4);
     require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
             "pairs must be [panels, K / 2, 16]");
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 
+BINDING(matmul_float8) {
+    arguments in;
+    open_matmul(&in, items, count, 8);
+    const Py_buffer *codes = read_dense(&in, 2, 3, "B", READ);
+    matmul_args args = {0};
+    read_matmul(&in, &args, codes, 5);
+    read_scales(&in, &args, "f", 4, args.panels, args.x.columns);
+    args.type = FLOAT8;
+    require(&in, codes->shape[1] == args.x.columns && codes->shape[2] == PANEL, "codes must be [panels, K, 16]");
+    return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
+}
+
 /* The codes at index 2, and after them their scales, zeros, span and order, for `depth` inputs. */
 static quantised_args read_codes(arguments *in, ptrdiff_t depth, const Py_buffer **view) {
-    const bool nibbles = given(in, 4);
-    const Py_buffer *codes = *view = read_dense(in, 2, 4, nibbles ? "B" : "b", READ);
-    quantised_args args = {{.weights = codes->buf}, .span = read_integer(in, 5)};
-    const ptrdiff_t groups = ceil_div(depth, GROUP);
-    require(in, groups > 0 && codes->shape[1] == groups * (nibbles ? 4 : 8) && codes->shape[2] == PANEL &&
-                    codes->shape[3] == 4, "codes must be [panels, 8 or 4 lines for each 32 inputs, 16, 4]");
-    require(in, args.span > 0 && args.span <= groups, "the span must be from one group to all");
-    const ptrdiff_t shape[] = {codes->shape[0], in->failed ? 0 : ceil_div(groups, args.span), PANEL};
-    args.scales = read_shaped(in, 3, "e", READ, 3, shape);
-    args.zeros = nibbles ? read_shaped(in, 4, "B", READ, 3, shape) : NULL;
+    const Py_buffer *codes = *view = read_dense(in, 2, 4, given(in, 4) ? "B" : "bB", READ);
+    const coding coding = given(in, 4) ? INT4 : *codes->format == 'b' ? INT8 : FLOAT4;
+    quantised_args args = {{.weights = codes->buf}, .coding = coding};
+    const ptrdiff_t lines = ceil_div(depth, GROUP) * (coding == INT8 ? 8 : 4);
+    require(in, lines > 0 && codes->shape[1] == lines && codes->shape[2] == PANEL && codes->shape[3] == 4,
+            "codes must be [panels, 8 or 4 lines for each 32 inputs, 16, 4]");
+    const ptrdiff_t *shape = read_scales(in, &args.matmul, coding == FLOAT4 ? "B" : STORED, 5, *codes->shape, depth);
+    args.zeros = coding == INT4 ? read_shaped(in, 4, "B", READ, 3, shape) : NULL;
     args.order = given(in, 6) ? read_vector(in, 6, "i", depth) : NULL;
     return args;
 }
 
 BINDING(matmul_quantised) {
     arguments in;
-    open_arguments(&in, items, count, 10);
+    open_matmul(&in, items, count, 10);
     const Py_buffer *codes;
     quantised_args args = read_codes(&in, read_matrix(&in, 1, READ).columns, &codes);
-    args.matmul = read_matmul(&in, codes, 7);
+    read_matmul(&in, &args.matmul, codes, 7);
     return run_and_finish(&in, (call){MATMUL_QUANTISED, set_of(self), .quantised = args});
 }
 
@@ -101,6 +144,7 @@ BINDING(look_up) {
     args.ids = read_vector(&in, 1, "i", args.out.rows);
     if (given(&in, 3)) {
         args.table = read_codes(&in, depth, &panels);
+        require(&in, args.table.coding != FLOAT4, "a table's codes must be integers");
         require(&in, in.failed || !args.table.order || all_below(args.table.order, depth, depth),
                 "the order names a column outside out");
     } else {
@@ -172,6 +216,36 @@ BINDING(scale_add) {
     return run_and_finish(&in, (call){SCALE_ADD, set_of(self), .scale_add = args});
 }
 
+BINDING(route) {
+    arguments in;
+    open_arguments(&in, items, count, 9);
+    route_args args = {.weights = read_matrix(&in, 0, WRITE)};
+    args.chosen = read_shaped(&in, 1, "i", WRITE, 2, (ptrdiff_t[]){args.weights.rows, args.weights.columns});
+    args.logits = read_matrix(&in, 2, READ);
+    const ptrdiff_t experts = args.logits.columns;
+    args.bias = given(&in, 3) ? read_vector(&in, 3, "f", experts) : NULL;
+    args.sigmoid = read_integer(&in, 4), args.normalise = read_integer(&in, 5), args.scale = read_real(&in, 6);
+    args.groups = read_integer(&in, 7), args.top_groups = read_integer(&in, 8);
+    require(&in, args.logits.rows == args.weights.rows && experts > 0 && experts <= MAX_EXPERTS,
+            "the logits must be [rows, from 1 to 4096 experts]");
+    if (require(&in, args.top_groups > 0 && args.top_groups <= args.groups && experts % args.groups == 0 &&
+                         (args.top_groups == args.groups || experts / args.groups > 1),
+                "the groups must be equal, of two experts or more"))
+        require(&in, args.weights.columns <= experts / args.groups * args.top_groups, "there must be enough experts");
+    return run_and_finish(&in, (call){ROUTE, set_of(self), .route = args});
+}
+
+BINDING(weighted_sum) {
+    arguments in;
+    open_arguments(&in, items, count, 4);
+    weighted_sum_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ), args.weights = read_matrix(&in, 2, READ);
+    if (given(&in, 3)) require(&in, same_shape(args.y = read_matrix(&in, 3, READ), args.out), "y must be like out");
+    require(&in, args.weights.rows == args.out.rows && args.x.rows == args.weights.rows * args.weights.columns &&
+                     args.x.columns == args.out.columns, "x must have a row like out's for each of the weights");
+    return run_and_finish(&in, (call){WEIGHTED_SUM, set_of(self), .weighted_sum = args});
+}
+
 /* Scalar and once a step, so all sets share it. The angle is rounded to float32, as transformers rounds it. */
 BINDING(rotation) {
     (void)self;
@@ -203,7 +277,8 @@ BINDING(rotate_and_store) {
         require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns <= dim &&
                          args.rotation.columns % 2 == 0, "the rotation must be [rows, an even number up to dim]");
     }
-    require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= 2 * args.cache.heads * dim,
+    const ptrdiff_t stored = (args.cache.keys ? 2 : 1) * args.cache.heads * dim;
+    require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= stored,
             "qkv must hold whole heads, the cache's keys and values among them");
     const outcome result = run(&in, &(call){STORE, set_of(self), .store = args});
     return close_arguments(&in) ? PyBool_FromLong(result.overflowed) : NULL;
@@ -211,6 +286,7 @@ BINDING(rotate_and_store) {
 
 static void read_adjustments(arguments *in, attention_args *args) {
     args->softcap = read_real(in, 11);
+    if (given(in, 14)) args->sinks = read_vector(in, 14, "f", args->queries.columns / args->cache.dim);
     if (!given(in, 12)) return;
     args->bias = read_matrix(in, 12, READ);
     args->shifts = read_vector(in, 13, "i", args->queries.rows);
@@ -219,7 +295,7 @@ static void read_adjustments(arguments *in, attention_args *args) {
 
 BINDING(attend) {
     arguments in;
-    open_arguments(&in, items, count, count > 11 ? 14 : 11);
+    open_arguments(&in, items, count, count > 11 ? 15 : 11);
     attention_args args = {.out = read_matrix(&in, 0, WRITE)};
     args.queries = read_matrix(&in, 1, READ);
     args.cache = read_cache(&in, 2, READ);
@@ -272,7 +348,8 @@ BINDING(top_k) {
 }
 
 static PyMethodDef kernel_methods[] = {
-    METHOD(matmul),       METHOD(matmul_bfloat16), METHOD(matmul_quantised), METHOD(quantise), METHOD(pack),
-    METHOD(look_up),      METHOD(norm),            METHOD(scale_add),        METHOD(rotation), METHOD(rotate_and_store),
-    METHOD(exponentiate), METHOD(log_softmax),     METHOD(top_k),            METHOD(attend),   {0},
+    METHOD(matmul),       METHOD(matmul_bfloat16), METHOD(matmul_float8), METHOD(matmul_quantised), METHOD(quantise),
+    METHOD(pack),         METHOD(look_up),         METHOD(norm),          METHOD(scale_add),        METHOD(route),
+    METHOD(weighted_sum), METHOD(rotation),        METHOD(attend),        METHOD(rotate_and_store), METHOD(top_k),
+    METHOD(exponentiate), METHOD(log_softmax),     {0},
 };

@@ -103,13 +103,30 @@ enum { PAIRS_ROWS = false };
 
 #endif
 
-/* LANES unsigned bytes as floats. GCC would convert them one by one. */
-INLINE vec load_bytes(const uint8_t *from) {
+/* LANES unsigned bytes. GCC would widen them one by one. */
+INLINE ints load_bytes(const void *from) {
 #if defined(SET_AVX512)
-    return to_floats((ints)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)));
+    return (ints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from));
 #elif defined(SET_AVX2)
-    return to_floats((ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from)));
+    return (ints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from));
 #else
-    return to_floats((ints){from[0], from[1], from[2], from[3]});
+    const uint8_t *four = from;
+    return (ints){four[0], four[1], four[2], four[3]};
+#endif
+}
+
+/* Twice the value of each E2M1 code, as a signed byte. */
+INLINE bytes doubled_float4(bytes codes) {
+#define DOUBLES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+#if defined(SET_AVX512)
+    return (bytes)_mm512_shuffle_epi8((__m512i)(bytes){DOUBLES, DOUBLES, DOUBLES, DOUBLES}, (__m512i)codes);
+#elif defined(SET_AVX2)
+    return (bytes)_mm256_shuffle_epi8((__m256i)(bytes){DOUBLES, DOUBLES}, (__m256i)codes);
+#elif defined(SET_NEON)
+    return vqtbl1q_u8((bytes){DOUBLES}, codes);
+#else
+    static const uint8_t doubles[] = {DOUBLES};
+    LOOP for (int i = 0; i < 4 * LANES; i++) codes[i] = doubles[codes[i]];
+    return codes;
 #endif
 }

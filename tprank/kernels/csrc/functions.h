@@ -43,6 +43,7 @@ INLINE vec activate(activation kind, vec x) {
     case RELU: return where(x < 0.f, splat(0), x);
     case QUICK_GELU: return x * sigmoid(1.702f * x);
     case TANH: return hyperbolic_tangent(x);
+    case SIGMOID: return sigmoid(x);
     default: return x;
     }
 }

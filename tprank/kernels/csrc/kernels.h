@@ -11,14 +11,17 @@ enum {
     GROUP = 32,      /* inputs that are quantised with one scale */
     ZERO_STEPS = 16, /* a zero point is stored in these fractions of a code */
     STRETCH = 1024,  /* logits whose weights are summed together */
+    MAX_EXPERTS = 4096,
     LARGEST_WEIGHT = 400000, /* that is quantised: beyond it a group's scale might not fit in float16 */
 };
 
-/* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS } dtype;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, ACTIVATIONS } activation;
+/* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. FLOAT8 is E4M3, and
+   EXPONENT is E8M0: a power of two. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, FLOAT8, EXPONENT } dtype;
+typedef enum { INT8, INT4, FLOAT4 } coding;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, SIGMOID, ACTIVATIONS } activation;
 
-static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : 2; }
+static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : type >= FLOAT8 ? 1 : 2; }
 static inline ptrdiff_t min(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t max(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
@@ -30,11 +33,19 @@ typedef struct {
 
 /* One layer's pages. `padded` is `dim` rounded up to whole panels. */
 typedef struct {
-    char *keys;   /* [heads][blocks][dim][PANEL] */
+    char *keys;   /* [heads][blocks][dim][PANEL]; NULL in a latent cache, whose values are its keys too */
     char *values; /* [heads][blocks][PANEL][padded] */
     dtype type;
     ptrdiff_t heads, blocks, dim, padded;
 } kv_cache;
+
+/* What makes a matmul a grouped one. Its panels are those of one expert after another's. */
+typedef struct {
+    const int32_t *chosen;  /* [out.rows]: each visit's expert; NULL in a plain matmul */
+    const int32_t *columns; /* [experts][2]: where the outputs that are here of an expert begin and end */
+    ptrdiff_t experts;
+    float limit; /* of a clamped gate; 0 for none */
+} visits_args;
 
 typedef struct {
     matrix out, x;
@@ -45,14 +56,16 @@ typedef struct {
     const float *bias; /* [panels * PANEL], or NULL */
     activation activation;
     bool gated;
+    const char *scales; /* [panels][groups / span][PANEL]: of codes, and as float32 of FLOAT8 weights; else NULL */
+    ptrdiff_t span;     /* groups that share a scale */
+    visits_args visits;
 } matmul_args;
 
 typedef struct {
-    matmul_args matmul;     /* its weights are codes, [panels][lines][PANEL][4] bytes, and have no type */
-    const uint16_t *scales; /* float16, [panels][groups / span][PANEL] */
-    const uint8_t *zeros;   /* of the scales' shape for 4-bit codes; NULL for 8-bit ones */
-    ptrdiff_t span;         /* groups that share a weight scale */
-    const int32_t *order;   /* [x.columns]: the column that each input reads, or NULL */
+    matmul_args matmul; /* its weights are codes, [panels][lines][PANEL][4] bytes, and its type is their scales' */
+    coding coding;
+    const uint8_t *zeros; /* of the scales' shape for INT4; else NULL */
+    const int32_t *order; /* [x.columns]: the column that each input reads, or NULL */
 } quantised_args;
 
 typedef struct {
@@ -78,6 +91,19 @@ typedef struct {
     matrix out, x, y; /* y.data may be NULL */
     float scale;
 } scale_add_args;
+
+typedef struct {
+    matrix weights, logits; /* [rows][k], and [rows][experts] */
+    int32_t *chosen;        /* [rows][k] */
+    const float *bias;      /* [experts], or NULL */
+    bool sigmoid, normalise;
+    ptrdiff_t groups, top_groups;
+    float scale;
+} route_args;
+
+typedef struct {
+    matrix out, x, weights, y; /* x has a row for each of the weights; y.data may be NULL */
+} weighted_sum_args;
 
 typedef struct {
     float *weights, *sums; /* [count] or NULL, and [count / STRETCH] */
@@ -115,7 +141,7 @@ typedef struct {
 } pack_args;
 
 typedef struct {
-    matrix qkv;           /* a row: query heads, then key heads, then value heads */
+    matrix qkv;           /* a row: query heads, then key heads, then value heads unless the cache is latent */
     matrix rotation;      /* a row: up to dim / 2 cosines, then as many sines; data is NULL without rope */
     const int32_t *slots; /* [rows]: block * PANEL + offset in the block */
     kv_cache cache;
@@ -133,6 +159,7 @@ typedef struct {
     float scale, softcap;    /* a softcap of 0 is none */
     matrix bias;             /* [query heads][columns]; data is NULL without one */
     const int32_t *shifts;   /* [rows]: a row's position p is column p + shift of the bias */
+    const float *sinks;      /* [query heads]: the score of a further position, whose value is 0; or NULL */
 } attention_args;
 
 /* One instruction set's kernels. False means that one could not get its scratch memory. */
@@ -145,6 +172,8 @@ typedef struct {
     void (*look_up)(look_up_args *);
     void (*norm)(norm_args *);
     void (*scale_add)(scale_add_args *);
+    void (*route)(route_args *);
+    void (*weighted_sum)(weighted_sum_args *);
     void (*store)(store_args *);
     bool (*attend)(attention_args *);
     void (*exponentiate)(exponentiate_args *);

@@ -1,13 +1,12 @@
 /* out = activation(x W + bias). In a gated matrix the panels alternate: gate, up, gate, up.
 
-   The weights are read from memory once for a band of rows, which is a whole step's by default. They are taken in
-   groups of a few panels, and a group chain by chain: a chain's lines stay in the first-level cache while every tile
-   of the band visits them, and the tiles fetch the next chain between them. x is first staged in the order in which it
-   is read. */
+   A band's weights are taken in groups of a few panels, and a group chain by chain: a chain's lines stay in the
+   first-level cache while every tile of the band visits them, and the tiles fetch the next chain between them. x is
+   first staged in the order in which it is read. FLOAT8 weights have a scale, which multiplies a chain's sum. */
 #pragma once
 
+#include "bands.h"
 #include "functions.h"
-#include "pool.h"
 #include "tile.h"
 
 enum {
@@ -15,56 +14,60 @@ enum {
        large one is rounded coarsely, which tripled the error of GPT-2's logits. */
     CHAIN = 128,
     GROUP_COLUMNS = MAX_PANELS * PANEL,
-    BAND_TILES = 44,
-    STAGED_ROWS = 16,   /* in a task */
-    WIDENING_TILES = 4, /* from which a narrow set widens a chain's pairs once for all of them */
+    WIDENING_TILES = 4, /* from which a narrow set widens a chain's weights once for all of them */
 };
 
-typedef struct {
-    const matmul_args *args;
-    bool paired;
-    float *staged;           /* [chains][rows][CHAIN] floats, or if `paired` half as many PAIRS; padded with zeros */
-    ptrdiff_t bands, shares; /* a task is one band of the rows times one share of the panels */
-} matmul_job;
+INLINE bool is_paired(const matmul_args *args) { return DOTS_PAIRS && args->rounds; }
+
+/* Staged, a band's x is [chains][rows][CHAIN] floats, or if paired half as many PAIRS. It is padded with zeros. */
+INLINE float *staged_at(const schedule *s, const band *b, ptrdiff_t row, ptrdiff_t k) {
+    const ptrdiff_t chains = ceil_div(s->args->x.columns, CHAIN), chain = b->row * chains + k / CHAIN * b->rows + row;
+    return (float *)s->staged + ((chain * CHAIN + k % CHAIN) >> is_paired(s->args));
+}
 
 INLINE vec odd_first(vec x) {
     typedef uint64_t twos __attribute__((vector_size(sizeof(vec))));
     return (vec)((twos)x << 32 | (twos)x >> 32);
 }
 
-static void stage_task(void *context, ptrdiff_t task, int thread) {
+static void stage_task(void *context, ptrdiff_t tile, int thread) {
     (void)thread;
-    const matmul_job *job = context;
-    const matrix x = job->args->x;
-    const bool rounds = job->args->rounds, paired = DOTS_PAIRS && job->paired;
-    for (ptrdiff_t row = task * STAGED_ROWS; row < min(x.rows, (task + 1) * STAGED_ROWS); row++)
-        for (ptrdiff_t k = 0; k < x.columns; k += LANES) {
-            const vec value = load_some(x.data + row * x.stride + k, x.columns - k);
-            float *to = job->staged + (((k / CHAIN * x.rows + row) * CHAIN + k % CHAIN) >> paired);
-            if (paired) memcpy(to, (halves[]){to_bfloat16(value)}, sizeof(halves));
-            else if (job->args->type != PAIRS) store(to, value);
-            else store(to, odd_first(rounds ? nearest_bfloat16(value) : value));
+    const schedule *s = context;
+    const band *b = &s->bands[s->band_of[tile]];
+    const ptrdiff_t depth = s->args->x.columns, stop = tile_start(b, tile - b->tile + 1);
+    const bool rounds = s->args->rounds, paired = is_paired(s->args), pairs = s->args->type == PAIRS;
+    for (ptrdiff_t row = tile_start(b, tile - b->tile); row < stop; row++) {
+        const float *x = input_row(s, b->row + row);
+        for (ptrdiff_t first = 0; first < depth; first += CHAIN) {
+            float *to = staged_at(s, b, row, first);
+            for (ptrdiff_t k = first; k < min(depth, first + CHAIN); k += LANES, to += LANES >> paired) {
+                const vec value = load_some(x + k, depth - k);
+                if (paired) memcpy(to, (halves[]){to_bfloat16(value)}, sizeof(halves));
+                else store(to, pairs ? odd_first(rounds ? nearest_bfloat16(value) : value) : value);
+            }
         }
+    }
 }
 
 /* The work of one row tile on one chain of a group. */
 typedef struct {
-    const float *x;
+    const float *x, *scales;
     const char *weights, *ahead;
-    ptrdiff_t lines, panel_bytes, ahead_step, ahead_panel_bytes;
+    ptrdiff_t lines, panel_bytes, panel_scales, ahead_step, ahead_panel_bytes;
     int panels;
 } chain_pass;
 
-/* Points the pass at a copy of its PAIRS as FLOAT32, [2][CHAIN][PANEL]. */
-static void widen_chain(chain_pass *pass, float *to) {
+/* Points the pass at a copy of its PAIRS or FLOAT8 as FLOAT32, [2][CHAIN][PANEL]. */
+static void widen_chain(chain_pass *pass, bool pairs, float *to) {
     for (int p = 0; p < pass->panels; p++)
         for (ptrdiff_t k = 0; k < pass->lines; k++) EACH_VEC(v) {
-            const vec pairs = load(pass->weights + p * pass->panel_bytes + (k * PANEL + v * LANES) * sizeof(float));
-            float *own = to + (p * CHAIN + 2 * k) * PANEL + v * LANES;
-            store(own, odd_of(pairs)), store(own + PANEL, even_of(pairs));
+            const char *from = pass->weights + p * pass->panel_bytes + (k * PANEL + v * LANES) * (pairs ? 4 : 1);
+            float *own = to + (p * CHAIN + (k << pairs)) * PANEL + v * LANES;
+            if (pairs) store(own, odd_of(load(from))), store(own + PANEL, even_of(load(from)));
+            else store(own, load_float8(from));
         }
-    pass->weights = (const char *)to, pass->lines *= 2, pass->panel_bytes = CHAIN * PANEL * sizeof(float);
-    pass->ahead_step = ceil_div(pass->ahead_step, 2);
+    pass->weights = (const char *)to, pass->lines <<= pairs, pass->panel_bytes = CHAIN * PANEL * sizeof(float);
+    pass->ahead_step = ceil_div(pass->ahead_step, 1 + pairs);
 }
 
 INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const chain_pass *pass, int first,
@@ -77,6 +80,10 @@ INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const
     tile sums;
     tile_clear(sums, rows, panels);
     tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead);
+    if ((type == FLOAT8 || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
+        const float *scale = pass->scales + (first + v / PANEL_VECS) * pass->panel_scales + v % PANEL_VECS * LANES;
+        sums[r][v] *= load(scale) * (float)FLOAT8_FACTOR;
+    }
     tile_add(sums, rows, panels, products + first * PANEL, GROUP_COLUMNS);
 }
 
@@ -93,99 +100,114 @@ static __attribute__((noinline)) void multiply_chain(int rows, dtype type, bool 
     if (DOTS_PAIRS && paired) WITH_ROWS(multiply_chain_as, rows, PAIRS, true, pass, products)
     else if (type == PAIRS) WITH_ROWS(multiply_chain_as, rows, PAIRS, false, pass, products)
     else if (type == FLOAT16) WITH_ROWS(multiply_chain_as, rows, FLOAT16, false, pass, products)
+    else if (type == FLOAT8) WITH_ROWS(multiply_chain_as, rows, FLOAT8, false, pass, products)
     else WITH_ROWS(multiply_chain_as, rows, FLOAT32, false, pass, products)
 }
 
-INLINE void finish_as(activation kind, bool gated, const matmul_args *args, const float *products, ptrdiff_t row,
-                      int rows, ptrdiff_t first, int panels) {
-    const matrix out = args->out;
+INLINE void finish_as(activation kind, bool gated, float limit, const schedule *s, const band *b, const float *products,
+                      ptrdiff_t row, int rows, ptrdiff_t first, int panels) {
+    float *out[MAX_ROWS];
+    for (int r = 0; r < rows; r++) out[r] = output_row(s, b->row + row + r);
+    const ptrdiff_t origin = b->column + ((first - b->panel) >> gated) * PANEL, stop = b->column_stop;
+    const float *biases = s->args->bias ? s->args->bias + first * PANEL : NULL;
     for (int i = 0; i < panels * PANEL; i += LANES) {
-        const ptrdiff_t column = ((first + i / PANEL) >> gated) * PANEL + i % PANEL, left = out.columns - column;
-        if (left <= 0 || (gated && i / PANEL % 2)) continue;
-        const float *bias = args->bias ? args->bias + first * PANEL + i : NULL;
+        const ptrdiff_t column = origin + (i / PANEL >> gated) * PANEL + i % PANEL;
+        if (column >= stop || (gated && i / PANEL % 2)) continue;
         for (int r = 0; r < rows; r++) {
             const float *own = products + r * GROUP_COLUMNS + i;
-            vec value = activate(kind, bias ? load(own) + load(bias) : load(own));
-            if (gated) value *= bias ? load(own + PANEL) + load(bias + PANEL) : load(own + PANEL);
-            store_some(out.data + (row + r) * out.stride + column, value, left);
+            vec value = biases ? load(own) + load(biases + i) : load(own);
+            value = activate(kind, limit ? smaller(splat(limit), value) : value);
+            if (gated) {
+                const vec up = biases ? load(own + PANEL) + load(biases + i + PANEL) : load(own + PANEL);
+                value *= limit ? larger(splat(-limit), smaller(splat(limit), up)) + 1.f : up;
+            }
+            store_some(out[r] + column, value, stop - column);
         }
     }
 }
 
-/* Turns the products of rows row..row + rows and panels first..first + panels into outputs. */
-static void finish_rows(const matmul_args *args, const float *products, ptrdiff_t row, int rows, ptrdiff_t first,
-                        int panels) {
+/* Turns the products of a band's rows row..row + rows and the panels first..first + panels into outputs. */
+static void finish_rows(const schedule *s, const band *b, const float *products, ptrdiff_t row, int rows,
+                        ptrdiff_t first, int panels) {
+    const matmul_args *args = s->args;
     if (args->activation == IDENTITY && !args->gated)
-        finish_as(IDENTITY, false, args, products, row, rows, first, panels);
-    else finish_as(args->activation, args->gated, args, products, row, rows, first, panels);
+        finish_as(IDENTITY, false, 0, s, b, products, row, rows, first, panels);
+    else finish_as(args->activation, args->gated, args->visits.limit, s, b, products, row, rows, first, panels);
 }
 
 /* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
-static void claim_outputs(const matmul_args *args, ptrdiff_t row, ptrdiff_t first, int panels) {
-    const float *out = args->out.data + row * args->out.stride;
-    for (ptrdiff_t p = first; p < first + panels; p += 1 + args->gated)
-        __builtin_prefetch(out + (p >> args->gated) * PANEL, 1);
+static void claim_outputs(const schedule *s, const band *b, ptrdiff_t row, ptrdiff_t first, int panels) {
+    const bool gated = s->args->gated;
+    const float *out = output_row(s, b->row + row) + b->column;
+    for (ptrdiff_t p = first - b->panel; p < first - b->panel + panels; p += 1 + gated)
+        __builtin_prefetch(out + (p >> gated) * PANEL, 1);
 }
 
-/* Rows row..row + count of the outputs of one group: the panels first..first + panels. */
-static void compute_group(const matmul_job *job, ptrdiff_t first, int panels, ptrdiff_t row, int count) {
-    const matmul_args *args = job->args;
-    const bool pairs = args->type == PAIRS;
+/* A chain ends where its scale does. */
+static ptrdiff_t chain_length(const matmul_args *args) {
+    ptrdiff_t length = CHAIN;
+    if (args->scales && args->span * GROUP < args->x.columns)
+        while (args->span * GROUP % length) length /= 2;
+    return length;
+}
+
+/* A band's outputs of one group: the panels first..first + panels. */
+static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int panels) {
+    const matmul_args *args = s->args;
+    const bool pairs = args->type == PAIRS, paired = is_paired(args);
     const ptrdiff_t line = PANEL * size_of(args->type), lines = ceil_div(args->x.columns, 1 + pairs);
-    const ptrdiff_t chain_lines = CHAIN >> pairs, row_floats = CHAIN >> job->paired;
-    /* Tiles are of even height, so none is thin: 16 rows are 6 + 5 + 5. */
-    const int tiles = ceil_div(count, MAX_ROWS), height = count / tiles, taller = count % tiles;
-    const bool widens = PANEL_VECS > 1 && pairs && tiles >= WIDENING_TILES; /* such sets have groups of two panels */
-    const ptrdiff_t panel_bytes = lines * line, ahead_step = ceil_div(line, tiles);
+    const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
+    const ptrdiff_t ahead_step = ceil_div(line, b->tiles), height = b->rows / b->tiles, taller = b->rows % b->tiles;
+    /* Such sets have groups of two panels. */
+    const bool widens = PANEL_VECS > 1 && (pairs || args->type == FLOAT8) && b->tiles >= WIDENING_TILES;
     const char *group = args->weights + first * panel_bytes;
-    _Alignas(64) float products[BAND_TILES * MAX_ROWS * GROUP_COLUMNS], widened[2 * CHAIN * PANEL];
-    memset(products, 0, count * GROUP_COLUMNS * sizeof(float));
+    const char *next_group = args->weights + panel_ahead(b, first + panels) * panel_bytes;
+    _Alignas(64) float products[BAND_ROWS * GROUP_COLUMNS], widened[2 * CHAIN * PANEL];
+    memset(products, 0, b->rows * GROUP_COLUMNS * sizeof(float));
 
     const uint32_t mode = float_mode();
     if (args->rounds) set_float_mode(mode | FLUSH_SUBNORMALS);
-    for (ptrdiff_t k = 0, chain = 0; k < lines; k += chain_lines, chain++) {
+    for (ptrdiff_t k = 0; k < lines; k += chain_lines) {
         chain_pass pass = {.weights = group + k * line, .lines = min(chain_lines, lines - k), .panels = panels,
                            .panel_bytes = panel_bytes, .ahead_step = ahead_step, .ahead_panel_bytes = panel_bytes};
         const bool is_last = k + chain_lines >= lines;
-        const char *next = is_last ? group + panels * panel_bytes : pass.weights + chain_lines * line;
-        if (widens) widen_chain(&pass, widened);
-        for (int t = 0, done = 0; t < tiles; t++) {
+        const char *next = is_last ? next_group : pass.weights + chain_lines * line;
+        if (args->scales) {
+            pass.panel_scales = ceil_div(lines, args->span * GROUP) * PANEL;
+            pass.scales = (const float *)args->scales + first * pass.panel_scales + k / (args->span * GROUP) * PANEL;
+            for (int p = 0; p < panels; p++) fetch(pass.scales + (panels + p) * pass.panel_scales);
+        }
+        if (widens) widen_chain(&pass, pairs, widened);
+        for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
             const int rows = height + (t < taller);
-            pass.x = job->staged + (chain * args->x.rows + row + done) * row_floats;
+            pass.x = staged_at(s, b, done, k << pairs);
             pass.ahead = next + min(t * ahead_step, line) * chain_lines;
-            for (int r = 0; is_last && r < rows; r++) claim_outputs(args, row + done + r, first, panels);
-            multiply_chain(rows, widens ? FLOAT32 : args->type, job->paired, &pass, products + done * GROUP_COLUMNS);
+            for (int r = 0; is_last && r < rows; r++) claim_outputs(s, b, done + r, first, panels);
+            multiply_chain(rows, widens ? FLOAT32 : args->type, paired, &pass, products + done * GROUP_COLUMNS);
             done += rows;
         }
     }
     if (args->rounds) set_float_mode(mode);
-    for (int r = 0; r < count; r += MAX_ROWS)
-        finish_rows(args, products + r * GROUP_COLUMNS, row + r, min(MAX_ROWS, count - r), first, panels);
-}
-
-/* The first panel of a share. A gate stays with its up. */
-static ptrdiff_t share_start(ptrdiff_t panels, ptrdiff_t share, ptrdiff_t shares) {
-    return min(panels, ceil_div(panels, 2) * share / shares * 2);
+    for (ptrdiff_t r = 0; r < b->rows; r += MAX_ROWS)
+        finish_rows(s, b, products + r * GROUP_COLUMNS, r, min(MAX_ROWS, b->rows - r), first, panels);
 }
 
 static void matmul_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
-    const matmul_job *job = context;
-    const ptrdiff_t rows = job->args->x.rows, band = task / job->shares, share = task % job->shares;
-    const ptrdiff_t row = rows * band / job->bands, count = rows * (band + 1) / job->bands - row;
-    const ptrdiff_t end = share_start(job->args->panels, share + 1, job->shares);
-    const ptrdiff_t group = max(2, panels_beside(min(rows, MAX_ROWS)));
-    for (ptrdiff_t first = share_start(job->args->panels, share, job->shares); first < end; first += group)
-        compute_group(job, first, min(group, end - first), row, count);
+    const schedule *s = context;
+    const band *b = &s->bands[task / s->shares];
+    const ptrdiff_t share = task % s->shares, end = share_start(b, share + 1, s->shares);
+    const ptrdiff_t group = max(2, panels_beside(min(b->rows, MAX_ROWS)));
+    for (ptrdiff_t first = share_start(b, share, s->shares); first < end; first += group)
+        compute_group(s, b, first, min(group, end - first));
 }
 
 static bool matmul(matmul_args *args) {
-    const matrix x = args->x;
-    if (!x.rows || !args->panels) return true;
-    matmul_job job = {.args = args, .paired = DOTS_PAIRS && args->rounds, .shares = pool_threads()};
-    job.bands = ceil_div(x.rows, BAND_TILES * MAX_ROWS);
-    if (!(job.staged = pool_scratch(ceil_div(x.columns, CHAIN) * CHAIN * x.rows * sizeof(float)))) return false;
-    pool_run(stage_task, &job, ceil_div(x.rows, STAGED_ROWS));
-    pool_run(matmul_task, &job, job.bands * job.shares);
+    if (!args->out.rows || !args->panels) return true;
+    schedule s;
+    const ptrdiff_t row_bytes = ceil_div(args->x.columns, CHAIN) * CHAIN * sizeof(float);
+    if (!make_schedule(&s, args, args->out.rows * row_bytes)) return false;
+    pool_run(stage_task, &s, s.tiles);
+    pool_run(matmul_task, &s, s.count * s.shares);
     return true;
 }

@@ -1,4 +1,4 @@
-/* The matmul on 8-bit and 4-bit weights.
+/* The matmul on 8-bit and 4-bit integers, and on 4-bit floats, which are halves of small integers.
 
    Each row of x is first rounded to 8 bits, in groups of GROUP inputs with a scale each. A group's dot product is an
    exact integer. An output is the sum of its groups' products times their two scales, in the order of the groups: so
@@ -19,19 +19,20 @@ typedef struct {
     float scale;
     union {
         float sum;      /* of the codes, over -ZERO_STEPS: times a stored zero point, it takes that off every weight */
-        int32_t offset; /* beside 8-bit weights: what takes BYTE_OFFSET off every weight */
+        int32_t offset; /* beside signed weights: what takes BYTE_OFFSET off every weight */
     };
 } rounded_group;
 
-/* The rows are cut into tiles of even height. A tile's rounded groups lie together: [groups][its rows]. */
+/* A tile's rounded groups lie together: [groups][its rows]. */
 typedef struct {
     const quantised_args *args;
-    rounded_group *rounded;
-    ptrdiff_t groups, tiles, bands, shares;
+    schedule schedule;
+    ptrdiff_t groups;
+    rounded_group *shared; /* [x.rows][groups]: rows that visit several experts are rounded once, and then copied */
 } quantised_job;
 
-static ptrdiff_t first_row(const quantised_job *job, ptrdiff_t tile) {
-    return job->args->matmul.x.rows * tile / job->tiles;
+static rounded_group *tile_at(const quantised_job *job, ptrdiff_t sorted) {
+    return (rounded_group *)job->schedule.staged + sorted * job->groups;
 }
 
 /* Compared as integers, NaN is larger than infinity. Either makes the scale NaN, and so every output of the row. */
@@ -54,23 +55,38 @@ INLINE void round_group(rounded_group *restrict to, const float *restrict x, boo
     else to->offset = sum * -BYTE_OFFSET;
 }
 
-static void round_tile(void *context, ptrdiff_t tile, int thread) {
+static void round_row(const quantised_args *args, rounded_group *to, ptrdiff_t step, const float *row) {
+    const ptrdiff_t depth = args->matmul.x.columns;
+    const int32_t *order = args->order;
+    const bool nibbles = args->coding == INT4;
+    ptrdiff_t k = 0;
+    for (; !order && k + GROUP <= depth; k += GROUP, to += step) round_group(to, row + k, nibbles);
+    for (; k < depth; k += GROUP, to += step) {
+        float picked[GROUP] = {0};
+        for (ptrdiff_t i = 0; i < min(GROUP, depth - k); i++) picked[i] = row[order ? order[k + i] : k + i];
+        round_group(to, picked, nibbles);
+    }
+}
+
+static void round_shared_row(void *context, ptrdiff_t row, int thread) {
     (void)thread;
     const quantised_job *job = context;
     const matrix x = job->args->matmul.x;
-    const int32_t *order = job->args->order;
-    const bool nibbles = job->args->zeros;
-    const ptrdiff_t first = first_row(job, tile), rows = first_row(job, tile + 1) - first;
+    round_row(job->args, job->shared + row * job->groups, 1, x.data + row * x.stride);
+}
+
+static void round_tile(void *context, ptrdiff_t tile, int thread) {
+    (void)thread;
+    const quantised_job *job = context;
+    const schedule *s = &job->schedule;
+    const band *b = &s->bands[s->band_of[tile]];
+    const ptrdiff_t first = b->row + tile_start(b, tile - b->tile), groups = job->groups;
+    const ptrdiff_t rows = b->row + tile_start(b, tile - b->tile + 1) - first;
     for (ptrdiff_t r = 0; r < rows; r++) {
-        const float *row = x.data + (first + r) * x.stride;
-        rounded_group *to = job->rounded + first * job->groups + r;
-        ptrdiff_t k = 0;
-        for (; !order && k + GROUP <= x.columns; k += GROUP, to += rows) round_group(to, row + k, nibbles);
-        for (; k < x.columns; k += GROUP, to += rows) {
-            float picked[GROUP] = {0};
-            for (ptrdiff_t i = 0; i < min(GROUP, x.columns - k); i++) picked[i] = row[order ? order[k + i] : k + i];
-            round_group(to, picked, nibbles);
-        }
+        rounded_group *to = tile_at(job, first) + r;
+        const rounded_group *from = job->shared ? job->shared + s->visits[first + r] / s->sharing * groups : NULL;
+        if (from) for (ptrdiff_t group = 0; group < groups; group++) to[group * rows] = from[group];
+        else round_row(job->args, to, rows, input_row(s, first + r));
     }
 }
 
@@ -79,10 +95,10 @@ static void round_tile(void *context, ptrdiff_t tile, int thread) {
 typedef struct {
     const rounded_group *x;
     ptrdiff_t groups, span, ahead_step, ahead_turn;
-    ptrdiff_t panel_bytes, panel_scales;
-    const char *codes, *ahead;
-    const uint16_t *scales;
+    ptrdiff_t panel_bytes, panel_scales, scales_ahead;
+    const char *codes, *ahead, *scales;
     const uint8_t *zeros;
+    dtype scale_type;
 } panel_pass;
 
 #define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
@@ -91,30 +107,39 @@ typedef struct {
 typedef ints integer_tile[MAX_ROWS][TILE_PANELS * PANEL_VECS];
 
 /* The codes of a vector of outputs for inputs k..k + 4 of the group. */
-INLINE bytes load_codes(const panel_pass *pass, bool nibbles, int k, int v) {
-    const char *line = pass->codes + k / (nibbles ? 8 : 4) * LINE + v / PANEL_VECS * pass->panel_bytes;
+INLINE bytes load_codes(const panel_pass *pass, coding coding, int k, int v) {
+    const char *line = pass->codes + k / (coding == INT8 ? 4 : 8) * LINE + v / PANEL_VECS * pass->panel_bytes;
     const bits codes = (bits)load(line + v % PANEL_VECS * sizeof(bytes));
-    return nibbles ? (bytes)(codes >> (k & 4)) & 15 : (bytes)codes;
+    const bytes nibbles = (bytes)(codes >> (k & 4)) & 15;
+    return coding == INT8 ? (bytes)codes : coding == INT4 ? nibbles : doubled_float4(nibbles);
+}
+
+/* The smallest power of two is a subnormal float, and counts as 0. */
+INLINE vec load_scales(dtype type, const char *from) {
+    return type == EXPONENT ? (vec)((bits)load_bytes(from) << 23) * 0.5f : load_as(type, from);
 }
 
 /* sums[r] += inputs k..k + 4 of row r times their codes. Rows that are taken in pairs wait for eight inputs. */
-INLINE void dot_rows(integer_tile sums, int rows, int panels, bool nibbles, const panel_pass *pass, int k) {
+INLINE void dot_rows(integer_tile sums, int rows, int panels, coding coding, const panel_pass *pass, int k) {
     const int paired = PAIRS_ROWS ? rows / 2 * 2 : 0;
     bytes w[TILE_PANELS * PANEL_VECS];
-    EACH_COLUMN(v) w[v] = load_codes(pass, nibbles, k, v);
+    EACH_COLUMN(v) w[v] = load_codes(pass, coding, k, v);
     UNROLLED for (int r = paired; r < rows; r++) {
         const ints four = splat_four(pass->x[r].codes + k);
-        EACH_COLUMN(v) sums[r][v] = added_now((nibbles ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
+        EACH_COLUMN(v) sums[r][v] = added_now((coding == INT4 ? dot_nibbles : dot_bytes)(sums[r][v], w[v], four));
     }
     if (k % 8) EACH_COLUMN(v) UNROLLED for (int r = 0; r < paired; r += 2) {
-        dot_two_rows(&sums[r][v], &sums[r + 1][v], load_codes(pass, nibbles, k - 4, v), w[v], pass->x[r].codes + k - 4,
+        dot_two_rows(&sums[r][v], &sums[r + 1][v], load_codes(pass, coding, k - 4, v), w[v], pass->x[r].codes + k - 4,
                      pass->x[r + 1].codes + k - 4);
         if (k + 4 == GROUP) untangle(&sums[r][v], &sums[r + 1][v]);
     }
 }
 
-INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pass, float *restrict products) {
-    const int lines = nibbles ? 4 : 8; /* in a group */
+INLINE void multiply_codes_as(int rows, int panels, coding coding, dtype scale_type, panel_pass pass,
+                              float *restrict products) {
+    const bool nibbles = coding == INT4;
+    const int lines = coding == INT8 ? 8 : 4; /* in a group */
+    const ptrdiff_t scale_bytes = size_of(scale_type);
     tile totals; /* in registers if they fit beside the integers; left to the compiler, it would spill the wrong ones */
     const bool fits = 2 * rows * panels * PANEL_VECS + 4 <= TILE_REGISTERS;
     tile_clear(totals, rows, panels);
@@ -127,15 +152,16 @@ INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pas
                 fetch(pass.ahead);
                 if ((line * panels + p) % STREAMS == STREAMS - 1) pass.ahead += pass.ahead_turn;
             }
-            dot_rows(sums, rows, panels, nibbles, &pass, line * (nibbles ? 8 : 4));
-            if (nibbles) dot_rows(sums, rows, panels, nibbles, &pass, line * 8 + 4);
+            dot_rows(sums, rows, panels, coding, &pass, line * GROUP / lines);
+            if (coding != INT8) dot_rows(sums, rows, panels, coding, &pass, line * 8 + 4);
         }
         pass.codes += lines * LINE;
         EACH_COLUMN(v) {
             const ptrdiff_t at = v / PANEL_VECS * pass.panel_scales + v % PANEL_VECS * LANES;
-            if (v % PANEL_VECS == 0) fetch(pass.scales + at + panels * pass.panel_scales);
-            if (v % PANEL_VECS == 0 && nibbles) fetch(pass.zeros + at + panels * pass.panel_scales);
-            const vec scale = load_float16(pass.scales + at), zero = nibbles ? load_bytes(pass.zeros + at) : splat(0);
+            if (v % PANEL_VECS == 0) fetch(pass.scales + (at + pass.scales_ahead) * scale_bytes);
+            if (v % PANEL_VECS == 0 && nibbles) fetch(pass.zeros + at + pass.scales_ahead);
+            const vec scale = load_scales(scale_type, pass.scales + at * scale_bytes);
+            const vec zero = nibbles ? to_floats(load_bytes(pass.zeros + at)) : splat(0);
             EACH_ROW(r) {
                 float *to = products + r * GROUP_COLUMNS + v * LANES;
                 vec product = to_floats(nibbles ? nibble_total(sums[r][v]) : sums[r][v]);
@@ -145,66 +171,80 @@ INLINE void multiply_codes_as(int rows, int panels, bool nibbles, panel_pass pas
             }
         }
         if (--left) continue;
-        left = pass.span, pass.scales += PANEL;
+        left = pass.span, pass.scales += PANEL * scale_bytes;
         if (nibbles) pass.zeros += PANEL;
     }
     if (fits) tile_store(totals, rows, panels, products, GROUP_COLUMNS);
 }
 
-INLINE void multiply_codes_of(int rows, int panels, const panel_pass *pass, float *products) {
-    if (pass->zeros) multiply_codes_as(rows, panels, true, *pass, products);
-    else multiply_codes_as(rows, panels, false, *pass, products);
+/* Scales are float16 unless a checkpoint has others, for which it isn't worth making the type a constant. */
+INLINE void multiply_codes_of(int rows, int panels, coding coding, const panel_pass *pass, float *products) {
+    const dtype type = pass->scale_type, other = type == BFLOAT16 ? BFLOAT16 : FLOAT32;
+    if (coding == FLOAT4) multiply_codes_as(rows, panels, FLOAT4, EXPONENT, *pass, products);
+    else if (coding == INT4 && type == FLOAT16) multiply_codes_as(rows, panels, INT4, FLOAT16, *pass, products);
+    else if (coding == INT8 && type == FLOAT16) multiply_codes_as(rows, panels, INT8, FLOAT16, *pass, products);
+    else if (coding == INT4) multiply_codes_as(rows, panels, INT4, other, *pass, products);
+    else multiply_codes_as(rows, panels, INT8, other, *pass, products);
 }
 
-static __attribute__((noinline)) void multiply_codes(int rows, int panels, const panel_pass *pass, float *products) {
-    if (TILE_PANELS > 1 && panels > 1) WITH_ROWS(multiply_codes_of, rows, TILE_PANELS, pass, products)
-    else WITH_ROWS(multiply_codes_of, rows, 1, pass, products)
+static __attribute__((noinline)) void multiply_codes(int rows, int panels, coding coding, const panel_pass *pass,
+                                                     float *products) {
+    if (TILE_PANELS > 1 && panels > 1) WITH_ROWS(multiply_codes_of, rows, TILE_PANELS, coding, pass, products)
+    else WITH_ROWS(multiply_codes_of, rows, 1, coding, pass, products)
 }
 
-/* Tiles tile..stop of the outputs of panels first..first + panels. As in the float matmul, several tiles fetch the
-   next panels between them. A single one fetches, with each of STREAMS panels, a part of all the next STREAMS. */
-static void compute_panels(const quantised_job *job, ptrdiff_t first, int panels, ptrdiff_t tile, ptrdiff_t stop) {
+/* A band's outputs of the panels first..first + panels. As in the float matmul, several tiles fetch the next panels
+   between them. A single one fetches, with each of STREAMS panels, a part of all the next STREAMS. */
+static void compute_panels(const quantised_job *job, const band *b, ptrdiff_t first, int panels) {
     const quantised_args *args = job->args;
-    const ptrdiff_t tiles = stop - tile, lines = job->groups * (args->zeros ? 4 : 8);
-    const ptrdiff_t scales = ceil_div(job->groups, args->span) * PANEL;
-    panel_pass pass = {.groups = job->groups, .span = args->span, .ahead_step = ceil_div(LINE, tiles),
-                       .panel_bytes = lines * LINE, .panel_scales = scales};
-    if (tiles == 1) pass.ahead_step = lines * LINE, pass.ahead_turn = LINE - STREAMS * pass.ahead_step;
+    const matmul_args *matmul = &args->matmul;
+    const ptrdiff_t lines = job->groups * (args->coding == INT8 ? 8 : 4);
+    const ptrdiff_t scales = ceil_div(job->groups, matmul->span) * PANEL, next = panel_ahead(b, first + panels);
+    panel_pass pass = {.groups = job->groups, .span = matmul->span, .ahead_step = ceil_div(LINE, b->tiles),
+                       .panel_bytes = lines * LINE, .panel_scales = scales, .scales_ahead = (next - first) * scales,
+                       .scale_type = matmul->type};
+    if (b->tiles == 1) pass.ahead_step = lines * LINE, pass.ahead_turn = LINE - STREAMS * pass.ahead_step;
     _Alignas(64) float products[MAX_ROWS * GROUP_COLUMNS];
-    for (ptrdiff_t t = 0; t < tiles; t++) {
-        const ptrdiff_t row = first_row(job, tile + t), rows = first_row(job, tile + t + 1) - row;
-        pass.x = job->rounded + row * job->groups;
-        for (int r = 0; r < rows; r++) claim_outputs(&args->matmul, row + r, first, panels);
+    for (ptrdiff_t t = 0, row = 0, rows; t < b->tiles; t++, row += rows) {
+        rows = tile_start(b, t + 1) - row;
+        pass.x = tile_at(job, b->row + row);
+        for (int r = 0; r < rows; r++) claim_outputs(&job->schedule, b, row + r, first, panels);
         for (ptrdiff_t p = first; p < first + panels; p += TILE_PANELS) {
-            const ptrdiff_t lead = tiles == 1 ? (STREAMS - p % STREAMS) * LINE + p % STREAMS * LINE / STREAMS
-                                              : panels * LINE + TILE_PANELS * min(t * pass.ahead_step, LINE);
-            pass.codes = args->matmul.weights + p * lines * LINE, pass.ahead = pass.codes + lead * lines;
-            pass.scales = args->scales + p * scales, pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
-            multiply_codes(rows, min(TILE_PANELS, first + panels - p), &pass, products + (p - first) * PANEL);
+            const ptrdiff_t stream = (p - b->panel) % STREAMS;
+            const ptrdiff_t ahead = b->tiles == 1
+                                        ? panel_ahead(b, p - stream + STREAMS) * LINE + stream * LINE / STREAMS
+                                        : (next + p - first) * LINE + TILE_PANELS * min(t * pass.ahead_step, LINE);
+            pass.codes = matmul->weights + p * lines * LINE, pass.ahead = matmul->weights + ahead * lines;
+            pass.scales = matmul->scales + p * scales * size_of(matmul->type);
+            pass.zeros = args->zeros ? args->zeros + p * scales : NULL;
+            multiply_codes(rows, min(TILE_PANELS, first + panels - p), args->coding, &pass,
+                           products + (p - first) * PANEL);
         }
-        finish_rows(&args->matmul, products, row, rows, first, panels);
+        finish_rows(&job->schedule, b, products, row, rows, first, panels);
     }
 }
 
 static void quantised_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     const quantised_job *job = context;
-    const ptrdiff_t band = task / job->shares, share = task % job->shares, panels = job->args->matmul.panels;
-    const ptrdiff_t end = share_start(panels, share + 1, job->shares);
-    const ptrdiff_t tile = job->tiles * band / job->bands, stop = job->tiles * (band + 1) / job->bands;
-    for (ptrdiff_t first = share_start(panels, share, job->shares); first < end; first += 2)
-        compute_panels(job, first, min(2, end - first), tile, stop);
+    const ptrdiff_t shares = job->schedule.shares;
+    const band *b = &job->schedule.bands[task / shares];
+    const ptrdiff_t end = share_start(b, task % shares + 1, shares);
+    for (ptrdiff_t first = share_start(b, task % shares, shares); first < end; first += 2)
+        compute_panels(job, b, first, min(2, end - first));
 }
 
 static bool matmul_quantised(quantised_args *args) {
-    const matrix x = args->matmul.x;
-    if (!x.rows || !args->matmul.panels) return true;
-    quantised_job job = {.args = args, .groups = ceil_div(x.columns, GROUP), .shares = pool_threads()};
-    const ptrdiff_t row_bytes = job.groups * sizeof(rounded_group);
-    job.tiles = ceil_div(x.rows, MAX_ROWS);
-    job.bands = ceil_div(job.tiles, BAND_TILES);
-    if (!(job.rounded = pool_scratch(x.rows * row_bytes))) return false;
-    pool_run(round_tile, &job, job.tiles);
-    pool_run(quantised_task, &job, job.bands * job.shares);
+    const matrix x = args->matmul.x, out = args->matmul.out;
+    if (!out.rows || !args->matmul.panels) return true;
+    quantised_job job = {.args = args, .groups = ceil_div(x.columns, GROUP)};
+    const ptrdiff_t shared_rows = x.rows < out.rows ? x.rows : 0, row_bytes = job.groups * sizeof(rounded_group);
+    if (!make_schedule(&job.schedule, &args->matmul, (out.rows + shared_rows) * row_bytes)) return false;
+    if (shared_rows) {
+        job.shared = tile_at(&job, out.rows);
+        pool_run(round_shared_row, &job, shared_rows);
+    }
+    pool_run(round_tile, &job, job.schedule.tiles);
+    pool_run(quantised_task, &job, job.schedule.count * job.schedule.shares);
     return true;
 }

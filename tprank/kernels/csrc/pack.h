@@ -43,11 +43,11 @@ static void unpack_floats(float *row, const look_up_args *args, ptrdiff_t panel,
 
 static void unpack_codes(float *row, const look_up_args *args, ptrdiff_t panel, ptrdiff_t lane) {
     const quantised_args *table = &args->table;
-    const ptrdiff_t depth = args->out.columns, groups = ceil_div(depth, GROUP);
+    const ptrdiff_t depth = args->out.columns, groups = ceil_div(depth, GROUP), span = table->matmul.span;
     const int8_t *codes = (const int8_t *)table->matmul.weights + (panel * args->lines * PANEL + lane) * 4;
     for (ptrdiff_t group = 0; group < groups; group++) {
-        const ptrdiff_t at = (panel * ceil_div(groups, table->span) + group / table->span) * PANEL + lane;
-        const float scale = load_one(FLOAT16, table->scales + at);
+        const ptrdiff_t at = (panel * ceil_div(groups, span) + group / span) * PANEL + lane;
+        const float scale = load_one(table->matmul.type, table->matmul.scales + at * size_of(table->matmul.type));
         const float zero = table->zeros ? (float)table->zeros[at] / ZERO_STEPS : 0;
         for (ptrdiff_t k = group * GROUP; k < min(depth, (group + 1) * GROUP); k++) {
             const int code = table->zeros ? (uint8_t)codes[k / 8 * PANEL * 4 + k % 4] >> (k & 4) & 15
@@ -63,7 +63,7 @@ static void look_up_task(void *context, ptrdiff_t row, int thread) {
     const ptrdiff_t output = args->ids[row] - args->first;
     if (output < 0 || output >= args->count) return;
     float *to = args->out.data + row * args->out.stride;
-    (args->table.scales ? unpack_codes : unpack_floats)(to, args, output / PANEL, output % PANEL);
+    (args->table.matmul.scales ? unpack_codes : unpack_floats)(to, args, output / PANEL, output % PANEL);
 }
 
 static void look_up(look_up_args *args) { pool_run(look_up_task, args, args->out.rows); }

@@ -10,13 +10,15 @@
 #include <stdlib.h>
 
 typedef struct {
-    enum { MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, STORE, ATTEND, BARRIER } kind;
+    enum { MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, ROUTE, WEIGHTED_SUM, STORE, ATTEND, BARRIER } kind;
     const kernel_set *set;
     union {
         matmul_args matmul;
         quantised_args quantised;
         norm_args norm;
         scale_add_args scale_add;
+        route_args route;
+        weighted_sum_args weighted_sum;
         store_args store;
         attention_args attention;
         barrier_args barrier;
@@ -44,12 +46,27 @@ static const char *attention_fault(const attention_args *args) {
     return NULL;
 }
 
+static const char *visits_fault(const matmul_args *args) {
+    const visits_args visits = args->visits;
+    if (!visits.chosen) return NULL;
+    if (!all_below(visits.chosen, args->out.rows, visits.experts)) return "a visit is to an unknown expert";
+    ptrdiff_t panels = 0;
+    for (const int32_t *own = visits.columns; own < visits.columns + 2 * visits.experts; own += 2) {
+        if (own[0] < 0 || own[0] > own[1] || own[1] > args->out.columns) return "an expert's columns are outside out";
+        panels += ceil_div(own[1] - own[0], PANEL) << args->gated;
+    }
+    return panels == args->panels ? NULL : "the experts' columns must match the panels";
+}
+
 /* Returns the call's fault, if it has one. */
 static const char *perform(call *c, outcome *result, bool holds_gil) {
     const char *fault;
     switch (c->kind) {
-    case MATMUL: return c->set->matmul(&c->matmul) ? NULL : NO_MEMORY;
+    case MATMUL:
+        if ((fault = visits_fault(&c->matmul))) return fault;
+        return c->set->matmul(&c->matmul) ? NULL : NO_MEMORY;
     case MATMUL_QUANTISED:
+        if ((fault = visits_fault(&c->quantised.matmul))) return fault;
         if (c->quantised.order) {
             const ptrdiff_t depth = c->quantised.matmul.x.columns;
             if (!all_below(c->quantised.order, depth, depth)) return "the order names a column outside x";
@@ -57,6 +74,8 @@ static const char *perform(call *c, outcome *result, bool holds_gil) {
         return c->set->matmul_quantised(&c->quantised) ? NULL : NO_MEMORY;
     case NORM: c->set->norm(&c->norm); break;
     case SCALE_ADD: c->set->scale_add(&c->scale_add); break;
+    case ROUTE: c->set->route(&c->route); break;
+    case WEIGHTED_SUM: c->set->weighted_sum(&c->weighted_sum); break;
     case STORE:
         if (!all_below(c->store.slots, c->store.qkv.rows, c->store.cache.blocks * PANEL))
             return "a slot is outside the cache";

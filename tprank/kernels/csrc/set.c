@@ -4,11 +4,12 @@
 #include "matmul_quantised.h"
 #include "pack.h"
 #include "quantise.h"
+#include "routing.h"
 #include "rows.h"
 #include "softmax.h"
 #include "top_k.h"
 
 const kernel_set SET = {
-    SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, rotate_and_store, attend,
-    exponentiate, log_softmax, top_k,
+    SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, route, weighted_sum,
+    rotate_and_store, attend, exponentiate, log_softmax, top_k,
 };

@@ -212,7 +212,45 @@ INLINE void set_float_mode(uint32_t mode) { (void)mode; }
 enum { FLUSH_SUBNORMALS = 0 };
 #endif
 
+/* Moved into place, E4M3's bits are a float16 of its value over FLOAT8_FACTOR, for subnormals too. */
+enum { FLOAT8_FACTOR = 256 };
+INLINE vec load_float8(const void *from) {
+#if defined(SET_AVX512)
+    halves wide = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
+#elif defined(SET_AVX2)
+    halves wide = (halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
+#else
+    const int8_t *codes = from;
+    halves wide = {codes[0], codes[1], codes[2], codes[3]};
+#endif
+    wide = wide << 7 & 0xbf80;
+    return load_float16(&wide);
+}
+
+/* The lanes of a and b in turn: their first halves in `low`, and their second in `high`. */
+INLINE void interleave(vec *low, vec *high, vec a, vec b) {
+#if defined(SET_AVX512)
+    const bits order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    *low = _mm512_permutex2var_ps(a, (__m512i)order, b), *high = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
+#elif defined(SET_AVX2)
+    const vec early = _mm256_unpacklo_ps(a, b), late = _mm256_unpackhi_ps(a, b);
+    *low = _mm256_permute2f128_ps(early, late, 0x20), *high = _mm256_permute2f128_ps(early, late, 0x31);
+#else
+    *low = (vec){a[0], b[0], a[1], b[1]}, *high = (vec){a[2], b[2], a[3], b[3]};
+#endif
+}
+
+INLINE void transpose(vec square[LANES]) {
+    UNROLLED for (int step = 1; step < LANES; step *= 2) {
+        vec next[LANES];
+        UNROLLED for (int i = 0; i < LANES / 2; i++)
+            interleave(&next[2 * i], &next[2 * i + 1], square[i], square[i + LANES / 2]);
+        UNROLLED for (int i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
 INLINE vec load_as(dtype type, const void *from) {
+    if (type == FLOAT8) return load_float8(from);
     return size_of(type) == 4 ? load(from) : type == FLOAT16 ? load_float16(from) : load_bfloat16(from);
 }
 

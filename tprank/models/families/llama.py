@@ -62,10 +62,25 @@ class LlamaBuilder:
         modules = replace(self.modules, bias=bias)
         return modules.mlp(f"{layer}.mlp", "up_proj", "down_proj", inner, activation, "gate_proj")
 
+    def expert(self, name: str, inner: int) -> MlpSpec:
+        """A shared one."""
+        activation = options.activation(self.config, "hidden_act")
+        return self.modules.mlp(name, "up_proj", "down_proj", inner, activation, "gate_proj")
+
+    def with_norms_over_heads(self, attentions: list[AttentionSpec]) -> list[AttentionSpec]:
+        """With a norm as wide as all queries, and one as wide as all keys."""
+
+        def normed(name: str, attention: AttentionSpec) -> AttentionSpec:
+            query = self.modules.norm(f"{name}.self_attn.q_norm", attention.query.outputs)
+            key = self.modules.norm(f"{name}.self_attn.k_norm", attention.key.outputs)
+            return replace(attention, qk_norms=(query, key))
+
+        return [normed(*layer) for layer in zip(self.names, attentions, strict=True)]
+
     def mlps(self, *, bias: bool = False) -> list[MlpSpec]:
         return [self.mlp(name, bias=bias) for name in self.names]
 
-    def layers(self, attentions: list[AttentionSpec], mlps: Iterable[MixerSpec], scale: float = 1.0) -> list[LayerSpec]:
+    def layers(self, attentions: Iterable[MixerSpec], mlps: Iterable[MixerSpec], scale: float = 1.0) -> list[LayerSpec]:
         """Pre-norm layers. `scale` is that of every branch."""
         layers = []
         for name, attention, mlp in zip(self.names, attentions, mlps, strict=True):

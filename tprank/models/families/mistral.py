@@ -1,5 +1,6 @@
 """Mistral, which is Llama with a sliding window, and Mixtral, its MoE."""
 
+from tprank.kernels.interface import Router
 from tprank.models.builder import moe
 from tprank.models.families.llama import LlamaBuilder
 from tprank.models.options import Config
@@ -15,5 +16,5 @@ def mistral(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 def mixtral(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     builder = LlamaBuilder(config, checkpoint.renamed({"block_sparse_moe": "mlp"}))
     count, inner = config.num_local_experts, config.intermediate_size
-    moes = (moe(config, builder.modules, f"{name}.mlp", count, inner, normalise=True) for name in builder.names)
+    moes = (moe(config, builder.modules, f"{name}.mlp", count, inner, Router()) for name in builder.names)
     return builder.decoder(builder.layers(builder.attentions(windows_by_layer=False), moes))

@@ -1,5 +1,10 @@
-"""Qwen2, which is Llama with biases, and Qwen3, which norms each head's query and key, dense or MoE."""
+"""Qwen2, which is Llama with biases, and Qwen3, which norms each head's query and key. Each is dense or a MoE."""
 
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tprank.kernels.interface import Router
 from tprank.layers.context import MixerSpec
 from tprank.models.builder import moe
 from tprank.models.families.llama import LlamaBuilder
@@ -19,13 +24,29 @@ def qwen3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     return builder.decoder(builder.layers(attentions, builder.mlps()))
 
 
+def qwen2_moe(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
+    config = copy.copy(config)
+    config.sliding_window = config.sliding_window or None  # transformers makes it 0 if it is not in use
+    builder = LlamaBuilder(config, checkpoint)
+    attentions = builder.attentions(bias=config.qkv_bias, output_bias=False)
+    return builder.decoder(builder.layers(attentions, _mlps_or_moes(builder, has_shared_expert=True)))
+
+
 def qwen3_moe(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
-    builder, count = LlamaBuilder(config, checkpoint), config.num_experts
-
-    def mlp(layer: int, name: str) -> MixerSpec:
-        if layer in config.mlp_only_layers or not count or (layer + 1) % config.decoder_sparse_step:
-            return builder.mlp(name)
-        return moe(config, builder.modules, f"{name}.mlp", count, config.moe_intermediate_size, config.norm_topk_prob)
-
+    builder = LlamaBuilder(config, checkpoint)
     attentions = builder.attentions(bias=config.attention_bias, head_norms=True, windows_by_layer=False)
-    return builder.decoder(builder.layers(attentions, (mlp(*layer) for layer in enumerate(builder.names))))
+    return builder.decoder(builder.layers(attentions, _mlps_or_moes(builder, has_shared_expert=False)))
+
+
+def _mlps_or_moes(builder: LlamaBuilder, *, has_shared_expert: bool) -> Iterator[MixerSpec]:
+    config, router = builder.config, Router(normalise=builder.config.norm_topk_prob)
+    for layer, name in enumerate(builder.names):
+        if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
+            yield builder.mlp(name)
+            continue
+        spec = moe(config, builder.modules, f"{name}.mlp", config.num_experts, config.moe_intermediate_size, router)
+        if has_shared_expert:
+            shared = builder.expert(f"{name}.mlp.shared_expert", config.shared_expert_intermediate_size)
+            gate = replace(builder.modules.linear(f"{name}.mlp.shared_expert_gate", 1), precise=True)
+            spec = replace(spec, shared=shared, shared_gate=gate)
+        yield spec

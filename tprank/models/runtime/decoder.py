@@ -29,7 +29,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
     moes = body.mixers(MoESpec)
     read_shares = {table: 0.0 for table in spec.embedding.tables() if table is not spec.lm_head}
     for moe in moes:
-        read_shares |= dict.fromkeys([*moe.gates, *moe.ups, *moe.downs], moe.top_k / len(moe.ups))
+        read_shares |= dict.fromkeys(moe.routed, moe.top_k / len(moe.experts.ups))
     a_layer = weights_read(body.matrices(), read_shares) / len(body.layers)
 
     def buffers(capacity: Capacity) -> BufferRows:
@@ -46,7 +46,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
         layers=len(body.layers),
         matrices=replace(spec, transformer=body).matrices() if is_first else body.matrices(),
         read_shares=read_shares,
-        replicated=frozenset(moe.router for moe in moes),
+        replicated=frozenset(matrix for moe in moes for matrix in moe.replicated),
         fit=lambda capacity: replace(capacity, cache_groups=plan_cache(whole, capacity.max_context)[0]),
         buffers=buffers,
         build=lambda ctx: Decoder(ctx, spec, stage) if is_first else DecoderLayers(ctx, spec, stage),

@@ -9,7 +9,6 @@ from operator import or_
 
 from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayout, KVCache
 from tprank.batch import BLOCK_TOKENS, Ints
-from tprank.layers.attention import AttentionSpec
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
@@ -105,10 +104,9 @@ class Transformer:
         self.residual, self._normed = backend.empty(rows, spec.width), backend.empty(rows, spec.width)
         self._output = ctx.gathered["output", spec.width]
 
-        attentions = spec.mixers(AttentionSpec)
-        self.share = attentions[0].share(ctx)
-        layers = 1 + max(slot.layer for slot in slots)
-        self.cache_layout = CacheLayout(layers, len(self.share.kv_heads), attentions[0].head_dim)
+        attentions, shape = spec.attentions, spec.attentions[0].shape
+        self.share, layers = shape.share(ctx), 1 + max(slot.layer for slot in slots)
+        self.cache_layout = CacheLayout(layers, len(self.share.kv_heads), shape.dim, shape.latent)
         self._ropes = {attention.rope for attention in attentions if attention.rope}
 
     def run(

@@ -4,7 +4,7 @@ A step's rows go through the module as one sequence with their own positions. At
 meet, and here they are told apart again.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -60,7 +60,9 @@ class PagedAttention:
     def begin(self, cache: CacheView) -> None:
         self._cache, self._calls = cache, 0
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, softcap: float) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int, scale: float, softcap: float, sinks: Tensor | None
+    ) -> Tensor:
         """From [1, heads, T, dim] to [1, T, heads, the values' dim]."""
         ctx, (_, heads, rows, dim), width = self._gather.ctx, query.shape, value.shape[-1]
         if len(query) != 1 or key.shape[2] != rows or value.shape[1] != key.shape[1]:
@@ -82,6 +84,9 @@ class PagedAttention:
         out = ctx.backend.empty(rows, count * layout.dim)
         cache.store(layer, qkv, None)
         params = AttentionParams[Buffer](share.group, share.heads.start % share.group, scale, window, softcap)
+        if sinks is not None:
+            own = sinks.view(1, heads)[:, share.heads.start : share.heads.stop]
+            params = replace(params, sinks=ctx.backend.from_torch(own.detach()))
         cache.attend(layer, out, qkv[:, : count * layout.dim], params)
         if width < layout.dim:
             padded = ctx.backend.to_torch(out).view(rows, count, layout.dim)
@@ -99,12 +104,12 @@ def _attend(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if options.get("s_aux") is not None:
-        raise Unfit("its attention has sinks")
     if not isinstance(attention_mask, Window):
         raise Unfit("it makes its own attention mask")
     scale = query.shape[-1] ** -0.5 if scaling is None else float(scaling)
-    return module.tprank_attention(query, key, value, attention_mask.size, scale, softcap or 0.0), None
+    return module.tprank_attention(
+        query, key, value, attention_mask.size, scale, softcap or 0.0, options.get("s_aux")
+    ), None
 
 
 def _mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> Window:

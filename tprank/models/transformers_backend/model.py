@@ -17,8 +17,8 @@ from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import ACTIVATIONS
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
+from tprank.layers.moe import Experts
 from tprank.models.blueprint import Blueprint
-from tprank.models.builder import Experts
 from tprank.models.options import Config
 from tprank.models.transformers_backend import stock, swaps
 from tprank.models.transformers_backend.attention import PagedAttention
@@ -79,6 +79,8 @@ def _plan(model: Any, checkpoint: Checkpoint, called: Collection[str]) -> Plan:
     if not (isinstance(first, nn.Embedding) and isinstance(last, nn.Linear) and stock.kind_of(names[last]) in called):
         raise Unfit("it doesn't begin with one embedding and end with one linear head")
     embedding = replace(sources.matrix(names[first], first.num_embeddings, first.embedding_dim), delicate=True)
+    if not isinstance(embedding.weight, tensors.Tensor):
+        raise Unfit("its embedding is quantised")
     head = sources.matrix(names[last], last.out_features, last.in_features, bias=last.bias is not None)
     head = replace(head, delicate=True)
     if sources.are_tied(names[last], names[first]) and (head.weight == embedding.weight or head.equals(embedding)):

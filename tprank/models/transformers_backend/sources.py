@@ -11,13 +11,26 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from tprank.errors import StartupError
 from tprank.kernels.tensors import as_tensor
-from tprank.models.builder import Experts, unstack
+from tprank.layers.moe import Experts
+from tprank.models.builder import unstack
 from tprank.models.transformers_backend.stock import Unfit
 from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.formats.scaled import UNNEEDED
 from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
 
-_QUANTISED_PARTS = ("qweight", "qzeros", "scales", "g_idx")
+_CODES = ("qweight", "weight_packed")
+_QUANTISED_PARTS = (
+    *_CODES,
+    "qzeros",
+    "scales",
+    "g_idx",
+    "weight_scale",
+    "weight_scale_inv",
+    "weight_zero_point",
+    "weight_g_idx",
+    *UNNEEDED,
+)
 _STACKING = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
@@ -32,7 +45,7 @@ class Sources:
         for name in sorted(stored.names(), key=dot_natural_key):
             module, _, part = name.rpartition(".")
             quantised = part in _QUANTISED_PARTS and stored.scheme is not None
-            if quantised and not stored.find(f"{module}.qweight"):
+            if quantised and not stored.is_quantised(module):
                 raise Unfit(f"its quantisation rescales an activation ({name})")
             key = f"{module}.weight" if quantised else name
             target, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, self._wanted)
@@ -42,7 +55,7 @@ class Sources:
                 names[name] = target.removesuffix("weight") + part if quantised else target
             else:
                 self._converters[target] = next(rule for rule in converters if pattern in rule.source_patterns)
-                if not quantised or part == "qweight":
+                if not quantised or part in _CODES:
                     self._pieces[target][pattern].append(key)
         self._checkpoint = stored.renamed(lambda name: names.get(name, name))
         ties = dict(getattr(model, "all_tied_weights_keys", None) or {})
@@ -66,16 +79,16 @@ class Sources:
         def find(keys: list[str], outputs: int, inputs: int) -> list[Matrix]:
             return [Matrix.find(self._stored, key.removesuffix(".weight"), outputs, inputs) for key in keys]
 
-        return find(both[0], inner, width), find(both[1], inner, width), find(second[0], width, inner)
+        return Experts(find(both[0], inner, width), find(both[1], inner, width), find(second[0], width, inner))
 
     def whole(self, name: str, *, required: bool) -> list[list[Tensor]] | None:
         """What `read` makes a parameter of: one tensor, or runs of tensors to stack and join."""
         shape = tuple(self._wanted[name].shape)
         if name in self._pieces:
-            return [[self._stored.readable(key) for key in keys] for keys in self._stacks(name, shape[0])]
+            return [[_plain(self._stored, key) for key in keys] for keys in self._stacks(name, shape[0])]
         if not (required or self._checkpoint.find(self._resolve(name))):
             return None
-        return [[self._checkpoint.readable(self._resolve(name), shape)]]
+        return [[_plain(self._checkpoint, self._resolve(name), shape)]]
 
     def read(self, name: str, runs: list[list[Tensor]]) -> torch.Tensor:
         like = self._wanted[name]
@@ -90,7 +103,7 @@ class Sources:
         """A tied tensor may be stored under its partner's name."""
         if name in self._pieces:
             raise self._rearranged(name)
-        stored = self._checkpoint.find(name) or self._checkpoint.find(name.removesuffix("weight") + "qweight")
+        stored = self._checkpoint.find(name) or self._checkpoint.is_quantised(name.removesuffix(".weight"))
         return name if stored else self._partners.get(name, name)
 
     def _stacks(self, name: str, count: int) -> list[list[str]]:
@@ -108,3 +121,10 @@ class Sources:
     def _rearranged(self, name: str) -> Unfit:
         steps = ", ".join(type(step).__name__ for step in self._converters[name].operations)
         return Unfit(f"transformers rearranges {name} as it loads it ({steps})")
+
+
+def _plain(checkpoint: Checkpoint, name: str, shape: tuple[int, ...] | None = None) -> Tensor:
+    """A tensor that transformers' own code will compute with. Codes would mean nothing to that."""
+    if checkpoint.find(f"{name}_scale_inv") or checkpoint.is_quantised(name.removesuffix(".weight")):
+        raise Unfit(f"{name} is quantised, and the model's own code reads it")
+    return checkpoint.readable(name, shape)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging
 
@@ -22,6 +24,8 @@ _CONTEXT_FIELDS = (
     "max_target_positions",
 )
 _UNSTATED_CONTEXT = 2048
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+_LARGE = 1 << 20
 
 PLAIN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
 """Options for transformers' simplest code. Its faster experts fail on widths that are no multiple of 16 bytes."""
@@ -35,19 +39,44 @@ def refusal(config: Config, cause: str) -> StartupError:
     return StartupError(f"tprank can't serve this {config.model_type} model as transformers would: {cause}")
 
 
+class _OnMeta(TorchFunctionMode):
+    """Inside it, new tensors of these shapes take no memory."""
+
+    def __init__(self, shapes: set[torch.Size]) -> None:
+        super().__init__()
+        self._shapes = shapes
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in _FACTORIES and (blank := function(*args, **kwargs | {"device": "meta"})).shape in self._shapes:
+            return blank
+        return function(*args, **kwargs)
+
+
 def build(config: Config, trust_remote_code: bool, *, empty: bool = False) -> Any:
     """The module. If `empty`, its parameters take no memory, though its buffers are real."""
 
-    def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> Any:
-        return torch.nn.Parameter(parameter.to("meta"), False) if empty and not parameter.is_meta else None
+    def make() -> Any:
+        with quiet(), importing(trust_remote_code):
+            model = AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), trust_remote_code=trust_remote_code, **PLAIN
+            )
+        return model.eval().requires_grad_(False)
 
+    def on_meta(module: Any, name: str, parameter: torch.nn.Parameter) -> Any:
+        return None if parameter.is_meta else torch.nn.Parameter(parameter.to("meta"), False)
+
+    if not empty:
+        return make()
+    # A tensor is allocated before it becomes a parameter, so a first build finds the shapes of the large ones.
+    with torch.device("meta"):
+        outline = make()
+    large = {parameter.shape for parameter in outline.parameters() if parameter.numel() >= _LARGE}
     with (
-        quiet(),
-        importing(trust_remote_code),
-        torch.nn.modules.module.register_module_parameter_registration_hook(on_meta),
+        _OnMeta(large - {buffer.shape for buffer in outline.buffers()}),
+        register_module_parameter_registration_hook(on_meta),
     ):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(config), trust_remote_code=trust_remote_code, **PLAIN)
-    return model.eval().requires_grad_(False)
+        return make()
 
 
 def kind_of(name: str) -> str:

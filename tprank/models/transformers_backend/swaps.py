@@ -11,7 +11,7 @@ from tprank.backends.interface import Buffer
 from tprank.kernels.interface import Activation
 from tprank.layers.context import ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
-from tprank.models.builder import Experts
+from tprank.layers.moe import Experts, alike, require_fusable
 from tprank.parallel.partition import Partition
 from tprank.weights.matrix import Matrix
 
@@ -67,16 +67,16 @@ def look_up(gather: Gatherer, table: VocabParallelEmbedding, width: int) -> Call
 def moe(gather: Gatherer, matrices: Experts, activation: Activation) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     ctx, backend, (gates, ups, downs) = gather.ctx, gather.ctx.backend, matrices
     inner, outer = ctx.partition(ups[0].outputs), ctx.partition(downs[0].outputs)
-    sides = zip((gates, ups, downs), (inner, inner, outer), strict=True)
-    gates, ups, downs = ([matrix[columns.of(ctx.rank)] for matrix in side] for side, columns in sides)
-    experts = backend.experts(gates, ups, downs, activation)
+    require_fusable(ctx, matrices)
+    gate_up = backend.grouped_linear(alike([gates, ups], inner.of(ctx.rank)), activation)
+    down = backend.grouped_linear(alike([downs], outer.of(ctx.rank)))
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routing = experts.assign(backend.from_torch(top_k_index), backend.from_torch(top_k_weights))
-        hidden = backend.empty(top_k_index.numel(), inner.sizes[ctx.rank])
-        routing.gate_up(hidden, backend.from_torch(hidden_states))
-        out = backend.empty(len(hidden_states), outer.sizes[ctx.rank])
-        routing.down(out, backend.from_torch(gather(hidden, inner)))
+        routing = backend.assign(backend.from_torch(top_k_index), backend.from_torch(top_k_weights), len(ups))
+        hidden, results = (backend.empty(top_k_index.numel(), side.sizes[ctx.rank]) for side in (inner, outer))
+        gate_up(hidden, backend.from_torch(hidden_states), routing)
+        down(results, backend.from_torch(gather(hidden, inner)), routing)
+        backend.weighted_sum(out := backend.empty(len(hidden_states), outer.sizes[ctx.rank]), results, routing.weights)
         return gather(out, outer)
 
     return forward

@@ -1,6 +1,6 @@
 """float32, float16 and bfloat16 weights."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,10 +8,11 @@ import torch
 
 from tprank.batch import Floats
 from tprank.errors import StartupError
-from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, to_pairs
+from tprank.kernels.codes import to_pairs
+from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored
 from tprank.kernels.tensors import as_array, as_tensor, widen
 from tprank.parallel.rounding import Rounding
-from tprank.weights.formats.interface import Panels, Table, WeightFormat, arrange
+from tprank.weights.formats.interface import Arrangement, Panels, Table, WeightFormat
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
@@ -52,12 +53,12 @@ class FloatFormat(WeightFormat):
                 )
             yield chunk, as_array(converted)
 
-    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> Panels:
-        inputs, (destinations, count, bias) = matrices[0].inputs, arrange(matrices, gated=gated)
+    def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> Panels:
+        places, count, inputs, bias = arrangement
         paired = self.name == "bfloat16"
         lines, dtype = (-(-inputs // 2), np.dtype(np.uint32)) if paired else (inputs, STORAGE[self.name])
         weights = arena.allocate((count, lines, PANEL), dtype)
-        for matrix, columns in zip(matrices, destinations, strict=True):
+        for matrix, columns in places:
             for chunk, values in self.read(matrix):
                 kernels.pack(weights, to_pairs(values) if paired else np.ascontiguousarray(values), columns[chunk])
         return FloatPanels(weights, bias)

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,6 +14,15 @@ from tprank.weights.memory import Arena
 
 Table = tuple[Stored, Stored | None, Stored | None, int, Ints | None]
 """Panels, and the scales, zeros, span and order of integer ones."""
+
+
+class Arrangement(NamedTuple):
+    """Where the outputs of some matrices go among a set of panels."""
+
+    places: list[tuple[Matrix, Ints]]
+    panels: int
+    inputs: int
+    bias: Floats | None  # in the panels' order
 
 
 class Panels(ABC):
@@ -31,7 +41,7 @@ class Panels(ABC):
 
     @abstractmethod
     def table(self) -> Table:
-        """The weights as `Kernels.look_up` takes them."""
+        """The weights as `Kernels.look_up` takes them. No embedding is held as FP8 or FP4."""
 
 
 class WeightFormat(ABC):
@@ -46,7 +56,7 @@ class WeightFormat(ABC):
     def nbytes(self, outputs: int, inputs: int) -> int: ...
 
     @abstractmethod
-    def pack(self, matrices: Sequence[Matrix], arena: Arena, kernels: Kernels, *, gated: bool = False) -> Panels:
+    def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> Panels:
         """Read the matrices into one set of panels."""
 
     @abstractmethod
@@ -54,23 +64,25 @@ class WeightFormat(ABC):
         """The exact values that this format holds of the matrix: which outputs, and their weights."""
 
 
-def arrange(matrices: Sequence[Matrix], *, gated: bool) -> tuple[list[Ints], int, Floats | None]:
-    """Where each matrix's outputs go, how many panels that takes, and the bias in that order.
+def arrange(*experts: Sequence[Matrix], gated: bool = False) -> Arrangement:
+    """The panels of one linear layer, or of one expert after another.
 
-    They go one after another, or if `gated` a panel of each in turn.
+    A layer's matrices go side by side, or if `gated` a panel of each in turn.
     """
-    destinations: list[Ints]
-    if gated:
-        outputs = np.arange(matrices[0].outputs, dtype=np.int32)
-        gate = outputs + outputs // PANEL * PANEL
-        destinations, count = [gate, gate + PANEL], 2 * panels_for(len(outputs))
-    else:
-        stops = np.cumsum([matrix.outputs for matrix in matrices])
-        destinations, count = (
-            list(np.split(np.arange(stops[-1], dtype=np.int32), stops[:-1])),
-            panels_for(int(stops[-1])),
-        )
-    bias = np.zeros(count * PANEL, np.float32)
-    for matrix, columns in zip(matrices, destinations, strict=True):
-        bias[columns] = matrix.read_bias()
-    return destinations, count, bias if any(matrix.bias for matrix in matrices) else None
+    places: list[tuple[Matrix, Ints]] = []
+    first = 0
+    for matrices in experts:
+        if gated:
+            outputs = np.arange(matrices[0].outputs, dtype=np.int32)
+            gate = first + outputs + outputs // PANEL * PANEL
+            places += zip(matrices, (gate, gate + PANEL), strict=True)
+            first += 2 * panels_for(len(outputs)) * PANEL
+            continue
+        for matrix in matrices:
+            places.append((matrix, np.arange(first, first := first + matrix.outputs, dtype=np.int32)))
+        first += -first % PANEL
+    bias = np.zeros(first, np.float32) if any(matrix.bias for matrix, _ in places) else None
+    for matrix, columns in places:
+        if bias is not None:
+            bias[columns] = matrix.read_bias()
+    return Arrangement(places, first // PANEL, places[0][0].inputs, bias)

@@ -1,85 +1,65 @@
-"""A linear layer whose checkpoint stores 4-bit codes, with a weight as scale * (code - zero).
-
-For N outputs and S groups of inputs, `qzeros` is int32 [S, N / 8] and `scales` is [S, N]. Each method has its own
-layout of the codes in `qweight`.
-"""
+"""A linear layer whose checkpoint stores codes and scales. Each method has a layout of its own."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import Any
 
 import numpy as np
 
-from tprank.batch import Floats, Indices, Ints
+from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
-from tprank.kernels.interface import GROUP, ZERO_STEPS, Codes, Stored, groups_for
-from tprank.kernels.tensors import widen
-from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.schemes import Scheme
+from tprank.kernels.codes import Codes, Coding, scale_values
+from tprank.kernels.interface import GROUP, ZERO_STEPS, Stored, groups_for
+from tprank.weights.schemes import Grid
 from tprank.weights.tensors import Tensor
 
 
 @dataclass(frozen=True, eq=False)
 class PublishedWeight(ABC):
-    """Stands in for a tensor [outputs, inputs], whose type is the method's name."""
+    """Stands in for a tensor [outputs, inputs]."""
 
-    NIBBLE_OF_OUTPUT: ClassVar[Indices]  # where each of eight outputs lies in an int32, from its lowest nibble up
-
-    name: str
+    name: str  # of that tensor, in a checkpoint that isn't quantised
+    dtype: str  # the format's name
     shape: tuple[int, int]
-    scheme: Scheme
-    qweight: Tensor
-    qzeros: Tensor
+    grid: Grid
+    codes: Tensor
     scales: Tensor
-    span: int  # groups of 32 inputs to a scale
     order: Ints | None  # the inputs, group by group; None if they already are
-
-    @classmethod
-    def find(cls, checkpoint: Checkpoint, scheme: Scheme, name: str, outputs: int, inputs: int) -> Self:
-        size = min(scheme.group_size or inputs, inputs)
-        groups = -(-inputs // size)
-        qweight = checkpoint.integers(f"{name}.qweight", *cls.packed_shape(outputs, inputs))
-        qzeros = checkpoint.integers(f"{name}.qzeros", groups, -(-outputs // 8))
-        scales = checkpoint.tensor(f"{name}.scales", groups, outputs)
-        order = None
-        if scheme.ordered or checkpoint.find(f"{name}.g_idx"):
-            order = _order(checkpoint.integers(f"{name}.g_idx", inputs), size)
-        return cls(qweight.name, (outputs, inputs), scheme, qweight, qzeros, scales, groups_for(size), order)
-
-    @staticmethod
-    @abstractmethod
-    def packed_shape(outputs: int, inputs: int) -> tuple[int, int]:
-        """The shape of `qweight`."""
 
     @abstractmethod
     def unpack_codes(self, outputs: range) -> Stored:
-        """uint8 [outputs, inputs]."""
+        """[outputs, inputs], a byte each."""
 
-    def unpack_zeros(self, words: Stored) -> Stored:
-        """From some columns of `qzeros` to their zero points, nibble by nibble."""
-        return nibbles(words)
+    @abstractmethod
+    def unpack_scales(self, outputs: range) -> Stored:
+        """[outputs, scales of an output], as they are stored."""
+
+    @abstractmethod
+    def unpack_zeros(self, outputs: range) -> Stored:
+        """The same for the zero points of 4-bit integers, in whole codes."""
 
     @property
-    def dtype(self) -> str:
-        return self.scheme.method
+    def span(self) -> int:
+        """Groups of 32 inputs to a scale."""
+        return groups_for(min(self.grid.inputs or self.shape[1], self.shape[1]))
 
-    def locate(self, outputs: range) -> tuple[range, Indices]:
-        """The words that hold these outputs, where eight share a word, and each one's place among their nibbles."""
-        words = range(outputs.start // 8, -(-outputs.stop // 8))
-        offsets = np.arange(outputs.start, outputs.stop) - 8 * words.start
-        return words, offsets // 8 * 8 + self.NIBBLE_OF_OUTPUT[offsets % 8]
+    @property
+    def scale_type(self) -> np.dtype[Any]:
+        """As they are held. FP8's kernel takes float32, which holds any other type exactly."""
+        return np.dtype(np.float32) if self.grid.coding is Coding.FP8 else self.scales.array_type
 
     def read_codes(self, outputs: range) -> Codes:
         """Consecutive outputs, with their inputs in `order`."""
-        inputs, stored = self.shape[1], self.unpack_codes(outputs)
-        values = np.zeros((len(outputs), groups_for(inputs) * GROUP), np.uint8)
+        coding, inputs = self.grid.coding, self.shape[1]
+        stored, scales = self.unpack_codes(outputs), self.unpack_scales(outputs)
+        values = np.zeros((len(outputs), groups_for(inputs) * GROUP), stored.dtype)
         values[:, :inputs] = stored if self.order is None else stored.take(self.order, axis=1)
-        scales = widen(self.scales.read_columns(outputs)).T
-        if not (np.abs(scales) <= np.finfo(np.float16).max).all():
-            raise StartupError(f"{self.scales.name} has values that are not finite, or too large for float16")
-        words, indices = self.locate(outputs)
-        zeros = self.unpack_zeros(self.qzeros.read_columns(words).view(np.uint32))[:, indices].T
-        return Codes(values, scales.astype(np.float16), zeros * np.uint8(ZERO_STEPS))
+        if not np.isfinite(floats := scale_values(scales)).all():
+            raise StartupError(f"{self.scales.name} has values that are not finite")
+        if coding is Coding.FP8 and (stored & 0x7F).max(initial=0) == 0x7F:
+            raise StartupError(f"{self.codes.name} has values that are not finite")
+        zeros = self.unpack_zeros(outputs) * np.uint8(ZERO_STEPS) if coding is Coding.INT4 else None
+        return Codes(coding, values, floats if coding is Coding.FP8 else scales, zeros)
 
     def read(self, rows: range) -> Floats:
         """Consecutive outputs, dequantised."""
@@ -87,12 +67,12 @@ class PublishedWeight(ABC):
 
 
 def nibbles(words: Stored) -> Stored:
-    """From 32-bit words [rows, n] to uint8 [rows, 8 n], the lowest nibble first."""
+    """From rows of bytes, or of 32-bit words, to a byte for each nibble, the lowest first."""
     octets = np.ascontiguousarray(words).view(np.uint8).astype(np.uint16)
     return ((octets | octets << 4) & 0x0F0F).view(np.uint8)
 
 
-def _order(g_idx: Tensor, size: int) -> Ints | None:
+def activation_order(g_idx: Tensor, size: int) -> Ints | None:
     """The inputs group by group, from each input's group; None if they are in that order already."""
     groups = g_idx.read()
     order, plain = np.argsort(groups, kind="stable"), np.arange(len(groups)) // size

@@ -2,32 +2,49 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from tprank.kernels.codes import Coding
 from tprank.kernels.interface import STORAGE
 from tprank.settings import Weights
+from tprank.weights.formats.coded import PublishedFormat, RoundedFormat
 from tprank.weights.formats.floats import FloatFormat
-from tprank.weights.formats.integers import PublishedFormat, RoundedFormat
 from tprank.weights.formats.interface import WeightFormat
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.matrix import Matrix
 
 FORMATS: dict[str, WeightFormat] = {
     **{name: FloatFormat(name) for name in STORAGE},
-    "int8": RoundedFormat("int8", 8),
-    "int4": RoundedFormat("int4", 4),
+    "int8": RoundedFormat("int8", Coding.INT8),
+    "int4": RoundedFormat("int4", Coding.INT4),
 }
 """The formats that `--weights` can ask for."""
 
+TYPICAL: dict[str, WeightFormat] = FORMATS | {
+    "fp8": PublishedFormat("fp8", Coding.FP8, 4, STORAGE["float32"]),
+    "mxfp4": PublishedFormat("mxfp4", Coding.FP4, 1, np.dtype(np.uint8)),
+}
+"""One for each kernel, as it is usually published: for estimates of sizes and speeds."""
+
 
 def format_of(matrix: Matrix, wanted: Weights) -> WeightFormat:
-    """Published 4-bit codes are never rounded to 4 bits again, and delicate matrices keep at least 8."""
+    """Published codes are never rounded to as many bits again, and delicate matrices keep at least 8."""
     weight = matrix.weight
     if matrix.precise and wanted not in STORAGE:
         return FORMATS.get(weight.dtype, FORMATS["float32"])
-    if isinstance(weight, PublishedWeight) and wanted in ("auto", "int4"):
-        return PublishedFormat(weight.dtype, 4, weight.span, b"" if weight.order is None else weight.order.tobytes())
+    if isinstance(weight, PublishedWeight) and keeps(weight.grid.coding, wanted, delicate=matrix.delicate):
+        order = b"" if weight.order is None else weight.order.tobytes()
+        return PublishedFormat(weight.dtype, weight.grid.coding, weight.span, weight.scale_type, order)
     if wanted == "auto":
         return FORMATS[weight.dtype]
     return FORMATS["int8" if wanted == "int4" and matrix.delicate else wanted]
+
+
+def keeps(coding: Coding, wanted: Weights, *, delicate: bool = False) -> bool:
+    """Whether `--weights wanted` leaves such published codes as they are."""
+    if coding is Coding.INT8:
+        return wanted in ("auto", "int8") or (wanted == "int4" and delicate)
+    return wanted == "auto" or (wanted == "int4" and coding.bits == 4)
 
 
 def common_format(matrices: Sequence[Matrix], wanted: Weights) -> WeightFormat | None:

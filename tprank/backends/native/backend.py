@@ -1,0 +1,150 @@
+"""The native kernels behind the backend's interface."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+
+from tprank.backends.interface import Backend, CacheLayout, CacheView, Expert, Projection
+from tprank.backends.native.kv_cache import NativeCache, NativeCacheView, page_shapes
+from tprank.backends.native.linear import NativeGroupedLinear, NativeLinear, NativeRouting
+from tprank.backends.native.recorder import Recorder
+from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
+from tprank.kernels.interface import PANEL, STORAGE, Activation, Kernels, Router
+from tprank.settings import Weights
+from tprank.weights.formats.interface import WeightFormat, arrange
+from tprank.weights.formats.registry import common_format
+from tprank.weights.matrix import Matrix
+from tprank.weights.memory import Arena
+
+
+class NativeBackend(Backend[Floats]):
+    """`activations` is what bfloat16 weights multiply: "float32" or "bfloat16"."""
+
+    device = torch.device("cpu")
+    panel = PANEL
+
+    def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32") -> None:
+        self.weight_bytes = 0
+        self.recorder: Recorder | None = None
+        self._kernels, self._weights, self._arena = kernels, weights, Arena()
+        self._rounds = activations == "bfloat16"
+
+    def empty(self, rows: int, columns: int) -> Floats:
+        return np.empty((rows, columns), np.float32)
+
+    def upload(self, values: Floats) -> Floats:
+        return values
+
+    def download(self, x: Floats) -> Floats:
+        return x
+
+    def from_torch(self, tensor: torch.Tensor) -> Floats:
+        return tensor.contiguous().numpy()
+
+    def to_torch(self, x: Floats) -> torch.Tensor:
+        return torch.from_numpy(x)
+
+    def repeat(
+        self, key: Hashable, views: Sequence[CacheView[Floats]], rotations: Sequence[Floats], run: Callable[[], None]
+    ) -> None:
+        if self.recorder:
+            self.recorder.repeat(key, cast(list[NativeCacheView], views), rotations, run)
+        else:
+            run()
+
+    def _in_numpy(self) -> None:
+        """Every operation that computes outside the kernels says so."""
+        if self.recorder:
+            self.recorder.abandon()
+
+    def copy(self, out: Floats, x: Floats) -> None:
+        self._kernels.scale_add(out, x, 1.0, None)
+
+    def add(self, out: Floats, x: Floats, y: Floats) -> None:
+        self._kernels.scale_add(out, x, 1.0, y)
+
+    def multiply(self, out: Floats, x: Floats, y: Floats | float) -> None:
+        if isinstance(y, np.ndarray):
+            self._in_numpy()
+            np.multiply(x, y, out)
+        else:
+            self._kernels.scale_add(out, x, y, None)
+
+    def divide(self, out: Floats, x: Floats, row: Floats) -> None:
+        self._in_numpy()
+        np.divide(x, row, out)
+
+    def take_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        self._in_numpy()
+        out[:] = x[rows]
+
+    def put_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
+        self._in_numpy()
+        out[rows] = x
+
+    def linear(
+        self, matrices: Sequence[Matrix], activation: Activation = Activation.IDENTITY, *, gated: bool = False
+    ) -> NativeLinear:
+        return self._load([matrices], activation, gated)
+
+    def _load(self, layers: Sequence[Sequence[Matrix]], activation: Activation, gated: bool) -> NativeLinear:
+        """Linear layers of one format, in one stack of panels."""
+        weight_format = common_format(layers[0], self._weights)
+        assert weight_format is not None
+        panels = weight_format.pack(arrange(*layers, gated=gated), self._arena, self._kernels)
+        self.weight_bytes = self._arena.used
+        rounds = self._rounds and not any(matrix.precise for matrix in layers[0])
+        return NativeLinear(self._kernels, panels, rounds, activation, gated)
+
+    def grouped_linear(
+        self, experts: Sequence[Expert], activation: Activation = Activation.IDENTITY, limit: float = 0.0
+    ) -> NativeGroupedLinear:
+        by_format: defaultdict[WeightFormat | None, list[int]] = defaultdict(list)
+        for index, expert in enumerate(experts):
+            by_format[common_format(expert.matrices, self._weights)].append(index)
+        stacks, gated = [], len(experts[0].matrices) == 2
+        for members in by_format.values():
+            columns = np.zeros((len(experts), 2), np.int32)
+            for index in members:
+                matrices, first = experts[index]
+                columns[index] = first, first + matrices[0].outputs
+            stacks.append((self._load([experts[index].matrices for index in members], activation, gated), columns))
+        return NativeGroupedLinear(stacks, limit)
+
+    def linear_by_head(self, heads: Sequence[Matrix]) -> Projection[Floats]:
+        linear = self.grouped_linear([Expert([matrix]) for matrix in heads])
+        return lambda out, x: linear.visit(out, x, np.arange(len(x), dtype=np.int32) % len(heads))
+
+    def router(self, router: Router, k: int) -> Callable[[Floats], NativeRouting]:
+        def route(logits: Floats) -> NativeRouting:
+            weights, chosen = self.empty(len(logits), k), np.empty((len(logits), k), np.int32)
+            self._kernels.route(weights, chosen, logits, *router)
+            return NativeRouting(weights, chosen.reshape(-1))
+
+        return route
+
+    def assign(self, chosen: Floats, weights: Floats, experts: int) -> NativeRouting:
+        return NativeRouting(weights, chosen.astype(np.int32).reshape(-1))
+
+    def weighted_sum(self, out: Floats, x: Floats, weights: Floats, y: Floats | None = None) -> None:
+        self._kernels.weighted_sum(out, x, weights, y)
+
+    def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Floats]:
+        kernel = self._kernels.norm
+        return lambda out, x: kernel(out, x, weight, bias, epsilon, centered)
+
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Floats:
+        rotation = self.empty(len(positions), 2 * len(frequencies))
+        self._kernels.rotation(rotation, positions, frequencies, scale)
+        return rotation
+
+    def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
+        values = sum(map(math.prod, page_shapes(layout))) // BLOCK_TOKENS
+        return layout.layers * layout.heads * values * STORAGE[dtype].itemsize
+
+    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> NativeCache:
+        return NativeCache(self._kernels, layout, dtype or "float32", blocks)

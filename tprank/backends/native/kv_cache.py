@@ -1,0 +1,86 @@
+"""The paged KV cache in the native kernels' layout."""
+
+import logging
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheLayout, CacheView, KVCache
+from tprank.batch import BLOCK_TOKENS, Floats, Ints
+from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, panels_for
+from tprank.weights.memory import reserve
+
+logger = logging.getLogger(__name__)
+
+
+def page_shapes(layout: CacheLayout) -> list[tuple[int, int]]:
+    """Of one head in one block: its keys' unless it is latent, and its values'."""
+    values = BLOCK_TOKENS, panels_for(layout.dim) * PANEL
+    return [values] if layout.latent else [(layout.dim, BLOCK_TOKENS), values]
+
+
+class NativeCache(KVCache[Floats]):
+    """One rank's part of the paged KV cache. A block takes memory once it is written."""
+
+    def __init__(self, kernels: Kernels, layout: CacheLayout, dtype: str, blocks: int) -> None:
+        storage = STORAGE[dtype]
+        self._pages = [
+            reserve(math.prod(shape) * storage.itemsize, huge_pages=False).view(storage).reshape(shape)
+            for shape in [(layout.layers, layout.heads, blocks, *page) for page in page_shapes(layout)]
+        ]
+        self.layers: list[tuple[Stored | None, Stored]] = [
+            (None if layout.latent else keys, values)
+            for keys, values in zip(self._pages[0], self._pages[-1], strict=True)
+        ]
+        self.kernels = kernels
+        self._has_overflowed = False
+
+    def note_overflow(self) -> None:
+        if not self._has_overflowed:
+            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
+        self._has_overflowed = True
+
+    def view(self, metadata: AttentionMetadata) -> "NativeCacheView":
+        return NativeCacheView(self, metadata)
+
+    def copy_blocks(self, copies: Ints) -> None:
+        for source, destination in copies.tolist():
+            for pages in self._pages:
+                pages[:, :, destination] = pages[:, :, source]
+
+
+@dataclass
+class NativeCacheView(CacheView[Floats]):
+    cache: NativeCache
+    metadata: AttentionMetadata
+    _shifts: dict[int | None, Ints] = field(default_factory=dict)  # of the rows' biases, by origin
+
+    def detach(self) -> None:
+        """Take copies of the metadata's arrays, which `move_to` may then overwrite."""
+        positions, reach, sequences, slots, tables = (array.copy() for array in self.metadata.arrays)
+        self.metadata = AttentionMetadata(positions, reach, sequences, slots, tables, self.metadata.window)
+
+    def move_to(self, metadata: AttentionMetadata) -> None:
+        """Show other rows, in the very arrays that kernels were given before."""
+        for mine, new in zip(self.metadata.arrays, metadata.arrays, strict=True):
+            mine[:] = new
+        for origin, shifts in self._shifts.items():
+            shifts[:] = self._shifts_from(origin)
+
+    def store(self, layer: int, qkv: Floats, rotation: Floats | None) -> None:
+        if self.cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *self.cache.layers[layer]):
+            self.cache.note_overflow()
+
+    def _shifts_from(self, origin: int | None) -> Ints:
+        return np.zeros_like(self.metadata.positions) if origin is None else origin - self.metadata.positions
+
+    def attend(self, layer: int, out: Floats, queries: Floats, params: AttentionParams[Floats]) -> None:
+        rows, shifts = self.metadata, None
+        if params.bias is not None:
+            shifts = self._shifts.setdefault(params.origin, self._shifts_from(params.origin))
+        self.cache.kernels.attend(
+            *(out, queries, *self.cache.layers[layer], rows.reach, rows.sequences, rows.block_tables),
+            *(params.group, params.offset, params.scale, params.window, params.softcap, params.bias, shifts),
+            None if params.sinks is None else params.sinks[0],
+        )

@@ -1,0 +1,84 @@
+/* How a matmul's work is cut up. A band is some rows that meet the same weights, which are read once for all of them.
+
+   A grouped matmul has a stack of experts, and a row of outputs for each visit of a row of x to one of them. Its visits
+   are sorted by expert, and each expert's are a band or several. A plain matmul is the case of a single expert. */
+#pragma once
+
+#include "pool.h"
+#include "simd.h"
+
+enum { BAND_ROWS = 44 * MAX_ROWS }; /* a whole step's, by default */
+
+typedef struct {
+    ptrdiff_t row, rows;   /* of the sorted visits */
+    ptrdiff_t tile, tiles; /* of up to MAX_ROWS rows */
+    ptrdiff_t panel, stop; /* of the stack */
+    ptrdiff_t next;        /* the next band's first panel */
+    ptrdiff_t column, column_stop;
+} band;
+
+/* A task is one band times one share of its panels. */
+typedef struct {
+    const matmul_args *args;
+    band *bands;
+    int32_t *visits;  /* sorted: each is a row of the outputs, and reads row visit / sharing of x */
+    int32_t *band_of; /* each tile */
+    ptrdiff_t count, tiles, shares, sharing;
+    void *staged; /* memory for x, in the form in which the matmul reads it */
+} schedule;
+
+static void add_bands(schedule *s, band whole) {
+    const ptrdiff_t count = whole.panel < whole.stop ? ceil_div(whole.rows, BAND_ROWS) : 0;
+    for (ptrdiff_t i = 0; i < count; i++) {
+        band *own = &s->bands[s->count];
+        *own = whole;
+        own->row += whole.rows * i / count, own->rows = whole.rows * (i + 1) / count - whole.rows * i / count;
+        own->tile = s->tiles, own->tiles = ceil_div(own->rows, MAX_ROWS), own->next = own->stop;
+        while (s->tiles < own->tile + own->tiles) s->band_of[s->tiles++] = s->count;
+        if (s->count++) own[-1].next = own->panel;
+    }
+}
+
+/* False if there is no memory. */
+static bool make_schedule(schedule *s, const matmul_args *args, ptrdiff_t staged_bytes) {
+    const int32_t *chosen = args->visits.chosen, all_columns[] = {0, args->out.columns};
+    const int32_t *columns = chosen ? args->visits.columns : all_columns;
+    const ptrdiff_t rows = args->out.rows, experts = chosen ? args->visits.experts : 1;
+    const ptrdiff_t staged = ceil_div(staged_bytes, 64) * 64, most_bands = experts + rows / BAND_ROWS;
+    char *memory = pool_scratch(staged + most_bands * sizeof(band) + (2 * rows + experts) * sizeof(int32_t));
+    if (!memory) return false;
+    *s = (schedule){args, (band *)(memory + staged), .sharing = rows / args->x.rows, .staged = memory};
+    s->visits = (int32_t *)(s->bands + most_bands), s->band_of = s->visits + rows;
+
+    int32_t *places = memset(s->band_of + rows, 0, experts * sizeof(int32_t)); /* counts, at first */
+    for (ptrdiff_t visit = 0; visit < rows; visit++) places[chosen ? chosen[visit] : 0]++;
+    band own = {0};
+    for (ptrdiff_t expert = 0; expert < experts; expert++, own.row += own.rows, own.panel = own.stop) {
+        own.rows = places[expert], places[expert] = own.row;
+        own.column = columns[2 * expert], own.column_stop = columns[2 * expert + 1];
+        own.stop = own.panel + (ceil_div(own.column_stop - own.column, PANEL) << args->gated);
+        add_bands(s, own);
+    }
+    for (ptrdiff_t visit = 0; visit < rows; visit++) s->visits[places[chosen ? chosen[visit] : 0]++] = visit;
+    s->shares = min(pool_threads(), ceil_div(4 * pool_threads(), max(1, s->count)));
+    return true;
+}
+
+/* Where a band's nth tile begins, among its rows. Tiles are of even height, so none is thin: 16 rows are 5 + 5 + 6. */
+static ptrdiff_t tile_start(const band *b, ptrdiff_t nth) { return b->rows * nth / b->tiles; }
+
+/* The first panel of a share. A gate stays with its up. */
+static ptrdiff_t share_start(const band *b, ptrdiff_t share, ptrdiff_t shares) {
+    return min(b->stop, b->panel + ceil_div(b->stop - b->panel, 2) * share / shares * 2);
+}
+
+/* What to fetch instead of `panel`, if that lies beyond the band: the next expert of the stack may have no visitor. */
+static ptrdiff_t panel_ahead(const band *b, ptrdiff_t panel) { return panel < b->stop ? panel : b->next; }
+
+static const float *input_row(const schedule *s, ptrdiff_t sorted) {
+    return s->args->x.data + s->visits[sorted] / s->sharing * s->args->x.stride;
+}
+
+static float *output_row(const schedule *s, ptrdiff_t sorted) {
+    return s->args->out.data + s->visits[sorted] * s->args->out.stride;
+}

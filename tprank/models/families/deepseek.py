@@ -1,0 +1,112 @@
+"""DeepSeek-V3, and Kimi K2, which is the same: latent attention, and MoEs with a biased and grouped sigmoid router."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tprank.kernels.interface import Router
+from tprank.kernels.tensors import widen
+from tprank.layers.context import MixerSpec
+from tprank.layers.latent_attention import LatentAttentionSpec
+from tprank.models import options
+from tprank.models.builder import moe
+from tprank.models.families.llama import LlamaBuilder
+from tprank.models.options import Config
+from tprank.models.spec import DecoderSpec
+from tprank.weights.checkpoint import Checkpoint
+
+KIMI_K25_NAMES = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.": ""}
+
+_LATENT_EPSILON = 1e-6  # whatever rms_norm_eps is
+
+
+def deepseek_v3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
+    builder = LlamaBuilder(config, checkpoint.renamed(KIMI_K25_NAMES))
+    return builder.decoder(builder.layers(latent_attentions(builder), mlps_or_moes(builder, after_dense(config))))
+
+
+def after_dense(config: Config) -> list[bool]:
+    """Which layers are MoEs."""
+    options.require(config, "moe_layer_freq", 1)
+    return [layer >= config.first_k_dense_replace for layer in range(config.num_hidden_layers)]
+
+
+def mlps_or_moes(builder: LlamaBuilder, are_sparse: Iterable[bool]) -> Iterator[MixerSpec]:
+    config = builder.config
+    for name, is_sparse in zip(builder.names, are_sparse, strict=True):
+        if not is_sparse:
+            yield builder.mlp(name)
+            continue
+        inner, router = config.moe_intermediate_size, _router(builder, f"{name}.mlp.gate")
+        spec = moe(config, builder.modules, f"{name}.mlp", config.n_routed_experts, inner, router)
+        if config.n_shared_experts:
+            spec = replace(spec, shared=builder.expert(f"{name}.mlp.shared_experts", inner * config.n_shared_experts))
+        else:
+            builder.modules.checkpoint.dismiss(r"\.shared_experts\.")  # transformers saves empty tensors
+        yield spec
+
+
+def _router(builder: LlamaBuilder, name: str) -> Router:
+    config = builder.config
+    options.require(config, "scoring_func", "sigmoid")
+    options.require(config, "topk_method", "noaux_tc")
+    count, groups, top_groups = config.n_routed_experts, config.n_group, config.topk_group
+    if not groups or groups < 1 or count % groups or count < 2 * groups:
+        options.refuse("n_group", groups, f"it must divide the {count} experts into groups of two or more")
+    if not 0 < (top_groups or 0) <= groups:
+        options.refuse("topk_group", top_groups, f"there are {groups} groups")
+    bias = widen(builder.modules.checkpoint.tensor(f"{name}.e_score_correction_bias", count).read())
+    return Router(bias, True, bool(config.norm_topk_prob), config.routed_scaling_factor, groups, top_groups)
+
+
+def latent_attentions(builder: LlamaBuilder) -> Iterator[LatentAttentionSpec]:
+    config, modules = builder.config, replace(builder.modules, epsilon=_LATENT_EPSILON)
+    options.require_no_window(config)
+    heads, rank, query_rank = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank
+    plain, turned, value_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    if config.num_key_value_heads != heads:
+        options.refuse("num_key_value_heads", config.num_key_value_heads, f"all {heads} heads read one latent")
+    for field in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
+        if (getattr(config, field) or 0) < 1:
+            options.refuse(field, getattr(config, field), "it must be positive")
+    rope, scale, bias = (
+        options.rope(config, turned),
+        (plain + turned) ** -0.5 * _yarn_factor(config) ** 2,
+        config.attention_bias,
+    )
+
+    # Rope pairs a head's halves, so outputs that are stored as interleaved pairs are read in another order.
+    pairs = np.arange(turned).reshape(-1, 2).T.ravel() if config.rope_interleave else np.arange(turned)
+    kv_order = np.concatenate([rank + pairs, np.arange(rank)])
+    query_order = (
+        np.arange(heads)[:, None] * (plain + turned) + np.concatenate([plain + pairs, np.arange(plain)])
+    ).ravel()
+
+    for name in (f"{layer}.self_attn" for layer in builder.names):
+        kv_up = modules.linear(f"{name}.kv_b_proj", heads * (plain + value_dim), rank)
+        by_head = [kv_up[first : first + plain + value_dim] for first in range(0, kv_up.outputs, plain + value_dim)]
+        query = modules.linear(
+            f"{name}.q_b_proj" if query_rank else f"{name}.q_proj", len(query_order), query_rank or 0
+        )
+        yield LatentAttentionSpec(
+            kv_down=modules.linear(f"{name}.kv_a_proj_with_mqa", rank + turned, bias=bias)[kv_order],
+            kv_norm=modules.norm(f"{name}.kv_a_layernorm", rank),
+            query_down=modules.linear(f"{name}.q_a_proj", query_rank, bias=bias) if query_rank else None,
+            query_norm=modules.norm(f"{name}.q_a_layernorm", query_rank) if query_rank else None,
+            query=query[query_order],
+            absorbed_keys=[replace(head[:plain].transpose(), precise=True) for head in by_head],
+            values=[head[plain:] for head in by_head],
+            output=modules.linear(f"{name}.o_proj", inputs=heads * value_dim, bias=bias),
+            scale=scale,
+            rope=rope,
+        )
+
+
+def _yarn_factor(config: Config) -> float:
+    """What a stretched rope multiplies whole queries and keys by, beyond the dimensions that it turns."""
+    rope = config.rope_parameters
+    if rope.get("rope_type", "default") == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
+        return 1.0
+    return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]))
