@@ -29,12 +29,13 @@ def halves(*shape):
 
 
 NIBBLES = [octets(2, 8, 16, 4), halves(2, 2, 16), octets(2, 2, 16), 1, ints(range(40))]
+PAIRS = np.zeros((2, 20, 16), np.uint16)
 CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
 VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
     "matmul_bfloat16": [floats(2, 20), floats(2, 5), np.zeros((2, 3, 16), np.uint32), True, floats(32), 0, False],
     "matmul_quantised": [floats(2, 20), floats(2, 40), *NIBBLES, floats(32), 0, False],
-    "matmul_float8": [floats(2, 20), floats(2, 40), octets(2, 40, 16), floats(2, 2, 16), 1, floats(32), 0, False],
+    "matmul_float8": [floats(2, 20), floats(2, 40), PAIRS, floats(2, 2, 16), 1, floats(32), 0, False],
     "route": [floats(2, 3), ints([[0] * 3] * 2), floats(2, 8), floats(8), True, True, 1.0, 4, 2],
     "weighted_sum": [floats(2, 6), floats(6, 6), floats(2, 3), floats(2, 6)],
     "quantise": [octets(3, 64), halves(3, 2), octets(3, 2), floats(3, 64), floats(64)],
@@ -75,7 +76,7 @@ WRONG = [
     ("matmul_quantised", 5, 2),
     ("matmul_quantised", 6, ints(range(1, 41))),
     ("matmul_quantised", 6, ints(range(39))),
-    ("matmul_float8", 2, octets(2, 39, 16)),
+    ("matmul_float8", 2, PAIRS[:, 1:].copy()),
     ("matmul_float8", 3, floats(2, 1, 16)),
     ("matmul_float8", 3, halves(2, 2, 16)),
     ("matmul_float8", 4, 3),

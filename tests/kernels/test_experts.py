@@ -43,8 +43,12 @@ def random_weights(rng, kind, panels, depth, span=1):
             True,
         ]
     if kind == "fp8":
-        codes = rng.integers(256, size=(panels, depth, 16), dtype=np.uint8)
-        return "matmul_float8", [np.where(codes & 127 == 127, 0, codes), normal(rng, *scales, scale=size / 100), span]
+        codes = rng.integers(256, size=(panels, -(-depth // 2), 32), dtype=np.uint8)
+        return "matmul_float8", [
+            np.where(codes & 127 == 127, 0, codes).view(np.uint16),
+            normal(rng, *scales, scale=size / 100),
+            span,
+        ]
     bits, dtype = int(kind.partition(",")[0][-1]), kind.split()[1] if "," in kind else "float16"
     codes = rng.integers(256, size=(panels, groups * bits, 16, 4), dtype=np.uint8)
     if kind == "fp4":
@@ -97,9 +101,10 @@ def test_a_row_has_the_same_bits_in_any_batch_whatever_shares_a_scale(kernels, r
 @with_reference
 def test_every_fp8_code_has_the_value_that_torch_gives_it(implementation):
     codes = np.delete(np.arange(256, dtype=np.uint8), [127, 255])
-    panels, out = np.pad(codes, (0, 2)).reshape(16, 1, 16), np.empty((1, 254), np.float32)
-    implementation.matmul_float8(out, np.ones((1, 1), np.float32), panels, np.ones((16, 1, 16), np.float32), 1, *PLAIN)
-    np.testing.assert_array_equal(out[0], torch.from_numpy(codes).view(torch.float8_e4m3fn).float())
+    pairs, out = np.stack([codes, codes[::-1]], axis=1), np.empty((2, 254), np.float32)
+    panels = np.pad(pairs, ((0, 2), (0, 0))).view(np.uint16).reshape(16, 1, 16)
+    implementation.matmul_float8(out, np.eye(2, dtype=np.float32), panels, np.ones((16, 1, 16), np.float32), 1, *PLAIN)
+    np.testing.assert_array_equal(out.T, torch.from_numpy(pairs).view(torch.float8_e4m3fn).float())
 
 
 @with_reference

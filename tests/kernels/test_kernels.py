@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "4da983d75f0d98c27f3a58df246c482378edceafc757ca79cb47597c475ec9b4"
+FUSED_DIGEST = "f8e1c2489e32818e64de8a41025b3d1cc342ad0c8524affc4d1e8049ef45e13b"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

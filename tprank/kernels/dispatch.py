@@ -156,8 +156,8 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
 
     visits = Visits(ints(*[0, 1, 1] * 22), ints(0, 9, 9, 21).reshape(2, 2), 1.0)
     grouped = [normal(4 * PANEL), Activation.QUICK_GELU, True, visits]
-    codes = rng.integers(256, size=(4, depth, PANEL), dtype=np.uint8) & np.uint8(0xFE)
-    yield "matmul_float8", [normal(66, 21), normal(22, depth), codes, normal(4, 2, PANEL) / 500, 2, *grouped]
+    pairs = rng.integers(2**16, size=(4, depth // 2, PANEL), dtype=np.uint16) & np.uint16(0xFEFE)
+    yield "matmul_float8", [normal(66, 21), normal(22, depth), pairs, normal(4, 2, PANEL) / 500, 2, *grouped]
     codes = rng.integers(256, size=(4, groups * 4, PANEL, 4), dtype=np.uint8)
     exponents = rng.integers(120, 125, size=(4, groups, PANEL), dtype=np.uint8)
     yield "matmul_quantised", [normal(66, 21), normal(22, depth), codes, exponents, None, 1, None, *grouped]

@@ -127,7 +127,7 @@ class Kernels(Protocol):
         self,
         out: Floats,
         x: Floats,
-        codes: Stored,
+        pairs: Stored,
         scales: Floats,
         span: int,
         bias: Floats | None,
@@ -136,7 +136,10 @@ class Kernels(Protocol):
         visits: Visits | None = None,
         /,
     ) -> None:
-        """`matmul` on E4M3 codes as uint8 [P, K, 16], none NaN, times scales [P, S, 16]: one for each `span` groups."""
+        """`matmul` on pairs of E4M3 codes as uint16 [P, K / 2, 16], none of them NaN.
+
+        Scales are [P, S, 16], one for each `span` groups.
+        """
 
     def matmul_quantised(
         self,

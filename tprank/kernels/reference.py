@@ -67,7 +67,7 @@ def matmul_bfloat16(
 def matmul_float8(
     out: Floats,
     x: Floats,
-    codes: Stored,
+    pairs: Stored,
     scales: Floats,
     span: int,
     bias: Floats | None,
@@ -77,7 +77,7 @@ def matmul_float8(
     /,
 ) -> None:
     def weights(some: slice) -> Floats:
-        values = np.pad(_by_output(codes[some]), ((0, 0), (0, -x.shape[1] % GROUP)))
+        values = np.pad(_by_output(pairs[some]), ((0, 0), (0, -pairs.shape[1] % (GROUP // 2)))).view(np.uint8)
         return Codes(Coding.FP8, values, _by_output(scales[some])).weights(x.shape[1], span)
 
     _multiply(out, as_tensor(x), weights, bias, activation, gated, visits)

@@ -92,11 +92,11 @@ class _Fields:
         return max(0, size)
 
     def block(self, field: str) -> tuple[int, int]:
-        match self[field]:
-            case [int(outputs), int(inputs)] if outputs > 0 and inputs > 0 and not inputs % GROUP:
-                return outputs, inputs
-            case _:
-                self.refuse(field, f"a block is some outputs by a multiple of {GROUP} inputs")
+        sizes = self[field]
+        is_pair = isinstance(sizes, list) and len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)
+        if not is_pair or sizes[1] % GROUP:
+            self.refuse(field, f"a block is some outputs by a multiple of {GROUP} inputs")
+        return sizes[0], sizes[1]
 
     def unconverted(self) -> tuple[str, ...]:
         lists = (self[field] for field in ("modules_to_not_convert", "ignored_layers", "ignore"))

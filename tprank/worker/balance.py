@@ -91,7 +91,7 @@ def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: i
         span = min(4, groups)
         matmul, held = (
             kernels.matmul_float8,
-            (ones(np.uint8, width, PANEL), ones(np.float32, -(-groups // span), PANEL), span),
+            (ones(np.uint16, -(-width // 2), PANEL), ones(np.float32, -(-groups // span), PANEL), span),
         )
     else:
         nibbles = not form.endswith("int8")

@@ -102,12 +102,13 @@ BINDING(matmul_bfloat16) {
 BINDING(matmul_float8) {
     arguments in;
     open_matmul(&in, items, count, 8);
-    const Py_buffer *codes = read_dense(&in, 2, 3, "B", READ);
+    const Py_buffer *pairs = read_dense(&in, 2, 3, "H", READ);
     matmul_args args = {0};
-    read_matmul(&in, &args, codes, 5);
+    read_matmul(&in, &args, pairs, 5);
     read_scales(&in, &args, "f", 4, args.panels, args.x.columns);
-    args.type = FLOAT8;
-    require(&in, codes->shape[1] == args.x.columns && codes->shape[2] == PANEL, "codes must be [panels, K, 16]");
+    args.type = FLOAT8_PAIRS;
+    require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
+            "pairs must be [panels, K / 2, 16]");
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 

@@ -15,13 +15,14 @@ enum {
     LARGEST_WEIGHT = 400000, /* that is quantised: beyond it a group's scale might not fit in float16 */
 };
 
-/* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. FLOAT8 is E4M3, and
-   EXPONENT is E8M0: a power of two. */
-typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, FLOAT8, EXPONENT } dtype;
+/* PAIRS is two bfloat16 in 32 bits, the even input in the low half: the form of bfloat16 weights. FLOAT8_PAIRS is
+   the same of two E4M3 in 16 bits. EXPONENT is E8M0: a power of two. */
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, FLOAT8_PAIRS, EXPONENT } dtype;
 typedef enum { INT8, INT4, FLOAT4 } coding;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, SIGMOID, ACTIVATIONS } activation;
 
-static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : type >= FLOAT8 ? 1 : 2; }
+static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : type == EXPONENT ? 1 : 2; }
+static inline bool in_pairs(dtype type) { return type == PAIRS || type == FLOAT8_PAIRS; }
 static inline ptrdiff_t min(ptrdiff_t a, ptrdiff_t b) { return a < b ? a : b; }
 static inline ptrdiff_t max(ptrdiff_t a, ptrdiff_t b) { return a > b ? a : b; }
 static inline ptrdiff_t ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
@@ -56,7 +57,7 @@ typedef struct {
     const float *bias; /* [panels * PANEL], or NULL */
     activation activation;
     bool gated;
-    const char *scales; /* [panels][groups / span][PANEL]: of codes, and as float32 of FLOAT8 weights; else NULL */
+    const char *scales; /* [panels][groups / span][PANEL]: of codes, and as float32 of FLOAT8_PAIRS; else NULL */
     ptrdiff_t span;     /* groups that share a scale */
     visits_args visits;
 } matmul_args;

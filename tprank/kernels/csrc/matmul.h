@@ -2,7 +2,7 @@
 
    A band's weights are taken in groups of a few panels, and a group chain by chain: a chain's lines stay in the
    first-level cache while every tile of the band visits them, and the tiles fetch the next chain between them. x is
-   first staged in the order in which it is read. FLOAT8 weights have a scale, which multiplies a chain's sum. */
+   first staged in the order in which it is read. FP8 weights have a scale, which multiplies a chain's sum. */
 #pragma once
 
 #include "bands.h"
@@ -14,7 +14,7 @@ enum {
        large one is rounded coarsely, which tripled the error of GPT-2's logits. */
     CHAIN = 128,
     GROUP_COLUMNS = MAX_PANELS * PANEL,
-    WIDENING_TILES = 4, /* from which a narrow set widens a chain's weights once for all of them */
+    WIDENING_TILES = 4, /* from which a narrow set widens a chain's pairs once for all of them */
 };
 
 INLINE bool is_paired(const matmul_args *args) { return DOTS_PAIRS && args->rounds; }
@@ -35,7 +35,7 @@ static void stage_task(void *context, ptrdiff_t tile, int thread) {
     const schedule *s = context;
     const band *b = &s->bands[s->band_of[tile]];
     const ptrdiff_t depth = s->args->x.columns, stop = tile_start(b, tile - b->tile + 1);
-    const bool rounds = s->args->rounds, paired = is_paired(s->args), pairs = s->args->type == PAIRS;
+    const bool rounds = s->args->rounds, paired = is_paired(s->args), pairs = in_pairs(s->args->type);
     for (ptrdiff_t row = tile_start(b, tile - b->tile); row < stop; row++) {
         const float *x = input_row(s, b->row + row);
         for (ptrdiff_t first = 0; first < depth; first += CHAIN) {
@@ -57,17 +57,17 @@ typedef struct {
     int panels;
 } chain_pass;
 
-/* Points the pass at a copy of its PAIRS or FLOAT8 as FLOAT32, [2][CHAIN][PANEL]. */
-static void widen_chain(chain_pass *pass, bool pairs, float *to) {
+/* Points the pass at a copy of its pairs as FLOAT32, [2][CHAIN][PANEL]. */
+INLINE void widen_chain(chain_pass *pass, dtype type, float *to) {
     for (int p = 0; p < pass->panels; p++)
         for (ptrdiff_t k = 0; k < pass->lines; k++) EACH_VEC(v) {
-            const char *from = pass->weights + p * pass->panel_bytes + (k * PANEL + v * LANES) * (pairs ? 4 : 1);
-            float *own = to + (p * CHAIN + (k << pairs)) * PANEL + v * LANES;
-            if (pairs) store(own, odd_of(load(from))), store(own + PANEL, even_of(load(from)));
-            else store(own, load_float8(from));
+            const char *from = pass->weights + p * pass->panel_bytes + (k * PANEL + v * LANES) * size_of(type);
+            const vec odd = load_half_of_pairs(type, true, from), even = load_half_of_pairs(type, false, from);
+            float *own = to + (p * CHAIN + 2 * k) * PANEL + v * LANES;
+            store(own, odd), store(own + PANEL, even);
         }
-    pass->weights = (const char *)to, pass->lines <<= pairs, pass->panel_bytes = CHAIN * PANEL * sizeof(float);
-    pass->ahead_step = ceil_div(pass->ahead_step, 1 + pairs);
+    pass->weights = (const char *)to, pass->lines *= 2, pass->panel_bytes = CHAIN * PANEL * sizeof(float);
+    pass->ahead_step = ceil_div(pass->ahead_step, 2);
 }
 
 INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const chain_pass *pass, int first,
@@ -80,7 +80,7 @@ INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const
     tile sums;
     tile_clear(sums, rows, panels);
     tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead);
-    if ((type == FLOAT8 || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
+    if ((type == FLOAT8_PAIRS || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
         const float *scale = pass->scales + (first + v / PANEL_VECS) * pass->panel_scales + v % PANEL_VECS * LANES;
         sums[r][v] *= load(scale) * (float)FLOAT8_FACTOR;
     }
@@ -100,7 +100,7 @@ static __attribute__((noinline)) void multiply_chain(int rows, dtype type, bool 
     if (DOTS_PAIRS && paired) WITH_ROWS(multiply_chain_as, rows, PAIRS, true, pass, products)
     else if (type == PAIRS) WITH_ROWS(multiply_chain_as, rows, PAIRS, false, pass, products)
     else if (type == FLOAT16) WITH_ROWS(multiply_chain_as, rows, FLOAT16, false, pass, products)
-    else if (type == FLOAT8) WITH_ROWS(multiply_chain_as, rows, FLOAT8, false, pass, products)
+    else if (type == FLOAT8_PAIRS) WITH_ROWS(multiply_chain_as, rows, FLOAT8_PAIRS, false, pass, products)
     else WITH_ROWS(multiply_chain_as, rows, FLOAT32, false, pass, products)
 }
 
@@ -154,12 +154,13 @@ static ptrdiff_t chain_length(const matmul_args *args) {
 /* A band's outputs of one group: the panels first..first + panels. */
 static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int panels) {
     const matmul_args *args = s->args;
-    const bool pairs = args->type == PAIRS, paired = is_paired(args);
+    const bool pairs = in_pairs(args->type), paired = is_paired(args);
     const ptrdiff_t line = PANEL * size_of(args->type), lines = ceil_div(args->x.columns, 1 + pairs);
     const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
     const ptrdiff_t ahead_step = ceil_div(line, b->tiles), height = b->rows / b->tiles, taller = b->rows % b->tiles;
-    /* Such sets have groups of two panels. */
-    const bool widens = PANEL_VECS > 1 && (pairs || args->type == FLOAT8) && b->tiles >= WIDENING_TILES;
+    const bool widens = PANEL_VECS > 1 && pairs && b->tiles >= WIDENING_TILES; /* such sets have groups of two panels */
+    const int scale_lines = args->scales ? args->span * GROUP / 2 : lines;
+    const ptrdiff_t panel_scales = ceil_div(lines, scale_lines) * PANEL;
     const char *group = args->weights + first * panel_bytes;
     const char *next_group = args->weights + panel_ahead(b, first + panels) * panel_bytes;
     _Alignas(64) float products[BAND_ROWS * GROUP_COLUMNS], widened[2 * CHAIN * PANEL];
@@ -173,11 +174,12 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
         const bool is_last = k + chain_lines >= lines;
         const char *next = is_last ? next_group : pass.weights + chain_lines * line;
         if (args->scales) {
-            pass.panel_scales = ceil_div(lines, args->span * GROUP) * PANEL;
-            pass.scales = (const float *)args->scales + first * pass.panel_scales + k / (args->span * GROUP) * PANEL;
-            for (int p = 0; p < panels; p++) fetch(pass.scales + (panels + p) * pass.panel_scales);
+            pass.panel_scales = panel_scales;
+            pass.scales = (const float *)args->scales + first * panel_scales + k / scale_lines * PANEL;
+            for (int p = 0; p < panels; p++) fetch(pass.scales + (panels + p) * panel_scales);
         }
-        if (widens) widen_chain(&pass, pairs, widened);
+        if (widens && args->type == PAIRS) widen_chain(&pass, PAIRS, widened);
+        else if (widens) widen_chain(&pass, FLOAT8_PAIRS, widened);
         for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
             const int rows = height + (t < taller);
             pass.x = staged_at(s, b, done, k << pairs);

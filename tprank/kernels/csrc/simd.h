@@ -214,17 +214,11 @@ enum { FLUSH_SUBNORMALS = 0 };
 
 /* Moved into place, E4M3's bits are a float16 of its value over FLOAT8_FACTOR, for subnormals too. */
 enum { FLOAT8_FACTOR = 256 };
-INLINE vec load_float8(const void *from) {
-#if defined(SET_AVX512)
-    halves wide = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from));
-#elif defined(SET_AVX2)
-    halves wide = (halves)_mm_cvtepi8_epi16(_mm_loadl_epi64(from));
-#else
-    const int8_t *codes = from;
-    halves wide = {codes[0], codes[1], codes[2], codes[3]};
-#endif
-    wide = wide << 7 & 0xbf80;
-    return load_float16(&wide);
+INLINE vec load_half_of_pairs(dtype type, bool odd, const void *from) {
+    if (type == PAIRS) return odd ? odd_of(load(from)) : even_of(load(from));
+    typedef int16_t signed_halves __attribute__((vector_size(sizeof(halves))));
+    const halves codes = load_halves(from), moved = (halves)((signed_halves)(odd ? codes : codes << 8) >> 1) & 0xbf80;
+    return load_float16(&moved);
 }
 
 /* The lanes of a and b in turn: their first halves in `low`, and their second in `high`. */
@@ -250,7 +244,6 @@ INLINE void transpose(vec square[LANES]) {
 }
 
 INLINE vec load_as(dtype type, const void *from) {
-    if (type == FLOAT8) return load_float8(from);
     return size_of(type) == 4 ? load(from) : type == FLOAT16 ? load_float16(from) : load_bfloat16(from);
 }
 

@@ -39,12 +39,12 @@ INLINE void tile_add(tile sums, int rows, int panels, float *to, ptrdiff_t strid
     EACH_SUM(r, v) store(to + r * stride + v * LANES, load(to + r * stride + v * LANES) + sums[r][v]);
 }
 
-/* What one step takes of a line. Of PAIRS that is one half, against floats; or BOTH, against pairs. */
+/* What one step takes of a line. Of pairs that is one half, against floats; or BOTH, against pairs. */
 typedef enum { WHOLE, ODD, EVEN, BOTH } line_part;
 
 INLINE vec load_line(const lines *w, dtype type, line_part part, ptrdiff_t k, int v) {
-    const vec line = load_as(type, w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type));
-    return part == ODD ? odd_of(line) : part == EVEN ? even_of(line) : line;
+    const char *line = w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type);
+    return part == ODD || part == EVEN ? load_half_of_pairs(type, part == ODD, line) : load_as(type, line);
 }
 
 INLINE vec accumulate(line_part part, vec a, vec b, vec sum) {
@@ -77,7 +77,7 @@ INLINE void tile_settle(tile sums, int rows, int panels) {
    x holds PAIRS as the lines do; otherwise it has the odd input of a pair first. */
 INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool paired, const float *x, ptrdiff_t stride,
                           const lines *w, ptrdiff_t depth, const lines *ahead) {
-    if (type == PAIRS && !paired) {
+    if (in_pairs(type) && !paired) {
         LOOP for (ptrdiff_t k = 0; k < depth; k++) {
             UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
             tile_step(sums, rows, panels, type, ODD, x + 2 * k, stride, w, k);

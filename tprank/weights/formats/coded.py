@@ -59,18 +59,18 @@ class CodedFormat(WeightFormat):
         return -(-groups_for(inputs) // self.span)
 
     def nbytes(self, outputs: int, inputs: int) -> int:
-        codes = inputs if self.coding is Coding.FP8 else groups_for(inputs) * GROUP * self.coding.bits // 8
+        codes = inputs + inputs % 2 if self.coding is Coding.FP8 else groups_for(inputs) * GROUP * self.coding.bits // 8
         return outputs * (codes + self.scales_for(inputs) * (self.scale_type.itemsize + (self.coding is Coding.INT4)))
 
     def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> CodedPanels:
         (places, count, inputs, bias), is_fp8 = arrangement, self.coding is Coding.FP8
-        depth, item = (inputs, np.uint8) if is_fp8 else (groups_for(inputs) * self.coding.bits, np.uint32)
+        depth, item = (-(-inputs // 2), np.uint16) if is_fp8 else (groups_for(inputs) * self.coding.bits, np.uint32)
         lines = arena.allocate((count, depth, PANEL), np.dtype(item))
         scales = arena.allocate((count, self.scales_for(inputs), PANEL), self.scale_type)
         zeros = arena.allocate(scales.shape, np.dtype(np.uint8)) if self.coding is Coding.INT4 else None
         for matrix, columns in places:
             for chunk, part in self.read(matrix, kernels):
-                values = part.values[:, :inputs] if is_fp8 else part.lines()
+                values = np.ascontiguousarray(part.values).view(np.uint16)[:, :depth] if is_fp8 else part.lines()
                 for panels, rows in ((lines, values), (scales, part.scales), (zeros, part.zeros)):
                     if panels is not None:
                         kernels.pack(panels, np.ascontiguousarray(rows), columns[chunk])
