@@ -37,7 +37,7 @@ static void stage_task(void *context, ptrdiff_t tile, int thread) {
     const ptrdiff_t depth = s->args->x.columns, stop = tile_start(b, tile - b->tile + 1);
     const bool rounds = s->args->rounds, paired = is_paired(s->args), pairs = in_pairs(s->args->type);
     for (ptrdiff_t row = tile_start(b, tile - b->tile); row < stop; row++) {
-        const float *x = input_row(s, b->row + row);
+        const float *x = next_input_row(s, b->row + row);
         for (ptrdiff_t first = 0; first < depth; first += CHAIN) {
             float *to = staged_at(s, b, row, first);
             for (ptrdiff_t k = first; k < min(depth, first + CHAIN); k += LANES, to += LANES >> paired) {

@@ -86,7 +86,7 @@ static void round_tile(void *context, ptrdiff_t tile, int thread) {
         rounded_group *to = tile_at(job, first) + r;
         const rounded_group *from = job->shared ? job->shared + s->visits[first + r] / s->sharing * groups : NULL;
         if (from) for (ptrdiff_t group = 0; group < groups; group++) to[group * rows] = from[group];
-        else round_row(job->args, to, rows, input_row(s, first + r));
+        else round_row(job->args, to, rows, next_input_row(s, first + r));
     }
 }
 
