@@ -36,8 +36,9 @@ def random_model(folder, fields):
     """The model that these fields of a config.json describe: in its quantisation, or else in bfloat16."""
     folder = Path(folder)
     (folder / "config.json").write_text(json.dumps(fields))
+    config = read_config(folder)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config := read_config(folder))
+        model = AutoModelForCausalLM.from_config(config)
     scheme, files = read_scheme(fields), {}
     prefix = "language_model." if "text_config" in fields else ""
     for number, (name, parameter) in enumerate(model.state_dict().items()):

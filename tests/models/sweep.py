@@ -68,6 +68,7 @@ PUBLISHED = {
     "gemma3n_text": _SHARED_KV,
     "gemma4": {"text_config": _GEMMA4_MOE, "vision_config": {}},
     "gemma4_text": _SHARED_KV | {"use_double_wide_mlp": True},
+    "glm4_moe": {"head_dim": 128, "attention_bias": True, "use_qk_norm": True},
     "lfm2": {"full_attn_idxs": [2, 5, 8, 10, 12, 14], "num_hidden_layers": 16},
 }
 """The kinds of layer that published checkpoints have, and default configs don't."""
