@@ -18,7 +18,7 @@ from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.models.reference import reference_model
-from tprank.models.registry import declare
+from tprank.models.registry import check_config, declare
 
 WHOLE_GROUPS = {"hidden_size": 64, "moe_intermediate_size": 32, "kv_lora_rank": 32}
 BLOCKS = Fp8((16, 32))
@@ -116,13 +116,18 @@ def test_kimi_is_deepseek_and_its_model_code_never_runs(ranks, tmp_path, family)
 
 
 @pytest.mark.parametrize(
-    ("family", "tensor"), [("glm4_moe", "model.layers.2.eh_proj.weight"), ("minimax_m2", "model.mtp.0.norm.weight")]
+    ("family", "field", "tensor"),
+    [
+        ("glm4_moe", "num_nextn_predict_layers", "model.layers.2.eh_proj.weight"),
+        ("minimax_m2", "num_mtp_modules", "model.layers.2.eh_proj.weight"),
+        ("minimax_m2", "use_mtp", "model.mtp.0.norm.weight"),
+    ],
 )
-def test_a_multi_token_prediction_head_is_left_unread_and_start_up_says_so(tmp_path, family, tensor):
+def test_a_multi_token_prediction_head_is_left_unread_and_start_up_says_so(tmp_path, family, field, tensor):
     add_tensors(
         folder := make_checkpoint(tmp_path, family), {tensor: torch.ones(3), "model.layers.20.x.weight": torch.ones(1)}
     )
-    edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    edit_json(folder / "config.json", **{field: 1})
     head, other = warnings(folder)
     assert "multi-token prediction head is left unread" in head
     assert "tensors model.layers.20.x.weight, so" in other
@@ -140,16 +145,40 @@ def test_start_up_says_that_activations_are_not_quantised(tmp_path):
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func = 'softmax'"),
         ("deepseek_v3", {"topk_method": "greedy"}, "topk_method = 'greedy'"),
-        ("deepseek_v3", {"n_group": 5}, "n_group = 5"),
-        ("deepseek_v3", {"topk_group": 1, "num_experts_per_tok": 4}, "3 experts to choose from"),
+        ("kimi", {"n_group": 5}, "n_group = 5"),
+        ("kimi", {"topk_group": 1, "num_experts_per_tok": 4}, "3 experts to choose from"),
         ("gpt_oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0"),
     ],
 )
 def test_options_that_it_can_not_honour_are_refused(tmp_path, family, fields, cause):
-    folder = make_checkpoint(tmp_path, family)
-    edit_json(folder / "config.json", **fields, model_type="kimi_k2" if family == "deepseek_v3" else family)
+    folder = make_checkpoint(tmp_path, "deepseek_v3" if family == "kimi" else family)
+    edit_json(folder / "config.json", **fields, model_type="kimi_k2" if family == "kimi" else family)
     with pytest.raises(StartupError, match=cause):
         declare(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "field", "value"),
+    [
+        ("gpt_oss", "num_experts_per_tok", 0),
+        ("kimi_k2", "first_k_dense_replace", None),
+        ("kimi_k2", "moe_intermediate_size", -1),
+        ("qwen3_moe", "decoder_sparse_step", 0),
+    ],
+)
+def test_an_impossible_size_is_refused_before_the_download(tmp_path, family, field, value):
+    folder = make_checkpoint(tmp_path, family.replace("kimi_k2", "deepseek_v3"))
+    edit_json(folder / "config.json", model_type=family, **{field: value})
+    with pytest.raises(StartupError, match=f"{field} = {value}|impossible shape"):
+        check_config(folder)
+
+
+def test_on_the_adapter_start_up_says_that_deepseeks_own_code_is_not_run(tmp_path):
+    as_kimi(folder := make_checkpoint(tmp_path, "deepseek_v3"), "kimi_k2")
+    edit_json(folder / "config.json", model_type="deepseek_v3", hidden_act="mish")
+    assert declare(folder, trust_remote_code=True)[2].path == "adapter"
+    (only,) = warnings(folder)
+    assert "own code (modeling_deepseek.DeepseekV3ForCausalLM) is not run" in only
 
 
 def test_experts_of_one_panel_are_spread_over_all_ranks_and_hosts(ranks, tmp_path):

@@ -179,6 +179,7 @@ def compressed(weights=None, **fields):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed(quantization_status="calibration"), "saved compressed"),
         (compressed(config_groups=[]), "must be an object"),
+        (compressed(ignore=["re:*lm_head"]), "no regular expression"),
         (compressed({"num_bits": 3}), "num_bits = 3"),
         (compressed({"group_size": 16}), "group_size = 16"),
         (compressed({"num_bits": 8, "symmetric": False}), "zero points only of 4-bit"),

@@ -43,7 +43,8 @@ def plan(
         raise TprankError(
             f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, and 0.5 GB more for each "
             f"rank, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
-            f"{f'use {needed} hosts like the first' if needed else 'add hosts'}, or use smaller --weights"
+            f"{f'use {needed} hosts like the first' if needed else 'add hosts'}"
+            f"{', or use smaller --weights' if shape.weights not in ('int4', 'mxfp4') else ''}"
         )
     link = cluster.across_hosts or cluster.within_host
     report = {

@@ -122,10 +122,11 @@ def moe(config: Config, builder: SpecBuilder, name: str, count: int, inner: int,
 
 def top_k(config: Config, count: int, router: Router) -> int:
     """How many of `count` experts a token visits."""
-    if not 0 < count <= MAX_EXPERTS:
+    if not 0 < (count or 0) <= MAX_EXPERTS:
         options.refuse("a number of experts", count, f"its routers choose among 1 to {MAX_EXPERTS}")
     visited: int = config.num_experts_per_tok
-    if not 0 < (visited or 0) <= (eligible := count // router.groups * router.top_groups):
+    eligible = count // router.groups * router.top_groups
+    if not 0 < (visited or 0) <= eligible:
         options.refuse("num_experts_per_tok", visited, f"there are {eligible} experts to choose from")
     return visited
 

@@ -36,6 +36,11 @@ def read_fields(folder: Path) -> dict[str, Any]:
     return fields
 
 
+def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those of the language model."""
+    return fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
+
+
 def brings_code(fields: dict[str, Any]) -> bool:
     return _causal_code(fields) is not None and not has_native_code(fields)
 
@@ -61,7 +66,7 @@ def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Conf
         refuse("model_type", fields["model_type"], f"transformers {__version__} doesn't know it; {cure}")
     try:
         if family:
-            fields = (fields.get("text_config") or fields) | {"model_type": family}
+            fields = text_fields(fields) | {"model_type": family}
             config = CONFIG_MAPPING[family].from_dict(fields)
         else:
             with importing(trust_remote_code):

@@ -10,7 +10,7 @@ from typing import Any
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import widen
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import brings_code, has_native_code, read_fields
+from tprank.models.config import brings_code, has_native_code, read_fields, text_fields
 from tprank.models.pooling import classifier
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, MODULES
@@ -23,6 +23,8 @@ _CONSTANTS = re.compile(
 
 _IGNORED_FIELDS = ("dual_chunk_attention_config", "sparse_attention_config")
 """Fields that change what other engines compute, and that transformers ignores."""
+
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 
 _NAMES_SHOWN = 4
 
@@ -49,11 +51,8 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
             yield f"{name} is half of a PEFT adapter, and is not applied: the answers are the base weights' alone"
     if blueprint.kind != "encoder" and (folder / MODULES).exists():
         yield f"{MODULES} is not applied: this {fields['model_type']} model writes text, and only encoders embed"
-    if (
-        (code := _model_code(fields))
-        and not (trust_remote_code and brings_code(fields))
-        and not has_native_code(fields)
-    ):
+    is_heeded = (trust_remote_code and brings_code(fields)) or (blueprint.path == "native" and has_native_code(fields))
+    if (code := _model_code(fields)) and not is_heeded:
         cure = "; --trust-remote-code runs it" if brings_code(fields) else ""
         yield f"the model's own code ({code}) is not run: it is served as transformers' {fields['model_type']}{cure}"
     for field in _IGNORED_FIELDS:
@@ -63,8 +62,8 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
 
 def _unread_parts(fields: dict[str, Any]) -> dict[str, str]:
     """Patterns of the tensors that are left unread on purpose, and what to say of each."""
-    text = fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
-    layers, further = text.get("num_hidden_layers"), text.get("num_nextn_predict_layers") or text.get("num_mtp_layers")
+    text = text_fields(fields)
+    layers, further = text.get("num_hidden_layers"), next(filter(None, map(text.get, _PREDICTION_LAYERS)), None)
     numbers = range(layers, layers + min(further, 100)) if isinstance(layers, int) and isinstance(further, int) else ()
     heads = "|".join([r"(^|\.)mtp", *(rf"\.layers\.{number}\." for number in numbers)])
     parts = {heads: "its multi-token prediction head is left unread, which changes no answer"}

@@ -38,6 +38,12 @@ def require(config: Config, field: str, value: object) -> None:
         refuse(field, given, f"it computes {config.model_type} models only with {value!r}")
 
 
+def count(config: Config, field: str, least: int = 1) -> int:
+    if not isinstance(given := getattr(config, field), int) or given < least:
+        refuse(field, given, f"it must be a whole number of {least} or more")
+    return given
+
+
 def activation(config: Config, field: str) -> Activation:
     name = getattr(config, field)
     if name not in ACTIVATIONS:
@@ -53,10 +59,10 @@ def head_dim(width: int, heads: int, field: str = "num_attention_heads") -> int:
 
 
 def kv_heads(config: Config, field: str = "num_key_value_heads") -> int:
-    count: int = getattr(config, field)
-    if count < 1 or config.num_attention_heads % count:
-        refuse(field, count, f"it must divide the {config.num_attention_heads} attention heads")
-    return count
+    heads: int = getattr(config, field)
+    if (heads or 0) < 1 or config.num_attention_heads % heads:
+        refuse(field, heads, f"it must divide the {config.num_attention_heads} attention heads")
+    return heads
 
 
 def softcap(config: Config, field: str) -> float | None:

@@ -26,7 +26,7 @@ from tprank.weights.matrix import Matrix, Rows
 
 State = dict[str, torch.Tensor]
 
-_QUANTISATION = re.compile(r"(_scale_inv|(weight|input|output|activation)_scale|_zero_point)$")
+_QUANTISATION = re.compile(r"(_scale_inv|\.(weight|input|output)_scale|[._]activation_scale|_zero_point)$")
 
 
 @torch.no_grad()
@@ -96,7 +96,7 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
     state = {
         name: as_tensor(widen(tensor.read()))
         for name, tensor in stored.items()
-        if tensor.dtype in STORAGE and not _QUANTISATION.search(name)
+        if tensor.dtype in STORAGE and not (checkpoint.scheme and _QUANTISATION.search(name))
     }
     for matrix in blueprint.matrices:
         weight, turned = _place_of(matrix, state, family, checkpoint)

@@ -1,13 +1,15 @@
 """From a model's folder to its blueprint: by `model_type` if it is of a native family, otherwise by the adapter."""
 
+import json
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tprank.errors import StartupError
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import KIMI, brings_code, parse, read_fields
+from tprank.models.config import KIMI, brings_code, has_native_code, parse, read_fields, text_fields
 from tprank.models.families import (
     bart,
     bert,
@@ -124,10 +126,11 @@ def check_config(folder: Path, trust_remote_code: bool = False) -> None:
 def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:
     """The function that declares this model. Call it before `read_scheme`, whose cure is the 16-bit checkpoint: that is
     no cure for an architecture that the adapter's proof refuses."""
-    family = read_fields(folder)["model_type"]
+    family = (fields := read_fields(folder))["model_type"]
     if not _is_native(folder, trust_remote_code):
         from tprank.models import transformers_backend
 
+        trust_remote_code &= not has_native_code(fields)
         called = transformers_backend.prove(config, trust_remote_code)
         return lambda checkpoint: transformers_backend.blueprint(config, checkpoint, trust_remote_code, called)
     if family in DECODERS or family in KIMI:
@@ -163,12 +166,8 @@ def _is_native(folder: Path, trust_remote_code: bool) -> bool:
     family = fields["model_type"]
     if trust_remote_code and brings_code(fields):
         return False
-    if family in _OR_ADAPTER:
-        try:
-            _check_native(fields)
-            DECODERS[family](parse(folder, fields, trust_remote_code), BlankCheckpoint(folder))
-        except StartupError:
-            return False
+    if family in _OR_ADAPTER and not deepseek.routes_otherwise(fields):
+        return _can_declare(folder, json.dumps(fields), trust_remote_code)
     if family in ENCODERS:  # BERT, BART and their kin can also be saved as decoders
         return not fields.get("is_decoder")
     if family in ENCODER_DECODERS:
@@ -176,9 +175,20 @@ def _is_native(folder: Path, trust_remote_code: bool) -> bool:
     return family in DECODERS or family in KIMI or family in TOWERS
 
 
+@lru_cache(1)  # a large mixture takes seconds
+def _can_declare(folder: Path, config_text: str, trust_remote_code: bool) -> bool:
+    fields = json.loads(config_text)
+    try:
+        _check_native(fields)
+        DECODERS[fields["model_type"]](parse(folder, fields, trust_remote_code), BlankCheckpoint(folder))
+    except StartupError:
+        return False
+    return True
+
+
 def _check_native(fields: dict[str, Any]) -> None:
     if fields["model_type"] in KIMI:
-        fields = fields.get("text_config") or fields
+        fields = text_fields(fields)
     if fields.get("model_type") in (*DECODERS, *KIMI):
         if fields.get("is_causal") not in (None, True):
             refuse("is_causal", fields["is_causal"], "its attention is causal")

@@ -115,6 +115,8 @@ class BlankCheckpoint(Checkpoint):
         self.folder, self.scheme, self.stored, self._tensors, self._used = folder, None, {}, {}, set()
 
     def require(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
+        if not all(isinstance(size, int) and size >= 0 for size in shape):
+            raise StartupError(f"config.json gives {name} the impossible shape {list(shape)}")
         zeros = np.broadcast_to(np.float32(0), shape)
         return LoadedTensor(name, self.folder, 0, zeros.nbytes, "float32", shape, zeros)
 

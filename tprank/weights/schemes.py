@@ -100,7 +100,13 @@ class _Fields:
 
     def unconverted(self) -> tuple[str, ...]:
         lists = (self[field] for field in ("modules_to_not_convert", "ignored_layers", "ignore"))
-        return tuple(str(pattern) for patterns in lists if isinstance(patterns, list) for pattern in patterns)
+        found = tuple(str(pattern) for patterns in lists if isinstance(patterns, list) for pattern in patterns)
+        try:
+            for pattern in found:
+                re.compile(pattern[3:] if pattern.startswith("re:") else "")
+        except re.error as error:
+            self.refuse("ignore", f"{error.pattern!r} is no regular expression: {error}")
+        return found
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme | None:

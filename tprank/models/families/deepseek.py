@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from tprank.weights.checkpoint import Checkpoint
 
 KIMI_K25_NAMES = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.": ""}
 
+_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps is
 
 
@@ -29,8 +31,13 @@ def deepseek_v3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 
 def after_dense(config: Config) -> list[bool]:
     """Which layers are MoEs."""
-    options.require(config, "moe_layer_freq", 1)
-    return [layer >= config.first_k_dense_replace for layer in range(config.num_hidden_layers)]
+    dense = options.count(config, "first_k_dense_replace", least=0)
+    return [layer >= dense for layer in range(config.num_hidden_layers)]
+
+
+def routes_otherwise(fields: dict[str, Any]) -> bool:
+    """Whether the adapter would be wrong, since transformers ignores these fields."""
+    return any(fields.get(field) not in (value, None) for field, value in _ROUTING.items())
 
 
 def mlps_or_moes(builder: LlamaBuilder, are_sparse: Iterable[bool]) -> Iterator[MixerSpec]:
@@ -50,9 +57,9 @@ def mlps_or_moes(builder: LlamaBuilder, are_sparse: Iterable[bool]) -> Iterator[
 
 def _router(builder: LlamaBuilder, name: str) -> Router:
     config = builder.config
-    options.require(config, "scoring_func", "sigmoid")
-    options.require(config, "topk_method", "noaux_tc")
-    count, groups, top_groups = config.n_routed_experts, config.n_group, config.topk_group
+    for field, value in _ROUTING.items():
+        options.require(config, field, value)
+    count, groups, top_groups = options.count(config, "n_routed_experts"), config.n_group, config.topk_group
     if not groups or groups < 1 or count % groups or count < 2 * groups:
         options.refuse("n_group", groups, f"it must divide the {count} experts into groups of two or more")
     if not 0 < (top_groups or 0) <= groups:
@@ -64,13 +71,10 @@ def _router(builder: LlamaBuilder, name: str) -> Router:
 def latent_attentions(builder: LlamaBuilder) -> Iterator[LatentAttentionSpec]:
     config, modules = builder.config, replace(builder.modules, epsilon=_LATENT_EPSILON)
     options.require_no_window(config)
-    heads, rank, query_rank = config.num_attention_heads, config.kv_lora_rank, config.q_lora_rank
-    plain, turned, value_dim = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
+    heads, rank, query_rank = config.num_attention_heads, options.count(config, "kv_lora_rank"), config.q_lora_rank
+    plain, turned, value_dim = (options.count(config, f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
     if config.num_key_value_heads != heads:
         options.refuse("num_key_value_heads", config.num_key_value_heads, f"all {heads} heads read one latent")
-    for field in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"):
-        if (getattr(config, field) or 0) < 1:
-            options.refuse(field, getattr(config, field), "it must be positive")
     rope, scale, bias = (
         options.rope(config, turned),
         (plain + turned) ** -0.5 * _yarn_factor(config) ** 2,

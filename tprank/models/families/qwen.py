@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tprank.kernels.interface import Router
 from tprank.layers.context import MixerSpec
+from tprank.models import options
 from tprank.models.builder import moe
 from tprank.models.families.llama import LlamaBuilder
 from tprank.models.options import Config
@@ -40,8 +41,9 @@ def qwen3_moe(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 
 def _mlps_or_moes(builder: LlamaBuilder, *, has_shared_expert: bool) -> Iterator[MixerSpec]:
     config, router = builder.config, Router(normalise=builder.config.norm_topk_prob)
+    step = options.count(config, "decoder_sparse_step")
     for layer, name in enumerate(builder.names):
-        if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
+        if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % step:
             yield builder.mlp(name)
             continue
         spec = moe(config, builder.modules, f"{name}.mlp", config.num_experts, config.moe_intermediate_size, router)

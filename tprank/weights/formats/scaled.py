@@ -103,7 +103,9 @@ class ScaledWeight(PublishedWeight):
     def unpack_zeros(self, outputs: range) -> Stored:
         if self.zeros is None:
             return np.full((len(outputs), self.scales.shape[1]), 8, np.uint8)
-        return self._unpacked(self.zeros.read().T).T[outputs.start : outputs.stop]
+        per_row = 8 if self.zeros.dtype == "I32" else 1
+        rows = self.zeros.read(range(outputs.start // per_row, -(-outputs.stop // per_row)))
+        return self._unpacked(rows.T).T[outputs.start % per_row :][: len(outputs)]
 
     def _unpacked(self, stored: Stored) -> Stored:
         match self.grid.coding, self.codes.dtype:
