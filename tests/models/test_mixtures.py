@@ -91,6 +91,8 @@ def test_a_whole_model_that_compressed_tensors_saved_matches_transformers_loadin
 def as_kimi(folder, family):
     """With the published checkpoint's names, and code that would fail if it ran."""
     config = json.loads((folder / "config.json").read_text()) | {"model_type": "kimi_k2"}
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
     config["auto_map"] = {"AutoModelForCausalLM": "modeling_deepseek.DeepseekV3ForCausalLM"}
     if family == "kimi_k25":
         code = {"AutoModelForCausalLM": "modeling_kimi_k25.KimiK25ForConditionalGeneration"}

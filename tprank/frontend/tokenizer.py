@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedConfig
 
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.frontend.tokenizer_backends import PythonBackend, RustBackend, raw_bytes
+from tprank.models.config import KIMI, read_fields
 from tprank.protocol import limits
 from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
@@ -173,8 +174,12 @@ _TOKENIZE_CHARS = 4 * limits.LIST_ITEMS
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    # transformers reads the model's config to choose a class, and can't read Kimi's without running its code.
+    config = PreTrainedConfig() if read_fields(folder)["model_type"] in KIMI else None
     try:
-        return AutoTokenizer.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
+        return AutoTokenizer.from_pretrained(
+            folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code
+        )
     except Exception as error:  # transformers has no one error for this
         raise StartupError(f"can't load the tokenizer in {folder}: {_load_failure(folder, error)}") from None
 
