@@ -112,6 +112,50 @@ CONFIGS = {
 }
 FAMILIES = tuple(CONFIGS)
 
+_HYBRID = {**_MIXTURE, "num_hidden_layers": 3, "hidden_size": 48, "pad_token_id": None}
+_DELTA_NET = {
+    **_HYBRID,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_QWEN_EXPERTS = {"num_experts": 5, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 36}
+_MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 1], "mrope_interleaved": True}
+HYBRIDS = {
+    "qwen3_next": _DELTA_NET | _QWEN_EXPERTS,
+    "qwen3_5_text": _DELTA_NET | {"rope_parameters": _MROPE},
+    "qwen3_5_moe_text": _DELTA_NET | _QWEN_EXPERTS | {"rope_parameters": _MROPE},
+    "granitemoehybrid": {
+        **_HYBRID,
+        **_MULTIPLIERS,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "num_local_experts": 5,
+        "shared_intermediate_size": 36,
+        "mamba_n_heads": 8,
+        "mamba_d_head": 12,
+        "mamba_d_state": 10,
+        "mamba_chunk_size": 16,
+    },
+    "nemotron_h": {
+        **{name: value for name, value in _HYBRID.items() if name != "num_hidden_layers"},
+        **_GROUPED,
+        "hybrid_override_pattern": "ME*-M",
+        "head_dim": 12,
+        "moe_shared_expert_intermediate_size": 36,
+        "mamba_num_heads": 6,
+        "mamba_head_dim": 20,
+        "ssm_state_size": 10,
+        "n_groups": 3,
+        "chunk_size": 16,
+    },
+    "lfm2": _HYBRID | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 10},
+}
+CONFIGS |= HYBRIDS
+
 
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_overrides) -> Path:
     """Write a model that transformers and tprank can both load. The same arguments give the same weights."""

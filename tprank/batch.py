@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 BLOCK_TOKENS = 16
 """Tokens in one block of the KV cache."""
 
+SPARE_STATES = 1
+"""The recurrent states that a beam search needs beyond one for each beam: that at its prompt's end."""
+
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp] | Ints
@@ -37,6 +40,7 @@ class Capacity:
     tiles: TileCapacity | None = None
     cache_groups: tuple[int, ...] = (0,)  # the sliding window of each group of layers, or 0 for full attention
     stages: int = 1
+    state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
 
     @property
     def encoder_budget(self) -> int:
@@ -89,6 +93,11 @@ class Batch:
     # Tiles that are encoded before the forward. Token `vocab_size + slot * tile tokens + i` is a slot's feature i.
     tiles: Ints = field(default_factory=nothing)  # [N, 3 * side * side]: the bits of float32 values
     tile_slots: Ints = field(default_factory=nothing)  # [N]
+
+    # A model with recurrent layers. A sequence's state is that before its first row here, unless that is position 0.
+    state_slots: Ints = field(default_factory=nothing)  # [T]: the state that the row moves on
+    state_saves: Ints = field(default_factory=nothing)  # [T]: where a copy of it then goes, or -1
+    state_copies: Ints = field(default_factory=nothing)  # [C, 2]: like `copies`
 
     # What a pipeline's later stages get from the one before.
     hidden: Ints = field(default_factory=nothing)  # [T, width]: the bits of the float32 residual

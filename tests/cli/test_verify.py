@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from tprank.weights.formats.integers import IntegerFormat
 from typer.testing import CliRunner
 
 from tests.models import encoder_decoders, encoders
@@ -17,7 +18,6 @@ from tprank.errors import TprankError
 from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_values
 from tprank.settings import Settings
-from tprank.weights.formats.integers import IntegerFormat
 
 RANKS, REPLAY = "2 ranks against 1", "the server against its replay"
 LAYERS, UNROUNDED = "layer by layer against torch", "against transformers without rounding"

@@ -31,7 +31,8 @@ def test_any_mix_of_requests_ends_with_solo_results_whatever_is_in_flight(seed):
     blocks, windows = rng.choice([3, 6, 10, 20, 200]), rng.choice([(0,), (0,), (20,), (17, 0)])
     sizes = blocks, rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64]), rng.random() < 0.6
     options = {"speculation": seed % 3 > 0, "windows": windows, "is_done": lambda: rng.random() < 0.2}
-    engine, _ = pipeline(rng.choice([2, 3, 7]), *sizes, **options)
+    states = rng.choice([5, 6, 40]) if windows == (0,) and seed % 2 else 0
+    engine, _ = pipeline(rng.choice([2, 3, 7]), *sizes, **options, states=states)
     unsent, tasks, cut_short = [random_request(rng, blocks) for _ in range(8)], {}, set()
     for _ in range(50_000):
         while unsent and (not engine.busy or rng.random() < 0.2):
@@ -48,9 +49,9 @@ def test_any_mix_of_requests_ends_with_solo_results_whatever_is_in_flight(seed):
             engine.finish_choice(victim, 0) if len(numbers) == 1 else engine.remove(victim)
         check_accounts(engine)
     assert not engine.busy
-    assert engine.stats()["kv_tokens_used"] == 0
+    assert engine.stats()["kv_tokens_used"] == engine.stats()["states_used"] == 0
     for task, make in tasks.items():
-        for number, (got, whole) in enumerate(zip(outcome(task), solo(make, windows), strict=True)):
+        for number, (got, whole) in enumerate(zip(outcome(task), solo(make, windows, states), strict=True)):
             assert got == (whole[: len(got)] if (task, number) in cut_short else whole)
 
 

@@ -28,6 +28,7 @@ class FakeModel:
     def __init__(self, capacity):
         self.capacity = capacity
         self.cache = np.full((capacity.pool_blocks, BLOCK_TOKENS), -1, np.int64)
+        self.states = [-1] * capacity.state_slots
         self.batches = []
 
     def __call__(self, batch):
@@ -46,14 +47,35 @@ class FakeModel:
             for index, row in enumerate(batch.logit_rows):
                 end = batch.positions[row] + 1
                 seen[index] += self.cache[tables[row]].reshape(-1)[max(0, end - (window or end)) : end].tobytes()
+        if self.states:
+            states = self._recur(batch)
+            seen = [read + states[row].to_bytes(4) for read, row in zip(seen, batch.logit_rows, strict=True)]
         logits = np.empty((len(seen), VOCABULARY), np.float32)
         for out, read in zip(logits, seen, strict=True):
             out[:] = np.random.default_rng(zlib.crc32(read)).normal(size=VOCABULARY)
         return logits
 
+    def _recur(self, batch):
+        """Each row's recurrent state, which hashes all tokens so far."""
+        for source, destination in batch.state_copies:
+            self.states[destination] = self.states[source]
+        saves = batch.state_saves[batch.state_saves >= 0].tolist()
+        assert len({*saves, *batch.state_slots}) == len(saves) + len(batch.starts) - 1, "a state written twice"
+        after = []
+        for token, position, slot, save in zip(
+            batch.tokens, batch.positions, batch.state_slots, batch.state_saves, strict=True
+        ):
+            after.append(zlib.crc32(token.tobytes(), self.states[slot] if position else 0))
+            self.states[slot] = self.states[slot if save < 0 else save] = after[-1]
+        return after
 
-def make_engine(blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,), stages=1):
-    capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows, stages=stages)
+
+def make_engine(
+    blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,), stages=1, states=0
+):
+    capacity = Capacity(
+        VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows, stages=stages, state_slots=states
+    )
     model = FakeModel(capacity)
     return Engine(LocalExecutor(model), capacity, prefix_cache, speculation), model
 
@@ -89,9 +111,9 @@ def outcome(task):
     return answers
 
 
-def solo(make, windows=(0,)):
+def solo(make, windows=(0,), states=0):
     """With full attention in the engine's books, so that it frees nothing, whatever the model's windows."""
-    engine, model = make_engine(prefix_cache=False, windows=(0,) * len(windows))
+    engine, model = make_engine(prefix_cache=False, windows=(0,) * len(windows), states=states and 1000)
     model.capacity = replace(model.capacity, cache_groups=windows)
     engine.add(task := make())
     finish(engine)
@@ -132,13 +154,14 @@ def check_accounts(engine):
     assert sorted([*held, *pool._free, *pool._idle]) == list(range(pool._untouched)), "a block is lost or in two places"
 
 
-@pytest.mark.parametrize("seed", range(200))
+@pytest.mark.parametrize("seed", range(280))
 def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
     rng = random.Random(seed)
     blocks = rng.choice([3, 6, 10, 20, 200])
     sizes = rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64])
-    windows = (0,) if seed < 150 else rng.choice([(1,), (20,), (17, 0), (0, 16, 33)])
-    engine, _ = make_engine(blocks, *sizes, rng.random() < 0.6, speculation=seed % 3 > 0, windows=windows)
+    windows = rng.choice([(1,), (20,), (17, 0), (0, 16, 33)]) if 150 <= seed < 200 else (0,)
+    states = rng.choice([5, 5, 6, 9, 40]) if seed >= 200 else 0
+    engine, _ = make_engine(blocks, *sizes, rng.random() < 0.6, seed % 3 > 0, windows, states=states)
     unsent = [random_request(rng, blocks) for _ in range(10)]
     tasks = {}
     for _ in range(20_000):
@@ -158,9 +181,9 @@ def test_any_mix_of_requests_ends_with_solo_results_and_no_block_lost(seed):
                 tasks = {again: tasks[victim]}
         check_accounts(engine)
     assert not engine.busy
-    assert engine.stats()["kv_tokens_used"] == 0
+    assert engine.stats()["kv_tokens_used"] == engine.stats()["states_used"] == 0
     for task, make in tasks.items():
-        assert outcome(task) == solo(make, windows)
+        assert outcome(task) == solo(make, windows, states)
 
 
 @pytest.mark.parametrize("windows", [(128,), (128, 0)])

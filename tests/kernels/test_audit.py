@@ -1,5 +1,7 @@
 """The audit of kernels against their references, on a tiny model's own calls."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -19,9 +21,10 @@ SETS = dispatch.native_sets()
 @pytest.fixture(scope="module")
 def logits(tmp_path_factory):
     """Of a model in three formats, which call every kernel between them: its router's weights stay floats."""
-    Fp8((16, 32))(folder := make_checkpoint(tmp_path_factory.mktemp("mixtral") / "model", "mixtral"))
+    Fp8((16, 32))(folder := make_checkpoint(tmp_path_factory.mktemp("hybrid") / "model", "qwen3_next"))
     blueprint = declare(folder)[2]
     batch = make_batch([(PROMPTS[0], 0, range(5))])
+    batch = replace(batch, state_slots=0 * batch.tokens, state_saves=0 * batch.tokens - 1)
 
     def run(kernels, weights):
         backend = NativeBackend(kernels, weights, "bfloat16")

@@ -31,6 +31,8 @@ def halves(*shape):
 NIBBLES = [octets(2, 8, 16, 4), halves(2, 2, 16), octets(2, 2, 16), 1, ints(range(40))]
 PAIRS = np.zeros((2, 20, 16), np.uint16)
 CACHE = [floats(2, 3, 4, 16), floats(2, 3, 16, 16)]
+STATE_ROWS = [ints([0, 1]), ints([2, 2]), ints([-1, 0])]
+SCANNED = [floats(2, 8), floats(2, 8), floats(2, 15), floats(2, 3), floats(2, 3), floats(3, 5)]
 VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
     "matmul_bfloat16": [floats(2, 20), floats(2, 5), np.zeros((2, 3, 16), np.uint32), True, floats(32), 0, False],
@@ -46,6 +48,9 @@ VALID = {
     "top_k": [ints([0, 0]), floats(2)],
     "scale_add": [floats(2, 6), floats(2, 6), 2.0, floats(2, 6)],
     "exponentiate": [floats(1025), floats(2), floats(1025), 0.0, 1.0],
+    "gate": [floats(2, 6), floats(2, 6), floats(2, 6), 0],
+    "convolve": [floats(2, 6), floats(2, 6), floats(4, 6), floats(6), 0, floats(3, 3, 6), *STATE_ROWS],
+    "scan": [floats(2, 15), *SCANNED, 2, 1, floats(3, 3, 4, 5), *STATE_ROWS],
     "rotation": [floats(2, 4), ints([0, 1]), floats(2), 1.0],
     "rotate_and_store": [floats(2, 24), floats(2, 4), ints([0, 47]), *CACHE],
     "attend": [floats(2, 16), floats(2, 16), *CACHE, ints([0, 31]), ints([0, 0]), ints([[2, 0]]), 2, 0, 1.0, 0],
@@ -117,6 +122,21 @@ WRONG = [
     ("exponentiate", 0, floats(1024)),
     ("exponentiate", 1, floats(1)),
     ("exponentiate", 4, 0.0),
+    ("gate", 2, floats(1, 6)),
+    ("convolve", 2, floats(4, 5)),
+    ("convolve", 3, floats(5)),
+    ("convolve", 5, floats(3, 2, 6)),
+    ("convolve", 7, ints([2, 3])),
+    ("convolve", 7, ints([-1, 2])),
+    ("convolve", 8, ints([-1, 3])),
+    ("scan", 1, floats(2, 4)),
+    ("scan", 5, floats(2, 2)),
+    ("scan", 6, floats(2, 5)),
+    ("scan", 7, 0),
+    ("scan", 8, 2),
+    ("scan", 9, floats(3, 3, 5, 5)),
+    ("scan", 9, floats(3, 3, 4, 4)),
+    ("scan", 11, ints([2, 3])),
     ("rotation", 1, ints([0])),
     ("rotation", 2, floats(1)),
     ("rotate_and_store", 0, floats(2, 12)),

@@ -56,6 +56,9 @@ class Recorder:
 
     copy = add = multiply = divide = take_rows = weighted_sum = _access
 
+    def gate(self, out, x, gates, activation=None):
+        self._access(out, x, gates)
+
     def put_rows(self, out, x, rows):
         self._access(out, x, written=rows)
 
@@ -110,7 +113,13 @@ class Recorder:
             store=lambda _, qkv, rotation: self._access(qkv, qkv),
             attend=lambda _, out, queries, params: self._access(out, queries),
         )
-        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None)
+        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None, states=None)
+
+    def states(self, *_):
+        def step(_, *arguments):
+            self._access(*arguments)
+
+        return SimpleNamespace(view=lambda _: SimpleNamespace(convolve=step, scan=step), copy_slots=lambda _: None)
 
     def gather(self, buffer, columns, rounding=None, readers=slice(None)):
         parts = [buffer[:, columns.of(rank)].cells() for rank in range(len(columns.sizes))]

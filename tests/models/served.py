@@ -50,7 +50,7 @@ def answer(executor, capacity, folder, options, rounds):
     else:
         processor = InputProcessor.load(folder, capacity, load_tokenizer(folder, trust))
     draft = executor.draft_model() if options.get("draft") else None
-    engine = Engine(executor, capacity, prefix_cache=True, speculation=True, draft=draft)
+    engine = Engine(executor, capacity, prefix_cache=True, speculation=options.get("speculation", True), draft=draft)
     answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]
     return {"replies": answers, "info": processor.describe(), "stats": engine.stats()}
 

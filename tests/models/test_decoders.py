@@ -6,7 +6,7 @@ import torch
 from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
 from tests.scaled import ROUTERS
-from tests.tiny import FAMILIES, make_checkpoint
+from tests.tiny import CONFIGS, FAMILIES, make_checkpoint
 from tprank.models.reference import reference_model
 from tprank.models.registry import DECODERS
 
@@ -34,13 +34,17 @@ VARIANTS = [
     ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
     ("qwen2_moe", {"norm_topk_prob": True, "qkv_bias": False, "use_sliding_window": True, "sliding_window": 9}),
     ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("qwen3_next", {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 2}),
+    ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
+    ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_conv_bias": False, "time_step_limit": (0.5, 1.0)}),
+    ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False, "conv_L_cache": 5}),
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "n_shared_experts": 0}),
     ("deepseek_v3", {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 24, "rms_norm_eps": 0.01}),
 ]
 
 
 def test_every_native_decoder_has_a_tiny_model():
-    assert set(FAMILIES) == set(DECODERS)
+    assert set(CONFIGS) == set(DECODERS)
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)

@@ -17,7 +17,7 @@ MODELS = {
     "codegen": GPTJ,
     "gptj": GPTJ,
     "phi": LLAMA,
-    "granite": CONFIGS["granite"] | {"hidden_act": "relu2"},  # which its native family lacks
+    "granite": CONFIGS["granite"] | {"hidden_act": "mish"},  # which its native family lacks
     "olmo2": LLAMA | {"sliding_window": 13},
     "olmo3": LLAMA | {"pad_token_id": None},
     "granitemoeshared": LLAMA

@@ -11,7 +11,7 @@ from tests.models import encoder_decoders
 from tests.models.encoders import make_encoder
 from tests.scaled import Mxfp4
 from tests.support import GPT2, SMOLLM, cli
-from tests.tiny import FAMILIES, make_checkpoint
+from tests.tiny import CONFIGS, make_checkpoint
 from tprank.errors import StartupError
 from tprank.models.registry import declare
 from tprank.planner import costs
@@ -103,7 +103,7 @@ def test_a_model_whose_costs_are_not_modelled_is_refused(tmp_path):
         shape_of(Settings(model=str(encoder_decoders.make(tmp_path, "t5"))))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", CONFIGS)
 def test_the_config_alone_gives_the_checkpoints_size(tmp_path, family):
     with safe_open(make_checkpoint(tmp_path, family) / "model.safetensors", "np") as file:
         stored = sum(file.get_tensor(name).nbytes for name in file.keys())  # noqa: SIM118

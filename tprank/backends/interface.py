@@ -4,6 +4,7 @@ Layers see only a `Buffer`, which they can measure and slice, so all arithmetic 
 operation's first argument is its result, and any argument may be some columns of a wider buffer.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -94,6 +95,19 @@ Projection = Callable[[B, B], None]
 
 
 @dataclass(frozen=True)
+class StateLayout:
+    """What a slot of one rank's recurrent states holds, in float32."""
+
+    layers: int
+    inputs: tuple[int, int]  # a convolution's earlier ones: [taps - 1, channels]
+    matrices: tuple[int, int, int] = (0, 0, 0)  # a scan's: [heads, key dim, value dim]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.layers * (math.prod(self.inputs) + math.prod(self.matrices))
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     """What a block of one rank's KV cache holds of each token."""
 
@@ -101,6 +115,31 @@ class CacheLayout:
     heads: int
     dim: int
     latent: bool = False  # a head has one vector, which is both key and value; its dim is whole panels
+    state: StateLayout | None = None  # what recurrent layers keep of a sequence, beside the blocks
+
+
+class StateMetadata(NamedTuple):
+    """Which recurrent states T rows have, as `Kernels.convolve` describes it."""
+
+    positions: Ints
+    slots: Ints
+    saves: Ints
+
+
+class Filters(NamedTuple):
+    """A causal convolution of each channel."""
+
+    weights: Floats  # [taps, channels], the oldest first
+    bias: Floats | None
+    activation: Activation
+
+
+class ScanParams(NamedTuple):
+    """Of a rank's heads, as `Kernels.scan` describes them."""
+
+    constants: Floats
+    group: int
+    offset: int
 
 
 @dataclass(frozen=True)
@@ -145,7 +184,9 @@ class CacheView(ABC, Generic[B]):
 
 
 class KVCache(ABC, Generic[B]):
-    """Keys and values in blocks of BLOCK_TOKENS."""
+    """Keys and values in blocks of BLOCK_TOKENS, and beside them the states of any recurrent layers."""
+
+    states: "StateCache[B] | None" = None
 
     @abstractmethod
     def view(self, metadata: AttentionMetadata) -> CacheView[B]: ...
@@ -153,6 +194,30 @@ class KVCache(ABC, Generic[B]):
     @abstractmethod
     def copy_blocks(self, copies: Ints) -> None:
         """Copy (source, destination) blocks, in order."""
+
+
+class StateView(ABC, Generic[B]):
+    """The recurrent states as the rows of one forward pass see them. Each call moves a layer's on."""
+
+    @abstractmethod
+    def convolve(self, layer: int, out: B, x: B, filters: Filters) -> None:
+        """`out` may be `x`."""
+
+    @abstractmethod
+    def scan(
+        self, layer: int, out: B, queries: B, keys: B, values: B, steps: B, betas: B | None, params: ScanParams
+    ) -> None: ...
+
+
+class StateCache(ABC, Generic[B]):
+    """Slots of recurrent states."""
+
+    @abstractmethod
+    def view(self, metadata: StateMetadata) -> StateView[B]: ...
+
+    @abstractmethod
+    def copy_slots(self, copies: Ints) -> None:
+        """Copy (source, destination) slots, in order."""
 
 
 class Routing(ABC, Generic[B]):
@@ -213,7 +278,11 @@ class Backend(ABC, Generic[B]):
     def add(self, out: B, x: B, y: B) -> None: ...
 
     @abstractmethod
-    def multiply(self, out: B, x: B, y: B | float) -> None: ...
+    def multiply(self, out: B, x: B, factor: float) -> None: ...
+
+    @abstractmethod
+    def gate(self, out: B, x: B, gates: B, activation: Activation = Activation.IDENTITY) -> None:
+        """out = x * activation(gates). `out` may be either."""
 
     @abstractmethod
     def divide(self, out: B, x: B, row: B) -> None:
@@ -267,7 +336,11 @@ class Backend(ABC, Generic[B]):
         """What `CacheView.store` turns rows at these positions by."""
 
     def repeat(
-        self, key: Hashable, views: Sequence[CacheView[B]], rotations: Sequence[B], run: Callable[[], None]
+        self,
+        key: Hashable,
+        views: Sequence[CacheView[B] | StateView[B]],
+        rotations: Sequence[B],
+        run: Callable[[], None],
     ) -> None:
         """Call `run`, or replay an earlier call, as a CUDA graph does.
 
@@ -282,3 +355,6 @@ class Backend(ABC, Generic[B]):
     @abstractmethod
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> KVCache[B]:
         """A new KV cache, by default in the type of the activations."""
+
+    @abstractmethod
+    def states(self, layout: StateLayout, slots: int) -> StateCache[B]: ...

@@ -1,5 +1,6 @@
 """A step's chunks as the flat arrays that the workers take."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from tprank.batch import Batch, Ints
 from tprank.engine.scheduler import ScheduledChunk
 from tprank.engine.sequence import FREED
+from tprank.engine.states import StateManager
 
 
 def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
@@ -32,6 +34,12 @@ def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Bat
         token_types=_ints([kind for chunk in chunks for kind in chunk.sequence.types]),
         **_sources(chunks) if chunks[0].sequence.source else {},
     )
+
+
+def with_states(batch: Batch, chunks: list[ScheduledChunk], states: StateManager) -> Batch:
+    slots, saves = states.plan([(chunk.sequence, chunk.length, len(chunk.draft)) for chunk in chunks])
+    copies = _ints(states.pool.take_copies()).reshape(-1, 2)
+    return replace(batch, state_slots=_ints(slots), state_saves=_ints(saves), state_copies=copies)
 
 
 def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import NamedTuple, Protocol
 
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
-from tprank.engine.batches import batch_of
+from tprank.engine.batches import batch_of, with_states
 from tprank.engine.kv_cache import KVCacheManager
 from tprank.engine.sampler import Results, RowNeed, RowResult, reduce_rows
 from tprank.engine.scheduler import ScheduledChunk, Scheduler, steps_in_flight
@@ -121,7 +121,9 @@ class Engine:
             return False
         if self._proposer and self.scheduler.may_draft:
             chunks = self._proposer.with_drafts(chunks)
-        batch = batch_of(chunks, self._cache.take_copies())
+        batch = batch_of(chunks, self.pool.take_copies())
+        if self._cache.states:
+            batch = with_states(batch, chunks, self._cache.states)
         if self._encoder_cache:
             batch = self._encoder_cache.fill(batch, [chunk.sequence for chunk in chunks])
         step, end = _Step([], {}), 0
@@ -175,8 +177,7 @@ class Engine:
         if draft:  # each token but the last was guessed, so the row after it holds its keys and values
             self._accepted += (accepted := len(results[0].tokens) - 1)
             if sequence.has_started:  # else a later step has preempted it
-                self._cache.mark_computed(sequence, accepted)
-                self._cache.trim(sequence)
+                self._cache.accept(sequence, accepted)
         self._release(before, task)
         if task.limit and any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
             raise task.limit.error
@@ -193,6 +194,7 @@ class Engine:
             "kv_tokens_used": len(self.pool.holders) * BLOCK_TOKENS // self._groups,
             "kv_tokens_cached": len(self.pool.by_key) * BLOCK_TOKENS // self._groups,
             "kv_tokens_total": self.pool.size * BLOCK_TOKENS // self._groups,
+            "states_used": len(self._cache.states.pool.holders) if self._cache.states else 0,
             "steps": self._steps,
             "sequence_steps": self._sequences,
             "preemptions": self.scheduler.preemptions,

@@ -1,88 +1,17 @@
-"""The KV cache's books: one pool of blocks, a manager for each cache group, copy on write and the prefix cache."""
+"""The KV cache's books: a manager for each cache group, on one pool of blocks, and the prefix cache."""
 
-import hashlib
-from array import array
-from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, takewhile, zip_longest
 
 from tprank.batch import BLOCK_TOKENS, Capacity
+from tprank.engine.block_pool import BlockPool, block_digest
 from tprank.engine.sequence import FREED, Sequence
+from tprank.engine.states import StateManager
 
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
-
-
-class BlockPool:
-    """A block is held (by one sequence or more), idle (unheld, but still findable by its key) or free.
-
-    Free blocks are reused before new ones are touched, so the workers commit memory only as it is needed.
-    """
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self.holders: dict[int, int] = {}
-        self.by_key: dict[bytes, int] = {}  # the prefix cache
-        self.copies: list[tuple[int, int]] = []  # (source, destination), to precede the next forward
-        self._key_of: dict[int, bytes] = {}
-        self._untouched = 0
-        self._free: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
-
-    @property
-    def available(self) -> int:
-        return self.size - len(self.holders)
-
-    def take(self) -> int:
-        """A block to write to. If none is free, the least recently used one is evicted from the prefix cache."""
-        if self._free:
-            block = self._free.pop()
-        elif self._untouched < self.size:
-            block = self._untouched
-            self._untouched += 1
-        else:
-            block, _ = self._idle.popitem(last=False)
-            self.forget(block)
-        self.holders[block] = 1
-        return block
-
-    def hold(self, blocks: list[int]) -> list[int]:
-        for block in blocks:
-            if block != FREED:
-                self._idle.pop(block, None)
-                self.holders[block] = self.holders.get(block, 0) + 1
-        return blocks
-
-    def drop(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if block == FREED:
-                continue
-            self.holders[block] -= 1
-            if not self.holders[block]:
-                del self.holders[block]
-                if block in self._key_of:
-                    self._idle[block] = None
-                else:
-                    self._free.append(block)
-
-    def own(self, block: int) -> int:
-        """Copy on write: a block with the same content that its holder alone has, and may change."""
-        if self.holders[block] == 1:
-            self.forget(block)  # a sibling may have filled and published it before it left
-            return block
-        self.copies.append((block, copy := self.take()))
-        self.drop([block])
-        return copy
-
-    def publish(self, key: bytes, block: int) -> None:
-        if key not in self.by_key:
-            self.by_key[key], self._key_of[block] = block, key
-
-    def forget(self, block: int) -> None:
-        if block in self._key_of:
-            del self.by_key[self._key_of.pop(block)]
 
 
 @dataclass(frozen=True)
@@ -201,7 +130,7 @@ class SourceManager:
 
 
 class KVCacheManager:
-    """A sequence's blocks in all of a model's cache groups."""
+    """A sequence's blocks in all of a model's cache groups, and its recurrent states."""
 
     def __init__(self, capacity: Capacity, prefix_cache: bool) -> None:
         self.pool = pool = BlockPool(capacity.pool_blocks)
@@ -213,24 +142,31 @@ class KVCacheManager:
         ]
         self._has_windows = any(capacity.cache_groups)
         self._sources = SourceManager(pool)
+        self.states = StateManager(capacity.state_slots) if capacity.state_slots else None
         self._prefix_cache = prefix_cache and bool(self._groups)
 
     def attach_prefix(self, sequence: Sequence) -> None:
         """Give a sequence without blocks the cached ones of the longest prefix that every group has."""
-        count = 0
+        count, snapshots = 0, []
         if self._prefix_cache:
             if sequence.source:
                 self._sources.attach(sequence)
-            count = sequence.wanted // BLOCK_TOKENS
-            if self._has_windows and sequence.fork_point is not None:
-                count = min(count, sequence.fork_point // BLOCK_TOKENS)
-            while (matched := min(group.match_prefix(sequence, count) for group in self._groups)) < count:
-                count = matched
+            last = sequence.wanted // BLOCK_TOKENS
+            if (self._has_windows or self.states) and sequence.fork_point is not None:
+                last = min(last, sequence.fork_point // BLOCK_TOKENS)
+            count = _common_prefix(sequence, last, self._groups)
+            if self.states:
+                # Where it parts from others, and at its end: a chat's next turn may rewrite the last few tokens.
+                snapshots = [count, last - 1, last]
+                count = _common_prefix(sequence, count, [*self._groups, self.states])
+        if self.states:
+            self.states.attach(sequence, count, snapshots)
         sequence.tables = [group.attach(sequence, count) for group in self._groups]
         sequence.computed = count * BLOCK_TOKENS
 
     def can_fork(self, parent: Sequence, tokens: int) -> bool:
-        return all(group.can_fork(parent, tokens) for group in self._groups)
+        has_state = not self.states or self.states.can_fork(parent, tokens)
+        return has_state and all(group.can_fork(parent, tokens) for group in self._groups)
 
     def fork(self, parent: Sequence, sequence: Sequence, tokens: int) -> None:
         """Give a sequence without blocks the first `tokens` computed positions of `parent`, and its source."""
@@ -239,6 +175,8 @@ class KVCacheManager:
         sequence.digests = parent.digests[: tokens // BLOCK_TOKENS]
         sequence.tiles, sequence.source, sequence.encoded = parent.tiles, parent.source, parent.encoded
         sequence.source_blocks = self.pool.hold(list(parent.source_blocks))
+        if self.states:
+            self.states.fork(parent, sequence, tokens)
         if self._has_windows:
             self.trim(sequence)
 
@@ -247,8 +185,12 @@ class KVCacheManager:
         missing = for_source = self._sources.missing(sequence)
         for group in self._groups:
             missing += group.missing(sequence)
-        if missing > self.pool.available:
+        if missing > self.pool.available or (
+            self.states and self.states.missing(sequence) > self.states.pool.available
+        ):
             return False
+        if self.states:
+            self.states.allocate(sequence)
         if for_source:
             self._sources.allocate(sequence)
         for group in self._groups:
@@ -259,6 +201,8 @@ class KVCacheManager:
         """Make room for draft tokens beyond a reserved sequence's known ones, if there is any."""
         needed = blocks_for(len(sequence.tokens) + guesses)
         if sum(needed - len(table) for table in sequence.tables) > self.pool.available:
+            return False
+        if self.states and not self.states.extend(sequence, guesses):
             return False
         for group in self._groups:
             group.allocate(sequence, guesses)
@@ -276,6 +220,13 @@ class KVCacheManager:
             if sequence.encoded and not was_encoded:
                 self._sources.publish(sequence)
 
+    def accept(self, sequence: Sequence, accepted: int) -> None:
+        """Count so many of a step's draft tokens as computed, and give back what the others had."""
+        self.mark_computed(sequence, accepted)
+        if self.states:
+            self.states.accept(sequence, accepted)
+        self.trim(sequence)
+
     def trim(self, sequence: Sequence) -> None:
         """Give back what a sequence no longer needs after a step."""
         for group in self._groups if sequence.tables else ():
@@ -286,20 +237,13 @@ class KVCacheManager:
         by_position = chain.from_iterable(zip_longest(*sequence.tables, fillvalue=FREED))
         self.pool.drop(reversed([*sequence.source_blocks, *by_position]))
         sequence.tables, sequence.source_blocks = [], []
+        if self.states:
+            self.states.release(sequence)
         sequence.computed, sequence.encoded = 0, False
 
-    def take_copies(self) -> list[tuple[int, int]]:
-        copies, self.pool.copies = self.pool.copies, []
-        return copies
 
-
-def block_digest(sequence: Sequence, index: int) -> bytes:
-    """The digest of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
-    digests = sequence.digests
-    while len(digests) <= index:
-        start = len(digests) * BLOCK_TOKENS
-        tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
-        tokens += b"".join(tile.digest for first, tile in sequence.tiles if start <= first < start + BLOCK_TOKENS)
-        before = digests[-1] if digests else sequence.source.digest if sequence.source else b""
-        digests.append(hashlib.sha256(before + tokens).digest())
-    return digests[index]
+def _common_prefix(sequence: Sequence, most: int, managers: Iterable[FullAttentionManager | StateManager]) -> int:
+    """The largest count of blocks, up to `most`, from which all can go on."""
+    while (matched := min(manager.match_prefix(sequence, most) for manager in managers)) < most:
+        most = matched
+    return most

@@ -59,6 +59,16 @@ class Source:
         return hashlib.sha256(b"source" + array("i", self.tokens).tobytes()).digest()
 
 
+@dataclass
+class States:
+    """The slots of a sequence's recurrent states."""
+
+    current: int | None = None  # after its computed positions
+    fork: int | None = None  # at its fork point, once it has come so far
+    guessed: list[int] = field(default_factory=list)  # after each draft token
+    snapshots: tuple[int, ...] = ()  # positions whose states the prefix cache is to get
+
+
 @dataclass(eq=False)
 class Sequence:
     """Tokens known and tokens computed. There is no prefill or decode phase, only the gap between the two."""
@@ -67,7 +77,10 @@ class Sequence:
     wanted: int  # the first position whose logits the task still needs; it needs all from there on
     computed: int = 0  # positions whose keys and values are in the cache
     tables: list[list[int]] = field(default_factory=list)  # the block table of each cache group
-    fork_point: int | None = None  # a position from which siblings must be able to start, even behind a window
+    fork_point: int | None = (
+        None  # a position from which siblings must be able to start, even behind a window or a state
+    )
+    states: States = field(default_factory=States)
     digests: list[bytes] = field(default_factory=list)  # prefix-cache keys of the first whole blocks
     last_step: int = 0
     types: list[int] = field(default_factory=list)  # for an encoder: which text of a pair each token belongs to

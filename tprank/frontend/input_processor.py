@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from tprank.batch import BLOCK_TOKENS, Capacity
+from tprank.batch import BLOCK_TOKENS, SPARE_STATES, Capacity
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import Rules, SamplingParams
 from tprank.engine.sequence import Limit, Source, Task
@@ -191,6 +191,10 @@ class InputProcessor:
         prompt, source = self._read(given, field, request.truncate and not request.images, special)
         shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
         prompt = shown.ids if shown else prompt
+        if beams > 1 and 0 < (states := self.capacity.state_slots) < beams + SPARE_STATES:
+            raise InvalidRequest(
+                f"needs {beams + SPARE_STATES} recurrent states; this server has {states}", "num_beams"
+            )
         here = LengthLimits(self.capacity, beams, len(source.tokens) if source else 0)
         lengths = here.as_first(request)
         least = request.max_tokens or request.min_tokens or 1

@@ -18,7 +18,19 @@ from tprank.kernels.interface import Kernels, Visits
 from tprank.kernels.tensors import widen
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
-FORWARD_KERNELS = (*MATMULS, "norm", "scale_add", "route", "weighted_sum", "rotation", "rotate_and_store", "attend")
+RECURRENT = ("convolve", "scan")
+FORWARD_KERNELS = (
+    *MATMULS,
+    "norm",
+    "scale_add",
+    "gate",
+    *RECURRENT,
+    "route",
+    "weighted_sum",
+    "rotation",
+    "rotate_and_store",
+    "attend",
+)
 
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
@@ -43,6 +55,7 @@ class Audit:
         self._audited = audited
         calls: dict[str, Callable[..., object]] = {name: partial(self._call, name) for name in FORWARD_KERNELS}
         calls["rotate_and_store"], calls["route"] = self._rotate_and_store, self._route
+        calls |= {name: partial(self._step_states, name) for name in RECURRENT}
         self.kernels = replaced(audited, **calls)
 
     def _call(self, name: str, out: Floats, *arguments: Any) -> None:
@@ -54,6 +67,17 @@ class Audit:
             own = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
             out, expected = np.where(own, out, 0), np.where(own, expected, 0)
         self._record(name, relative_error(out, expected))
+
+    def _step_states(self, name: str, out: Floats, *arguments: Any) -> None:
+        """The reference gets a copy of the states that the rows have."""
+        *inputs, states, positions, slots, saves = arguments
+        used = np.union1d(slots, saves[saves >= 0])
+        expected, copies = out.copy(), states[used]
+        renumbered = np.searchsorted(used, slots), np.where(saves < 0, -1, np.searchsorted(used, saves))
+        getattr(reference, name)(expected, *inputs, copies, positions, *renumbered)
+        getattr(self._audited, name)(out, *arguments)
+        flat = (each.reshape(len(used), -1) for each in (states[used], copies))
+        self._record(name, max(relative_error(out, expected), relative_error(*flat)))
 
     def _route(self, weights: Floats, chosen: Ints, *arguments: Any) -> None:
         expected, experts = weights.copy(), chosen.copy()

@@ -168,3 +168,12 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     yield "rotate_and_store", [normal(7, 6 * PANEL), normal(7, 6), positions, *latents]
     sinks = [0.0, None, None, normal(2)]
     yield "attend", [normal(7, 4 * PANEL), normal(7, 4 * PANEL), *latents, *paging, 2, 0, 0.3, 0, *sinks]
+
+    yield "gate", [normal(2, depth), normal(2, depth), normal(2, depth), Activation.RELU_SQUARED]
+    paging = [ints(0, 1, 9), ints(2, 2, 0), ints(1, -1, -1)]
+    filters = [normal(4, depth), normal(depth), Activation.SILU, normal(3, 3, depth)]
+    yield "convolve", [normal(3, depth), normal(3, depth), *filters, *paging]
+    constants = np.array([[0.5, 0.1, 0, np.inf, 0], [2, -1, 0.3, 0.6, 0.7]], np.float32)
+    for betas in (None, normal(3, 2)):
+        inputs = [normal(3, 2 * dim) / 4, normal(3, 2 * dim) / 4, normal(3, 2 * depth), normal(3, 2), betas]
+        yield "scan", [normal(3, 2 * depth), *inputs, constants, 2, 1, normal(3, 2, dim, depth), *paging]

@@ -59,6 +59,7 @@ class Activation(IntEnum):
     QUICK_GELU = 5
     TANH = 6
     SIGMOID = 7
+    RELU_SQUARED = 8
 
 
 class Visits(NamedTuple):
@@ -198,6 +199,58 @@ class Kernels(Protocol):
 
     def scale_add(self, out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
         """out = x * scale + y, with the product rounded. `out` may be either."""
+
+    def gate(self, out: Floats, x: Floats, gates: Floats, activation: Activation, /) -> None:
+        """out = x * activation(gates). `out` may be either."""
+
+    def convolve(
+        self,
+        out: Floats,
+        x: Floats,
+        weights: Floats,
+        bias: Floats | None,
+        activation: Activation,
+        states: Floats,
+        positions: Ints,
+        slots: Ints,
+        saves: Ints,
+        /,
+    ) -> None:
+        """Each column of x [T, C] through its own causal filter, weights [taps, C], oldest first. `out` may be `x`.
+
+        A state, of states [slots, taps - 1, C], is the inputs before. Row t moves on state `slots[t]`, from zeros if
+        `positions[t]` is 0, and then copies it to `saves[t]` unless that is -1. A state's rows are next to each other.
+        """
+
+    def scan(
+        self,
+        out: Floats,
+        queries: Floats,
+        keys: Floats,
+        values: Floats,
+        steps: Floats,
+        betas: Floats | None,
+        constants: Floats,
+        group: int,
+        offset: int,
+        states: Floats,
+        positions: Ints,
+        slots: Ints,
+        saves: Ints,
+        /,
+    ) -> None:
+        """The recurrence of Mamba2, or with `betas` of a gated delta net, on states [slots, heads, key dim, value dim].
+
+        Rows and states go together as in `convolve`. Head h reads the query and key (h + offset) // group. With its
+        constants [heads, 5], which are the rate, the step's bias, least and most, and the skip:
+
+            step = clip(softplus(steps[t, h] + bias), least, most)
+            state *= exp(-rate * step)
+            state += outer(key, step * value), or outer(key, sigmoid(betas[t, h]) * (value - key @ state))
+            out = query @ state + skip * value
+
+        `out` may be `values`.
+        """
 
     def route(
         self,

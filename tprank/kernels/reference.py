@@ -26,7 +26,15 @@ from tprank.kernels.interface import (
     groups_for,
     panels_for,
 )
-from tprank.kernels.tensors import ACTIVATIONS, as_tensor, choose_experts, gate, widen
+from tprank.kernels.tensors import (
+    ACTIVATIONS,
+    as_tensor,
+    choose_experts,
+    convolution_step,
+    gated_result,
+    scan_step,
+    widen,
+)
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
@@ -145,7 +153,11 @@ def _multiply(
         if bias is not None:
             products += as_tensor(bias[first * PANEL : stop * PANEL])
         panels = products.unflatten(1, (-1, PANEL))
-        result = gate(activation, panels[:, 0::2], panels[:, 1::2], limit) if gated else ACTIVATIONS[activation](panels)
+        result = (
+            gated_result(activation, panels[:, 0::2], panels[:, 1::2], limit)
+            if gated
+            else ACTIVATIONS[activation](panels)
+        )
         out[rows, left:right] = result.flatten(1)[:, : right - left].numpy()
 
 
@@ -178,6 +190,68 @@ def look_up(
 def scale_add(out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
     scaled = as_tensor(x) * scale
     as_tensor(out).copy_(scaled if y is None else scaled + as_tensor(y))
+
+
+def gate(out: Floats, x: Floats, gates: Floats, activation: Activation, /) -> None:
+    as_tensor(out).copy_(as_tensor(x) * ACTIVATIONS[activation](as_tensor(gates)))
+
+
+def convolve(
+    out: Floats,
+    x: Floats,
+    weights: Floats,
+    bias: Floats | None,
+    activation: Activation,
+    states: Floats,
+    positions: Ints,
+    slots: Ints,
+    saves: Ints,
+    /,
+) -> None:
+    def step(state: torch.Tensor, row: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        state, sums = convolution_step(state, as_tensor(x[row]), as_tensor(weights))
+        return state, ACTIVATIONS[activation](sums if bias is None else sums + as_tensor(bias))
+
+    _row_by_row(out, step, states, positions, slots, saves)
+
+
+def scan(
+    out: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    steps: Floats,
+    betas: Floats | None,
+    constants: Floats,
+    group: int,
+    offset: int,
+    states: Floats,
+    positions: Ints,
+    slots: Ints,
+    saves: Ints,
+    /,
+) -> None:
+    def step(state: torch.Tensor, row: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        query, key, value, own_step = (as_tensor(each[row]) for each in (queries, keys, values, steps))
+        beta = None if betas is None else as_tensor(betas[row])
+        return scan_step(state, query, key, value, own_step, beta, as_tensor(constants), group, offset)
+
+    _row_by_row(out, step, states, positions, slots, saves)
+
+
+def _row_by_row(
+    out: Floats,
+    step: Callable[[torch.Tensor, slice], tuple[torch.Tensor, torch.Tensor]],
+    states: Floats,
+    positions: Ints,
+    slots: Ints,
+    saves: Ints,
+) -> None:
+    for row, (position, slot, save) in enumerate(zip(positions, slots, saves, strict=True)):
+        before = as_tensor(states[slot, None] if position else np.zeros_like(states[:1]))
+        states[slot], out[row] = (result[0].numpy() for result in step(before, slice(row, row + 1)))
+        if save >= 0:
+            states[save] = states[slot]
 
 
 def route(

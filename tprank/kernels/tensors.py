@@ -1,4 +1,4 @@
-"""Activations, routers and views of arrays, in torch. NumPy has no bfloat16, so that is held as uint16."""
+"""Activations, routers, recurrences and views of arrays, in torch. NumPy holds bfloat16 as uint16."""
 
 from collections.abc import Callable
 
@@ -17,10 +17,11 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
     Activation.QUICK_GELU: lambda x: x * torch.sigmoid(1.702 * x),
     Activation.TANH: torch.tanh,
     Activation.SIGMOID: torch.sigmoid,
+    Activation.RELU_SQUARED: lambda x: functional.relu(x).square(),
 }
 
 
-def gate(activation: Activation, gates: torch.Tensor, ups: torch.Tensor, limit: float = 0.0) -> torch.Tensor:
+def gated_result(activation: Activation, gates: torch.Tensor, ups: torch.Tensor, limit: float = 0.0) -> torch.Tensor:
     """A gated linear layer's result, with a `limit` as `Visits` describes it."""
     if limit:
         gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit) + 1
@@ -44,6 +45,36 @@ def choose_experts(
 
 def _best_first(scores: torch.Tensor) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)
+
+
+def convolution_step(state: torch.Tensor, x: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """One row of `Kernels.convolve` for each of S states, before the bias: the next states, and the results."""
+    window = torch.cat([state, x[:, None]], dim=1)
+    return window[:, 1:], (window * weights).sum(1)
+
+
+def scan_step(
+    state: torch.Tensor,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    steps: torch.Tensor,
+    betas: torch.Tensor | None,
+    constants: torch.Tensor,
+    group: int,
+    offset: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """One row of `Kernels.scan` for each of S states: the next states, and the results."""
+    (count, heads, key_dim, value_dim), (rate, bias, least, most, skip) = state.shape, constants.unbind(1)
+    readers = (torch.arange(heads, device=state.device) + offset) // group
+    query, key = (
+        each.unflatten(1, (each.shape[1] // key_dim, key_dim))[:, readers, :, None] for each in (queries, keys)
+    )
+    value, step = values.view(count, heads, value_dim), functional.softplus(steps + bias).clamp(least, most)
+    state = state * torch.exp(-rate * step)[..., None, None]
+    update = step[..., None] * value if betas is None else betas.sigmoid()[..., None] * (value - (key * state).sum(2))
+    state = state + key * update[:, :, None]
+    return state, ((query * state).sum(2) + skip[:, None] * value).flatten(1)
 
 
 def as_tensor(array: Stored) -> torch.Tensor:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tprank.backends.interface import AttentionParams, Buffer, CacheView, Projection
+from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
 from tprank.layers.linear import ColumnParallelLinear, fused_linear
@@ -67,10 +68,14 @@ class AttentionSpec(_HeadsSpec, SelfAttentionSpec):
     bias: PositionBias | None = None
     softcap: float | None = None  # of the scores
     sinks: Tensor | None = None  # [heads]: the score of one more position, whose value is 0
+    gate: Matrix | None = None  # its sigmoid multiplies the heads' results
 
     @property
     def norms_span_heads(self) -> bool:
         return self.qk_norms is not None and self.qk_norms[0].weight.shape != (self.head_dim,)
+
+    def matrices(self) -> list[Matrix]:
+        return [*super().matrices(), *filter(None, [self.gate])]
 
     def buffers(self, rows: int) -> BufferRows:
         whole = {("queries", self.query.outputs): rows, ("keys", self.key.outputs): rows}
@@ -78,7 +83,7 @@ class AttentionSpec(_HeadsSpec, SelfAttentionSpec):
 
     def after(self, norm: NormSpec | None) -> Self:
         query, key, value = (reading(norm, matrix) for matrix in (self.query, self.key, self.value))
-        return replace(self, query=query, key=key, value=value)
+        return replace(self, query=query, key=key, value=value, gate=self.gate and reading(norm, self.gate))
 
     def build(self, ctx: ParallelContext, rows: int, slot: CacheSlot) -> "Attention":
         return Attention(ctx, self, rows, slot)
@@ -111,12 +116,14 @@ class _Heads(Mixer):
         self._kv = slice(share.kv_heads.start * dim, share.kv_heads.stop * dim)
         self._query_width, self._kv_width = len(share.heads) * dim, len(share.kv_heads) * dim
         self._params = AttentionParams[Buffer](share.group, share.heads.start % share.group, spec.scale)
-        self._group, self._layer = slot
+        (self._group, self._layer), self._backend = slot, ctx.backend
         self._heads, self._gather = ctx.gathered["heads", spec.query.outputs], ctx.collectives.gather
 
-    def _attend(self, out: Buffer, queries: Buffer, cache: CacheView) -> None:
+    def _attend(self, out: Buffer, queries: Buffer, cache: CacheView, gates: Buffer | None = None) -> None:
         heads = self._heads[: len(queries)]
-        cache.attend(self._layer, heads[:, self._mine], queries, self._params)
+        cache.attend(self._layer, mine := heads[:, self._mine], queries, self._params)
+        if gates is not None:
+            self._backend.gate(mine, mine, gates)
         self._gather(heads, self._columns, self._output.rounding)
         self._output(out, heads)
 
@@ -126,6 +133,8 @@ class Attention(_Heads):
         super().__init__(ctx, spec, slot)
         make = self._gathering_projection if spec.norms_span_heads else self._projection
         self._project = make(ctx, spec, rows)
+        self._gate = ctx.backend.linear([spec.gate[self._mine]], Activation.SIGMOID) if spec.gate else None
+        self._gates = ctx.scratch("attention gates", rows, self._query_width if spec.gate else 0)
         self._output = ColumnParallelLinear(ctx, spec.output)
         self._qkv = ctx.scratch("qkv", rows, self._query_width + 2 * self._kv_width)
         self._rope = spec.rope
@@ -140,7 +149,10 @@ class Attention(_Heads):
 
     def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
         self.store(x, step)
-        self._attend(out, self._qkv[: len(x), : self._query_width], step.caches[self._group])
+        gates = None
+        if self._gate:
+            self._gate(gates := self._gates[: len(x)], x)
+        self._attend(out, self._qkv[: len(x), : self._query_width], step.caches[self._group], gates)
 
     def store(self, x: Buffer, step: ForwardPass) -> None:
         qkv = self._qkv[: len(x)]
@@ -202,7 +214,7 @@ class CrossAttention(_Heads):
         self._query = ctx.backend.linear([spec.query[self._mine]])
         self._output = ColumnParallelLinear(ctx, spec.output)
         self._key_and_value = fused_linear(ctx, [spec.key[self._kv], spec.value[self._kv]])
-        self._queries, self._backend = ctx.scratch("cross queries", rows, self._query_width), ctx.backend
+        self._queries = ctx.scratch("cross queries", rows, self._query_width)
 
     def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
         assert step.source

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-from tprank.backends.interface import Backend, Buffer, CacheView
+from tprank.backends.interface import Backend, Buffer, CacheView, StateView
 from tprank.batch import Capacity
 from tprank.kernels.interface import PANEL
 from tprank.layers.norm import NormSpec
@@ -58,13 +58,14 @@ class ForwardPass:
     caches: list[CacheView]  # of each cache group
     source: CacheView | None  # what cross-attention sees
     rotations: dict[Rope, Buffer]
+    states: StateView | None  # of recurrent layers
 
 
 class CacheSlot(NamedTuple):
-    """Where a layer keeps its keys and values."""
+    """Where a layer keeps its keys and values, or its recurrent state."""
 
     group: int
-    layer: int  # among those of a block
+    layer: int  # among those of a block, or of a slot
 
 
 class Mixer(ABC):

@@ -37,7 +37,7 @@ def _gated_linear(ctx: ParallelContext, gate: Matrix, up: Matrix, activation: Ac
         factors = backend.empty(*out.shape)
         gate_part(factors, x)
         up_part(out, x)
-        backend.multiply(out, out, factors)
+        backend.gate(out, out, factors)
 
     return project
 

@@ -20,7 +20,7 @@ MOST_IMBALANCE = 1.25
 
 
 class Experts(NamedTuple):
-    gates: list[Matrix]
+    gates: list[Matrix]  # none, if the activation is of the ups
     ups: list[Matrix]
     downs: list[Matrix]
 
@@ -66,7 +66,7 @@ def alike(sides: Sequence[list[Matrix]], columns: slice) -> list[Expert]:
 
 
 def require_fusable(ctx: ParallelContext, experts: Experts) -> None:
-    for gate, up in zip(experts.gates, experts.ups, strict=True):
+    for gate, up in zip(experts.gates, experts.ups, strict=False):
         if not common_format([gate, up], ctx.weights):
             raise StartupError(
                 f"{gate.weight.name} and {up.weight.name} are quantised differently, which tprank can't serve in an "
@@ -83,7 +83,7 @@ class MoE(Mixer):
     def __init__(self, ctx: ParallelContext, spec: MoESpec, rows: int) -> None:
         require_fusable(ctx, spec.experts)
         (gates, ups, downs), backend = spec.experts, ctx.backend
-        inner, width = ups[0].outputs, downs[0].outputs
+        inner, width, sides = ups[0].outputs, downs[0].outputs, [gates, ups] if gates else [ups]
         self._ctx, self._top_k, self._hidden = ctx, spec.top_k, ctx.gathered["visits", inner]
         self._gate, self._route = backend.linear([spec.gate]), backend.router(spec.router, spec.top_k)
         self._logits = ctx.scratch("router logits", rows, len(ups))
@@ -98,10 +98,10 @@ class MoE(Mixer):
                 ExpertPartition.staggered(len(ups), inner, ctx.shares, backend.panel),
                 slice(0, inner),
             )
-            parts = zip(gates, ups, (each.of(ctx.rank) for each in self._staggered.experts), strict=True)
-            mine = [Expert([gate[own], up[own]], own.start) for gate, up, own in parts]
+            parts = zip((each.of(ctx.rank) for each in self._staggered.experts), *sides, strict=True)
+            mine = [Expert([matrix[own] for matrix in matrices], own.start) for own, *matrices in parts]
         else:
-            mine = alike([gates, ups], self._written)
+            mine = alike(sides, self._written)
         self._gate_up = backend.grouped_linear(mine, spec.activation, spec.limit)
 
         self._outer = ctx.partition(width)

@@ -14,6 +14,7 @@ from tprank.layers.context import MixerSpec
 from tprank.layers.mlp import MlpSpec
 from tprank.layers.moe import Experts, MoESpec
 from tprank.layers.norm import NormSpec
+from tprank.layers.recurrent import ConvolutionSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.options import Config
@@ -51,9 +52,10 @@ class SpecBuilder:
     def fused(self, name: str, heads: int, kv_heads: int, dim: int, groups: int = 1) -> Qkv:
         """One matrix of `groups` runs, each with its share of the query heads, then of the keys, then of the values."""
         matrix = self.linear(name, (heads + 2 * kv_heads) * dim)
-        bounds = [heads * dim // groups, (heads + kv_heads) * dim // groups]
-        query, key, value = np.split(np.arange(matrix.outputs).reshape(groups, -1), bounds, axis=1)
-        return matrix[query.ravel()], matrix[key.ravel()], matrix[value.ravel()]
+        query, key, value = interleaved(
+            matrix, groups, *(count * dim // groups for count in (heads, kv_heads, kv_heads))
+        )
+        return query, key, value
 
     def mlp(self, name: str, up: str, down: str, inner: int, activation: Activation, gate: str = "") -> MlpSpec:
         scales = [f"{name}.{module}.scales" for module in ("act", "gelu_impl")]  # AWQ's
@@ -65,6 +67,14 @@ class SpecBuilder:
             gate=self.linear(f"{name}.{gate}", outputs=inner) if gate else None,
             divisors=divisors,
         )
+
+    def convolution(
+        self, name: str, channels: int, taps: int, activation: Activation, *, bias: bool
+    ) -> ConvolutionSpec:
+        if taps < 1:
+            raise StartupError(f"{name} has a kernel of {taps} positions")
+        weight = self.checkpoint.tensor(f"{name}.weight", channels, 1, taps)
+        return ConvolutionSpec(weight, self.checkpoint.tensor(f"{name}.bias", channels) if bias else None, activation)
 
     def layer(self, name: str, *branches: tuple[str, MixerSpec], parallel: bool = False) -> LayerSpec:
         """A layer of plain branches, each given as its norm's name within the layer, and its mixer."""
@@ -106,6 +116,12 @@ class SpecBuilder:
             return common if own.equals(common) else own
 
         return table(names[0]), table(names[1]), table(names[2])
+
+
+def interleaved(matrix: Matrix, runs: int, *sizes: int) -> list[Matrix]:
+    """The parts of a matrix whose outputs are so many runs, each with this much of every part in turn."""
+    parts = np.split(np.arange(matrix.outputs).reshape(runs, -1), np.cumsum(sizes)[:-1], axis=1)
+    return [matrix[part.ravel()] for part in parts]
 
 
 def require_plain_table(checkpoint: Checkpoint, name: str) -> None:

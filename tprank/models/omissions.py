@@ -9,6 +9,7 @@ from typing import Any
 
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import widen
+from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import brings_code, has_native_code, read_fields, text_fields
 from tprank.models.pooling import classifier
@@ -67,8 +68,8 @@ def _unread_parts(fields: dict[str, Any]) -> dict[str, str]:
     numbers = range(layers, layers + min(further, 100)) if isinstance(layers, int) and isinstance(further, int) else ()
     heads = "|".join([r"(^|\.)mtp", *(rf"\.layers\.{number}\." for number in numbers)])
     parts = {heads: "its multi-token prediction head is left unread, which changes no answer"}
-    if fields["model_type"] == "kimi_k25":
-        parts["vision_tower|projector"] = "its vision tower is left unread, so it takes text alone"
+    if fields["model_type"] in multimodal.TYPES:
+        parts[multimodal.TOWERS] = "its vision tower is left unread, so it takes text alone"
     return parts
 
 

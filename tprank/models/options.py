@@ -24,6 +24,7 @@ ACTIVATIONS = {
     "gelu_python_tanh": Activation.GELU_TANH,
     "quick_gelu": Activation.QUICK_GELU,
     "relu": Activation.RELU,
+    "relu2": Activation.RELU_SQUARED,
     "tanh": Activation.TANH,
 }
 
@@ -89,6 +90,27 @@ def windows(config: Config, *, by_layer: bool = True) -> list[int | None]:
     if not by_layer and set(found) != {window}:  # transformers' cache would heed them, and its forward wouldn't
         refuse("layer_types", kinds, f"in {config.model_type} models all layers have the one sliding_window")
     return found
+
+
+def are_recurrent(config: Config, kind: str = "linear_attention", others: tuple[str, ...] = ()) -> list[bool]:
+    """Which of a hybrid's layers are of this kind. The rest have full attention, or are of the `others`."""
+    kinds = config.layer_types
+    if unknown := set(kinds) - {kind, "full_attention", *others}:
+        refuse("layer_types", min(unknown), f"{config.model_type} models have {kind} and full_attention")
+    if len(kinds) != config.num_hidden_layers or "full_attention" not in kinds:
+        refuse(
+            "layer_types", kinds, f"it needs one for each of {config.num_hidden_layers} layers, and one with attention"
+        )
+    if getattr(config, "sliding_window", None):
+        refuse("sliding_window", config.sliding_window, f"{config.model_type} models have no sliding window")
+    return [each == kind for each in kinds]
+
+
+def heads_by_group(config: Config, heads_field: str, groups_field: str) -> tuple[int, int]:
+    heads, groups = getattr(config, heads_field), getattr(config, groups_field)
+    if groups < 1 or heads < 1 or heads % groups:
+        refuse(groups_field, groups, f"it must divide {heads_field}, {heads}")
+    return heads, groups
 
 
 def require_no_window(config: Config) -> None:

@@ -10,10 +10,9 @@ import transformers
 from tprank.kernels import dispatch
 from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor, widen
-from tprank.models import registry
+from tprank.models import multimodal, registry
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import KIMI, has_native_code, parse, read_fields
-from tprank.models.families.deepseek import KIMI_K25_NAMES
 from tprank.models.pooling.classifier import classifies
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.transformers_backend.stock import PLAIN, quiet
@@ -62,18 +61,20 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
     family, checkpoint, blueprint = registry.declare(folder, trust_remote_code)
     config = parse(folder, fields := read_fields(folder), trust_remote_code)
     trust_remote_code &= not has_native_code(fields)
+    is_alone = blueprint.path == "native" and family in (*KIMI, *multimodal.TYPES)
+    config = multimodal.language_config(config) if is_alone else config
     kind = _auto_class(family, config, blueprint)
     with quiet():
         held = (format_of(each, wanted).name in (each.weight.dtype, "float32") for each in blueprint.matrices)
-        if not checkpoint.scheme and family not in KIMI and all(held):
+        if not checkpoint.scheme and not is_alone and all(held):
             return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **PLAIN)
         if hasattr(config, "quantization_config"):  # transformers reads most only through other packages
             del config.quantization_config
         with torch.device("meta"):
             own_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
         state = _held_state(family, checkpoint, blueprint, wanted)
-        if family in KIMI:
-            state = {rewrite(name, KIMI_K25_NAMES): tensor for name, tensor in state.items()}
+        if is_alone:
+            state = {rewrite(name, multimodal.NAMES): tensor for name, tensor in state.items()}
         model = own_class.from_pretrained(None, config=config, state_dict=state, **PLAIN)
     if (folder / "generation_config.json").exists():
         model.generation_config = transformers.GenerationConfig.from_pretrained(folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tprank.errors import StartupError
+from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import KIMI, brings_code, has_native_code, parse, read_fields, text_fields
 from tprank.models.families import (
@@ -23,14 +24,17 @@ from tprank.models.families import (
     gpt_oss,
     granite,
     idefics3,
+    lfm2,
     llama,
     llava,
     minimax,
     mistral,
+    nemotron_h,
     olmo2,
     opt,
     phi,
     qwen,
+    qwen_hybrid,
     smollm3,
     t5,
 )
@@ -67,6 +71,12 @@ DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "minimax_m2": minimax.minimax_m2,
     "gpt_oss": gpt_oss.gpt_oss,
     "deepseek_v3": deepseek.deepseek_v3,
+    "qwen3_next": qwen_hybrid.qwen3_next,
+    "qwen3_5_text": qwen_hybrid.qwen3_5_text,
+    "qwen3_5_moe_text": qwen_hybrid.qwen3_5_moe_text,
+    "granitemoehybrid": granite.granitemoehybrid,
+    "nemotron_h": nemotron_h.nemotron_h,
+    "lfm2": lfm2.lfm2,
 }
 ENCODER_DECODERS = {"t5": t5.t5, "bart": bart.bart, "marian": bart.marian}
 ENCODERS = {
@@ -77,6 +87,7 @@ ENCODERS = {
     "mpnet": bert.mpnet,
 }
 TOWERS = {"idefics3": idefics3.idefics3, "smolvlm": idefics3.idefics3, "llava": llava.llava}
+_WITH_DECODERS = (*DECODERS, *KIMI, *multimodal.TYPES)
 
 UNSUPPORTED = {
     "add_cross_attention": "this family has no encoder to attend to",
@@ -96,8 +107,14 @@ _OR_ADAPTER = (
     "glm4_moe_lite",
     "minimax_m2",
     "deepseek_v3",
+    "granitemoehybrid",
+    "lfm2",
+    "gemma3",
 )
-"""Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config."""
+"""Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config.
+It can't serve recurrent layers, so with those the refusal stands."""
+
+_RECURRENT = {"linear_attention", "conv"}
 
 _LARGE_ACTIVATIONS = ("t5", "gemma")
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
@@ -133,14 +150,21 @@ def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Calla
         trust_remote_code &= not has_native_code(fields)
         called = transformers_backend.prove(config, trust_remote_code)
         return lambda checkpoint: transformers_backend.blueprint(config, checkpoint, trust_remote_code, called)
-    if family in DECODERS or family in KIMI:
-        declare_decoder = DECODERS[KIMI.get(family, family)]
-        return lambda checkpoint: decoder.blueprint(declare_decoder(config, checkpoint))
+    if family in _WITH_DECODERS:
+        return lambda checkpoint: decoder.blueprint(_decoder(family, config, checkpoint))
     if family in ENCODER_DECODERS:
         return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
     if family in ENCODERS:
         return lambda checkpoint: encoder.blueprint(ENCODERS[family](config, checkpoint))
     return lambda checkpoint: _vision_language(config, checkpoint.renamed(llava.NAMES))
+
+
+def _decoder(family: str, config: Config, checkpoint: Checkpoint) -> DecoderSpec:
+    text = multimodal.language_config(config)
+    if text.model_type not in DECODERS:
+        refuse("text_config.model_type", text.model_type, f"its native decoders are {', '.join(DECODERS)}")
+    named = checkpoint.renamed(multimodal.NAMES) if family in multimodal.TYPES else checkpoint
+    return DECODERS[text.model_type](text, named)
 
 
 def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
@@ -167,29 +191,28 @@ def _is_native(folder: Path, trust_remote_code: bool) -> bool:
     if trust_remote_code and brings_code(fields):
         return False
     if family in _OR_ADAPTER and not deepseek.routes_otherwise(fields):
-        return _can_declare(folder, json.dumps(fields), trust_remote_code)
+        return _stays_native(folder, json.dumps(fields), trust_remote_code)
     if family in ENCODERS:  # BERT, BART and their kin can also be saved as decoders
         return not fields.get("is_decoder")
     if family in ENCODER_DECODERS:
         return fields.get("is_encoder_decoder") is not False
-    return family in DECODERS or family in KIMI or family in TOWERS
+    return family in _WITH_DECODERS or family in TOWERS
 
 
 @lru_cache(1)  # a large mixture takes seconds
-def _can_declare(folder: Path, config_text: str, trust_remote_code: bool) -> bool:
-    fields = json.loads(config_text)
+def _stays_native(folder: Path, config_text: str, trust_remote_code: bool) -> bool:
+    config = parse(folder, fields := json.loads(config_text), trust_remote_code)
     try:
         _check_native(fields)
-        DECODERS[fields["model_type"]](parse(folder, fields, trust_remote_code), BlankCheckpoint(folder))
+        _decoder(fields["model_type"], config, BlankCheckpoint(folder))
     except StartupError:
-        return False
+        return not _RECURRENT.isdisjoint(getattr(config, "layer_types", None) or ())
     return True
 
 
 def _check_native(fields: dict[str, Any]) -> None:
-    if fields["model_type"] in KIMI:
-        fields = text_fields(fields)
-    if fields.get("model_type") in (*DECODERS, *KIMI):
+    if (family := fields["model_type"]) in _WITH_DECODERS:
+        fields = text_fields(fields) if family in multimodal.TYPES else fields
         if fields.get("is_causal") not in (None, True):
             refuse("is_causal", fields["is_causal"], "its attention is causal")
         if fields.get("is_encoder_decoder"):
@@ -203,6 +226,8 @@ def _vision_language(config: Config, checkpoint: Checkpoint) -> Blueprint:
     text = config.text_config
     if text.model_type not in DECODERS:
         refuse("text_config.model_type", text.model_type, f"behind a tower it has {', '.join(DECODERS)}")
+    if not _RECURRENT.isdisjoint(getattr(text, "layer_types", None) or ()):
+        refuse("text_config.model_type", text.model_type, "behind a tower it has no recurrent layers")
     _check_native(text.to_dict())
     text.tie_word_embeddings = config.tie_word_embeddings
     language = DECODERS[text.model_type](text, checkpoint)

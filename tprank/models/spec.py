@@ -10,6 +10,7 @@ from tprank.kernels.interface import Activation
 from tprank.layers.attention import CrossAttentionSpec, SelfAttentionSpec
 from tprank.layers.context import MixerSpec
 from tprank.layers.norm import NormSpec
+from tprank.layers.recurrent import RecurrentSpec
 from tprank.weights.matrix import Matrix
 
 M = TypeVar("M", bound=MixerSpec)
@@ -40,8 +41,8 @@ class LayerSpec:
     parallel: bool = False
 
     def __post_init__(self) -> None:
-        if any(isinstance(branch.mixer, SelfAttentionSpec) for branch in self.branches[1:]):
-            raise ValueError("only a layer's first branch can be self-attention")
+        if any(isinstance(branch.mixer, SelfAttentionSpec | RecurrentSpec) for branch in self.branches[1:]):
+            raise ValueError("only a layer's first branch can be self-attention, or recurrent")
         if self.parallel and any(branch.normed_residual for branch in self.branches):
             raise ValueError("parallel branches can't each replace the residual")
 
@@ -49,17 +50,21 @@ class LayerSpec:
     def attention(self) -> SelfAttentionSpec | None:
         return first if isinstance(first := self.branches[0].mixer, SelfAttentionSpec) else None
 
+    @property
+    def recurrent(self) -> RecurrentSpec | None:
+        return first if isinstance(first := self.branches[0].mixer, RecurrentSpec) else None
+
 
 @dataclass(frozen=True)
 class TransformerSpec:
-    """Layers and a final norm. Layers may differ in all but the shape of their keys and values."""
+    """Layers and a final norm. Layers may differ in all but the shape of their keys, values and states."""
 
     layers: list[LayerSpec]
     norm: NormSpec | None
 
     def __post_init__(self) -> None:
         attentions, crosses = self.attentions, self.mixers(CrossAttentionSpec)
-        if len({each.shape for each in attentions} | {each.shape for each in crosses}) != 1:
+        if len({each.shape for each in attentions} | {each.shape for each in crosses}) > 1:
             raise ValueError("a transformer's attention layers must all have the same heads")
         if crosses and (len(attentions) < len(self.layers) or any(each.window for each in attentions)):
             raise ValueError("cross-attention needs self-attention without a window in every layer")
@@ -83,7 +88,7 @@ class TransformerSpec:
 
     @property
     def width(self) -> int:
-        return self.attentions[0].output.outputs
+        return self.layers[0].branches[0].mixer.matrices()[0].inputs
 
     def mixers(self, kind: type[M]) -> list[M]:
         return [branch.mixer for layer in self.layers for branch in layer.branches if isinstance(branch.mixer, kind)]

@@ -12,6 +12,7 @@ from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.plan import plan
 from tprank.models.config import read_fields
+from tprank.models.multimodal import language_config
 from tprank.models.registry import DECODERS, ENCODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
@@ -20,12 +21,13 @@ from tprank.weights.hub import fetch
 from tprank.weights.schemes import read_scheme
 
 _PROBE_SECONDS = 600
+_ATTENDING = ("full_attention", "sliding_attention")
 _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
 
 
 def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
-    config = read_config(folder := folder or fetch(settings.model, settings.revision, weights=False))
+    config = language_config(read_config(folder := folder or fetch(settings.model, settings.revision, weights=False)))
     is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
     if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
         raise StartupError(
@@ -53,12 +55,14 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
         name: each for name, each in model.state_dict().items() if name.endswith("correction_bias")
     }
     body = {name: weight for name, weight in named.items() if weight not in embeddings and weight is not head}
-    experts = {name: weight for name, weight in body.items() if weight.ndim == 3}
+    experts = {name: weight for name, weight in body.items() if weight.ndim == 3 and "conv" not in name}
     top_k, count = (config.num_experts_per_tok, len(next(iter(experts.values())))) if experts else (1, 1)
     downs = [weight[0].numel() // config.hidden_size for name, weight in experts.items() if name.endswith("down_proj")]
     heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     latent = config.kv_lora_rank + config.qk_rope_head_dim if hasattr(config, "kv_lora_rank") else 0
+    kv_width = latent // 2 or getattr(config, "num_key_value_heads", heads) * head_dim
+    kinds = getattr(config, "layer_types", None) or _ATTENDING
     dense = (name for name in body if name not in experts and settings.weights == "auto")
     unconverted = [name for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))]
     return Shape(
@@ -66,7 +70,7 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
         layers=config.num_hidden_layers,
         width=config.hidden_size,
         hidden=top_k * max(downs or [weight.shape[-1] for weight in body.values() if weight.ndim == 2]),
-        kv_width=0 if is_encoder else latent // 2 or getattr(config, "num_key_value_heads", heads) * head_dim,
+        kv_width=0 if is_encoder else kv_width * sum(kind in _ATTENDING for kind in kinds) // len(kinds),
         body=sum(weight.numel() for weight in body.values()),
         head=head_size,
         tables=tables,

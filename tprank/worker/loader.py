@@ -141,18 +141,23 @@ class Loader:
         capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
         if blueprint.kind != "decoder" or capacity.tiles:
             raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")
+        if capacity.state_slots:
+            raise StartupError(f"can't have recurrent layers, as {self._settings.draft} does", "draft")
         return blueprint, replace(capacity, max_logit_rows=min(capacity.max_logit_rows, MOST_SEQUENCES))
 
     def allocate_caches(self, target: Shard, draft: Shard | None, earlier_tokens: int) -> None:
         """`earlier_tokens` is the size of the cache that a replica had before it lost a host, or 0."""
         group, replicas, blocks = self._group, self._placement.replicas, 0
+        sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
         if groups := len(target.runner.capacity.cache_groups):
             size = target.kv_bytes_per_token_with(draft)
-            sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
             pools = groups * max(group.exchange(len(draft.runner.capacity.cache_groups) if draft else 1))
             tokens, promised = self._settings.kv_cache_tokens, min(earlier_tokens, target.runner.capacity.max_context)
             blocks = startup.cache_blocks(group, size, tokens, sharers, self.device, pools, promised)
-        target.runner.allocate_cache(blocks, target.kv_dtype)
+        states = None
+        if target.runner.capacity.state_slots:
+            states = startup.state_slots(group, target.runner.state_bytes, sharers, self.device)
+        target.runner.allocate_cache(blocks, target.kv_dtype, states)
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
 

@@ -94,6 +94,10 @@ def check(batch: Batch, capacity: Capacity) -> None:
     if capacity.max_source_tokens:
         _check_sources(batch, capacity)
         limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}
+    if slots := capacity.state_slots:
+        if not len(batch.state_slots) == len(batch.state_saves) == rows:
+            raise ValueError("each row of a recurrent model needs a state")
+        limits |= {"state_slots": slots, "state_copies": slots}
     for name, limit in limits.items():
         if values := getattr(batch, name).ravel().tolist():  # quicker than NumPy once a step has flushed the caches
             low, high = min(values), max(values)

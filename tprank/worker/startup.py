@@ -17,6 +17,9 @@ from tprank.weights.formats.registry import format_of
 
 logger = logging.getLogger(__name__)
 
+STATES_SHARE = 0.2
+"""Of the memory that the weights leave, what recurrent states may take beside the KV cache."""
+
 _EXACT_ACTIVATIONS = (*STORAGE, "fp8")
 
 CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
@@ -140,6 +143,18 @@ def cache_blocks(
                 f"has {_size(available)} available: lower --kv-cache-tokens"
             )
     return blocks
+
+
+def state_slots(group: Group, state_bytes: int, replicas: int = 1, device: torch.device = CPU) -> int:
+    """How many recurrent states every host can spare. `state_bytes` is this rank's part of one."""
+    slots = MAX_BLOCKS
+    for host, available, size in _memories(group, state_bytes, device):
+        if size > available:
+            raise StartupError(
+                f"a recurrent state needs {_size(size)} on {host}, which has {_size(available)} available"
+            )
+        slots = min(slots, max(1, int(STATES_SHARE * available / replicas / size))) if size else slots
+    return slots
 
 
 def shares_gpu(group: Group, device: torch.device) -> bool:

@@ -120,6 +120,7 @@ class Worker:
             "kv_heads": [share.kv_heads.start, share.kv_heads.stop],
             "weight_bytes": shard.weight_bytes + (self._draft.weight_bytes if self._draft else 0),
             "kv_bytes_per_token": shard.kv_bytes_per_token_with(self._draft),
+            "state_bytes": shard.runner.state_bytes,
         }
         self.description: dict[str, Any] = {
             "family": family,
@@ -135,6 +136,7 @@ class Worker:
             "kv_dtype": shard.kv_dtype,
             "collectives": max(group.exchange(shard.transport), key=lambda name: (name != Alone.name, len(name))),
             "stages": len(stages),
+            "state_slots": self.capacity.state_slots,
             "ranks": group.exchange(mine),
         }
 
@@ -194,4 +196,4 @@ def _first_token(capacity: Capacity, width: int) -> Batch:
     source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
     tables = np.arange(len(capacity.cache_groups), dtype=np.int32)[:, None]
     batch = Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)
-    return replace(batch, hidden=np.zeros((1, width), np.int32))
+    return replace(batch, hidden=np.zeros((1, width), np.int32), state_slots=zero, state_saves=zero - 1)

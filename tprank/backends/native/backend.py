@@ -8,10 +8,11 @@ from typing import cast
 import numpy as np
 import torch
 
-from tprank.backends.interface import Backend, CacheLayout, CacheView, Expert, Projection
-from tprank.backends.native.kv_cache import NativeCache, NativeCacheView, page_shapes
+from tprank.backends.interface import Backend, CacheLayout, CacheView, Expert, Projection, StateLayout, StateView
+from tprank.backends.native.kv_cache import NativeCache, page_shapes
 from tprank.backends.native.linear import NativeGroupedLinear, NativeLinear, NativeRouting
-from tprank.backends.native.recorder import Recorder
+from tprank.backends.native.recorder import Recorder, View
+from tprank.backends.native.states import NativeStates
 from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Activation, Kernels, Router
 from tprank.settings import Weights
@@ -49,10 +50,14 @@ class NativeBackend(Backend[Floats]):
         return torch.from_numpy(x)
 
     def repeat(
-        self, key: Hashable, views: Sequence[CacheView[Floats]], rotations: Sequence[Floats], run: Callable[[], None]
+        self,
+        key: Hashable,
+        views: Sequence[CacheView[Floats] | StateView[Floats]],
+        rotations: Sequence[Floats],
+        run: Callable[[], None],
     ) -> None:
         if self.recorder:
-            self.recorder.repeat(key, cast(list[NativeCacheView], views), rotations, run)
+            self.recorder.repeat(key, cast(list[View], views), rotations, run)
         else:
             run()
 
@@ -67,12 +72,11 @@ class NativeBackend(Backend[Floats]):
     def add(self, out: Floats, x: Floats, y: Floats) -> None:
         self._kernels.scale_add(out, x, 1.0, y)
 
-    def multiply(self, out: Floats, x: Floats, y: Floats | float) -> None:
-        if isinstance(y, np.ndarray):
-            self._in_numpy()
-            np.multiply(x, y, out)
-        else:
-            self._kernels.scale_add(out, x, y, None)
+    def multiply(self, out: Floats, x: Floats, factor: float) -> None:
+        self._kernels.scale_add(out, x, factor, None)
+
+    def gate(self, out: Floats, x: Floats, gates: Floats, activation: Activation = Activation.IDENTITY) -> None:
+        self._kernels.gate(out, x, gates, activation)
 
     def divide(self, out: Floats, x: Floats, row: Floats) -> None:
         self._in_numpy()
@@ -148,3 +152,6 @@ class NativeBackend(Backend[Floats]):
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> NativeCache:
         return NativeCache(self._kernels, layout, dtype or "float32", blocks)
+
+    def states(self, layout: StateLayout, slots: int) -> NativeStates:
+        return NativeStates(self._kernels, layout, slots)

@@ -56,14 +56,18 @@ class NativeCacheView(CacheView[Floats]):
     metadata: AttentionMetadata
     _shifts: dict[int | None, Ints] = field(default_factory=dict)  # of the rows' biases, by origin
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.metadata), *self.metadata.block_tables.shape
+
     def detach(self) -> None:
         """Take copies of the metadata's arrays, which `move_to` may then overwrite."""
         positions, reach, sequences, slots, tables = (array.copy() for array in self.metadata.arrays)
         self.metadata = AttentionMetadata(positions, reach, sequences, slots, tables, self.metadata.window)
 
-    def move_to(self, metadata: AttentionMetadata) -> None:
+    def move_to(self, other: "NativeCacheView") -> None:
         """Show other rows, in the very arrays that kernels were given before."""
-        for mine, new in zip(self.metadata.arrays, metadata.arrays, strict=True):
+        for mine, new in zip(self.metadata.arrays, other.metadata.arrays, strict=True):
             mine[:] = new
         for origin, shifts in self._shifts.items():
             shifts[:] = self._shifts_from(origin)

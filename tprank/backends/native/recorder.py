@@ -1,7 +1,7 @@
 """A step that is recorded once and replayed in C, as a CUDA graph is on a GPU."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, Self, cast
 
 from tprank.backends.native.kv_cache import NativeCacheView
 from tprank.batch import Floats
@@ -10,6 +10,17 @@ if TYPE_CHECKING:
     from tprank.kernels._native import Program
 
 MOST_RECORDINGS = 16
+
+
+class View(Protocol):
+    """Rows' indices into a cache, in arrays that a recording holds."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def detach(self) -> None: ...
+
+    def move_to(self, other: Self) -> None: ...
 
 
 class Recorder:
@@ -23,16 +34,16 @@ class Recorder:
         from tprank.kernels import _native
 
         self._native, self._on_progress = _native, on_progress
-        self._recordings: dict[Hashable, tuple[Program, list[NativeCacheView], Sequence[Floats]]] = {}
+        self._recordings: dict[Hashable, tuple[Program, Sequence[View], Sequence[Floats]]] = {}
 
     def abandon(self) -> None:
         """Drop the recording under way, since NumPy has computed something that it would lack."""
         self._native.stop_recording()
 
     def repeat(
-        self, key: Hashable, views: list[NativeCacheView], rotations: Sequence[Floats], run: Callable[[], None]
+        self, key: Hashable, views: Sequence[View], rotations: Sequence[Floats], run: Callable[[], None]
     ) -> None:
-        key = key, *((len(view.metadata), view.metadata.block_tables.shape) for view in views)
+        key = key, *(view.shape for view in views)
         if key in self._recordings:
             self._replay(*self._recordings[key], views, rotations)
             return
@@ -51,13 +62,13 @@ class Recorder:
     def _replay(
         self,
         program: "Program",
-        own_views: list[NativeCacheView],
+        own_views: Sequence[View],
         own_rotations: Sequence[Floats],
-        views: list[NativeCacheView],
+        views: Sequence[View],
         rotations: Sequence[Floats],
     ) -> None:
         for own, view in zip(own_views, views, strict=True):
-            own.move_to(view.metadata)
+            own.move_to(view)
         for recorded, rotation in zip(own_rotations, rotations, strict=True):
             recorded[:] = rotation
         left: int | None = 0
@@ -65,4 +76,4 @@ class Recorder:
             left, waited, overflowed = self._native.replay(program, left)
             self._on_progress(waited)
             if overflowed:
-                views[0].cache.note_overflow()
+                cast(NativeCacheView, views[0]).cache.note_overflow()

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.interface import Backend, CacheLayout, Expert, Projection
+from tprank.backends.interface import Backend, CacheLayout, Expert, Projection, StateLayout
 from tprank.backends.torch.kv_cache import TorchCache
 from tprank.backends.torch.linear import TorchGroupedLinear, TorchLinear, TorchRouting, multiply_by_head
+from tprank.backends.torch.states import TorchStates
 from tprank.backends.torch.weights import TorchWeights
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation, Kernels, Router
-from tprank.kernels.tensors import choose_experts
+from tprank.kernels.tensors import ACTIVATIONS, choose_experts
 from tprank.settings import Weights
 from tprank.weights.formats.coded import CodedFormat
 from tprank.weights.formats.interface import WeightFormat
@@ -68,8 +69,11 @@ class TorchBackend(Backend[Tensor]):
     def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
         torch.add(x, y, out=out)
 
-    def multiply(self, out: Tensor, x: Tensor, y: Tensor | float) -> None:
-        torch.mul(x, y, out=out)
+    def multiply(self, out: Tensor, x: Tensor, factor: float) -> None:
+        torch.mul(x, factor, out=out)
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation = Activation.IDENTITY) -> None:
+        out.copy_(x * ACTIVATIONS[activation](gates))
 
     def divide(self, out: Tensor, x: Tensor, row: Tensor) -> None:
         torch.div(x, row, out=out)
@@ -162,3 +166,6 @@ class TorchBackend(Backend[Tensor]):
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> TorchCache:
         return TorchCache(layout, blocks, getattr(torch, dtype) if dtype else self.dtype, self.device, self.put)
+
+    def states(self, layout: StateLayout, slots: int) -> TorchStates:
+        return TorchStates(layout, slots, self.device, self.put)

@@ -12,7 +12,7 @@ from tprank.backends.interface import GroupedLinear, Linear, Routing
 from tprank.backends.torch.weights import TorchWeights
 from tprank.batch import Ints
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import ACTIVATIONS, gate
+from tprank.kernels.tensors import ACTIVATIONS, gated_result
 
 
 class TorchLinear(Linear[Tensor]):
@@ -91,7 +91,9 @@ class TorchGroupedLinear(GroupedLinear[Tensor]):
             product = routing.multiply(weights, x)
             products.append(product if biases is None else product + biases[routing.visits])
         first, *ups = products
-        out.copy_(gate(self.activation, first, ups[0], self.limit) if ups else ACTIVATIONS[self.activation](first))
+        out.copy_(
+            gated_result(self.activation, first, ups[0], self.limit) if ups else ACTIVATIONS[self.activation](first)
+        )
 
 
 def multiply_by_head(weights: TorchWeights, out: Tensor, x: Tensor) -> None:

@@ -14,7 +14,8 @@ from weakref import WeakKeyDictionary
 
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity
 from tprank.engine.batches import batch_of
-from tprank.engine.kv_cache import KVCacheManager, block_digest, blocks_for
+from tprank.engine.block_pool import block_digest
+from tprank.engine.kv_cache import KVCacheManager, blocks_for
 from tprank.engine.sampler import Results, RowNeed, RowResult
 from tprank.engine.scheduler import ScheduledChunk
 from tprank.engine.sequence import Sequence

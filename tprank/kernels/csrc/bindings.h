@@ -32,6 +32,11 @@ static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t co
     open_arguments(in, items, count, expected);
 }
 
+static activation read_activation(arguments *in, int index) {
+    const ptrdiff_t kind = read_integer(in, index);
+    return require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation") ? kind : IDENTITY;
+}
+
 static void read_visits(arguments *in, int index, matmul_args *args) {
     PyObject *const *outer = in->items, *fields[3];
     if (!require(in, PyTuple_Check(outer[index]) && PyTuple_Size(outer[index]) == 3, "visits must be a Visits")) return;
@@ -57,9 +62,7 @@ static void read_matmul(arguments *in, matmul_args *args, const Py_buffer *weigh
     args->out = read_matrix(in, 0, WRITE), args->x = read_matrix(in, 1, READ);
     args->weights = weights->buf, args->panels = weights->shape[0];
     args->bias = given(in, index) ? read_vector(in, index, "f", args->panels * PANEL) : NULL;
-    ptrdiff_t kind = read_integer(in, index + 1);
-    args->activation = kind, args->gated = read_integer(in, index + 2);
-    require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation");
+    args->activation = read_activation(in, index + 1), args->gated = read_integer(in, index + 2);
     require(in, args->out.rows <= INT32_MAX && args->out.columns <= INT32_MAX, "out must be smaller");
     if (in->count > index + 3 && given(in, index + 3)) return read_visits(in, index + 3, args);
     require(in, args->panels == ceil_div(args->out.columns, PANEL) << args->gated, "out must match the panels");
@@ -217,6 +220,62 @@ BINDING(scale_add) {
     return run_and_finish(&in, (call){SCALE_ADD, set_of(self), .scale_add = args});
 }
 
+BINDING(gate) {
+    arguments in;
+    open_arguments(&in, items, count, 4);
+    gate_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ), args.gates = read_matrix(&in, 2, READ);
+    args.activation = read_activation(&in, 3);
+    require(&in, same_shape(args.out, args.x) && same_shape(args.gates, args.x), "out and gates must have x's shape");
+    return run_and_finish(&in, (call){GATE, set_of(self), .gate = args});
+}
+
+/* The rows' positions, slots and saves are at `index`. */
+static state_rows read_states(arguments *in, const Py_buffer *states, int index, ptrdiff_t rows) {
+    state_rows result = {states->buf, states->shape[0], .positions = read_vector(in, index, "i", rows)};
+    result.slots = read_vector(in, index + 1, "i", rows), result.saves = read_vector(in, index + 2, "i", rows);
+    return result;
+}
+
+BINDING(convolve) {
+    arguments in;
+    open_arguments(&in, items, count, 9);
+    convolve_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ);
+    const Py_buffer *weights = read_dense(&in, 2, 2, "f", READ), *states = read_dense(&in, 5, 3, "f", WRITE);
+    args.weights = weights->buf, args.taps = weights->shape[0];
+    args.bias = given(&in, 3) ? read_vector(&in, 3, "f", args.x.columns) : NULL;
+    args.activation = read_activation(&in, 4), args.states = read_states(&in, states, 6, args.x.rows);
+    require(&in, same_shape(args.out, args.x) && weights->shape[1] == args.x.columns, "out and the taps must be like x");
+    require(&in, states->shape[1] == args.taps - 1 && states->shape[2] == args.x.columns,
+            "states must be [slots, taps - 1, columns]");
+    return run_and_finish(&in, (call){CONVOLVE, set_of(self), .convolve = args});
+}
+
+BINDING(scan) {
+    arguments in;
+    open_arguments(&in, items, count, 13);
+    scan_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.queries = read_matrix(&in, 1, READ), args.keys = read_matrix(&in, 2, READ);
+    args.values = read_matrix(&in, 3, READ), args.steps = read_matrix(&in, 4, READ);
+    if (given(&in, 5)) args.betas = read_matrix(&in, 5, READ);
+    const ptrdiff_t rows = args.out.rows, heads = args.steps.columns;
+    args.constants = read_shaped(&in, 6, "f", READ, 2, (ptrdiff_t[]){heads, SCAN_CONSTANTS});
+    args.group = read_integer(&in, 7), args.offset = read_integer(&in, 8);
+    const Py_buffer *states = read_dense(&in, 9, 4, "f", WRITE);
+    args.key_dim = states->shape[2], args.value_dim = states->shape[3], args.states = read_states(&in, states, 10, rows);
+    require(&in, states->shape[1] == heads && args.out.columns == heads * args.value_dim && rows <= INT32_MAX,
+            "states must be [slots, heads, key dim, value dim]");
+    require(&in, same_shape(args.values, args.out) && same_shape(args.queries, args.keys) && args.keys.rows == rows &&
+                     args.steps.rows == rows && (!given(&in, 5) || same_shape(args.betas, args.steps)),
+            "values must be like out, queries like keys, and betas like steps");
+    if (require(&in, args.offset >= 0 && args.offset < args.group && args.group <= INT32_MAX,
+                "the offset must be within the group"))
+        require(&in, !heads || ceil_div(heads + args.offset, args.group) * args.key_dim <= args.keys.columns,
+                "every head must have a key");
+    return run_and_finish(&in, (call){SCAN, set_of(self), .scan = args});
+}
+
 BINDING(route) {
     arguments in;
     open_arguments(&in, items, count, 9);
@@ -352,5 +411,6 @@ static PyMethodDef kernel_methods[] = {
     METHOD(matmul),       METHOD(matmul_bfloat16), METHOD(matmul_float8), METHOD(matmul_quantised), METHOD(quantise),
     METHOD(pack),         METHOD(look_up),         METHOD(norm),          METHOD(scale_add),        METHOD(route),
     METHOD(weighted_sum), METHOD(rotation),        METHOD(attend),        METHOD(rotate_and_store), METHOD(top_k),
-    METHOD(exponentiate), METHOD(log_softmax),     {0},
+    METHOD(exponentiate), METHOD(log_softmax),     METHOD(gate),          METHOD(convolve),         METHOD(scan),
+    {0},
 };

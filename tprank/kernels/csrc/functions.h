@@ -44,6 +44,7 @@ INLINE vec activate(activation kind, vec x) {
     case QUICK_GELU: return x * sigmoid(1.702f * x);
     case TANH: return hyperbolic_tangent(x);
     case SIGMOID: return sigmoid(x);
+    case RELU_SQUARED: return where(x < 0.f, splat(0), x * x);
     default: return x;
     }
 }

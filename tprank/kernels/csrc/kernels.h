@@ -19,7 +19,7 @@ enum {
    the same of two E4M3 in 16 bits. EXPONENT is E8M0: a power of two. */
 typedef enum { FLOAT32, FLOAT16, BFLOAT16, PAIRS, FLOAT8_PAIRS, EXPONENT } dtype;
 typedef enum { INT8, INT4, FLOAT4 } coding;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, SIGMOID, ACTIVATIONS } activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, QUICK_GELU, TANH, SIGMOID, RELU_SQUARED, ACTIVATIONS } activation;
 
 static inline ptrdiff_t size_of(dtype type) { return type == FLOAT32 || type == PAIRS ? 4 : type == EXPONENT ? 1 : 2; }
 static inline bool in_pairs(dtype type) { return type == PAIRS || type == FLOAT8_PAIRS; }
@@ -92,6 +92,39 @@ typedef struct {
     matrix out, x, y; /* y.data may be NULL */
     float scale;
 } scale_add_args;
+
+typedef struct {
+    matrix out, x, gates;
+    activation activation;
+} gate_args;
+
+/* One layer's recurrent states, and which of them each row has. */
+typedef struct {
+    float *data; /* [count][...] */
+    ptrdiff_t count;
+    const int32_t *positions; /* [rows]: at 0 a state starts from zeros */
+    const int32_t *slots;     /* [rows]: the state that the row moves on */
+    const int32_t *saves;     /* [rows]: where a copy of it then goes, or -1 */
+} state_rows;
+
+typedef struct {
+    matrix out, x;
+    const float *weights, *bias; /* [taps][columns], the oldest first; [columns] or NULL */
+    ptrdiff_t taps;
+    activation activation;
+    state_rows states; /* each is [taps - 1][columns] */
+} convolve_args;
+
+enum { RATE, STEP_BIAS, LEAST_STEP, MOST_STEP, SKIP, SCAN_CONSTANTS };
+
+typedef struct {
+    matrix out, queries, keys, values;
+    matrix steps, betas;     /* [rows][heads]; betas.data is NULL without the delta rule */
+    const float *constants;  /* [heads][SCAN_CONSTANTS] */
+    ptrdiff_t group, offset; /* head h reads the query and the key (h + offset) / group */
+    ptrdiff_t key_dim, value_dim;
+    state_rows states; /* each is [heads][key_dim][value_dim] */
+} scan_args;
 
 typedef struct {
     matrix weights, logits; /* [rows][k], and [rows][experts] */
@@ -173,6 +206,9 @@ typedef struct {
     void (*look_up)(look_up_args *);
     void (*norm)(norm_args *);
     void (*scale_add)(scale_add_args *);
+    void (*gate)(gate_args *);
+    void (*convolve)(convolve_args *);
+    bool (*scan)(scan_args *);
     void (*route)(route_args *);
     void (*weighted_sum)(weighted_sum_args *);
     void (*store)(store_args *);

@@ -10,13 +10,18 @@
 #include <stdlib.h>
 
 typedef struct {
-    enum { MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, ROUTE, WEIGHTED_SUM, STORE, ATTEND, BARRIER } kind;
+    enum {
+        MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, GATE, CONVOLVE, SCAN, ROUTE, WEIGHTED_SUM, STORE, ATTEND, BARRIER
+    } kind;
     const kernel_set *set;
     union {
         matmul_args matmul;
         quantised_args quantised;
         norm_args norm;
         scale_add_args scale_add;
+        gate_args gate;
+        convolve_args convolve;
+        scan_args scan;
         route_args route;
         weighted_sum_args weighted_sum;
         store_args store;
@@ -58,6 +63,13 @@ static const char *visits_fault(const matmul_args *args) {
     return panels == args->panels ? NULL : "the experts' columns must match the panels";
 }
 
+static const char *states_fault(const state_rows *states, ptrdiff_t rows) {
+    for (ptrdiff_t row = 0; row < rows; row++)
+        if (states->slots[row] < 0 || max(states->slots[row], states->saves[row]) >= states->count)
+            return "a slot is outside the states";
+    return NULL;
+}
+
 /* Returns the call's fault, if it has one. */
 static const char *perform(call *c, outcome *result, bool holds_gil) {
     const char *fault;
@@ -74,6 +86,14 @@ static const char *perform(call *c, outcome *result, bool holds_gil) {
         return c->set->matmul_quantised(&c->quantised) ? NULL : NO_MEMORY;
     case NORM: c->set->norm(&c->norm); break;
     case SCALE_ADD: c->set->scale_add(&c->scale_add); break;
+    case GATE: c->set->gate(&c->gate); break;
+    case CONVOLVE:
+        if ((fault = states_fault(&c->convolve.states, c->convolve.x.rows))) return fault;
+        c->set->convolve(&c->convolve);
+        break;
+    case SCAN:
+        if ((fault = states_fault(&c->scan.states, c->scan.out.rows))) return fault;
+        return c->set->scan(&c->scan) ? NULL : NO_MEMORY;
     case ROUTE: c->set->route(&c->route); break;
     case WEIGHTED_SUM: c->set->weighted_sum(&c->weighted_sum); break;
     case STORE:

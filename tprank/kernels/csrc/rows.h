@@ -1,8 +1,8 @@
-/* Kernels that treat each row alone: the norm, the residual addition, and rope with the write to the KV cache. */
+/* Kernels that treat each row alone: the norm, the residual addition, a gate, and rope with the write to the KV cache. */
 #pragma once
 
+#include "functions.h"
 #include "pool.h"
-#include "simd.h"
 
 enum { TASK_ROWS = 8 };
 
@@ -52,6 +52,19 @@ static void scale_add_task(void *context, ptrdiff_t task, int thread) {
 }
 
 static void scale_add(scale_add_args *args) { pool_run(scale_add_task, args, ceil_div(args->x.rows, TASK_ROWS)); }
+
+static void gate_task(void *context, ptrdiff_t task, int thread) {
+    (void)thread;
+    const gate_args args = *(const gate_args *)context;
+    for (ptrdiff_t row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args.x.rows); row++)
+        for (ptrdiff_t i = 0, left; (left = args.x.columns - i) > 0; i += LANES) {
+            const vec factor = activate(args.activation, load_some(args.gates.data + row * args.gates.stride + i, left));
+            const vec x = load_some(args.x.data + row * args.x.stride + i, left);
+            store_some(args.out.data + row * args.out.stride + i, x * factor, left);
+        }
+}
+
+static void gate(gate_args *args) { pool_run(gate_task, args, ceil_div(args->x.rows, TASK_ROWS)); }
 
 /* Turns the pairs (head[i], head[half + i]). */
 static void rotate(float *head, const float *rotation, ptrdiff_t half) {

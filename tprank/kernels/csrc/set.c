@@ -4,12 +4,13 @@
 #include "matmul_quantised.h"
 #include "pack.h"
 #include "quantise.h"
+#include "recurrent.h"
 #include "routing.h"
 #include "rows.h"
 #include "softmax.h"
 #include "top_k.h"
 
 const kernel_set SET = {
-    SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, route, weighted_sum,
-    rotate_and_store, attend, exponentiate, log_softmax, top_k,
+    SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, gate, convolve, scan, route,
+    weighted_sum, rotate_and_store, attend, exponentiate, log_softmax, top_k,
 };

@@ -18,14 +18,12 @@ from tprank.models.options import Config
 from tprank.models.spec import DecoderSpec
 from tprank.weights.checkpoint import Checkpoint
 
-KIMI_K25_NAMES = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.": ""}
-
 _ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 _LATENT_EPSILON = 1e-6  # whatever rms_norm_eps is
 
 
 def deepseek_v3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
-    builder = LlamaBuilder(config, checkpoint.renamed(KIMI_K25_NAMES))
+    builder = LlamaBuilder(config, checkpoint)
     return builder.decoder(builder.layers(latent_attentions(builder), mlps_or_moes(builder, after_dense(config))))
 
 
@@ -46,7 +44,7 @@ def mlps_or_moes(builder: LlamaBuilder, are_sparse: Iterable[bool]) -> Iterator[
         if not is_sparse:
             yield builder.mlp(name)
             continue
-        inner, router = config.moe_intermediate_size, _router(builder, f"{name}.mlp.gate")
+        inner, router = config.moe_intermediate_size, grouped_router(builder, f"{name}.mlp.gate")
         spec = moe(config, builder.modules, f"{name}.mlp", config.n_routed_experts, inner, router)
         if config.n_shared_experts:
             spec = replace(spec, shared=builder.expert(f"{name}.mlp.shared_experts", inner * config.n_shared_experts))
@@ -55,7 +53,7 @@ def mlps_or_moes(builder: LlamaBuilder, are_sparse: Iterable[bool]) -> Iterator[
         yield spec
 
 
-def _router(builder: LlamaBuilder, name: str) -> Router:
+def grouped_router(builder: LlamaBuilder, name: str) -> Router:
     config = builder.config
     for field, value in _ROUTING.items():
         options.require(config, field, value)

@@ -8,7 +8,7 @@ from tprank.layers.context import MixerSpec
 from tprank.layers.mlp import MlpSpec
 from tprank.layers.rotary import Rope
 from tprank.models import options
-from tprank.models.builder import SpecBuilder
+from tprank.models.builder import SpecBuilder, interleaved
 from tprank.models.options import Config
 from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
@@ -24,38 +24,53 @@ def llama(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 class LlamaBuilder:
     """Builds specs from a checkpoint that has Llama's names, and a config that has Llama's fields."""
 
-    def __init__(self, config: Config, checkpoint: Checkpoint, norm_offset: float = 0.0) -> None:
+    def __init__(
+        self, config: Config, checkpoint: Checkpoint, norm_offset: float = 0.0, epsilon: float | None = None
+    ) -> None:
         self.config = config
-        self.modules = SpecBuilder(checkpoint, config.hidden_size, config.rms_norm_eps, offset=norm_offset)
+        self.modules = SpecBuilder(
+            checkpoint, config.hidden_size, config.rms_norm_eps if epsilon is None else epsilon, offset=norm_offset
+        )
         self.names = [f"model.layers.{layer}" for layer in range(config.num_hidden_layers)]
         self.head_dim = int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
     def attentions(
-        self,
-        *,
-        bias: bool = False,
-        output_bias: bool | None = None,
-        head_norms: bool = False,
-        fused: bool = False,
-        rope: Rope | None = None,
-        windows_by_layer: bool = True,
+        self, *, rope: Rope | None = None, windows_by_layer: bool = True, **features: bool | None
     ) -> list[AttentionSpec]:
-        """Every layer's attention, with the config's window, and by default with its rope."""
-        config, dim, modules = self.config, self.head_dim, replace(self.modules, bias=bias)
-        rope, heads, kv_heads = rope or options.rope(config, dim), config.num_attention_heads, options.kv_heads(config)
+        """Every layer's `attention`, with the config's window, and by default with its rope."""
+        rope, windows = (
+            rope or options.rope(self.config, self.head_dim),
+            options.windows(self.config, by_layer=windows_by_layer),
+        )
+        layers = zip(self.names, windows, strict=True)
+        return [
+            replace(self.attention(f"{name}.self_attn", rope, **features), window=window) for name, window in layers
+        ]
 
-        def attention(name: str, window: int | None) -> AttentionSpec:
-            if fused:
-                query, key, value = modules.fused(f"{name}.qkv_proj", heads, kv_heads, dim)
-            else:
-                query = modules.linear(f"{name}.q_proj", heads * dim)
-                key, value = (modules.linear(f"{name}.{part}_proj", kv_heads * dim) for part in "kv")
-            output = modules.linear(f"{name}.o_proj", inputs=heads * dim, bias=output_bias)
-            norms = (modules.norm(f"{name}.q_norm", dim), modules.norm(f"{name}.k_norm", dim)) if head_norms else None
-            return AttentionSpec(query, key, value, output, dim, dim**-0.5, window, norms, rope)
-
-        windows = options.windows(config, by_layer=windows_by_layer)
-        return [attention(f"{name}.self_attn", window) for name, window in zip(self.names, windows, strict=True)]
+    def attention(
+        self,
+        name: str,
+        rope: Rope | None,
+        *,
+        bias: bool | None = False,
+        output_bias: bool | None = None,
+        head_norms: bool | None = False,
+        fused: bool | None = False,
+        gated: bool | None = False,
+    ) -> AttentionSpec:
+        """If it is `gated`, each head's query is followed by as many outputs for its gate."""
+        dim, modules = self.head_dim, replace(self.modules, bias=bool(bias))
+        heads, kv_heads, gate = self.config.num_attention_heads, options.kv_heads(self.config), None
+        if fused:
+            query, key, value = modules.fused(f"{name}.qkv_proj", heads, kv_heads, dim)
+        else:
+            query = modules.linear(f"{name}.q_proj", heads * dim * (2 if gated else 1))
+            key, value = (modules.linear(f"{name}.{part}_proj", kv_heads * dim) for part in "kv")
+        if gated:
+            query, gate = interleaved(query, heads, dim, dim)
+        output = modules.linear(f"{name}.o_proj", inputs=heads * dim, bias=output_bias)
+        norms = (modules.norm(f"{name}.q_norm", dim), modules.norm(f"{name}.k_norm", dim)) if head_norms else None
+        return AttentionSpec(query, key, value, output, dim, dim**-0.5, None, norms, rope, gate=gate)
 
     def mlp(self, layer: str, *, bias: bool = False, activation_field: str = "hidden_act") -> MlpSpec:
         activation, inner = options.activation(self.config, activation_field), self.config.intermediate_size

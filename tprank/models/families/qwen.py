@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tprank.kernels.interface import Router
 from tprank.layers.context import MixerSpec
+from tprank.layers.moe import MoESpec
 from tprank.models import options
 from tprank.models.builder import moe
 from tprank.models.families.llama import LlamaBuilder
@@ -30,25 +31,29 @@ def qwen2_moe(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     config.sliding_window = config.sliding_window or None  # transformers makes it 0 if it is not in use
     builder = LlamaBuilder(config, checkpoint)
     attentions = builder.attentions(bias=config.qkv_bias, output_bias=False)
-    return builder.decoder(builder.layers(attentions, _mlps_or_moes(builder, has_shared_expert=True)))
+    return builder.decoder(builder.layers(attentions, mlps_or_moes(builder, has_shared_expert=True)))
 
 
 def qwen3_moe(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     builder = LlamaBuilder(config, checkpoint)
     attentions = builder.attentions(bias=config.attention_bias, head_norms=True, windows_by_layer=False)
-    return builder.decoder(builder.layers(attentions, _mlps_or_moes(builder, has_shared_expert=False)))
+    return builder.decoder(builder.layers(attentions, mlps_or_moes(builder, has_shared_expert=False)))
 
 
-def _mlps_or_moes(builder: LlamaBuilder, *, has_shared_expert: bool) -> Iterator[MixerSpec]:
-    config, router = builder.config, Router(normalise=builder.config.norm_topk_prob)
-    step = options.count(config, "decoder_sparse_step")
+def mlps_or_moes(builder: LlamaBuilder, *, has_shared_expert: bool) -> Iterator[MixerSpec]:
+    config, step = builder.config, options.count(builder.config, "decoder_sparse_step")
     for layer, name in enumerate(builder.names):
         if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % step:
             yield builder.mlp(name)
-            continue
-        spec = moe(config, builder.modules, f"{name}.mlp", config.num_experts, config.moe_intermediate_size, router)
-        if has_shared_expert:
-            shared = builder.expert(f"{name}.mlp.shared_expert", config.shared_expert_intermediate_size)
-            gate = replace(builder.modules.linear(f"{name}.mlp.shared_expert_gate", 1), precise=True)
-            spec = replace(spec, shared=shared, shared_gate=gate)
-        yield spec
+        else:
+            yield mixture(builder, name, Router(normalise=config.norm_topk_prob), has_shared_expert=has_shared_expert)
+
+
+def mixture(builder: LlamaBuilder, layer: str, router: Router, *, has_shared_expert: bool) -> MoESpec:
+    config = builder.config
+    spec = moe(config, builder.modules, f"{layer}.mlp", config.num_experts, config.moe_intermediate_size, router)
+    if not has_shared_expert:
+        return spec
+    shared = builder.expert(f"{layer}.mlp.shared_expert", config.shared_expert_intermediate_size)
+    gate = replace(builder.modules.linear(f"{layer}.mlp.shared_expert_gate", 1), precise=True)
+    return replace(spec, shared=shared, shared_gate=gate)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, KVCache, StateMetadata
 from tprank.batch import Batch, Capacity
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
@@ -20,6 +20,9 @@ from tprank.models.runtime.transformer import (
     transformer_buffers,
 )
 from tprank.models.spec import DecoderSpec
+
+MOST_STATES_A_SEQUENCE = 4
+"""Slots for each sequence of a step, if memory allows: its own state, and snapshots for the prefix cache."""
 
 
 def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
@@ -38,6 +41,10 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
         ends = embedding_buffers(spec.embedding, rows) | own if is_first else BufferRows()
         return transformer_buffers(body, rows) | ends
 
+    def fit(capacity: Capacity) -> Capacity:
+        slots = MOST_STATES_A_SEQUENCE * capacity.max_logit_rows if any(each.recurrent for each in whole.layers) else 0
+        return replace(capacity, cache_groups=plan_cache(whole, capacity.max_context)[0], state_slots=slots)
+
     return Blueprint(
         kind="decoder",
         vocab_size=spec.lm_head.outputs,
@@ -47,7 +54,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
         matrices=replace(spec, transformer=body).matrices() if is_first else body.matrices(),
         read_shares=read_shares,
         replicated=frozenset(matrix for moe in moes for matrix in moe.replicated),
-        fit=lambda capacity: replace(capacity, cache_groups=plan_cache(whole, capacity.max_context)[0]),
+        fit=fit,
         buffers=buffers,
         build=lambda ctx: Decoder(ctx, spec, stage) if is_first else DecoderLayers(ctx, spec, stage),
         staging=Staging(
@@ -86,7 +93,8 @@ class DecoderLayers:
         ]
         source = groups[0].seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
         wanted = batch.logit_rows if self._is_last else np.arange(len(batch.tokens), dtype=np.int32)
-        return self.transformer.run(cache, groups, wanted, source)
+        states = StateMetadata(batch.positions, batch.state_slots, batch.state_saves)
+        return self.transformer.run(cache, groups, wanted, source, states)
 
 
 class Decoder(DecoderLayers):

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 from tprank.backends.interface import Backend, Buffer
-from tprank.batch import Batch, Capacity, Floats
+from tprank.batch import SPARE_STATES, Batch, Capacity, Floats
 from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint, FirstStage
 from tprank.parallel.interface import Alone
@@ -49,12 +49,26 @@ class ModelRunner:
     def kv_bytes_per_token(self, dtype: str) -> int:
         return self._ctx.backend.cache_bytes(self.model.cache_layout, dtype) * len(self.capacity.cache_groups)
 
-    def allocate_cache(self, kv_blocks: int, dtype: str | None) -> None:
-        self.capacity = replace(self.capacity, kv_blocks=kv_blocks if self.capacity.cache_groups else 0)
-        self._cache = self._ctx.backend.cache(self.model.cache_layout, self.capacity.pool_blocks, dtype)
+    @property
+    def state_bytes(self) -> int:
+        """Of one sequence's recurrent state."""
+        return state.nbytes if (state := self.model.cache_layout.state) else 0
+
+    def allocate_cache(self, kv_blocks: int, dtype: str | None, most_states: int | None = None) -> None:
+        """No more states are of use than there are blocks, since each sequence and each snapshot has one of those."""
+        backend, layout = self._ctx.backend, self.model.cache_layout
+        slots = min(self.capacity.state_slots, kv_blocks + SPARE_STATES, most_states or self.capacity.state_slots)
+        self.capacity = replace(
+            self.capacity, kv_blocks=kv_blocks if self.capacity.cache_groups else 0, state_slots=slots
+        )
+        self._cache = backend.cache(layout, self.capacity.pool_blocks, dtype)
+        if layout.state:
+            self._cache.states = backend.states(layout.state, slots)
 
     def forward(self, batch: Batch) -> Buffer:
         self._cache.copy_blocks(batch.copies)
+        if self._cache.states:
+            self._cache.states.copy_slots(batch.state_copies)
         return self.model.forward(batch, self._cache)
 
     def run(self, batch: Batch) -> Floats:

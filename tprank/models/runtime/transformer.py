@@ -4,11 +4,13 @@ Every rank keeps a residual of its own, and adds each branch's gathered output t
 """
 
 from collections import Counter
+from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayout, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayout, KVCache, StateMetadata
 from tprank.batch import BLOCK_TOKENS, Ints
+from tprank.layers.attention import HeadShape
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
@@ -49,6 +51,8 @@ def plan_cache(
         for number, index in enumerate(index for index in slots if windows.get(index) == window):
             slots[index] = CacheSlot(len(groups) + number % own, number // own)
         groups += [window] * own
+    for number, index in enumerate(index for index in slots if spec.layers[index].recurrent):
+        slots[index] = CacheSlot(0, number)
     return tuple(groups), list(slots.values())
 
 
@@ -104,9 +108,17 @@ class Transformer:
         self.residual, self._normed = backend.empty(rows, spec.width), backend.empty(rows, spec.width)
         self._output = ctx.gathered["output", spec.width]
 
-        attentions, shape = spec.attentions, spec.attentions[0].shape
-        self.share, layers = shape.share(ctx), 1 + max(slot.layer for slot in slots)
+        attentions = spec.attentions
+        shape = attentions[0].shape if attentions else HeadShape(1, 1, 1)  # a hybrid's stage may have none
+        layers = max(
+            (1 + slot.layer for layer, slot in zip(spec.layers, slots, strict=True) if layer.attention), default=0
+        )
+        self.share = shape.share(ctx)
         self.cache_layout = CacheLayout(layers, len(self.share.kv_heads), shape.dim, shape.latent)
+        if states := [layer.recurrent.state(ctx) for layer in spec.layers if layer.recurrent]:
+            (state,) = set(states)
+            self.cache_layout = replace(self.cache_layout, state=replace(state, layers=len(states)))
+        self._ends_recurrent = bool(spec.layers[-1].recurrent)
         self._ropes = {attention.rope for attention in attentions if attention.rope}
 
     def run(
@@ -115,9 +127,10 @@ class Transformer:
         groups: list[AttentionMetadata],
         wanted: Ints | None = None,
         source: AttentionMetadata | None = None,
+        states: StateMetadata | None = None,
     ) -> Buffer:
         """The normed result of the `wanted` rows, by default all: this rank's own copy, valid until the next call."""
-        count, step = len(groups[0]), self._forward_pass(cache, groups, source)
+        count, step = len(groups[0]), self._forward_pass(cache, groups, source, states)
         residual, normed, output = self.residual[:count], self._normed[:count], self._output[:count]
 
         def through(layers: list[TransformerLayer]) -> None:
@@ -127,26 +140,35 @@ class Transformer:
         if wanted is None:
             through(self.layers)
         elif len(wanted) == count:  # as in every step that only decodes
-            views = [*step.caches, *filter(None, [step.source])]
+            views = [*step.caches, *filter(None, [step.source]), *filter(None, [step.states])]
             self._backend.repeat((self, cache), views, [*step.rotations.values()], lambda: through(self.layers))
-        else:  # the other rows need only complete the cache
-            through(self.layers[:-1])
-            self.layers[-1].store(residual, normed, step)
+        else:  # in the last layer the other rows need only complete the cache, unless it has a state to move on
+            whole = len(self.layers) - (not self._ends_recurrent)
+            through(self.layers[:whole])
+            for last in self.layers[whole:]:
+                last.store(residual, normed, step)
             if not (count := len(wanted)):
                 return normed[:0]
             self._backend.take_rows(residual[:count], residual, wanted)
             residual, normed, output = residual[:count], normed[:count], output[:count]
-            step = self._forward_pass(cache, [group[wanted] for group in groups], source and source[wanted])
-            through(self.layers[-1:])
+            step = self._forward_pass(cache, [group[wanted] for group in groups], source and source[wanted], None)
+            through(self.layers[whole:])
         self._norm(normed, residual)
         return normed
 
     def _forward_pass(
-        self, cache: KVCache, groups: list[AttentionMetadata], source: AttentionMetadata | None
+        self,
+        cache: KVCache,
+        groups: list[AttentionMetadata],
+        source: AttentionMetadata | None,
+        states: StateMetadata | None,
     ) -> ForwardPass:
         positions = groups[0].positions
         rotations = {rope: self._backend.rotation(positions, rope.frequencies, rope.scale) for rope in self._ropes}
-        return ForwardPass([cache.view(group) for group in groups], cache.view(source) if source else None, rotations)
+        views, source_view = [cache.view(group) for group in groups], cache.view(source) if source else None
+        return ForwardPass(
+            views, source_view, rotations, cache.states.view(states) if cache.states and states else None
+        )
 
 
 class BidirectionalTransformer(Transformer):
