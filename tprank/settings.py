@@ -102,6 +102,7 @@ class Settings(BaseModel):
 
     model: str = Field(min_length=1)
     revision: str = Field("main", description="The model's branch, tag or commit on the hub.")
+    lora: str | None = Field(None, min_length=1, description="A PEFT LoRA adapter, merged as the model loads.")
     trust_remote_code: bool = Field(False, description="Run the Python code that the model's folder brings.")
     chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's template.")
 
@@ -177,7 +178,7 @@ class Settings(BaseModel):
                 raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
             if value is not None:
                 fields[name] = value
-        for name in ("model", "draft"):
+        for name in ("model", "draft", "lora"):
             if isinstance(given := fields.get(name), str | os.PathLike) and given:
                 folder = Path(given).expanduser()
                 fields[name] = str(folder.absolute()) if folder.is_dir() else os.fspath(given)

@@ -169,7 +169,7 @@ def test_a_missing_shard(llama):
     [
         ({"model-q4.gguf": "GGUF"}, "is a GGUF model"),
         ({"model.bin": "", "config.json": '{"bos_token": "<s>"}'}, "is a CTranslate2 model"),
-        ({"adapter_config.json": "{}"}, "is a PEFT adapter.*merge"),
+        ({"adapter_config.json": "{}"}, "is a PEFT adapter.*--lora"),
     ],
 )
 def test_other_programs_formats(tmp_path, files, cause):

@@ -100,3 +100,22 @@ def test_chat_uses_the_models_template_and_stops_at_its_eos(smollm):
     assert (answer.prompt_tokens, answer.finish_reason) == (len(ids), "stop")
     assert answer.text == reference.tokenizer.decode(answer.token_ids, skip_special_tokens=True)
     assert "Paris" in answer.text
+
+
+def test_a_lora_adapter_is_served_from_its_own_folder_with_its_own_template(tmp_path):
+    from tests.models.test_lora import train
+
+    model, tokenizer = (
+        train(SMOLLM, tmp_path, target_modules=["q_proj", "v_proj"]),
+        AutoTokenizer.from_pretrained(SMOLLM),
+    )
+    tokenizer.chat_template = "Q: {{ messages[0].content }} A:"
+    tokenizer.save_pretrained(tmp_path)
+    ids = torch.tensor([tokenizer.encode("Q: Why? A:")])
+    with tprank.serve(tmp_path, ranks=2, weights="float32", quiet=True) as server, server.client() as client:
+        answer = client.chat([{"role": "user", "content": "Why?"}], max_tokens=8, temperature=0, logprobs=0)
+        assert client.info()["lora"] == str(tmp_path)
+    with torch.no_grad():
+        rows = model(torch.cat([ids, torch.tensor([answer.token_ids])], 1)).logits[0, ids.shape[1] - 1 : -1]
+    assert answer.token_ids == rows.argmax(-1).tolist()
+    assert_near(answer.logprobs, rows.log_softmax(-1).amax(-1))

@@ -97,7 +97,7 @@ class Stumbling:
 def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cache_tokens=0, **options):
     """The native kernels run inside one of WRAPPERS. `hosts` are names for the ranks' hosts, with so much `memory`."""
     settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), dispatch.start
-    draft = settings.draft and Path(settings.draft)
+    draft, lora = (name and Path(name) for name in (settings.draft, settings.lora))
     with ExitStack() as patches:
         patches.enter_context(patch.object(dispatch, "start", lambda *given: WRAPPERS[wrapper](real_start(*given))))
         if hosts:
@@ -106,7 +106,7 @@ def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cach
         if memory:
             patches.enter_context(patch.object(startup, "available_memory", return_value=memory[host]))
         group, placement = Group(settings.collectives), Placement((0,), threads)
-        return Worker(group, Path(folder), settings, placement, lambda *_: None, draft, earlier_cache_tokens)
+        return Worker(group, Path(folder), settings, placement, lambda *_: None, draft, earlier_cache_tokens, lora)
 
 
 def audited(kernels):

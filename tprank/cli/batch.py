@@ -128,10 +128,11 @@ def _fingerprint(settings: Settings) -> str:
     """The fingerprint that a private server would report, in a fraction of the time to start one."""
     from tprank.launcher.preflight import require_servable
     from tprank.weights.checkpoint import fingerprint
-    from tprank.weights.hub import fetch
+    from tprank.weights.hub import fetch_model
 
     require_servable(settings.model, settings.revision, settings.trust_remote_code)
-    return fingerprint(fetch(settings.model, settings.revision), settings.chat_template)
+    _, folder, lora = fetch_model(settings)
+    return fingerprint(folder, settings.chat_template, lora)
 
 
 def _greet(server: PinnedClient, job: BatchJob) -> Body | None:

@@ -18,7 +18,7 @@ from tprank.models.registry import declare, read_config
 from tprank.models.runtime.model_runner import ModelRunner
 from tprank.settings import Settings
 from tprank.weights.checkpoint import Checkpoint
-from tprank.weights.hub import fetch
+from tprank.weights.hub import fetch_model
 
 Tokens = list[list[int]]
 
@@ -27,8 +27,8 @@ def replayed_values(
     settings: Settings, kernels: Kernels, kv_dtype: str, rows: int, prompts: Tokens, answers: Tokens
 ) -> list[float]:
     """As `reference_values`, from tprank's own model in steps of `rows` tokens."""
-    folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
-    _, _, blueprint = declare(folder, settings.trust_remote_code)
+    _, folder, lora = fetch_model(settings)
+    _, _, blueprint = declare(folder, settings.trust_remote_code, lora)
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block

@@ -117,8 +117,9 @@ def download(
 ) -> None:
     """Fetch a model into the Hugging Face cache, for nodes that are offline, and print its folder."""
     from tprank.launcher.preflight import require_servable
-    from tprank.weights.hub import fetch
+    from tprank.settings import Settings
+    from tprank.weights.hub import fetch_model
 
     if not trust_remote_code:  # the check would run the model's code
         require_servable(model, revision, trust_remote_code=False)
-    output.write(str(fetch(model, revision, code=trust_remote_code)))
+    output.write(str(fetch_model(Settings(model=model, revision=revision, trust_remote_code=trust_remote_code)).named))

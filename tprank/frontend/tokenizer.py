@@ -20,6 +20,7 @@ from tprank.protocol.wire import Body
 from tprank.settings import about_draft
 from tprank.terminal import one_line
 from tprank.weights.files import is_lfs_pointer, vocabulary_files
+from tprank.weights.hub import holds_adapter
 
 _LEAST_PIECES = 16
 _WINDOW_CHARS = 2**15  # a tokenizer takes some hundred bytes of memory a character
@@ -175,7 +176,7 @@ _TOKENIZE_CHARS = 4 * limits.LIST_ITEMS
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     # transformers reads the model's config to choose a class, and can't read Kimi's without running its code.
-    config = PreTrainedConfig() if read_fields(folder)["model_type"] in KIMI else None
+    config = PreTrainedConfig() if not holds_adapter(folder) and read_fields(folder)["model_type"] in KIMI else None
     try:
         return AutoTokenizer.from_pretrained(
             folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code

@@ -21,7 +21,7 @@ from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import check_admin
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings, about_draft
-from tprank.weights.hub import fetch
+from tprank.weights.hub import fetch, fetch_model
 
 
 class Supervisor:
@@ -87,12 +87,14 @@ class Supervisor:
             with about_draft():
                 require_servable(settings.draft, "main", trust_remote_code=False)
                 fetch(settings.draft)
-        if Path(settings.model).is_dir():
-            return settings
-        self._display.note(f"fetching {settings.model}")
-        require_servable(settings.model, settings.revision, settings.trust_remote_code)
-        folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
-        return settings.model_copy(update={"revision": folder.name})
+        folder = fetch_model(settings, self._fetch_one).named
+        return settings if Path(settings.model).is_dir() else settings.model_copy(update={"revision": folder.name})
+
+    def _fetch_one(self, model: str, revision: str, *, code: bool) -> Path:
+        if not Path(model).is_dir():
+            self._display.note(f"fetching {model}")
+            require_servable(model, revision, code)
+        return fetch(model, revision, code=code)
 
     def _on_signal(self, number: int, _frame: object) -> None:
         self._stop_asked = True

@@ -20,7 +20,7 @@ from tprank.settings import Settings, Weights
 from tprank.weights.checkpoint import Checkpoint, rewrite
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.formats.registry import format_of
-from tprank.weights.hub import fetch
+from tprank.weights.hub import fetch_model
 from tprank.weights.matrix import Matrix, Rows
 
 State = dict[str, torch.Tensor]
@@ -31,8 +31,8 @@ _QUANTISATION = re.compile(r"(_scale_inv|\.(weight|input|output)_scale|[._]activ
 @torch.no_grad()
 def reference_values(settings: Settings, prompts: list[list[int]], answers: list[list[int]]) -> list[float]:
     """What `verify` gets from a server: log-probabilities, or an encoder's embeddings and logits."""
-    folder = fetch(settings.model, settings.revision, code=settings.trust_remote_code)
-    model, values = reference_model(folder, settings.weights, settings.trust_remote_code), []
+    _, folder, lora = fetch_model(settings)
+    model, values = reference_model(folder, settings.weights, settings.trust_remote_code, lora), []
     for prompt, answer in zip(prompts, answers, strict=True):
         if not answer:
             values += _encoded(model, folder, prompt)
@@ -56,9 +56,9 @@ def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
 
 
 @torch.no_grad()
-def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False) -> Any:
+def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False, lora: Path | None = None) -> Any:
     """The model in float32, with the values that tprank holds for `--weights wanted`."""
-    family, checkpoint, blueprint = registry.declare(folder, trust_remote_code)
+    family, checkpoint, blueprint = registry.declare(folder, trust_remote_code, lora)
     config = parse(folder, fields := read_fields(folder), trust_remote_code)
     trust_remote_code &= not has_native_code(fields)
     is_alone = blueprint.path == "native" and family in (*KIMI, *multimodal.TYPES)
@@ -66,13 +66,15 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
     kind = _auto_class(family, config, blueprint)
     with quiet():
         held = (format_of(each, wanted).name in (each.weight.dtype, "float32") for each in blueprint.matrices)
-        if not checkpoint.scheme and not is_alone and all(held):
+        if not (checkpoint.scheme or is_alone or lora) and all(held):
             return kind.from_pretrained(folder, trust_remote_code=trust_remote_code, **PLAIN)
         if hasattr(config, "quantization_config"):  # transformers reads most only through other packages
             del config.quantization_config
         with torch.device("meta"):
             own_class = type(kind.from_config(config, trust_remote_code=trust_remote_code))
         state = _held_state(family, checkpoint, blueprint, wanted)
+        if lora and "lm_head.weight" in state:  # it may have changed one of two tied tensors
+            config.tie_word_embeddings = False
         if is_alone:
             state = {rewrite(name, multimodal.NAMES): tensor for name, tensor in state.items()}
         model = own_class.from_pretrained(None, config=config, state_dict=state, **PLAIN)

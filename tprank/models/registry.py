@@ -39,6 +39,7 @@ from tprank.models.families import (
     t5,
 )
 from tprank.models.options import Config, refuse
+from tprank.models.pooling.classifier import classifies
 from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
 from tprank.models.spec import DecoderSpec
 from tprank.weights.checkpoint import BlankCheckpoint, Checkpoint
@@ -120,14 +121,18 @@ _LARGE_ACTIVATIONS = ("t5", "gemma")
 _OTHER_HEADS = ("Classification", "QuestionAnswering", "MultipleChoice", "MaskedLM")
 
 
-def declare(folder: Path, trust_remote_code: bool = False) -> tuple[str, Checkpoint, Blueprint]:
+def declare(
+    folder: Path, trust_remote_code: bool = False, lora: Path | None = None
+) -> tuple[str, Checkpoint, Blueprint]:
     """The model's family, checkpoint and blueprint. Every tensor's presence and shape is checked; none is loaded."""
     fields, config = read_fields(folder), read_config(folder, trust_remote_code)
     make_blueprint = _choose_path(folder, config, trust_remote_code)
-    checkpoint = Checkpoint(folder, read_scheme(fields))
+    checkpoint = Checkpoint(folder, read_scheme(fields), lora)
     blueprint = make_blueprint(checkpoint)
-    if lora := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
-        raise unmerged_adapter(str(folder), lora)
+    if lora and blueprint.kind == "encoder" and classifies(config.architectures):
+        raise StartupError("can't be merged into a classifier: use PEFT's merge_and_unload()", "lora")
+    if factor := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
+        raise unmerged_adapter(str(folder), factor)
     outgrows_float16 = config.get_text_config().model_type.startswith(_LARGE_ACTIVATIONS)
     return fields["model_type"], checkpoint, replace(blueprint, outgrows_float16=outgrows_float16)
 

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from tprank.models.registry import DECODERS, ENCODERS, read_config
 from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
 from tprank.weights.formats.registry import keeps
-from tprank.weights.hub import fetch
+from tprank.weights.hub import fetch, fetch_model
 from tprank.weights.schemes import read_scheme
 
 _PROBE_SECONDS = 600
@@ -27,7 +28,7 @@ _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a h
 
 def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
-    config = language_config(read_config(folder := folder or fetch(settings.model, settings.revision, weights=False)))
+    config = language_config(read_config(folder := folder or fetch_model(settings, partial(fetch, weights=False)).base))
     is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
     if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
         raise StartupError(

@@ -18,6 +18,7 @@ from tprank.rank.control_channel import ControlChannel
 from tprank.settings import Settings
 from tprank.version import __version__
 from tprank.weights.checkpoint import fingerprint
+from tprank.weights.hub import ModelFolders
 from tprank.worker.worker import Worker
 
 
@@ -48,13 +49,13 @@ def assemble(
     control: ControlChannel,
     listener: Listener,
     worker: Worker,
-    folder: Path,
+    folders: ModelFolders,
     hf_tokenizer: Any,
     mpi: str,
     should_stop: Callable[[], bool],
 ) -> tuple[Service, Body]:
     """The service, and what it answers to `info`."""
-    capacity = worker.capacity
+    capacity, (named, folder, lora) = worker.capacity, folders
     processor: InputProcessor | PoolingInputProcessor
     if worker.description["kind"] == "encoder":
         processor = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context)
@@ -64,8 +65,9 @@ def assemble(
     info = worker.description | {
         "version": __version__,
         "model": settings.model,
-        "revision": None if Path(settings.model).is_dir() else folder.name,
-        "fingerprint": fingerprint(folder, settings.chat_template),
+        "revision": None if Path(settings.model).is_dir() else named.name,
+        "fingerprint": fingerprint(folder, settings.chat_template, lora),
+        "lora": lora and (settings.lora or settings.model),
         "draft": settings.draft,
         "mpi": mpi,
         "lost_hosts": control.lost_hosts,

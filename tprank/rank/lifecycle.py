@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from tprank import logs
@@ -95,7 +96,8 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     gc.disable()  # the imports make a million objects and little garbage
     from tprank.launcher.preflight import require_servable
     from tprank.parallel.placement import place
-    from tprank.weights.hub import fetch_together
+    from tprank.weights.files import vocabulary_files
+    from tprank.weights.hub import fetch_model, fetch_together
 
     stop = threading.Event()
     listener = control.listen(stop.set) if group.rank == 0 else None
@@ -105,7 +107,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
         count_gpus()
     if group.rank == 0:
         require_servable(settings.model, settings.revision, settings.trust_remote_code)
-    folder = fetch_together(group, settings.model, settings.revision, code=settings.trust_remote_code)
+    _, folder, lora = folders = fetch_model(settings, partial(fetch_together, group))
     with about_draft():
         draft = fetch_together(group, settings.draft) if settings.draft else None
     if draft and group.rank == 0:
@@ -124,16 +126,18 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     gc.freeze()
     gc.enable()
     if listener is None:
-        worker = Worker(group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens)
+        worker = Worker(group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens, lora)
         _await_ranks(group, watchdog)
         worker.follow()
     else:
         from tprank.rank.leader import EarlyTokenizer, assemble
 
-        early = EarlyTokenizer(folder, settings.trust_remote_code, control.progress)
-        worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens)
+        early = EarlyTokenizer(
+            lora if lora and vocabulary_files(lora) else folder, settings.trust_remote_code, control.progress
+        )
+        worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens, lora)
         service, info = assemble(
-            settings, control, listener, worker, folder, early.result(), group.library, stop.is_set
+            settings, control, listener, worker, folders, early.result(), group.library, stop.is_set
         )
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():

@@ -12,7 +12,18 @@ import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
-from tprank.weights.files import COMMON_FILES, CONFIG, OTHER_FILES, module_files, no_weights, weight_files
+from tprank.weights.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    COMMON_FILES,
+    CONFIG,
+    OTHER_FILES,
+    module_files,
+    no_weights,
+    read_json,
+    weight_files,
+)
+from tprank.weights.lora import merged
 from tprank.weights.schemes import Scheme
 from tprank.weights.tensors import EXPONENTS, FP8, READABLE, LoadedTensor, Tensor, read_tensors
 
@@ -25,14 +36,19 @@ _OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "La
 class Checkpoint:
     """The tensors of a model's folder, and how they are quantised if they are. Each knows its name as stored."""
 
-    def __init__(self, folder: Path, scheme: Scheme | None = None) -> None:
+    def __init__(self, folder: Path, scheme: Scheme | None = None, lora: Path | None = None) -> None:
         self.folder = folder
         self.scheme = scheme
         if not (files := weight_files(folder)):
             raise no_weights(str(folder), [path.name for path in folder.glob("*")])
         self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
-        self._tensors = {rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
         self._used: set[str] = set()  # shared with its renamed views
+        if lora:
+            if scheme:
+                raise StartupError(f"can't be merged into {scheme.method} weights: use the 16-bit base model", "lora")
+            original, self.stored = self.stored, merged(self.stored, read_json(folder / CONFIG)["model_type"], lora)
+            self._used |= self.stored.keys() - original.keys()  # a head that an encoder has no use for
+        self._tensors = {rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
 
     def renamed(self, rules: Mapping[str, str] | Callable[[str], str]) -> Self:
         """The same tensors under other names: each regular expression is replaced in turn."""
@@ -130,8 +146,8 @@ def rewrite(name: str, rules: Mapping[str, str]) -> str:
 _WHOLE_BYTES = 64 * 2**20
 
 
-def fingerprint(folder: Path, chat_template: Path | None) -> str:
-    """A digest of the configs, tokenizer, template and weights, by which a batch job knows its model when it resumes.
+def fingerprint(folder: Path, chat_template: Path | None, lora: Path | None = None) -> str:
+    """A digest of the configs, tokenizer, template, weights and adapter, by which a resumed batch job knows its model.
 
     Of large weights it reads a sample of each tensor.
     """
@@ -140,6 +156,7 @@ def fingerprint(folder: Path, chat_template: Path | None) -> str:
     paths += [folder / name for name in OTHER_FILES + module_files(folder)] + sorted(folder.glob("*.py"))
     if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
         paths += weights
+    paths += [lora / name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMMON_FILES, *OTHER_FILES)] if lora else []
     digest = hashlib.sha256(Checkpoint(folder).fingerprint().encode())
     for path in filter(Path.exists, paths):
         digest.update(hashlib.sha256(path.read_bytes()).digest())

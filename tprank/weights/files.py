@@ -87,8 +87,7 @@ _FOREIGN = {
     "/flax_model.msgpack": "a Flax model",
 }
 _ORIGINAL = "serve the transformers checkpoint that it was made from, with --weights int8 or int4 for a smaller size"
-_MERGE = "merge it into its base model with merge_and_unload(), and serve the result"
-_CURES = {f"/{ADAPTER_CONFIG}": _MERGE}
+_CURES = {f"/{ADAPTER_CONFIG}": "it needs its base model, so it can only be the served model or --lora"}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -146,8 +145,8 @@ def no_weights(model: str, names: Collection[str]) -> StartupError:
 
 def unmerged_adapter(model: str, evidence: str) -> StartupError:
     return StartupError(
-        f"{model} has a PEFT adapter ({evidence}), which tprank doesn't apply, so it would serve the untuned base "
-        f"model: {_MERGE}"
+        f"{model} has a PEFT adapter ({evidence}) mixed with its own files, so tprank would serve the untuned "
+        "base model: give --lora a folder of the adapter alone, or merge it with merge_and_unload()"
     )
 
 
@@ -158,6 +157,11 @@ def require_model(model: str, folder: Path, names: Collection[str]) -> None:
         raise foreign_format(model, names) or StartupError(missing)
     if ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS):
         raise unmerged_adapter(model, ADAPTER_CONFIG)
+
+
+def is_adapter(names: Collection[str]) -> bool:
+    """Whether these are the files of a PEFT adapter, without its base model's."""
+    return ADAPTER_CONFIG in names and CONFIG not in names
 
 
 def module_files(folder: Path) -> list[str]:

@@ -5,14 +5,18 @@ import glob
 import logging
 from collections.abc import Callable
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download
 
 from tprank.errors import StartupError
+from tprank.settings import Settings
 from tprank.terminal import first_line
 from tprank.weights.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
     COMMON_FILES,
     OTHER_FILES,
     RARE_FILES,
@@ -21,8 +25,10 @@ from tprank.weights.files import (
     WEIGHTS,
     foreign_format,
     index_of,
+    is_adapter,
     module_files,
     no_weights,
+    read_json,
     require_model,
     weight_files,
 )
@@ -65,11 +71,45 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
         raise StartupError(_explain(fault, model, revision)) from fault
 
 
+class ModelFolders(NamedTuple):
+    named: Path  # of `Settings.model`, which is either of the others
+    base: Path
+    lora: Path | None
+
+
+def fetch_model(settings: Settings, get: Callable[..., Path] = fetch) -> ModelFolders:
+    """The served model, and its LoRA adapter if it has one. `get` stands in for `fetch`."""
+    get = partial(get, code=settings.trust_remote_code)
+    named = get(settings.model, settings.revision)
+    if not holds_adapter(named):
+        lora = get(settings.lora, "main") if settings.lora else None
+        if lora and not (lora / ADAPTER_CONFIG).exists():
+            raise StartupError(f"must be a PEFT adapter, but {settings.lora} has no {ADAPTER_CONFIG}", "lora")
+        return ModelFolders(named, named, lora)
+    if settings.lora:
+        raise StartupError(f"takes one adapter, and {settings.model} is one already", "lora")
+    config, cure = read_json(named / ADAPTER_CONFIG), f"name it, and pass --lora {settings.model}"
+    if not (base := config.get("base_model_name_or_path")):
+        raise StartupError(f"{settings.model} is a PEFT adapter that doesn't say its base model: {cure}")
+    try:
+        return ModelFolders(named, get(str(base), str(config.get("revision") or "main")), named)
+    except StartupError as error:
+        raise StartupError(
+            f"{settings.model} is an adapter, of a base model that can't be had ({error}): {cure}"
+        ) from None
+
+
+def holds_adapter(folder: Path) -> bool:
+    return is_adapter([path.name for path in folder.glob("*")])
+
+
 def fetch_preview(model: str, revision: str = "main", *, code: bool = False) -> Path | None:
     """A folder with all but the weights of `model`, if `fetch` has weights to download; otherwise None."""
     if Path(model).expanduser().is_dir():
         return None
     folder = fetch(model, revision, weights=False, code=code)
+    if holds_adapter(folder):
+        return None
     usual = {WEIGHTS, TORCH_WEIGHTS, index_of(TORCH_WEIGHTS)}
     names = weight_files(folder) or usual.intersection(_listing(model, folder, cached_only=False))
     return None if all((folder / name).exists() for name in names) else folder
@@ -106,6 +146,8 @@ def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_on
     # The small files come first: the index names the weights, so other copies of them in the repository stay there.
     folder = download(revision, COMMON_FILES + OTHER_FILES, *(["*.py"] if code else []))
     listing = _listing(model, folder, cached_only=cached_only)
+    if is_adapter(listing):
+        return download(folder.name, [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in listing][:1]])
     require_model(model, folder, listing)
     _complete(model, folder, listing, RARE_FILES + (VOCABULARY_FILES if code else []))
     if not weights:

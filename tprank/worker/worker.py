@@ -59,13 +59,14 @@ class Worker:
         progress: Callable[[int, int], None],
         draft_folder: Path | None = None,
         earlier_cache_tokens: int = 0,
+        lora: Path | None = None,
     ) -> None:
         startup.require_same(group, "tprank version", __version__)
         startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
         loader = Loader(group, settings, placement)
         self._logit_kernels: LogitKernels = loader.kernels or NUMPY
 
-        family, checkpoint, blueprint = declare(folder, settings.trust_remote_code)
+        family, checkpoint, blueprint = declare(folder, settings.trust_remote_code, lora)
         startup.require_same(group, "checkpoint", checkpoint.fingerprint())
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
@@ -94,10 +93,12 @@ class Sources:
         like = self._wanted[name]
         if name not in self._pieces:
             return as_tensor(runs[0][0].read()).to(like.dtype)
-        values = as_tensor(np.concatenate([np.stack([tensor.read() for tensor in run]) for run in runs], axis=1))
+        values = torch.cat(
+            [torch.stack([as_tensor(tensor.read()).to(like.dtype) for tensor in run]) for run in runs], 1
+        )
         if values.shape != like.shape:
             raise StartupError(f"{name} has the shape {list(values.shape)}, but the model calls for {list(like.shape)}")
-        return values.to(like.dtype)
+        return values
 
     def _resolve(self, name: str) -> str:
         """A tied tensor may be stored under its partner's name."""

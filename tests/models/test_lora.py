@@ -1,0 +1,108 @@
+"""Adapters that PEFT wrote, against PEFT's own unmerged forward."""
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+
+from tests.models.oracle import SCORES, WITHOUT_ROUNDING, assert_near, load, scores
+from tests.published import Packer
+from tests.tiny import CONFIGS, edit_json, make_checkpoint
+from tprank.errors import StartupError
+from tprank.models.reference import reference_model
+from tprank.models.registry import declare
+from tprank.settings import Settings
+from tprank.weights.checkpoint import fingerprint
+from tprank.weights.hub import fetch_model
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+
+TIED = {"tie_word_embeddings": True}
+ALL = {"target_modules": "all-linear"}
+CASES = {
+    "patterns": ("llama", {}, ALL | {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {r"1\.mlp\..*": 3}}),
+    "rsLoRA and biases": ("qwen2", {}, {"target_modules": ["q_proj"], "use_rslora": True, "bias": "all"}),
+    "DoRA": ("phi3", {}, ALL | {"use_dora": True}),
+    "Conv1D and a tied head": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
+    "a tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens", "v_proj"]}),
+    "whole modules": ("llama", TIED, {"target_modules": ["k_proj"], "modules_to_save": ["embed_tokens", "norm"]}),
+    "latent attention": ("deepseek_v3", {}, {"target_modules": ["kv_b_proj", "q_b_proj"]}),
+    "on the adapter path": ("olmo", CONFIGS["olmo2"], ALL),
+}
+
+
+def train(base, folder, **options):
+    """Saves an adapter with random values, and returns PEFT's model."""
+    torch.manual_seed(0)
+    model = get_peft_model(load(base), LoraConfig(r=4, lora_alpha=6, task_type="CAUSAL_LM", **options)).eval()
+    with torch.no_grad():
+        for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+            parameter += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model
+
+
+@pytest.fixture
+def tuned(tmp_path):
+    train(base := make_checkpoint(tmp_path / "base", "llama"), tmp_path / "lora", **ALL)
+    return base, tmp_path / "lora"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_adapter_matches_peft_with_the_same_bits_on_any_ranks(ranks, tmp_path, name):
+    family, config, options = CASES[name]
+    base, lora = make_checkpoint(tmp_path / "base", family, **config), tmp_path / "lora"
+    expected = scores(train(base, lora, **options))
+    assert abs(expected - scores(load(base))).max() > 0.05
+    served = ranks.on(3, base, SCORES, lora=str(lora))
+    assert_near(served.logprobs, expected)
+    assert_near(scores(reference_model(base, "auto", lora=lora)), expected, 1e-4)
+    assert served.info["path"] == "adapter" or served.replies == ranks.on(1, base, SCORES, lora=str(lora)).replies
+
+
+@pytest.mark.parametrize("weights", ["auto", "int4"])
+def test_weights_are_rounded_after_the_merge(ranks, tmp_path, weights):
+    base = make_checkpoint(tmp_path / "base", "llama", dtype=torch.bfloat16)
+    train(base, tmp_path / "lora", **ALL).merge_and_unload().save_pretrained(tmp_path / "merged")
+    served = ranks.on(2, base, SCORES, lora=str(tmp_path / "lora"), weights=weights, **WITHOUT_ROUNDING[0])
+    held = weights.replace("auto", "bfloat16")
+    assert served.info["weights"] == held
+    assert_near(served.logprobs, scores(reference_model(tmp_path / "merged", held)), 1e-2)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"peft_type": "IA3"}, "peft_type = 'IA3'"),
+        ({"task_type": "SEQ_CLS"}, "task_type = 'SEQ_CLS'"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights = 'pissa'"),
+        ({"layer_replication": [[0, 2], [1, 2]]}, "layer_replication"),
+        ({"a_future_option": 1}, "a_future_option = 1"),
+        ({"r": 8}, "no factors of rank 8"),
+        ({"use_dora": True}, "use_dora calls for"),
+        ({"lora_alpha": "16"}, "no valid lora_alpha"),
+        ({"rank_pattern": {"*": 4}}, "no valid r"),
+    ],
+)
+def test_what_it_can_not_honour_is_refused_by_name(tuned, fields, cause):
+    edit_json(tuned[1] / "adapter_config.json", **fields)
+    with pytest.raises(StartupError, match=cause):
+        declare(tuned[0], lora=tuned[1])
+
+
+def test_another_base_model_is_refused(tuned, tmp_path):
+    with pytest.raises(StartupError, match=r"no float tensor model\.layers\.1\."):
+        declare(make_checkpoint(tmp_path / "short", "llama", num_hidden_layers=1), lora=tuned[1])
+    Packer("awq")(tuned[0])
+    with pytest.raises(StartupError, match="can't be merged into awq"):
+        declare(tuned[0], lora=tuned[1])
+
+
+def test_an_adapter_names_its_base_and_changes_the_fingerprint(tuned):
+    base, lora = tuned
+    assert fetch_model(Settings(model=str(lora))) == (lora, base, lora)
+    assert fetch_model(Settings(model=str(base), lora=str(lora))) == (base, base, lora)
+    before = fingerprint(base, None, lora)
+    edit_json(lora / "adapter_config.json", lora_alpha=7, base_model_name_or_path=str(base / "gone"))
+    assert len({fingerprint(base, None), before, fingerprint(base, None, lora)}) == 3
+    with pytest.raises(StartupError, match=r"gone is not a folder.*pass --lora"):
+        fetch_model(Settings(model=str(lora)))
