@@ -19,6 +19,14 @@ CONFIGS = {
     "xlm-roberta": {**_BERT, "hidden_size": 64, "num_attention_heads": 4, "type_vocab_size": 1, "hidden_act": "relu"},
     "distilbert": {"dim": 57, "n_heads": 3, "n_layers": 2, "hidden_dim": 90, "max_position_embeddings": 200},
     "mpnet": {**_BERT, "hidden_size": 70, "num_attention_heads": 7},
+    "modernbert": {
+        **_BERT,
+        **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0),
+        "hidden_size": 60,
+        "num_attention_heads": 5,
+        "local_attention": 18,
+        "classifier_pooling": "mean",
+    },
 }
 FAMILIES = tuple(CONFIGS)
 LABELS = {0: "bad", 1: "fair", 2: "good"}

@@ -33,6 +33,12 @@ def test_embeddings_and_logits_match_on_any_ranks_and_kernels(ranks, tmp_path, f
         assert_near(rows(served.replies[1]), logits(folder, TEXTS + PAIRS), 1e-4)
 
 
+def test_modernberts_biases_and_first_token(ranks, tmp_path):
+    biases = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
+    folder = make_encoder(tmp_path, "modernbert", classifier_pooling="cls", norm_eps=0.01, **biases)
+    assert_near(rows(ranks.on(3, folder, [classify(TEXTS, logits=True)]).replies[0]), logits(folder, TEXTS), 1e-4)
+
+
 @pytest.mark.parametrize("weights", ["float16", "int8", "int4"])
 def test_narrow_weights(ranks, tmp_path, weights):
     folder = make_encoder(tmp_path, "mpnet")
@@ -120,6 +126,12 @@ def test_minilm_pools_normalises_and_cuts_as_its_files_say(ranks):
     assert_near(
         rows(reply), functional.normalize(mean_states(folder, SENTENCES, truncation=True, max_length=256)), 1e-5
     )
+
+
+def test_modernbert_matches_transformers_past_its_window(ranks):
+    folder = fetch("answerdotai/ModernBERT-base")
+    (reply,) = ranks.on(2, folder, [embed(SENTENCES)], max_context=512).replies
+    assert_near(rows(reply), mean_states(folder, SENTENCES), 2e-4)
 
 
 def test_distilbert_tells_praise_from_blame(ranks):

@@ -58,6 +58,10 @@ class AttentionMetadata:
         """The same rows, which now see the first `lengths[sequence]` positions of `block_tables[sequence]`."""
         return replace(self, reach=lengths[self.sequences] - 1, block_tables=block_tables)
 
+    def centred(self, window: int) -> Self:
+        """The same rows, which now see no more than half a window ahead."""
+        return replace(self, reach=np.minimum(self.reach, self.positions + window // 2))
+
     @property
     def arrays(self) -> tuple[Ints, ...]:
         return self.positions, self.reach, self.sequences, self.slot_mapping, self.block_tables

@@ -29,6 +29,7 @@ from tprank.models.families import (
     llava,
     minimax,
     mistral,
+    modernbert,
     nemotron_h,
     olmo2,
     opt,
@@ -86,6 +87,7 @@ ENCODERS = {
     "xlm-roberta": bert.roberta,
     "distilbert": bert.distilbert,
     "mpnet": bert.mpnet,
+    "modernbert": modernbert.modernbert,
 }
 TOWERS = {"idefics3": idefics3.idefics3, "smolvlm": idefics3.idefics3, "llava": llava.llava}
 _WITH_DECODERS = (*DECODERS, *KIMI, *multimodal.TYPES)

@@ -1,13 +1,13 @@
-"""The head of a `...ForSequenceClassification` checkpoint: two layers on the first token's state."""
+"""The head of a `...ForSequenceClassification` checkpoint: two layers on a text's pooled state."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tprank.models.options import Config, refuse
+from tprank.models.options import Config, refuse, require
 from tprank.models.pooling import pooler
-from tprank.models.pooling.pooler import Dense, Pooler, Stage
+from tprank.models.pooling.pooler import Dense, LayerNorm, Pooler, Stage, read_floats
 from tprank.models.pooling.sentence_transformers import torch_class
 from tprank.weights.checkpoint import Checkpoint
 
@@ -18,6 +18,7 @@ HEADS: dict[str, tuple[str, Stage, str]] = {
     "xlm-roberta": _ROBERTA,
     "distilbert": ("pre_classifier", pooler.relu, "classifier"),
     "mpnet": _ROBERTA,
+    "modernbert": ("head", pooler.gelu, "classifier"),
 }
 """Each family's hidden layer, its activation, and its output layer."""
 
@@ -45,9 +46,21 @@ def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | No
     if len(set(labels)) < count:
         refuse("id2label", Counter(labels).most_common(1)[0][0], "two labels have this name")
     hidden, between, output = HEADS[config.model_type]
-    layers = Dense.read(checkpoint, hidden, (width, width), between), Dense.read(checkpoint, output, (count, width))
-    logits = Pooler(("cls",), layers, count)
+    if config.model_type == "modernbert":
+        pooling, first = config.classifier_pooling, _normed_dense(config, checkpoint, hidden, between)
+    else:
+        pooling, first = "cls", [Dense.read(checkpoint, hidden, (width, width), between)]
+    layers = *first, Dense.read(checkpoint, output, (count, width))
+    logits = Pooler((pooling,), layers, count)
     return Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))))
+
+
+def _normed_dense(config: Config, checkpoint: Checkpoint, name: str, activation: Stage) -> list[Stage]:
+    require(config, "classifier_activation", "gelu")
+    width = config.hidden_size
+    dense = Dense.read(checkpoint, f"{name}.dense", (width, width), activation, config.classifier_bias)
+    bias = read_floats(checkpoint, f"{name}.norm.bias", width) if config.norm_bias else 0.0
+    return [dense, LayerNorm(read_floats(checkpoint, f"{name}.norm.weight", width), bias, config.norm_eps)]
 
 
 def _scoring(config: Config, activation: str | None) -> Stage:

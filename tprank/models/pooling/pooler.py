@@ -90,10 +90,11 @@ class Dense:
 @dataclass(frozen=True)
 class LayerNorm:
     weight: Vector
-    bias: Vector
+    bias: Vector | float
+    epsilon: float = 1e-5
 
     def __call__(self, x: Vector) -> Vector:
-        normed: Vector = (x - x.mean()) / math.sqrt(x.var() + 1e-5) * self.weight + self.bias
+        normed: Vector = (x - x.mean()) / math.sqrt(x.var() + self.epsilon) * self.weight + self.bias
         return normed
 
 

@@ -172,15 +172,21 @@ class Transformer:
 
 
 class BidirectionalTransformer(Transformer):
-    """A transformer in which every row sees all of its item. Items are whole, so all layers use one passing cache."""
+    """A transformer in which a row sees all of its item, or a window around itself.
+
+    Items are whole, so all layers use one passing cache.
+    """
 
     def __init__(self, ctx: ParallelContext, spec: TransformerSpec, rows: int, max_items: int) -> None:
-        super().__init__(ctx, spec, rows, [CacheSlot(0, 0)] * len(spec.layers))
+        windows = [attention.window or 0 for attention in spec.attentions]
+        self._windows = sorted({0, *windows})
+        super().__init__(ctx, spec, rows, [CacheSlot(self._windows.index(window), 0) for window in windows])
         self._cache = ctx.backend.cache(self.cache_layout, rows // BLOCK_TOKENS + max_items)
 
     def encode(self, starts: Ints) -> Buffer:
         """The normed result of all rows, of which item i owns starts[i]:starts[i + 1]."""
-        return self.run(self._cache, [AttentionMetadata.bidirectional(starts)])
+        whole = AttentionMetadata.bidirectional(starts)
+        return self.run(self._cache, [whole, *map(whole.centred, self._windows[1:])])
 
 
 def embedding_buffers(spec: InputEmbeddingSpec, rows: int) -> BufferRows:
