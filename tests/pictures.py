@@ -3,6 +3,8 @@
 import io
 import os
 import shutil
+from operator import add
+from typing import NamedTuple
 
 import numpy as np
 import transformers
@@ -42,6 +44,8 @@ def make_vision_model(folder, family, tower="clip_vision_model", language="llama
     marks += ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     tokenizer.add_special_tokens({"extra_special_tokens": ["<image>", *marks], "pad_token": "</s>"})
     text = {"model_type": language, **CONFIGS[language], "vocab_size": len(tokenizer), "eos_token_id": 1}
+    if family.startswith("qwen"):
+        return _make_qwen(folder, family, tokenizer, text, fields)
     vision = {**_TOWER, "image_size": _SIDE, "patch_size": 8}
     if family == "llava":
         vision["model_type"], square = tower, {"height": _SIDE, "width": _SIDE}
@@ -62,6 +66,41 @@ def make_vision_model(folder, family, tower="clip_vision_model", language="llama
     config = AutoConfig.for_model(family, text_config=text, vision_config=vision, image_token_id=301, **fields)
     randomised(AutoModelForImageTextToText.from_config(config), 100).save_pretrained(folder)
     processor.save_pretrained(folder)
+    return processor
+
+
+class QwenProcessor(NamedTuple):
+    """transformers' own needs torchvision, for videos."""
+
+    images: transformers.Qwen2VLImageProcessorPil
+    tokenizer: transformers.PreTrainedTokenizerBase
+
+    def apply_chat_template(self, messages, **options):
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+    def __call__(self, text, images, **options):
+        inputs = dict(self.images(images, **options)) if images else {}
+        first, *others = text.split("<image>")
+        runs = ("<image>" * (int(grid.prod()) // 4) for grid in inputs.get("image_grid_thw", ()))
+        return inputs | dict(self.tokenizer(first + "".join(map(add, runs, others)), **options))
+
+
+def _make_qwen(folder, family, tokenizer, text, fields):
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 2, 1]}
+    text |= {"model_type": f"{family}_text", "num_hidden_layers": 3, "rope_parameters": rope}
+    rope["partial_rotary_factor"] = 0.5 if family.startswith("qwen3_5") else 1.0
+    vision = {"hidden_size": 36, "intermediate_size": 50, "depth": 3, "num_heads": 3, "patch_size": 4}
+    vision |= {
+        "out_hidden_size": text["hidden_size"],
+        "num_position_embeddings": 25,
+        "deepstack_visual_indexes": [0, 2],
+    }
+    config = AutoConfig.for_model(family, text_config=text, vision_config=vision, image_token_id=301, **fields)
+    randomised(AutoModelForImageTextToText.from_config(config), 100).save_pretrained(folder)
+    images = transformers.Qwen2VLImageProcessorPil(size={"shortest_edge": 256, "longest_edge": 4096}, patch_size=4)
+    tokenizer.chat_template = TEMPLATE.replace("'<image>'", "'[<image>]'")
+    for part in (processor := QwenProcessor(images, tokenizer)):
+        part.save_pretrained(folder)
     return processor
 
 

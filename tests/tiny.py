@@ -154,7 +154,31 @@ HYBRIDS = {
     },
     "lfm2": _HYBRID | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 10},
 }
-CONFIGS |= HYBRIDS
+_GEMMA4 = {
+    **_LLAMA,
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "hidden_size": 56,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 13,
+    "final_logit_softcapping": 5.0,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 20,
+    "vocab_size_per_layer_input": 301,
+}
+GEMMA4_MIXTURE = {
+    **dict.fromkeys(("num_kv_shared_layers", "hidden_size_per_layer_input"), 0),
+    **dict.fromkeys(("attention_k_eq_v", "enable_moe_block"), True),
+    "num_global_key_value_heads": 2,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 20,
+}
+CONFIGS |= HYBRIDS | {"gemma4_text": _GEMMA4}
 
 
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_overrides) -> Path:
@@ -169,8 +193,10 @@ def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_ove
 def randomised(model, width, seed=0):
     """A fresh model's small weights, zero biases and unit norms would hide faults."""
     generator = torch.Generator().manual_seed(seed)
-    routers = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
-    for name, parameter in [*model.named_parameters(), *routers]:
+    learned = [
+        (name, buffer) for name, buffer in model.named_buffers() if name.endswith(("correction_bias", "_scalar"))
+    ]
+    for name, parameter in [*model.named_parameters(), *learned]:
         noise = torch.randn(parameter.shape, generator=generator)
         if parameter.ndim >= 2:
             parameter.copy_(noise if "relative" in name else noise * 1.5 / width**0.5)

@@ -18,13 +18,15 @@ Indices = NDArray[np.intp] | Ints
 
 @dataclass(frozen=True)
 class TileCapacity:
-    """A vision-language model's tiles. Its tower turns each into `tokens` features, which go into a slot."""
+    """A vision-language model's tiles. Each is a square or a grid of them, and a square gives `tokens` features."""
 
-    side: int  # in pixels
+    side: int  # of a square, in pixels
     tokens: int
     placeholder: int  # the token whose places in a prompt the features take
-    slots: int
-    a_step: int  # the most tiles to encode in one batch
+    kept: int  # how many squares' features the ranks can hold
+    a_step: int  # the most squares to encode in one batch
+    squares: int = 1  # the most in a tile
+    mrope: bool = False  # a feature's rotary positions are its row and column
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,12 @@ class Capacity:
     tiles: TileCapacity | None = None
     cache_groups: tuple[int, ...] = (0,)  # the sliding window of each group of layers, or 0 for full attention
     stages: int = 1
+    image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
     state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
 
     @property
     def encoder_budget(self) -> int:
-        """The cost of the encoder inputs that one step can take: tiles, or the tokens of sources or of texts."""
+        """The cost of the encoder inputs that one step can take: squares, or the tokens of sources or of texts."""
         if self.tiles:
             return self.tiles.a_step
         return self.max_source_tokens if self.cache_groups else self.max_batch_tokens
@@ -90,9 +93,11 @@ class Batch:
     # An encoder's texts are whole, and use no cache.
     token_types: Ints = field(default_factory=nothing)  # [T]: which text of a pair a token belongs to
 
-    # Tiles that are encoded before the forward. Token `vocab_size + slot * tile tokens + i` is a slot's feature i.
-    tiles: Ints = field(default_factory=nothing)  # [N, 3 * side * side]: the bits of float32 values
-    tile_slots: Ints = field(default_factory=nothing)  # [N]
+    # Tiles that are encoded before the forward. Token `vocab_size + i` is the feature in slot i.
+    tiles: Ints = field(default_factory=nothing)  # each [3, height, width] in turn: the bits of float32 values
+    tile_sizes: Ints = field(default_factory=nothing)  # [N, 2]: height and width
+    feature_slots: Ints = field(default_factory=nothing)  # where each of their features goes
+    rope_positions: Ints = field(default_factory=nothing)  # [3, T]: time, row and column, under M-RoPE
 
     # A model with recurrent layers. A sequence's state is that before its first row here, unless that is position 0.
     state_slots: Ints = field(default_factory=nothing)  # [T]: the state that the row moves on
@@ -100,7 +105,7 @@ class Batch:
     state_copies: Ints = field(default_factory=nothing)  # [C, 2]: like `copies`
 
     # What a pipeline's later stages get from the one before.
-    hidden: Ints = field(default_factory=nothing)  # [T, width]: the bits of the float32 residual
+    hidden: Ints = field(default_factory=nothing)  # [T, columns]: the float32 residual, then later layers' inputs
 
     @property
     def sequences(self) -> int:

@@ -124,6 +124,7 @@ class Settings(BaseModel):
     kv_dtype: KvDtype = Field("auto", description="The KV cache's format.")
     max_context: int | None = Field(None, ge=2, description="The longest sequence. Default: the model's.")
     max_batch_tokens: int | None = Field(None, ge=1, le=65536, description="The most tokens in one step.")
+    max_image_pixels: int | None = Field(None, ge=1, le=2**26, description="Scale larger images down to this.")
     kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
     prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")

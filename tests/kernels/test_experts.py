@@ -143,7 +143,7 @@ ROUTERS = [Router(), Router(normalise=False), Router(sigmoid=True), Router(None,
 @pytest.mark.parametrize("experts", [10, 385])
 def test_a_router_matches_its_reference(kernels, rng, router, experts):
     _native.set_threads(3)
-    for own in (router, router._replace(bias=normal(rng, experts))):
+    for own in (router, router._replace(bias=normal(rng, experts), expert_scales=normal(rng, experts))):
         logits = normal(rng, 30, experts, scale=2)
         (weights, chosen), expected = routed(kernels, logits, 3, own), routed(reference, logits, 3, own)
         np.testing.assert_array_equal(chosen, expected[1])

@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "f8e1c2489e32818e64de8a41025b3d1cc342ad0c8524affc4d1e8049ef45e13b"
+FUSED_DIGEST = "1e04c3217928360f9b2c0b5f79279b277217c273564ff35dc14cafd266011169"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

@@ -111,9 +111,10 @@ class Recorder:
     def cache(self, *_):
         view = SimpleNamespace(
             store=lambda _, qkv, rotation: self._access(qkv, qkv),
+            rotate=lambda queries, rotation: self._access(queries, queries),
             attend=lambda _, out, queries, params: self._access(out, queries),
         )
-        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None, states=None)
+        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None)
 
     def states(self, *_):
         def step(_, *arguments):

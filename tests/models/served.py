@@ -7,11 +7,11 @@ import numpy as np
 from tprank.client.results import Completion
 from tprank.engine.engine import Engine
 from tprank.errors import TprankError
-from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.input_processor import load_processor
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.models.registry import ENCODERS, read_config
 from tprank.protocol import requests, wire
+from tprank.settings import Settings
 
 
 @dataclass
@@ -43,12 +43,10 @@ class Served:
 def answer(executor, capacity, folder, options, rounds):
     """The requests of a round share their steps, and a round begins when the one before has ended."""
     trust = options.get("trust_remote_code", False)
-    if read_config(folder, trust).model_type in ENCODERS:
-        processor = PoolingInputProcessor.load(
-            folder, capacity, load_tokenizer(folder, trust), options.get("max_context")
-        )
-    else:
-        processor = InputProcessor.load(folder, capacity, load_tokenizer(folder, trust))
+    is_encoder = read_config(folder, trust).model_type in ENCODERS
+    uses = {"writes": getattr(executor, "writes", not is_encoder), "pools": getattr(executor, "pools", is_encoder)}
+    settings = Settings(model=str(folder), max_context=options.get("max_context"))
+    processor = load_processor(folder, capacity, load_tokenizer(folder, trust), settings, **uses)
     draft = executor.draft_model() if options.get("draft") else None
     engine = Engine(executor, capacity, prefix_cache=True, speculation=options.get("speculation", True), draft=draft)
     answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]

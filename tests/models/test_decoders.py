@@ -6,7 +6,7 @@ import torch
 from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
 from tests.scaled import ROUTERS
-from tests.tiny import CONFIGS, FAMILIES, make_checkpoint
+from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, make_checkpoint
 from tprank.models.reference import reference_model
 from tprank.models.registry import DECODERS
 
@@ -34,6 +34,8 @@ VARIANTS = [
     ("opt", {"_remove_final_layer_norm": True, "enable_bias": False, "tie_word_embeddings": False}),
     ("qwen2_moe", {"norm_topk_prob": True, "qkv_bias": False, "use_sliding_window": True, "sliding_window": 9}),
     ("glm4_moe", {"use_qk_norm": False, "norm_topk_prob": False, "n_shared_experts": 2, "first_k_dense_replace": 0}),
+    ("gemma4_text", GEMMA4_MIXTURE),
+    ("gemma4_text", {"attention_bias": True, "attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     ("qwen3_next", {"attention_bias": True, "mlp_only_layers": [0], "linear_conv_kernel_dim": 2}),
     ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "rope", "mamba_proj_bias": True}),
     ("granitemoehybrid", {"mamba_n_groups": 2, "mamba_conv_bias": False, "time_step_limit": (0.5, 1.0)}),

@@ -1,21 +1,25 @@
-"""Models with recurrent layers: right by transformers, and the same bits however a state is reached."""
+"""Models whose layers keep unlike caches: right by transformers, and the same bits however a cache is reached."""
 
-import copy
+from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.models.oracle import PROMPTS, SCORES, WITHOUT_ROUNDING, assert_near, generated, load, scores
 from tests.models.served import generate, score
 from tests.models.test_omissions import warnings
-from tests.tiny import CONFIGS, HYBRIDS, edit_json, make_checkpoint, make_tokenizer, randomised
+from tests.tiny import GEMMA4_MIXTURE, HYBRIDS, edit_json, make_checkpoint
+from tprank.backends.native.backend import NativeBackend
+from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import StartupError
+from tprank.kernels import dispatch
 from tprank.models.reference import reference_model
 from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
 
-KINDS = ("qwen3_5_text", "nemotron_h", "lfm2")
-"""A family for each kind of recurrent layer."""
+KINDS = ("qwen3_5_text", "nemotron_h", "lfm2", "gemma4_text")
+"""A family for each kind of recurrent layer, and one with shared keys and values."""
 
 REPEATING = PROMPTS[2] * 5
 LONG = {"max_tokens": 30, "ignore_eos": True, "logprobs": 0}
@@ -30,7 +34,7 @@ WORK = [
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    return {family: make_checkpoint(tmp_path_factory.mktemp(family), family) for family in HYBRIDS}
+    return {family: make_checkpoint(tmp_path_factory.mktemp(family), family) for family in {*HYBRIDS, *KINDS}}
 
 
 def answers(served):
@@ -38,7 +42,7 @@ def answers(served):
     return [reply.get("choices") or reply["logprobs"] for reply in served.replies]
 
 
-@pytest.mark.parametrize("family", HYBRIDS)
+@pytest.mark.parametrize("family", [*HYBRIDS, "gemma4_text"])
 def test_a_hybrid_matches_transformers_with_the_same_bits_on_any_ranks(ranks, folders, family):
     folder = folders[family]
     whole, expected = ranks.on(1, folder, SCORES), scores(load(folder))
@@ -48,7 +52,28 @@ def test_a_hybrid_matches_transformers_with_the_same_bits_on_any_ranks(ranks, fo
     assert ranks.on(2, folder, SCORES, max_batch_tokens=1, threads=2).replies == whole.replies
     assert ranks.on(3, folder, SCORES, max_batch_tokens=7, wrapper="audited").replies == whole.replies
     assert ranks.on(4, folder, SCORES, max_batch_tokens=17, hosts="aabb").replies == whole.replies
-    assert ranks.on(4, folder, SCORES, max_batch_tokens=16, stages=3, hosts="abcc").replies == whole.replies
+    stages = 3 if family in HYBRIDS else 2
+    assert ranks.on(4, folder, SCORES, max_batch_tokens=16, stages=stages, hosts="abcc").replies == whole.replies
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_chunks_of_every_length_give_the_same_bits(folders, family):
+    blueprint, backend = declare(folders[family])[2], NativeBackend(dispatch.rounder(), "auto")
+    runner, seen = ModelRunner.alone(blueprint, backend, "auto", 64, rows=64), set()
+    for rows in range(1, 36):
+        engine = Engine(LocalExecutor(runner.run), replace(runner.capacity, max_batch_tokens=rows), False, False)
+        engine.add(ScoreTask(0, PROMPTS[0][:1], PROMPTS[0][1:36]))
+        updates = iter(lambda engine=engine: engine.busy and engine.step(), False)
+        outputs = (output for step in updates for update in step.values() for output in update.outputs)
+        seen.add(tuple(token.logprob for output in outputs for token in output.tokens))
+    assert [len(logprobs) for logprobs in seen] == [35]
+
+
+def test_stages_keep_shared_keys_with_their_readers(ranks, folders, tmp_path):
+    with pytest.raises(StartupError, match="at most 2, since the last 4 layers share keys and values"):
+        ranks.on(3, folders["gemma4_text"], SCORES, stages=3)
+    folder = make_checkpoint(tmp_path, "gemma4_text", **GEMMA4_MIXTURE | {"hidden_size_per_layer_input": 12})
+    assert ranks.on(4, folder, SCORES, stages=4).replies == ranks.on(1, folder, SCORES).replies
 
 
 @pytest.mark.parametrize("weights", ["bfloat16", "int4"])
@@ -91,33 +116,6 @@ def test_a_draft_models_wrong_and_right_guesses_change_no_bit(ranks, folders, tm
     drafted = ranks.on(2, folders[family], requests, draft=str(make_checkpoint(tmp_path, "llama")))
     assert 0 < drafted.stats["tokens_accepted"] < drafted.stats["tokens_drafted"]
     assert answers(drafted) == answers(ranks.on(1, folders[family], requests, speculation=False))
-
-
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48}
-MULTIMODAL = {
-    "gemma3": ("gemma3_text", {"final_logit_softcapping": 2.0}, _TOWER | {"image_size": 256, "patch_size": 16}),
-    "mistral3": ("mistral", {}, _TOWER | {"head_dim": 8}),
-    "qwen3_5": ("qwen3_5_text", {}, _QWEN_TOWER),
-    "qwen3_5_moe": ("qwen3_5_moe_text", {}, _QWEN_TOWER),
-}
-
-
-@pytest.mark.parametrize("family", MULTIMODAL)
-def test_a_multimodal_checkpoint_serves_text_and_leaves_its_tower_unread(ranks, tmp_path, family):
-    language, fields, tower = MULTIMODAL[family]
-    text = CONFIGS[language] | fields | {"model_type": language, "vocab_size": 301}
-    config = AutoConfig.for_model(family, text_config=copy.deepcopy(text), vision_config=dict(tower))
-    randomised(AutoModelForImageTextToText.from_config(config), text["hidden_size"]).save_pretrained(tmp_path)
-    make_tokenizer(301).save_pretrained(tmp_path)
-    picture = {"role": "user", "content": [{"type": "image", "image": b"\x89PNG"}]}
-    served = ranks.on(2, tmp_path, [*SCORES, generate(messages=[picture])])
-    assert "image" in served.errors[-1]
-    served.replies.pop()
-    assert served.info["path"] == "native"
-    assert_near(served.logprobs, expected := scores(load(tmp_path, AutoModelForImageTextToText)))
-    assert_near(scores(reference_model(tmp_path, "auto")), expected, 1e-4)
-    assert warnings(tmp_path) == ["its vision tower is left unread, so it takes text alone"]
 
 
 @pytest.mark.parametrize(

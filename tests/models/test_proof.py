@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoConfig
 
 from tests.models.oracle import SCORES, assert_near, load, scores
-from tests.tiny import CONFIGS, make_checkpoint
+from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
 from tprank.models.transformers_backend import attention, proof, prove, swaps
 
@@ -29,7 +29,10 @@ def test_gemma_4_with_shared_keys_and_embeddings_for_each_layer_matches_transfor
     layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "sliding_window": 13}
     sizes = {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 301}
     folder = make_checkpoint(tmp_path, "gemma4_text", num_kv_shared_layers=2, **CONFIGS["llama"] | layers | sizes)
-    assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40).logprobs, scores(load(folder)))
+    edit_json(folder / "config.json", hidden_activation="mish")
+    served = ranks.on(2, folder, SCORES, max_batch_tokens=40)
+    assert served.info["path"] == "adapter"
+    assert_near(served.logprobs, scores(load(folder)))
 
 
 def test_a_mask_may_be_sliced_only_whole():

@@ -42,7 +42,7 @@ def assert_refused(folder, cause):
     [
         ("llama", {"model_type": "unheard-of"}, "'unheard-of'.*doesn't know it"),
         ("llama", {"model_type": "whisper"}, "'whisper'.*t5, bart, marian"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "that head writes no text"),
+        ("llama", {"architectures": ["LlamaForTokenClassification"]}, "that head writes no text"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
         ("llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
         ("llama", {"quantization": {"bits": 4, "group_size": 64}}, "method not named"),
@@ -83,7 +83,7 @@ def test_config_values(originals, tmp_path, family, fields, cause):
 @pytest.mark.parametrize(
     ("family", "fields", "cause"),
     [
-        ("qwen3_vl", {}, "it is a vision-language model of no native family"),
+        ("qwen2_5_vl", {}, "it is a vision-language model of no native family"),
         ("nemotron_h", {}, "it has layers of the kind linear_attention$"),
         ("lfm2", {"full_attn_idxs": [2]}, "it has layers of the kind conv$"),
         ("roberta", {"is_decoder": True, "num_hidden_layers": 1}, "it doesn't count positions from 0"),

@@ -19,6 +19,10 @@ MODELS = {
         "vision_feature_layer": -1,
         "vision_feature_select_strategy": "full",
     },
+    "qwen3_vl": {"family": "qwen3_vl", "language": "qwen3", "tie_word_embeddings": True},
+    "qwen3_vl_moe": {"family": "qwen3_vl_moe", "language": "qwen3_moe"},
+    "qwen3_5": {"family": "qwen3_5", "language": "qwen3_5_text"},
+    "qwen3_5_moe": {"family": "qwen3_5_moe", "language": "qwen3_5_moe_text"},
 }
 TURNS = [("What is this?", [noise(0)]), ("And these?", [noise(1, (20, 90)), noise(2, (9, 9))]), ("No image.", [])]
 
@@ -42,5 +46,7 @@ def errors(model, processor, turns, served):
         assert answer.prompt_tokens == inputs["input_ids"].shape[1]
         inputs["input_ids"] = torch.cat([inputs["input_ids"], torch.tensor([answer.token_ids[:-1]])], dim=1)
         del inputs["attention_mask"]
+        if "image_grid_thw" in inputs:
+            inputs["mm_token_type_ids"] = (inputs["input_ids"] == model.config.image_token_id).int()
         found.append(chosen(model(**inputs).logits[0, -len(answer.token_ids) :], answer.token_ids) - answer.logprobs)
     return np.concatenate(found)

@@ -113,13 +113,19 @@ class StateLayout:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """What a block of one rank's KV cache holds of each token."""
+    """What a block of one rank's KV cache holds of each token, for layers whose heads are of one shape."""
 
     layers: int
     heads: int
     dim: int
     latent: bool = False  # a head has one vector, which is both key and value; its dim is whole panels
-    state: StateLayout | None = None  # what recurrent layers keep of a sequence, beside the blocks
+
+
+class CacheLayouts(NamedTuple):
+    """All that a model keeps between steps."""
+
+    kv: tuple[CacheLayout, ...] = ()  # for each shape of heads. A block's number is the same in all
+    state: StateLayout | None = None  # of recurrent layers
 
 
 class StateMetadata(NamedTuple):
@@ -183,14 +189,16 @@ class CacheView(ABC, Generic[B]):
         """
 
     @abstractmethod
+    def rotate(self, queries: B, rotation: B) -> None:
+        """Turn query heads as `store` does, for a layer that reads another's keys."""
+
+    @abstractmethod
     def attend(self, layer: int, out: B, queries: B, params: AttentionParams[B]) -> None:
         """out [T, heads * dim] = the attention of each row over its sequence, up to its reach."""
 
 
 class KVCache(ABC, Generic[B]):
-    """Keys and values in blocks of BLOCK_TOKENS, and beside them the states of any recurrent layers."""
-
-    states: "StateCache[B] | None" = None
+    """Keys and values in blocks of BLOCK_TOKENS."""
 
     @abstractmethod
     def view(self, metadata: AttentionMetadata) -> CacheView[B]: ...
@@ -222,6 +230,14 @@ class StateCache(ABC, Generic[B]):
     @abstractmethod
     def copy_slots(self, copies: Ints) -> None:
         """Copy (source, destination) slots, in order."""
+
+
+@dataclass(frozen=True, eq=False)
+class Caches(Generic[B]):
+    """The memory for a model's `CacheLayouts`."""
+
+    kv: Sequence[KVCache[B]]
+    states: StateCache[B] | None = None
 
 
 class Routing(ABC, Generic[B]):
@@ -336,8 +352,8 @@ class Backend(ABC, Generic[B]):
         """RMS norm, or layer norm if `centered`, of each run of len(weight) columns. `out` may be `x`."""
 
     @abstractmethod
-    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> B:
-        """What `CacheView.store` turns rows at these positions by."""
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> B:
+        """What `CacheView.store` turns rows by: at positions [T], or [axes, T] if each frequency has its axis."""
 
     def repeat(
         self,

@@ -132,7 +132,7 @@ def _fingerprint(settings: Settings) -> str:
 
     require_servable(settings.model, settings.revision, settings.trust_remote_code)
     _, folder, lora = fetch_model(settings)
-    return fingerprint(folder, settings.chat_template, lora)
+    return fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels)
 
 
 def _greet(server: PinnedClient, job: BatchJob) -> Body | None:

@@ -35,10 +35,9 @@ def opening(system: str | None) -> list[dict[str, Any]]:
 
 
 def require_writer(info: dict[str, Any]) -> None:
-    if info.get("kind") == "encoder":
-        raise InvalidRequest(
-            f"{info['model']} is an encoder, which writes no text; it can {' and '.join(info['serves'])}"
-        )
+    if "generate" not in info.get("serves", ["generate"]):
+        cause = "is an encoder, which" if info["kind"] == "encoder" else "has no LM head, and"
+        raise InvalidRequest(f"{info['model']} {cause} writes no text; it can {' and '.join(info['serves'])}")
 
 
 def uses_template(client: Client, raw: bool, system: str | None) -> bool:

@@ -34,7 +34,7 @@ def replayed_values(
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
     backend = NativeBackend(kernels, settings.weights, settings.activations)
     model = ModelRunner.alone(blueprint, backend, settings.weights, blocks, rows, kv_dtype)
-    return _encoded(model, folder, prompts) if blueprint.kind == "encoder" else _scored(model, folder, prompts, answers)
+    return _encoded(model, folder, prompts) if blueprint.pools else _scored(model, folder, prompts, answers)
 
 
 def _outputs(model: ModelRunner, task: Task) -> Iterator[Output]:
@@ -64,7 +64,10 @@ def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
     config = read_config(folder)
     usage = SentenceTransformersConfig.read(folder, config.hidden_size)
     classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
-    poolers = [usage.embedding, *([classifier.logits] if classifier else [])]
-    task = PoolingTask(0, dict(enumerate(map(PoolingSequence, prompts))))
-    texts = (output.states for output in _outputs(model, task) if output.states is not None)
-    return [value for states in texts for pooler in poolers for value in pooler(states, 0).tolist()]
+    values: list[float] = []
+    for prompt in prompts:
+        (output,) = _outputs(model, PoolingTask(0, {0: PoolingSequence(prompt)}, config.hidden_size))
+        assert output.states is not None
+        values += usage.embedding(output.states, 0).tolist()
+        values += classifier.logits(output.states[: classifier.length(prompt)], 0).tolist() if classifier else []
+    return values

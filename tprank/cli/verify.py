@@ -59,8 +59,12 @@ class Formats:
         return TOLERANCES["float32"] if self.same_bits or self.rounds_activations else self.tolerance
 
     @property
+    def pools(self) -> bool:
+        return "embed" in self.info["serves"]
+
+    @property
     def noun(self) -> str:
-        return "values" if self.info["kind"] == "encoder" else "log-probabilities"
+        return "values" if self.pools else "log-probabilities"
 
 
 @dataclass(frozen=True)
@@ -69,8 +73,8 @@ class Run:
 
     formats: Formats
     prompts: list[list[int]]
-    answers: list[list[int]]  # an encoder's are empty
-    values: list[float]  # log-probabilities; or an encoder's embeddings, and its head's logits
+    answers: list[list[int]]  # empty, of a model that embeds
+    values: list[float]  # log-probabilities; or embeddings, and a classifier's logits
 
 
 @server_flags("replicas", "name", "endpoint_file", "bind", "quiet")
@@ -103,7 +107,7 @@ def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[i
     say(f"tprank: running {'unsharded' if settings.ranks == 1 else 'sharded'}")
     with tprank.Server(settings) as server, server.client() as client:
         formats, prompts = Formats(client.info()), [client.tokenize(text) for text in texts]
-        if formats.info["kind"] == "encoder":
+        if formats.pools:
             return Run(formats, prompts, [[] for _ in prompts], _encoded(client, prompts))
         if answers is None or formats.same_bits:
             answers, values = _generated(client, prompts, tokens)

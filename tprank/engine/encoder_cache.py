@@ -1,6 +1,6 @@
 """The encoder cache: which images' features the ranks hold, tile by tile.
 
-A tile is one square input of the vision tower. Its features stand in for a run of the prompt's placeholder tokens, and
+A tile is one input of the vision tower. Its features stand in for a run of the prompt's placeholder tokens, and
 are needed only in the steps that compute those positions. So no sequence holds a slot from one step to the next: what
 was evicted meanwhile is encoded again, and preemption, beams and cancelling need no care here.
 """
@@ -11,8 +11,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tprank.batch import Batch, TileCapacity
-from tprank.engine.sequence import Sequence, Task, Tile
+from tprank.batch import Batch, Ints, TileCapacity
+from tprank.engine.sequence import Placements, Sequence, Task, Tile
 
 
 def pixel_bytes(tasks: Iterable[Task]) -> int:
@@ -25,41 +25,65 @@ class EncoderCache:
         self.encoded = 0
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self._slots: OrderedDict[bytes, int] = OrderedDict()  # by digest, least recently used first
-        self._used: set[bytes] = set()  # by the next batch
+        self._slots: OrderedDict[bytes, Ints] = OrderedDict()  # of each tile's features, least recently used first
+        self._free = np.arange(capacity.kept * capacity.tokens, dtype=np.int32)
+        self._used: dict[bytes, int] = {}  # by the next batch: each tile's cost
         self._fresh: list[Tile] = []  # to be encoded in the next batch
 
     def use(self, tile: Tile) -> bool:
-        """Whether the tile has a slot, which it then keeps for the next batch."""
-        if has_slot := tile.digest in self._slots:
+        """Whether the tile has slots, which it then keeps for the next batch."""
+        if has_slots := tile.digest in self._slots:
             self._slots.move_to_end(tile.digest)
-            self._used.add(tile.digest)
-        return has_slot
+            self._used[tile.digest] = tile.cost
+        return has_slots
 
     def add(self, tile: Tile) -> bool:
-        """Have the next batch encode a new tile, unless that batch uses every slot."""
-        if len(self._used) == self._capacity.slots:
+        """Have the next batch encode a new tile, unless that batch leaves too few slots."""
+        if sum(self._used.values()) + tile.cost > self._capacity.kept:
             return False
-        is_full = len(self._slots) == self._capacity.slots
-        self._slots[tile.digest] = self._slots.popitem(last=False)[1] if is_full else len(self._slots)
+        while len(self._free) < tile.tokens:
+            self._free = np.concatenate([self._free, self._slots.popitem(last=False)[1]])
+        self._slots[tile.digest], self._free = self._free[: tile.tokens].copy(), self._free[tile.tokens :]
         self._fresh.append(tile)
         self.encoded += 1
         return self.use(tile)
 
     def fill(self, batch: Batch, sequences: list[Sequence]) -> Batch:
         """The batch of these sequences, with features in place of placeholders, and with the tiles to encode."""
+        if self._capacity.mrope and any(sequence.tiles for sequence in sequences):
+            each = zip(sequences, np.split(batch.positions, batch.starts[1:-1]), strict=True)
+            along = [mrope_positions(positions, sequence.tiles, self._capacity.side) for sequence, positions in each]
+            batch = replace(batch, rope_positions=np.concatenate(along, axis=1))
         if not self._used:
             return batch
-        fresh, self._used, self._fresh = self._fresh, set(), []
+        fresh, self._used, self._fresh = self._fresh, {}, []
         tokens, starts = batch.tokens.copy(), batch.starts.tolist()
         for sequence, first_row, end_row in zip(sequences, starts, starts[1:], strict=False):
             computed, length = sequence.computed, end_row - first_row
             for start, tile in sequence.tiles_within(length):
                 positions = np.arange(max(start, computed), min(start + tile.tokens, computed + length))
-                first_id = self._vocab_size + self._slots[tile.digest] * tile.tokens
-                tokens[first_row + positions - computed] = first_id + positions - start
+                tokens[first_row + positions - computed] = (
+                    self._vocab_size + self._slots[tile.digest][positions - start]
+                )
         if not fresh:
             return replace(batch, tokens=tokens)
-        slots = np.array([self._slots[tile.digest] for tile in fresh], np.int32)
-        tiles = np.stack([tile.values().ravel() for tile in fresh]).view(np.int32)
-        return replace(batch, tokens=tokens, tiles=tiles, tile_slots=slots)
+        return replace(
+            batch,
+            tokens=tokens,
+            tiles=np.concatenate([tile.values().ravel() for tile in fresh]).view(np.int32),
+            tile_sizes=np.array([tile.pixels.shape[1:] for tile in fresh], np.int32),
+            feature_slots=np.concatenate([self._slots[tile.digest] for tile in fresh]),
+        )
+
+
+def mrope_positions(positions: Ints, tiles: Placements, side: int) -> Ints:
+    """[3, T]: each position's time, row and column. An image moves later ones on by its longer side."""
+    along, saved = np.tile(positions, (3, 1)), 0
+    for start, tile in tiles:
+        rows, columns = (size // side for size in tile.pixels.shape[1:])
+        inside = (positions >= start) & (positions < start + tile.tokens)
+        row, column = np.divmod(positions[inside] - start, columns)
+        along[:, inside] = start - saved + np.stack([0 * row, row, column])
+        along[:, positions >= start + tile.tokens] -= tile.tokens - max(rows, columns)
+        saved += tile.tokens - max(rows, columns)
+    return along

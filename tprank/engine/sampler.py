@@ -117,12 +117,14 @@ class RowResult(NamedTuple):
 Results = list[RowResult | TprankError]
 
 
-def reduce_rows(outputs: Floats, needs: list[RowNeed], kernels: LogitKernels = NUMPY) -> Results:
-    """One result or one error for each need."""
+def reduce_rows(
+    outputs: Floats, needs: list[RowNeed], kernels: LogitKernels = NUMPY, vocab_size: int | None = None
+) -> Results:
+    """One result or one error for each need. Columns past `vocab_size` are final states, and no logits."""
     results: Results = []
     for rows, what in needs:
         try:
-            results.append(_reduce(outputs[rows], what, kernels))
+            results.append(_reduce(outputs[rows, : None if what is None else vocab_size], what, kernels))
         except TprankError as error:
             results.append(error)
     return results

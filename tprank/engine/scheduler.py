@@ -143,7 +143,8 @@ class Scheduler:
     def _start(self, task: Task, sequence: Sequence) -> bool:
         """Give a sequence what is computed already. False while a sibling is still working on their prompt."""
         shared = task.prompt_length - 1  # its last token is left, for its logits
-        sibling = next((other for other in task.sequences if other.has_started), None)
+        siblings = task.sequences if task.shares_prompt else ()
+        sibling = next((other for other in siblings if other.has_started), None)
         if sibling and (sibling.computed < shared or sibling.to_encode):
             return False
         if sibling and self._cache.can_fork(sibling, shared):

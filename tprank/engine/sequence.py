@@ -28,13 +28,13 @@ class EncoderInput(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Tile:
-    """One square input of the vision tower, whose features stand in for `tokens` tokens."""
+    """One input of the vision tower, whose features stand in for `tokens` tokens."""
 
     digest: bytes
-    pixels: NDArray[np.uint8]  # [3, side, side]
+    pixels: NDArray[np.uint8]  # [3, height, width]
     levels: Floats  # [3, 256]: the tower's input for each byte of each channel
     tokens: int
-    cost: int = 1
+    cost: int = 1  # its squares
 
     def values(self) -> Floats:
         return np.stack([levels[channel] for levels, channel in zip(self.levels, self.pixels, strict=True)])
@@ -128,7 +128,7 @@ class Output(NamedTuple):
     number: int  # of the choice or the text
     tokens: list[Token]
     finish_reason: str | None = None
-    states: Floats | None = None  # [tokens, width], valid until the next step
+    states: Floats | None = None  # [tokens, width]
 
 
 Forks = list[tuple[Sequence, Sequence]]
@@ -145,11 +145,12 @@ class Limit(NamedTuple):
 class Task:
     """One request inside the engine. It is done when it has no sequences left."""
 
+    shares_prompt = True  # whether its sequences begin alike
     in_step = False  # whether none of its sequences can go on until all have their logits
 
     def __init__(self, client: Hashable, prompt_length: int) -> None:
         self.client = client
-        self.prompt_length = prompt_length  # all of its sequences begin with the same prompt
+        self.prompt_length = prompt_length
         self.prompt_tokens = prompt_length  # what the user sent: of an encoder-decoder, the source
         self.sequences: tuple[Sequence, ...] = ()
         self.cached_tokens: int | None = None  # prefix-cache hits, known once it has started

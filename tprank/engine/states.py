@@ -74,7 +74,8 @@ class StateManager:
             slots += [states.current] * (length + guesses)
             saved = {} if states.fork is None else {sequence.fork_point: states.fork}
             if guesses:  # its slot runs on to the last guess, so the state before them takes another
-                states.current, *states.guessed = [*states.guessed[:guesses], states.current, *states.guessed[guesses:]]
+                states.guessed.insert(guesses, states.current)
+                states.current = states.guessed.pop(0)
                 saved |= dict(enumerate([states.current, *states.guessed[: guesses - 1]], first + length))
             for position in states.snapshots:
                 if (

@@ -1,7 +1,9 @@
 """A prompt's image files to tiles and placeholder tokens, as the model's own processor makes them."""
 
 import hashlib
-from dataclasses import dataclass
+import logging
+import math
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,9 +18,12 @@ from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol import limits, pixels
 from tprank.terminal import one_line
 
+logger = logging.getLogger(__name__)
+
 _SPLITTING = ("Idefics3", "SmolVLM")
 _WHOLE = ("CLIP", "Llava", "Siglip")
-"""Image processors, by their classes' names: those that cut an image into a grid of tiles, and those that make one."""
+_ANY_SIZE = ("Qwen2VL",)
+"""Image processors, by name: those that cut an image into squares, scale it to one, or keep its shape."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +52,8 @@ class ImageProcessor:
             raise StartupError(f"the tokenizer in {folder} has no special token {self._tiles.placeholder} for images")
         try:
             self._levels = _levels(self._processor)
-            self._picture(Image.new("RGB", (90, 60)))
+            self._bound(capacity.image_pixels)
+            self._picture(Image.new("RGB", (90, 60) if self._tiles.squares == 1 else (self._tiles.side,) * 2))
         except Exception as error:  # transformers has no one error for settings that contradict each other
             raise StartupError(
                 f"the image processor in {folder} doesn't fit its model: {one_line(str(error))}"
@@ -55,6 +61,22 @@ class ImageProcessor:
 
     def describe(self) -> dict[str, Any]:
         return {"placeholder": self.placeholder, "tile_pixels": self._tiles.side, "tile_tokens": self._tiles.tokens}
+
+    def _bound(self, pixels: int | None) -> None:
+        """Have the processor scale images to no more than this, and than the tower has room for."""
+        processor, side = self._processor, self._tiles.side
+        if (_kind(processor) in _ANY_SIZE) != self._tiles.mrope:
+            raise ValueError(f"it is {_kind(processor)}'s")
+        if self._tiles.mrope:
+            self._most_pixels = min(processor.size.longest_edge, self._tiles.squares * side**2)
+            if self._most_pixels < min(pixels or math.inf, processor.size.longest_edge) - side**2:
+                logger.warning(
+                    "larger images are scaled to %s pixels, not to the model's %s: --max-image-pixels sets that",
+                    *(f"{self._most_pixels:,}", f"{processor.size.longest_edge:,}"),
+                )
+        elif self._splits and pixels:
+            edge = min(processor.size.longest_edge, math.isqrt(pixels) // side * side)
+            processor.size, processor.do_resize = replace(processor.size, longest_edge=edge), True
 
     def expand(self, ids: list[int], files: list[bytes], truncate: bool) -> "Illustrated":
         """The prompt with each of its placeholders replaced by the ids of an image."""
@@ -88,6 +110,9 @@ class ImageProcessor:
 
     def _picture(self, image: Image.Image) -> Picture:
         """Raises ValueError."""
+        if self._tiles.mrope:
+            tile = self._tile(np.asarray(self._scaled(image.convert("RGB"))).transpose(2, 0, 1))
+            return Picture([self._tiles.placeholder] * tile.tokens, ((0, tile),))
         run = self.placeholder * self._tiles.tokens
         unscaled = {"do_rescale": False, "do_normalize": False}  # a queued tile takes a quarter of the memory
         if self._splits:
@@ -111,15 +136,27 @@ class ImageProcessor:
         ]
         return Picture(ids, tuple(zip(starts, map(self._tile, squares), strict=True)))
 
-    def _tile(self, square: Any) -> Tile:
+    def _scaled(self, image: Image.Image) -> Image.Image:
+        """To the nearest whole squares, within the least and the most pixels."""
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        if not self._processor.do_resize:
+            return image
+        for least in (self._processor.size.shortest_edge, 1):  # growing to the least may pass the most
+            height, width = smart_resize(image.height, image.width, self._tiles.side, least, self._most_pixels)
+            if height * width <= self._most_pixels:
+                return image.resize((width, height), self._processor.resample)
+        raise ValueError(f"it is too long and thin to fit in {self._most_pixels:,} pixels (--max-image-pixels)")
+
+    def _tile(self, pixels: Any) -> Tile:
         """Requests that are open together share the memory of a tile that they all have."""
-        square, side = np.ascontiguousarray(square), self._tiles.side
-        if square.shape != (3, side, side) or square.dtype != np.uint8:
-            raise ValueError(
-                f"the processor makes a tile of {list(square.shape)}, and the model takes {[3, side, side]}"
-            )
-        digest = hashlib.sha256(square.data).digest()
-        return self._known.setdefault(digest, Tile(digest, square, self._levels, self._tiles.tokens))
+        pixels, side, most = np.ascontiguousarray(pixels), self._tiles.side, self._tiles.squares
+        down, across = (size // side for size in pixels.shape[-2:])
+        if pixels.shape != (3, down * side, across * side) or not 0 < down * across <= most or pixels.dtype != np.uint8:
+            taken = f"up to {most:,} squares of " * (most > 1) + str([3, side, side])
+            raise ValueError(f"the processor makes a tile of {list(pixels.shape)}, and the model takes {taken}")
+        digest, squares = hashlib.sha256(down.to_bytes(4) + pixels.tobytes()).digest(), down * across
+        return self._known.setdefault(digest, Tile(digest, pixels, self._levels, squares * self._tiles.tokens, squares))
 
 
 @dataclass(frozen=True)
@@ -160,8 +197,8 @@ def _load(folder: Path) -> tuple[Any, Any]:
         settings, _ = ProcessorMixin.get_processor_dict(folder, local_files_only=True)
     except Exception as error:  # transformers has no one error for this
         raise StartupError(f"can't load the image processor in {folder}: {one_line(str(error))}") from None
-    if _kind(processor) not in _SPLITTING + _WHOLE:
-        known = ", ".join(_SPLITTING + _WHOLE)
+    if _kind(processor) not in _SPLITTING + _WHOLE + _ANY_SIZE:
+        known = ", ".join(_SPLITTING + _WHOLE + _ANY_SIZE)
         raise StartupError(f"{folder} has the image processor {_kind(processor)}; tprank has those of {known}")
     return processor, settings.get("chat_template")
 

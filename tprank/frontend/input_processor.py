@@ -18,11 +18,13 @@ from tprank.frontend.chat_template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.frontend.images import ImageProcessor
+from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, Score, Texts
 from tprank.protocol.wire import Body
+from tprank.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -136,6 +138,7 @@ class InputProcessor:
     prompts: PromptEncoder
     grammars: GrammarCompiler
     images: ImageProcessor | None = None
+    pooling: PoolingInputProcessor | None = None  # if the model embeds too
 
     @classmethod
     def load(cls, folder: Path, capacity: Capacity, hf_tokenizer: Any, chat_template: Path | None = None) -> Self:
@@ -164,15 +167,18 @@ class InputProcessor:
     def describe(self) -> Body:
         """The input processor's part of `info`."""
         return {
-            "serves": ["generate", "score"],
+            "serves": ["generate", "score", *(self.pooling.serves if self.pooling else ())],
             "chat_template": self.template.exists,
             "tools": self.template.takes_tools,
             "images": self.images.describe() if self.images else None,
             "defaults": self.defaults.describe(),
+            **(self.pooling.describe_results() if self.pooling else {}),
         }
 
     def process(self, client: Hashable, request: Generate | Score | Texts) -> Reply:
         if isinstance(request, Texts):
+            if self.pooling:
+                return self.pooling.process(client, request)
             raise InvalidRequest(f"this model writes text; to {type(request).__name__.lower()}, serve an encoder", "op")
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
 
@@ -294,3 +300,13 @@ class InputProcessor:
         if self.defaults.start_id is None:
             return self.prompts.prompt(given, field, truncate, special), None
         return [self.defaults.start_id], Source(tuple(self.prompts.source(given, field, truncate)))
+
+
+def load_processor(
+    folder: Path, capacity: Capacity, hf_tokenizer: Any, settings: Settings, *, writes: bool, pools: bool
+) -> InputProcessor | PoolingInputProcessor:
+    """The processor of a model that writes text, pools, or does both."""
+    pooling = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context) if pools else None
+    if pooling and not writes:
+        return pooling
+    return replace(InputProcessor.load(folder, capacity, hf_tokenizer, settings.chat_template), pooling=pooling)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from tokenizers import normalizers
 
-from tprank.batch import Capacity
+from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.errors import InvalidRequest, StartupError, TprankError
 from tprank.frontend.replies import PoolingReply
@@ -36,10 +36,12 @@ class Frame:
         typed = "token_type_ids" in hf_tokenizer.model_input_names
         example = hf_tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=typed)
         ids = example["input_ids"]
-        marked = zip(ids, example["special_tokens_mask"], example.get("token_type_ids") or [0] * len(ids), strict=True)
+        kinds, owners = example.get("token_type_ids"), example.sequence_ids() if example.is_fast else None
+        blank = [0] * len(ids)
+        marked = zip(ids, example["special_tokens_mask"], kinds or blank, owners or blank, strict=True)
         slots: list[tuple[int | None, int]] = []
-        for (special, kind), run in groupby(marked, lambda entry: entry[1:]):
-            slots += [(token, kind) for token, _, _ in run] if special else [(None, kind)]
+        for (special, kind, _), run in groupby(marked, lambda entry: entry[1:]):
+            slots += [(token, kind) for token, *_ in run] if special else [(None, kind)]
         return cls(tuple(slots))
 
     @property
@@ -144,6 +146,8 @@ class PoolingInputProcessor:
     usage: SentenceTransformersConfig
     classifier: Classifier | None
     tokenizer: ModelTokenizer
+    width: int
+    is_causal: bool
     images = None
 
     @classmethod
@@ -163,26 +167,27 @@ class PoolingInputProcessor:
         if not fits(single, 1):
             raise StartupError(f"the tokenizer in {folder} doesn't suit the model: it gives a text as {single.slots}")
         limit = max_context or min(capacity.max_context, int(usage.max_length or hf_tokenizer.model_max_length))
+        if is_causal := bool(capacity.cache_groups):
+            limit = min(limit, capacity.kv_blocks * BLOCK_TOKENS)
         if limit <= single.specials:
             raise StartupError(f"a context of {limit} leaves no room beside {single.specials} special tokens")
         framer = Framer(
             tokenizer, single, pair if fits(pair, 2) else None, limit, hf_tokenizer.truncation_side == "left"
         )
-        return cls(framer, usage, read_classifier(config, Checkpoint(folder), usage.score_activation), tokenizer)
+        classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
+        return cls(framer, usage, classifier, tokenizer, config.hidden_size, is_causal)
 
     @property
     def serves(self) -> list[str]:
         return ["embed", "classify"] if self.classifier else ["embed"]
 
     def describe(self) -> Body:
-        """An encoder's part of `info`."""
+        """The part of `info` of a model that writes no text."""
+        unwritten: Body = {"chat_template": False, "tools": False, "images": None, "defaults": {}}
+        return {"serves": self.serves, **unwritten, "max_context": self.framer.limit, **self.describe_results()}
+
+    def describe_results(self) -> Body:
         return {
-            "serves": self.serves,
-            "chat_template": False,
-            "tools": False,
-            "images": None,
-            "defaults": {},
-            "max_context": self.framer.limit,
             "embedding_dimensions": self.usage.embedding.width,
             "pooling": list(self.usage.embedding.poolings),
             "prompts": self.usage.prompts,
@@ -191,9 +196,8 @@ class PoolingInputProcessor:
 
     def process(self, client: Hashable, request: Generate | Score | Texts) -> PoolingReply:
         if not isinstance(request, Texts):
-            raise InvalidRequest(
-                f"this model is an encoder, which writes no text; it can {' and '.join(self.serves)}", "op"
-            )
+            cause = "has no LM head, and" if self.is_causal else "is an encoder, which"
+            raise InvalidRequest(f"this model {cause} writes no text; it can {' and '.join(self.serves)}", "op")
         about: Body
         if not isinstance(request, Classify):
             read, about = self.usage.embedding, {"dimensions": self.usage.embedding.width}
@@ -213,11 +217,15 @@ class PoolingInputProcessor:
             try:
                 if is_pair and not isinstance(request, Classify):
                     raise InvalidRequest(_NO_PAIRS, "texts")
-                texts[number] = self.framer.frame(given, prompt, request.truncate)
+                text = texts[number] = self.framer.frame(given, prompt, request.truncate)
+                if self.classifier and isinstance(request, Classify):
+                    del text.tokens[self.classifier.length(text.tokens) :]
+                if self.is_causal:
+                    text.types, text.wanted = [], len(text.tokens) - 1 if read.poolings == ("lasttoken",) else 0
             except InvalidRequest as error:
                 refused[number] = error.with_traceback(None)
         skipped = [prompt_length if isinstance(given, str) else 0 for given in request.texts]
-        task = PoolingTask(client, texts)
+        task = PoolingTask(client, texts, self.width)
         return PoolingReply(task, lambda number, states: read(states, skipped[number]), about, refused)
 
     def _prompt(self, request: Texts) -> str:

@@ -161,7 +161,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     codes = rng.integers(256, size=(4, groups * 4, PANEL, 4), dtype=np.uint8)
     exponents = rng.integers(120, 125, size=(4, groups, PANEL), dtype=np.uint8)
     yield "matmul_quantised", [normal(66, 21), normal(22, depth), codes, exponents, None, 1, None, *grouped]
-    for router in ([None, False, False, 1.0, 1, 1], [normal(21), True, True, 2.5, 3, 2]):
+    for router in ([None, False, False, 1.0, 1, 1, None], [normal(21), True, True, 2.5, 3, 2, normal(21)]):
         yield "route", [normal(3, 4), ints(*range(12)).reshape(3, 4), normal(3, 21), *router]
     yield "weighted_sum", [normal(2, depth), normal(6, depth), normal(2, 3), normal(2, depth)]
     latents = [None, normal(1, 2, PANEL, 2 * PANEL, dtype="float16")]

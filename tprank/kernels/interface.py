@@ -82,6 +82,7 @@ class Router(NamedTuple):
     scale: float = 1.0  # of the weights
     groups: int = 1  # of consecutive experts. A group counts as the sum of its two best
     top_groups: int = 1  # from which experts are chosen
+    expert_scales: Floats | None = None  # [experts]: a further scale of each one's weight
 
 
 class Kernels(Protocol):
@@ -263,6 +264,7 @@ class Kernels(Protocol):
         scale: float,
         groups: int,
         top_groups: int,
+        expert_scales: Floats | None,
         /,
     ) -> None:
         """The k experts of each row of logits [T, experts], ascending, and their weights [T, k]; see `Router`.
@@ -300,7 +302,7 @@ class Kernels(Protocol):
 
         A rotation narrower than a head turns the head's first dimensions. Row t goes to entry `slots[t] % 16` of block
         `slots[t] // 16`. A value too large for a float16 cache is stored as NaN; returns whether there was one.
-        For a latent cache qkv has no value heads.
+        For a latent cache qkv has no value heads, and for a cache without heads it has only queries.
         """
 
     def attend(

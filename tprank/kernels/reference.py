@@ -29,8 +29,8 @@ from tprank.kernels.interface import (
 from tprank.kernels.tensors import (
     ACTIVATIONS,
     as_tensor,
-    choose_experts,
     convolution_step,
+    expert_chooser,
     gated_result,
     scan_step,
     widen,
@@ -264,10 +264,11 @@ def route(
     scale: float,
     groups: int,
     top_groups: int,
+    expert_scales: Floats | None,
     /,
 ) -> None:
-    router = Router(bias, sigmoid, normalise, scale, groups, top_groups)
-    results = choose_experts(as_tensor(logits), None if bias is None else as_tensor(bias), chosen.shape[1], router)
+    router = Router(bias, sigmoid, normalise, scale, groups, top_groups, expert_scales)
+    results = expert_chooser(router, chosen.shape[1], as_tensor)(as_tensor(logits))
     weights[:], chosen[:] = (result.numpy() for result in results)
 
 
@@ -307,14 +308,14 @@ def rotation(out: Floats, positions: Ints, frequencies: Floats, scale: float, /)
 
 def rotate_and_store(qkv: Floats, rotation: Floats | None, slots: Ints, keys: Stored | None, values: Stored, /) -> bool:
     kv_heads, dim = len(values), values.shape[3] if keys is None else keys.shape[2]
-    if not kv_heads:
-        return False
     heads = as_tensor(qkv).unflatten(1, (qkv.shape[1] // dim, dim))
     if rotation is not None:
         cosine, sine = as_tensor(rotation)[:, None].chunk(2, dim=-1)
-        turned = heads[:, : None if keys is None else -kv_heads, : rotation.shape[1]]
+        turned = heads[:, : None if keys is None else heads.shape[1] - kv_heads, : rotation.shape[1]]
         a, b = turned.chunk(2, dim=-1)
         turned[:] = torch.cat([a * cosine - b * sine, b * cosine + a * sine], dim=-1)
+    if not kv_heads:
+        return False
     new = heads[:, -(1 if keys is None else 2) * kv_heads :].to(as_tensor(values).dtype)
     overflowed = values.dtype == np.float16 and bool(new.isinf().any())
     if overflowed:

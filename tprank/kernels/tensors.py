@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from tprank.batch import Floats
 from tprank.kernels.interface import Activation, Router, Stored
 
 ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
@@ -28,19 +29,25 @@ def gated_result(activation: Activation, gates: torch.Tensor, ups: torch.Tensor,
     return ACTIVATIONS[activation](gates) * ups
 
 
-def choose_experts(
-    logits: torch.Tensor, bias: torch.Tensor | None, k: int, router: Router
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each row's weights and experts [T, k], as `Kernels.route` gives them. `bias` is the router's, as a tensor."""
-    scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
-    ranks = scores + bias if bias is not None else scores if router.sigmoid else logits
-    if router.top_groups < router.groups:
-        groups = ranks.unflatten(1, (router.groups, -1))
-        weak = _best_first(groups.topk(2).values.sum(-1))[:, router.top_groups :]
-        ranks = groups.scatter(1, weak[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
-    chosen = _best_first(ranks)[:, :k].sort().values
-    weights = scores.gather(1, chosen) + 0 * scores.sum(-1, keepdim=True)  # a NaN, chosen or not, reaches them
-    return (weights / (weights.sum(-1, keepdim=True) + 1e-20) if router.normalise else weights) * router.scale, chosen
+def expert_chooser(
+    router: Router, k: int, put: Callable[[Floats], torch.Tensor]
+) -> Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
+    """From logits to each row's weights and experts [T, k], as in `Kernels.route`. `put` makes tensors beside them."""
+    bias, scales = (None if values is None else put(values) for values in (router.bias, router.expert_scales))
+
+    def choose(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        scores = logits.sigmoid() if router.sigmoid else logits.softmax(-1)
+        ranks = scores + bias if bias is not None else scores if router.sigmoid else logits
+        if router.top_groups < router.groups:
+            groups = ranks.unflatten(1, (router.groups, -1))
+            weak = _best_first(groups.topk(2).values.sum(-1))[:, router.top_groups :]
+            ranks = groups.scatter(1, weak[..., None].expand(-1, -1, groups.shape[2]), -torch.inf).flatten(1)
+        chosen = _best_first(ranks)[:, :k].sort().values
+        weights = scores.gather(1, chosen) + 0 * scores.sum(-1, keepdim=True)  # a NaN, chosen or not, reaches them
+        weights = (weights / (weights.sum(-1, keepdim=True) + 1e-20) if router.normalise else weights) * router.scale
+        return weights if scales is None else weights * scales[chosen], chosen
+
+    return choose
 
 
 def _best_first(scores: torch.Tensor) -> torch.Tensor:

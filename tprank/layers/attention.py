@@ -34,6 +34,7 @@ class SelfAttentionSpec(MixerSpec):
     output: Matrix
     window: int | None
     rope: Rope | None
+    kv_layer: int | None = None  # an earlier layer, whose keys and values it reads in place of its own
 
     @property
     @abstractmethod
@@ -69,13 +70,17 @@ class AttentionSpec(_HeadsSpec, SelfAttentionSpec):
     softcap: float | None = None  # of the scores
     sinks: Tensor | None = None  # [heads]: the score of one more position, whose value is 0
     gate: Matrix | None = None  # its sigmoid multiplies the heads' results
+    value_norm: NormSpec | None = None  # of each head
+    keys_are_values: bool = False  # before their norms and the rope
+    kv_layer: int | None = None
 
     @property
     def norms_span_heads(self) -> bool:
         return self.qk_norms is not None and self.qk_norms[0].weight.shape != (self.head_dim,)
 
     def matrices(self) -> list[Matrix]:
-        return [*super().matrices(), *filter(None, [self.gate])]
+        kv = [] if self.kv_layer is not None else [self.key] if self.keys_are_values else [self.key, self.value]
+        return [self.query, *kv, self.output, *filter(None, [self.gate])]
 
     def buffers(self, rows: int) -> BufferRows:
         whole = {("queries", self.query.outputs): rows, ("keys", self.key.outputs): rows}
@@ -131,6 +136,7 @@ class _Heads(Mixer):
 class Attention(_Heads):
     def __init__(self, ctx: ParallelContext, spec: AttentionSpec, rows: int, slot: CacheSlot) -> None:
         super().__init__(ctx, spec, slot)
+        self._has_own_kv = spec.kv_layer is None
         make = self._gathering_projection if spec.norms_span_heads else self._projection
         self._project = make(ctx, spec, rows)
         self._gate = ctx.backend.linear([spec.gate[self._mine]], Activation.SIGMOID) if spec.gate else None
@@ -155,9 +161,13 @@ class Attention(_Heads):
         self._attend(out, self._qkv[: len(x), : self._query_width], step.caches[self._group], gates)
 
     def store(self, x: Buffer, step: ForwardPass) -> None:
-        qkv = self._qkv[: len(x)]
+        qkv, cache = self._qkv[: len(x)], step.caches[self._group]
         self._project(qkv, x)
-        step.caches[self._group].store(self._layer, qkv, step.rotations[self._rope] if self._rope else None)
+        rotation = step.rotations[self._rope] if self._rope else None
+        if self._has_own_kv:
+            cache.store(self._layer, qkv, rotation)
+        elif rotation is not None:
+            cache.rotate(qkv[:, : self._query_width], rotation)
 
     @property
     def _qk_columns(self) -> tuple[slice, slice]:
@@ -165,17 +175,24 @@ class Attention(_Heads):
 
     def _projection(self, ctx: ParallelContext, spec: AttentionSpec, rows: int) -> Projection:
         """From x to this rank's queries, keys and values, side by side."""
-        linear = fused_linear(ctx, [spec.query[self._mine], spec.key[self._kv], spec.value[self._kv]])
-        if spec.qk_norms is None:
+        matrices = [spec.query[self._mine]]
+        if self._has_own_kv:
+            matrices += [spec.key[self._kv]] if spec.keys_are_values else [spec.key[self._kv], spec.value[self._kv]]
+        linear, projected = fused_linear(ctx, matrices), slice(0, sum(matrix.outputs for matrix in matrices))
+        queries, keys = self._qk_columns
+        values = slice(keys.stop, None)
+        query_norm, key_norm = spec.qk_norms or (None, None)
+        steps = [(query_norm, queries, queries)]
+        if self._has_own_kv:
+            steps += [(spec.value_norm, values, keys if spec.keys_are_values else values), (key_norm, keys, keys)]
+        norms = [(build_norm(ctx.backend, norm), out, x) for norm, out, x in steps if norm or out != x]
+        if not norms and self._has_own_kv:
             return linear
-        norms = [
-            (build_norm(ctx.backend, norm), own) for norm, own in zip(spec.qk_norms, self._qk_columns, strict=True)
-        ]
 
         def project(qkv: Buffer, x: Buffer) -> None:
-            linear(qkv, x)
-            for norm, columns in norms:
-                norm(qkv[:, columns], qkv[:, columns])
+            linear(qkv[:, projected], x)
+            for norm, written, read in norms:
+                norm(qkv[:, written], qkv[:, read])
 
         return project
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 from tprank.backends.interface import Backend, Buffer, CacheView, StateView
 from tprank.batch import Capacity
@@ -59,6 +59,7 @@ class ForwardPass:
     source: CacheView | None  # what cross-attention sees
     rotations: dict[Rope, Buffer]
     states: StateView | None  # of recurrent layers
+    inputs: Buffer  # what layers get beside the residual, each in its own columns
 
 
 class CacheSlot(NamedTuple):
@@ -81,6 +82,8 @@ class Mixer(ABC):
 
 class MixerSpec(ABC):
     """A mixer as a family declares it: whole tensors and constants."""
+
+    gathers_output: ClassVar[bool] = True  # otherwise every rank computes all of `out`, in a buffer of its own
 
     @abstractmethod
     def matrices(self) -> list[Matrix]: ...

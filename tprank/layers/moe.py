@@ -110,9 +110,12 @@ class MoE(Mixer):
         self._shared = SharedExpert(ctx, spec.shared, spec.shared_gate, rows) if spec.shared else None
 
     def __call__(self, out: Buffer, x: Buffer, step: ForwardPass) -> None:
+        self.mix(out, x, x)
+
+    def mix(self, out: Buffer, x: Buffer, router_input: Buffer) -> None:
         ctx, visits = self._ctx, len(x) * self._top_k
         logits, hidden, results = self._logits[: len(x)], self._hidden[:visits], self._results[:visits]
-        self._gate(logits, x)
+        self._gate(logits, router_input)
         routing = self._route(logits)
         self._gate_up(hidden[:, self._written], x, routing)
         if self._staggered:

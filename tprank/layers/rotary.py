@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tprank.batch import Floats
+from tprank.batch import Floats, Ints
 
 
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Floats  # in radians a position, one for each pair of a head's dimensions that turns
     scale: float  # of the cosines and sines
+    axes: Ints | None = None  # where positions have several, as in an image: the one that each frequency follows
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from tprank.backends.interface import Buffer, CacheLayout, KVCache
+from tprank.backends.interface import Buffer, CacheLayouts, Caches
 from tprank.batch import Batch, Capacity
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.parallel.partition import HeadShare
@@ -13,9 +13,9 @@ from tprank.weights.matrix import Matrix
 
 class Model(Protocol):
     share: HeadShare
-    cache_layout: CacheLayout
+    cache_layouts: CacheLayouts
 
-    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+    def forward(self, batch: Batch, caches: Caches) -> Buffer:
         """A row for each of `batch.logit_rows`: whole on rank 0 only, and valid until the next call."""
 
 
@@ -29,7 +29,8 @@ class Staging(NamedTuple):
 
     layers: int
     head: float  # the weights of its LM head, over those that a token reads of a layer
-    width: int  # of the residual
+    joined: int  # how many of the last layers must be in one stage, since they share keys and values
+    width: int  # the most columns that a stage hands on
     cut: "Callable[[range], Blueprint]"  # the stage with these layers
 
 
@@ -52,6 +53,9 @@ class Blueprint:
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
     staging: Staging | None = None
+    writes: bool = True  # it has an LM head, whose logits begin each row of its output
+    pools: bool = False  # it embeds or classifies, from the final states that end each row of its output
+    unpooled: str = ""  # why it doesn't, though its files ask for that
 
     @property
     def context_limit(self) -> int:

@@ -21,6 +21,7 @@ from tprank.models.options import Config
 from tprank.models.spec import BranchSpec, LayerSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
+from tprank.weights.tensors import LoadedTensor
 
 Qkv = tuple[Matrix, Matrix, Matrix]
 
@@ -43,6 +44,13 @@ class SpecBuilder:
         weight = self.checkpoint.tensor(f"{name}.weight", size)
         bias = self.checkpoint.tensor(f"{name}.bias", size) if self.centered else None
         return NormSpec(weight, self.epsilon, bias, self.centered, self.offset)
+
+    def unit_norm(self, size: int) -> NormSpec:
+        """One without weights."""
+        ones = np.ones(size, np.float32)
+        return NormSpec(
+            LoadedTensor("", self.checkpoint.folder, 0, ones.nbytes, "float32", (size,), ones), self.epsilon
+        )
 
     def linear(self, name: str, outputs: int = 0, inputs: int = 0, *, bias: bool | None = None) -> Matrix:
         shape = outputs or self.width, inputs or self.width
@@ -136,14 +144,14 @@ def moe(config: Config, builder: SpecBuilder, name: str, count: int, inner: int,
     return MoESpec(gate, router, top_k(config, count, router), found, options.activation(config, "hidden_act"))
 
 
-def top_k(config: Config, count: int, router: Router) -> int:
+def top_k(config: Config, count: int, router: Router, field: str = "num_experts_per_tok") -> int:
     """How many of `count` experts a token visits."""
     if not 0 < (count or 0) <= MAX_EXPERTS:
         options.refuse("a number of experts", count, f"its routers choose among 1 to {MAX_EXPERTS}")
-    visited: int = config.num_experts_per_tok
+    visited: int = getattr(config, field)
     eligible = count // router.groups * router.top_groups
     if not 0 < (visited or 0) <= eligible:
-        options.refuse("num_experts_per_tok", visited, f"there are {eligible} experts to choose from")
+        options.refuse(field, visited, f"there are {eligible} experts to choose from")
     return visited
 
 
@@ -162,6 +170,12 @@ def experts(builder: SpecBuilder, name: str, count: int, inner: int) -> Experts:
 
 
 def unstack(checkpoint: Checkpoint, name: str, count: int, inner: int, width: int) -> Experts:
-    both = Matrix.find_stack(checkpoint, f"{name}.gate_up_proj", count, 2 * inner, width)
-    downs = Matrix.find_stack(checkpoint, f"{name}.down_proj", count, width, inner)
+    """Qwen3-VL's stacks are [experts, inputs, outputs]. As in transformers, only their shapes tell."""
+
+    def stack(part: str, outputs: int, inputs: int) -> list[Matrix]:
+        stored = checkpoint.find(f"{name}.{part}")
+        transposed = outputs != inputs and stored is not None and stored.shape == (count, inputs, outputs)
+        return Matrix.find_stack(checkpoint, f"{name}.{part}", count, outputs, inputs, transposed=transposed)
+
+    both, downs = stack("gate_up_proj", 2 * inner, width), stack("down_proj", width, inner)
     return Experts([matrix[:inner] for matrix in both], [matrix[inner:] for matrix in both], downs)

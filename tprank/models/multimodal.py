@@ -4,12 +4,12 @@ import copy
 
 from tprank.models.options import Config
 
-TYPES = ("kimi_k25", "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe")
+TYPES = ("kimi_k25", "gemma3", "gemma4", "mistral3")
 
 NAMES = {r"^(model\.language_model|language_model\.model)\.": "model.", r"^language_model\.": ""}
 """From their tensors' names to those that the language model has when it is saved alone."""
 
-TOWERS = r"vision_tower|projector|(^|\.)visual\."
+TOWERS = r"_tower\.|projector|embed_(vision|audio)\."
 
 
 def language_config(config: Config) -> Config:

@@ -50,8 +50,9 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
     for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS):
         if (folder / name).exists():
             yield f"{name} is half of a PEFT adapter, and is not applied: the answers are the base weights' alone"
-    if blueprint.kind != "encoder" and (folder / MODULES).exists():
-        yield f"{MODULES} is not applied: this {fields['model_type']} model writes text, and only encoders embed"
+    if not blueprint.pools and (folder / MODULES).exists():
+        cause = blueprint.unpooled or "only encoders and native decoders of text embed"
+        yield f"{MODULES} is not applied, so this {fields['model_type']} model only writes text: {cause}"
     is_heeded = (trust_remote_code and brings_code(fields)) or (blueprint.path == "native" and has_native_code(fields))
     if (code := _model_code(fields)) and not is_heeded:
         cure = "; --trust-remote-code runs it" if brings_code(fields) else ""
@@ -69,7 +70,7 @@ def _unread_parts(fields: dict[str, Any]) -> dict[str, str]:
     heads = "|".join([r"(^|\.)mtp", *(rf"\.layers\.{number}\." for number in numbers)])
     parts = {heads: "its multi-token prediction head is left unread, which changes no answer"}
     if fields["model_type"] in multimodal.TYPES:
-        parts[multimodal.TOWERS] = "its vision tower is left unread, so it takes text alone"
+        parts[multimodal.TOWERS] = "its towers are left unread, so it takes text alone"
     return parts
 
 
@@ -83,9 +84,8 @@ def _unused_tensors(checkpoint: Checkpoint, blueprint: Blueprint, fields: dict[s
         return not (tensor.name.endswith(".bias") and tensor.dtype in STORAGE) or bool(widen(tensor.read()).any())
 
     head: tuple[str, ...] = ()
-    if blueprint.kind == "encoder" and classifier.classifies(fields.get("architectures")):  # rank 0 alone reads it
-        hidden, _, output = classifier.HEADS[fields["model_type"]]
-        head = (f"{hidden}.", f"{output}.")
+    if classifier.classifies(fields.get("architectures")):  # rank 0 alone reads it
+        head = tuple(f"{module}." for module in classifier.modules(fields["model_type"]))
     return sorted(tensor.name for tensor in checkpoint.unused() if not tensor.name.startswith(head) and matters(tensor))
 
 

@@ -52,7 +52,7 @@ def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
     ids = torch.tensor([tokens])
     embed = SentenceTransformersConfig.read(folder, model.config.hidden_size).embedding
     values: list[float] = embed(model.base_model(input_ids=ids).last_hidden_state[0].numpy(), 0).tolist()
-    return values + (model(input_ids=ids).logits[0].tolist() if model is not model.base_model else [])
+    return values + (model(input_ids=ids).logits[0].tolist() if classifies(model.config.architectures) else [])
 
 
 @torch.no_grad()
@@ -84,7 +84,7 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
 
 
 def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
-    if blueprint.kind == "encoder":
+    if not blueprint.writes:
         has_head = classifies(config.architectures)
         return transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
     if blueprint.kind == "encoder-decoder":

@@ -18,6 +18,7 @@ from tprank.models.families import (
     deepseek,
     falcon,
     gemma,
+    gemma4,
     glm,
     gpt2,
     gpt_neox,
@@ -36,10 +37,12 @@ from tprank.models.families import (
     phi,
     qwen,
     qwen_hybrid,
+    qwen_vl,
     smollm3,
     t5,
 )
 from tprank.models.options import Config, refuse
+from tprank.models.pooling import decoders
 from tprank.models.pooling.classifier import classifies
 from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
 from tprank.models.spec import DecoderSpec
@@ -57,6 +60,7 @@ DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
     "qwen3_moe": qwen.qwen3_moe,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3_text,
+    "gemma4_text": gemma4.gemma4_text,
     "gpt2": gpt2.gpt2,
     "gpt_bigcode": gpt2.gpt_bigcode,
     "gpt_neox": gpt_neox.gpt_neox,
@@ -90,6 +94,7 @@ ENCODERS = {
     "modernbert": modernbert.modernbert,
 }
 TOWERS = {"idefics3": idefics3.idefics3, "smolvlm": idefics3.idefics3, "llava": llava.llava}
+TOWERS |= dict.fromkeys(qwen_vl.TYPES, qwen_vl.tower)
 _WITH_DECODERS = (*DECODERS, *KIMI, *multimodal.TYPES)
 
 UNSUPPORTED = {
@@ -113,6 +118,8 @@ _OR_ADAPTER = (
     "granitemoehybrid",
     "lfm2",
     "gemma3",
+    "gemma4",
+    "gemma4_text",
 )
 """Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config.
 It can't serve recurrent layers, so with those the refusal stands."""
@@ -131,7 +138,7 @@ def declare(
     make_blueprint = _choose_path(folder, config, trust_remote_code)
     checkpoint = Checkpoint(folder, read_scheme(fields), lora)
     blueprint = make_blueprint(checkpoint)
-    if lora and blueprint.kind == "encoder" and classifies(config.architectures):
+    if lora and classifies(config.architectures):
         raise StartupError("can't be merged into a classifier: use PEFT's merge_and_unload()", "lora")
     if factor := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
         raise unmerged_adapter(str(folder), factor)
@@ -157,12 +164,16 @@ def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Calla
         trust_remote_code &= not has_native_code(fields)
         called = transformers_backend.prove(config, trust_remote_code)
         return lambda checkpoint: transformers_backend.blueprint(config, checkpoint, trust_remote_code, called)
+    if family in DECODERS:
+        return lambda checkpoint: decoders.blueprint(DECODERS[family], config, checkpoint)
     if family in _WITH_DECODERS:
         return lambda checkpoint: decoder.blueprint(_decoder(family, config, checkpoint))
     if family in ENCODER_DECODERS:
         return lambda checkpoint: encoder_decoder.blueprint(ENCODER_DECODERS[family](config, checkpoint))
     if family in ENCODERS:
         return lambda checkpoint: encoder.blueprint(ENCODERS[family](config, checkpoint))
+    if family in qwen_vl.TYPES:
+        return lambda checkpoint: _qwen_vl(config, checkpoint.renamed(qwen_vl.NAMES))
     return lambda checkpoint: _vision_language(config, checkpoint.renamed(llava.NAMES))
 
 
@@ -187,8 +198,9 @@ def read_config(folder: Path, trust_remote_code: bool = False) -> Config:
     if not native and config.is_encoder_decoder:
         refuse("model_type", family, f"its encoder-decoders are {', '.join(ENCODER_DECODERS)}")
     for name in () if native and family in ENCODERS else config.architectures or ():
-        if name.endswith(_OTHER_HEADS):
-            refuse("architectures", name, f"that head writes no text, and its encoders are {', '.join(ENCODERS)}")
+        if name.endswith(_OTHER_HEADS) and not (native and family in DECODERS and classifies([name])):
+            others = f"it classifies sequences with its native decoders, and with {', '.join(ENCODERS)}"
+            refuse("architectures", name, f"that head writes no text; {others}")
     return config
 
 
@@ -225,19 +237,23 @@ def _check_native(fields: dict[str, Any]) -> None:
         if fields.get("is_encoder_decoder"):
             refuse("is_encoder_decoder", True, "this family has no encoder")
     for field, reason in UNSUPPORTED.items():
-        if fields.get(field):
+        if fields.get(field) and not (field == "per_layer_config" and family.startswith("gemma4")):
             refuse(field, fields[field], reason)
+
+
+def _qwen_vl(config: Config, checkpoint: Checkpoint) -> Blueprint:
+    _check_native(config.text_config.to_dict())
+    return vision.blueprint(qwen_vl.tower(config, checkpoint), qwen_vl.language(config, checkpoint))
 
 
 def _vision_language(config: Config, checkpoint: Checkpoint) -> Blueprint:
     text = config.text_config
     if text.model_type not in DECODERS:
         refuse("text_config.model_type", text.model_type, f"behind a tower it has {', '.join(DECODERS)}")
-    if not _RECURRENT.isdisjoint(getattr(text, "layer_types", None) or ()):
-        refuse("text_config.model_type", text.model_type, "behind a tower it has no recurrent layers")
     _check_native(text.to_dict())
     text.tie_word_embeddings = config.tie_word_embeddings
     language = DECODERS[text.model_type](text, checkpoint)
-    if language.embedding.positions is not None or language.embedding.norm or language.embedding.project_in:
-        refuse("text_config.model_type", text.model_type, "behind a tower it has the families with rope")
+    embedding = language.embedding
+    if embedding.positions is not None or embedding.norm or embedding.project_in or language.per_layer:
+        refuse("text_config.model_type", text.model_type, "behind a tower it has families with a plain embedding")
     return vision.blueprint(TOWERS[config.model_type](config, checkpoint), language)

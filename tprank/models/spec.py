@@ -1,17 +1,21 @@
 """A model as a family declares it: whole tensors and constants, with no word about ranks."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
-from tprank.batch import Floats
+from tprank.batch import Floats, Ints
 from tprank.kernels.interface import Activation
 from tprank.layers.attention import CrossAttentionSpec, SelfAttentionSpec
 from tprank.layers.context import MixerSpec
+from tprank.layers.mlp_and_moe import MlpAndMoESpec
+from tprank.layers.moe import MoESpec
 from tprank.layers.norm import NormSpec
+from tprank.layers.per_layer_embedding import PerLayerEmbeddingSpec
 from tprank.layers.recurrent import RecurrentSpec
 from tprank.weights.matrix import Matrix
+from tprank.weights.tensors import Tensor
 
 M = TypeVar("M", bound=MixerSpec)
 
@@ -39,6 +43,9 @@ class LayerSpec:
 
     branches: list[BranchSpec]
     parallel: bool = False
+    scale: Tensor | None = None  # [1]: of the residual, after the branches
+    inputs: range = range(0)  # its columns of what layers get beside the residual
+    adds_inputs: bool = False  # to the residual, at its end
 
     def __post_init__(self) -> None:
         if any(isinstance(branch.mixer, SelfAttentionSpec | RecurrentSpec) for branch in self.branches[1:]):
@@ -57,15 +64,16 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class TransformerSpec:
-    """Layers and a final norm. Layers may differ in all but the shape of their keys, values and states."""
+    """Layers and a final norm. Layers may differ in all but the shape of their recurrent states."""
 
     layers: list[LayerSpec]
     norm: NormSpec | None
+    input_width: int = 0  # of what layers get beside the residual
 
     def __post_init__(self) -> None:
         attentions, crosses = self.attentions, self.mixers(CrossAttentionSpec)
-        if len({each.shape for each in attentions} | {each.shape for each in crosses}) > 1:
-            raise ValueError("a transformer's attention layers must all have the same heads")
+        if crosses and len({each.shape for each in attentions} | {each.shape for each in crosses}) > 1:
+            raise ValueError("with cross-attention, all layers must have the same heads")
         if crosses and (len(attentions) < len(self.layers) or any(each.window for each in attentions)):
             raise ValueError("cross-attention needs self-attention without a window in every layer")
 
@@ -89,6 +97,22 @@ class TransformerSpec:
     @property
     def width(self) -> int:
         return self.layers[0].branches[0].mixer.matrices()[0].inputs
+
+    @property
+    def moes(self) -> list[MoESpec]:
+        return [*self.mixers(MoESpec), *(both.moe for both in self.mixers(MlpAndMoESpec))]
+
+    @property
+    def joined_layers(self) -> int:
+        """How many of the last layers can't be parted, since some read the keys and values of others."""
+        read = [each.kv_layer for each in self.attentions if each.kv_layer is not None]
+        return len(self.layers) - min(read, default=len(self.layers) - 1)
+
+    def inputs_from(self, layer: int) -> slice:
+        """The columns of their inputs that this layer and the later ones read."""
+        return slice(
+            min((each.inputs.start for each in self.layers[layer:] if each.inputs), default=self.input_width), None
+        )
 
     def mixers(self, kind: type[M]) -> list[M]:
         return [branch.mixer for layer in self.layers for branch in layer.branches if isinstance(branch.mixer, kind)]
@@ -130,11 +154,22 @@ class DecoderSpec:
     stretches_to: int = 0  # a longer context that its positions allow
     project_out: Matrix | None = None  # between the transformer and the LM head
     softcap: float | None = None  # of the logits
+    per_layer: PerLayerEmbeddingSpec | None = None
+    writes: bool = True  # otherwise the checkpoint has no LM head, and `lm_head` is the embedding's table
+    pools: bool = False
+
+    def tables(self) -> list[Matrix]:
+        return [*self.embedding.tables(), *([self.per_layer.table] if self.per_layer else [])]
 
     def matrices(self) -> list[Matrix]:
         """Every matrix, once."""
-        body = [self.embedding.project_in, *self.transformer.matrices(), self.project_out]
-        return list(dict.fromkeys(filter(None, [*self.embedding.tables(), *body, self.lm_head])))
+        body = [
+            self.embedding.project_in,
+            self.per_layer and self.per_layer.projection,
+            *self.transformer.matrices(),
+            self.project_out,
+        ]
+        return list(dict.fromkeys(filter(None, [*self.tables(), *body, self.lm_head])))
 
 
 @dataclass(frozen=True)
@@ -153,22 +188,50 @@ class EncoderSpec:
     padding_id: int | None = None  # if positions count on from this id and skip its tokens, as RoBERTa's do
 
 
+@dataclass(frozen=True)
+class ProjectorSpec:
+    """From a tower's merged rows to the language model's width, through a norm and one or two linear layers."""
+
+    layers: list[tuple[Matrix, Activation]]
+    norm: NormSpec | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class VisionTowerSpec:
-    """features = projector(transformer(norm(patches(pixels) + positions))[order]), each `merged` rows side by side."""
+    """features = projector(transformer(norm(patches(pixels) + positions))[order]), each `merged` rows side by side.
 
-    side: int  # of a tile, in pixels
+    A tile is one square of `side` pixels or, if the tower has a rope, any grid of them. `positions` and `order` take
+    its height and width in patches.
+    """
+
+    side: int
     patch: int
-    patches: Matrix  # [width, 3 * patch * patch]
-    positions: Callable[[], Floats]  # [rows, width]; a class token is a first row whose patch is all zeros
-    rows: int
+    patches: Matrix  # [width, 3 * frames * patch * patch]: an image fills each of a video's frames
+    positions: Callable[[int, int], Floats]  # [rows, width]; a class token is a first row whose patch is all zeros
+    rows: int  # of a square
     norm: NormSpec | None
     transformer: TransformerSpec
-    order: list[int]
+    order: Callable[[int, int], Ints]
     merged: int
-    projector: list[tuple[Matrix, Activation]]
+    projector: ProjectorSpec
     placeholder: int
+    deepstack: Mapping[int, ProjectorSpec] = field(
+        default_factory=dict
+    )  # for the decoder's first layers, by layer read
 
     @property
     def tokens(self) -> int:
-        return len(self.order) // self.merged
+        """Of a square."""
+        return len(self.order(*[self.side // self.patch] * 2)) // self.merged
+
+    @property
+    def takes_any_size(self) -> bool:
+        return self.transformer.attentions[0].rope is not None
+
+    @property
+    def projectors(self) -> list[ProjectorSpec]:
+        return [self.projector, *self.deepstack.values()]
+
+    def matrices(self) -> list[Matrix]:
+        projected = (matrix for projector in self.projectors for matrix, _ in projector.layers)
+        return [self.patches, *self.transformer.matrices(), *projected]

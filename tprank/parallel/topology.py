@@ -23,16 +23,19 @@ class Stage:
     layers: range
 
 
-def deal(hosts: Sequence[str], speeds: Sequence[float], stages: int, layers: int, head: float = 0.0) -> list[Stage]:
+def deal(
+    hosts: Sequence[str], speeds: Sequence[float], stages: int, layers: int, head: float = 0.0, joined: int = 1
+) -> list[Stage]:
     """The stages of ranks on these hosts, with shares in proportion to their speeds.
 
     `head` is the LM head's size in layers. It counts half, because a prompt's rows skip it and a stream's don't.
+    The last `joined` layers stay together.
     """
     members = _deal_ranks(hosts, stages)
     totals = [sum(speeds[rank] for rank in ranks) for ranks in members]
     extra = [head / 2, *[0.0] * (stages - 1)]
-    counts = [1] * stages
-    for _ in range(layers - stages):
+    counts = [*[1] * (stages - 1), joined]
+    for _ in range(layers - sum(counts)):
         counts[min(reversed(range(stages)), key=lambda at: (extra[at] + counts[at] + 1) / totals[at])] += 1
     return [
         Stage(tuple(ranks), tuple(speeds[rank] / total for rank in ranks), range(*bounds))

@@ -29,6 +29,9 @@ _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a h
 def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
     config = language_config(read_config(folder := folder or fetch_model(settings, partial(fetch, weights=False)).base))
+    config = (
+        config.text_config if config.model_type.startswith("qwen3_5") and hasattr(config, "text_config") else config
+    )
     is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
     if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
         raise StartupError(
@@ -57,12 +60,13 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     }
     body = {name: weight for name, weight in named.items() if weight not in embeddings and weight is not head}
     experts = {name: weight for name, weight in body.items() if weight.ndim == 3 and "conv" not in name}
-    top_k, count = (config.num_experts_per_tok, len(next(iter(experts.values())))) if experts else (1, 1)
+    visited = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", 1)
+    top_k, count = (visited, len(next(iter(experts.values())))) if experts else (1, 1)
     downs = [weight[0].numel() // config.hidden_size for name, weight in experts.items() if name.endswith("down_proj")]
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    heads, first = config.num_attention_heads, config.per_layer_config[0]
+    head_dim = getattr(first, "head_dim", None) or config.hidden_size // heads
     latent = config.kv_lora_rank + config.qk_rope_head_dim if hasattr(config, "kv_lora_rank") else 0
-    kv_width = latent // 2 or getattr(config, "num_key_value_heads", heads) * head_dim
+    kv_width = latent // 2 or getattr(first, "num_key_value_heads", heads) * head_dim
     kinds = getattr(config, "layer_types", None) or _ATTENDING
     dense = (name for name in body if name not in experts and settings.weights == "auto")
     unconverted = [name for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))]

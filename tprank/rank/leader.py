@@ -8,8 +8,7 @@ from typing import Any
 
 from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine
-from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.input_processor import load_processor
 from tprank.frontend.service import RankHooks, Service
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.protocol.listener import Listener
@@ -56,17 +55,13 @@ def assemble(
 ) -> tuple[Service, Body]:
     """The service, and what it answers to `info`."""
     capacity, (named, folder, lora) = worker.capacity, folders
-    processor: InputProcessor | PoolingInputProcessor
-    if worker.description["kind"] == "encoder":
-        processor = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context)
-    else:
-        processor = InputProcessor.load(folder, capacity, hf_tokenizer, settings.chat_template)
+    processor = load_processor(folder, capacity, hf_tokenizer, settings, writes=worker.writes, pools=worker.pools)
     engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation, worker.draft_model())
     info = worker.description | {
         "version": __version__,
         "model": settings.model,
         "revision": None if Path(settings.model).is_dir() else named.name,
-        "fingerprint": fingerprint(folder, settings.chat_template, lora),
+        "fingerprint": fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels),
         "lora": lora and (settings.lora or settings.model),
         "draft": settings.draft,
         "mpi": mpi,

@@ -146,8 +146,10 @@ def rewrite(name: str, rules: Mapping[str, str]) -> str:
 _WHOLE_BYTES = 64 * 2**20
 
 
-def fingerprint(folder: Path, chat_template: Path | None, lora: Path | None = None) -> str:
-    """A digest of the configs, tokenizer, template, weights and adapter, by which a resumed batch job knows its model.
+def fingerprint(
+    folder: Path, chat_template: Path | None, lora: Path | None = None, image_pixels: int | None = None
+) -> str:
+    """A digest of all that decides a model's answers, by which a resumed batch job knows it.
 
     Of large weights it reads a sample of each tensor.
     """
@@ -157,7 +159,7 @@ def fingerprint(folder: Path, chat_template: Path | None, lora: Path | None = No
     if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
         paths += weights
     paths += [lora / name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMMON_FILES, *OTHER_FILES)] if lora else []
-    digest = hashlib.sha256(Checkpoint(folder).fingerprint().encode())
+    digest = hashlib.sha256(f"{Checkpoint(folder).fingerprint()}{image_pixels or ''}".encode())
     for path in filter(Path.exists, paths):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from textwrap import shorten
@@ -137,7 +137,7 @@ def _merge(base: Tensor, module: str, factors: dict[str, Tensor], config: dict[s
     if (magnitudes and magnitudes.shape) != ((outputs,) if config.get("use_dora") else None):
         _refuse(folder, f"the magnitudes of {module} are not those that use_dora calls for")
     scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    place = (getattr(base, each.name) for each in fields(Tensor))
+    place = base.name, base.path, base.offset, base.size, base.dtype, base.shape
     return MergedTensor(*place, base, (a, b), scale, by_input, magnitudes)
 
 

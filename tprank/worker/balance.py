@@ -33,12 +33,15 @@ def stages_of(
         for count, what in ((group.size, "ranks"), (cut.layers, "layers")):
             if settings.stages > count:
                 raise StartupError(f"is {settings.stages}, but there are only {count} {what} to share out", "stages")
+        if settings.stages > (most := cut.layers - cut.joined + 1):
+            shared = f"the last {cut.joined} layers share keys and values"
+            raise StartupError(f"is {settings.stages}, but can be at most {most}, since {shared}", "stages")
     speeds = settings.shares or [1.0] * group.size
     if len(speeds) != group.size:
         raise StartupError(f"has {len(speeds)} shares for {group.size} ranks", "balance")
     if settings.balance == "speed" and group.size > 1:
         speeds = _measured_shares(group, settings, blueprint, kernels, device)
-    return topology.deal(group.hosts, speeds, settings.stages, *((cut.layers, cut.head) if cut else (1,)))
+    return topology.deal(group.hosts, speeds, settings.stages, *((cut.layers, cut.head, cut.joined) if cut else (1,)))
 
 
 def _measured_shares(

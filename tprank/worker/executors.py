@@ -152,4 +152,5 @@ def _pulse(stage: Lockstep) -> None:
 
 def _passed_on(step: Ints, residual: Floats) -> Ints:
     batch = messages.decode(step)
-    return messages.encode(replace(batch, hidden=residual.view(np.int32), tiles=nothing(), tile_slots=nothing()))
+    without_tiles = replace(batch, tiles=nothing(), tile_sizes=nothing(), feature_slots=nothing())
+    return messages.encode(replace(without_tiles, hidden=residual.view(np.int32)))

@@ -88,7 +88,10 @@ class Loader:
         if max_context > blueprint.context_limit:
             raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
         rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
-        return replace(capacity_of(blueprint, max_context, rows), stages=settings.stages)
+        capacity = capacity_of(blueprint, max_context, rows, settings.max_image_pixels)
+        if settings.max_image_pixels and not capacity.tiles:
+            raise StartupError("has no use with this model, which takes no images", "max_image_pixels")
+        return replace(capacity, stages=settings.stages)
 
     def load(
         self, stage: Group, shares: tuple[float, ...], part: Part, progress: Callable[[int, int], None]
@@ -128,10 +131,12 @@ class Loader:
         size = backend.weight_bytes
         return Shard(runner, weights, activations, kv_dtype, collectives.name, size, size * blueprint.streamed_share)
 
-    def declare_draft(self, folder: Path, kind: str, target: Capacity) -> tuple[Blueprint, Capacity]:
-        """A draft model for a target of this kind and capacity, before either is loaded."""
-        if kind != "decoder":
-            raise StartupError(f"needs a decoder to guess for, and this model is an {kind}", "draft")
+    def declare_draft(self, folder: Path, model: Blueprint, target: Capacity) -> tuple[Blueprint, Capacity]:
+        """A draft model for this model and its capacity, before either is loaded."""
+        if model.kind != "decoder":
+            raise StartupError(f"needs a decoder to guess for, and this model is an {model.kind}", "draft")
+        if not model.writes:
+            raise StartupError("needs a model that writes text", "draft")
         if 0 not in target.cache_groups:
             cure = f"use --max-context {min(target.cache_groups)} or less"
             raise StartupError(f"needs a model in which some layer sees the whole context; {cure}", "draft")
@@ -139,7 +144,7 @@ class Loader:
             _, checkpoint, blueprint = declare(folder)
         startup.require_same(self._group, "draft model", checkpoint.fingerprint())
         capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
-        if blueprint.kind != "decoder" or capacity.tiles:
+        if blueprint.kind != "decoder" or capacity.tiles or not blueprint.writes:
             raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")
         if capacity.state_slots:
             raise StartupError(f"can't have recurrent layers, as {self._settings.draft} does", "draft")

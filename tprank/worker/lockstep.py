@@ -61,7 +61,7 @@ class Lockstep:
         rows = self._shard.runner.run(batch)
         context = sum(batch.positions.item(stop - 1) for stop in batch.starts.tolist()[1:])
         read = self._shard.streamed_bytes + context * self._kv_bytes_per_token
-        self.meter.record(*self._since(start, waited), read, batch.sequences, len(batch.tokens), len(batch.tile_slots))
+        self.meter.record(*self._since(start, waited), read, batch.sequences, len(batch.tokens), len(batch.tile_sizes))
         return rows
 
     def _head(self, hidden: Floats) -> Floats:

@@ -6,7 +6,7 @@ from enum import IntEnum
 import msgpack
 import numpy as np
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints, TileCapacity
 
 
 class Command(IntEnum):
@@ -88,9 +88,11 @@ def check(batch: Batch, capacity: Capacity) -> None:
     if not capacity.cache_groups:  # an encoder
         limits["positions"] = capacity.max_context
     if tiles := capacity.tiles:
-        if len(batch.tile_slots) > tiles.a_step or batch.tiles.size != len(batch.tile_slots) * 3 * tiles.side**2:
-            raise ValueError(f"a batch's tiles don't fit {tiles}")
-        limits |= {"tokens": capacity.vocab_size + tiles.slots * tiles.tokens, "tile_slots": tiles.slots}
+        _check_tiles(batch, tiles)
+        limits |= {
+            "tokens": capacity.vocab_size + tiles.kept * tiles.tokens,
+            "feature_slots": tiles.kept * tiles.tokens,
+        }
     if capacity.max_source_tokens:
         _check_sources(batch, capacity)
         limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}
@@ -103,6 +105,13 @@ def check(batch: Batch, capacity: Capacity) -> None:
             low, high = min(values), max(values)
             if low < 0 or high >= limit:
                 raise ValueError(f"a batch's {name} must be from 0 to {limit - 1}, not {low} to {high}")
+
+
+def _check_tiles(batch: Batch, tiles: TileCapacity) -> None:
+    squares = sum(height * width for height, width in (batch.tile_sizes // tiles.side).tolist())
+    sizes = batch.tiles.size, len(batch.feature_slots)
+    if squares > tiles.a_step or sizes != (squares * 3 * tiles.side**2, squares * tiles.tokens):
+        raise ValueError(f"a batch's tiles don't fit {tiles}")
 
 
 def _check_sources(batch: Batch, capacity: Capacity) -> None:

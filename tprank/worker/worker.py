@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 SHARED_SETTINGS = {
     *("weights", "activations", "kv_dtype", "draft_weights", "max_context", "max_batch_tokens", "kv_cache_tokens"),
-    *("collectives", "device", "stages", "balance"),
+    *("collectives", "device", "stages", "balance", "max_image_pixels"),
 }
 
 _DRAFT_OVERHEAD = 1.5
@@ -71,7 +71,8 @@ class Worker:
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)
         capacity = loader.capacity(blueprint)
-        declared = loader.declare_draft(draft_folder, blueprint.kind, capacity) if draft_folder else None
+        self.writes, self.pools = blueprint.writes, blueprint.pools
+        declared = loader.declare_draft(draft_folder, blueprint, capacity) if draft_folder else None
         with gpus.loading(loader.device):
             self._stages = stages = stages_of(group, settings, blueprint, loader.kernels, loader.device)
             self._stage = stage = next(stage for stage in stages if group.rank in stage.ranks)
@@ -159,14 +160,16 @@ class Worker:
 
     def collect(self) -> Results:
         """The oldest submitted step's results. A sequence that overflowed a float16 cache harms no other."""
-        return reduce_rows(self._executor.collect(), self._needs.popleft(), self._logit_kernels)
+        return reduce_rows(
+            self._executor.collect(), self._needs.popleft(), self._logit_kernels, self.capacity.vocab_size
+        )
 
     def _run_draft(self, batch: Batch, needs: list[RowNeed]) -> Results:
         """A whole step of the draft model. Models of one family may pad their vocabularies differently."""
         assert self._draft
         messages.check(batch, self._draft.runner.capacity)
-        width = self.capacity.vocab_size
-        logits = self._executor.run_here(messages.encode(batch, Command.DRAFT))[:, :width]
+        width, own = self.capacity.vocab_size, self._draft.runner.capacity.vocab_size
+        logits = self._executor.run_here(messages.encode(batch, Command.DRAFT))[:, : min(width, own)]
         if missing := width - logits.shape[1]:
             logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
         return reduce_rows(logits, needs, self._logit_kernels)

@@ -141,7 +141,11 @@ class NativeBackend(Backend[Floats]):
         kernel = self._kernels.norm
         return lambda out, x: kernel(out, x, weight, bias, epsilon, centered)
 
-    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Floats:
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> Floats:
+        if axes is not None:
+            each_axis = [self.rotation(along, frequencies, scale) for along in positions]
+            rotation: Floats = np.choose(np.tile(axes, 2), each_axis)
+            return rotation
         rotation = self.empty(len(positions), 2 * len(frequencies))
         self._kernels.rotation(rotation, positions, frequencies, scale)
         return rotation

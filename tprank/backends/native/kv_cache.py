@@ -76,6 +76,11 @@ class NativeCacheView(CacheView[Floats]):
         if self.cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *self.cache.layers[layer]):
             self.cache.note_overflow()
 
+    def rotate(self, queries: Floats, rotation: Floats) -> None:
+        keys, values = self.cache.layers[0]
+        assert keys is not None
+        self.cache.kernels.rotate_and_store(queries, rotation, self.metadata.slot_mapping, keys[:0], values[:0])
+
     def _shifts_from(self, origin: int | None) -> Ints:
         return np.zeros_like(self.metadata.positions) if origin is None else origin - self.metadata.positions
 

@@ -20,7 +20,7 @@ from tprank.backends.torch.weights import TorchWeights
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation, Kernels, Router
-from tprank.kernels.tensors import ACTIVATIONS, choose_experts
+from tprank.kernels.tensors import ACTIVATIONS, expert_chooser
 from tprank.settings import Weights
 from tprank.weights.formats.coded import CodedFormat
 from tprank.weights.formats.interface import WeightFormat
@@ -107,8 +107,8 @@ class TorchBackend(Backend[Tensor]):
         return partial(multiply_by_head, self._stack(heads))
 
     def router(self, router: Router, k: int) -> Callable[[Tensor], TorchRouting]:
-        bias = None if router.bias is None else self.put(router.bias, torch.float32)
-        return lambda logits: TorchRouting(*choose_experts(logits.float(), bias, k, router), logits.shape[1])
+        choose = expert_chooser(router, k, partial(self.put, dtype=torch.float32))
+        return lambda logits: TorchRouting(*choose(logits.float()), logits.shape[1])
 
     def assign(self, chosen: Tensor, weights: Tensor, experts: int) -> TorchRouting:
         return TorchRouting(weights, chosen, experts)
@@ -149,9 +149,9 @@ class TorchBackend(Backend[Tensor]):
 
         return project
 
-    def rotation(self, positions: Ints, frequencies: Floats, scale: float) -> Tensor:
+    def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> Tensor:
         """[2, T, 1, turned]: the factors of each dimension, and of its partner."""
-        angles = np.outer(positions.astype(np.float32), frequencies)
+        angles = (positions[:, None] if axes is None else positions[axes].T).astype(np.float32) * frequencies
         cosines, sines = np.cos(angles), np.sin(angles)
         return self.put(np.block([[[cosines, cosines]], [[-sines, sines]]])[:, :, None] * np.float32(scale))
 

@@ -127,13 +127,16 @@ class TorchCacheView(CacheView[Tensor]):
             return
         heads = qkv.unflatten(1, (qkv.shape[1] // dim, dim))
         if rotation is not None:
-            cosines, sines = rotation
-            turned = heads[:, : None if self._layout.latent else -kv_heads, : cosines.shape[-1]]
-            turned.copy_(torch.addcmul(turned * cosines, turned.roll(cosines.shape[-1] // 2, -1), sines))
+            self.rotate(qkv if self._layout.latent else qkv[:, : -kv_heads * dim], rotation)
         new = heads[:, -self._slots.shape[2] :].to(self._slots.dtype)
         if new.dtype == torch.float16:  # an infinite key could go unnoticed
             new = new.nan_to_num(torch.nan, torch.nan, torch.nan)
         self._slots[layer].index_copy_(0, self._slot_mapping, new)
+
+    def rotate(self, queries: Tensor, rotation: Tensor) -> None:
+        dim, (cosines, sines) = self._layout.dim, rotation
+        turned = queries.unflatten(1, (queries.shape[1] // dim, dim))[..., : cosines.shape[-1]]
+        turned.copy_(torch.addcmul(turned * cosines, turned.roll(cosines.shape[-1] // 2, -1), sines))
 
     def attend(self, layer: int, out: Tensor, queries: Tensor, params: AttentionParams[Tensor]) -> None:
         if not out.numel():

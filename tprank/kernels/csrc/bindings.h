@@ -278,7 +278,7 @@ BINDING(scan) {
 
 BINDING(route) {
     arguments in;
-    open_arguments(&in, items, count, 9);
+    open_arguments(&in, items, count, 10);
     route_args args = {.weights = read_matrix(&in, 0, WRITE)};
     args.chosen = read_shaped(&in, 1, "i", WRITE, 2, (ptrdiff_t[]){args.weights.rows, args.weights.columns});
     args.logits = read_matrix(&in, 2, READ);
@@ -286,6 +286,7 @@ BINDING(route) {
     args.bias = given(&in, 3) ? read_vector(&in, 3, "f", experts) : NULL;
     args.sigmoid = read_integer(&in, 4), args.normalise = read_integer(&in, 5), args.scale = read_real(&in, 6);
     args.groups = read_integer(&in, 7), args.top_groups = read_integer(&in, 8);
+    args.expert_scales = given(&in, 9) ? read_vector(&in, 9, "f", experts) : NULL;
     require(&in, args.logits.rows == args.weights.rows && experts > 0 && experts <= MAX_EXPERTS,
             "the logits must be [rows, from 1 to 4096 experts]");
     if (require(&in, args.top_groups > 0 && args.top_groups <= args.groups && experts % args.groups == 0 &&

@@ -127,9 +127,9 @@ typedef struct {
 } scan_args;
 
 typedef struct {
-    matrix weights, logits; /* [rows][k], and [rows][experts] */
-    int32_t *chosen;        /* [rows][k] */
-    const float *bias;      /* [experts], or NULL */
+    matrix weights, logits;            /* [rows][k], and [rows][experts] */
+    int32_t *chosen;                   /* [rows][k] */
+    const float *bias, *expert_scales; /* each [experts], or NULL */
     bool sigmoid, normalise;
     ptrdiff_t groups, top_groups;
     float scale;

@@ -62,7 +62,9 @@ static void route_row(const route_args *args, ptrdiff_t row) {
     for (ptrdiff_t i = 0, nth = 0; i < experts; i++) {
         if (standings[i] != TAKEN) continue;
         args->chosen[row * k + nth] = i;
-        args->weights.data[row * args->weights.stride + nth++] = odds[i] / total * args->scale;
+        const float weight = odds[i] / total * args->scale;
+        args->weights.data[row * args->weights.stride + nth++] =
+            args->expert_scales ? weight * args->expert_scales[i] : weight;
     }
 }
 

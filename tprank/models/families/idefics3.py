@@ -1,15 +1,15 @@
 """Idefics3 and SmolVLM: a SigLIP tower whose neighbouring patches are merged, in front of a language model."""
 
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
 import torch
 
 from tprank.kernels.interface import Activation
 from tprank.models import options
-from tprank.models.families.llava import tower_builder, vision_tower
+from tprank.models.families.llava import merging_order, tower_builder, vision_tower
 from tprank.models.options import Config
-from tprank.models.spec import VisionTowerSpec
+from tprank.models.spec import ProjectorSpec, VisionTowerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -26,9 +26,9 @@ def idefics3(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     indices = torch.bucketize(steps, torch.arange(1 / grid, 1.0, 1 / grid), right=True).numpy()
     return replace(
         tower,
-        positions=lambda: tower.positions()[(indices[:, None] * grid + indices).ravel()],
+        positions=lambda *grid: tower.positions(*grid)[(indices[:, None] * grid + indices).ravel()],
         transformer=replace(tower.transformer, norm=builder.norm("tower.post_layernorm")),
-        order=np.arange(grid**2).reshape(-1, factor, grid // factor, factor).swapaxes(1, 2).ravel().tolist(),
+        order=partial(merging_order, factor=factor),
         merged=factor**2,
-        projector=[(projection, Activation.IDENTITY)],
+        projector=ProjectorSpec([(projection, Activation.IDENTITY)]),
     )

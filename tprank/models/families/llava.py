@@ -1,15 +1,18 @@
 """LLaVA, and the CLIP and SigLIP towers that other vision-language families share."""
 
 from dataclasses import replace
+from functools import cache
 
-from tprank.batch import Floats
+import numpy as np
+
+from tprank.batch import Floats, Ints
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt
 from tprank.models.options import Config
-from tprank.models.spec import LayerSpec, TransformerSpec, VisionTowerSpec
+from tprank.models.spec import LayerSpec, ProjectorSpec, TransformerSpec, VisionTowerSpec
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 
@@ -37,7 +40,13 @@ def llava(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
         (builder.linear("projector.linear_1", width), options.activation(config, "projector_hidden_act")),
         (builder.linear("projector.linear_2", width, width), Activation.IDENTITY),
     ]
-    return replace(tower, order=tower.order[config.vision_feature_select_strategy == "default" :], projector=projector)
+    first = config.vision_feature_select_strategy == "default"
+    return replace(tower, order=lambda *grid: tower.order(*grid)[first:], projector=ProjectorSpec(projector))
+
+
+def merging_order(down: int, across: int, factor: int) -> Ints:
+    """A grid's patches, one square of `factor` by `factor` after another."""
+    return np.arange(down * across, dtype=np.int32).reshape(-1, factor, across // factor, factor).swapaxes(1, 2).ravel()
 
 
 def tower_builder(vision: Config, checkpoint: Checkpoint) -> SpecBuilder:
@@ -62,7 +71,8 @@ def vision_tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: b
     table = checkpoint.tensor("tower.embeddings.position_embedding.weight", rows, width)
     first = checkpoint.tensor("tower.embeddings.class_embedding", width) if clip else None
 
-    def positions() -> Floats:
+    @cache
+    def positions(*grid: int) -> Floats:
         values = widen(table.read())
         if first:
             values[0] += widen(first.read())
@@ -76,8 +86,8 @@ def vision_tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: b
         rows=rows,
         norm=builder.norm("tower.pre_layrnorm") if clip else None,
         transformer=TransformerSpec([layer_spec(f"tower.encoder.layers.{layer}") for layer in range(layers)], None),
-        order=list(range(rows)),
+        order=lambda *grid: np.arange(rows, dtype=np.int32),
         merged=1,
-        projector=[],
+        projector=ProjectorSpec([]),
         placeholder=config.image_token_id,
     )

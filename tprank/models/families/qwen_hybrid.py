@@ -31,7 +31,7 @@ def qwen3_5_moe_text(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 
 
 def _decoder(builder: LlamaBuilder, mlps: Iterable[MixerSpec]) -> DecoderSpec:
-    """In a text all three axes of M-RoPE have the token's position, which makes it the plain rope."""
+    """Without images all three axes of M-RoPE have the token's position, which makes it the plain rope."""
     config = builder.config
     options.require(config, "attn_output_gate", True)
     rope = options.rope(config, builder.head_dim, partial=True)

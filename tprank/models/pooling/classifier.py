@@ -1,4 +1,4 @@
-"""The head of a `...ForSequenceClassification` checkpoint: two layers on a text's pooled state."""
+"""The head of a `...ForSequenceClassification` checkpoint: one or two layers on a text's pooled state."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -22,12 +22,24 @@ HEADS: dict[str, tuple[str, Stage, str]] = {
 }
 """Each family's hidden layer, its activation, and its output layer."""
 
+_DECODER_HEAD = "score"
+
 
 @dataclass(frozen=True)
 class Classifier:
     labels: list[str]
     logits: Pooler
     scores: Pooler
+    padding_id: int | None = None  # a decoder reads its last token that is not this
+
+    def length(self, tokens: list[int]) -> int:
+        """How many of a text's tokens count."""
+        return next((end for end in range(len(tokens), 0, -1) if tokens[end - 1] != self.padding_id), 1)
+
+
+def modules(family: str) -> list[str]:
+    """The names of the head's layers."""
+    return [HEADS[family][0], HEADS[family][2]] if family in HEADS else [_DECODER_HEAD]
 
 
 def classifies(architectures: list[str] | None) -> bool:
@@ -39,20 +51,27 @@ def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | No
     """The checkpoint's classifier, if it has one. `activation` is a cross-encoder's."""
     if not classifies(config.architectures):
         return None
-    count, width = config.num_labels, config.hidden_size
+    count = config.num_labels
     if not count or sorted(config.id2label) != list(range(count)):
         refuse("id2label", config.id2label, "labels are numbered from 0, without gaps")
     labels = [str(config.id2label[index]) for index in range(count)]
     if len(set(labels)) < count:
         refuse("id2label", Counter(labels).most_common(1)[0][0], "two labels have this name")
+    pooling, layers = _head(config, checkpoint)
+    logits, padding_id = Pooler((pooling,), layers, count), None if config.model_type in HEADS else config.pad_token_id
+    return Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))), padding_id)
+
+
+def _head(config: Config, checkpoint: Checkpoint) -> tuple[str, tuple[Stage, ...]]:
+    """The pooling, and the layers after it."""
+    count, width = config.num_labels, config.hidden_size
+    if config.model_type not in HEADS:
+        return "lasttoken", (Dense.read(checkpoint, _DECODER_HEAD, (count, width), bias=False),)
     hidden, between, output = HEADS[config.model_type]
+    last = Dense.read(checkpoint, output, (count, width))
     if config.model_type == "modernbert":
-        pooling, first = config.classifier_pooling, _normed_dense(config, checkpoint, hidden, between)
-    else:
-        pooling, first = "cls", [Dense.read(checkpoint, hidden, (width, width), between)]
-    layers = *first, Dense.read(checkpoint, output, (count, width))
-    logits = Pooler((pooling,), layers, count)
-    return Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))))
+        return config.classifier_pooling, (*_normed_dense(config, checkpoint, hidden, between), last)
+    return "cls", (Dense.read(checkpoint, hidden, (width, width), between), last)
 
 
 def _normed_dense(config: Config, checkpoint: Checkpoint, name: str, activation: Stage) -> list[Stage]:

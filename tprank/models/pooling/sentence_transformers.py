@@ -201,9 +201,8 @@ def _embedding(folder: Path, modules: list[tuple[str, Path]], width: int) -> Poo
             stages.append(pooler.normalise)
         elif kind == "LayerNorm":
             tensors = Checkpoint(inner)
-            stages.append(
-                LayerNorm(*(pooler.read_floats(tensors, f"norm.{name}", width) for name in ("weight", "bias")))
-            )
+            weight, bias = (pooler.read_floats(tensors, f"norm.{name}", width) for name in ("weight", "bias"))
+            stages.append(LayerNorm(weight, bias))
         elif kind != "Dropout":
             _refuse(
                 folder / MODULES, f"a {kind} module", "after Pooling it has Dense, LayerNorm, Normalize and Dropout"

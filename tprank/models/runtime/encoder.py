@@ -4,15 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tprank.backends.interface import Buffer, CacheLayout, KVCache
+from tprank.backends.interface import Buffer, CacheLayouts, Caches
 from tprank.batch import Batch, Capacity, Ints
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.models.blueprint import Blueprint
+from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
 from tprank.models.runtime.transformer import (
     BidirectionalTransformer,
-    InputEmbedding,
-    embedding_buffers,
     transformer_buffers,
 )
 from tprank.models.spec import EncoderSpec
@@ -35,6 +34,8 @@ def blueprint(spec: EncoderSpec) -> Blueprint:
         fit=_fit,
         buffers=buffers,
         build=lambda ctx: Encoder(ctx, spec),
+        writes=False,
+        pools=True,
     )
 
 
@@ -45,7 +46,7 @@ def _fit(capacity: Capacity) -> Capacity:
 
 
 class Encoder:
-    cache_layout = CacheLayout(0, 0, 0)
+    cache_layouts = CacheLayouts()
 
     def __init__(self, ctx: ParallelContext, spec: EncoderSpec) -> None:
         self._ctx, self._padding_id, rows = ctx, spec.padding_id, ctx.capacity.max_batch_tokens
@@ -54,7 +55,7 @@ class Encoder:
         self._transformer = BidirectionalTransformer(ctx, spec.transformer, rows, rows)
         self.share = self._transformer.share
 
-    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+    def forward(self, batch: Batch, caches: Caches) -> Buffer:
         """The final state of every row [T, width], valid until the next call."""
         residual = self._transformer.residual[: len(batch.tokens)]
         self._embedding(residual, batch.tokens, self._positions(batch))

@@ -4,17 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, Caches, KVCache
 from tprank.batch import Batch, Capacity
 from tprank.layers.attention import CrossAttention, CrossAttentionSpec
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.models.blueprint import Blueprint
 from tprank.models.runtime import decoder
+from tprank.models.runtime.input_embedding import InputEmbedding, embedding_buffers
 from tprank.models.runtime.transformer import (
     BidirectionalTransformer,
-    InputEmbedding,
-    embedding_buffers,
     transformer_buffers,
 )
 from tprank.models.spec import EncoderDecoderSpec
@@ -58,12 +57,12 @@ class EncoderDecoder:
         self._embedding = InputEmbedding(ctx, spec.embedding, tokens)
         mixers = (branch.mixer for layer in self._decoder.transformer.layers for branch in layer.branches)
         self._cross_attentions = [mixer for mixer in mixers if isinstance(mixer, CrossAttention)]
-        self.share, self.cache_layout = self._decoder.share, self._decoder.cache_layout
+        self.share, self.cache_layouts = self._decoder.share, self._decoder.cache_layouts
 
-    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
+    def forward(self, batch: Batch, caches: Caches) -> Buffer:
         if len(batch.source_tokens):
-            self._encode(batch, cache)
-        return self._decoder.forward(batch, cache)
+            self._encode(batch, caches.kv[0])
+        return self._decoder.forward(batch, caches)
 
     def _encode(self, batch: Batch, cache: KVCache) -> None:
         starts = np.unique(batch.source_starts)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self, cast
 
-from tprank.backends.interface import Backend, Buffer
+from tprank.backends.interface import Backend, Buffer, Caches
 from tprank.batch import SPARE_STATES, Batch, Capacity, Floats
 from tprank.layers.context import ParallelContext
 from tprank.models.blueprint import Blueprint, FirstStage
@@ -17,10 +17,10 @@ MOST_LOGITS = 2**26
 """The logits for which a step takes further sequences: 256 MB of a host's shared memory."""
 
 
-def capacity_of(blueprint: Blueprint, max_context: int, rows: int) -> Capacity:
+def capacity_of(blueprint: Blueprint, max_context: int, rows: int, image_pixels: int | None = None) -> Capacity:
     """What the model can take in steps of so many rows, with no cache yet."""
     logit_rows = min(rows, max(LOGIT_ROWS, min(rows // 2, MOST_LOGITS // blueprint.vocab_size)))
-    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows))
+    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows, image_pixels=image_pixels))
 
 
 class ModelRunner:
@@ -47,29 +47,30 @@ class ModelRunner:
         return runner
 
     def kv_bytes_per_token(self, dtype: str) -> int:
-        return self._ctx.backend.cache_bytes(self.model.cache_layout, dtype) * len(self.capacity.cache_groups)
+        in_a_block = sum(self._ctx.backend.cache_bytes(layout, dtype) for layout in self.model.cache_layouts.kv)
+        return in_a_block * len(self.capacity.cache_groups)
 
     @property
     def state_bytes(self) -> int:
         """Of one sequence's recurrent state."""
-        return state.nbytes if (state := self.model.cache_layout.state) else 0
+        return state.nbytes if (state := self.model.cache_layouts.state) else 0
 
     def allocate_cache(self, kv_blocks: int, dtype: str | None, most_states: int | None = None) -> None:
         """No more states are of use than there are blocks, since each sequence and each snapshot has one of those."""
-        backend, layout = self._ctx.backend, self.model.cache_layout
+        backend, (kv, state) = self._ctx.backend, self.model.cache_layouts
         slots = min(self.capacity.state_slots, kv_blocks + SPARE_STATES, most_states or self.capacity.state_slots)
         self.capacity = replace(
             self.capacity, kv_blocks=kv_blocks if self.capacity.cache_groups else 0, state_slots=slots
         )
-        self._cache = backend.cache(layout, self.capacity.pool_blocks, dtype)
-        if layout.state:
-            self._cache.states = backend.states(layout.state, slots)
+        pages = [backend.cache(layout, self.capacity.pool_blocks, dtype) for layout in kv]
+        self._caches = Caches(pages, backend.states(state, slots) if state else None)
 
     def forward(self, batch: Batch) -> Buffer:
-        self._cache.copy_blocks(batch.copies)
-        if self._cache.states:
-            self._cache.states.copy_slots(batch.state_copies)
-        return self.model.forward(batch, self._cache)
+        for cache in self._caches.kv:
+            cache.copy_blocks(batch.copies)
+        if self._caches.states:
+            self._caches.states.copy_slots(batch.state_copies)
+        return self.model.forward(batch, self._caches)
 
     def run(self, batch: Batch) -> Floats:
         """The logits on the host, valid until the next call. Only rank 0 gets them: the others just wait as long."""

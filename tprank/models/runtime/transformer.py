@@ -1,24 +1,41 @@
-"""The body of every native model: input embeddings, layers of residual branches, and a final norm.
+"""The body of every native model: layers of residual branches, and a final norm.
 
 Every rank keeps a residual of its own, and adds each branch's gathered output to it.
 """
 
 from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import or_
+from types import MappingProxyType
+from typing import NamedTuple
 
-from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayout, KVCache, StateMetadata
+import numpy as np
+
+from tprank.backends.interface import (
+    AttentionMetadata,
+    Buffer,
+    CacheLayout,
+    CacheLayouts,
+    Caches,
+    CacheView,
+    StateMetadata,
+    StateView,
+)
 from tprank.batch import BLOCK_TOKENS, Ints
+from tprank.kernels.tensors import widen
 from tprank.layers.attention import HeadShape
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, ParallelContext
-from tprank.layers.embedding import VocabParallelEmbedding
-from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.norm import build_norm
-from tprank.models.spec import BranchSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
-from tprank.weights.matrix import Matrix
+from tprank.models.spec import BranchSpec, LayerSpec, TransformerSpec
 
 _MOST_PADDING = 1.1
+
+Taps = Mapping[int, Callable[[Buffer], None]]
+"""What to call with the residual after some layers, by their numbers."""
+
+_NO_TAPS: Taps = MappingProxyType({})
 
 
 def transformer_buffers(spec: TransformerSpec, rows: int) -> BufferRows:
@@ -26,34 +43,42 @@ def transformer_buffers(spec: TransformerSpec, rows: int) -> BufferRows:
     return reduce(or_, mixers, BufferRows({("output", spec.width): rows}))
 
 
-def plan_cache(
-    spec: TransformerSpec, max_context: int, stage: range | None = None
-) -> tuple[tuple[int, ...], list[CacheSlot]]:
-    """The window of each cache group, 0 for full attention, and the slot of each layer, or of a stage's.
+class CachePlan(NamedTuple):
+    groups: list[tuple[int, HeadShape]]  # each one's window, 0 for full attention, and heads
+    slots: list[CacheSlot]  # of each layer
 
-    A group holds layers of one window. All groups have as many layers, so that their blocks can come from one pool.
-    Alike layers are dealt to their groups in turn, so that any stage has about as many of each.
+
+def plan_cache(spec: TransformerSpec, max_context: int, stage: range | None = None) -> CachePlan:
+    """The model's cache groups, and the slots of its layers, or of a stage's.
+
+    A group holds layers of one window and one shape of heads. All groups have as many layers, so that their blocks can
+    come from one pool. Alike layers are dealt to their groups in turn, so that any stage has about as many of each.
     """
     attentions = {index: layer.attention for index, layer in enumerate(spec.layers) if layer.attention}
-    windows = {
-        index: each.window if each.window and each.window < max_context else 0 for index, each in attentions.items()
+    kinds = {
+        index: (each.window if each.window and each.window < max_context else 0, each.shape)
+        for index, each in attentions.items()
+        if each.kv_layer is None
     }
-    counts = Counter(windows.values())
+    counts = Counter(kinds.values())
     size = max(
         size
         for size in range(1, min(counts.values()) + 1)
-        if sum(-(-count // size) * size for count in counts.values()) <= _MOST_PADDING * len(windows)
+        if sum(-(-count // size) * size for count in counts.values()) <= _MOST_PADDING * len(kinds)
     )
-    groups: list[int] = []
+    groups: list[tuple[int, HeadShape]] = []
     slots = dict.fromkeys(stage or range(len(spec.layers)), CacheSlot(0, 0))
-    for window, count in counts.items():
+    for kind, count in counts.items():
         own = -(-count // size)
-        for number, index in enumerate(index for index in slots if windows.get(index) == window):
+        for number, index in enumerate(index for index in slots if kinds.get(index) == kind):
             slots[index] = CacheSlot(len(groups) + number % own, number // own)
-        groups += [window] * own
+        groups += [kind] * own
+    for index, each in attentions.items():
+        if index in slots and each.kv_layer is not None:
+            slots[index] = slots[each.kv_layer]
     for number, index in enumerate(index for index in slots if spec.layers[index].recurrent):
         slots[index] = CacheSlot(0, number)
-    return tuple(groups), list(slots.values())
+    return CachePlan(groups, list(slots.values()))
 
 
 class Branch:
@@ -62,11 +87,11 @@ class Branch:
         self.norm = build_norm(ctx.backend, spec.norm)
         self.mixer = spec.mixer.build(ctx, rows, slot)
         self._post_norm = build_norm(ctx.backend, spec.post_norm) if spec.post_norm else None
-        self._scratch = ctx.scratch("branch", rows, width)
+        self._scratch, self._is_gathered = ctx.scratch("branch", rows, width), spec.mixer.gathers_output
 
     def __call__(self, residual: Buffer, x: Buffer, normed: Buffer, output: Buffer, step: ForwardPass) -> None:
         self.norm(normed, x)
-        self.mixer(output, normed, step)
+        self.mixer(output := output if self._is_gathered else self._scratch[: len(x)], normed, step)
         if self._post_norm:
             self._post_norm(scratch := self._scratch[: len(x)], output)
             output = scratch
@@ -81,6 +106,8 @@ class TransformerLayer:
         self.branches = [Branch(ctx, branch, width, rows, slot) for branch in spec.branches]
         self._backend = ctx.backend
         self._input = ctx.scratch("layer input", rows, width) if spec.parallel else None
+        self._scale = widen(spec.scale.read()).item() if spec.scale else 1.0
+        self._added = slice(spec.inputs.start, spec.inputs.stop) if spec.adds_inputs else None
 
     def __call__(self, residual: Buffer, normed: Buffer, output: Buffer, step: ForwardPass) -> None:
         x = residual
@@ -88,6 +115,10 @@ class TransformerLayer:
             self._backend.copy(x := self._input[: len(residual)], residual)
         for branch in self.branches:
             branch(residual, x, normed, output, step)
+        if self._scale != 1:
+            self._backend.multiply(residual, residual, self._scale)
+        if self._added:
+            self._backend.add(residual, residual, step.inputs[:, self._added])
 
     def store(self, residual: Buffer, normed: Buffer, step: ForwardPass) -> None:
         """Only fill the cache."""
@@ -95,42 +126,52 @@ class TransformerLayer:
         self.branches[0].mixer.store(normed, step)
 
 
-class Transformer:
-    """Fill the first rows of `residual`, then `run`."""
+class Rows(NamedTuple):
+    """Where the rows of a pass lie."""
 
-    def __init__(self, ctx: ParallelContext, spec: TransformerSpec, rows: int, slots: list[CacheSlot]) -> None:
+    groups: list[AttentionMetadata]  # in each cache group
+    source: AttentionMetadata | None = None
+    states: StateMetadata | None = None
+    rope_positions: Ints | None = None  # [axes, T], if they are not just the rows' positions
+
+    def only(self, wanted: Ints) -> "Rows":
+        """For layers that have no recurrent state."""
+        along = None if self.rope_positions is None else np.ascontiguousarray(self.rope_positions[:, wanted])
+        return Rows([group[wanted] for group in self.groups], self.source and self.source[wanted], None, along)
+
+
+class Transformer:
+    """Fill the first rows of `residual`, and of `inputs` if it has columns, then `run`."""
+
+    def __init__(self, ctx: ParallelContext, spec: TransformerSpec, rows: int, plan: CachePlan) -> None:
         self._backend = backend = ctx.backend
         self.layers: list[TransformerLayer] = []
-        for layer, slot in zip(spec.layers, slots, strict=True):
+        for layer, slot in zip(spec.layers, plan.slots, strict=True):
             self.layers.append(TransformerLayer(ctx, layer, spec.width, rows, slot))
             ctx.on_layer()
         self._norm = build_norm(backend, spec.norm)
         self.residual, self._normed = backend.empty(rows, spec.width), backend.empty(rows, spec.width)
-        self._output = ctx.gathered["output", spec.width]
+        self.inputs, self._output = backend.empty(rows, spec.input_width), ctx.gathered["output", spec.width]
 
-        attentions = spec.attentions
-        shape = attentions[0].shape if attentions else HeadShape(1, 1, 1)  # a hybrid's stage may have none
-        layers = max(
-            (1 + slot.layer for layer, slot in zip(spec.layers, slots, strict=True) if layer.attention), default=0
+        depths = dict.fromkeys((shape for _, shape in plan.groups), 0)  # a stage may have no layer of some shape
+        for layer, slot in zip(spec.layers, plan.slots, strict=True):
+            if layer.attention:
+                depths[layer.attention.shape] = max(depths[layer.attention.shape], 1 + slot.layer)
+        self._cache_of_group = [list(depths).index(shape) for _, shape in plan.groups]
+        self.share = plan.groups[0][1].share(ctx)
+        kv = (
+            CacheLayout(depth, len(each.share(ctx).kv_heads), each.dim, each.latent) for each, depth in depths.items()
         )
-        self.share = shape.share(ctx)
-        self.cache_layout = CacheLayout(layers, len(self.share.kv_heads), shape.dim, shape.latent)
+        self.cache_layouts = CacheLayouts(tuple(kv))
         if states := [layer.recurrent.state(ctx) for layer in spec.layers if layer.recurrent]:
             (state,) = set(states)
-            self.cache_layout = replace(self.cache_layout, state=replace(state, layers=len(states)))
+            self.cache_layouts = self.cache_layouts._replace(state=replace(state, layers=len(states)))
         self._ends_recurrent = bool(spec.layers[-1].recurrent)
-        self._ropes = {attention.rope for attention in attentions if attention.rope}
+        self._ropes = {attention.rope for attention in spec.attentions if attention.rope}
 
-    def run(
-        self,
-        cache: KVCache,
-        groups: list[AttentionMetadata],
-        wanted: Ints | None = None,
-        source: AttentionMetadata | None = None,
-        states: StateMetadata | None = None,
-    ) -> Buffer:
+    def run(self, caches: Caches, rows: Rows, wanted: Ints | None = None, taps: Taps = _NO_TAPS) -> Buffer:
         """The normed result of the `wanted` rows, by default all: this rank's own copy, valid until the next call."""
-        count, step = len(groups[0]), self._forward_pass(cache, groups, source, states)
+        count, step = len(rows.groups[0]), self._forward_pass(caches, rows)
         residual, normed, output = self.residual[:count], self._normed[:count], self._output[:count]
 
         def through(layers: list[TransformerLayer]) -> None:
@@ -138,10 +179,17 @@ class Transformer:
                 layer(residual, normed, output, step)
 
         if wanted is None:
-            through(self.layers)
+            for number, layer in enumerate(self.layers):
+                through([layer])
+                if number in taps:
+                    taps[number](residual)
         elif len(wanted) == count:  # as in every step that only decodes
-            views = [*step.caches, *filter(None, [step.source]), *filter(None, [step.states])]
-            self._backend.repeat((self, cache), views, [*step.rotations.values()], lambda: through(self.layers))
+            views: list[CacheView | StateView] = [
+                *step.caches,
+                *filter(None, [step.source]),
+                *filter(None, [step.states]),
+            ]
+            self._backend.repeat((self, caches), views, [*step.rotations.values()], lambda: through(self.layers))
         else:  # in the last layer the other rows need only complete the cache, unless it has a state to move on
             whole = len(self.layers) - (not self._ends_recurrent)
             through(self.layers[:whole])
@@ -149,25 +197,28 @@ class Transformer:
                 last.store(residual, normed, step)
             if not (count := len(wanted)):
                 return normed[:0]
-            self._backend.take_rows(residual[:count], residual, wanted)
+            for buffer in (residual, step.inputs):
+                self._backend.take_rows(buffer[:count], buffer, wanted)
             residual, normed, output = residual[:count], normed[:count], output[:count]
-            step = self._forward_pass(cache, [group[wanted] for group in groups], source and source[wanted], None)
+            step = self._forward_pass(caches, rows.only(wanted))
             through(self.layers[whole:])
         self._norm(normed, residual)
         return normed
 
-    def _forward_pass(
-        self,
-        cache: KVCache,
-        groups: list[AttentionMetadata],
-        source: AttentionMetadata | None,
-        states: StateMetadata | None,
-    ) -> ForwardPass:
-        positions = groups[0].positions
-        rotations = {rope: self._backend.rotation(positions, rope.frequencies, rope.scale) for rope in self._ropes}
-        views, source_view = [cache.view(group) for group in groups], cache.view(source) if source else None
+    def _forward_pass(self, caches: Caches, rows: Rows) -> ForwardPass:
+        groups, source, states, along = rows
+        rotations = {
+            rope: self._backend.rotation(groups[0].positions, rope.frequencies, rope.scale)
+            if along is None
+            else self._backend.rotation(along, rope.frequencies, rope.scale, rope.axes)
+            for rope in self._ropes
+        }
         return ForwardPass(
-            views, source_view, rotations, cache.states.view(states) if cache.states and states else None
+            [caches.kv[cache].view(group) for cache, group in zip(self._cache_of_group, groups, strict=True)],
+            caches.kv[0].view(source) if source else None,
+            rotations,
+            caches.states.view(states) if caches.states and states else None,
+            self.inputs[: len(groups[0])],
         )
 
 
@@ -180,50 +231,13 @@ class BidirectionalTransformer(Transformer):
     def __init__(self, ctx: ParallelContext, spec: TransformerSpec, rows: int, max_items: int) -> None:
         windows = [attention.window or 0 for attention in spec.attentions]
         self._windows = sorted({0, *windows})
-        super().__init__(ctx, spec, rows, [CacheSlot(self._windows.index(window), 0) for window in windows])
-        self._cache = ctx.backend.cache(self.cache_layout, rows // BLOCK_TOKENS + max_items)
+        groups = [(window, spec.attentions[0].shape) for window in self._windows]
+        slots = [CacheSlot(self._windows.index(window), 0) for window in windows]
+        super().__init__(ctx, spec, rows, CachePlan(groups, slots))
+        self._caches = Caches([ctx.backend.cache(self.cache_layouts.kv[0], rows // BLOCK_TOKENS + max_items)])
 
-    def encode(self, starts: Ints) -> Buffer:
+    def encode(self, starts: Ints, rope_positions: Ints | None = None, taps: Taps = _NO_TAPS) -> Buffer:
         """The normed result of all rows, of which item i owns starts[i]:starts[i + 1]."""
         whole = AttentionMetadata.bidirectional(starts)
-        return self.run(self._cache, [whole, *map(whole.centred, self._windows[1:])])
-
-
-def embedding_buffers(spec: InputEmbeddingSpec, rows: int) -> BufferRows:
-    widths = {"tokens": spec.tokens.inputs}
-    if spec.project_in:
-        widths["output"] = spec.project_in.outputs
-    if isinstance(spec.positions, Matrix):
-        widths["positions"] = spec.positions.inputs
-    return BufferRows(dict.fromkeys(widths.items(), rows))
-
-
-class InputEmbedding:
-    """From tokens and positions to the first residual. `tokens` is the spec's table, which an LM head may share."""
-
-    def __init__(self, ctx: ParallelContext, spec: InputEmbeddingSpec, tokens: VocabParallelEmbedding) -> None:
-        self._ctx, self.tokens, self._scale, self._width = ctx, tokens, spec.scale, spec.tokens.inputs
-        self._norm = build_norm(ctx.backend, spec.norm) if spec.norm else None
-        self._project_in = ColumnParallelLinear(ctx, spec.project_in) if spec.project_in else None
-        self._learned = self._computed = None
-        if isinstance(spec.positions, Matrix):
-            self._learned = VocabParallelEmbedding(ctx, spec.positions)
-        elif spec.positions is not None:
-            self._computed = ctx.backend.upload(spec.positions)
-
-    def __call__(self, residual: Buffer, tokens: Ints, positions: Ints) -> None:
-        backend, gathered, (rows, width) = self._ctx.backend, self._ctx.gathered, residual.shape
-        self.tokens.look_up(found := gathered["tokens", self._width][:rows], tokens)
-        words = backend.empty(rows, self._width) if self._project_in else residual
-        backend.multiply(words, found, self._scale)
-        if self._norm:
-            self._norm(words, words)
-        if self._project_in:
-            self._project_in(found := gathered["output", width][:rows], words)
-            backend.copy(residual, found)
-        if self._learned:
-            self._learned.look_up(found := gathered["positions", width][:rows], positions)
-            backend.add(residual, residual, found)
-        elif self._computed is not None:
-            backend.take_rows(found := backend.empty(rows, width), self._computed, positions)
-            backend.add(residual, residual, found)
+        rows = Rows([whole, *map(whole.centred, self._windows[1:])], rope_positions=rope_positions)
+        return self.run(self._caches, rows, taps=taps)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
-from tprank.backends.interface import AttentionMetadata, Buffer, KVCache
+from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayouts, Caches
 from tprank.batch import Batch, Capacity, Ints
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import ACTIVATIONS
@@ -155,10 +155,11 @@ class Adapted:
         self._attention.attach(self._module)
         self._wanted = zero = np.zeros(1, np.int32)
         self._run(zero, zero)
-        self.share, self.cache_layout = self._attention.survey()
+        self.share, layout = self._attention.survey()
+        self.cache_layouts = CacheLayouts((layout,))
 
-    def forward(self, batch: Batch, cache: KVCache) -> Buffer:
-        backend = self._ctx.backend
+    def forward(self, batch: Batch, caches: Caches) -> Buffer:
+        backend, (cache,) = self._ctx.backend, caches.kv
         self._attention.begin(cache.view(AttentionMetadata.causal(batch.positions, batch.starts, batch.block_tables)))
         self._wanted = batch.logit_rows if len(batch.logit_rows) else np.zeros(1, np.int32)
         return backend.from_torch(self._run(batch.tokens, batch.positions)[: len(batch.logit_rows), : self._vocab_size])

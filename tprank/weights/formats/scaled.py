@@ -98,7 +98,8 @@ class ScaledWeight(PublishedWeight):
 
     def unpack_scales(self, outputs: range) -> Stored:
         blocks = np.arange(outputs.start, outputs.stop) // (self.grid.outputs or self.shape[0])
-        return self.scales.read(range(blocks[0], blocks[-1] + 1)).take(blocks - blocks[0], axis=0)
+        scales: Stored = self.scales.read(range(blocks[0], blocks[-1] + 1)).take(blocks - blocks[0], axis=0)
+        return scales
 
     def unpack_zeros(self, outputs: range) -> Stored:
         if self.zeros is None:
