@@ -145,7 +145,7 @@ HYBRIDS = {
         **_GROUPED,
         "hybrid_override_pattern": "ME*-M",
         "head_dim": 12,
-        "moe_shared_expert_intermediate_size": 36,
+        "moe_shared_expert_intermediate_size": 46,
         "mamba_num_heads": 6,
         "mamba_head_dim": 20,
         "ssm_state_size": 10,
@@ -167,7 +167,7 @@ _GEMMA4 = {
     "final_logit_softcapping": 5.0,
     "num_kv_shared_layers": 2,
     "use_double_wide_mlp": True,
-    "hidden_size_per_layer_input": 20,
+    "hidden_size_per_layer_input": 44,
     "vocab_size_per_layer_input": 301,
 }
 GEMMA4_MIXTURE = {

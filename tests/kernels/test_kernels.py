@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
 from tprank.kernels.tensors import as_array, widen
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "1e04c3217928360f9b2c0b5f79279b277217c273564ff35dc14cafd266011169"
+FUSED_DIGEST = "1c65b1ba4cfdb6c8b58d6a98962c9f6dd7b7c2e5e7841642a1ed171e7d615d8e"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

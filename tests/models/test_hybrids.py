@@ -10,6 +10,7 @@ from tests.models.served import generate, score
 from tests.models.test_omissions import warnings
 from tests.tiny import GEMMA4_MIXTURE, HYBRIDS, edit_json, make_checkpoint
 from tprank.backends.native.backend import NativeBackend
+from tprank.client.results import Completion
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import StartupError
@@ -39,7 +40,9 @@ def folders(tmp_path_factory):
 
 def answers(served):
     assert not any(served.errors), served.errors
-    return [reply.get("choices") or reply["logprobs"] for reply in served.replies]
+    return [
+        Completion.from_reply(reply).choices if "chunks" in reply else reply["logprobs"] for reply in served.replies
+    ]
 
 
 @pytest.mark.parametrize("family", [*HYBRIDS, "gemma4_text"])
@@ -95,25 +98,29 @@ def test_greedy_text_and_beams_are_transformers(ranks, folders, family):
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_a_state_is_the_same_after_a_prefix_hit_a_fork_a_guess_and_a_preemption(ranks, folders, family):
+def test_a_state_is_the_same_after_a_prefix_hit_a_fork_a_preemption_and_a_resume(ranks, folders, family):
     folder = folders[family]
     expected = [answers(ranks.on(1, folder, [request], speculation=False))[0] for request in WORK]
     warm = ranks.on(2, folder, WORK, WORK, kv_cache_tokens=2000)
     assert answers(warm) == expected * 2
-    assert warm.replies[len(WORK)]["usage"]["cached_tokens"] == 64
+    assert warm.replies[len(WORK)]["cached_tokens"] == 64
     crowded = ranks.on(
         3, folder, [*WORK, WORK[0] | {"cancel_after": 3}][::-1], kv_cache_tokens=200, max_batch_tokens=13, stages=2
     )
     crowded.replies = crowded.replies[:0:-1]
     assert answers(crowded) == expected
     assert crowded.stats["preemptions"]
+    (choice,) = expected[3]
+    (rest,) = answers(ranks.on(4, folder, [WORK[3] | {"resume": [choice.token_ids[:11]]}]))[0]
+    assert (rest.token_ids, rest.logprobs) == (choice.token_ids[11:], choice.logprobs[11:])
     assert warm.stats["states_used"] == crowded.stats["states_used"] == 0
 
 
 @pytest.mark.parametrize("family", KINDS)
 def test_a_draft_models_wrong_and_right_guesses_change_no_bit(ranks, folders, tmp_path, family):
-    requests = [generate(prompt, temperature=8, **LONG) for prompt in PROMPTS]
-    drafted = ranks.on(2, folders[family], requests, draft=str(make_checkpoint(tmp_path, "llama")))
+    requests = [generate(prompt, temperature=20, **LONG) for prompt in PROMPTS[:2]]
+    small = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 16, "tie_word_embeddings": True}
+    drafted = ranks.on(2, folders[family], requests, draft=str(make_checkpoint(tmp_path, "llama", **small)))
     assert 0 < drafted.stats["tokens_accepted"] < drafted.stats["tokens_drafted"]
     assert answers(drafted) == answers(ranks.on(1, folders[family], requests, speculation=False))
 

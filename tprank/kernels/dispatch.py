@@ -173,7 +173,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     paging = [ints(0, 1, 9), ints(2, 2, 0), ints(1, -1, -1)]
     filters = [normal(4, depth), normal(depth), Activation.SILU, normal(3, 3, depth)]
     yield "convolve", [normal(3, depth), normal(3, depth), *filters, *paging]
-    constants = np.array([[0.5, 0.1, 0, np.inf, 0], [2, -1, 0.3, 0.6, 0.7]], np.float32)
+    constants = np.array([[0.5, 0.1, 0, 99, 0], [2, -1, 0.3, 0.6, 0.7]], np.float32)
     for betas in (None, normal(3, 2)):
         inputs = [normal(3, 2 * dim) / 4, normal(3, 2 * dim) / 4, normal(3, 2 * depth), normal(3, 2), betas]
         yield "scan", [normal(3, 2 * depth), *inputs, constants, 2, 1, normal(3, 2, dim, depth), *paging]

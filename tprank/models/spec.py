@@ -165,7 +165,7 @@ class DecoderSpec:
         """Every matrix, once."""
         body = [
             self.embedding.project_in,
-            self.per_layer and self.per_layer.projection,
+            self.per_layer.projection if self.per_layer else None,
             *self.transformer.matrices(),
             self.project_out,
         ]

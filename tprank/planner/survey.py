@@ -56,7 +56,7 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
         0 if head is None else head.numel(),
     )
     named = dict(model.named_parameters()) | {
-        name: each for name, each in model.state_dict().items() if name.endswith("correction_bias")
+        name: each for name, each in model.state_dict().items() if name.endswith(("correction_bias", "layer_scalar"))
     }
     body = {name: weight for name, weight in named.items() if weight not in embeddings and weight is not head}
     experts = {name: weight for name, weight in body.items() if weight.ndim == 3 and "conv" not in name}

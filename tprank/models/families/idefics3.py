@@ -26,7 +26,7 @@ def idefics3(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     indices = torch.bucketize(steps, torch.arange(1 / grid, 1.0, 1 / grid), right=True).numpy()
     return replace(
         tower,
-        positions=lambda *grid: tower.positions(*grid)[(indices[:, None] * grid + indices).ravel()],
+        positions=lambda *size: tower.positions(*size)[(indices[:, None] * grid + indices).ravel()],
         transformer=replace(tower.transformer, norm=builder.norm("tower.post_layernorm")),
         order=partial(merging_order, factor=factor),
         merged=factor**2,
