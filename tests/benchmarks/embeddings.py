@@ -1,12 +1,11 @@
-"""An encoder on 1,000 sentences of mixed length: 2 ranks against sentence-transformers on 2 threads, both in float32.
+"""An encoder on sentences of mixed length: 2 ranks against sentence-transformers on 2 threads in float32.
 
 Needs `pip install sentence-transformers`.
 
-python -m tests.benchmarks.embeddings [--model MODEL] [--rounds N]
+python -m tests.benchmarks.embeddings [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...]
 """
 
 import argparse
-import sys
 from functools import partial
 
 import numpy as np
@@ -25,23 +24,29 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--model", default=MINILM)
-    rounds, model = (arguments := parser.parse_args()).rounds, arguments.model
+    parser.add_argument("--sentences", type=int, default=1000)
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=BATCH_SIZES)
+    arguments = parser.parse_args()
+    model, count = arguments.model, arguments.sentences
     torch.set_num_threads(2)
-    texts, peer, report = sentences(1000, 3, 80), SentenceTransformer(model, device="cpu"), Report()
-    with tprank.serve(model, ranks=2, threads=1, weights="float32", quiet=True) as server, server.client() as client:
-        vectors, tokens = client.embed(texts, truncate=True, return_usage=True)
-        difference = np.abs(vectors - peer.encode(texts)).max()
-        print(f"  {tokens:,} tokens", file=sys.stderr)
-        peers = {size: partial(per_second, 1000, partial(peer.encode, batch_size=size), texts) for size in BATCH_SIZES}
-        best = fastest(peers)
-        got = alternate(
-            {
-                "tprank": partial(per_second, 1000, partial(client.embed, truncate=True), texts),
-                "sentence-transformers": peers[best],
-            },
-            rounds,
-        )
-    name = f"{model}: embeddings of 1,000 sentences, over sentence-transformers in batches of {best}"
-    report.add_ratio(name, got["tprank"], got["sentence-transformers"], ">=", 1, "sentences/s")
-    report.add("the largest difference between their values", difference, "<", 1e-5)
+    texts, peer, report = sentences(count, 3, 80), SentenceTransformer(model, device="cpu"), Report()
+    expected = peer.encode(texts[:16])
+    peers = {
+        size: partial(per_second, count, partial(peer.encode, batch_size=size), texts) for size in arguments.batch_sizes
+    }
+    best = fastest(peers)
+    serve = partial(tprank.serve, model, ranks=2, threads=1, quiet=True)
+    with serve(weights="float32") as wide, serve(weights="int8") as narrow:
+        clients = {"float32": wide.client(), "int8": narrow.client()}
+        embed = {name: partial(client.embed, truncate=True) for name, client in clients.items()}
+        runs = {name: partial(per_second, count, own, texts) for name, own in embed.items()}
+        got = alternate(runs | {"peer": peers[best]}, arguments.rounds)
+        vectors = {name: own(texts[:16]) for name, own in embed.items()}
+    for name in clients:
+        figure = f"{model} in {name}: {count:,} sentences, over sentence-transformers in batches of {best}"
+        report.add_ratio(figure, got[name], got["peer"], ">=", 1.5, "sentences/s")
+    error = np.abs(vectors["float32"] - expected).max() / np.abs(expected).max()
+    report.add("float32: the largest difference, over the largest value", error, "<", 1e-5)
+    cosines = peer.similarity_pairwise(vectors["int8"], expected)
+    report.add("int8: the least cosine with the peer's embedding", cosines.min().item(), ">=", 0.99)
     report.exit()

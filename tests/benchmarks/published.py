@@ -17,26 +17,40 @@ import tprank
 from tests.benchmarks.ranks import imports_bytes, peak_private_bytes
 from tests.benchmarks.report import Report
 from tests.benchmarks.shapes import random_model
+from tests.pictures import noise
 from tests.support import TPRANK
 
 
 def cut(fields):
-    """Two layers, of which the second at least is a MoE, and 16 experts."""
+    """Two layers: the first, and one of another kind or with a MoE. 16 experts; and of a tower, two layers."""
     if "text_config" in fields:
+        tower = fields["vision_config"]
+        if "depth" in tower:  # the image's placeholder must be a special token of the stand-in tokenizer
+            tapped = [0][: len(tower["deepstack_visual_indexes"])]
+            fields = fields | {
+                "vision_config": tower | {"depth": 2, "deepstack_visual_indexes": tapped},
+                "image_token_id": 3,
+            }
         return fields | {"text_config": cut(fields["text_config"])}
     most = {"num_hidden_layers": 2, "first_k_dense_replace": 1} | dict.fromkeys(
         ("n_routed_experts", "num_local_experts", "num_experts"), 16
     )
-    kinds = {name: fields[name][:2] for name in ("layer_types", "mlp_layer_types") if fields.get(name)}
-    return fields | kinds | {name: min(fields[name], limit) for name, limit in most.items() if name in fields}
+    kinds = {
+        name: [fields[name][0], fields[name][-1]] for name in ("layer_types", "mlp_layer_types") if fields.get(name)
+    }
+    fields = fields | kinds | {name: min(fields[name], limit) for name, limit in most.items() if name in fields}
+    return fields | (
+        {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3} if "hybrid_override_pattern" in fields else {}
+    )
 
 
 def decoded(folder, ranks):
     """The answer, and the ranks with their peak memory."""
     with tprank.serve(folder, ranks=ranks, kv_cache_tokens=256, max_batch_tokens=32, quiet=True) as server:
         client = server.client()
-        answer = client.generate(list(range(100, 140)), max_tokens=8, ignore_eos=True, temperature=0, logprobs=0)
-        info = client.info()
+        info, prompt = client.info(), list(range(100, 140))
+        prompt, images = ([3, *prompt], [noise(0, (128, 96))]) if info["images"] else (prompt, None)
+        answer = client.generate(prompt, images=images, max_tokens=8, ignore_eos=True, temperature=0, logprobs=0)
         return answer.logprobs, info, [peak_private_bytes(rank["pid"]) for rank in info["ranks"]]
 
 

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.benchmarks.report import MODEL
-from tprank.models.registry import read_config
+from tprank.models.config import KIMI
+from tprank.models.registry import TOWERS, read_config
 from tprank.weights.hub import fetch
 from tprank.weights.schemes import read_scheme
 
@@ -22,7 +23,14 @@ QWEN_3_30B_A3B = {
     "head_dim": 128,
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
-"""The last two give what differs from transformers' defaults."""
+QWEN_3_5_27B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_attention_heads": 24,
+    "linear_num_value_heads": 48,
+}
+"""The last three give what differs from transformers' defaults."""
 
 _NOISE = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
@@ -37,10 +45,15 @@ def random_model(folder, fields):
     folder = Path(folder)
     (folder / "config.json").write_text(json.dumps(fields))
     config = read_config(folder)
+    is_kimi = fields["model_type"] in KIMI
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+        model = (
+            AutoModelForImageTextToText if "text_config" in fields and not is_kimi else AutoModelForCausalLM
+        ).from_config(config)
+    if config.model_type in TOWERS:
+        Qwen2VLImageProcessorPil(patch_size=config.vision_config.patch_size).save_pretrained(folder)
     scheme, files = read_scheme(fields), {}
-    prefix = "language_model." if "text_config" in fields else ""
+    prefix = "language_model." if "text_config" in fields and is_kimi else ""
     for number, (name, parameter) in enumerate(model.state_dict().items()):
         if name == "lm_head.weight" and config.tie_word_embeddings:
             continue
@@ -58,8 +71,8 @@ def random_model(folder, fields):
 
 
 def _pieces(name, shape, family):
-    """All but gpt-oss are published with a module for each expert."""
-    if len(shape) < 3 or family == "gpt_oss":
+    """All but gpt-oss and Gemma 4 are published with a module for each expert."""
+    if len(shape) < 3 or ".experts." not in name or family in ("gpt_oss", "gemma4"):
         return [(name, shape)]
     module, _, stack = name.rpartition(".")
     parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
@@ -94,5 +107,7 @@ def _tensors(name, shape, scheme):
         scales = torch.full((shape[0], shape[1] // scheme.grids[0].inputs), 0.004, dtype=torch.bfloat16)
         return {f"{name}_packed": words, f"{name}_scale": scales, f"{name}_shape": torch.tensor(shape)}
     return {
-        name: torch.ones(shape, dtype=torch.bfloat16) if "norm" in name else _filled(shape, (_NOISE * 0.02).bfloat16())
+        name: torch.ones(shape, dtype=torch.bfloat16)
+        if "norm" in name or name.endswith(("scalar", "scale"))
+        else _filled(shape, (_NOISE * 0.02).bfloat16())
     }

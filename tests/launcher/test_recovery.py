@@ -11,6 +11,8 @@ import pytest
 
 import tprank
 from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
+from tests.models import vision
+from tests.pictures import make_vision_model, noise
 from tests.support import Wire, wait_until
 
 STALL_SECONDS = 3
@@ -90,3 +92,16 @@ def test_a_deployment_that_is_suspended_as_a_whole_is_not_restarted(server):
 
 def test_ctrl_c_drains(server):
     server.stop_by(lambda: server.process.send_signal(signal.SIGINT), server.expected)
+
+
+def test_a_hybrids_stream_about_an_image_survives(tmp_path):
+    make_vision_model(tmp_path / "model", **vision.MODELS["qwen3_5"])
+    question = {"prompt": ("What is this?", noise(0)), "temperature": 1, "seed": 3, "logprobs": 0}
+    question |= {"max_tokens": 400, "ignore_eos": True}
+    with serving(tmp_path, tmp_path / "model", "-n", 2) as server:
+        client = server.wait_ready().client
+        expected, victim = client.generate(**question), rank_pid(client, 1)
+        first = next(stream := client.stream(**question))
+        kill(victim)
+        assert [value for chunk in (first, *stream) for value in chunk.logprobs] == expected.logprobs
+        assert client.stats()["requests_done"] == 1  # of the new ranks

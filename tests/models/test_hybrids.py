@@ -117,11 +117,13 @@ def test_a_state_is_the_same_after_a_prefix_hit_a_fork_a_preemption_and_a_resume
 
 
 @pytest.mark.parametrize("family", KINDS)
-def test_a_draft_models_wrong_and_right_guesses_change_no_bit(ranks, folders, tmp_path, family):
-    requests = [generate(prompt, temperature=20, **LONG) for prompt in PROMPTS[:2]]
+def test_right_and_wrong_guesses_change_no_bit(ranks, folders, tmp_path, family):
+    """Two tokens, one of them likelier, give n-grams much to guess. The draft model guesses where those don't."""
+    requests = [generate(PROMPTS[1], temperature=4, logit_bias={"5": 110, "6": 102}, **LONG | {"max_tokens": 80})]
     small = {"num_hidden_layers": 1, "hidden_size": 18, "intermediate_size": 16, "tie_word_embeddings": True}
     drafted = ranks.on(2, folders[family], requests, draft=str(make_checkpoint(tmp_path, "llama", **small)))
     assert 0 < drafted.stats["tokens_accepted"] < drafted.stats["tokens_drafted"]
+    assert drafted.stats["draft_steps"]
     assert answers(drafted) == answers(ranks.on(1, folders[family], requests, speculation=False))
 
 

@@ -52,6 +52,11 @@ class AsyncClient:
     ) -> Any:
         return await asyncio.wrap_future(self._session.score(prompt, continuation, return_exceptions, params))
 
+    async def choose(
+        self, prompt: Any, labels: Sequence[str], *, return_exceptions: bool = False, **params: Any
+    ) -> Any:
+        return await asyncio.wrap_future(self._session.choose(prompt, labels, return_exceptions, params))
+
     async def embed(
         self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
     ) -> Any:

@@ -83,6 +83,10 @@ class Client:
         """Log-probabilities of the continuation's tokens, or of every prompt token after the first."""
         return _wait(self._session.score(prompt, continuation, return_exceptions, params))
 
+    def choose(self, prompt: Any, labels: Sequence[str], *, return_exceptions: bool = False, **params: Any) -> Any:
+        """`{label: probability}` as the whole answer to a raw prompt or a conversation, or to each of a list."""
+        return _wait(self._session.choose(prompt, labels, return_exceptions, params))
+
     def embed(
         self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
     ) -> Any:

@@ -45,6 +45,19 @@ def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: fl
     return encode("generate", fields, timeout, files)
 
 
+def choice(given: Any, labels: Any, params: Mapping[str, Any], timeout: float | None) -> Request:
+    """A `choose` request, for a prompt or a conversation."""
+    for name in params.keys() & _RESERVED:
+        raise InvalidRequest("is not a parameter of choose", name)
+    fields = images.attach({**params, "messages" if is_conversation(given) else "prompt": given, "labels": labels})
+    files = fields.pop("images", None)
+    return encode("choose", fields, timeout, files)
+
+
+def is_conversation(given: Any) -> bool:
+    return isinstance(given, list | tuple) and bool(given) and isinstance(given[0], Mapping)
+
+
 def check_timeout(timeout: Any) -> float | None:
     if timeout is None:
         return None

@@ -58,7 +58,7 @@ class Call:
         if not self._chunks and cache_tokens == self._first_cache_tokens:
             return self.request.data
         body = wire.unpack_reply(self.request.data)
-        if cache_tokens != self._first_cache_tokens and body["op"] in ("generate", "score"):
+        if cache_tokens != self._first_cache_tokens and body["op"] in ("generate", "score", "choose"):
             body["first_cache_tokens"] = self._first_cache_tokens
         if self._chunks:
             body["resume"] = [[] for _ in range(1 + max(chunk["index"] for chunk in self._chunks))]

@@ -118,6 +118,13 @@ class Session:
             raise InvalidRequest(f"there are {len(endings)} for {len(prompts)} prompts", "continuation")
         return self._many(encode, list(zip(prompts, endings, strict=True)), Score.from_reply, keep_errors)
 
+    def choose(self, given: Any, labels: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:
+        encode = partial(encoding.choice, labels=labels, params=params, timeout=self.timeout)
+        several = None if encoding.is_conversation(given) else encoding.several_prompts(given)
+        if several is None:
+            return self._one(encode(given), itemgetter("scores"))
+        return self._many(encode, several, itemgetter("scores"), keep_errors)
+
     def encode(
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:

@@ -1,130 +1,30 @@
-"""Turns generate and score requests into engine tasks. Whatever passes here can be run, on every rank."""
+"""Turns generate, score and choose requests into engine tasks. Whatever passes here can be run, on every rank."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
-from tprank.batch import BLOCK_TOKENS, SPARE_STATES, Capacity
-from tprank.engine.kv_cache import blocks_for
+from tprank.batch import SPARE_STATES, Capacity
 from tprank.engine.sampler import Rules, SamplingParams
 from tprank.engine.sequence import Limit, Source, Task
 from tprank.engine.tasks.beam_search import BeamSearchTask
+from tprank.engine.tasks.choose import ChooseTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.chat_template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
 from tprank.frontend.generation_config import GenerationConfig
-from tprank.frontend.images import ImageProcessor
+from tprank.frontend.images import Illustrated, ImageProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
-from tprank.frontend.replies import GenerateReply, Reply, ScoreReply
+from tprank.frontend.prompts import LengthLimits, PromptEncoder
+from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
-from tprank.frontend.tokenizer import ModelTokenizer, blaming
-from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, Score, Texts
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.settings import Settings
-
-
-@dataclass(frozen=True)
-class LengthLimits:
-    """The lengths that one request may have. Beams share only the prompt's whole blocks, and a source."""
-
-    capacity: Capacity
-    beams: int = 1
-    source_length: int = 0
-
-    def after(self, prompt_length: int) -> int:
-        """How many new tokens fit."""
-        shared = (prompt_length - 1) // BLOCK_TOKENS
-        blocks_a_beam = shared + (self.capacity.kv_blocks - blocks_for(self.source_length) - shared) // self.beams
-        return min(self.capacity.max_context, blocks_a_beam * BLOCK_TOKENS) - prompt_length
-
-    def as_first(self, request: Generate | Score) -> Self:
-        """The limits of the replica that first had the request, so that it ends here as it would have there."""
-        if request.first_cache_tokens is None:
-            return self
-        return replace(self, capacity=replace(self.capacity, kv_blocks=blocks_for(request.first_cache_tokens)))
-
-    def outgrown(self, length: int) -> InvalidRequest:
-        return InvalidRequest(
-            f"this request was accepted for up to {length:,} tokens, and has outgrown the KV cache of "
-            f"{self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens of the replica that resumed it"
-        )
-
-    def truncated(self, prompt: list[int], new_tokens: int, bos_id: int | None) -> list[int]:
-        """The prompt's end that leaves room for `new_tokens`, keeping its BOS; all of it if no end does."""
-        longest = min(len(prompt), self.capacity.max_context - new_tokens)
-        length = next((n for n in range(longest, 0, -1) if self.after(n) >= new_tokens), len(prompt))
-        head = prompt[:1] if prompt[0] == bos_id and length > 1 else []
-        return head + prompt[len(prompt) - length + len(head) :]
-
-    def too_long(self, prompt_length: int, new_tokens: int, field: str) -> InvalidRequest:
-        needs = f"{prompt_length:,} tokens of input" + (f" and {new_tokens:,} new ones" if new_tokens else "")
-        if self.source_length:
-            needs = f"{prompt_length + new_tokens:,} tokens of the decoder"
-        if prompt_length + new_tokens > self.capacity.max_context:
-            limit = f"the context of {self.capacity.max_context:,} tokens"
-        else:
-            needs += f" in each of {self.beams} beams" if self.beams > 1 else ""
-            needs += f" and a source of {self.source_length:,}" if self.source_length else ""
-            limit = f"the KV cache of {self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens (--kv-cache-tokens)"
-        cure = "shorten it, or pass truncate" if field in ("prompt", "messages") else "ask for fewer"
-        return InvalidRequest(f"{needs} don't fit {limit}; {cure}", field)
-
-
-Given = str | list[int]
-
-
-@dataclass(frozen=True)
-class PromptEncoder:
-    tokenizer: ModelTokenizer
-    max_context: int
-
-    def prompt(self, given: Given, field: str, truncate: bool, special: bool) -> list[int]:
-        """A prompt's ids; with `truncate`, at least as much of its end as the context holds."""
-        return self._ids(given, field, partial(self.tokenizer.encode, special=special), "end" if truncate else None)
-
-    def source(self, given: Given, field: str, truncate: bool) -> list[int]:
-        """What an encoder reads. As in transformers, `truncate` keeps its start and its closing special token."""
-        ids = self._ids(given, field, partial(self.tokenizer.encode, special=True), "start" if truncate else None)
-        if len(ids) <= self.max_context:
-            return ids
-        if not truncate:
-            raise self._too_long(f"{len(ids):,} tokens of input", field)
-        closing = [] if ids[-1] in self.tokenizer.visible else ids[-1:]
-        return ids[: self.max_context - len(closing)] + closing
-
-    def continuation(self, given: Given, before: str | None) -> list[int]:
-        """The ids that follow the text `before`; without one, an encoder-decoder's whole target."""
-        if before is None:
-            return self._ids(given, "continuation", self.tokenizer.encode_target)
-        end = self.tokenizer.clip(before, 0, keep_end=True)
-        return self._ids(given, "continuation", partial(self.tokenizer.encode_after, end))
-
-    def _ids(
-        self, given: Given, field: str, encode: Callable[[str], list[int]], keep: Literal["start", "end"] | None = None
-    ) -> list[int]:
-        """A text's checked ids. One that is far too long is refused, unless `keep` names the part to take."""
-        ids = given
-        if isinstance(ids, str):
-            if len(ids) > self.max_context * self.tokenizer.longest_token and keep is None:
-                raise self._too_long(f"{len(ids):,} characters", field)
-            with blaming(field):
-                text = self.tokenizer.clip(ids, self.max_context, keep_end=keep == "end")
-                if len(text) < len(ids) and keep is None:
-                    raise self._too_long(f"{len(ids):,} characters", field)
-                ids = encode(text)
-        if not given or not ids:
-            raise InvalidRequest("is empty", field)
-        self.tokenizer.check(ids, field)
-        return ids
-
-    def _too_long(self, size: str, field: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{size} don't fit the context of {self.max_context:,} tokens; shorten it, or pass truncate", field
-        )
 
 
 @dataclass(frozen=True)
@@ -175,11 +75,13 @@ class InputProcessor:
             **(self.pooling.describe_results() if self.pooling else {}),
         }
 
-    def process(self, client: Hashable, request: Generate | Score | Texts) -> Reply:
+    def process(self, client: Hashable, request: Generate | Score | Choose | Texts) -> Reply:
         if isinstance(request, Texts):
             if self.pooling:
                 return self.pooling.process(client, request)
             raise InvalidRequest(f"this model writes text; to {type(request).__name__.lower()}, serve an encoder", "op")
+        if isinstance(request, Choose):
+            return self.choosing(client, request)
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
 
     def generation(self, client: Hashable, request: Generate, guide: Guide | None = None) -> GenerateReply:
@@ -193,10 +95,7 @@ class InputProcessor:
             raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
 
         request = self.template.posed(request)
-        field, given, special = self._prompt(request)
-        prompt, source = self._read(given, field, request.truncate and not request.images, special)
-        shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
-        prompt = shown.ids if shown else prompt
+        field, prompt, source, shown = self._input(request)
         if beams > 1 and 0 < (states := self.capacity.state_slots) < beams + SPARE_STATES:
             raise InvalidRequest(
                 f"needs {beams + SPARE_STATES} recurrent states; this server has {states}", "num_beams"
@@ -279,6 +178,34 @@ class InputProcessor:
             raise lengths.too_long(len(context) + len(targets), 0, "prompt" if left < 1 else field)
         task = ScoreTask(client, context, targets, request.logprobs or 0).given(source=source)
         return ScoreReply(task, with_alternatives=request.logprobs is not None)
+
+    def choosing(self, client: Hashable, choice: Choose) -> ChooseReply:
+        if not (endings := sorted(self.defaults.eos_ids)):
+            raise InvalidRequest("this model has no end-of-sequence token, so no answer is whole; use score", "op")
+        request = self.template.posed(choice.as_generation())
+        field, prompt, source, shown = self._input(request)
+        before = request.prompt if isinstance(request.prompt, str) and not source else None
+        labels: dict[tuple[int, ...], str] = {}
+        for label in choice.labels:
+            if (ids := tuple(self.prompts.label(label, before))) in labels:
+                raise InvalidRequest(f"{quote(label)} has the same tokens as {quote(labels[ids])}", "labels")
+            labels[ids] = label
+        lengths = LengthLimits(self.capacity, 1, len(source.tokens) if source else 0)
+        longest = max(map(len, labels))
+        if request.truncate:
+            prompt = lengths.as_first(request).truncated(prompt, longest, self.tokenizer.bos_id)
+        prompt, tiles = shown.locate_tiles(prompt) if shown else (prompt, ())
+        if longest > (left := lengths.after(len(prompt))):
+            raise lengths.too_long(len(prompt) + longest, 0, field if left < 1 else "labels")
+        task = ChooseTask(client, prompt, list(map(list, labels)), endings).given(tiles, source)
+        return ChooseReply(task, {label: len(ids) for ids, label in labels.items()})
+
+    def _input(self, request: Generate) -> tuple[str, list[int], Source | None, Illustrated | None]:
+        """The prompt's field and ids, an encoder's source, and the prompt with its images."""
+        field, given, special = self._prompt(request)
+        prompt, source = self._read(given, field, request.truncate and not request.images, special)
+        shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
+        return field, shown.ids if shown else prompt, source, shown
 
     def _prompt(self, request: Generate) -> tuple[str, str | list[int], bool]:
         """The prompt's field, its text or ids, and whether the tokenizer is to add its special tokens."""

@@ -16,7 +16,7 @@ from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.registry import read_config
-from tprank.protocol.requests import Classify, Generate, Score, Texts, quote
+from tprank.protocol.requests import Choose, Classify, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
 
@@ -194,7 +194,7 @@ class PoolingInputProcessor:
             "labels": self.classifier.labels if self.classifier else [],
         }
 
-    def process(self, client: Hashable, request: Generate | Score | Texts) -> PoolingReply:
+    def process(self, client: Hashable, request: Generate | Score | Choose | Texts) -> PoolingReply:
         if not isinstance(request, Texts):
             cause = "has no LM head, and" if self.is_causal else "is an encoder, which"
             raise InvalidRequest(f"this model {cause} writes no text; it can {' and '.join(self.serves)}", "op")

@@ -13,6 +13,7 @@ from tprank.engine.sampler import SamplingParams, Token
 from tprank.engine.sequence import Output, Task
 from tprank.errors import InvalidRequest, TprankError
 from tprank.frontend.detokenizer import Detokenizer
+from tprank.models.pooling.pooler import softmax
 from tprank.protocol.wire import Body, error_body
 
 
@@ -119,6 +120,22 @@ class ScoreReply(Reply):
 
     def _add(self, output: Output) -> None:
         self._tokens += output.tokens
+
+
+class ChooseReply(Reply):
+    def __init__(self, task: Task, lengths: dict[str, int]) -> None:
+        """`lengths` has each label's number of tokens."""
+        super().__init__(task)
+        self._labels, self._lengths, self._totals = list(lengths), list(lengths.values()), np.zeros(len(lengths))
+
+    def result(self, earlier: list[Body]) -> Body:
+        scores = dict(zip(self._labels, softmax(self._totals).tolist(), strict=True))
+        usage = {"prompt_tokens": self.task.prompt_tokens, "cached_tokens": self.cached_tokens}
+        return {"type": "result", "scores": scores, **usage}
+
+    def _add(self, output: Output) -> None:
+        logprobs, length = np.array([token.logprob for token in output.tokens]), self._lengths[output.number]
+        self._totals[output.number] = logprobs[:length].sum() + np.logaddexp.reduce(logprobs[length:])
 
 
 class PoolingReply(Reply):

@@ -37,7 +37,7 @@ _TICK_SECONDS = 1.0
 STREAM_SECONDS = 0.03
 """The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
 
-_ForModel = requests.Generate | requests.Score | requests.Texts
+_ForModel = requests.Generate | requests.Score | requests.Choose | requests.Texts
 
 
 class Lane(Enum):
@@ -179,6 +179,8 @@ class Service:
                 return self._hand_over(state, body, Lane.LARGE)
             if guide:
                 return request, processor.generation(state.client, request, guide)
+        if isinstance(request, requests.Choose) and request.images and lane is not Lane.IMAGES:
+            return self._hand_over(state, body, Lane.IMAGES)
         if isinstance(request, _ForModel):
             if lane is None:
                 self._admit(state)

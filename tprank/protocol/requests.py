@@ -151,6 +151,22 @@ class Score(Message):
     timeout: float | None = Field(None, gt=0)
 
 
+class Choose(Message):
+    labels: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=limits.LABELS, fail_fast=True)
+    prompt: Prompt | None = None
+    messages: Maps | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
+    images: list[bytes] = Field([], fail_fast=True)
+    parse_special_tokens: bool = False
+    first_cache_tokens: CacheTokens = None
+    truncate: bool = False
+    timeout: float | None = Field(None, gt=0)
+
+    def as_generation(self) -> Generate:
+        """The request for an answer to the same prompt."""
+        return Generate(**{name: getattr(self, name) for name in self.model_fields_set - {"labels"}})
+
+
 class Texts(Message):
     """Texts for an encoder. Each is checked and answered on its own, so a bad one doesn't fail the others."""
 
@@ -200,7 +216,7 @@ class Cancel(Message):
 
 _OPERATIONS = {
     kind.__name__.lower(): kind
-    for kind in (Generate, Score, Embed, Classify, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
+    for kind in (Generate, Score, Choose, Embed, Classify, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
 }
 _ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 
