@@ -214,6 +214,20 @@ def make_target_and_draft(folder, family) -> tuple[Path, Path]:
     return target, draft
 
 
+def make_scripted(folder, tokenizer, text, start) -> Path:
+    """A model that writes this text and ends, after any prompt of `start` tokens. It sees only its position."""
+    sizes = {"vocab_size": len(tokenizer), "n_embd": len(tokenizer), "n_head": 1, "n_layer": 1, "n_inner": 1}
+    config = AutoConfig.for_model("gpt2", **_COMMON | sizes, n_positions=2048, tie_word_embeddings=False)
+    model, ids = AutoModelForCausalLM.from_config(config), tokenizer.encode(text, add_special_tokens=False)
+    following = [1] * (start - 1) + ids + [1] * (config.n_positions + 1 - start - len(ids))
+    state, eye = {name: 0 * tensor for name, tensor in model.state_dict().items()}, torch.eye(len(tokenizer))
+    state |= {"transformer.wpe.weight": eye[following], "transformer.ln_f.weight": eye.sum(0), "lm_head.weight": eye}
+    model.load_state_dict(state)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return Path(folder)
+
+
 def edit_json(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 

@@ -17,7 +17,7 @@ from tprank.version import __version__
 if TYPE_CHECKING:
     from tprank.client.asynchronous import AsyncClient
     from tprank.client.blocking import Client
-    from tprank.client.results import Choice, Chunk, Completion, Score
+    from tprank.client.results import Choice, Chunk, Completion, Score, ToolCall
     from tprank.launcher.server import Server, serve
 else:
 
@@ -34,7 +34,7 @@ else:
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
-    **dict.fromkeys(["Choice", "Chunk", "Completion", "Score"], "client.results"),
+    **dict.fromkeys(["Choice", "Chunk", "Completion", "Score", "ToolCall"], "client.results"),
     **dict.fromkeys(["Server", "serve"], "launcher.server"),
 }
 
@@ -51,6 +51,7 @@ __all__ = [
     "Server",
     "ServerUnavailable",
     "StartupError",
+    "ToolCall",
     "TprankError",
     "Unauthorized",
     "__version__",

@@ -65,6 +65,16 @@ def _balance(given: object) -> str:
     raise ValueError(f"should be even, speed, or a positive number for each rank, such as 3,1; not {given!r}")
 
 
+def _origin(text: str) -> str:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#*]+/?", text, re.IGNORECASE):
+        raise ValueError(f"should be a scheme and a host, such as https://example.org, or *; not {text!r}")
+    return text.removesuffix("/").lower()
+
+
+def _listed(given: object) -> object:
+    return [given] if isinstance(given, str) else given
+
+
 def http_address(text: str) -> str:
     try:
         address = Address.parse(f"tcp://{text}")
@@ -105,6 +115,8 @@ class Settings(BaseModel):
     lora: str | None = Field(None, min_length=1, description="A PEFT LoRA adapter, merged as the model loads.")
     trust_remote_code: bool = Field(False, description="Run the Python code that the model's folder brings.")
     chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's template.")
+    response_template: File | None = Field(None, description="A JSON file that says how to parse reasoning and calls.")
+    truncate: bool = Field(False, description="Cut over-long texts to embed, classify or rerank, by default.")
 
     ranks: int | None = Field(None, ge=1, le=4096, description="MPI ranks a replica.")
     replicas: int = Field(1, ge=1, le=1024, description="Independent copies of the model.")
@@ -151,6 +163,9 @@ class Settings(BaseModel):
     )
     http_no_auth: bool = Field(False, description="Let anyone who reaches the HTTP port use the model.")
     served_model_name: str | None = Field(None, min_length=1, description="The model's name over HTTP.")
+    cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_listed)] = Field(
+        [], description="A web origin that may call the gateway, such as https://example.org. Repeatable."
+    )
 
     restarts: int = Field(3, ge=0, description="Restarts in a row of a failed replica; a healthy minute resets it.")
     stall_timeout: float = Field(20, ge=3, description="Seconds without progress after which a rank counts as dead.")
@@ -201,7 +216,7 @@ class Settings(BaseModel):
             raise StartupError("has no use with --device cuda, where --weights decides", "activations")
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
-        for name in ("api_key", "http_no_auth", "served_model_name"):
+        for name in ("api_key", "http_no_auth", "served_model_name", "cors_origin"):
             if getattr(settings, name) and not settings.http:
                 raise StartupError("has no use without --http", name)
         if settings.api_key and settings.http_no_auth:

@@ -19,7 +19,7 @@ from tests.tiny import make_tokenizer
 from tprank.batch import Capacity, TileCapacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.errors import InvalidRequest
-from tprank.frontend.chat_template import ChatTemplate
+from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.frontend.input_processor import InputProcessor

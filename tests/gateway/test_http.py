@@ -1,5 +1,6 @@
 """The gateway below OpenAI's package: keys, sizes, dropped connections, metrics, and its life as a process."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -62,9 +63,11 @@ def test_a_malformed_body_gets_400(site, body):
 
 
 def test_an_unknown_route_lists_the_known_ones(site):
-    status, text = fetch(*site, "/v1/responses", {})
+    status, text = fetch(*site, "/v1/moderations", {})
     assert status == 404
-    assert re.search("'/v1/responses'.*POST /v1/chat/completions, .*GET /health", json.loads(text)["error"]["message"])
+    assert re.search(
+        "'/v1/moderations'.*POST /v1/chat/completions, .*GET /health", json.loads(text)["error"]["message"]
+    )
 
 
 def test_a_wrong_method_gets_405_and_the_right_one(site):
@@ -118,7 +121,7 @@ import schemathesis
 
 @schemathesis.hook
 def map_body(context, body):
-    is_generation = isinstance(body, dict) and "completions" in context.operation.path
+    is_generation = isinstance(body, dict) and context.operation.path.endswith(("completions", "responses"))
     return body | {"timeout": 1} if is_generation and body.get("timeout") is None else body
 """
 """A valid body may ask for minutes of text."""
@@ -133,7 +136,7 @@ def test_schemathesis_finds_no_server_error(site, tmp_path):
     environment = os.environ | {"SCHEMATHESIS_HOOKS": str(hooks)}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    assert "Tested: 7" in run.stdout
+    assert "Tested: 12" in run.stdout
 
 
 def test_a_gateway_of_its_own_takes_the_deployments_key_or_none(tiny_server, tmp_path):
@@ -147,6 +150,46 @@ def test_a_gateway_of_its_own_takes_the_deployments_key_or_none(tiny_server, tmp
             assert json.loads(fetch(url, tiny_server.api_key, "/v1/models")[1])["data"][0]["id"] == "tiny"
             process.terminate()
             assert process.wait(20) == 0
+
+
+def test_one_gateway_routes_by_model_and_outlives_a_deployment(tiny_server, encoder_server, tmp_path):
+    targets = [tiny_server.endpoint_file, tmp_path / "absent.json", encoder_server.endpoint_file]
+    command = [*TPRANK, "gateway", "--http", ANY_PORT, "--cors-origin", "https://app.example/"]
+    with background([*command, *(word for one in targets for word in ("--connect", one))], log := tmp_path / "log"):
+        site = wait_until(lambda: re.search(r"http://\S+/v1", log.read_text()))[0], tiny_server.api_key
+        writer, encoder = (card["id"] for card in wait_until(lambda: _both_cards(site)))
+        assert fetch(*site, "/v1/completions", {"model": writer, "prompt": "a", "max_tokens": 1})[0] == 200
+        assert fetch(*site, "/v1/embeddings", {"model": encoder, "input": "a"})[0] == 200
+        bodies = [{"model": writer, "input": "a"}, {"input": "a"}, {"model": "absent", "input": "a"}]
+        assert [fetch(*site, "/v1/embeddings", body)[0] for body in bodies] == [400, 400, 503]
+        assert fetch(*site, "/health")[0] == 200
+        assert [metrics(*site)["replicas_ready", target.stem] for target in targets] == [1, 0, 1]
+
+        def allowed(origin):
+            connection = http.client.HTTPConnection(urlsplit(site[0]).netloc, timeout=60)
+            asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+            connection.request("OPTIONS", "/v1/responses", headers={"Origin": origin, **asked})
+            with contextlib.closing(connection):
+                return connection.getresponse().headers["Access-Control-Allow-Origin"]
+
+        assert [allowed("https://app.example"), allowed("https://other.example")] == ["https://app.example", None]
+
+
+def _both_cards(site):
+    cards = json.loads(fetch(*site, "/v1/models")[1])["data"]
+    return len(cards) == 2 and cards
+
+
+def test_no_origin_is_allowed_by_default(site):
+    with contextlib.closing(send(*site, "/v1/models", Origin="https://app.example")) as connection:
+        assert "Access-Control-Allow-Origin" not in connection.getresponse().headers
+
+
+def test_the_tokenizers_routes(site, client):
+    reply = json.loads(fetch(*site, "/tokenize", {"prompt": "añ</s>"})[1])
+    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (client.tokenize("añ</s>"), 4, 8192)
+    assert json.loads(fetch(*site, "/detokenize", {"tokens": reply["tokens"]})[1]) == {"prompt": "añ</s>"}
+    assert fetch(*site, "/detokenize", {"tokens": [10**6]})[0] == 400
 
 
 def test_a_served_gateway_keeps_secrets_and_outlives_a_rank_and_its_own_death(tmp_path, tiny_model):

@@ -12,7 +12,7 @@ import pytest
 
 from tests.pictures import file_of, noise
 from tprank.errors import InvalidRequest
-from tprank.gateway.handlers import embed
+from tprank.gateway.texts import embed
 from tprank.gateway.upstream import Model, Upstream
 from tprank.openai_api.requests import EmbeddingBody
 

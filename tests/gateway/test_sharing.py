@@ -79,7 +79,7 @@ def test_others_are_answered_while_a_large_body_is_being_read(tiny_server, monke
         return (await outbox.get())["status"]
 
     async def main():
-        app = create_app(tiny_server.endpoint_file, None, None)
+        app = create_app([tiny_server.endpoint_file], None, None)
         async with app.router.lifespan_context(app):
             large = asyncio.create_task(post(app, ONE_TOKEN | {"metadata": {"large": "a" * 2**20}}))
             await asyncio.to_thread(reading.wait, 30)

@@ -48,7 +48,7 @@ def test_every_field_of_openais_is_known(kind, theirs):
 def test_fields_that_change_no_answer_are_accepted_and_go_no_further():
     bookkeeping = {"user": "u", "safety_identifier": "s", "metadata": {"a": "b"}, "store": True, "service_tier": "flex"}
     caching = {"prompt_cache_key": "k", "prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h"}
-    neutral = {"modalities": ["text"], "verbosity": "medium", "reasoning_effort": "medium", "audio": None}
+    neutral = {"modalities": ["text"], "verbosity": "medium", "audio": None}
     neutral |= {"functions": [], "function_call": "none", "prediction": {"type": "content", "content": "Hi"}}
     assert body_of(ChatBody, **bookkeeping, **caching, **neutral).params() == {}
     assert body_of(CompletionBody, **bookkeeping, **caching, n=3, best_of=3, suffix="").params() == {"n": 3}
@@ -60,7 +60,6 @@ def test_fields_that_change_no_answer_are_accepted_and_go_no_further():
     [
         (ChatBody, "modalities", ["text", "audio"]),
         (ChatBody, "verbosity", "low"),
-        (ChatBody, "reasoning_effort", "high"),
         (ChatBody, "functions", [{"name": "f"}]),
         (ChatBody, "function_call", {"name": "f"}),
         (ChatBody, "audio", {"voice": "ash"}),

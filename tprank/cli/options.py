@@ -122,8 +122,9 @@ def _flags(
 def server_flags(*skip: str, http: bool = False, private: bool = False) -> Callable[[Command], Command]:
     """Add the flags of `serve`. `private` is for a client's command, where they go with --model."""
     groups = {name: f"{title}, with --model" if private else title for name, title in _SERVER_GROUPS.items()}
-    of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name")
-    return _flags("options", Settings, groups, {"model", *of_http, *skip})
+    of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name", "cors_origin")
+    of_requests = ("truncate",) if private else ()  # a client's command has its own
+    return _flags("options", Settings, groups, {"model", *of_http, *of_requests, *skip})
 
 
 def request_flags(*skip: str) -> Callable[[Command], Command]:

@@ -12,7 +12,7 @@ from rich.text import Text
 
 import tprank
 from tprank.cli import output
-from tprank.cli.options import Connect, Options, checked_settings, server_flags
+from tprank.cli.options import Options, checked_settings, server_flags
 from tprank.client import discovery
 from tprank.launcher import environment
 from tprank.launcher.display import Display
@@ -55,15 +55,21 @@ def serve(
 
 def gateway(
     http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen.")],
-    connect: Connect = None,
+    connect: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TARGET", help="A deployment. Repeatable: requests then go by their model."),
+    ] = None,
     api_key: Annotated[str | None, typer.Option(help="Default: TPRANK_API_KEY, else the endpoint file's.")] = None,
     http_no_auth: Annotated[bool, typer.Option("--http-no-auth", help="Let anyone who reaches it use it.")] = False,
     served_model_name: Annotated[str | None, typer.Option(help="The model's name over HTTP.")] = None,
+    cors_origin: Annotated[list[str] | None, typer.Option(help="A web origin that may call it. Repeatable.")] = None,
 ) -> None:
-    """Serve OpenAI's API in front of a running deployment."""
+    """Serve OpenAI's API in front of one running deployment, or several."""
     options = {"http": http, "api_key": api_key, "http_no_auth": http_no_auth, "served_model_name": served_model_name}
-    checked_settings("any", options)
-    location = discovery.find(connect)
+    origins = checked_settings("any", options | {"cors_origin": cors_origin}).cors_origin
+    location, *others = dict.fromkeys(map(discovery.find, connect)) if connect else [discovery.find(None)]
+    if others and served_model_name:
+        raise typer.BadParameter("names one model, and there are several", param_hint="--served-model-name")
     key, note = given_key(api_key), "it takes the key that you gave"
     if http_no_auth:
         key, note = None, "it is open to anyone who reaches it"
@@ -76,7 +82,8 @@ def gateway(
     from tprank.gateway import server
 
     say(f"tprank: OpenAI API at {base_url(http, listener)}; {note}")
-    server.serve(listener, location if isinstance(location, Path) else str(location), key, served_model_name)
+    targets = [each if isinstance(each, Path) else str(each) for each in (location, *others)]
+    server.serve(listener, server.create_app(targets, key, served_model_name, origins))
 
 
 def demo(model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL) -> None:

@@ -68,6 +68,17 @@ class AsyncClient:
         future = self._session.encode("classify", texts, return_exceptions, return_usage, params)
         return await asyncio.wrap_future(future)
 
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_n: int | None = None,
+        *,
+        return_usage: bool = False,
+        **params: Any,
+    ) -> Any:
+        return await asyncio.wrap_future(self._session.rerank(query, documents, top_n, return_usage, params))
+
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.wrap_future(self._session.tokenize(text))
 

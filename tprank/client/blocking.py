@@ -103,6 +103,18 @@ class Client:
         """`{label: probability}` for a text or a `(text, text)` pair, or for each of a list of them."""
         return _wait(self._session.encode("classify", texts, return_exceptions, return_usage, params))
 
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        top_n: int | None = None,
+        *,
+        return_usage: bool = False,
+        **params: Any,
+    ) -> Any:
+        """`(index, score)` for each document, or for the best `top_n`, best first. It needs a cross-encoder."""
+        return _wait(self._session.rerank(query, documents, top_n, return_usage, params))
+
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would use for this prompt."""
         return _wait(self._session.tokenize(text))

@@ -1,8 +1,9 @@
 """What the client's methods return."""
 
+import json
 import math
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
 
 from tprank.protocol.wire import Body
 
@@ -10,7 +11,24 @@ TopLogprobs = list[list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ToolCall:
+    id: str
+    name: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class _Parsed:
+    """A chat's answer in its parts. Of any other, `content` is the text."""
+
+    _: KW_ONLY
+    content: str = field(default="", compare=False)
+    reasoning: str = field(default="", compare=False)
+    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
+
+
+@dataclass(frozen=True)
+class Choice(_Parsed):
     """One answer. `text` is new text only; `token_ids` include the token that ended it."""
 
     index: int
@@ -33,6 +51,12 @@ class Choice:
             finish_reason=chunks[-1]["finish_reason"],
             logprobs=logprobs,
             top_logprobs=top_logprobs,
+            content="".join(chunk["content" if "content" in chunk else "text"] for chunk in chunks),
+            reasoning="".join(chunk.get("reasoning", "") for chunk in chunks),
+            tool_calls=[
+                ToolCall(call["id"], call["name"], json.loads(call["arguments"]))
+                for call in chunks[-1].get("tool_calls", ())
+            ],
         )
 
 
@@ -44,10 +68,11 @@ class Chunk(Choice):
     completion_tokens: int | None = None
     cached_tokens: int | None = None
     seed: int | None = None
+    reasoning_tokens: int | None = None
 
 
 @dataclass(frozen=True)
-class Completion:
+class Completion(_Parsed):
     """A finished request. The first choice's fields are its own; `completion_tokens` counts all choices."""
 
     text: str
@@ -60,6 +85,7 @@ class Completion:
     cached_tokens: int
     seed: int
     choices: list[Choice]
+    reasoning_tokens: int = 0
 
     @classmethod
     def from_reply(cls, reply: Body) -> Self:
@@ -90,4 +116,5 @@ class Score:
 
 
 def usage(reply: Body) -> Body:
-    return {name: reply[name] for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "seed")}
+    counts = {name: reply[name] for name in ("prompt_tokens", "completion_tokens", "cached_tokens", "seed")}
+    return counts | {"reasoning_tokens": reply.get("reasoning_tokens", 0)}

@@ -18,7 +18,7 @@ from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
 from tprank.client.run_monitor import RunMonitor
-from tprank.client.texts import PoolingCall, PoolingGroup
+from tprank.client.texts import PoolingCall, PoolingGroup, reranking
 from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
@@ -129,6 +129,12 @@ class Session:
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
         asked = PoolingCall(op, given, params, self.timeout, keep_errors, with_usage)
+        return PoolingGroup(self.connection(), asked, self.caller).future
+
+    def rerank(
+        self, query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any]
+    ) -> Future[Any]:
+        asked = reranking(query, documents, top_n, with_usage, params, self.timeout)
         return PoolingGroup(self.connection(), asked, self.caller).future
 
     def tokenize(self, text: str) -> Future[list[int]]:

@@ -28,6 +28,7 @@ class PoolingCall:
     timeout: float | None
     keep_errors: bool
     with_usage: bool
+    finish: Callable[[Any], Any] = lambda results: results  # may give a TprankError
 
 
 class PoolingGroup(call_groups.CallGroup):
@@ -102,11 +103,34 @@ class PoolingGroup(call_groups.CallGroup):
             results = results[0]
         elif self._asked.op == "embed" and not self._keep_errors:
             results = np.array(results, np.float32).reshape(len(results), replies[0]["dimensions"])
+        if isinstance(results := self._asked.finish(results), TprankError):
+            return results
         return (results, sum(reply["prompt_tokens"] for reply in replies)) if self._asked.with_usage else results
 
     def _indexed(self, error: TprankError, index: int) -> TprankError:
         error.index = None if self._single else index
         return error
+
+
+def reranking(
+    query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any], timeout: float | None
+) -> PoolingCall:
+    """`classify` for the query beside each document."""
+    documents = documents.tolist() if hasattr(documents, "tolist") else documents
+    if not isinstance(query, str):
+        raise InvalidRequest("should be a string", "query")
+    if not isinstance(documents, list | tuple) or not all(isinstance(each, str) for each in documents):
+        raise InvalidRequest("should be a list of strings", "documents")
+    if top_n is not None and (type(top_n) is not int or top_n < 1):
+        raise InvalidRequest("should be a whole number of 1 or more", "top_n")
+
+    def ranked(results: list[dict[str, float]]) -> list[tuple[int, float]] | TprankError:
+        if results and len(results[0]) > 2:
+            return InvalidRequest(f"this model has {len(results[0])} labels; a reranker has one, or two", "op")
+        scores = (list(result.values())[-1] for result in results)
+        return sorted(enumerate(scores), key=lambda pair: -pair[1])[:top_n]
+
+    return PoolingCall("classify", [(query, each) for each in documents], params, timeout, False, with_usage, ranked)
 
 
 def _several(given: Any, *, pairs: bool) -> list[Any] | None:

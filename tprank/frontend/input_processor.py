@@ -13,18 +13,21 @@ from tprank.engine.tasks.choose import ChooseTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.chat_template import ChatTemplate
+from tprank.frontend.chat.answers import Answers, read_response_template
+from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.frontend.images import Illustrated, ImageProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
-from tprank.frontend.prompts import LengthLimits, PromptEncoder
+from tprank.frontend.prompts import Given, LengthLimits, PromptEncoder
 from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.settings import Settings
+
+_OF_A_CHAT = {"tools", "tool_choice", "reasoning_effort", "continue_final_message", "chat_template_kwargs"}
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class InputProcessor:
 
     tokenizer: ModelTokenizer
     template: ChatTemplate
+    answers: Answers
     defaults: GenerationConfig
     capacity: Capacity
     prompts: PromptEncoder
@@ -41,7 +45,14 @@ class InputProcessor:
     pooling: PoolingInputProcessor | None = None  # if the model embeds too
 
     @classmethod
-    def load(cls, folder: Path, capacity: Capacity, hf_tokenizer: Any, chat_template: Path | None = None) -> Self:
+    def load(
+        cls,
+        folder: Path,
+        capacity: Capacity,
+        hf_tokenizer: Any,
+        chat_template: Path | None = None,
+        response_template: Path | None = None,
+    ) -> Self:
         tokenizer = ModelTokenizer.of(
             hf_tokenizer, capacity.vocab_size, capacity.tiles.placeholder if capacity.tiles else None
         )
@@ -54,13 +65,17 @@ class InputProcessor:
             except (OSError, UnicodeError) as error:
                 raise StartupError(f"can't read the chat template {chat_template}: {error}") from None
         defaults = GenerationConfig.load(folder, capacity, hf_tokenizer.eos_token_id)
+        own = read_response_template(hf_tokenizer, response_template)
+        template = ChatTemplate(hf_tokenizer, tokenizer.escapes, images.placeholder if images else None, own)
+        answers = Answers.of(template, own, tokenizer)
         return cls(
             tokenizer,
-            ChatTemplate(hf_tokenizer, tokenizer.escapes, images.placeholder if images else None),
+            template,
+            answers,
             defaults,
             capacity,
             PromptEncoder(tokenizer, capacity.max_context),
-            GrammarCompiler(tokenizer, defaults.eos_ids),
+            GrammarCompiler(tokenizer, defaults.eos_ids, answers.grammar),
             images,
         )
 
@@ -69,7 +84,7 @@ class InputProcessor:
         return {
             "serves": ["generate", "score", *(self.pooling.serves if self.pooling else ())],
             "chat_template": self.template.exists,
-            "tools": self.template.takes_tools,
+            **self.answers.describe(),
             "images": self.images.describe() if self.images else None,
             "defaults": self.defaults.describe(),
             **(self.pooling.describe_results() if self.pooling else {}),
@@ -95,7 +110,8 @@ class InputProcessor:
             raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
 
         request = self.template.posed(request)
-        field, prompt, source, shown = self._input(request)
+        field, given, prompt, source, shown = self._input(request)
+        parsing = self.answers.parsing(request, given) if field == "messages" and isinstance(given, str) else None
         if beams > 1 and 0 < (states := self.capacity.state_slots) < beams + SPARE_STATES:
             raise InvalidRequest(
                 f"needs {beams + SPARE_STATES} recurrent states; this server has {states}", "num_beams"
@@ -126,7 +142,7 @@ class InputProcessor:
             task.limit = Limit(len(prompt) + room, here.outgrown(len(prompt) + max_tokens))
             if room < 1 or any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
                 raise task.limit.error
-        return GenerateReply(task.given(tiles, source), params, text, request.resume)
+        return GenerateReply(task.given(tiles, source), params, text, request.resume, parsing)
 
     def _sampling(
         self, request: Generate, prompt: list[int], max_tokens: int, guided: bool
@@ -157,7 +173,7 @@ class InputProcessor:
         if self.capacity.max_source_tokens:
             return False
         if request.messages is not None:
-            return bool(request.chat_template_kwargs.get("continue_final_message"))
+            return request.goes_on
         return not (request.skip_special_tokens and self.tokenizer.visible.isdisjoint(prompt))
 
     def scoring(self, client: Hashable, request: Score) -> ScoreReply:
@@ -183,7 +199,7 @@ class InputProcessor:
         if not (endings := sorted(self.defaults.eos_ids)):
             raise InvalidRequest("this model has no end-of-sequence token, so no answer is whole; use score", "op")
         request = self.template.posed(choice.as_generation())
-        field, prompt, source, shown = self._input(request)
+        field, _, prompt, source, shown = self._input(request)
         before = request.prompt if isinstance(request.prompt, str) and not source else None
         labels: dict[tuple[int, ...], str] = {}
         for label in choice.labels:
@@ -200,17 +216,17 @@ class InputProcessor:
         task = ChooseTask(client, prompt, list(map(list, labels)), endings).given(tiles, source)
         return ChooseReply(task, {label: len(ids) for ids, label in labels.items()})
 
-    def _input(self, request: Generate) -> tuple[str, list[int], Source | None, Illustrated | None]:
-        """The prompt's field and ids, an encoder's source, and the prompt with its images."""
+    def _input(self, request: Generate) -> tuple[str, Given, list[int], Source | None, Illustrated | None]:
+        """The prompt's field, text and ids, an encoder's source, and the prompt with its images."""
         field, given, special = self._prompt(request)
         prompt, source = self._read(given, field, request.truncate and not request.images, special)
         shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
-        return field, shown.ids if shown else prompt, source, shown
+        return field, given, shown.ids if shown else prompt, source, shown
 
     def _prompt(self, request: Generate) -> tuple[str, str | list[int], bool]:
         """The prompt's field, its text or ids, and whether the tokenizer is to add its special tokens."""
         if request.prompt is not None and request.messages is None:
-            for name in request.model_fields_set & {"tools", "chat_template_kwargs"}:
+            for name in request.model_fields_set & _OF_A_CHAT:
                 raise InvalidRequest("goes with messages, not with a raw prompt", name)
             if "parse_special_tokens" in request.model_fields_set and not request.parse_special_tokens:
                 raise InvalidRequest("can be false only with messages; a raw prompt is parsed", "parse_special_tokens")
@@ -233,7 +249,11 @@ def load_processor(
     folder: Path, capacity: Capacity, hf_tokenizer: Any, settings: Settings, *, writes: bool, pools: bool
 ) -> InputProcessor | PoolingInputProcessor:
     """The processor of a model that writes text, pools, or does both."""
+    if settings.truncate and not pools:
+        raise StartupError("is for models that embed or classify; a request for text passes its own", "truncate")
     pooling = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context) if pools else None
+    pooling = pooling and replace(pooling, truncates=settings.truncate)
     if pooling and not writes:
         return pooling
-    return replace(InputProcessor.load(folder, capacity, hf_tokenizer, settings.chat_template), pooling=pooling)
+    templates = settings.chat_template, settings.response_template
+    return replace(InputProcessor.load(folder, capacity, hf_tokenizer, *templates), pooling=pooling)

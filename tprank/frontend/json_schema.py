@@ -30,6 +30,7 @@ _EVALUATING = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if", "dependen
 """Keywords by which other schemas may evaluate a value's properties or items."""
 
 _SCALARS = {str: ["string"], int: ["integer", "number"], float: ["number"], bool: ["boolean"], NoneType: ["null"]}
+_DEEPEST_UNION = 2
 _MOST_ARRANGEMENTS = 200  # of one length
 
 
@@ -173,6 +174,29 @@ def _resolved(schema: Any, root: Schema) -> Any:
             except (LookupError, TypeError, ValueError):
                 return schema
     return schema
+
+
+def types_of(schema: Any, root: Schema, depth: int = 0) -> set[str]:
+    """The JSON types that a schema names, itself or in its alternatives; none if it says nothing of them."""
+    schema = _resolved(schema, root)
+    if not isinstance(schema, dict) or depth > _DEEPEST_UNION:
+        return set()
+    if isinstance(named := schema.get("type"), str | list):
+        return {named} if isinstance(named, str) else {kind for kind in named if isinstance(kind, str)}
+    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
+        return {_SCALARS.get(type(value), ["array" if isinstance(value, list) else "object"])[0] for value in values}
+    forms = (form for union in ("anyOf", "oneOf") if isinstance(schema.get(union), list) for form in schema[union])
+    return {kind for form in forms for kind in types_of(form, root, depth + 1)}
+
+
+def is_any_string(schema: Any, root: Schema) -> bool:
+    """Whether a schema is one of the plain ways to allow every string."""
+    if not isinstance(schema := _resolved(schema, root), dict):
+        return schema is True
+    keywords = schema.keys() - _ANNOTATIONS
+    if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
+        return {"type": "string"} in schema["anyOf"]
+    return not keywords or (keywords == {"type"} and "string" in types_of(schema, root))
 
 
 def _steps(pointer: str) -> Iterator[str]:

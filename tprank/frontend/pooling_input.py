@@ -16,7 +16,7 @@ from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.registry import read_config
-from tprank.protocol.requests import Choose, Classify, Generate, Score, Texts, quote
+from tprank.protocol.requests import Choose, Classify, Embed, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
 
@@ -148,6 +148,7 @@ class PoolingInputProcessor:
     tokenizer: ModelTokenizer
     width: int
     is_causal: bool
+    truncates: bool = False  # unless a request says otherwise
     images = None
 
     @classmethod
@@ -199,9 +200,13 @@ class PoolingInputProcessor:
             cause = "has no LM head, and" if self.is_causal else "is an encoder, which"
             raise InvalidRequest(f"this model {cause} writes no text; it can {' and '.join(self.serves)}", "op")
         about: Body
-        if not isinstance(request, Classify):
-            read, about = self.usage.embedding, {"dimensions": self.usage.embedding.width}
-        elif self.classifier:
+        if isinstance(request, Embed):
+            read = self.usage.embedding
+            if (request.dimensions or 0) > read.width:
+                raise InvalidRequest(f"this model's embeddings have {read.width}", "dimensions")
+            read = read.cut(request.dimensions or read.width)
+            about = {"dimensions": read.width}
+        elif self.classifier and isinstance(request, Classify):
             read = self.classifier.logits if request.logits else self.classifier.scores
             about = {"labels": self.classifier.labels}
         else:
@@ -210,6 +215,7 @@ class PoolingInputProcessor:
             )
         prompt = self._prompt(request)
         prompt_length = 0 if read.pools_prompt else self.framer.prompt_length(prompt)
+        truncate = self.truncates if request.truncate is None else request.truncate
         texts: dict[int, PoolingSequence] = {}
         refused: dict[int, TprankError] = {}
         for number, given in enumerate(request.texts):
@@ -217,7 +223,7 @@ class PoolingInputProcessor:
             try:
                 if is_pair and not isinstance(request, Classify):
                     raise InvalidRequest(_NO_PAIRS, "texts")
-                text = texts[number] = self.framer.frame(given, prompt, request.truncate)
+                text = texts[number] = self.framer.frame(given, prompt, truncate)
                 if self.classifier and isinstance(request, Classify):
                     del text.tokens[self.classifier.length(text.tokens) :]
                 if self.is_causal:

@@ -1,7 +1,7 @@
 """Turns the engine's outputs into replies: tokens into text, and final states into embeddings or scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from tprank.engine.engine import TaskUpdate
 from tprank.engine.sampler import SamplingParams, Token
 from tprank.engine.sequence import Output, Task
 from tprank.errors import InvalidRequest, TprankError
+from tprank.frontend.chat.answers import Parsing
+from tprank.frontend.chat.parser import AnswerParser
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.models.pooling.pooler import softmax
 from tprank.protocol.wire import Body, error_body
@@ -50,13 +52,29 @@ class _Choice:
     length: int = 0
     unsent: list[Token] = field(default_factory=list)
     finish_reason: str | None = None
+    parser: AnswerParser | None = None
+    marked: Detokenizer | None = None  # the text with the special tokens that the parser needs, if it lacks any
+    written: str = ""  # since the last chunk
+
+    def parse(self) -> None:
+        """Take the text that has been released."""
+        self.written += (text := self.text.take())
+        if self.parser:
+            self.parser.push(self.marked.take() if self.marked else text)
 
 
 class GenerateReply(Reply):
-    def __init__(self, task: Task, params: SamplingParams, text: Detokenizer, resume: list[list[int]]) -> None:
+    def __init__(
+        self, task: Task, params: SamplingParams, text: Detokenizer, resume: list[list[int]], parsing: Parsing | None
+    ) -> None:
         """Resumed tokens are detokenized again, and not reported again."""
         super().__init__(task)
         self._params, self._choices = params, [_Choice(text.fork()) for _ in range(params.n)]
+        self._parsing, self._reasoning_tokens = parsing, 0
+        for choice in self._choices if parsing else ():
+            assert parsing
+            choice.parser = parsing.new_parser()
+            choice.marked = None if parsing.markers <= text.kept else replace(text, kept=text.kept | parsing.markers)
         for number in self.update(TaskUpdate(task.take_outputs(), done=self.done)):
             task.finish_choice(number)
         for number, (choice, ids) in enumerate(zip(self._choices, resume, strict=False)):
@@ -82,29 +100,39 @@ class GenerateReply(Reply):
             "completion_tokens": sum(choice.length for choice in self._choices),
             "cached_tokens": self.cached_tokens,
             "seed": self._params.seed,
-        }
+        } | ({"reasoning_tokens": self._reasoning_tokens} if self._reasoning_tokens else {})
 
     def _add(self, output: Output) -> None:
         choice, stop_token = self._choices[output.number], None
-        choice.finish_reason = output.finish_reason
+        choice.finish_reason, texts = output.finish_reason, [choice.text, *filter(None, [choice.marked])]
         for token in output.tokens:
             choice.unsent.append(token)
             choice.length += 1
             self.generated += 1
             if token.id in self._params.stop_ids:
                 stop_token = token.id
-            elif choice.text.push(token.id):
+            elif sum(text.push(token.id) for text in texts):
                 choice.finish_reason = "stop"
                 break
-        if choice.finish_reason:
-            choice.text.close(stop_token)
+            if choice.parser:
+                choice.parse()
+                self._reasoning_tokens += choice.parser.is_thinking
+        for text in texts if choice.finish_reason else ():
+            text.close(stop_token)
         if self._params.num_beams == 1:
             self.streamed_length = max(self.streamed_length, choice.length)
 
     def _chunk(self, number: int, choice: _Choice) -> Body:
         tokens, choice.unsent = choice.unsent, []
         ids = [token.id for token in tokens]
-        chunk = {"index": number, "text": choice.text.take(), "token_ids": ids, "finish_reason": choice.finish_reason}
+        choice.parse()
+        text, choice.written = choice.written, ""
+        chunk: Body = {"index": number, "text": text, "token_ids": ids, "finish_reason": choice.finish_reason}
+        if self._parsing and choice.parser:
+            if choice.finish_reason and (calls := choice.parser.close()):
+                chunk["tool_calls"] = self._parsing.identified(calls, self._params.seed, number)
+            chunk["content"], chunk["reasoning"] = choice.parser.take()
+            chunk["text"] = chunk["content" if self._parsing.text_is_content else "text"]
         return chunk if self._params.logprobs is None else chunk | _logprobs(tokens, True)
 
 

@@ -1,10 +1,11 @@
 """Structured output: a JSON schema or a regular expression, as the tokens that it allows at each step."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -22,6 +23,16 @@ _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, m
 """Limits that the schemas of ordinary programs meet. A larger grammar fails them within tens of milliseconds."""
 
 _SPELLED_BYTES = 1024
+
+Grammar = dict[str, Any]
+"""One of llguidance's."""
+
+
+class Composed(NamedTuple):
+    """A grammar in parts, of which the first is the whole."""
+
+    parts: list[Grammar]
+    markers: frozenset[int]  # the special tokens that it names
 
 
 @dataclass(frozen=True)
@@ -79,8 +90,14 @@ def _explained(error: str) -> str:
 class GrammarCompiler:
     """Makes a request's first guide. That takes milliseconds to seconds, so it is not for the service's thread."""
 
-    def __init__(self, tokenizer: ModelTokenizer, eos_ids: frozenset[int]) -> None:
-        self._tokenizer, self._eos_ids = tokenizer, eos_ids
+    def __init__(
+        self,
+        tokenizer: ModelTokenizer,
+        eos_ids: frozenset[int],
+        compose: Callable[[Generate], Composed | None] = lambda _: None,
+    ) -> None:
+        """`compose` gives the grammar of a chat whose answer has more to it than its schema."""
+        self._tokenizer, self._eos_ids, self._compose = tokenizer, eos_ids, compose
         self._ll_tokenizer = cache(self._make_tokenizer)
 
     def compile(self, request: Generate) -> Guide | None:
@@ -96,23 +113,35 @@ class GrammarCompiler:
         return True
 
     def _compile(self, request: Generate, work: LLParserLimits) -> Guide:
-        field, grammar = _grammar(request)
+        composed, is_call = self._compose(request), request.tool_policy.is_required
+        if request.has_form and not is_call:
+            field, form = form_grammar(request)
+            guide = self._guide(request, field, Composed([form], frozenset()), work)  # so that its faults have its name
+            if composed is None:
+                return guide
+        if composed is None:
+            raise InvalidRequest("goes with messages, not with a raw prompt", "tools")
+        return self._guide(request, "tools" if request.tool_policy.functions else field, composed, work)
+
+    def _guide(self, request: Generate, field: str, composed: Composed, work: LLParserLimits) -> Guide:
         if not self._tokenizer.piecewise:
             raise InvalidRequest(
                 "this model's tokens change with their neighbours, so no grammar can steer them", field
             )
-        matcher = LLMatcher(self._ll_tokenizer(request.skip_special_tokens), grammar, log_level=0, limits=work)
+        named = composed.markers if request.skip_special_tokens else frozenset(self._tokenizer.special.values())
+        grammar = json.dumps({"grammars": composed.parts})
+        matcher = LLMatcher(self._ll_tokenizer(named), grammar, log_level=0, limits=work)
         for warning in matcher.get_grammar_warnings():  # each says that some answers might not fit
             raise InvalidRequest(_explained(warning), field)
         guide = Guide(matcher, self._tokenizer.size, field)
         guide.allowed()  # much of the work waits for the first mask
         return guide
 
-    def _make_tokenizer(self, skip_special_tokens: bool) -> LLTokenizer:
-        """A grammar sees the text that the user gets, so a special token has its name there, or can't be chosen."""
+    def _make_tokenizer(self, named: frozenset[int]) -> LLTokenizer:
+        """A grammar sees the names of these special tokens, as the user or the parser does. No other can be chosen."""
         tokenizer = self._tokenizer
         pieces = [piece if isinstance(piece, bytes) else b"" for piece in tokenizer.pieces(range(tokenizer.size))]
-        for token in () if skip_special_tokens else set(tokenizer.special.values()) - self._eos_ids:
+        for token in named - self._eos_ids:
             pieces[token] = tokenizer.decode_continuation([token]).encode()
         return LLTokenizer(TokenizerWrapper(_Speller(tokenizer, pieces)))
 
@@ -141,19 +170,24 @@ class _Speller(SimpleNamespace):
         return ids
 
 
-def _grammar(request: Generate) -> tuple[str, str]:
-    if request.regex is not None:
-        if request.json_schema is not None:
-            raise InvalidRequest("give either this or json_schema", "regex")
-        return "regex", LLMatcher.grammar_from_regex(request.regex)
+def form_grammar(request: Generate) -> tuple[str, Grammar]:
+    """That of the request's schema or regular expression, with the field's name."""
+    if request.regex is None:
+        return "json_schema", schema_grammar(request.json_schema)
+    if request.json_schema is not None:
+        raise InvalidRequest("give either this or json_schema", "regex")
+    return "regex", json.loads(LLMatcher.grammar_from_regex(request.regex))["grammars"][0]
+
+
+def schema_grammar(schema: Any) -> Grammar:
     try:
-        schema = json.dumps(request.json_schema, allow_nan=False, ensure_ascii=False)
+        size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False))
     except (TypeError, ValueError):
         raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
-    if len(schema) > limits.SCHEMA_CHARS:
-        raise InvalidRequest(f"has {len(schema):,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
+    if size > limits.SCHEMA_CHARS:
+        raise InvalidRequest(f"has {size:,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
     # With free white space, a model that is stuck can write it for ever.
-    return "json_schema", LLMatcher.grammar_from_json_schema(
-        json.dumps(tightened(request.json_schema)),
-        overrides={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-    )
+    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    text = LLMatcher.grammar_from_json_schema(json.dumps(tightened(schema)), overrides=spacing)
+    grammar: Grammar = json.loads(text)["grammars"][0]
+    return grammar

@@ -6,7 +6,7 @@ import sys
 import threading
 from pathlib import Path
 
-from tprank.gateway.server import serve
+from tprank.gateway.server import create_app, serve
 
 orphaned = threading.Event()
 
@@ -21,4 +21,5 @@ stdin = sys.stdin.buffer.raw  # type: ignore[union-attr]  # a buffer's lock woul
 if line := stdin.readline():
     orders = json.loads(line)
     threading.Thread(target=wait_for_the_end, daemon=True).start()
-    serve(socket.socket(fileno=int(sys.argv[1])), Path(orders["target"]), orders["key"], orders["name"], orphaned)
+    app = create_app([Path(orders["target"])], orders["key"], orders["name"], orders["origins"])
+    serve(socket.socket(fileno=int(sys.argv[1])), app, orphaned)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tprank.errors import TprankError
-from tprank.gateway.upstream import Connector, Upstream
+from tprank.gateway.upstream import Deployments, Upstream
 from tprank.openai_api import json_text
 from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
 from tprank.openai_api.responses import ApiError, Json
@@ -43,8 +43,8 @@ class Dispatcher:
     Slow work goes to a lane: an event loop on a thread of its own. Each kind has one, and so holds up only its like.
     """
 
-    def __init__(self, connector: Connector) -> None:
-        self._connector, self._callers = connector, Callers()
+    def __init__(self, deployments: Deployments) -> None:
+        self._deployments, self._callers = deployments, Callers()
         self._lanes: dict[str, asyncio.AbstractEventLoop] = {}
 
     async def respond(self, request: Request, kind: type[B], handler: Handler[B]) -> Response:
@@ -64,7 +64,7 @@ class Dispatcher:
         lane = lane or ("replies" if body.may_answer_at_length else None)
         try:
             with self._callers.share(address, body.end_user, len(body.prompts)) as caller:
-                answer = await self._run(lane, handler(await self._connector.upstream(body.model, caller), body))
+                answer = await self._run(lane, handler(await self._deployments.upstream(body.model, caller), body))
                 await (_send_whole(answer, send) if isinstance(answer, dict) else _send_events(answer, send))
         except TprankError as error:
             error.field = body.own_names().get(error.field or "", error.field)
@@ -137,16 +137,20 @@ async def _send_whole(answer: Json, send: Send) -> None:
 
 async def _send_events(events: Events, send: Send) -> None:
     """Send server-sent events. The headers wait for the first, so that an error before it still gets its status."""
-    started = False
+    started, last = False, b""
     async with contextlib.aclosing(events):
         async for event in events:
             data = b"".join([stretch async for stretch in _encoded(event)])
             if not started:
                 started = True
                 await send(_start(STREAM_HEADERS))
-            await send(body_message(b"data: %b\n\n" % data, more=True))
+            # The Responses API names each event, and ends on one of them.
+            name, last = (
+                (b"event: %b\n" % event["type"].encode(), b"") if "type" in event else (b"", b"data: [DONE]\n\n")
+            )
+            await send(body_message(b"%bdata: %b\n\n" % (name, data), more=True))
             await asyncio.sleep(0)  # nothing else here waits while a backlog of events goes out
-    await send(body_message(b"data: [DONE]\n\n"))
+    await send(body_message(last))
 
 
 async def _encoded(value: Json) -> AsyncIterator[bytes]:

@@ -55,8 +55,9 @@ class Guard:
 
         async def noted(message: Message) -> None:
             nonlocal sent_headers
+            headers = message.get("headers", sent_headers)  # as they are before CORS adds to them
             await send(message)
-            sent_headers = message.get("headers", sent_headers)
+            sent_headers = headers
 
         try:
             self._check(scope["path"], Headers(scope=scope))

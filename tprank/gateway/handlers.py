@@ -1,105 +1,67 @@
-"""The handlers of /v1/chat/completions, /v1/completions and /v1/embeddings."""
+"""The handlers of /v1/chat/completions, /v1/responses and /v1/completions."""
 
 import asyncio
-import base64
 import contextlib
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
-from tprank.client.results import Choice, Chunk, Score
+from tprank.client.results import Choice, Chunk
 from tprank.client.streams import AsyncStream
 from tprank.errors import InvalidRequest, TprankError
 from tprank.gateway.dispatch import Events
-from tprank.gateway.tools import ToolCallParser, forced_schema, spelled_out
 from tprank.gateway.upstream import Upstream
-from tprank.openai_api.requests import ChatBody, CompletionBody, EmbeddingBody, GenerationBody, for_template
+from tprank.openai_api.answers import answer_tokens, chat_choice, chat_reply, scored_ids, scored_tokens
+from tprank.openai_api.input_items import ResponsesBody
+from tprank.openai_api.output_items import ResponseBuilder
+from tprank.openai_api.requests import ChatBody, CompletionBody
 from tprank.openai_api.responses import (
     Json,
     ScoredToken,
-    chat_logprobs,
     choice_entry,
     completion_logprobs,
     heading,
     usage,
 )
-from tprank.protocol.requests import TOOL_CALL_TAGS
-
-_CURE = "send text instead (with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False)"
 
 
 async def chat(upstream: Upstream, body: ChatBody) -> Json | Events:
-    info, params = upstream.model.info, body.params()
-    messages = [for_template(message.model_dump(exclude_none=True)) for message in body.messages]
-    if body.forces_call:
-        params["json_schema"] = forced_schema(body)
-    tools = [tool.model_dump(exclude_none=True) for tool in body.offered_tools]
-    if not info.get("tools"):
-        messages = spelled_out(messages, tools)
-    elif tools:
-        params["tools"] = tools
     if body.stream:
-        return _chat_events(upstream, body, upstream.client.stream_chat(messages, **params))
-    result, choices = await upstream.client.chat(messages, **params), []
-    for choice in result.choices:
-        parsed, calls = ToolCallParser(body).push(choice)
-        message: Json = {"role": "assistant", "content": parsed.text or (None if calls else ""), "refusal": None}
-        message |= {"tool_calls": calls} if calls else {}
-        choices.append(choice_entry(parsed, {"message": message}, await _chat_logprobs(upstream, body, choice)))
-    return heading("chat.completion", info["model"]) | {"choices": choices, "usage": usage([result])}
+        return _chat_events(upstream, body, upstream.client.stream_chat(body.conversation(), **body.params()))
+    result = await upstream.client.chat(body.conversation(), **body.params())
+    return chat_reply(body, result, await upstream.pieces(scored_ids(result.choices)), upstream.model.info)
 
 
 async def _chat_events(upstream: Upstream, body: ChatBody, stream: AsyncStream) -> Events:
-    head = heading("chat.completion.chunk", upstream.model.info["model"])
-    parsers: dict[int, ToolCallParser] = {}
+    info, begun = upstream.model.info, set[int]()
+    head = heading("chat.completion.chunk", info["model"])
     async with stream:
         async for chunk in stream:
-            if chunk.index not in parsers:
-                parsers[chunk.index] = ToolCallParser(body)
+            if chunk.index not in begun:
+                begun.add(chunk.index)
                 opening = {"delta": {"role": "assistant", "content": ""}}
                 yield head | {"choices": [choice_entry(replace(chunk, finish_reason=None), opening)]}
-            parsed, calls = parsers[chunk.index].push(chunk)
-            fields = {"content": parsed.text, "tool_calls": [call | {"index": n} for n, call in enumerate(calls)]}
-            delta = {"delta": {name: value for name, value in fields.items() if value}}
-            yield head | {"choices": [choice_entry(parsed, delta, await _chat_logprobs(upstream, body, chunk))]}
+            yield head | {"choices": [chat_choice(body, chunk, await upstream.pieces(scored_ids([chunk])), info)]}
     if body.stream_options.include_usage:
         yield head | {"choices": [], "usage": usage([chunk])}
 
 
-async def _chat_logprobs(upstream: Upstream, body: ChatBody, choice: Choice) -> Json | None:
-    kept = TOOL_CALL_TAGS if body.offered_tools and upstream.model.info.get("tools") else ()
-    return None if choice.logprobs is None else chat_logprobs(await _answer_tokens(upstream, body, choice, kept))
+async def respond(upstream: Upstream, body: ResponsesBody) -> Json | Events:
+    builder = ResponseBuilder(body, upstream.model.info["model"])
+    if body.stream:
+        return _response_events(builder, upstream.client.stream_chat(body.messages(), **body.params()))
+    deque(builder.push(await upstream.client.chat(body.messages(), **body.params())), maxlen=0)
+    return builder.response
 
 
-async def _scored_tokens(upstream: Upstream, result: Choice | Score) -> list[ScoredToken]:
-    tops = result.top_logprobs or ()
-    pieces = await upstream.pieces([*result.token_ids, *(other for top in tops for other, _ in top)])
-    return [
-        ScoredToken(pieces[token], logprob, [(pieces[other], value) for other, value in top])
-        for token, logprob, top in zip(result.token_ids, result.logprobs or (), tops, strict=False)
-    ]
-
-
-async def _answer_tokens(
-    upstream: Upstream, body: GenerationBody, choice: Choice, kept: tuple[str, ...] = ()
-) -> list[ScoredToken]:
-    """The tokens of an answer or of a chunk. Its text has the special tokens in `kept`, or all if none is skipped."""
-    tokens = await _scored_tokens(upstream, choice)
-    for index, token in enumerate(tokens):
-        if isinstance(name := token.piece, str):
-            in_text = not body.skip_special_tokens or name in kept
-            if choice.finish_reason and index == len(tokens) - 1:
-                in_text &= choice.text.endswith(name) and not _was_stopped(upstream, body, choice)
-            tokens[index] = token._replace(in_text=in_text)
-    return tokens
-
-
-def _was_stopped(upstream: Upstream, body: GenerationBody, choice: Choice) -> bool:
-    """Whether a stop token or a stop string ended the answer. The token that completes a regex stays in the text."""
-    eos = () if body.ignore_eos else upstream.model.info["defaults"].get("eos_token_ids", ())
-    is_stop_token = choice.token_ids[-1] in (*eos, *body.stop_token_ids)
-    return is_stop_token or (choice.finish_reason == "stop" and body.regex is None)
+async def _response_events(builder: ResponseBuilder, stream: AsyncStream) -> Events:
+    opening = builder.start()  # it waits for the first chunk, so that a refusal gets its status
+    async with stream:
+        async for chunk in stream:
+            for event in chain(opening, builder.push(chunk)):
+                yield event
 
 
 @dataclass(frozen=True)
@@ -156,8 +118,9 @@ async def _echoes(upstream: Upstream, body: CompletionBody) -> list[_Echo]:
     scores = await client.score(prompts, logprobs=body.logprobs, timeout=body.timeout)
     echoes = []
     for text, ids, score in zip(texts, await _ids(upstream, prompts), scores, strict=True):
-        first = ScoredToken((await upstream.pieces(ids[:1]))[ids[0]], None)
-        echoes.append(_Echo(text, completion_logprobs([first, *await _scored_tokens(upstream, score)], text, 0)[0]))
+        pieces = await upstream.pieces([ids[0], *scored_ids([score])])
+        tokens = [ScoredToken(pieces[ids[0]], None), *scored_tokens(score, pieces)]
+        echoes.append(_Echo(text, completion_logprobs(tokens, text, 0)[0]))
     return echoes
 
 
@@ -165,7 +128,7 @@ async def _text_choice(upstream: Upstream, body: CompletionBody, choice: Choice,
     logprobs = None
     if body.logprobs is not None:
         sent.text += echo.text + choice.text
-        tokens = await _answer_tokens(upstream, body, choice)
+        tokens = answer_tokens(body, choice, await upstream.pieces(scored_ids([choice])), upstream.model.info)
         new, sent.tokens_end = completion_logprobs(tokens, sent.text, sent.tokens_end + len(echo.text))
         logprobs = {name: echo.logprobs.get(name, []) + values for name, values in new.items()}
     return choice_entry(choice, {"text": echo.text + choice.text}, logprobs)
@@ -220,48 +183,3 @@ async def _merged(streams: list[AsyncStream]) -> AsyncGenerator[tuple[int, Chunk
     finally:
         for reader in readers.values():
             reader.cancel()
-
-
-async def embed(upstream: Upstream, body: EmbeddingBody) -> Json:
-    info = upstream.model.info
-    if body.dimensions not in (None, width := info.get("embedding_dimensions", body.dimensions)):
-        raise InvalidRequest(f"this model's embeddings have {width}", "dimensions")
-    if "embedding_dimensions" in info and not isinstance(body.prompts[0], str):
-        await _refuse_foreign_ids(upstream, body.prompts)
-    options = body.model_dump(include={"truncate", "prompt_name"})
-    vectors, tokens = await upstream.client.embed(body.prompts, return_usage=True, **options)
-    values = list(vectors)
-    if body.encoding_format == "base64":
-        values = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
-    return {
-        "object": "list",
-        "model": info["model"],
-        "data": [{"object": "embedding", "index": index, "embedding": value} for index, value in enumerate(values)],
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
-
-
-async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> None:
-    """Refuse another tokenizer's ids. Libraries written for OpenAI send its own, which here are some other text."""
-    (before, after), size = await upstream.framing(), upstream.model.info["vocab_size"]
-    for index, ids in enumerate(texts):
-        if not 0 <= min(ids) <= max(ids) < size:
-            raise _foreign(index, f"the vocabulary has the ids 0 to {size - 1:,}")
-        if len(ids) < len(before + after) or ids[: len(before)] + ids[len(ids) - len(after) :] != before + after:
-            raise _foreign(index, f"that one frames a text as [{', '.join(map(str, [*before, '...', *after]))}]")
-    if before or after:
-        return
-
-    # Without a frame, what tells is that another tokenizer's ids seldom split their text as this one does.
-    async def respelled(ids: list[int]) -> list[int]:
-        return await upstream.client.tokenize(await upstream.client.detokenize(ids))
-
-    for index, (ids, own) in enumerate(zip(texts, await asyncio.gather(*map(respelled, texts)), strict=True)):
-        if ids != own:
-            raise _foreign(index, "that one splits their text in another way")
-
-
-def _foreign(index: int, reason: str) -> InvalidRequest:
-    error = InvalidRequest(f"these token ids are not from this model's tokenizer: {reason}; {_CURE}", "input")
-    error.index = index
-    return error

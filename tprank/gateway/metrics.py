@@ -50,9 +50,30 @@ _HISTOGRAMS = {
 }
 
 
-def exposition(stats: Stats | None, restarts: int) -> tuple[bytes, str]:
-    """The body and content type of /metrics. `stats` is `Client.stats()`, or None when no replica answers."""
-    return generate_latest(_Reading(stats["replicas"] if stats else [], restarts)), CONTENT_TYPE_LATEST
+def exposition(deployments: dict[str, tuple[Stats | None, int]]) -> tuple[bytes, str]:
+    """The body and content type of /metrics, from each deployment's restarts, and its `stats` if a replica answers."""
+    readings = {
+        name: _Reading(stats["replicas"] if stats else [], restarts) for name, (stats, restarts) in deployments.items()
+    }
+    return generate_latest(
+        _Several(readings) if len(readings) > 1 else next(iter(readings.values()))
+    ), CONTENT_TYPE_LATEST
+
+
+@dataclass
+class _Several(Collector):
+    """Every series also has its deployment as a label."""
+
+    readings: dict[str, "_Reading"]
+
+    def collect(self) -> Iterator[Metric]:
+        for families in zip(*(reading.collect() for reading in self.readings.values()), strict=True):
+            families[0].samples = [
+                sample._replace(labels={"deployment": name, **sample.labels})
+                for name, family in zip(self.readings, families, strict=True)
+                for sample in family.samples
+            ]
+            yield families[0]
 
 
 @dataclass

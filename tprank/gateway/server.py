@@ -9,21 +9,32 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
 from tprank import logs
-from tprank.gateway.dispatch import Dispatcher
+from tprank.gateway import handlers, texts
+from tprank.gateway.dispatch import Dispatcher, Handler
 from tprank.gateway.guard import Guard, json_response
-from tprank.gateway.handlers import chat, complete, embed
 from tprank.gateway.metrics import exposition
-from tprank.gateway.upstream import Connector
-from tprank.openai_api.requests import ChatBody, CompletionBody, EmbeddingBody, RequestBody
+from tprank.gateway.upstream import Deployments, Model
+from tprank.openai_api.input_items import ResponsesBody
+from tprank.openai_api.requests import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    RequestBody,
+    RerankBody,
+    TokenizeBody,
+)
 from tprank.openai_api.responses import ApiError, Json
 from tprank.protocol.requests import quote
 from tprank.version import __version__
@@ -34,14 +45,28 @@ _SWITCH_SECONDS = 0.0002  # while a lane computes, the main loop waits this long
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or we could close one as they reuse it
 
 
-def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI:
-    connector, started = Connector(target, name), int(time.time())
-    dispatcher = Dispatcher(connector)
+_POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
+    "/v1/chat/completions": (ChatBody, handlers.chat),
+    "/v1/responses": (ResponsesBody, handlers.respond),
+    "/v1/completions": (CompletionBody, handlers.complete),
+    "/v1/embeddings": (EmbeddingBody, texts.embed),
+    "/v1/rerank": (RerankBody, texts.rerank),
+    "/v2/rerank": (RerankBody, texts.rerank),
+    "/tokenize": (TokenizeBody, texts.tokenize),
+    "/detokenize": (DetokenizeBody, texts.detokenize),
+}
+
+
+def create_app(
+    targets: Sequence[Path | str], key: str | None, name: str | None, origins: Sequence[str] = ()
+) -> FastAPI:
+    deployments, started = Deployments(targets, name), int(time.time())
+    dispatcher = Dispatcher(deployments)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         yield
-        await connector.close()
+        await asyncio.gather(*(connector.close() for connector in deployments.connectors))
 
     async def wrong_method(_: Request, error: HTTPException) -> Response:
         return json_response(ApiError(error.status_code, error.detail).body, error.status_code, error.headers)
@@ -64,46 +89,45 @@ def create_app(target: Path | str, key: str | None, name: str | None) -> FastAPI
     app.state.deadlines = set()
     app.add_middleware(Guard, key=key, deadlines=app.state.deadlines)
 
-    async def card(model: str | None = None) -> Json:
-        info = (await connector.model(model)).info
-        most = min(info["max_context"], info["kv_cache_tokens"] or info["max_context"])  # an encoder has no cache
-        return {"id": info["model"], "object": "model", "created": started, "owned_by": "tprank", "max_model_len": most}
+    if origins:  # outside the guard: a browser asks its leave without the key, and must be able to read a refusal
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
-    @app.post("/v1/chat/completions", openapi_extra=_takes(ChatBody))
-    async def chat_completions(request: Request) -> Response:
-        return await dispatcher.respond(request, ChatBody, chat)
+    def card(model: Model) -> Json:
+        heading = {"id": model.info["model"], "object": "model", "created": started, "owned_by": "tprank"}
+        return heading | {"max_model_len": model.longest}
 
-    @app.post("/v1/completions", openapi_extra=_takes(CompletionBody))
-    async def completions(request: Request) -> Response:
-        return await dispatcher.respond(request, CompletionBody, complete)
+    def add_route(path: str, kind: type[RequestBody], handler: Handler[Any]) -> None:
+        async def route(request: Request) -> Response:
+            return await dispatcher.respond(request, kind, handler)
 
-    @app.post("/v1/embeddings", openapi_extra=_takes(EmbeddingBody))
-    async def embeddings(request: Request) -> Response:
-        return await dispatcher.respond(request, EmbeddingBody, embed)
+        app.post(path, name=handler.__name__, openapi_extra=_takes(kind))(route)
+
+    for path, (kind, handler) in _POSTS.items():
+        add_route(path, kind, handler)
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [await card()]})
+        return json_response({"object": "list", "data": list(map(card, await deployments.models()))})
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        return json_response(await card(model))
+        return json_response(card((await deployments.upstream(model, "")).model))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         """200 while a replica takes requests, else 503. It needs no key, and tells nothing more."""
-        ready = await connector.takes_requests()
+        ready = await deployments.takes_requests()
         return json_response({"status": "ready" if ready else "unavailable"}, 200 if ready else 503)
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text, content_type = exposition(await connector.stats(), connector.restarts)
+        each = zip(deployments.connectors, await deployments.stats(), strict=True)
+        text, content_type = exposition({one.label: (stats, one.restarts) for one, stats in each})
         return Response(text, media_type=content_type)
 
-    _, schemas = models_json_schema(
-        [(kind, "validation") for kind in (ChatBody, CompletionBody, EmbeddingBody)], ref_template=_SCHEMAS
-    )
+    kinds = dict.fromkeys(kind for kind, _ in _POSTS.values())
+    _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])  # it is cached
     return app
 
@@ -140,15 +164,13 @@ class _Server(uvicorn.Server):
             deadline.reschedule(asyncio.get_running_loop().time())
 
 
-def serve(
-    listener: socket.socket, target: Path | str, key: str | None, name: str | None, stop: threading.Event | None = None
-) -> None:
+def serve(listener: socket.socket, app: FastAPI, stop: threading.Event | None = None) -> None:
     """Serve until a signal, which lets open requests finish; or until `stop`, after which no answer can come."""
     logs.configure("gateway")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(OSError, ValueError):  # a connection is a file, and the usual limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    server = _Server(create_app(target, key, name), _FLUSH_SECONDS if stop else _DRAIN_SECONDS)
+    server = _Server(app, _FLUSH_SECONDS if stop else _DRAIN_SECONDS)
 
     def leave(*_: object) -> None:
         server.should_exit = True

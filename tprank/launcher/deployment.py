@@ -123,7 +123,7 @@ class Deployment:
             listener = listen(settings.http)
             self.endpoint.http = base_url(settings.http, listener, settings.advertise or slurm.own_address())
             key = None if settings.http_no_auth else self._api_key
-            self.gateway = Gateway(listener, self.path, key, settings.served_model_name)
+            self.gateway = Gateway(listener, self.path, key, settings.served_model_name, settings.cors_origin)
 
     @property
     def http_note(self) -> str | None:

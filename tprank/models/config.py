@@ -23,7 +23,11 @@ _SIZES = (
 KIMI = dict.fromkeys(("kimi_k2", "kimi_k25"), "deepseek_v3")
 """Types whose language model is another family's, with the config of that alone."""
 
-_NATIVE_CODE = ("modeling_deepseek.DeepseekV3ForCausalLM", "modeling_kimi_k25.KimiK25ForConditionalGeneration")
+_NATIVE_CODE = (
+    "modeling_deepseek.DeepseekV3ForCausalLM",
+    "modeling_kimi_k25.KimiK25ForConditionalGeneration",
+    "modeling_nemotron_h.NemotronHForCausalLM",
+)
 """Published model code that tprank has natively, and never runs. Kimi needs --trust-remote-code for its tokenizer."""
 
 
@@ -46,7 +50,7 @@ def brings_code(fields: dict[str, Any]) -> bool:
 
 
 def has_native_code(fields: dict[str, Any]) -> bool:
-    return fields.get("model_type") in (*KIMI, "deepseek_v3") and _causal_code(fields) in _NATIVE_CODE
+    return fields.get("model_type") in (*KIMI, "deepseek_v3", "nemotron_h") and _causal_code(fields) in _NATIVE_CODE
 
 
 def _causal_code(fields: dict[str, Any]) -> str | None:

@@ -1,21 +1,17 @@
-"""OpenAI's request bodies. A generation's also takes tprank's own parameters; any other field is refused.
+"""OpenAI's request bodies. A generation's also takes tprank's own parameters; any other field is refused."""
 
-Validation reports a few faults however large the body is: each list stops at its first bad item, and each union
-chooses its form before it looks inside.
-"""
-
-import json
-from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Discriminator, Field, Tag, ValidationError, model_validator
+from pydantic import Field, Tag, ValidationError
 
 from tprank.errors import InvalidRequest
 from tprank.openai_api import json_text
+from tprank.openai_api.fields import Lenient, Strict, Unsupported, choice_form, forms, only, part_form, type_name
 from tprank.openai_api.responses import ApiError
 from tprank.protocol import limits
-from tprank.protocol.requests import Message, Parameters, quote
+from tprank.protocol.requests import Parameters, ReasoningEffort, quote
 
+MOST_TOOLS = 128
 MOST_PROMPTS = 2048
 PARAMETER_BYTES = 64 * 2**20
 """A list's parameters, times its prompts: each prompt travels with a copy."""
@@ -26,38 +22,10 @@ _NAME_CHARS = 1024
 _FAULTS = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}
 
 
-def _forms(choose: Callable[[Any], object], otherwise: str) -> Discriminator:
-    return Discriminator(
-        lambda value: f"[{choose(value)}]", custom_error_type="form", custom_error_message=f"should be {otherwise}"
-    )
-
-
-def _type_name(value: Any) -> str:
-    return "dict" if isinstance(value, BaseModel) else type(value).__name__
-
-
 def _input_form(value: Any) -> str:
-    return f"list of {_type_name(value[0])}" if isinstance(value, list) and value else _type_name(value)
+    return f"list of {type_name(value[0])}" if isinstance(value, list) and value else type_name(value)
 
 
-def _part_form(value: Any) -> str | None:
-    form = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-    return form if isinstance(form, str) else None
-
-
-def _only(*neutral: object) -> BeforeValidator:
-    """The validator of a field of OpenAI's that tprank lacks. It passes only the values that change no answer."""
-
-    def check(value: Any) -> Any:
-        if value not in neutral:
-            cure = f", or send {' or '.join(map(json.dumps, neutral))}" if neutral else ""
-            raise ValueError(f"would change the answer, and tprank doesn't support that; leave it out{cure}")
-        return value
-
-    return BeforeValidator(check)
-
-
-Unsupported = Annotated[None, _only()]
 Ids = Annotated[list[int], Field(min_length=1, max_length=limits.LIST_ITEMS, fail_fast=True)]
 _SEVERAL = Field(max_length=MOST_PROMPTS, fail_fast=True)
 Inputs = Annotated[
@@ -65,25 +33,8 @@ Inputs = Annotated[
     | Annotated[Ids, Tag("[list of int]")]
     | Annotated[list[str], _SEVERAL, Tag("[list of str]")]
     | Annotated[list[Ids], _SEVERAL, Tag("[list of list]")],
-    _forms(_input_form, "a string, a list of token ids, or a list of either; and not an empty list"),
+    forms(_input_form, "a string, a list of token ids, or a list of either; and not an empty list"),
 ]
-
-
-class Strict(Message):
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls_and_all_but_one_unknown(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        known = {field.alias or name for name, field in cls.model_fields.items()}
-        known.add(next((name for name, value in fields.items() if value is not None and name not in known), ""))
-        return {name: value for name, value in fields.items() if value is not None and name in known}
-
-
-class Lenient(Strict):
-    """A map that may have unknown fields: programs send our replies back with whatever their library has added."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 class RequestBody(Strict):
@@ -108,7 +59,7 @@ class RequestBody(Strict):
     @property
     def prompts(self) -> list[Any]:
         given = getattr(self, self.listed)
-        return given if isinstance(given, list) and isinstance(given[0], str | list) else [given]
+        return given if isinstance(given, list) and given and isinstance(given[0], str | list) else [given]
 
     @property
     def may_answer_at_length(self) -> bool:
@@ -167,7 +118,7 @@ class CompletionBody(GenerationBody):
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     best_of: int = 1
-    suffix: Annotated[str, _only("")] = ""
+    suffix: Annotated[str, only("")] = ""
 
     @property
     def may_answer_at_length(self) -> bool:
@@ -203,7 +154,7 @@ class ImageUrl(Lenient):
 class ImagePart(Lenient):
     type: Literal["image_url"]
     image_url: Annotated[
-        Annotated[ImageUrl, Tag("[dict]")] | Annotated[str, Tag("[str]")], _forms(_type_name, "a map with a url")
+        Annotated[ImageUrl, Tag("[dict]")] | Annotated[str, Tag("[str]")], forms(type_name, "a map with a url")
     ]
 
 
@@ -211,11 +162,11 @@ Part = Annotated[
     Annotated[TextPart, Tag("[text]")]
     | Annotated[ImagePart, Tag("[image_url]")]
     | Annotated[RefusalPart, Tag("[refusal]")],
-    _forms(_part_form, "a map whose type is 'text', 'image_url' or 'refusal'"),
+    forms(part_form, "a map whose type is 'text', 'image_url' or 'refusal'"),
 ]
 Content = Annotated[
     Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
-    _forms(_type_name, "a string or a list of parts"),
+    forms(type_name, "a string or a list of parts"),
 ]
 
 
@@ -236,6 +187,8 @@ class ChatMessage(Lenient):
     name: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
     tool_call_id: str | None = None
+    reasoning_content: Any = None
+    reasoning: Any = None
     function_call: Unsupported = None
     audio: Unsupported = None
 
@@ -252,9 +205,22 @@ class Tool(Strict):
     function: Function
 
 
+class AllowedTools(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(min_length=1, max_length=MOST_TOOLS, fail_fast=True)
+
+
+class AllowedChoice(Strict):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+ToolMode = Literal["none", "auto", "required"]
 ToolChoice = Annotated[
-    Annotated[Literal["none", "auto", "required"], Tag("[str]")] | Annotated[Tool, Tag("[dict]")],
-    _forms(_type_name, "'none', 'auto', 'required' or a function"),
+    Annotated[ToolMode, Tag("[str]")]
+    | Annotated[Tool, Tag("[function]")]
+    | Annotated[AllowedChoice, Tag("[allowed_tools]")],
+    forms(choice_form, "'none', 'auto', 'required', a function or allowed_tools"),
 ]
 
 
@@ -262,11 +228,10 @@ class NeutralChatFields(Strict):
     """OpenAI's fields for a chat that tprank takes only with values that change no answer."""
 
     prediction: dict[str, Any] | None = None  # only a hint for speed
-    modalities: Annotated[list[str], _only(["text"], [])] = Field(["text"])
-    verbosity: Annotated[str, _only("medium")] = "medium"
-    reasoning_effort: Annotated[str, _only("medium")] = "medium"
-    functions: Annotated[list[Any], _only([])] = Field([])
-    function_call: Annotated[str, _only("none", "auto")] = "none"
+    modalities: Annotated[list[str], only(["text"], [])] = Field(["text"])
+    verbosity: Annotated[str, only("medium")] = "medium"
+    functions: Annotated[list[Any], only([])] = Field([])
+    function_call: Annotated[str, only("none", "auto")] = "none"
     audio: Unsupported = None
     moderation: Unsupported = None
     web_search_options: Unsupported = None
@@ -278,9 +243,11 @@ class ChatBody(NeutralChatFields, GenerationBody):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
-    tools: list[Tool] = Field([], max_length=128, fail_fast=True)
+    tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
 
     @property
@@ -289,10 +256,16 @@ class ChatBody(NeutralChatFields, GenerationBody):
 
     @property
     def forces_call(self) -> bool:
-        return self.tool_choice not in ("none", "auto")
+        choice = self.tool_choice
+        return (
+            choice.allowed_tools.mode == "required"
+            if isinstance(choice, AllowedChoice)
+            else choice not in ("none", "auto")
+        )
 
-    def own_names(self) -> dict[str, str]:
-        return super().own_names() | ({"json_schema": "tools"} if self.forces_call else {})
+    def conversation(self) -> list[dict[str, Any]]:
+        """The messages, as the client takes them."""
+        return [for_template(message.model_dump(exclude_none=True)) for message in self.messages]
 
     def params(self) -> dict[str, Any]:
         if self.forces_call and self.model_fields_set & {"json_schema", "regex"}:
@@ -304,6 +277,8 @@ class ChatBody(NeutralChatFields, GenerationBody):
             if self.logprobs is None:
                 raise InvalidRequest("needs logprobs to be true", "top_logprobs")
             params["logprobs"] = self.top_logprobs
+        of_a_chat = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"}
+        params |= self.model_dump(include=of_a_chat, exclude_none=True, exclude_defaults=True)
         return params | ({"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {})
 
 
@@ -313,16 +288,72 @@ class EmbeddingBody(RequestBody):
     input: Inputs
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
-    truncate: bool = False
+    truncate: bool | None = None
     prompt_name: str | None = Field(None, max_length=_NAME_CHARS)
+
+    def params(self) -> dict[str, Any]:
+        return self.model_dump(include={"dimensions", "truncate", "prompt_name"}, exclude_none=True)
+
+
+class Document(Strict):
+    text: str
+
+
+class RerankBody(RequestBody):
+    """As Cohere's and Jina's clients send it."""
+
+    listed = "documents"
+
+    query: str
+    documents: list[
+        Annotated[
+            Annotated[str, Tag("[str]")] | Annotated[Document, Tag("[dict]")],
+            forms(type_name, "a string, or a map with a text"),
+        ]
+    ] = Field(min_length=1, max_length=MOST_PROMPTS, fail_fast=True)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = True
+    truncate: bool | None = None
+    max_tokens_per_doc: Unsupported = None
+    max_chunks_per_doc: Unsupported = None
+    rank_fields: Annotated[list[str], only(["text"], [])] = Field([])
+
+    @property
+    def prompts(self) -> list[str]:
+        return [document if isinstance(document, str) else document.text for document in self.documents]
+
+    def own_names(self) -> dict[str, str]:
+        return super().own_names() | {"texts": "documents"}
+
+
+class TokenizeBody(RequestBody):
+    listed = "prompt"
+
+    prompt: str
+    add_special_tokens: Annotated[bool, only(True)] = True
+
+    def own_names(self) -> dict[str, str]:
+        return {"text": "prompt"}
+
+
+class DetokenizeBody(RequestBody):
+    listed = "tokens"
+
+    tokens: list[int] = Field(max_length=limits.LIST_ITEMS, fail_fast=True)
+
+    def own_names(self) -> dict[str, str]:
+        return {"ids": "tokens"}
 
 
 B = TypeVar("B", bound=RequestBody)
 
 
 async def parse(kind: type[B], data: bytes) -> B:
+    return validate(kind, json_text.load(data))
+
+
+def validate(kind: type[B], fields: Any) -> B:
     """An untrusted body as a request. The error has its first fault, without the input, which may be huge."""
-    fields = json_text.load(data)
     if not isinstance(fields, dict):
         raise ApiError(400, NOT_AN_OBJECT)
     try:

@@ -17,6 +17,7 @@ from pydantic import (
 
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
+from tprank.protocol.tools import ToolPolicy
 
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 """The marks round a call. In the answer to a request with `tools` they stay, even where they are special tokens."""
@@ -74,6 +75,7 @@ Alternatives = Annotated[
     Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None,
     BeforeValidator(lambda value: 0 if value is True else None if value is False else value),
 ]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
 """The KV cache of the replica that a request was sent to first, which decided its default length and its truncation."""
 
@@ -131,6 +133,10 @@ class Generate(Parameters):
     prompt: Prompt | None = None
     messages: Maps | None = None
     tools: Maps | None = None
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    continue_final_message: bool = False
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
     images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
     stream: bool = False
@@ -138,8 +144,22 @@ class Generate(Parameters):
     first_cache_tokens: CacheTokens = None
 
     @property
-    def has_grammar(self) -> bool:
+    def tool_policy(self) -> ToolPolicy:
+        return ToolPolicy.of(self.tools, self.tool_choice)
+
+    @property
+    def has_form(self) -> bool:
+        """Whether the answer must fit a schema or a regular expression."""
         return self.json_schema is not None or self.regex is not None
+
+    @property
+    def has_grammar(self) -> bool:
+        return self.has_form or self.tool_policy.needs_grammar
+
+    @property
+    def goes_on(self) -> bool:
+        """With the last message, rather than a new turn."""
+        return bool(self.continue_final_message or self.chat_template_kwargs.get("continue_final_message"))
 
 
 class Score(Message):
@@ -163,8 +183,9 @@ class Choose(Message):
     timeout: float | None = Field(None, gt=0)
 
     def as_generation(self) -> Generate:
-        """The request for an answer to the same prompt."""
-        return Generate(**{name: getattr(self, name) for name in self.model_fields_set - {"labels"}})
+        """The request for an answer to the same prompt, with no thinking before it."""
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"labels"}}
+        return Generate(**given) if self.messages is None else Generate(**given, reasoning_effort="none")
 
 
 class Texts(Message):
@@ -172,12 +193,12 @@ class Texts(Message):
 
     texts: list[Any] = Field(max_length=limits.TEXTS)
     prompt_name: str | None = None
-    truncate: bool = False
+    truncate: bool | None = None
     timeout: float | None = Field(None, gt=0)
 
 
 class Embed(Texts):
-    pass
+    dimensions: int | None = Field(None, ge=1)
 
 
 class Classify(Texts):

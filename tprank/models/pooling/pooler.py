@@ -6,7 +6,7 @@ work, and keeps its weights unrounded whatever `--weights` says.
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -104,6 +104,13 @@ class Pooler:
     stages: tuple[Stage, ...]
     width: int  # of the result; what the stages give beyond it is dropped
     pools_prompt: bool = True
+
+    def cut(self, width: int) -> Self:
+        """With so many values, which are normalised again if the whole was."""
+        if width == self.width:
+            return self
+        again = (lambda x: normalise(x[:width]),) if self.stages[-1:] == (normalise,) else ()
+        return replace(self, stages=(*self.stages, *again), width=width)
 
     def __call__(self, states: Floats, prompt_length: int) -> Vector:
         """Pool a text's states [tokens, width], of which the first `prompt_length` are a prompt's."""

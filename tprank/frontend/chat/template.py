@@ -7,6 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from tprank.errors import InvalidRequest
+from tprank.frontend.chat.parser import Layout
+from tprank.frontend.chat.probe import Message, TemplateTraits
+from tprank.frontend.chat.turns import adapted
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, quote
 
@@ -20,8 +23,10 @@ _INNER_TAGS = ("<think>", "</think>", *TOOL_CALL_TAGS)  # these open no turn, an
 class ChatTemplate:
     """A model's Jinja template, which renders a request's messages, tools and variables."""
 
-    def __init__(self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None) -> None:
-        """`placeholder` is the token that stands for an image, if the model takes any."""
+    def __init__(
+        self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None, own: Layout | None = None
+    ) -> None:
+        """`placeholder` stands for an image, if the model takes any. `own` is the model's response template."""
         self._hf_tokenizer = hf_tokenizer
         self._escapes = Escapes([*escapes.names, *_turn_markers(hf_tokenizer)])
         self._placeholder = placeholder
@@ -31,14 +36,26 @@ class ChatTemplate:
         # A request sets the template's variables. It must not reach the renderer's own arguments, the template least.
         arguments = set(inspect.signature(hf_tokenizer.apply_chat_template).parameters)
         self._reserved = (arguments - _TEMPLATE_OPTIONS) | {"messages", "conversations"}
+        self.traits = TemplateTraits.probe(self._probe, list(hf_tokenizer.get_added_vocab()), own)
 
     @property
     def exists(self) -> bool:
         return bool(self._hf_tokenizer.chat_template)
 
-    @property
-    def takes_tools(self) -> bool:
-        return "tools" in str(self._hf_tokenizer.chat_template)
+    def _probe(self, messages: list[Message], **variables: Any) -> str:
+        turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        try:
+            return self._apply(turns, variables | {"add_generation_prompt": True})
+        except InvalidRequest:
+            return ""
+
+    def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
+        if not self._takes_parts:
+            messages = [message | {"content": _joined(message["content"], self._placeholder)} for message in messages]
+        try:
+            return str(self._hf_tokenizer.apply_chat_template(messages, tokenize=False, **options))
+        except Exception as error:  # a template is a program, and raises whatever its input provokes
+            raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
 
     def posed(self, request: Generate) -> Generate:
         """The request, with a raw prompt that has images but no placeholders made into one user turn."""
@@ -65,27 +82,32 @@ class ChatTemplate:
             raise InvalidRequest("is empty", "messages")
         for name in self._reserved.intersection(request.chat_template_kwargs):
             raise InvalidRequest(f"{name} is not a template variable", "chat_template_kwargs")
-        if request.tools and not self.takes_tools:
-            raise InvalidRequest("this model's chat template has no place for tools", "tools")
         messages = [_normalise(message, index, self._placeholder) for index, message in enumerate(request.messages)]
+        offered = [] if request.tool_choice == "none" else request.tools or []
+        messages = adapted(messages, offered, self.traits)
         for part in (part for message in messages for part in message["content"]):
             if part.pop("untrusted", False) and not request.parse_special_tokens:
                 part["text"] = self._escapes.escape(part["text"])
         places_are_typed = _place_images(messages, len(request.images), self._placeholder, request.parse_special_tokens)
-        tools, variables = request.tools or None, request.chat_template_kwargs
+        tools, variables = offered if offered and self.traits.shows_tools else None, request.chat_template_kwargs
         if not request.parse_special_tokens:
             messages = [self._escaped(message, places_are_typed) for message in messages]
             tools, variables = _map_strings([tools, variables], self._escapes.escape)
-        if not self._takes_parts:
-            messages = [message | {"content": _joined(message["content"], self._placeholder)} for message in messages]
-        options = {"add_generation_prompt": not variables.get("continue_final_message")} | variables
-        try:
-            text: str = self._hf_tokenizer.apply_chat_template(messages, tools=tools, tokenize=False, **options)
-        except Exception as error:  # a template is a program, and raises whatever its input provokes
-            raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
+        turn = {"continue_final_message": True} if request.goes_on else {"add_generation_prompt": True}
+        text = self._apply(messages, {"tools": tools} | turn | _effort_variables(request.reasoning_effort) | variables)
+        if request.reasoning_effort == "none" and not request.goes_on:
+            text += self._without_thinking(text)
         if request.parse_special_tokens:
             return text
         return EscapedText.of(self._escapes.restore_marks(text, request), self._escapes)
+
+    def _without_thinking(self, prompt: str) -> str:
+        """What ends the model's thinking before it begins, where the template has no switch that did so."""
+        form = self.traits.reasoning
+        if form is None or prompt.rstrip().endswith(form.closing):
+            return ""
+        opening = "" if prompt.rstrip().endswith(form.opening.rstrip()) else form.opening
+        return opening + form.closing + form.then + form.answer
 
     def _escaped(self, message: dict[str, Any], places_are_typed: bool) -> Any:
         """A message whose text forges no turn, and calls for no image that isn't there."""
@@ -99,6 +121,14 @@ class ChatTemplate:
 
     def _escape_placeholder(self, text: str) -> str:
         return self._escapes.escape_name(text, self._placeholder) if self._placeholder else text
+
+
+def _effort_variables(effort: str | None) -> dict[str, Any]:
+    """A reasoning effort under the names that templates read. Those that grade it know low, medium and high."""
+    if effort is None:
+        return {}
+    graded = {"none": "low", "minimal": "low", "xhigh": "high"}.get(effort, effort)
+    return {"reasoning_effort": graded} | dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

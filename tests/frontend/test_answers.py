@@ -1,0 +1,178 @@
+"""Reasoning, content and calls: parsed alike however an answer is cut, and held to grammars that compose."""
+
+import json
+
+import jsonschema
+import pytest
+
+from tests.frontend.chat_formats import FAMILIES, processor_of, tokenizer_of, written
+from tprank.engine.engine import TaskUpdate
+from tprank.engine.sampler import Token
+from tprank.engine.sequence import Output
+from tprank.errors import InvalidRequest, StartupError
+from tprank.protocol.requests import Generate
+
+STOPS = {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2}
+STOP = {
+    "type": "object",
+    "properties": {"at": {"enum": ["Åre", "x"]}},
+    "required": ["at"],
+    "additionalProperties": False,
+}
+PROPERTIES = {"place": {"type": "string"}, "count": {"enum": [1, 2]}, "stops": STOPS, "by": {"enum": ["bus", "7"]}}
+PARAMETERS = {"type": "object", "properties": PROPERTIES, "required": ["place", "count"], "$defs": {"stop": STOP}}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": PARAMETERS}} for name in ("go", "stay.put")]
+STRICT = [tool | {"function": tool["function"] | {"strict": True}} for tool in TOOLS]
+GO = ("go", {"place": ' 東京 "x"\n1', "count": 2, "stops": [{"at": "Åre"}], "by": "7"})
+STAY = ("stay.put", {"place": "12", "count": 1})
+VERDICT = {"type": "object", "properties": {"say": {"type": "string"}}, "required": ["say"]}
+
+each_family = pytest.mark.parametrize("name", FAMILIES)
+each_thinker = pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.thought])
+
+
+@pytest.fixture
+def load(tiny_model, tmp_path):
+    return lambda name, prefill="", **options: processor_of(
+        tokenizer_of(FAMILIES[name], prefill), tiny_model, tmp_path, **options
+    )
+
+
+def parts(answer):
+    return answer.reasoning, answer.content, [(call.name, call.arguments) for call in answer.tool_calls]
+
+
+def script(family):
+    """An answer with all that the family can have, and its parts."""
+    calls, draft = [GO] if family.between is None else [GO, STAY], f"Not {family.calls(STAY)} yet."
+    text = (family.thought % draft if family.thought else "") + (family.preamble % "Soon <" if family.preamble else "")
+    return text + family.calls(*calls), (draft * bool(family.thought), "Soon <" * bool(family.preamble), calls)
+
+
+@each_family
+def test_an_answer_is_parsed_the_same_whole_and_resumed_at_every_token(load, name):
+    processor, (text, expected) = load(name), script(FAMILIES[name])
+    assert processor.describe()["tool_format"] == name
+    whole = written(processor, text, tools=TOOLS)
+    assert (parts(whole), whole.finish_reason) == (expected, "stop")
+    assert len({call.id for call in whole.tool_calls}) == len(expected[2])
+
+    def chunks(done):
+        """A chunk for each token that follows."""
+        request = Generate(
+            messages=[{"role": "user", "content": "Hi"}], tools=TOOLS, seed=0, resume=[whole.token_ids[:done]]
+        )
+        reply = processor.generation("client", request)
+        for count, token in enumerate(whole.token_ids[done:], done + 1):
+            reply.update(TaskUpdate([Output(0, [Token(token)], "stop" if count == len(whole.token_ids) else None)]))
+            yield from reply.progress()
+
+    streamed = list(chunks(0))
+    joined = tuple("".join(chunk[part] for chunk in streamed) for part in ("reasoning", "content", "text"))
+    assert joined == (*expected[:2], whole.text)
+    assert [call["id"] for call in streamed[-1]["tool_calls"]] == [call.id for call in whole.tool_calls]
+    for done in range(1, len(streamed)):
+        assert next(chunks(done)) == streamed[done]
+    assert list(chunks(len(streamed) // 2)) == streamed[len(streamed) // 2 :]
+
+
+@each_family
+def test_a_call_that_is_cut_short_is_no_call(load, name):
+    processor, family = load(name), FAMILIES[name]
+    text = family.calls(GO)
+    length = len(processor.tokenizer.encode(text[: text.rindex("7")], special=False))
+    for most in range(1, length + 1, 4):
+        answer = written(processor, text, tools=TOOLS, max_tokens=most)
+        assert (answer.tool_calls, answer.finish_reason) == ([], "length")
+    if family.between is not None and family.joined == "%s":
+        both = family.calls(STAY, GO)
+        most = len(processor.tokenizer.encode(both[: both.rindex("count")], special=False))
+        assert parts(written(processor, both, tools=TOOLS, max_tokens=most)) == ("", "", [STAY])
+
+
+@each_family
+def test_what_calls_no_known_function_stays_content(load, name):
+    processor, family = load(name), FAMILIES[name]
+    unknown = family.calls(("leave", {"count": 1}))
+    assert parts(written(processor, unknown, tools=TOOLS)) == ("", unknown, [])
+    assert parts(written(processor, family.answer % " [1] <to ", tools=TOOLS)) == ("", " [1] <to ", [])
+    assert written(processor, family.calls(GO), tools=TOOLS, tool_choice="none").tool_calls == []
+
+
+@each_family
+def test_strict_tools_allow_what_is_valid_and_nothing_else(load, name):
+    processor, family = load(name), FAMILIES[name]
+    text, expected = script(family)
+    if name != "gemma4":  # a grammar has it quote as JSON does
+        assert parts(written(processor, text, tools=STRICT)) == expected
+    assert parts(written(processor, family.answer % "No need.", tools=STRICT)) == ("", "No need.", [])
+    wrong = family.calls(("go", {"count": 3}))
+    for seed, choice in enumerate(["auto", "required"]):
+        answer = written(processor, wrong, tools=STRICT, tool_choice=choice, seed=seed, max_tokens=2000)
+        assert answer.tool_calls
+        for call in answer.tool_calls:
+            jsonschema.validate(call.arguments, PARAMETERS)
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "glm"])
+def test_arguments_that_tags_can_not_hold_are_json(load, name):
+    parameters = {"properties": {"code": {"type": "string", "pattern": "^[0-9]{3}$"}}, "required": ["code"]}
+    tools = [{"type": "function", "function": {"name": "dial", "parameters": parameters}}]
+    (call,) = written(load(name), "", tools=tools, tool_choice="required").tool_calls
+    jsonschema.validate(call.arguments, parameters)
+
+
+@each_family
+def test_tools_beside_a_schema_allow_a_call_or_an_answer_that_fits(load, name):
+    processor, family, options = load(name), FAMILIES[name], {"tools": TOOLS, "json_schema": VERDICT}
+    fitting = json.dumps({"say": "<think><tool_call>[TOOL_CALLS][ "})
+    assert parts(written(processor, family.answer % fitting, **options)) == ("", fitting, [])
+    call = family.calls(STAY if name != "gemma4" else ("go", {}))
+    assert len(written(processor, call, **options).tool_calls) == 1
+
+
+@each_thinker
+@pytest.mark.parametrize("is_prefilled", [False, True])
+def test_a_schema_applies_after_the_thinking(load, name, is_prefilled):
+    family = FAMILIES[name]
+    prefill = family.thought.partition("%s")[0] * is_prefilled
+    text = (family.thought % "Hm, {x}." + family.answer % '{"say": "no"}').removeprefix(prefill)
+    processor = load(name, prefill)
+    for options in ({"json_schema": VERDICT}, {"regex": r'\{"say": "[a-z]+"\}'}, {}):
+        answer = written(processor, text, **options)
+        assert parts(answer) == ("Hm, {x}.", '{"say": "no"}', [])
+        assert (answer.text == answer.content) == bool(options)
+        assert 5 < answer.reasoning_tokens < 14
+    unthinking = written(processor, text, regex="[0-9]", reasoning_effort="none")
+    assert (unthinking.reasoning, len(unthinking.text)) == ("", 1)
+
+
+def test_allowed_tools_and_single_calls(load):
+    processor, family = load("hermes"), FAMILIES["hermes"]
+    only = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": TOOLS[1:]}}
+    answer = written(processor, family.calls(GO), tools=TOOLS, tool_choice=only, max_tokens=3000)
+    assert {call.name for call in answer.tool_calls} == {"stay.put"}
+    assert parts(written(processor, family.calls(GO, STAY), tools=TOOLS, parallel_tool_calls=False))[2] == [GO]
+    for choice in ("any", {"type": "function", "function": {"name": "other"}}):
+        with pytest.raises(InvalidRequest, match="^tool_choice"):
+            written(processor, "", tools=TOOLS, tool_choice=choice)
+
+
+def test_a_final_message_goes_on_even_in_its_thinking(load):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "<think>So"}]
+    answer = written(load("hermes"), " far</think>Good", messages=messages, continue_final_message=True)
+    assert parts(answer) == ("far", "Good", [])
+
+
+def test_a_response_template_of_the_users_own(load, tmp_path):
+    call = {"open_pattern": r"@(?P<name>\w+)", "close": ";", "content": "json", "repeats": True}
+    call["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    fields = {"thinking": {"open": "((", "close": "))"}, "tool_calls": call, "content": {}}
+    (path := tmp_path / "own.json").write_text(json.dumps({"start_anchor": "<s>assistant: ", "fields": fields}))
+    processor = load("llama3", "((", response_template=path)
+    answer = written(processor, 'or @go{};)) Well @go{"count": 1};', tools=TOOLS)
+    assert parts(answer) == ("or @go{};", "Well", [("go", {"count": 1})])
+    assert len(written(processor, "", tools=TOOLS, tool_choice="required", max_tokens=2000).tool_calls) == 1
+    path.write_text('{"fields": {}}')
+    with pytest.raises(StartupError, match=r"own\.json.*non-empty"):
+        load("llama3", response_template=path)

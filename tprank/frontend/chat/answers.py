@@ -1,0 +1,142 @@
+"""What a model's answers look like, and from that each chat's parser and grammar."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat
+from tprank.frontend.chat.grammar import AnswerGrammar, Thinking
+from tprank.frontend.chat.parser import AnswerParser, Call, Layout
+from tprank.frontend.chat.template import ChatTemplate
+from tprank.frontend.structured_output import Composed, form_grammar
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.protocol.requests import Generate
+from tprank.protocol.tools import Function
+from tprank.protocol.wire import Body
+
+_layout = cache(Layout.of)
+
+
+def read_response_template(hf_tokenizer: Any, path: Path | None) -> Layout | None:
+    """The one in that file, or else the tokenizer's own."""
+    try:
+        given = json.loads(path.read_bytes()) if path else getattr(hf_tokenizer, "response_template", None)
+        return None if given is None else Layout.given(given)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"can't use {path or 'the tokenizer'}'s response template: {error}") from None
+
+
+class Parsing(NamedTuple):
+    """How one request's answers are parsed."""
+
+    new_parser: Callable[[], AnswerParser]
+    markers: frozenset[int]  # the special tokens that a parser has to see
+    most_calls: int | None
+    key: bytes  # of the calls' ids
+    text_is_content: bool  # as under a schema, whose promise is about the text
+
+    def identified(self, calls: list[Call], seed: int, choice: int) -> list[Body]:
+        """With ids that any replica would give them. Mistral's templates take nine letters and digits only."""
+
+        def id_of(number: int) -> str:
+            return hashlib.sha256(self.key + f"{seed} {choice} {number}".encode()).hexdigest()[:9]
+
+        return [{"id": id_of(number), **call._asdict()} for number, call in enumerate(calls[: self.most_calls])]
+
+
+@dataclass(frozen=True)
+class Answers:
+    template: ChatTemplate
+    own: Layout | None  # the model's response template
+    markers: frozenset[int]
+
+    @classmethod
+    def of(cls, template: ChatTemplate, own: Layout | None, tokenizer: ModelTokenizer) -> Self:
+        traits = template.traits
+        described = repr([traits.calls, traits.reasoning or THINK, HERMES, own and own.template]).replace("\\", "")
+        return cls(template, own, frozenset(token for name, token in tokenizer.special.items() if name in described))
+
+    def describe(self) -> Body:
+        traits = self.template.traits
+        return {
+            "tools": self.template.exists and traits.shows_tools,
+            "tool_format": "own" if self.own and self.own.calls_opening else traits.calls.name,
+            "reasoning": traits.reasoning is not None,
+        }
+
+    def grammar(self, request: Generate) -> Composed | None:
+        """That of a chat's whole answer, unless its schema or regular expression is all there is to it."""
+        request = self.template.posed(request)
+        if request.messages is None:
+            return None
+        policy, thinking = request.tool_policy, self._thinking(request, self.template.render(request))
+        if policy.is_required and request.regex is not None:
+            raise InvalidRequest("holds the answer to a call, so it can't go with regex", "tool_choice")
+        if not self._composes(request, thinking):
+            return None
+        content = form_grammar(request)[1] if request.has_form and not policy.is_required else None
+        try:
+            reasoning, several = self.template.traits.reasoning, request.parallel_tool_calls
+            parts = AnswerGrammar().build(reasoning, thinking, self._written_calls, policy, content, several)
+        except InvalidRequest as error:
+            raise InvalidRequest(error.message, "tools") from None
+        return Composed(parts, self.markers)
+
+    def parsing(self, request: Generate, prompt: str) -> Parsing | None:
+        """None if all of the answer is content."""
+        traits, policy, thinking = self.template.traits, request.tool_policy, self._thinking(request, prompt)
+        is_composed = request.has_grammar and self._composes(request, thinking)
+        if request.has_form and not (is_composed or policy.functions):
+            return None
+        if not (policy.functions or traits.reasoning or self.own):
+            return None
+        reasoning = traits.reasoning or (None if is_composed else THINK)
+        layout, prefix = _layout(reasoning, traits.calls if policy.functions else None), ""
+        if self.own:
+            layout, prefix = self.own, prompt.encode(errors="replace").decode()
+        elif reasoning and thinking is Thinking.BEGUN:
+            prefix = reasoning.opening
+        options = {
+            "takes_bare": not (is_composed and self._written_calls.openings),
+            "is_held": is_composed and request.has_form,
+        }
+        return Parsing(
+            new_parser=partial(AnswerParser, layout, prefix, policy.functions, **options),
+            markers=self.markers,
+            most_calls=None if request.parallel_tool_calls else 1,
+            key=hashlib.sha256(prompt.encode(errors="replace")).digest(),
+            text_is_content=is_composed and request.has_form and not policy.is_required,
+        )
+
+    def _composes(self, request: Generate, thinking: Thinking) -> bool:
+        """Beside tools, a regular expression is of the whole answer."""
+        if request.tool_policy.functions:
+            return request.regex is None
+        return thinking is not Thinking.OVER
+
+    def _thinking(self, request: Generate, prompt: str) -> Thinking:
+        form = self.template.traits.reasoning
+        if form is None:
+            return Thinking.OVER
+        if request.goes_on:
+            own = str((request.messages or [{}])[-1].get("content"))
+            return Thinking.BEGUN if own.rfind(form.opening) > own.rfind(form.closing) else Thinking.OVER
+        end = str(prompt)[-100:].rstrip()
+        if end.endswith(form.opening.rstrip()):
+            return Thinking.BEGUN
+        return Thinking.OVER if end.endswith((form.closing, form.answer or form.closing)) else Thinking.POSSIBLE
+
+    @cached_property
+    def _written_calls(self) -> CallFormat:
+        """The format that a grammar holds calls to. Bare JSON is read beside any response template."""
+        form, functions = self.template.traits.calls, (Function("f", {}, False),)
+        if not self.own:
+            return form
+        parser = AnswerParser(self.own, "", functions, takes_bare=False, is_held=False)
+        parser.push(form.spell([("f", "{}")]))
+        return form if parser.close() else BARE

@@ -1,0 +1,127 @@
+"""The grammar of a chat's whole answer: thinking, then calls or content. It is written in llguidance's Lark."""
+
+import json
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import Any
+
+from tprank.frontend.chat.formats import HERMES, CallFormat, ReasoningFormat, Tags
+from tprank.frontend.json_schema import is_any_string, types_of
+from tprank.frontend.structured_output import Grammar, schema_grammar
+from tprank.protocol.tools import Function, ToolPolicy
+
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
+
+
+class Thinking(Enum):
+    """Where a prompt leaves the model."""
+
+    OVER = auto()
+    POSSIBLE = auto()
+    BEGUN = auto()
+
+
+def _text(*texts: str) -> str:
+    return json.dumps(joined, ensure_ascii=False) if (joined := "".join(texts)) else ""
+
+
+def _either(forms: Iterable[str]) -> str:
+    return f"({' | '.join(forms)})"
+
+
+class AnswerGrammar:
+    """Builds one request's grammar. Schemas stay grammars of their own, to which the rules refer."""
+
+    def __init__(self) -> None:
+        self._rules, self._parts = ["TEXT: /(?s:.*)/"], list[Grammar]()
+
+    def build(
+        self,
+        reasoning: ReasoningFormat | None,
+        thinking: Thinking,
+        calls: CallFormat,
+        policy: ToolPolicy,
+        content: Grammar | None,
+        several: bool,
+    ) -> list[Grammar]:
+        """Without a grammar for the `content`, it is any text that opens no call."""
+        may_think = bool(reasoning) and thinking is Thinking.POSSIBLE
+        answers = []
+        if policy.functions:
+            body = self._calls(calls, policy.functions, several and not policy.is_required)
+            opening = _either(map(_text, calls.openings)) if calls.openings else ""
+            if content or policy.is_required:
+                answers.append(f"{_text(*calls.openings[:1])} {body}")
+            else:
+                # Text that opens thinking is not this text, or a call that is drafted there would count.
+                unthinking = f" & ~(/\\s*/ {_text(reasoning.opening)} TEXT)" if reasoning and may_think else ""
+                if opening:
+                    self._rules.append(f"lead[lazy]: (TEXT {opening}){unthinking}")
+                    answers += [f"lead {body}", "FREE"]
+                else:
+                    unthinking += r" & ~(/\s*[\[{]/ TEXT) & ~(TEXT " + _text(*HERMES.openings) + " TEXT)"
+                    answers += [body, "FREE"]
+                self._rules.append(f"FREE: TEXT{unthinking}")
+        if content and not policy.is_required:
+            opened = reasoning is None or thinking is Thinking.OVER
+            answers.append(f"{'' if opened or not reasoning else _text(reasoning.answer)} {self._part(content)}")
+        thought = ""
+        if reasoning and thinking is not Thinking.OVER:
+            opening = rf"/\n?/ {_text(reasoning.opening)}" if may_think else ""
+            self._rules.append(f"thought[lazy]: {opening} TEXT {_text(reasoning.closing)}")
+            gap = _text(reasoning.then) or (
+                r"/\n{1,2}/?" if content or policy.is_required or not calls.openings else ""
+            )
+            thought = f"(thought {gap}){'?' * may_think}"
+        lark = "\n".join([f"start: {thought} {_either(answers)}", *self._rules])
+        return [{"name": "answer", "lark_grammar": lark}, *self._parts]
+
+    def _part(self, grammar: Grammar) -> str:
+        self._parts.append(grammar | {"name": (name := f"part{len(self._parts)}")})
+        return f"@{name}"
+
+    def _calls(self, form: CallFormat, functions: Iterable[Function], several: bool) -> str:
+        self._rules.append(f"call: {_either(self._call(form, function) for function in functions)}")
+        further = f"({_text(form.between)} call)*" if several and form.between is not None else ""
+        return f"{_text(form.first)} call {further} {_text(form.last)}"
+
+    def _call(self, form: CallFormat, function: Function) -> str:
+        """Where tags can't say what the schema says, the call is JSON, which those formats' parsers take too."""
+        if form.tags and (arguments := self._tagged(form.tags, function.parameters)) is not None:
+            return f"{_text(form.head(function.name))} {arguments} {_text(form.after)}"
+        form, schema = HERMES if form.tags else form, function.parameters if function.is_held else {"type": "object"}
+        return f"{_text(form.head(function.name))} {self._part(schema_grammar(schema))} {_text(form.after)}"
+
+    def _tagged(self, tags: Tags, schema: dict[str, Any]) -> str | None:
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if not (schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list)):
+            return None
+        values = {name: self._value(tags, own, schema) for name, own in properties.items()}
+        if not (all(values.values()) and all(isinstance(name, str) and name in values for name in required)):
+            return None
+        return " ".join(
+            f"({_text(tags.before_key, name, tags.before_value)} {value}){'' if name in required else '?'}"
+            for name, value in values.items()
+        )
+
+    def _value(self, tags: Tags, schema: Any, root: dict[str, Any]) -> str | None:
+        """A string has no quotes, and any other value is JSON."""
+        types, closing = types_of(schema, root), tags.after_value
+        if is_any_string(schema, root):
+            end = closing.strip()
+            if not any(rule.startswith("string") for rule in self._rules):
+                self._rules.append(f"string[lazy]: TEXT {_text(end)}")
+            return f"string {_text(closing.partition(end)[2])}"
+        if (
+            types == {"string"}
+            and isinstance(words := schema.get("enum"), list)
+            and schema.keys() <= _PLAIN_OBJECT | {"enum"}
+        ):
+            return (
+                _either(_text(word, closing) for word in words)
+                if all(isinstance(word, str) for word in words)
+                else None
+            )
+        if not types or "string" in types or '"$ref": "#"' in json.dumps(root, default=str):
+            return None
+        return f"{self._part(schema_grammar({'$defs': root.get('$defs', {})} | schema))} {_text(closing)}"

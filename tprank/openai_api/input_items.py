@@ -1,0 +1,233 @@
+"""The body of the Responses API, and the chat that it comes to. No state is stored, and no tool is hosted."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, Tag
+
+from tprank.openai_api.fields import Lenient, Strict, Unsupported, choice_form, forms, only, part_form, type_name
+from tprank.openai_api.requests import MOST_TOOLS, Function, RequestBody, ToolMode
+from tprank.openai_api.responses import Json
+from tprank.protocol.requests import ReasoningEffort, quote
+
+
+def _stored(value: Any) -> None:
+    raise ValueError("needs stored state, and tprank stores none; send the whole conversation as input")
+
+
+def _function_only(tool: Any) -> Any:
+    if (kind := part_form(tool)) not in (None, "function"):
+        raise ValueError(f"{quote(kind)} is not a tool that tprank can run or parse; it takes functions only")
+    return tool
+
+
+Stored = Annotated[None, BeforeValidator(_stored)]
+
+
+class Text(Lenient):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text"]
+    text: str
+
+    def for_chat(self) -> Json:
+        return {"type": "text", "text": self.text}
+
+
+class Refusal(Lenient):
+    type: Literal["refusal"]
+    refusal: str
+
+    def for_chat(self) -> Json:
+        return {"type": "text", "text": self.refusal}
+
+
+class Image(Lenient):
+    type: Literal["input_image"]
+    file_id: Stored = None
+    image_url: str
+
+    def for_chat(self) -> Json:
+        return {"type": "image_url", "image_url": {"url": self.image_url}}
+
+
+def _part_kind(part: Any) -> str | None:
+    return "text" if (kind := part_form(part)) and kind.endswith("_text") else kind
+
+
+Part = Annotated[
+    Annotated[Text, Tag("[text]")] | Annotated[Image, Tag("[input_image]")] | Annotated[Refusal, Tag("[refusal]")],
+    forms(_part_kind, "a map whose type is 'input_text', 'output_text', 'input_image' or 'refusal'"),
+]
+Content = Annotated[
+    Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
+    forms(type_name, "a string or a list of parts"),
+]
+
+
+class MessageItem(Lenient):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content
+
+
+class CallItem(Lenient):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class ResultItem(Lenient):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+class ReasoningItem(Lenient):
+    type: Literal["reasoning"]
+    content: list[Text] = Field([], fail_fast=True)
+    summary: list[Text] = Field([], fail_fast=True)
+
+
+Item = Annotated[
+    Annotated[MessageItem, Tag("[message]")]
+    | Annotated[CallItem, Tag("[function_call]")]
+    | Annotated[ResultItem, Tag("[function_call_output]")]
+    | Annotated[ReasoningItem, Tag("[reasoning]")],
+    forms(
+        lambda item: part_form(item) or "message",
+        "a message, function_call, function_call_output or reasoning: an item_reference needs stored state, and the "
+        "others a hosted tool",
+    ),
+]
+
+
+class FunctionTool(Function):
+    type: Literal["function"]
+    defer_loading: Annotated[bool, only(False)] = False
+
+    def for_chat(self) -> Json:
+        return {"type": "function", "function": self.model_dump(include=set(Function.model_fields), exclude_none=True)}
+
+
+Tools = Annotated[
+    list[Annotated[FunctionTool, BeforeValidator(_function_only)]], Field(max_length=MOST_TOOLS, fail_fast=True)
+]
+
+
+class AllowedChoice(Strict):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: Tools
+
+    def for_chat(self) -> Json:
+        return {"type": self.type, self.type: {"mode": self.mode, "tools": [tool.for_chat() for tool in self.tools]}}
+
+
+class TextFormat(Strict):
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(Strict):
+    type: Literal["json_schema"]
+    schema_: dict[str, Any] = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Strict):
+    format: Annotated[
+        Annotated[TextFormat, Tag("[other]")] | Annotated[SchemaFormat, Tag("[schema]")],
+        forms(lambda value: "schema" if part_form(value) == "json_schema" else "other", "a format"),
+    ] = TextFormat(type="text")
+    verbosity: Annotated[str, only("medium")] = "medium"
+
+
+class ReasoningOptions(Strict):
+    effort: ReasoningEffort | None = None
+    summary: str | None = None  # the reasoning comes whole
+    generate_summary: str | None = None
+
+
+class ResponsesBody(RequestBody):
+    listed = "input"
+
+    input: Annotated[
+        Annotated[str, Tag("[str]")] | Annotated[list[Item], Field(min_length=1, fail_fast=True), Tag("[list]")],
+        forms(type_name, "a string or a list of items"),
+    ]
+    instructions: str | None = None
+    tools: Tools = Field([])
+    tool_choice: Annotated[
+        Annotated[ToolMode, Tag("[str]")]
+        | Annotated[FunctionTool, Tag("[function]")]
+        | Annotated[AllowedChoice, Tag("[allowed_tools]")],
+        forms(choice_form, "'none', 'auto', 'required', a function or allowed_tools"),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    max_output_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = None
+    timeout: float | None = Field(None, gt=0)
+    truncation: Literal["auto", "disabled"] = "disabled"
+    stream: bool = False
+    stream_options: dict[str, Any] | None = None
+    include: Annotated[list[str], only([], ["reasoning.encrypted_content"])] = Field([])
+    top_logprobs: Annotated[int, only(0)] = 0
+    max_tool_calls: int | None = None  # of hosted tools
+    background: Annotated[bool, only(False)] = False
+    context_management: Unsupported = None
+    previous_response_id: Stored = None
+    conversation: Stored = None
+    prompt: Stored = None
+
+    def own_names(self) -> dict[str, str]:
+        own = {"json_schema": "text", "max_tokens": "max_output_tokens", "reasoning_effort": "reasoning"}
+        return super().own_names() | own | dict.fromkeys(("messages", "images"), "input")
+
+    def params(self) -> Json:
+        """The parameters of the client's `chat`."""
+        params = self.model_dump(include={"temperature", "top_p", "seed", "timeout", "parallel_tool_calls"})
+        params |= {"max_tokens": self.max_output_tokens, "reasoning_effort": self.reasoning.effort}
+        params |= {"tools": [tool.for_chat() for tool in self.tools] or None, "truncate": self.truncation == "auto"}
+        params["tool_choice"] = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
+        if isinstance(shape := self.text.format, SchemaFormat):
+            return params | {"json_schema": shape.schema_}
+        return params | ({"json_schema": {"type": "object"}} if shape.type == "json_object" else {})
+
+    def messages(self) -> list[Json]:
+        """The reasoning, text and calls that follow each other are one turn of the assistant's."""
+        turns: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
+
+        def assistants(*empty: str) -> Json:
+            """The open turn, if these of its parts are still empty; otherwise a new one."""
+            if not turns or turns[-1]["role"] != "assistant" or any(map(turns[-1].get, empty)):
+                turns.append({"role": "assistant", "content": ""})
+            return turns[-1]
+
+        names: dict[str, str] = {}
+        for item in [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input:
+            match item:
+                case ReasoningItem():
+                    thought = "\n".join(part.text for part in item.content or item.summary)
+                    assistants("reasoning", "content", "tool_calls")["reasoning"] = thought
+                case CallItem(call_id=call_id, name=name):
+                    call = {"id": call_id, "type": "function", "function": {"name": name, "arguments": item.arguments}}
+                    assistants().setdefault("tool_calls", []).append(call)
+                    names[call_id] = name
+                case ResultItem(call_id=call_id):
+                    named = {"name": names[call_id]} if call_id in names else {}
+                    turns.append({"role": "tool", "tool_call_id": call_id, "content": _for_chat(item.output), **named})
+                case MessageItem(role="assistant"):
+                    assistants("content")["content"] = _for_chat(item.content)
+                case MessageItem(role=role):
+                    turns.append(
+                        {"role": "system" if role == "developer" else role, "content": _for_chat(item.content)}
+                    )
+        return turns
+
+
+def _for_chat(content: str | list[Text | Image | Refusal]) -> str | list[Json]:
+    return content if isinstance(content, str) else [part.for_chat() for part in content]
