@@ -1,4 +1,4 @@
-"""Families' ways of writing reasoning and calls, each as a small chat template, and a model that writes what it is told.
+"""Families' ways of writing reasoning and calls, each with a small chat template, and a model that follows a script.
 
 Each is spelled here as a model writes it, independently of tprank's description of it.
 """

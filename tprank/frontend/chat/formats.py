@@ -57,15 +57,27 @@ class CallFormat:
         return self.before % (json.dumps(name, ensure_ascii=False)[1:-1] if '"%s"' in self.before else name)
 
 
-def _named(opening: str, close: str | None, content: str = "json", **arguments: Any) -> Field:
+_STRING = r'"(?:\\.|[^"\\])*+"|[^"]'
+
+
+def _json(opening: str, closing: str, step: str = _STRING) -> Field:
+    """A call, or a list of them, that is JSON with the name inside.
+
+    A closing within an argument doesn't count: `step` takes one character, or a whole argument.
+    """
+    return {"open_pattern": opening, "close_pattern": rf"\G(?>{step})*?\K{closing}", "content": "json", "repeats": True}
+
+
+def _named(opening: str, closing: str, step: str = _STRING, **arguments: Any) -> Field:
     """A call whose opening has the group `name`."""
-    field = {"open_pattern": opening, "content": content, "content_args": arguments, "repeats": True}
-    return field | {"transform": {"name": "{name}", "arguments": "{content}"}} | ({"close": close} if close else {})
+    named = {"function": {"name": "{name}", "arguments": "{content}"}}
+    return _json(opening, closing, step) | {"content_args": arguments, "transform": named}
 
 
-def _json(opening: str, close: str | None = None) -> Field:
-    """A call, or a list of them, that is JSON with the name inside."""
-    return {"open_pattern": opening, "content": "json", "repeats": True} | ({"close": close} if close else {})
+def _tagged(opening: str, start: str, argument: str) -> Field:
+    """A call whose arguments are each between tags that begin with `start`."""
+    step = rf"{re.sub(r'[?]P<[a-z]+>', '?:', argument)}|(?!{start})."
+    return _named(opening, "</tool_call>", step, tag_pattern=argument) | {"content": "xml-inline"}
 
 
 def _deepseek(name: str) -> str:
@@ -79,11 +91,14 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = map(
 _JSON_HEAD = '{"name": "%s", "arguments": '
 _TAGGED_JSON = _json(r"<tool_call>(?=\s*[\[{])", "</tool_call>")
 _MISTRAL_CALL = r"\[TOOL_CALLS\]\s*(?P<name>[^\s\[]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]"
-_MISTRAL = (_json(r"\[TOOL_CALLS\](?=\s*\[)"), _named(_MISTRAL_CALL, None) | {"close_pattern": r"(?=\[TOOL_CALLS\])"})
+_MISTRAL_NEXT = r"(?=\[TOOL_CALLS\])"
+_MISTRAL = (_json(r"\[TOOL_CALLS\](?=\s*\[)", _MISTRAL_NEXT), _named(_MISTRAL_CALL, _MISTRAL_NEXT))
+_DEEPSEEK_CALL = rf"(?:{_CALLS_BEGIN})?{_CALL_BEGIN}"
 _DEEPSEEK = (
-    _named(rf"{_CALL_BEGIN}function{_SEP}(?P<name>[^\s{{]+)\s*```json", f"```{_CALL_END}"),
-    _named(rf"{_CALL_BEGIN}(?P<name>[^\s<]+){_SEP}(?=\s*\{{)", _CALL_END),
+    _named(rf"{_DEEPSEEK_CALL}function{_SEP}(?P<name>[^\s{{]+)\s*```json", f"```{_CALL_END}"),
+    _named(rf"{_DEEPSEEK_CALL}(?P<name>[^\s<]+){_SEP}(?=\s*\{{)", _CALL_END),
 )
+_GEMMA_QUOTE = '<|"|>'
 
 HERMES = CallFormat("hermes", ("<tool_call>",), f"\n{_JSON_HEAD}", "}\n</tool_call>", "\n<tool_call>", (_TAGGED_JSON,))
 BARE = CallFormat("llama3", (), '{"name": "%s", "parameters": ', "}", None, (_TAGGED_JSON,))
@@ -99,11 +114,10 @@ CALL_FORMATS = (
         tags=Tags("<parameter=", ">\n", "\n</parameter>\n"),
         fields=(
             _TAGGED_JSON,
-            _named(
+            _tagged(
                 r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-                "</tool_call>",
-                "xml-inline",
-                tag_pattern=r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+                "<parameter=",
+                r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
             ),
         ),
     ),
@@ -116,11 +130,10 @@ CALL_FORMATS = (
         tags=Tags("<arg_key>", "</arg_key><arg_value>", "</arg_value>"),
         fields=(
             _TAGGED_JSON,
-            _named(
+            _tagged(
                 r"<tool_call>\s*(?P<name>[^\s<\[{][^\s<]*)(?=\s*<(?:arg_key>|/tool_call>))",
-                "</tool_call>",
-                "xml-inline",
-                tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+                "<arg_key>",
+                r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
             ),
         ),
     ),
@@ -132,7 +145,7 @@ CALL_FORMATS = (
         after="}",
         between=", ",
         last="]",
-        fields=(_json(r"<\|tool_call\|>"), _TAGGED_JSON),
+        fields=(_json(r"<\|tool_call\|>", r"(?=<\|tool_call\|>)"), _TAGGED_JSON),
     ),
     CallFormat("mistral", ("[TOOL_CALLS]",), "%s[ARGS]", "", "[TOOL_CALLS]", _MISTRAL, markup=("[CALL_ID]",)),
     CallFormat("mistral_list", ("[TOOL_CALLS]",), _JSON_HEAD, "}", ", ", _MISTRAL, first="[", last="]"),
@@ -142,13 +155,14 @@ CALL_FORMATS = (
         before="call:%s",
         after="<tool_call|>",
         between="<|tool_call>",
-        markup=('<|"|>',),
+        markup=(_GEMMA_QUOTE,),
         fields=(
             _named(
                 r"<\|tool_call>call:(?P<name>[^\s{]+)(?=\s*\{)",
-                "<tool_call|>",
+                re.escape("<tool_call|>"),
+                rf"{re.escape(_GEMMA_QUOTE)}.*?{re.escape(_GEMMA_QUOTE)}|{_STRING}",
                 unquoted_keys=True,
-                string_delims=[['<|"|>', '<|"|>']],
+                string_delims=[[_GEMMA_QUOTE, _GEMMA_QUOTE]],
             ),
         ),
     ),
@@ -158,7 +172,7 @@ CALL_FORMATS = (
         before="%s <|constrain|>json<|message|>",
         after="",
         between=None,
-        fields=(_named(r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+).*?<\|message\|>", "<|call|>"),),
+        fields=(_named(r"(?:<\|channel\|>\w+)? to=functions\.(?P<name>[^\s<]+).*?<\|message\|>", r"<\|call\|>"),),
     ),
     CallFormat("deepseek", (_CALLS_BEGIN,), f"{_CALL_BEGIN}%s{_SEP}", _CALL_END, "", _DEEPSEEK, last=_CALLS_END),
     CallFormat(

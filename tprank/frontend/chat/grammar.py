@@ -1,15 +1,19 @@
 """The grammar of a chat's whole answer: thinking, then calls or content. It is written in llguidance's Lark."""
 
 import json
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
 
+from tprank.errors import InvalidRequest
 from tprank.frontend.chat.formats import HERMES, CallFormat, ReasoningFormat, Tags
 from tprank.frontend.json_schema import is_any_string, types_of
 from tprank.frontend.structured_output import Grammar, schema_grammar
 from tprank.protocol.tools import Function, ToolPolicy
 
+_JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |.')
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
 
 
@@ -82,15 +86,21 @@ class AnswerGrammar:
 
     def _calls(self, form: CallFormat, functions: Iterable[Function], several: bool) -> str:
         self._rules.append(f"call: {_either(self._call(form, function) for function in functions)}")
+        if form.between == "":  # the next call and the end begin alike, and forcing that part would spell out a token
+            self._rules.append('%llguidance {"no_forcing": true}')
         further = f"({_text(form.between)} call)*" if several and form.between is not None else ""
         return f"{_text(form.first)} call {further} {_text(form.last)}"
 
     def _call(self, form: CallFormat, function: Function) -> str:
         """Where tags can't say what the schema says, the call is JSON, which those formats' parsers take too."""
-        if form.tags and (arguments := self._tagged(form.tags, function.parameters)) is not None:
-            return f"{_text(form.head(function.name))} {arguments} {_text(form.after)}"
+        with suppress(InvalidRequest):  # it is raised again below, if the function is held to its schema
+            if form.tags and (arguments := self._tagged(form.tags, function.parameters)) is not None:
+                return f"{_text(form.head(function.name))} {arguments} {_text(form.after)}"
         form, schema = HERMES if form.tags else form, function.parameters if function.is_held else {"type": "object"}
-        return f"{_text(form.head(function.name))} {self._part(schema_grammar(schema))} {_text(form.after)}"
+        head = form.head(function.name)
+        # The lexer never backs up, so a bare call must be cut into the pieces that JSON content beside it has.
+        pieces = [head] if form.openings else _JSON_PIECE.findall(head)
+        return f"{' '.join(map(_text, pieces))} {self._part(schema_grammar(schema))} {_text(form.after)}"
 
     def _tagged(self, tags: Tags, schema: dict[str, Any]) -> str | None:
         properties, required = schema.get("properties", {}), schema.get("required", [])

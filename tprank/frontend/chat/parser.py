@@ -42,7 +42,7 @@ class Layout:
         opening = None
         if calls:
             fields |= {f"{_CALLS} {number}": field for number, field in enumerate(calls.fields)}
-            markup += [calls.openings[0], calls.last] if calls.last.startswith("<") else []
+            markup += [calls.last] if calls.last.startswith("<") else []
             opening = "|".join(map(re.escape, calls.openings or ["<tool_call>"]))
         fields["content"] = {"close": ends} if (ends := list(filter(None, markup))) else {}
         return cls({"start_anchor_pattern": r"\A", "fields": fields}, opening)
@@ -53,6 +53,15 @@ class Layout:
         load_response_template(template)
         calls = template["fields"].get(_CALLS)
         return cls(template, calls and pattern_of(calls, "open"))
+
+    @property
+    def reasoning(self) -> ReasoningFormat | None:
+        """If its reasoning lies between two fixed texts."""
+        for name in _REASONING:
+            match self.template["fields"].get(name):
+                case {"open": str(opening), "close": str(closing)}:
+                    return ReasoningFormat(opening, closing)
+        return None
 
     @cached_property
     def whole(self) -> ResponseTemplate:

@@ -62,6 +62,7 @@ class TemplateTraits:
         key = next((key for key in REASONING_KEYS if _THOUGHT in shown(one | {key: _THOUGHT}, _result(0))), None)
         thought = shown(one | {key or "reasoning": _THOUGHT}, _result(0), enable_thinking=True, thinking=True)
         both = [_result(0), _result(1)]
+        used = (each for each in REASONING_FORMATS if _is_used(each, thought + offered, vocabulary))
         traits = cls(
             shows_tools=shows_tools,
             shows_calls=shows_calls,
@@ -71,7 +72,7 @@ class TemplateTraits:
             takes_parsed_arguments=parsed,
             reasoning_key=key,
             takes_reasoning_beside_content=not key or bool(shown(one | {key: _THOUGHT, "content": "."}, _result(0))),
-            reasoning=next((each for each in REASONING_FORMATS if _is_used(each, thought + offered, vocabulary)), None),
+            reasoning=next(used, own.reasoning if own else None),
         )
         if not shows_calls:
             told = (each for each in CALL_FORMATS if each.openings and each.openings[0] in offered)
