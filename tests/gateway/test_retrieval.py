@@ -12,7 +12,7 @@ from tests.models.encoders import logits, make_encoder, write_modules
 from tests.models.oracle import assert_near
 from tests.support import ANY_PORT
 
-DOCUMENTS = ["Berlin is large.", "Paris is old.", "x" * 300, "Cork"]
+DOCUMENTS = ["Berlin is large.", "Paris is old.", "x " * 300, "Cork"]
 
 
 @pytest.fixture(scope="module")
