@@ -64,7 +64,7 @@ def random_model(folder, fields):
         }
         save_file(tensors, folder / f"{number}.safetensors")
         files |= dict.fromkeys(tensors, f"{number}.safetensors")
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     for path in fetch(MODEL).glob("tokenizer*.json"):
         shutil.copy(path, folder)
     return folder
