@@ -4,6 +4,8 @@
 #
 #   sbatch [sbatch's options] launch/batch.sbatch MODEL IN OUT [options of tprank batch]
 #   e.g.  sbatch --array=0-3 launch/batch.sbatch Qwen/Qwen3-8B in.jsonl out-%a.jsonl --shard %a/4
+#   table sbatch launch/batch.sbatch MODEL reviews.parquet run.jsonl --template 'Positive or negative? {body}' \
+#           --labels positive,negative --table labelled.parquet
 #   GPUs  sbatch --ntasks-per-node=4 --gpus-per-node=4 launch/batch.sbatch Qwen/Qwen3-8B in.jsonl out.jsonl --device cuda
 #
 # In OUT and in --shard, %a stands for the index in a job array.

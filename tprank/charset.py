@@ -3,6 +3,8 @@
 import codecs
 import io
 import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import BinaryIO
 
 DEFAULT = "UTF-8"
@@ -17,16 +19,21 @@ _THRESHOLD = 0.5  # of oddness; the library's own 0.2 declines short texts with 
 _DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
 
 
-def encoding_of(file: BinaryIO) -> str:
-    """The name of a file's encoding. For a guess, the whole file is held in memory."""
-    with io.TextIOWrapper(file, DEFAULT, "surrogateescape") as text:
+def encoding_of(file: io.BytesIO) -> str:
+    """The name of the encoding of a file in memory."""
+    return encoding_of_stream(lambda: io.BytesIO(file.getvalue()))
+
+
+def encoding_of_stream(opened: Callable[[], AbstractContextManager[BinaryIO]]) -> str:
+    """The name of the encoding of the bytes that `opened` gives each time. For a guess, all are held in memory."""
+    with opened() as file:
         head = file.read(4)
-        file.seek(0)
-        if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
-            return marked
+    if marked := next((name for mark, name in _MARKS.items() if head.startswith(mark)), None):
+        return marked
+    with opened() as file, io.TextIOWrapper(file, DEFAULT, "surrogateescape") as text:
         if _is_utf8(text):
             return DEFAULT
-        file.seek(0)
+    with opened() as file:
         data = file.read()
     from charset_normalizer import from_bytes  # an install from before it was needed still reads UTF-8
 

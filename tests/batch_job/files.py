@@ -1,7 +1,50 @@
 """Batch files for the tests."""
 
+import csv
 import json
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.source import open_source
+
+
+@contextmanager
+def opened(path, layout=None, encoding=None, given_format=None):
+    """An input as the source of a new job."""
+    with ExitStack() as stack:
+        yield open_source(stack, Path(path), layout or Layout(), encoding, given_format, Path(f"{path}.absent"))
+
+
+def write_parquet(path, columns, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(columns), path, **options)
+
+
+def write_workbook(path, **sheets):
+    """Each sheet is a list of lines. A sheet named `hidden` is so."""
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, sheet_lines in sheets.items():
+        sheet = book.create_sheet(name)
+        sheet.sheet_state = "hidden" if name == "hidden" else "visible"
+        for line in sheet_lines:
+            sheet.append(line)
+    book.save(path)
+
+
+def write_csv(path, table_lines, encoding="utf-8", **options):
+    with Path(path).open("w", encoding=encoding, newline="") as file:
+        csv.writer(file, **options).writerows(table_lines)
+
+
+def as_lines(columns):
+    """A dict of columns as a header and rows."""
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def write_rows(path, rows):

@@ -1,5 +1,7 @@
-"""A server without a model, whose troubles a test can choose. It answers a prompt with the prompt in capitals."""
+"""A server without a model, whose troubles a test can choose. It answers a prompt with the prompt in capitals, and
+embeds a text as its length."""
 
+import struct
 import threading
 
 import msgpack
@@ -56,12 +58,13 @@ class MockServer:
             arrived = list(self._listener.receive(0.05))
             for peer, request_id, data in arrived:
                 body = msgpack.unpackb(data)
-                if body.get("prompt") == "crash" or (body.get("prompt") == "swap" and self._deployment == "first"):
-                    self._restart(body["prompt"])
+                texts = body.get("texts", [body.get("prompt")])
+                if "crash" in texts or ("swap" in texts and self._deployment == "first"):
+                    self._restart("crash" if "crash" in texts else "swap")
                     waiting = []
                     break
                 if body["op"] != "cancel" and (reply := self._reply(body, len(waiting))):
-                    if "chunks" in reply:
+                    if "prompt_tokens" in reply:
                         waiting.append((peer, request_id, reply))
                     else:
                         self._listener.send(peer, request_id, reply)
@@ -78,15 +81,18 @@ class MockServer:
         self._listener = Listener(self._listener.address, None)
 
     def _reply(self, body, open_requests):
-        if body["op"] != "generate":
+        if body["op"] not in ("generate", "embed"):
             return {"type": "result", "deployment": self._deployment, "draining": self.draining} | self.info
-        self.draining |= body["prompt"] == "drain"
+        self.draining |= body.get("prompt") == "drain"
         if self.draining:
             return wire.error_body(ServerUnavailable("the server is stopping, and takes no new requests"))
         if open_requests >= self.room:
             self.refusals += 1
             return wire.error_body(Overloaded("try later"))
-        self.seen.append((self._deployment, body["prompt"]))
+        self.seen.append((self._deployment, body.get("texts") or body["prompt"]))
+        if body["op"] == "embed":
+            vectors = [struct.pack("<f", len(text)) for text in body["texts"]]
+            return {"type": "result", "results": vectors, "prompt_tokens": len(vectors), "dimensions": 1}
         if body["prompt"] == "hang":
             return None
         chunk = {"index": 0, "text": body["prompt"].upper(), "token_ids": [5], "finish_reason": "stop"}

@@ -4,15 +4,17 @@ from contextlib import closing
 
 import pytest
 
-from tprank.batch_job.rows import TextFile
-from tprank.batch_job.table_rows import find_header
+from tprank.batch_job.csv_table import find_header
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.rows import InputFile
+from tprank.batch_job.text_file import TextFile
 from tprank.errors import TprankError
 
 
 def header_line(tmp_path, text):
     (tmp_path / "in.csv").write_text(text)
-    with closing(TextFile(tmp_path / "in.csv")) as file:
-        return find_header(file).line
+    with closing(InputFile(tmp_path / "in.csv")) as file:
+        return find_header(TextFile(file), Layout()).line
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,16 @@ import json
 import os
 import re
 import tracemalloc
-from contextlib import closing
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.batch_job.files import opened
 from tprank import TprankError
-from tprank.batch_job.rows import ROW_CHARS, TextFile
-from tprank.batch_job.source import Source
+from tprank.batch_job.rows import InputFile
+from tprank.batch_job.text_file import ROW_CHARS
 
 TABLE = 'id,prompt,temperature,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
 TABLE_ROWS = [
@@ -44,7 +45,15 @@ SAVES = {
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
     "end-of-file mark": lambda text: f"{text}\x1a".encode(),
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "gzip of windows-1252": lambda text: gzip.compress(text.encode("cp1252")),
+    "zstd": lambda text: zstd(text.encode()),
+    "zstd of utf-16, in two frames": lambda text: zstd(text.encode("utf-16")[:9]) + zstd(text.encode("utf-16")[9:]),
 }
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +62,7 @@ def read(tmp_path_factory):
 
     def read(name, content, encoding=None, given_format=None):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        with closing(TextFile(folder / name, encoding)) as file:
-            source = Source(file, given_format)
+        with opened(folder / name, encoding=encoding, given_format=given_format) as source:
             return source, list(source)
 
     return read
@@ -122,6 +130,34 @@ def test_json_as_tools_and_people_write_it(read, name, text):
     assert said(read(name, text)[1]) == OBJECT_ROWS
 
 
+@pytest.mark.parametrize(("name", "pack"), [("in.csv.gz", gzip.compress), ("in.CSV.zst", zstd)])
+def test_the_format_of_a_compressed_file_is_that_of_its_inner_name(read, name, pack):
+    assert said(read(name, pack(b"prompt\nHello\n"))[1]) == [(1, {"prompt": "Hello"}, None)]
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(read):
+    with pytest.raises(TprankError, match="unpacks to more than 256 MiB and 500 times its size"):
+        read("in.txt.zst", zstd(b"\n" * 2**22) * 65)
+
+
+@pytest.mark.parametrize(
+    ("fields", "kind"),
+    [
+        ({"custom_id": "a", "url": "/v1/embeddings", "body": {}}, "openai"),
+        ({"url": "/v1/completions", "body": {"prompt": "a"}}, "openai"),
+        ({"custom_id": "a", "body": {"prompt": "a"}}, "openai"),
+        ({"id": "a", "prompt": "a", "body": "a review"}, "json"),
+        ({"prompt": "a", "url": "https://example.org", "body": {"html": ""}}, "json"),
+        ({"custom_id": "a", "id": 7, "prompt": "a"}, "json"),
+    ],
+)
+def test_only_openais_lines_are_read_as_such_and_all_keep_the_digest_that_the_first_release_gave(read, fields, kind):
+    _, (row,) = read("in.jsonl", json.dumps(fields))
+    assert row.kind == kind
+    rest = {name: value for name, value in fields.items() if name != "custom_id"}
+    assert json.loads(row.canonical()) == [1, ["openai", fields.get("custom_id", 1), rest, None]]
+
+
 def test_in_a_table_of_one_column_a_comma_is_part_of_the_prompt(read):
     rows = read("in.csv", 'Prompt\nHello, you; there\n"Quoted, too"\n')[1]
     assert [row.fields["prompt"] for row in rows] == ["Hello, you; there", "Quoted, too"]
@@ -132,7 +168,7 @@ def test_cells_become_parameters_and_the_user_is_told(read):
     source, rows = read("in.csv", header + f'hi;16.0;TRUE; end;{{"5": 1}};{2**62 + 1};x\n')
     expected = {"max_tokens": 16, "ignore_eos": True, "stop": " end", "logit_bias": {"5": 1}, "seed": 2**62 + 1}
     assert said(rows) == [(1, {"prompt": "hi", **expected}, {"notes": "x"})]
-    notes = "\n".join(source.notes())
+    notes = "\n".join(source.notes)
     assert "header is on line 2" in notes
     assert "parameters: max_tokens, ignore_eos, stop, logit_bias, seed" in notes
     assert "metadata: 'notes'" in notes
@@ -181,8 +217,18 @@ def test_a_broken_first_line_is_one_bad_row(read, first):
         ("in.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not valid JSON"),
         ("in.json", '[\n{"prompt": "a"},\n', "never closed"),
         ("in.json", '[\n{"prompt": "a"}\n]\n[]', "line 4: there is more after"),
-        ("in.jsonl", gzip.compress(b"{}"), "gzip; unpack it"),
-        ("in.xlsx", b"PK\x03\x04rest", "save it as CSV"),
+        (
+            "in.jsonl",
+            '{"title": "a", "body": "b"}',
+            "no column is named 'prompt'; there are 'title', 'body'.*--template",
+        ),
+        ("in.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-9], "damaged or cut short"),
+        ("in.jsonl.gz", gzip.compress(JSON_LINES.encode())[:-8] + bytes(8), "damaged or cut short"),
+        ("in.jsonl.zst", zstd(JSON_LINES.encode())[:-9], "damaged or cut short"),
+        ("in.jsonl.gz", gzip.compress(gzip.compress(b"{}")), "compressed twice"),
+        ("in.xlsx", b"PK\x03\x04rest", "can't read .* as a workbook"),
+        ("in.xlsx", "Not found", "can't read .* as a workbook"),
+        ("in.parquet", "version 1", "can't read .* as Parquet"),
         ("in.bin", b"\0\0\1\2" * 50, "is not text"),
         ("in.csv", "prompt\n\n", "has no rows"),
         ("in.csv", "", "has no rows"),
@@ -265,8 +311,8 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
     (tmp_path / name).write_text(contents.get(name, f"{row}\n" * 1000))
     tracemalloc.start()
     try:
-        with closing(TextFile(tmp_path / name)) as file:
-            assert Source(file).rows == 1000
+        with opened(tmp_path / name) as source:
+            assert source.rows == 1000
         assert tracemalloc.get_traced_memory()[1] < 2**20  # a quarter of the file
     finally:
         tracemalloc.stop()
@@ -275,10 +321,9 @@ def test_memory_does_not_grow_with_the_input(tmp_path, name):
 def test_a_pipe_is_refused_and_a_change_is_noticed(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(TprankError, match="not a regular file"):
-        TextFile(tmp_path / "pipe")
+        InputFile(tmp_path / "pipe")
     (tmp_path / "in.txt").write_text("one\n")
-    with closing(TextFile(tmp_path / "in.txt")) as file:
-        source = Source(file)
+    with opened(tmp_path / "in.txt") as source:
         (tmp_path / "in.txt").write_text("another\n")
         with pytest.raises(TprankError, match="changed while"):
             list(source)

@@ -106,6 +106,15 @@ def test_failed_rows_are_redone_only_on_request_and_may_be_corrected(batch, clie
     assert lines("out") == lines("undisturbed")
 
 
+def test_a_job_whose_rows_all_failed_can_start_over_with_other_parameters(batch):
+    write_rows("in.jsonl", prompts(2))
+    assert batch("in.jsonl", "out", "--max-tokens", 99999).status == 3
+    assert "pass --retry-errors to start over" in batch("in.jsonl", "out", *SAMPLED).log
+    assert batch("in.jsonl", "out", *SAMPLED, "--retry-errors").status == 0
+    batch("in.jsonl", "undisturbed", *SAMPLED)
+    assert lines("out") == lines("undisturbed")
+
+
 @pytest.mark.parametrize(
     ("rows", "flags", "message"),
     [

@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.batch_job.files import records
 from tests.batch_job.mock_server import MockServer
 from tprank.batch_job.feeder import Pacing
@@ -52,6 +54,23 @@ def test_a_row_that_crashes_the_server_fails_alone(command):
     assert json.loads(Path("out.tprank").read_text())["losses"] == {}
 
 
+def test_texts_to_embed_travel_in_lists_which_an_overload_or_a_crash_takes_apart(command):
+    texts = ["x" * number for number in range(1, 71)]
+    write_prompts(*texts[:20], "crash", *texts[20:])
+    with MockServer(room=2) as server:
+        server.info["serves"] = ["embed"]
+        statuses = [command("in.txt", "out", "--connect", server.address).status for _ in range(4)]
+        write_prompts(*texts)
+        server.seen.clear()
+        assert command("in.txt", "calm", "--connect", server.address).status == 0
+    assert (set(statuses) <= {75, 3}, statuses[-1]) == (True, 3)
+    assert (server.refusals > 0, len(server.seen) < len(texts) / 8) == (True, True)
+    found = records("out")
+    assert "keeps crashing the server" in found.pop(20)["error"]["message"]
+    for answered in (found, records("calm")):
+        assert [record["embedding"] for record in answered] == [[len(text)] for text in texts]
+
+
 def test_a_stopping_server_never_fails_a_row(command):
     write_prompts("one", "drain", "three")
     with MockServer() as server:
@@ -61,9 +80,11 @@ def test_a_stopping_server_never_fails_a_row(command):
     assert [record["text"] for record in records("out")] == ["ONE"]
 
 
-def test_another_deployment_at_the_same_address_gets_no_row(command):
+@pytest.mark.parametrize("task", ["generate", "embed"])
+def test_another_deployment_at_the_same_address_gets_no_row(command, task):
     write_prompts("swap", *range(200))
     with MockServer() as server:
+        server.info["serves"] = [task]
         run = command("in.txt", "out", "--connect", server.address)
     assert (run.status, server.seen, records("out")) == (75, [], [])
 

@@ -11,15 +11,11 @@ from concurrent.futures import Future, wait
 from functools import partial
 from typing import Any, NamedTuple
 
-from tprank.batch_job.output import Outcome
+from tprank.batch_job.pinned_client import Outcome, PinnedClient, Sent
+from tprank.batch_job.requests import RowRequest
 from tprank.batch_job.rows import Row
 from tprank.client import call_groups
-from tprank.client.discovery import Target
-from tprank.client.encoding import Request, encode
-from tprank.client.results import Completion
-from tprank.client.session import Session
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
-from tprank.protocol.wire import Body
 from tprank.terminal import say
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's warning of the time limit
@@ -28,13 +24,14 @@ _DRAIN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 _PAUSES = (0.02, 2.0)
 _OPEN_BYTES = 64 * 2**20
+_LIST_TEXTS = 32  # to embed or classify: a quarter of a window, so that the server has more when a list is done
 _GROUP_SIZES = (math.inf, 16, 1, 1)
 """How many rows may be open beside and including one that has seen so many losses of the server. Nobody knows which of
 the open rows caused a loss, if any did, so they go on in ever smaller groups. One that outlasts this is the cause."""
 
 
 class Interrupted(BaseException):
-    """A signal came while no row was open."""
+    """A signal stopped the run while no row was open."""
 
 
 class StopSignals:
@@ -65,38 +62,15 @@ class StopSignals:
     def overdue(self) -> bool:
         return time.monotonic() >= self._deadline
 
+    def raise_if_overdue(self) -> None:
+        if self.overdue:
+            raise Interrupted
+
     def _on_signal(self, _number: int, _frame: object) -> None:
         is_first = not self.asked
         self._deadline = time.monotonic() + _DRAIN_SECONDS * is_first
         if is_first and not self._deferred:
             raise Interrupted
-
-
-class PinnedClient:
-    """A client of one deployment. Another that takes its name may serve other weights, so no request reaches it."""
-
-    def __init__(self, target: Target) -> None:
-        self._session = Session(target, None)
-        self._deployment: object = None
-
-    def greet(self) -> Body:
-        """Settle on the deployment that is there now, and return its `info`."""
-        self._deployment = self.ask("hello").result()["deployment"]
-        return self.ask("info").result()
-
-    @property
-    def replicas(self) -> int:
-        return len(self._session.connection().routes.replicas)
-
-    def ask(self, op: str) -> Future[Body]:
-        return self.send(encode(op, {}), dict).future
-
-    def send(self, request: Request, convert: Callable[[Body], Any]) -> call_groups.CallGroup:
-        begin = partial(call_groups.single, request=request, convert=convert, deployment=self._deployment)
-        return call_groups.CallGroup(self._session.connection(), begin)
-
-    def close(self) -> None:
-        self._session.close()
 
 
 class Pacing:
@@ -137,7 +111,7 @@ class ServerLost(Exception):
 
 class _Work(NamedTuple):
     row: Row
-    request: Request
+    request: RowRequest
 
 
 class Feeder:
@@ -148,14 +122,15 @@ class Feeder:
         server: PinnedClient,
         pacing: Pacing,
         stop: StopSignals,
-        build: Callable[[Row], Request],
+        build: Callable[[Row], RowRequest],
         deliver: Callable[[Row, Outcome], None],
         on_loss: Callable[[], None],
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
         self._build, self._deliver, self._on_loss = build, deliver, on_loss
         self._ready: deque[_Work] = deque()
-        self._open: dict[int, tuple[_Work, call_groups.CallGroup]] = {}
+        self._open: set[int] = set()
+        self._sent: dict[int, tuple[list[_Work], Sent]] = {}  # by the number of the first row
         self._open_bytes = 0
         # Not a SimpleQueue: its `get` can block for ever when a signal's handler returns after the timeout.
         self._settled: queue.Queue[int] = queue.Queue()
@@ -178,52 +153,74 @@ class Feeder:
                     self._settle(self._settled.get(timeout=_POLL_SECONDS))
                 tick()
         finally:
-            for _, group in self._open.values():
-                group.future.cancel()
+            for _, sent in self._sent.values():
+                sent.group.future.cancel()
 
     def _fill(self, rows: Iterator[Row], tick: Callable[[], None]) -> bool:
         """Open as many rows as may be. True if none is left."""
         while not (self._stop.asked or self._orphans) and time.monotonic() >= self._pacing.paused_until:
             if not self._ready:
-                if (row := next(rows, None)) is None:
+                if not self._prepare(rows):
                     return True
-                try:
-                    self._ready.append(_Work(row, self._build(row)))
-                except InvalidRequest as fault:
-                    self._deliver(row, fault)
-                    tick()
-                    continue
+                tick()
+                continue
             number = self._ready[0].row.number
             if self._open_bytes > _OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
                 break
-            work = self._ready.popleft()
-            group = self._server.send(work.request, Completion.from_reply)
-            self._open[number] = work, group
-            self._open_bytes += len(work.request.data)
-            group.future.add_done_callback(partial(self._on_done, number))
+            works = self._take(rows)
+            sent = self._server.send([work.request for work in works])
+            self._sent[number] = works, sent
+            sent.group.future.add_done_callback(partial(self._on_done, number))
         return False
+
+    def _prepare(self, rows: Iterator[Row]) -> bool:
+        """Make the next row ready, or deliver its fault. False if there is no next row."""
+        if (row := next(rows, None)) is None:
+            return False
+        try:
+            self._ready.append(_Work(row, self._build(row)))
+        except InvalidRequest as fault:
+            self._deliver(row, fault)
+        return True
+
+    def _take(self, rows: Iterator[Row]) -> list[_Work]:
+        """Open the first ready row, and the next ones if they can go in one list with it."""
+        works: list[_Work] = []
+        while True:
+            works.append(work := self._ready.popleft())
+            self._open.add(work.row.number)
+            self._open_bytes += work.request.size
+            is_full = len(works) == _LIST_TEXTS or self._open_bytes > _OPEN_BYTES
+            if is_full or work.request.pooling is None or self._pacing.losses:
+                return works
+            if not self._ready:
+                self._prepare(rows)
+            if not (self._ready and self._ready[0].request.pooling == work.request.pooling):
+                return works
 
     def _on_done(self, number: int, _future: Future[Any]) -> None:
         self._settled.put(number)
 
-    def _settle(self, number: int) -> None:
-        work, group = self._open.pop(number)
-        self._open_bytes -= len(work.request.data)
-        try:
-            outcome: Outcome = group.future.result()
-        except Unauthorized:
-            raise
-        except Overloaded:
-            self._ready.appendleft(work)
+    def _settle(self, first: int) -> None:
+        works, sent = self._sent.pop(first)
+        refused = []
+        for work, outcome in zip(works, sent.outcomes(), strict=True):
+            self._open.remove(work.row.number)
+            self._open_bytes -= work.request.size
+            if isinstance(outcome, Unauthorized):
+                raise outcome
+            if isinstance(outcome, Overloaded):
+                refused.append(work)
+            elif isinstance(outcome, TprankError) and (
+                isinstance(outcome, ServerUnavailable) or not sent.group.connection.usable
+            ):
+                self._orphans.append((work, outcome))
+            else:
+                self._pacing.answered(work.row.number)
+                self._deliver(work.row, outcome)
+        if refused:
+            self._ready.extendleft(reversed(refused))
             self._pacing.overloaded(len(self._open), time.monotonic())
-            return
-        except TprankError as error:
-            if isinstance(error, ServerUnavailable) or not group.connection.usable:
-                self._orphans.append((work, error))
-                return
-            outcome = error
-        self._pacing.answered(number)
-        self._deliver(work.row, outcome)
 
     def _recover(self) -> None:
         """Go on with the rows that lost their server, if it is back. A server that was told to stop blames no row."""

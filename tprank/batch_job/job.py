@@ -1,19 +1,27 @@
 """A batch job: an input, flags and an output that agree, and a run that answers the rows which are left."""
 
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NoReturn
 
-from tprank.batch_job.feeder import Feeder, Pacing, PinnedClient, StopSignals
-from tprank.batch_job.output import Identity, Manifest, Outcome, Output, digest, format_line, read_manifest, stamped
+from tprank.batch_job.feeder import Feeder, Pacing, ServerLost, StopSignals
+from tprank.batch_job.output import Identity, Manifest, Output, choices_of, digest, format_line, read_manifest, stamped
+from tprank.batch_job.pinned_client import Outcome, PinnedClient
 from tprank.batch_job.progress import JobProgress
-from tprank.batch_job.requests import RequestBuilder
-from tprank.batch_job.rows import Row
+from tprank.batch_job.requests import DEFAULT_TASKS, RequestBuilder
+from tprank.batch_job.rows import Kind, Row, UsageError
 from tprank.batch_job.source import Source
-from tprank.errors import TprankError
+from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 from tprank.terminal import say
 
+_JUDGED_BY_THE_MODEL = {
+    *("regex", "json_schema", "labels", "logit_bias", "stop_token_ids"),
+    *("num_beams", "prompt_name", "chat_template_kwargs"),
+}
+"""Flags that only the server can tell to be wrong, and that would then fail every row."""
+_ANSWERED, _FAILED = 1, 2
 _WEIGHTS = ("fingerprint", "weights", "kv_dtype", "defaults")
 _CIRCUMSTANCES = ("kernels", "activations", "max_context", "path")
 """What may change with only a warning: a requeued job may land on other hardware, or a retry need a longer context."""
@@ -38,96 +46,108 @@ class Shard:
         return len(range(self.index, rows, self.count))
 
 
-class RowSet:
-    """Row numbers up to `rows`, at a bit each."""
-
-    def __init__(self, rows: int) -> None:
-        self._bits = bytearray(rows // 8 + 1)
-        self._count = 0
-
-    def add(self, number: int) -> None:
-        self._count += number not in self
-        self._bits[number // 8] |= 1 << number % 8
-
-    def __contains__(self, number: int) -> bool:
-        return number // 8 < len(self._bits) and bool(self._bits[number // 8] >> number % 8 & 1)
-
-    def __len__(self) -> int:
-        return self._count
-
-
 class History:
     """What earlier runs have left in the output."""
 
     def __init__(self, output: Output, rows: int, shard: Shard, begun: bool) -> None:
-        self.answered, self.failed = RowSet(rows), RowSet(rows)
+        self.states = states = bytearray(rows + 1)  # by row number; 0 for a row without a line
         self.identity: Identity | None = None
+        self.cut_short = 0
         self._answered_sum = 0  # of the rows' digests: a sum can be compared in any order, with no list of them
         self._overshoots = False
-        for number, line in output.read(begun):
-            self.identity = self.identity or line.identity
-            where = f"{output.path}, line {number}"
-            if line.identity != self.identity:
-                raise TprankError(f"{where}: this is another job's line than those above; give each job its own file")
+        stamp = None
+
+        def refusal(problem: str) -> TprankError:
+            return TprankError(f"{output.path}, line {number}: {problem}")
+
+        for number, line in output.read(begun):  # noqa: B007
+            if stamp is None:
+                stamp, self.identity = line.stamp, line.identity
+            if line.stamp != stamp:
+                raise refusal("this is another job's line than those above; give each job its own file")
             if line.row not in shard:
-                raise TprankError(f"{where}: row {line.row} isn't in shard {shard}; give each shard its own output")
-            if line.row in self:
-                raise TprankError(f"{where}: row {line.row} is answered a second time; delete one of its lines")
+                raise refusal(f"row {line.row} isn't in shard {shard}; give each shard its own output")
             if line.row > rows:
                 self._overshoots |= not line.failed
+            elif states[line.row]:
+                raise refusal(f"row {line.row} is answered a second time; delete one of its lines")
             elif line.failed:
-                self.failed.add(line.row)
+                states[line.row] = _FAILED
             else:
-                self.answered.add(line.row)
+                states[line.row] = _ANSWERED
                 self._answered_sum += int(line.row_digest, 16)
+                if choices := choices_of(line.record):
+                    self.cut_short += any(choice["finish_reason"] == "length" for choice in choices)
+        self.answered, self.failed = states.count(_ANSWERED), states.count(_FAILED)
 
-    def __contains__(self, number: int) -> bool:
-        return number in self.answered or number in self.failed
+    @property
+    def has_answers(self) -> bool:
+        return bool(self.answered) or self._overshoots
 
     def answers_fit(self, source: Source) -> bool:
         """Whether every row that has an answer is, in this input, as it was when it got it."""
-        found = sum(int(digest(row.canonical()), 16) for row in source if row.number in self.answered)
-        return found == self._answered_sum and not self._overshoots
+        rows = source.select(lambda number: self.states[number] == _ANSWERED)
+        return sum(int(digest(row.canonical()), 16) for row in rows) == self._answered_sum and not self._overshoots
 
 
 class BatchJob:
-    """A job, checked as far as needs no server. Nothing is written before `run` has checked the rest."""
+    """A job, checked as far as needs no server. Nothing is written before `run` has checked the rest.
+
+    Unless `task_is_given`, the builder's task is only a guess until `adopt` has seen what the model serves.
+    """
 
     def __init__(
-        self, source: Source, output: Output, builder: RequestBuilder, shard: Shard, retry_errors: bool
+        self,
+        source: Source,
+        output: Output,
+        builder: RequestBuilder,
+        task_is_given: bool,
+        shard: Shard,
+        retry_errors: bool,
     ) -> None:
-        self._source, self._output, self._builder, self._shard = source, output, builder, shard
-        self._retry_errors = retry_errors
+        self._source, self._output, self.builder, self._shard = source, output, builder, shard
+        self._task_is_given, self._retry_errors = task_is_given, retry_errors
         self._input = digest(source.digest)
         self._manifest = read_manifest(output.path)
         self._history = history = History(output, source.rows, shard, begun=self._manifest is not None)
-        failed = 0 if retry_errors else len(history.failed)
-        self.progress = JobProgress(shard.size(source.rows), len(history.answered), failed)
-        if history.identity:
-            self._check_input(history.identity)
-            self._check("parameters", history.identity.parameters, builder.describe())
+        failed = 0 if retry_errors else history.failed
+        total = shard.size(source.rows)
+        self.progress = JobProgress(total, history.answered, failed, history.cut_short, source.repeated_ids)
+        # Errors alone are nothing to stay consistent with, if they are all to be redone.
+        self._earlier = history.identity if history.has_answers or not retry_errors else None
+        if earlier := self._earlier:
+            if not task_is_given:
+                guesses = (replace(builder, task=task) for task in DEFAULT_TASKS)
+                self.builder = next((one for one in guesses if digest(one.describe()) == earlier.parameters), builder)
+            self._check("parameters", earlier.parameters, self.builder.describe())
+            self._check_input(earlier)
 
     @property
     def finished(self) -> bool:
-        earlier = self._history.identity
-        return not self.progress.left and (earlier is None or earlier.input == self._input)
+        return not self.progress.left and (self._earlier is None or self._earlier.input == self._input)
 
     def came_from(self, fingerprint: str, launch: dict[str, Any] | None) -> bool:
         """Whether the output's lines are known to be those of a private server with this model and these options."""
-        earlier, manifest = self._history.identity, self._manifest
+        earlier, manifest = self._earlier, self._manifest
         if earlier is None or manifest is None or digest(manifest.weights) != earlier.weights:
             return False
         return (manifest.weights.get("fingerprint"), manifest.launch) == (fingerprint, launch)
 
+    def adopt(self, info: Body) -> None:
+        """Settle the task by what the model serves, and refuse a model that isn't the one the job began with."""
+        serves = info.get("serves", ["generate", "score"])
+        if not self._task_is_given:
+            self.builder = replace(self.builder, task=next(task for task in DEFAULT_TASKS if task in serves))
+        if earlier := self._earlier:
+            self._check("weights", earlier.weights, _weights(info))
+            self._check("parameters", earlier.parameters, self.builder.describe())
+
     def run(self, server: PinnedClient, info: Body, stop: StopSignals, launch: dict[str, Any] | None) -> None:
         """Answer the rows that are left, until `stop` is asked. Raises ServerLost."""
-        weights = {name: info[name] for name in _WEIGHTS}
-        if earlier := self._history.identity:
-            self._check("weights", earlier.weights, weights)
-        if self.finished:
-            return
-        identity = Identity(self._input, digest(self._builder.describe()), digest(weights))
-        manifest = self._new_manifest(weights, info, launch)
+        if not self._history.has_answers:
+            self._try_flags(server, info)
+        identity = Identity(self._input, digest(self.builder.describe()), digest(_weights(info)))
+        manifest = self._new_manifest(_weights(info), info, launch)
         save_manifest = partial(self._output.write_manifest, manifest)
         save_manifest()
         self._tidy(identity)
@@ -136,20 +156,37 @@ class BatchJob:
         stop.defer()
 
         def deliver(row: Row, outcome: Outcome) -> None:
-            self._output.append(format_line(row, outcome, identity, info["model"]))
+            self._output.append(row.number, format_line(row, outcome, identity, info["model"]))
             self.progress.count(row, outcome)
 
-        build = partial(self._builder.build, has_template=info["chat_template"])
+        build = partial(self.builder.build, has_template=info["chat_template"])
         feeder = Feeder(server, Pacing(manifest.losses), stop, build, deliver, on_loss=save_manifest)
         with self.progress.running():
             try:
-                feeder.run((row for row in self._source if self._lacks(row.number)), self.progress.tick)
+                feeder.run(self._source.select(self._lacks), self.progress.tick)
             finally:
                 self._output.sync()
         save_manifest()
 
+    def _try_flags(self, server: PinnedClient, info: Body) -> None:
+        """Send one short request with the flags, and raise UsageError if the server blames one of them."""
+        if _JUDGED_BY_THE_MODEL.isdisjoint(flags := self.builder.flags):
+            return
+        short = {"max_tokens": 1, "min_tokens": 0} if self.builder.task == "generate" else {}
+        row = Row(1, 1, Kind.PLAIN, fields={"prompt": "a", **short})
+        request = replace(self.builder, system=None).build(row, info["chat_template"])
+        while isinstance(outcome := server.send([request]).outcomes()[0], Overloaded):
+            time.sleep(0.5)
+        if isinstance(outcome, ServerUnavailable):
+            raise ServerLost(outcome)
+        if isinstance(outcome, InvalidRequest) and outcome.field in flags:
+            raise UsageError(outcome.message, outcome.field)
+        if isinstance(outcome, InvalidRequest) and outcome.field == "op":
+            raise TprankError(f"{info['model']} can't be used with {self.builder.task_name}: {outcome}")
+
     def _lacks(self, number: int) -> bool:
-        return number in self._shard and number not in (self._history.answered if self._retry_errors else self._history)
+        state = self._history.states[number]
+        return (not state or (state == _FAILED and self._retry_errors)) and number in self._shard
 
     def _check_input(self, earlier: Identity) -> None:
         if earlier.input == self._input:
@@ -164,7 +201,10 @@ class BatchJob:
         if digest(current) != stored:
             old = getattr(self._manifest, part, None)
             detail = f" ({_changes(old, current)})" if old is not None and digest(old) == stored else ""
-            self._refuse(f"other {part}{detail}", f"use the same {part} to resume it")
+            fix = "pass --retry-errors to start over, as no row has an answer"
+            self._refuse(
+                f"other {part}{detail}", f"use the same {part} to resume it" if self._history.has_answers else fix
+            )
 
     def _refuse(self, problem: str, fix: str) -> NoReturn:
         raise TprankError(f"{self._output.path} is the output of {problem}; {fix}, or choose another output")
@@ -173,14 +213,18 @@ class BatchJob:
         new = Manifest(
             tprank_batch=1,
             input=self._source.digest,
-            parameters=self._builder.describe(),
+            parameters=self.builder.describe(),
             weights=weights,
             server={name: info.get(name) for name in ("model", "revision", "version", *_CIRCUMSTANCES)},
             launch=launch,
         )
         old = self._manifest
         if old and (old.input, digest(old.parameters), old.weights) == (new.input, digest(new.parameters), weights):
-            new.losses = {number: count for number, count in old.losses.items() if self._lacks(number)}
+            new.losses = {
+                number: count
+                for number, count in old.losses.items()
+                if 0 < number <= self._source.rows and self._lacks(number)
+            }
             unrecorded = {"path": "adapter" if info.get("family") in _ONCE_ADAPTED else info.get("path")}
             unrecorded["activations"] = "float32" if info.get("activations") == "bfloat16" else info.get("activations")
             servers = unrecorded | old.server, new.server
@@ -194,11 +238,15 @@ class BatchJob:
     def _tidy(self, identity: Identity) -> None:
         """Leave only whole lines, of rows that stay done."""
         history = self._history
-        if self._retry_errors and (len(history.failed) or history.identity not in (None, identity)):
+        if self._retry_errors and (history.failed or history.identity not in (None, identity)):
             answers = (line for _, line in self._output.read(begun=True) if not line.failed)
-            self._output.rewrite(stamped(line.record, identity, line.row_digest) for line in answers)
+            self._output.rewrite((line.row, stamped(line.record, identity, line.row_digest)) for line in answers)
         else:
             self._output.drop_torn_line()
+
+
+def _weights(info: Body) -> dict[str, Any]:
+    return {name: info[name] for name in _WEIGHTS}
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:

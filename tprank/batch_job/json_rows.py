@@ -3,10 +3,15 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
-from tprank.batch_job.rows import ROW_CHARS, Kind, Row, TextFile
+from tprank.batch_job.cells import cell_paths, matching_columns, whole
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.openai_lines import is_openai
+from tprank.batch_job.rows import Kind, Record, Row
+from tprank.batch_job.text_file import ROW_CHARS, TextFile
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol.requests import quote
@@ -16,20 +21,60 @@ _BETWEEN = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*+")
 """What may stand between rows: commas, comments, and the fence of a block that was copied from Markdown."""
 
 
-def read(file: TextFile) -> Iterator[Row]:
+class JsonTable:
+    """JSON objects, as requests or as data. The columns are the keys that any of them has."""
+
+    format_name = "JSON"
+
+    def __init__(self, file: TextFile, layout: Layout) -> None:
+        self._file = file
+        if layout.named:
+            layout.check_named(str(file.path), self.columns)
+        spelled = {name: self.columns[matching_columns(name, self.columns)[0]] for name in layout.named}
+        self._id_key, self._image_key = (
+            spelled.get(layout.id_column or "", "id"),
+            spelled.get(layout.image_column or ""),
+        )
+
+    @cached_property
+    def columns(self) -> list[str]:
+        return list({name: None for _, cells, _ in self._objects() for name in cells})
+
+    def records(self, columns: Sequence[int]) -> Iterator[Record]:
+        names = [self.columns[column] for column in columns]
+        return ((line, [cells.get(name) for name in names], fault) for line, cells, fault in self._objects())
+
+    def requests(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
+        """The rows with these numbers, as tprank's own requests or OpenAI's."""
+        for number, (line, text) in enumerate(_texts(self._file), 1):
+            if wanted(number):
+                yield _row(self._file, self._id_key, self._image_key, number, line, text)
+
+    def notes(self) -> Iterator[str]:
+        yield from ()
+
+    def _objects(self) -> Iterator[tuple[int, dict[str, Any], InvalidRequest | None]]:
+        for line, text in _texts(self._file):
+            try:
+                yield line, _parse(self._file, text, _DATA), None
+            except InvalidRequest as fault:
+                yield line, {}, fault
+
+
+def _texts(file: TextFile) -> Iterator[tuple[int, str]]:
     lines = ((line, text) for line, text in file.lines() if not _BETWEEN.fullmatch(text))
-    texts = _values(file) if _spans_lines(file) else lines
-    for number, (line, text) in enumerate(texts, 1):
-        yield _row(file, number, line, text)
+    return _values(file) if _spans_lines(file) else lines
 
 
-def _row(file: TextFile, number: int, line: int, text: str) -> Row:
+def _row(file: TextFile, id_key: str, image_key: str | None, number: int, line: int, text: str) -> Row:
     kind, row_id = Kind.JSON, None
     try:
-        file.check(text)
-        fields = _parse(text)
-        kind = Kind.OPENAI if fields.keys() & {"custom_id", "body"} else Kind.JSON
-        row_id = _take_id(fields, "custom_id" if kind is Kind.OPENAI else "id")
+        given = _parse(file, text, _STRICT).items()
+        fields = {name: item if name == "metadata" else whole(item) for name, item in given if item is not None}
+        kind = Kind.OPENAI if is_openai(fields) else Kind.JSON
+        row_id = _take_id(fields, "custom_id" if kind is Kind.OPENAI else id_key)
+        if image_key is not None and (paths := cell_paths(fields.pop(image_key, None))):
+            fields["images"] = paths
         metadata = fields.pop("metadata", None)
         if metadata is not None:
             encode("", {"metadata": metadata})  # it is copied to the output, which has to stay readable
@@ -47,22 +92,18 @@ def _take_id(fields: dict[str, Any], name: str) -> str | int | None:
     return value
 
 
-def _parse(text: str) -> dict[str, Any]:
+def _parse(file: TextFile, text: str, decoder: json.JSONDecoder) -> dict[str, Any]:
+    if fault := file.fault(text):
+        raise fault
     try:
-        value = _STRICT.decode(text.strip())
+        value = decoder.decode(text.strip())
     except json.JSONDecodeError as error:
         raise InvalidRequest(f"the row is not valid JSON: {_cause(error)} (character {error.pos + 1})") from None
     except (ValueError, RecursionError):
         raise InvalidRequest("the row is nested too deeply, or holds a number of thousands of digits") from None
     if not isinstance(value, dict):
         raise InvalidRequest('the row should be a JSON object, such as {"prompt": "Hello"}')
-    return {name: _whole(name, item) for name, item in value.items() if item is not None}
-
-
-def _whole(name: str, value: Any) -> Any:
-    """A whole float as an int: pandas writes 16 as 16.0 once a column has a gap."""
-    is_whole = type(value) is float and value.is_integer() and abs(value) < 2**53
-    return int(value) if is_whole and name != "metadata" else value
+    return value
 
 
 def _cause(error: json.JSONDecodeError) -> str:
@@ -85,6 +126,7 @@ def _finite(word: str) -> float:
 
 
 _STRICT = json.JSONDecoder(object_pairs_hook=_unique, parse_float=_finite, parse_constant=_finite)
+_DATA = json.JSONDecoder(object_pairs_hook=_unique, parse_constant=lambda word: None if word == "NaN" else float(word))
 _LENIENT = json.JSONDecoder(strict=False, parse_int=str)
 
 

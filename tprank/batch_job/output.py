@@ -3,7 +3,6 @@
 Its lines and its manifest are stored formats: every release must read what any earlier one wrote. See docs/batch.md.
 """
 
-import contextlib
 import dataclasses
 import errno
 import fcntl
@@ -11,26 +10,28 @@ import hashlib
 import json
 import os
 import re
-import stat
 import time
+from array import array
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
 
+from tprank.batch_job import openai_lines
+from tprank.batch_job.files import replacement, writing
+from tprank.batch_job.pinned_client import Outcome, Result
 from tprank.batch_job.rows import Kind, Row
-from tprank.client.results import Completion
 from tprank.errors import TprankError
-from tprank.openai_api.responses import Json, choice_entry, heading, usage
+from tprank.openai_api.responses import Json
 from tprank.terminal import say
-
-Outcome = Completion | TprankError
 
 _FORMAT = 1
 _LINE_START = b'{"id": '
 _DIGITS = 10
-_STAMP = re.compile(rf"{_FORMAT}" + rf"\.([0-9a-f]{{{_DIGITS}}})" * 4)
+_STAMP = re.compile(rf"({_FORMAT}(?:\.[0-9a-f]{{{_DIGITS}}}){{3}})\.([0-9a-f]{{{_DIGITS}}})")
+_ENCODER = json.JSONEncoder(ensure_ascii=False, default=dataclasses.asdict)
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # a terminal obeys these, or a reader splits lines there
 _SYNC_SECONDS = 5.0
 _MANIFEST_BYTES = 2**26
@@ -54,50 +55,44 @@ class Line(NamedTuple):
 
     record: Json
     row: int
-    identity: Identity
+    stamp: str  # but for its last part, so it is the same throughout a job
     row_digest: str
+
+    @property
+    def identity(self) -> Identity:
+        return Identity(*self.stamp.split(".")[1:])
 
     @property
     def failed(self) -> bool:
         return self.record.get("error") is not None
 
 
+def choices_of(record: Json) -> list[Json]:
+    """The choices that an output line has, each with `text` and `finish_reason`; none unless it has generated text."""
+    response = record.get("response")
+    return openai_lines.response_choices(response) if response else record.get("choices", [])
+
+
 def format_line(row: Row, outcome: Outcome, identity: Identity, model: str) -> bytes:
     """A row's output line. Nothing in it depends on when the row was answered, so `cached_tokens` is left out."""
     row_digest = digest(row.canonical())
-    if row.kind is Kind.OPENAI:
+    if row.kind is Kind.OPENAI and not isinstance(outcome, Result):
         key = identity.parameters + identity.weights + row_digest
-        record = {"id": f"batch_req_{key}", "custom_id": str(row.id), **_openai_result(row, outcome, model, key)}
-        record["row"] = row.number
+        record = openai_lines.output_record(row, outcome, model, key) | {"row": row.number}
     elif isinstance(outcome, TprankError):
         error = {"type": type(outcome).__name__, "message": outcome.message, "field": outcome.field, "line": row.line}
         record = {"id": row.id, "row": row.number, "error": error}
     else:
-        fields = {name: value for name, value in vars(outcome).items() if name != "cached_tokens"}
-        record = {"id": row.id, "row": row.number} | fields
+        record = {"id": row.id, "row": row.number} | (outcome.fields if isinstance(outcome, Result) else vars(outcome))
+        record.pop("cached_tokens", None)
     if row.metadata is not None:
         record["metadata"] = row.metadata
     return stamped(record, identity, row_digest)
 
 
 def stamped(record: Json, identity: Identity, row_digest: str) -> bytes:
-    stamp = ".".join((str(_FORMAT), *identity, row_digest))
-    text = json.dumps(record | {"tprank": stamp}, ensure_ascii=False, default=dataclasses.asdict)
+    text = _ENCODER.encode(record | {"tprank": ".".join((str(_FORMAT), *identity, row_digest))})
     return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
-
-
-def _openai_result(row: Row, outcome: Outcome, model: str, key: str) -> Json:
-    if isinstance(outcome, TprankError):
-        error = {"code": type(outcome).__name__, "message": str(outcome), "param": outcome.field, "line": row.line}
-        return {"response": None, "error": error}
-    is_chat = row.fields["url"] == "/v1/chat/completions"
-    choices = [
-        choice_entry(one, {"message": {"role": "assistant", "content": one.text}} if is_chat else {"text": one.text})
-        for one in outcome.choices
-    ]
-    body = heading("chat.completion" if is_chat else "text_completion", model, key)
-    body |= {"choices": choices, "usage": usage([outcome], with_cached=False)}
-    return {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}, "error": None}
 
 
 class Manifest(BaseModel):
@@ -128,14 +123,19 @@ def read_manifest(output: Path) -> Manifest | None:
 
 
 class Output:
-    """The output file. Opening it changes nothing in it, and keeps other runs out until it is closed."""
+    """The output file. Opening it changes nothing in it, and keeps other runs out until it is closed.
 
-    def __init__(self, path: Path) -> None:
+    It notes where the lines of the first `indexed_rows` rows begin, for `records`.
+    """
+
+    def __init__(self, path: Path, indexed_rows: int = 0) -> None:
         self.path = path
+        self._offsets = array("q", [0]) * (indexed_rows + 1)
         self._manifest_path = Path(f"{path}.tprank")
         self._whole = 0  # bytes, up to the end of the last whole line
         self._synced = time.monotonic()
-        with _writing(path):
+        with writing(path):
+            self._is_new = not path.exists()
             self._file = self._open()
 
     def _open(self) -> BinaryIO:
@@ -150,11 +150,11 @@ class Output:
                 raise TprankError(
                     f"another run is writing {self.path}; wait for it to end, or give this one an output of its own"
                 ) from None
-            if os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
+            if self.path.exists() and os.path.samestat(os.fstat(file.fileno()), self.path.stat()):
                 if not locked:
                     say(f"tprank: warning: {self.path} can't be locked here; don't start a second run on it")
                 return file
-            file.close()  # the run that held the lock has replaced the file
+            file.close()  # the run that held the lock has replaced or removed the file
 
     def read(self, begun: bool) -> Iterator[tuple[int, Line]]:
         """The whole lines, with their numbers. `begun` says that a run has been here, and may have torn its first."""
@@ -166,6 +166,7 @@ class Output:
                 return
             if line:
                 is_ours = True
+                self._index(line.row, self._whole)
                 yield number, line
             elif not is_ours:
                 raise TprankError(f"{self.path} exists and is not the output of tprank batch; choose another name")
@@ -176,6 +177,17 @@ class Output:
                 )
             self._whole += len(data)
 
+    def records(self) -> Iterator[Json]:
+        """The lines of the indexed rows, in the rows' order. Each of those rows must have one."""
+        with open(self._file.fileno(), "rb", closefd=False) as file:  # the old buffer knows nothing of `append`
+            for offset in islice(self._offsets, 1, None):
+                file.seek(offset)
+                yield json.loads(file.readline())
+
+    def _index(self, row: int, offset: int) -> None:
+        if row < len(self._offsets):
+            self._offsets[row] = offset
+
     def _parse(self, data: bytes) -> Line | None:
         """A line read back; None for anything that tprank didn't write."""
         try:
@@ -185,7 +197,7 @@ class Output:
         match record:
             case {"row": int(row), "tprank": str(stamp)} if row > 0:
                 if found := _STAMP.fullmatch(stamp):
-                    return Line(record, row, Identity(found[1], found[2], found[3]), found[4])
+                    return Line(record, row, found[1], found[2])
                 if (version := re.match(r"[0-9]{1,9}(?=\.)", stamp)) and int(version[0]) > _FORMAT:
                     raise TprankError(
                         f"{self.path} has format {version[0]}, not {_FORMAT}; upgrade tprank to resume it"
@@ -193,37 +205,46 @@ class Output:
         return None
 
     def write_manifest(self, manifest: Manifest) -> None:
-        with _writing(self._manifest_path):
-            with _replacement(self._manifest_path) as file:
+        with writing(self._manifest_path):
+            with replacement(self._manifest_path) as file:
                 file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
             file.close()
 
     def drop_torn_line(self) -> None:
         """Cut off what follows the whole lines that a complete `read` found."""
-        with _writing(self.path):
+        with writing(self.path):
             if self._whole < os.fstat(self._file.fileno()).st_size:
                 self._file.truncate(self._whole)
 
-    def rewrite(self, lines: Iterable[bytes]) -> None:
-        with _writing(self.path):
-            with _replacement(self.path.resolve()) as file:
+    def rewrite(self, lines: Iterable[tuple[int, bytes]]) -> None:
+        """Replace the file with these lines, each of which comes with its row's number."""
+        with writing(self.path):
+            with replacement(self.path.resolve()) as file:
                 _lock(file)
-                os.fchmod(file.fileno(), stat.S_IMODE(os.fstat(self._file.fileno()).st_mode))
-                file.writelines(lines)
+                for row, data in lines:
+                    self._index(row, file.tell())
+                    file.write(data)
             self._file.close()
-            self._file = file
+            self._file, self._whole = file, file.tell()
 
-    def append(self, data: bytes) -> None:
-        with _writing(self.path):
+    def append(self, row: int, data: bytes) -> None:
+        self._index(row, self._whole)
+        self._whole += len(data)
+        with writing(self.path):
             while data:  # unbuffered, so that a killed process loses no line that it has counted
                 data = data[os.write(self._file.fileno(), data) :]
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             self.sync()
 
     def sync(self) -> None:
-        with _writing(self.path):
+        with writing(self.path):
             os.fsync(self._file.fileno())
         self._synced = time.monotonic()
+
+    def abandon(self) -> None:
+        """Remove the file, if this run made it and wrote nothing."""
+        if self._is_new and not self._whole:
+            self.path.resolve().unlink(missing_ok=True)
 
     def close(self) -> None:
         self._file.close()
@@ -248,29 +269,3 @@ def _is_torn(data: bytes) -> bool:
     except (ValueError, RecursionError):
         return _LINE_START.startswith(data[: len(_LINE_START)])
     return False
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise TprankError(f"can't write {path}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def _replacement(path: Path) -> Iterator[BinaryIO]:
-    """A new file that replaces `path`, whole or not at all. It is left open."""
-    draft = path.with_name(f".{path.name}.tprank-draft")
-    draft.unlink(missing_ok=True)  # a killed run's
-    file = draft.open("xb+")
-    try:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-        draft.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            file.close()
-        draft.unlink(missing_ok=True)
-        raise

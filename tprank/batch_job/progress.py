@@ -10,9 +10,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tprank.batch_job.output import Outcome
+from tprank.batch_job.pinned_client import Outcome
 from tprank.batch_job.rows import Row
 from tprank.client.results import Completion
+from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 
 _SHOWN_ERRORS = 5
@@ -23,8 +24,9 @@ _LOG_SECONDS = (5.0, 60.0)  # the first interval, which doubles up to the second
 class JobProgress:
     """Counts a job's rows, earlier runs' included, and shows how this run goes."""
 
-    def __init__(self, total: int, answered: int, failed: int) -> None:
+    def __init__(self, total: int, answered: int, failed: int, cut_short: int, repeated_ids: int) -> None:
         self.total, self.answered, self.failed = total, answered, failed
+        self._cut_short, self._repeated_ids = cut_short, repeated_ids
         self._rows = self._errors = self._prompt_tokens = self._new_tokens = 0  # of this run
         self._bar: Progress | None = None
         self._interval = _LOG_SECONDS[0]
@@ -41,6 +43,10 @@ class JobProgress:
         text = f"{self.answered:,} of {self.total:,} rows answered in {output}"
         if self.failed:
             text += f"; {self.failed:,} failed (their lines have an error; --retry-errors redoes them)"
+        if self._cut_short:
+            text += f"; {self._cut_short:,} cut short by --max-tokens or the context's end"
+        if self._repeated_ids:
+            text += f"; {self._repeated_ids:,} with an id that an earlier row has"
         return text + (f"; {self.left:,} left, which the same command will answer" if self.left else "")
 
     @contextlib.contextmanager
@@ -56,17 +62,19 @@ class JobProgress:
                 yield
         finally:
             seconds = time.monotonic() - self._started
-            say(
-                f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {self._prompt_tokens:,} prompt "
-                f"tokens, {self._new_tokens:,} new tokens ({self._new_tokens / seconds:,.0f} a second)"
-            )
+            tokens = f"{self._prompt_tokens:,} prompt tokens"
+            tokens += f", {self._new_tokens:,} new tokens" if self._new_tokens else ""
+            speed = f"{self._speed(seconds):,.0f} a second"
+            say(f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {tokens} ({speed})")
 
     def count(self, row: Row, outcome: Outcome) -> None:
         self._rows += 1
-        if isinstance(outcome, Completion):
+        if not isinstance(outcome, TprankError):
             self.answered += 1
             self._prompt_tokens += outcome.prompt_tokens
-            self._new_tokens += outcome.completion_tokens
+            if isinstance(outcome, Completion):
+                self._new_tokens += outcome.completion_tokens
+                self._cut_short += any(choice.finish_reason == "length" for choice in outcome.choices)
             return
         self.failed += 1
         self._errors += 1
@@ -85,6 +93,10 @@ class JobProgress:
             say(f"tprank: {self._state()}")
             self._interval = min(2 * self._interval, _LOG_SECONDS[1])
 
+    def _speed(self, seconds: float) -> float:
+        """New tokens a second, or prompt tokens in a job that generates none."""
+        return (self._new_tokens or self._prompt_tokens) / seconds
+
     def _state(self) -> str:
         seconds = time.monotonic() - self._started
         parts = [f"{self.done:,}/{self.total:,} rows"]
@@ -92,7 +104,7 @@ class JobProgress:
             parts.append(f"{self.failed:,} failed")
         if answered := self._rows - self._errors:
             parts += [
-                f"{self._new_tokens / seconds:,.0f} tokens/s",
+                f"{self._speed(seconds):,.0f} tokens/s",
                 f"{_duration(self.left * seconds / answered)} left",
             ]
         return ", ".join(parts)

@@ -1,110 +1,168 @@
-"""Turns a row and the command's flags into a request."""
+"""Turns a row and the command's flags into a request for the job's task."""
 
+import contextlib
 import hashlib
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
-from tprank.batch_job.rows import Kind, Row
-from tprank.client import encoding
+from tprank.batch_job import openai_lines
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.rows import Kind, Row, UsageError
+from tprank.client import encoding, images
 from tprank.errors import InvalidRequest
-from tprank.openai_api.requests import NeutralChatFields, RequestBody, for_template
-from tprank.protocol.requests import Generate, explain, quote, suggestion
+from tprank.protocol import requests
+from tprank.protocol.requests import quote, suggestion
+
+DEFAULT_TASKS = ("generate", "classify", "embed")
+"""Without --task, a job does the first of these that the model serves."""
 
 _ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
-_FIELDS = (Generate.model_fields.keys() - {"stream", "resume", "first_cache_tokens"}) | _ALIASES.keys()
-_ROW_KEYS = sorted(_FIELDS | {"id", "metadata"})
-_INPUT_OF = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_NO_EFFECT = {*RequestBody.model_fields, "parallel_tool_calls", "stream_options"}  # a line has no tools or stream
-_ONLY_AS: dict[str, Any] = {
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "response_format": {"type": "text"},
-    "stream": False,
-    "suffix": "",
-    "tool_choice": "none",
-    "tools": [],
-    "top_logprobs": 0,
+_INTERNAL = {"stream", "resume", "first_cache_tokens", "texts", "labels"}
+FIELDS = {
+    "generate": requests.Generate.model_fields.keys() - _INTERNAL | _ALIASES.keys(),
+    "choose": requests.Choose.model_fields.keys() - _INTERNAL,
+    "score": requests.Score.model_fields.keys() - _INTERNAL,
+    "embed": requests.Embed.model_fields.keys() - _INTERNAL | {"prompt"},
+    "classify": requests.Classify.model_fields.keys() - _INTERNAL | {"prompt", "text_pair"},
 }
-"""Parameters whose other values ask for an answer that these output lines can't give."""
+"""What a row may give, by task. `choose` is the task of --labels."""
+
+_NOT_A_PATH = re.compile(r"data:|~|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+
+
+class RowRequest(NamedTuple):
+    """A row's request. A text to embed or classify may share a list with others that have the same `pooling`."""
+
+    op: str
+    encoded: encoding.Request
+    text: Any = None
+    pooling: dict[str, Any] | None = None  # the parameters
+
+    @property
+    def size(self) -> int:
+        return len(self.encoded.data)
 
 
 @dataclass(frozen=True)
 class RequestBuilder:
+    """The job's task, and all that the command line adds to its rows. Image paths start from `folder`."""
+
+    task: str = "generate"
     flags: dict[str, Any] = field(default_factory=dict)
     raw: bool = False
     system: str | None = None
+    layout: Layout = field(default_factory=Layout)
+    folder: Path = Path()
+
+    @property
+    def takes_messages(self) -> bool:
+        return "messages" in FIELDS[self.task]
 
     def describe(self) -> dict[str, Any]:
         """The flags that shape an answer. A timeout doesn't, so a rerun may have another."""
         given = {"seed": 0} | self.flags | {"raw": self.raw or None, "system": self.system, "timeout": None}
+        given |= self.layout.describe() | {"task": None if self.task == "generate" else self.task}
         return {name: value for name, value in given.items() if value is not None}
 
-    def build(self, row: Row, has_template: bool) -> encoding.Request:
+    def check_flags(self) -> None:
+        """Raise UsageError for a flag that the task doesn't take, or whose value no model would."""
+        options = {name: name for name in [*self.flags, *self.layout.templates] if name != "labels"}
+        options |= {} if self.system is None else {"messages": "system"}
+        options |= {} if self.layout.image_column is None else {"images": "image_column"}
+        for name, option in options.items():
+            if name not in FIELDS[self.task]:
+                raise UsageError(f"doesn't go with {self.task_name}", option)
+        try:
+            request = replace(self, raw=False).build(Row(1, 1, Kind.PLAIN, fields={"prompt": "a"}), has_template=True)
+            requests.decode(request.encoded.data)
+        except InvalidRequest as error:
+            raise UsageError(error.message, options.get(error.field or "", error.field)) from None
+
+    @property
+    def task_name(self) -> str:
+        return "--labels" if self.task == "choose" else f"the task {self.task}"
+
+    def build(self, row: Row, has_template: bool) -> RowRequest:
         """A row's request. Raises InvalidRequest if the row can't be sent."""
         if row.fault:
             raise row.fault
-        own = _openai_fields(row, self.flags) if row.kind is Kind.OPENAI else row.fields
-        for name in own:
-            if name not in _FIELDS:
-                advice = suggestion(name.lower(), _ROW_KEYS) or '; put your own data under "metadata"'
-                raise InvalidRequest(f"is not a parameter{advice}", quote(name)[1:-1])
-        overridden = {_ALIASES.get(name, name) for name in own}
-        fields = {name: value for name, value in self.flags.items() if name not in overridden}
-        fields |= {"seed": _derived_seed(self.flags.get("seed", 0), row.id)} | own
+        fields = self._fields(row)
         if fields.get("prompt") == "":
             raise InvalidRequest("is empty", "prompt")
-        if row.kind is Kind.PLAIN and has_template and not self.raw:
-            fields["messages"] = [{"role": "user", "content": fields.pop("prompt")}]
+        if self.task in ("embed", "classify"):
+            if "prompt" not in fields:
+                raise InvalidRequest("is required", "prompt")
+            text = [fields.pop("prompt"), fields.pop("text_pair")] if "text_pair" in fields else fields.pop("prompt")
+            if not isinstance(text, str | list):
+                raise InvalidRequest("should be a string or a list of token ids", "prompt")
+            return RowRequest(self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
+        if self.takes_messages:
+            self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
+            if row.kind is not Kind.OPENAI:
+                self._locate_images(fields)
+        if self.task == "generate":
+            source = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
+            return RowRequest(self.task, encoding.generation(source, fields, None))
+        fields = images.attach(fields)
+        files = fields.pop("images", None)
+        return RowRequest(self.task, encoding.encode(self.task, fields, None, files))
+
+    def _fields(self, row: Row) -> dict[str, Any]:
+        """The row's own fields, over the flags."""
+        own = openai_lines.request_fields(row, self.flags) if row.kind is Kind.OPENAI else row.fields
+        for name in own:
+            if name not in (known := FIELDS[self.task]):
+                advice = suggestion(name.lower(), sorted({*known, "id", "metadata"}))
+                advice = advice or '; put your own data under "metadata", or use --template'
+                of_task = "" if self.task == "generate" else f" of {self.task_name}"
+                raise InvalidRequest(f"is not a parameter{of_task}{advice}", quote(name)[1:-1])
+        overridden = {_ALIASES.get(name, name) for name in own}
+        fields = {name: value for name, value in self.flags.items() if name not in overridden}
+        if self.task == "generate":
+            fields["seed"] = _derived_seed(self.flags.get("seed", 0), row.id)
+        return fields | own
+
+    def _converse(self, fields: dict[str, Any], as_turn: bool) -> None:
+        """Make the prompt a user's turn if `as_turn`, and put --system first. A row's own system message wins."""
+        if as_turn:
+            content = fields.pop("prompt")
+            if self.layout.image_column is not None and "images" in fields:  # so that no cell can place an image
+                content = [*({"type": "image"} for _ in fields["images"]), {"type": "text", "text": content}]
+            fields["messages"] = [{"role": "user", "content": content}]
         if self.system is not None:
             if "prompt" in fields:
                 raise InvalidRequest("is raw text, which can't take --system; give messages instead", "prompt")
-            fields["messages"] = self._with_system(fields.get("messages"))
-        source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
-        return encoding.generation(source, fields, None)
+            match fields.get("messages"):
+                case [{"role": role}, *_] as messages if role != "system":
+                    fields["messages"] = [{"role": "system", "content": self.system}, *messages]
 
-    def _with_system(self, messages: Any) -> Any:
-        """The messages with --system's first. A row's own system message wins, as its parameters do."""
-        match messages:
-            case [{"role": role}, *_] if role != "system":
-                return [{"role": "system", "content": self.system}, *messages]
-        return messages
+    def _locate_images(self, fields: dict[str, Any]) -> None:
+        """Make the paths in `images` and in the messages' image parts start from the input's folder."""
+        if (given := fields.get("images")) is not None:
+            fields["images"] = [self._located(path) for path in (given if isinstance(given, list) else [given])]
+        if isinstance(fields.get("messages"), list):
+            fields["messages"] = list(map(self._with_located_parts, fields["messages"]))
+
+    def _with_located_parts(self, item: Any) -> Any:
+        match item:
+            case {"type": "image"}:
+                return item | {key: self._located(item[key]) for key in ("image", "url", "path") if key in item}
+            case {"role": _, "content": list(parts)}:
+                return item | {"content": [self._with_located_parts(part) for part in parts]}
+        return item
+
+    def _located(self, path: Any) -> Any:
+        if not isinstance(path, str) or _NOT_A_PATH.match(path):
+            return path
+        beside = self.folder / path
+        with contextlib.suppress(OSError):  # release 0.1.0 had no --image-column, and started from the working folder
+            if self.layout.image_column is None and not beside.exists() and Path(path).exists():
+                return path
+        return beside
 
 
 def _derived_seed(seed: int, row_id: str | int) -> int:
     """A row's seed, of 53 bits so that any JSON reader keeps it. The ids 7 and "7" are one, as in a CSV file."""
     return int.from_bytes(hashlib.sha256(f"{seed}:{row_id}".encode()).digest()[:8]) >> 11
-
-
-def _openai_fields(row: Row, flags: dict[str, Any]) -> dict[str, Any]:
-    """The body of an OpenAI batch line in tprank's terms."""
-    for name in row.fields:
-        if name not in ("method", "url", "body"):
-            raise InvalidRequest(f"the row has {quote(name)}; parameters go in body, and your own data in metadata")
-    url, body = row.fields.get("url"), row.fields.get("body")
-    if row.fields.get("method", "POST") != "POST":
-        raise InvalidRequest("should be POST", "method")
-    if not isinstance(url, str) or url not in _INPUT_OF:
-        raise InvalidRequest(f"should be {' or '.join(_INPUT_OF)}", "url")
-    if not isinstance(body, dict):
-        raise InvalidRequest("should be a JSON object", "body")
-    fields = {name: value for name, value in body.items() if value is not None and name not in _NO_EFFECT}
-    if _INPUT_OF[url] not in fields:
-        raise InvalidRequest(f"is required by {url}", _INPUT_OF[url])
-    for name, neutral in _ONLY_AS.items():
-        value = fields.pop(name, flags.get(name, neutral))
-        if value != neutral or type(value) is not type(neutral):
-            raise InvalidRequest("is not supported in OpenAI batch lines; leave it out", name)
-    try:
-        NeutralChatFields.model_validate({name: fields.pop(name, None) for name in NeutralChatFields.model_fields})
-    except ValidationError as error:
-        raise InvalidRequest(*explain(error)) from None
-    if "max_completion_tokens" in fields:
-        limit = fields.pop("max_completion_tokens")
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise InvalidRequest("means the same as max_tokens; give one of them", "max_completion_tokens")
-    if isinstance(fields.get("messages"), list):
-        fields["messages"] = [for_template(message) for message in fields["messages"]]
-    return fields

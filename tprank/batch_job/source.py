@@ -1,89 +1,141 @@
-"""The input file as rows. It is read once in full before any request is sent, so that a fault in it is found early."""
+"""The input as rows. It is read once in full before any request is sent, so that a fault in it is found early."""
 
 import hashlib
 import re
-from collections.abc import Iterator
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from tprank import charset
-from tprank.batch_job import json_rows, table_rows
+from tprank.batch_job import json_rows
+from tprank.batch_job.csv_table import CsvTable, find_header
+from tprank.batch_job.layout import Layout, no_prompt
 from tprank.batch_job.output import read_manifest
-from tprank.batch_job.rows import Kind, Row, TextFile
-from tprank.errors import InvalidRequest, TprankError
+from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table, UsageError
+from tprank.batch_job.table_rows import PromptRows, TemplateRows
+from tprank.batch_job.text_file import TextFile
+from tprank.errors import TprankError
 from tprank.terminal import say
 
 Format = Literal["json", "csv", "text"]
 
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods")
 _SUFFIXES: dict[str, Format] = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
-_NAMES = {"json": "JSON", "csv": "CSV", "text": "text, a prompt a line"}
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_MOST_FIELDS = 100  # that are remembered; data may have a key of its own in every row
 
 
 class Source:
     """The input's rows, to be iterated over one pass at a time.
 
-    `digest` covers what the rows say and not how they are saved. `raw_line` is that of the first JSON `prompt`.
+    `digest` covers what the rows say and not how they are saved. `fields` has the names that rows give values to, and
+    `raw_line` is that of the first JSON `prompt`.
     """
 
-    def __init__(self, file: TextFile, given: Format | None = None) -> None:
-        self.path = file.path
-        self._file = file
-        self._format = given or _SUFFIXES.get(file.path.suffix.lower()) or _format_of(file)
-        self._header = table_rows.checked_header(file) if self._format == "csv" else None
+    def __init__(self, path: Path, table: Table, layout: Layout) -> None:
+        self.path, self.table = path, table
+        self._maker: TemplateRows | PromptRows | None = None  # none for JSON requests
+        if layout.templates:
+            self._maker = TemplateRows(table, layout)
+        elif not isinstance(table, json_rows.JsonTable):
+            self._maker = PromptRows(table, layout)
         self.rows = 0
         self.raw_line: int | None = None
-        kinds, digest = set(), hashlib.sha256()
-        for row in self._read():
+        self.kinds: set[Kind] = set()
+        self.fields: set[str] = set()
+        digest, ids = hashlib.sha256(), array("q")
+        for row in self._read(lambda _: True):
             self.rows += 1
             digest.update(row.canonical())
+            if row.given_id is not None or not row.fault:
+                ids.append(hash(str(row.id)))
             if not row.fault:
-                kinds.add(row.kind)
+                self.kinds.add(row.kind)
+                if len(self.fields) < _MOST_FIELDS:
+                    self.fields.update(row.fields)
             if row.kind is Kind.JSON and "prompt" in row.fields:
                 self.raw_line = self.raw_line or row.line
         if not self.rows:
-            raise TprankError(f"{file.path} has no rows")
+            raise TprankError(f"{path} has no rows")
+        if self.kinds == {Kind.JSON} and not self.raw_line and "messages" not in self.fields:
+            raise no_prompt(str(path), table.columns)
         self.digest = digest.hexdigest()
-        self._is_openai = kinds == {Kind.OPENAI}
+        self.repeated_ids = _repeats(ids)
+        name = "OpenAI batch lines" if self.kinds == {Kind.OPENAI} else table.format_name
+        self.notes = [f"{path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}", *table.notes()]
+        self.notes += self._maker.notes() if self._maker else []
 
     @property
     def is_plain(self) -> bool:
-        return self._format != "json"
-
-    def notes(self) -> Iterator[str]:
-        """Notes on how the file was understood."""
-        name = "OpenAI batch lines" if self._is_openai else _NAMES[self._format]
-        yield f"{self.path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}"
-        if self._header:
-            yield from self._header.notes()
+        return self._maker is not None
 
     def __iter__(self) -> Iterator[Row]:
-        for row in self._read():  # an unreadable line gets an error in the format of its neighbours
-            yield replace(row, kind=Kind.OPENAI) if row.fault and self._is_openai else row
+        return self.select(lambda _: True)
 
-    def _read(self) -> Iterator[Row]:
-        if self._header:
-            return table_rows.read(self._file, self._header)
-        return json_rows.read(self._file) if self._format == "json" else _text_rows(self._file)
+    def select(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
+        """The rows whose numbers are wanted. An unreadable line gets an error in the format of its neighbours."""
+        for row in self._read(wanted):
+            yield replace(row, kind=Kind.OPENAI) if row.fault and self.kinds == {Kind.OPENAI} else row
 
-
-def _text_rows(file: TextFile) -> Iterator[Row]:
-    for number, (line, text) in enumerate(((line, text) for line, text in file.lines() if text.strip()), 1):
-        try:
-            file.check(text)
-        except InvalidRequest as fault:
-            yield Row(number, line, Kind.PLAIN, fault=fault)
-        else:
-            yield Row(number, line, Kind.PLAIN, fields={"prompt": text.rstrip()})
+    def _read(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
+        if self._maker is None:
+            assert isinstance(self.table, json_rows.JsonTable)
+            yield from self.table.requests(wanted)
+            return
+        for number, (line, cells, fault) in enumerate(self.table.records(self._maker.columns), 1):
+            if wanted(number):
+                yield Row(number, line, Kind.PLAIN, fault=fault) if fault else self._maker.row(number, line, cells)
 
 
-def open_source(stack: ExitStack, path: Path, encoding: str | None, given: Format | None, output: Path) -> Source:
+def _repeats(hashes: "array[int]") -> int:
+    """How many values equal an earlier one. Hashes take 8 bytes a row, where a set of the ids would take 100."""
+    ordered = np.frombuffer(hashes, np.int64)
+    ordered.sort()
+    return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
+
+
+class _TextTable:
+    """Plain text as a table, whose one column has each line that isn't blank."""
+
+    format_name = "text, a prompt a line"
+
+    def __init__(self, file: TextFile, layout: Layout) -> None:
+        self._file, self.columns = file, ["prompt"]
+        layout.check_named(f"{file.path}, read as plain text (--format names another format)", self.columns)
+
+    def records(self, columns: Sequence[int]) -> Iterator[Record]:
+        for line, text in self._file.lines():
+            if text.strip():
+                yield line, [text.rstrip()] * len(columns), self._file.fault(text)
+
+    def notes(self) -> Iterator[str]:
+        yield from ()
+
+
+def open_source(
+    stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
+) -> Source:
     """The input. A guess may differ between releases, so a job keeps the encoding that gives the rows it began with."""
+    file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
+    is_workbook = file is not None and not given and _is_workbook(file)
+    if layout.sheet is not None and not is_workbook:
+        raise UsageError(f"goes with a workbook, which {path} is not", "sheet")
+    if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):
+        from tprank.batch_job.parquet import ParquetTable
+
+        return Source(path, ParquetTable(path, layout), layout)
+    if is_workbook:
+        from tprank.batch_job.workbook import SheetTable
+
+        return Source(path, SheetTable(file, layout), layout)
 
     def read(encoding: str | None) -> Source:
-        return Source(stack.enter_context(closing(TextFile(path, encoding))), given)
+        return Source(path, _text_table(TextFile(file, encoding), layout, given), layout)
 
     if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
         for candidate in charset.ENCODINGS:
@@ -95,7 +147,18 @@ def open_source(stack: ExitStack, path: Path, encoding: str | None, given: Forma
     return read(encoding)
 
 
-def _format_of(file: TextFile) -> Format:
+def _is_workbook(file: InputFile) -> bool:
+    """The name counts too, or a workbook that is damaged at its start would be read as prompts."""
+    return file.head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or file.path.suffix.lower() in WORKBOOK_SUFFIXES
+
+
+def _text_table(file: TextFile, layout: Layout, given: Format | None) -> Table:
+    readers = {"json": json_rows.JsonTable, "csv": CsvTable, "text": _TextTable}
+    table: Table = readers[given or _SUFFIXES.get(file.suffix) or _format_of(file, layout)](file, layout)
+    return table
+
+
+def _format_of(file: TextFile, layout: Layout) -> Format:
     """The format of a file whose name doesn't say. Excel saves tables as .txt, and people do the same with JSON."""
     start = ""
     for piece in file.pieces(1024):
@@ -103,10 +166,11 @@ def _format_of(file: TextFile) -> Format:
             break
     if _STARTS_AS_JSON.match(start):
         return "json"
-    header = table_rows.find_header(file)
+    header = find_header(file, layout)
     if header is None:
         return "text"
-    if len(header.names) > 1 and not header.skipped and not header.padded:
+    # Plain text has no other column than `prompt`.
+    if layout.needed != {"prompt"} or (len(header.names) > 1 and not header.skipped and not header.padded):
         return "csv"
     raise TprankError(
         f"{file.path}, line {header.line}: this could be a table's header or a prompt; "

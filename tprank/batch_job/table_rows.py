@@ -1,170 +1,100 @@
-"""Rows from CSV, as spreadsheets save it. The header is the first line that has a `prompt` cell."""
+"""A table's records as rows: a template filled with their cells, or else a `prompt` column and parameters."""
 
-import csv
 import json
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import islice
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tprank.batch_job.rows import ROW_CHARS, Kind, Row, TextFile
-from tprank.errors import InvalidRequest, TprankError
+from tprank.batch_job.cells import cell_id, cell_paths, cell_text, find_column, plain_name, prompt_text
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.rows import Kind, Row, Table
+from tprank.errors import InvalidRequest
 from tprank.protocol.requests import Parameters, quote
 
-_DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\udffd"  # in a table of one column, a comma is part of the prompt
-_HEADER_WITHIN = 100
-_HEADER_CHARS = 2**16
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    delimiter: str
-    titles: list[str]  # as written; the last may be empty, since a spreadsheet pads every row to its widest
-    skipped: int  # lines above it that hold text
+class TemplateRows:
+    """Rows whose text is a template's. Only the columns that it names are read, and they are only ever text."""
 
-    @property
-    def padded(self) -> bool:
-        """Whether the author puts spaces around the delimiters, which then aren't part of a cell."""
-        return len(self.titles) > 1 and all(title.startswith(" ") for title in self.titles[1:] if title)
+    def __init__(self, table: Table, layout: Layout) -> None:
+        self._names = layout.template_columns
+        self._fills = [(field, template.filler(self._names)) for field, template in layout.templates.items()]
+        self._has_images = layout.image_column is not None
+        wanted = [*self._names, *filter(None, [layout.image_column]), layout.id_column or "id"]
+        found = [find_column(name, table.columns) for name in wanted]
+        self._has_ids = found[-1] is not None
+        self.columns = [column for column in found if column is not None]
+        self._empty: Counter[str] = Counter()
 
-    @property
-    def names(self) -> list[str]:
-        names = [_name(title) for title in self.titles]
-        while not names[-1]:
-            names.pop()
-        return names
-
-    @property
-    def is_certain(self) -> bool:
-        """Whether the line names a second column that we know, which a title or a row wouldn't."""
-        return not {"id", *_PARAMETERS}.isdisjoint(self.names)
+    def row(self, number: int, line: int, cells: Sequence[Any]) -> Row:
+        row = Row(number, line, Kind.PLAIN)
+        try:
+            if self._has_ids:
+                row.given_id = cell_id(cells[-1])
+            texts = list(map(prompt_text, cells, self._names))
+            if "" in texts:
+                self._empty.update(name for name, text in zip(self._names, texts, strict=True) if not text)
+            row.fields = {field: fill(*texts) for field, fill in self._fills}
+            if self._has_images and (paths := cell_paths(cells[len(texts)])):
+                row.fields["images"] = paths
+        except InvalidRequest as fault:
+            row.fault = fault
+        return row
 
     def notes(self) -> Iterator[str]:
-        """Notes on what a user could expect to be read otherwise."""
-        if self.skipped:
-            yield f"the header is on line {self.line}; the text above it is skipped"
-        if parameters := [name for name in self.names if name in _PARAMETERS]:
-            yield f"these columns set request parameters: {', '.join(parameters)}"
-        if others := [quote(name) for name in self.names if name and name not in {"id", "prompt", *_PARAMETERS}]:
-            yield f"these columns are only copied to metadata: {', '.join(others)}"
+        """Notes on the rows that were made so far."""
+        for name, count in self._empty.items():
+            yield f"{quote(name)} is empty in {count:,} row{'s' * (count != 1)}"
 
 
-def _name(title: str) -> str:
-    return re.sub(r"[\s-]+", "_", title.strip().strip('"').lower())
+class PromptRows:
+    """Rows from a `prompt` column. A column that is named for a parameter sets it, and the others are metadata."""
 
+    def __init__(self, table: Table, layout: Layout) -> None:
+        self._titles = table.columns
+        self.columns = list(range(len(self._titles)))
+        self._id = find_column(layout.id_column or "id", self._titles)
+        self._images = None if layout.image_column is None else find_column(layout.image_column, self._titles)
+        self._texts = {"prompt", "continuation"} if layout.has_continuations else {"prompt"}
+        self._names = [
+            (column, plain_name(title))
+            for column, title in enumerate(self._titles)
+            if column != self._images and (column != self._id or plain_name(title) in self._texts)
+        ]
 
-def find_header(file: TextFile) -> Header | None:
-    delimiters, skipped, first = _DELIMITERS, 0, None
-    for line, text in islice(file.lines(), _HEADER_WITHIN):
-        if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', text, re.IGNORECASE):
-            delimiters = declared[1]
-        elif text.strip(_DELIMITERS + ' "\n'):
-            splits = [(next(csv.reader([text[:_HEADER_CHARS]], delimiter=mark)), mark) for mark in delimiters]
-            found = [(titles, mark) for titles, mark in splits if "prompt" in map(_name, titles)]
-            titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
-            header = Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
-            if first:
-                return _header_or_title(file, first, header)
-            if header and header.is_certain:
-                return header
-            first = header
-            skipped += 1
-    return first
-
-
-def _header_or_title(file: TextFile, first: Header, second: Header | None) -> Header:
-    """The header, of two lines in a row: one with a `prompt` cell may be a title, if the next has one too."""
-    if second is None or len(second.names) == 1 or second.titles == first.titles:
-        return first
-    if second.is_certain:
-        return second
-    raise TprankError(
-        f"{file.path}: lines {first.line} and {second.line} could each be the header; delete the first if it is a "
-        "title, or else put quotes round the second's prompt"
-    )
-
-
-def checked_header(file: TextFile) -> Header:
-    header = find_header(file)
-    if header is None:
-        line, text = next(((line, text) for line, text in file.lines() if text.strip()), (0, ""))
-        if not line:
-            raise TprankError(f"{file.path} has no rows")
-        raise TprankError(
-            f"{file.path}, line {line}: no column is named 'prompt' in {quote(text.strip())} or below it; "
-            "name one so in a header row, or pass --format text for a prompt a line"
-        )
-    try:
-        file.check("".join(header.titles))
-    except InvalidRequest as fault:
-        raise TprankError(f"{file.path}, line {header.line}: {fault}") from None
-    names = header.names
-    for name in names:
-        if name and names.count(name) > 1:
-            raise TprankError(f"{file.path}, line {header.line}: two columns are named {quote(name)}; rename one")
-    return header
-
-
-def read(file: TextFile, header: Header) -> Iterator[Row]:
-    names, number = header.names, 0
-    for line, record in _records(file, header):
-        if isinstance(record, InvalidRequest):
-            number += 1
-            yield Row(number, line, Kind.PLAIN, fault=record)
-        elif not _is_filler(record, header):
-            number += 1
-            yield _row(file, header, names, number, line, record)
-
-
-def _is_filler(record: list[str], header: Header) -> bool:
-    """Whether a record is empty, the header again after `cat`, or the fence of a block copied from Markdown."""
-    return "".join(record).strip() in ("", "```") or (len(record) > 1 and record == header.titles)
-
-
-def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | InvalidRequest]]:
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARS))
-    lines = (text for _, text in islice(file.lines(), header.line, None))
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    advice = 'put the whole cell in quotes, and write a quote inside it as ""'
-    while True:
-        line = header.line + reader.line_num + 1
+    def row(self, number: int, line: int, cells: Sequence[Any]) -> Row:
+        row, metadata = Row(number, line, Kind.PLAIN), {}
         try:
-            yield line, next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            if header.line + reader.line_num > line:  # the lines that it swallowed may be rows, or part of the cell
-                raise TprankError(f"{file.path}, line {line}: a quote opens here and isn't closed; {advice}") from None
-            yield line, InvalidRequest(f"a cell starts with a quote but doesn't end with one; {advice}")
+            if self._id is not None:
+                row.given_id = cell_id(cells[self._id])
+            for column, name in self._names:
+                cell = cells[column]
+                if name in self._texts:
+                    if isinstance(cell, list | dict):
+                        raise InvalidRequest("should be text; give messages and token ids as JSON Lines", name)
+                    row.fields[name] = text if (text := prompt_text(cell, name)).strip() else ""
+                elif name in PARAMETERS:
+                    text = cell_text(cell)
+                    row.fields |= {name: _parameter(name, text)} if text.strip(" ") else {}
+                elif not isinstance(cell, bytes | list | dict) and ((text := prompt_text(cell, name)) or name):
+                    metadata[self._titles[column] or f"column {column + 1}"] = text
+            if self._images is not None and (paths := cell_paths(cells[self._images])):
+                row.fields["images"] = paths
+        except InvalidRequest as fault:
+            return Row(number, line, Kind.PLAIN, row.given_id, fault=fault)
+        row.metadata = metadata or None
+        return row
 
-
-def _row(file: TextFile, header: Header, names: list[str], number: int, line: int, record: list[str]) -> Row:
-    row_id = None
-    fields: dict[str, Any] = {}
-    metadata = {}
-    try:
-        file.check("".join(record))
-        if not len(names) <= len(record) <= len(header.titles) or "".join(record[len(names) :]).strip():
-            advice = f"put quotes around a cell that holds {header.delimiter!r} or a line break"
-            raise InvalidRequest(f"the row has {len(record)} cells and the header has {len(names)}; {advice}")
-        if "id" in names:
-            row_id = record[names.index("id")].strip() or None
-        for column, (name, title, cell) in enumerate(zip(names, header.titles, record, strict=False), 1):
-            if name == "prompt":
-                fields[name] = cell if cell.strip() else ""
-            elif name in _PARAMETERS:
-                fields |= {name: _parameter(name, cell)} if cell.strip(" ") else {}
-            elif name != "id" and (name or cell):
-                metadata[title.strip().strip('"') or f"column {column}"] = cell
-    except InvalidRequest as fault:
-        return Row(number, line, Kind.PLAIN, row_id, fault=fault)
-    return Row(number, line, Kind.PLAIN, row_id, fields, metadata or None)
+    def notes(self) -> Iterator[str]:
+        names = [name for _, name in self._names if name and name not in self._texts]
+        if parameters := [name for name in names if name in PARAMETERS]:
+            yield f"these columns set request parameters: {', '.join(parameters)}"
+        if others := [quote(name) for name in names if name not in PARAMETERS]:
+            yield f"these columns are only copied to metadata: {', '.join(others)}"
 
 
 def _number(text: str) -> float:
@@ -211,7 +141,7 @@ _SPECIAL: dict[str, Callable[[str], Any]] = {
     "logprobs": lambda text: _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _whole(text),
     "early_stopping": lambda text: "never" if text.lower() == "never" else _truth(text),
 }
-_PARAMETERS: dict[str, Callable[[str], Any]] = {
+PARAMETERS: dict[str, Callable[[str], Any]] = {
     name: _SPECIAL.get(name) or _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
     for name, schema in Parameters.model_json_schema()["properties"].items()
 } | {"max_new_tokens": _whole, "min_new_tokens": _whole, "images": _strings}
@@ -220,6 +150,6 @@ _PARAMETERS: dict[str, Callable[[str], Any]] = {
 def _parameter(name: str, cell: str) -> Any:
     """A cell as a request parameter. A spreadsheet has only text, and spells numbers as its locale does."""
     try:
-        return _PARAMETERS[name](cell if name == "stop" else cell.strip())
+        return PARAMETERS[name](cell if name == "stop" else cell.strip())
     except ValueError as error:
         raise InvalidRequest(f"{quote(cell)} {error}", name) from None

@@ -1,0 +1,93 @@
+"""A table's cells as text, ids and paths, and its columns by the names that users type."""
+
+import base64
+import contextlib
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Sequence
+from datetime import datetime, time
+from decimal import Decimal
+from typing import Any
+
+from tprank.client.encoding import encode
+from tprank.errors import InvalidRequest
+from tprank.protocol.requests import quote
+
+
+def plain_name(title: str) -> str:
+    """A column's name without what people vary: `Max Tokens` is `max_tokens`."""
+    return re.sub(r"[\s-]+", "_", unicodedata.normalize("NFC", title).strip().strip('"').lower())
+
+
+def matching_columns(name: str, columns: Sequence[str]) -> list[int]:
+    """The columns that have just this name, or failing that, those with the same plain name."""
+    exact = [column for column, title in enumerate(columns) if title == name]
+    return exact or [column for column, title in enumerate(columns) if plain_name(title) == plain_name(name)]
+
+
+def find_column(name: str, columns: Sequence[str]) -> int | None:
+    return next(iter(matching_columns(name, columns)), None)
+
+
+def whole(cell: Any) -> Any:
+    """A whole float as an int. A workbook has only floats, and pandas makes 16 into 16.0 once a column has a gap."""
+    return int(cell) if type(cell) is float and cell.is_integer() and abs(cell) < 2**53 else cell
+
+
+def cell_text(cell: Any) -> str:
+    """A cell as a person would write it. A nested one is JSON, and bytes that aren't UTF-8 are base64."""
+    match cell:
+        case str():
+            return cell
+        case None:
+            return ""
+        case bool():
+            return str(cell).lower()
+        case float():
+            return "" if math.isnan(cell) else str(whole(cell))
+        case Decimal():
+            return f"{cell:f}"
+        case datetime() if cell.tzinfo is None and cell.time() == time():
+            return str(cell.date())
+        case list() | dict():
+            return json.dumps(cell, ensure_ascii=False, default=cell_text, skipkeys=True)
+        case bytes():
+            with contextlib.suppress(UnicodeDecodeError):
+                return cell.decode()
+            return base64.b64encode(cell).decode()
+    return str(cell)
+
+
+def prompt_text(cell: Any, column: str) -> str:
+    """A cell as a model gets it. Line ends become LF, as a CSV file's do, so that the format changes no answer."""
+    if type(cell) is bytes:
+        try:
+            cell = cell.decode()
+        except UnicodeDecodeError:
+            raise InvalidRequest(f"the cell of {quote(column)} holds bytes that are not UTF-8 text") from None
+    text = cell if type(cell) is str else cell_text(cell)
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def cell_id(cell: Any) -> str | int | None:
+    """A cell as a row's id: a whole number, else text. None if it is empty."""
+    if type(number := whole(cell)) is int:
+        return number
+    if not (text := cell_text(cell).strip()).isascii():
+        encode("", {"id": text})  # a seed is derived from its UTF-8
+    return text or None
+
+
+def cell_paths(cell: Any) -> list[str]:
+    """The image paths in a cell: one, or a list of them, which a CSV file has as JSON."""
+    if isinstance(cell, str) and re.match(r'\s*\[\s*["\]]', cell):
+        try:
+            cell = json.loads(cell)
+        except (ValueError, RecursionError):
+            raise InvalidRequest(f"{quote(cell)} is not valid JSON", "images") from None
+    paths = [path for path in (cell if isinstance(cell, list) else [cell]) if path is not None]
+    if not all(isinstance(path, str) for path in paths):
+        raise InvalidRequest("should be the path of an image file, or a list of paths", "images")
+    return [path.strip() for path in paths if path.strip()]

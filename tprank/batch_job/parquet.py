@@ -1,0 +1,141 @@
+"""A Parquet file, or a folder of them, as one table that is read a few pages at a time."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from itertools import count, repeat
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tprank.batch_job.layout import Layout
+from tprank.batch_job.rows import Record, changed, check_unpacked
+from tprank.errors import TprankError
+
+_BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class ParquetTable:
+    """The rows of the files, in the order of their paths. A subfolder named `key=value` adds the column `key`."""
+
+    format_name = "Parquet"
+
+    def __init__(self, path: Path, layout: Layout) -> None:
+        self._path = path
+        self._versions: dict[Path, tuple[int, int]] = {}
+        files = _files(path) if path.is_dir() else [path]
+        schemas = [self._survey(file) for file in files]
+        try:
+            schema = schemas[0] if len(files) == 1 else pa.unify_schemas(schemas, promote_options="permissive")
+        except pa.ArrowException as error:
+            raise TprankError(f"the files in {path} don't make one table: {error}") from None
+        self._partitions = _partitions(path, files, schema.names)
+        self.schema = pa.schema([*schema, *self._partitions.schema], schema.metadata)
+        self.columns: list[str] = self.schema.names
+        for name in self.columns:
+            if self.columns.count(name) > 1:
+                raise TprankError(f"{path}: two columns are named {name!r}; rename one")
+        layout.check_header(str(path), self.columns)
+
+    def notes(self) -> Iterator[str]:
+        if self._path.is_dir():
+            yield f"they are those of {len(self._versions):,} Parquet file{'s' * (len(self._versions) != 1)}"
+
+    def records(self, columns: Sequence[int]) -> Iterator[Record]:
+        names, line = [self.columns[column] for column in columns], 1
+        for batch in self.batches(list(dict.fromkeys(names)), _BATCH_ROWS):
+            with _reading(self._path):
+                cells = [python_cells(batch[name]) for name in names]
+            yield from zip(count(line), zip(*cells, strict=True), repeat(None))
+            line += batch.num_rows
+
+    def batches(self, names: list[str], most_rows: int) -> Iterator[Any]:
+        """These columns of every row, as Arrow's record batches."""
+        schema = pa.schema(map(self.schema.field, names))
+        for index, path in enumerate(self._versions):
+            with self._open(path) as file:
+                own = [name for name in names if name in file.schema_arrow.names]
+                for group in range(file.num_row_groups):
+                    about = file.metadata.row_group(group)
+                    fitting = _BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)
+                    for batch in file.iter_batches(max(1, min(most_rows, fitting)), [group], own, use_threads=False):
+                        self._require_unchanged(path)
+                        yield pa.record_batch([self._column(batch, each, index) for each in schema], schema=schema)
+
+    def _column(self, batch: Any, column: Any, file_index: int) -> Any:
+        if column.name in batch.schema.names:
+            return batch[column.name].cast(column.type)
+        if column.name in self._partitions.column_names:
+            return pa.repeat(self._partitions[column.name][file_index], batch.num_rows)
+        return pa.nulls(batch.num_rows, column.type)
+
+    def _survey(self, path: Path) -> Any:
+        """A file's schema, once its size has passed."""
+        with self._open(path) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            check_unpacked(path, path.stat().st_size, sum(group.total_byte_size for group in groups))
+            return file.schema_arrow
+
+    @contextlib.contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        # With a buffer, pyarrow reads pages as they are needed; without, a row group's whole column.
+        options = {"buffer_size": 2**16, "pre_buffer": False, "page_checksum_verification": True}
+        with _reading(path), pa.OSFile(str(path)) as data, pq.ParquetFile(data, **options) as file:
+            self._require_unchanged(path)
+            yield file
+
+    def _require_unchanged(self, path: Path) -> None:
+        status = path.stat()
+        version = status.st_size, status.st_mtime_ns
+        if self._versions.setdefault(path, version) != version:
+            raise changed(path)
+
+
+def python_cells(column: Any) -> list[Any]:
+    """An Arrow array's values in Python's types."""
+    if pa.types.is_float32(column.type):  # by its shortest spelling, or 0.1 would be 0.10000000149011612
+        column = column.cast(pa.string()).cast(pa.float64())
+    elif pa.types.is_timestamp(column.type) and column.type.unit == "ns":  # which Python's datetime can't hold
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    cells: list[Any] = column.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(column.type) else None)
+    return cells
+
+
+def _files(folder: Path) -> list[Path]:
+    if (folder / "_delta_log").exists():
+        raise TprankError(f"{folder} is a Delta table, whose files may hold deleted rows; export it as Parquet")
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in (".parquet", ".parq", ".pq") and not path.is_dir()
+        if not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)  # a writer's own files
+    )
+    if not files:
+        raise TprankError(f"{folder} is a folder, and has no .parquet file")
+    return files
+
+
+def _partitions(folder: Path, files: list[Path], taken: list[str]) -> Any:
+    """An Arrow table of the values that each file's subfolders name, a row a file."""
+    found = [
+        dict(map(unquote, part.split("=", 1)) for part in file.relative_to(folder).parts[:-1] if "=" in part)
+        for file in files
+    ]
+    columns = {}
+    for name in {name: None for values in found for name in values if name not in taken}:
+        texts = [None if values.get(name) == _NO_PARTITION else values.get(name) for values in found]
+        is_whole = all(text is None or re.fullmatch("0|-?[1-9][0-9]{0,17}", text) for text in texts)
+        columns[name] = pa.array(texts, pa.string()).cast(pa.int64() if is_whole else pa.string())
+    return pa.table(columns)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise TprankError(f"can't read {path} as Parquet: {str(error)[:300]}") from None

@@ -1,0 +1,144 @@
+"""--table: the input's columns beside the results, in the input's order, as Parquet or CSV."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tprank.batch_job.arrow_columns import TypeInference, to_array, valid_text
+from tprank.batch_job.cells import cell_text
+from tprank.batch_job.files import replacement, writing
+from tprank.batch_job.output import Output
+from tprank.batch_job.parquet import ParquetTable, python_cells
+from tprank.batch_job.requests import RequestBuilder
+from tprank.batch_job.result_columns import chunks, result_columns
+from tprank.batch_job.rows import Table, UsageError
+from tprank.batch_job.source import Source
+from tprank.errors import TprankError
+from tprank.protocol.requests import quote
+from tprank.terminal import say
+
+_CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**22  # the bytes are those of the output's lines
+_ROW_GROUP_BYTES = 2**24
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_SIGNED_NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
+
+
+def check_path(path: Path, input_path: Path, output_path: Path) -> None:
+    """Refuse, before any row is sent, a table that could not be written at the end, or would harm the job's files."""
+    if path.suffix.lower() not in _WRITERS:
+        raise UsageError(f"should end in {' or '.join(_WRITERS)}", "table")
+    real = Path(os.path.realpath(path))
+    for name, other in {"IN": input_path, "OUT": output_path}.items():
+        if real.is_relative_to(os.path.realpath(other)):
+            raise UsageError(
+                f"{'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another", "table"
+            )
+    with writing(path):
+        if real.exists() and not real.is_file():
+            raise UsageError(f"{path} is not a regular file", "table")
+    if not (real.parent.is_dir() and os.access(real.parent, os.W_OK | os.X_OK)):
+        raise UsageError(f"there is no folder {real.parent} that you can write in", "table")
+
+
+def write_table(path: Path, source: Source, output: Output, builder: RequestBuilder, pulse: Callable[[], None]) -> None:
+    """Write a finished job's table, whole or not at all. `pulse` is called for each chunk, and may raise to give up."""
+    rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * source.rows // output.path.stat().st_size))
+    given, batches = _input_batches(source.table, rows, pulse)
+    results = result_columns(builder, source.fields, output)
+    names = _result_names([column.name for column in results], given.names)
+    schema = pa.schema([*given, *zip(names, (column.type for column in results), strict=True)], given.metadata)
+
+    def joined() -> Iterator[Any]:
+        lines = output.records()
+        for arrays, length in batches:
+            records = list(islice(lines, length))
+            added = [to_array(list(map(column.value, records)), column.type) for column in results]
+            yield pa.record_batch([*arrays, *added], schema=schema)
+            pulse()
+
+    with writing(path):
+        try:
+            with replacement(path.resolve()) as file:
+                _WRITERS[path.suffix.lower()](file, schema, joined())
+        except (pa.ArrowException, ValueError, OverflowError) as error:
+            raise TprankError(f"can't write {path}: {error}") from None
+        file.close()
+    say(f"tprank: wrote {path}: {source.rows:,} rows, with the new columns {', '.join(map(quote, names))}")
+
+
+def _input_batches(table: Table, rows: int, pulse: Callable[[], None]) -> tuple[Any, Iterator[tuple[list[Any], int]]]:
+    """The input's schema, and its columns and their length a chunk at a time. Only Parquet states its types."""
+    if isinstance(table, ParquetTable):
+        return table.schema, ((batch.columns, batch.num_rows) for batch in table.batches(table.columns, rows))
+
+    def columns() -> Iterator[tuple[list[Any], int]]:
+        for chunk in chunks(table.records(range(len(table.columns))), rows):
+            yield list(zip(*(cells for _, cells, _ in chunk), strict=True)), len(chunk)
+
+    inferences = [TypeInference() for _ in table.columns]
+    for chunk, _ in columns():
+        for inference, values in zip(inferences, chunk, strict=True):
+            inference.observe(values)
+        pulse()
+    types = [inference.type for inference in inferences]
+    schema = pa.schema(zip(_input_names(table.columns), types, strict=True))
+    return schema, ((list(map(to_array, chunk, types)), length) for chunk, length in columns())
+
+
+def _input_names(titles: list[str]) -> list[str]:
+    """A name for each of the input's columns. One without a title, or with an earlier one's, is numbered."""
+    names: list[str] = []
+    for column, title in enumerate(map(valid_text, titles), 1):
+        spare = (f"{title or 'column'} {number}" for number in count(column))
+        is_own = title and title not in names
+        names.append(title if is_own else next(name for name in spare if name not in names and name not in titles))
+    return names
+
+
+def _result_names(wanted: list[str], given: list[str]) -> list[str]:
+    """The results' names, with a prefix where the input has them. Case doesn't tell columns apart in SQL."""
+    taken, names = {name.casefold() for name in given}, []
+    for name in wanted:
+        while name.casefold() in taken:
+            name = f"tprank_{name}"
+        taken.add(name.casefold())
+        names.append(name)
+    return names
+
+
+def _write_parquet(file: BinaryIO, schema: Any, batches: Iterator[Any]) -> None:
+    with pq.ParquetWriter(file, schema, compression="zstd") as writer:
+        group, size = [], 0
+        for batch in batches:
+            group.append(batch)
+            if (size := size + batch.nbytes) >= _ROW_GROUP_BYTES:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def _write_csv(file: BinaryIO, schema: Any, batches: Iterator[Any]) -> None:
+    text = io.TextIOWrapper(file, "utf-8-sig", newline="")  # without the mark, Excel takes it for a code page
+    writer = csv.writer(text)
+    writer.writerow(map(_spreadsheet_text, schema.names))
+    for batch in batches:
+        writer.writerows(zip(*(map(_spreadsheet_text, python_cells(column)) for column in batch.columns), strict=True))
+    text.detach()
+
+
+def _spreadsheet_text(cell: Any) -> str:
+    """A cell's text, behind an apostrophe if a spreadsheet would otherwise run it."""
+    text = cell_text(cell)
+    return f"'{text}" if _FORMULA.match(text) and not _SIGNED_NUMBER.fullmatch(text) else text
+
+
+_WRITERS = {".parquet": _write_parquet, ".csv": _write_csv}
