@@ -2,6 +2,9 @@
 
 import json
 
+import pyarrow.parquet as pq
+
+from tests.batch_job.files import write_parquet
 from tests.cluster.jobs import Job
 from tests.support import cli, wait_until
 
@@ -24,18 +27,23 @@ def write_requests(path, count):
     return path
 
 
-def test_a_job_that_is_warned_and_then_requeued_half_way_gives_the_same_output(
+def test_a_table_that_is_warned_and_then_requeued_half_way_is_that_of_an_undisturbed_run(
     slurm, tmp_path, tiny_model, tiny_server
 ):
-    requests, output = write_requests(tmp_path / "in put.jsonl", ROWS), tmp_path / "out put.jsonl"
-    cli("batch", requests, tmp_path / "undisturbed", "--connect", tiny_server.endpoint_file, *PARAMETERS, check=True)
+    reviews, output, table = (tmp_path / name for name in ("re views.parquet", "out put.jsonl", "la belled.parquet"))
+    titles, bodies = [f"No. {row}" for row in range(ROWS)], [f"{row:4}" * 200 for row in range(ROWS)]
+    write_parquet(reviews, {"review_id": range(1000, 1000 + ROWS), "title": titles, "body": bodies})
+    task = ["--id-column", "review_id", "--labels", "positive,negative"]
+    task += ["--template", "Is this review positive or negative? {title}: {body}"]
+    undisturbed = [tmp_path / "undisturbed", "--table", tmp_path / "undisturbed.parquet"]
+    cli("batch", reviews, *undisturbed, "--connect", tiny_server.endpoint_file, *task, check=True)
 
     def await_requeue(count):
         job.wait(lambda: (slurm.job(job.id)["Restarts"], slurm.job(job.id)["JobState"]) == (str(count), "PENDING"))
-        assert lines(output) < ROWS, job.log
+        assert (lines(output) < ROWS, table.exists()) == (True, False), job.log
 
-    options = [*PARAMETERS, *A_FEW_AT_A_TIME]
-    job = Job(slurm, tmp_path, ["--nodes=2"], "batch.sbatch", tiny_model, requests, output, *options)
+    options = [*task, "--table", table, *A_FEW_AT_A_TIME, "--max-batch-tokens", 64]  # many steps, to be stopped between
+    job = Job(slurm, tmp_path, ["--nodes=2"], "batch.sbatch", tiny_model, reviews, output, *options)
     job.wait(lambda: lines(output) >= ROWS // 8)
     slurm("scancel", "--batch", "--signal=USR1", job.id)  # the time limit's warning: it drains, and requeues itself
     await_requeue(1)
@@ -46,11 +54,13 @@ def test_a_job_that_is_warned_and_then_requeued_half_way_gives_the_same_output(
     slurm("scontrol", "requeue", job.id)  # preemption: Slurm ends every process, ranks included
     await_requeue(2)
     with output.open("a") as file:
-        file.write('{"id": "q199", "row": 200, "te')  # as if a node had lost its power
+        file.write('{"id": 1199, "row": 200, "la')  # as if a node had lost its power
 
     assert wait_until(job.ended, 120) == ("COMPLETED", "0:0"), job.log
     assert len(answers(output)) == ROWS
     assert answers(output) == answers(tmp_path / "undisturbed")
+    assert pq.read_table(table) == pq.read_table(tmp_path / "undisturbed.parquet")
+    assert pq.read_table(table)["label"].to_pylist() == [answer["label"] for answer in answers(output)]
 
 
 def test_a_cancelled_task_of_an_array_stays_cancelled(slurm, tmp_path, tiny_model):
