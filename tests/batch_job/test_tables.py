@@ -150,7 +150,7 @@ def test_a_folder_is_one_table_with_its_partitions_as_columns():
 
 def test_a_sheet_is_chosen_only_where_one_fits():
     write_workbook(
-        "in.xlsx", May=[["Review"], ["2024"], ["n", "review"], [1, "a"]], June=[["review"], ["b"], ["review"]]
+        "in.xlsx", May=[["Review"], ["Year", 2024], ["n", "review"], [1, "a"]], June=[["review"], ["b"], ["review"]]
     )
     with pytest.raises(UsageError, match=r"choose among the sheets .* 'May', 'June'"):
         read("in.xlsx", "{review}")
@@ -158,6 +158,11 @@ def test_a_sheet_is_chosen_only_where_one_fits():
         read("in.xlsx", "{review}", sheet="July")
     assert prompts_of("in.xlsx", "{review}", sheet="may") == ["a"]
     assert prompts_of("in.xlsx", "{review}", sheet="June") == ["b", "review"]
+
+
+def test_a_csv_title_that_is_also_a_columns_name_is_not_taken_for_the_header():
+    write_csv("in.csv", [["Review"], ["May 2024"], ["id", "review"], ["1", "a"]])
+    assert prompts_of("in.csv", "{review}") == ["a"]
 
 
 def test_a_name_that_could_mean_two_columns_is_refused():

@@ -110,7 +110,7 @@ def labels(report, folder, arguments):
         }
         got = alternate(runs, arguments.rounds)
         stats = client.stats()
-    length = stats["prompt_tokens"] / stats["requests_done"]
+    length = stats["tokens_prompt"] / stats["requests_done"]
     name = f"four one-token labels over generating one token, for {len(prose)} prompts of {length:.0f} tokens"
     report.add_ratio(name, got["labels"], got["one token"], "<=", 1.1, "s")
 

@@ -58,16 +58,17 @@ def find_header(file: TextFile, layout: Layout) -> Header | None:
         found = [(titles, mark) for mark, titles in splits.items() if layout.is_header(titles)]
         titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
         header = Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
-        if first:
+        if first is None:
+            if header and header.is_certain(layout):
+                return header
+            first = header
+        elif header or len(first.names) > 1 or not layout.templates:  # a title may have more lines below it
             return _header_or_title(file, layout, first, header)
-        if header and header.is_certain(layout):
-            return header
-        first = header
     return first
 
 
 def _header_or_title(file: TextFile, layout: Layout, first: Header, second: Header | None) -> Header:
-    """The header, of two lines in a row: one that names the needed column may be a title, if the next does too."""
+    """The header, of two lines: one that names the needed column may be a title, if the other does too."""
     if second is None or len(second.names) == 1 or second.titles == first.titles:
         return first
     if second.is_certain(layout):
@@ -86,8 +87,8 @@ class CsvTable:
     def __init__(self, file: TextFile, layout: Layout) -> None:
         header = find_header(file, layout)
         if header is None:
-            top = [(line, max(splits.values(), key=len)) for line, splits in _top_lines(file)]
-            raise layout.no_header(str(file.path), top, ", or pass --format text for a prompt a line")
+            top = [(f"line {line}", max(splits.values(), key=len)) for line, splits in _top_lines(file)]
+            raise layout.no_header(file.path, top, ", or pass --format text for a prompt a line")
         if fault := file.fault("".join(header.titles)):
             raise TprankError(f"{file.path}, line {header.line}: {fault}")
         self._file, self._header = file, header

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from tprank.batch_job.cells import matching_columns, plain_name
@@ -92,21 +93,21 @@ class Layout:
                 advice = f"; {_LITERAL_BRACES}" if not re.fullmatch(r"[\w .-]+", name) else ""
                 raise UsageError(f"{place}: no column is named {quote(name)}; {listed(columns)}{advice}", option)
 
-    def no_header(self, path: str, top: Sequence[tuple[int, Sequence[str]]], advice: str = "") -> TprankError:
-        """The error for a table none of whose `top` lines is the header. It lists the likeliest line's cells."""
+    def no_header(self, path: Path, top: Sequence[tuple[str, Sequence[str]]], advice: str = "") -> TprankError:
+        """The error for a table none of whose `top` lines is the header. It gives the likeliest, and its place."""
         if not top:
             return TprankError(f"{path} has no rows")
 
-        def likeness(entry: tuple[int, Sequence[str]]) -> tuple[int, bool]:
-            names = set(map(plain_name, entry[1])) - {""}
+        def likeness(line: tuple[str, Sequence[str]]) -> tuple[int, bool]:
+            names = set(map(plain_name, line[1])) - {""}
             return len(self.needed & names), len(names) > 1
 
-        line, titles = max(top, key=likeness)
+        place, titles = max(top, key=likeness)
         try:
-            self.check_named(f"{path}, line {line}", titles)
+            self.check_named(f"{path}, {place}", titles)
         except TprankError as error:
             return error
-        return no_prompt(f"{path}, line {line}", titles, advice)
+        return no_prompt(f"{path}, {place}", titles, advice)
 
 
 def no_prompt(place: str, columns: Sequence[str], advice: str = "") -> TprankError:

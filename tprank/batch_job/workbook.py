@@ -44,7 +44,7 @@ class SheetTable:
             used.update(column for column, cell in enumerate(cells) if cell != "")
         self._used = sorted(used)
         self.columns = [self._header.titles[column] for column in self._used]
-        layout.check_header(f"{file.path}, sheet {quote(self._sheet.name)}, line {self._header.number}", self.columns)
+        layout.check_header(f"{file.path}, {_place(self._sheet, self._header)}", self.columns)
 
     def notes(self) -> Iterator[str]:
         if not self._is_alone:
@@ -73,20 +73,22 @@ def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tu
     elif not (names := [about.name for about in worksheets if about.name.casefold() == layout.sheet.casefold()]):
         there = listed([about.name for about in worksheets])
         raise UsageError(f"{file.path} has no sheet {quote(layout.sheet)}; {there}", "sheet")
-    found, faults = [], []
+    found, others = [], []
     for sheet in map(book.get_sheet_by_name, names):
         if header := _find_header(top := _top_lines(sheet), layout):
             found.append((sheet, header))
-        elif top:
-            faults.append(layout.no_header(f"{file.path}, sheet {quote(sheet.name)}", top))
+        else:
+            others += [(_place(sheet, line), line.titles) for line in top]
     if len(found) > 1:
         there = listed([sheet.name for sheet, _ in found])
         raise UsageError(f"has to choose among the sheets of {file.path} that have the columns; {there}", "sheet")
     if not found:
-        fault = faults[0] if faults else TprankError(f"{file.path} has no rows")
-        others = f"; no other sheet has the columns either, and {listed(names)}" if len(faults) > 1 else ""
-        raise type(fault)(fault.message + others, fault.field)
+        raise layout.no_header(file.path, others)
     return found[0]
+
+
+def _place(sheet: CalamineSheet, line: _Line) -> str:
+    return f"sheet {quote(sheet.name)}, line {line.number}"
 
 
 def _top_lines(sheet: CalamineSheet) -> list[_Line]:
@@ -98,8 +100,7 @@ def _top_lines(sheet: CalamineSheet) -> list[_Line]:
 def _find_header(top: list[_Line], layout: Layout) -> _Line | None:
     """The first line with the needed names. A name that stands alone is a title, if it comes again among others."""
     found = [line for line in top if layout.is_header(line.titles)]
-    wider = next((line for line in top if line.filled > 1), None)
-    return wider if wider in found else next(iter(found), None)
+    return min(found, key=lambda line: line.filled == 1, default=None)
 
 
 def _check_size(file: InputFile) -> None:
