@@ -17,7 +17,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import replacement, writing
@@ -28,6 +28,7 @@ from tprank.openai_api.responses import Json
 from tprank.terminal import say
 
 _FORMAT = 1
+_ANY_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _LINE_START = b'{"id": '
 _DIGITS = 10
 _STAMP = re.compile(rf"({_FORMAT}(?:\.[0-9a-f]{{{_DIGITS}}}){{3}})\.([0-9a-f]{{{_DIGITS}}})")
@@ -182,7 +183,7 @@ class Output:
         with open(self._file.fileno(), "rb", closefd=False) as file:  # the old buffer knows nothing of `append`
             for offset in islice(self._offsets, 1, None):
                 file.seek(offset)
-                yield json.loads(file.readline())
+                yield _loads(file.readline())
 
     def _index(self, row: int, offset: int) -> None:
         if row < len(self._offsets):
@@ -191,17 +192,15 @@ class Output:
     def _parse(self, data: bytes) -> Line | None:
         """A line read back; None for anything that tprank didn't write."""
         try:
-            record = json.loads(data)
-        except (ValueError, RecursionError):
+            record = _loads(data)
+            row, stamp = record["row"], record["tprank"]
+        except (ValueError, RecursionError, LookupError, TypeError):
             return None
-        match record:
-            case {"row": int(row), "tprank": str(stamp)} if row > 0:
-                if found := _STAMP.fullmatch(stamp):
-                    return Line(record, row, found[1], found[2])
-                if (version := re.match(r"[0-9]{1,9}(?=\.)", stamp)) and int(version[0]) > _FORMAT:
-                    raise TprankError(
-                        f"{self.path} has format {version[0]}, not {_FORMAT}; upgrade tprank to resume it"
-                    )
+        if isinstance(row, int) and row > 0 and isinstance(stamp, str):
+            if found := _STAMP.fullmatch(stamp):
+                return Line(record, row, *found.groups())
+            if (version := re.match(r"[0-9]{1,9}(?=\.)", stamp)) and int(version[0]) > _FORMAT:
+                raise TprankError(f"{self.path} has format {version[0]}, not {_FORMAT}; upgrade tprank to resume it")
         return None
 
     def write_manifest(self, manifest: Manifest) -> None:
@@ -248,6 +247,14 @@ class Output:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _loads(data: bytes) -> Any:
+    """A line's JSON. Reading them is most of a resume, and pydantic's parser is three times as fast as json's."""
+    try:
+        return _ANY_JSON.validator.validate_json(data)
+    except ValidationError:  # it refuses the escape of a lone surrogate, which `stamped` can write
+        return json.loads(data)
 
 
 def _lock(file: BinaryIO) -> bool:

@@ -121,10 +121,8 @@ def _files(folder: Path) -> list[Path]:
 
 def _partitions(folder: Path, files: list[Path], taken: list[str]) -> Any:
     """An Arrow table of the values that each file's subfolders name, a row a file."""
-    found = [
-        dict(map(unquote, part.split("=", 1)) for part in file.relative_to(folder).parts[:-1] if "=" in part)
-        for file in files
-    ]
+    parts = ([part.partition("=") for part in file.relative_to(folder).parts[:-1]] for file in files)
+    found = [{unquote(key): unquote(value) for key, mark, value in each if mark} for each in parts]
     columns = {}
     for name in {name: None for values in found for name in values if name not in taken}:
         texts = [None if values.get(name) == _NO_PARTITION else values.get(name) for values in found]

@@ -103,7 +103,7 @@ class RequestBuilder:
             if row.kind is not Kind.OPENAI:
                 self._locate_images(fields)
         if self.task == "generate":
-            source = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
+            source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
             return RowRequest(self.task, encoding.generation(source, fields, None))
         fields = images.attach(fields)
         files = fields.pop("images", None)

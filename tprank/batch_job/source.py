@@ -117,6 +117,13 @@ class _TextTable:
         yield from ()
 
 
+_READERS: dict[Format, Callable[[TextFile, Layout], Table]] = {
+    "json": json_rows.JsonTable,
+    "csv": CsvTable,
+    "text": _TextTable,
+}
+
+
 def open_source(
     stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
 ) -> Source:
@@ -135,7 +142,10 @@ def open_source(
         return Source(path, SheetTable(file, layout), layout)
 
     def read(encoding: str | None) -> Source:
-        return Source(path, _text_table(TextFile(file, encoding), layout, given), layout)
+        text = TextFile(file, encoding)
+        return Source(
+            path, _READERS[given or _SUFFIXES.get(text.suffix) or _format_of(text, layout)](text, layout), layout
+        )
 
     if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
         for candidate in charset.ENCODINGS:
@@ -150,12 +160,6 @@ def open_source(
 def _is_workbook(file: InputFile) -> bool:
     """The name counts too, or a workbook that is damaged at its start would be read as prompts."""
     return file.head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or file.path.suffix.lower() in WORKBOOK_SUFFIXES
-
-
-def _text_table(file: TextFile, layout: Layout, given: Format | None) -> Table:
-    readers = {"json": json_rows.JsonTable, "csv": CsvTable, "text": _TextTable}
-    table: Table = readers[given or _SUFFIXES.get(file.suffix) or _format_of(file, layout)](file, layout)
-    return table
 
 
 def _format_of(file: TextFile, layout: Layout) -> Format:
