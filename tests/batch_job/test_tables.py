@@ -165,6 +165,15 @@ def test_a_csv_title_that_is_also_a_columns_name_is_not_taken_for_the_header():
     assert prompts_of("in.csv", "{review}") == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"), [("", "has no rows"), ("{'a': 1}\n", "line 1: the row is not valid JSON")]
+)
+def test_json_without_any_column_is_refused_with_the_cause(text, message):
+    Path("in.jsonl").write_text(text)
+    with pytest.raises(TprankError, match=message):
+        read("in.jsonl", "{a}")
+
+
 def test_a_name_that_could_mean_two_columns_is_refused():
     write_csv("in.csv", [["Text", "text", "n", "n"], ["a", "b", "1", "2"]])
     assert prompts_of("in.csv", "{text}{Text}") == ["ba"]

@@ -77,7 +77,7 @@ class History:
                 states[line.row] = _ANSWERED
                 self._answered_sum += int(line.row_digest, 16)
                 if choices := choices_of(line.record):
-                    self.cut_short += any(choice["finish_reason"] == "length" for choice in choices)
+                    self.cut_short += any(choice.get("finish_reason") == "length" for choice in choices)
         self.answered, self.failed = states.count(_ANSWERED), states.count(_FAILED)
 
     @property

@@ -29,6 +29,9 @@ class JsonTable:
     def __init__(self, file: TextFile, layout: Layout) -> None:
         self._file = file
         if layout.named:
+            if not self.columns:
+                line, _, fault = next(self._objects(), (0, None, None))
+                raise TprankError(f"{file.path}, line {line}: {fault}" if fault else f"{file.path} has no rows")
             layout.check_named(str(file.path), self.columns)
         spelled = {name: self.columns[matching_columns(name, self.columns)[0]] for name in layout.named}
         self._id_key, self._image_key = (
