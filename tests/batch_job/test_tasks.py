@@ -181,7 +181,15 @@ def test_bad_usage_is_named_and_writes_nothing(batch, arguments, message):
     assert [path.name for path in Path().iterdir()] == ["in.csv"]
 
 
-@pytest.mark.parametrize("grammar", [("--regex", "(a"), ("--json-schema", UNIQUE), ("--json-schema", '{"type": "x"}')])
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        ("--regex", "(a"),
+        ("--json-schema", UNIQUE),
+        ("--json-schema", '{"type": "x"}'),
+        ("--json-schema", '{"maxLength": NaN}'),
+    ],
+)
 def test_a_bad_grammar_is_found_before_a_private_server_starts(command, grammar):
     Path("in.txt").write_text("a\n")
     run = command("in.txt", "out", *grammar, "--model", "./absent")

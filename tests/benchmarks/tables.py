@@ -59,7 +59,8 @@ def cut(output, kept_lines):
 
 def scale(report, folder, arguments):
     model = make_checkpoint(folder / "tiny", "llama")
-    job = ["--id-column", "review_id", "--template", "{title}?", "--labels", "a,b", "--table", folder / "table.parquet"]
+    job = ["--id-column", "review_id", "--template", "{title}?", "--raw", "--labels", "a,b"]
+    job += ["--table", folder / "table.parquet"]
     with tprank.serve(model, ranks=1, threads=1, quiet=True) as server:
         measured = []
         for rows in (arguments.rows // 10, arguments.rows):

@@ -114,7 +114,7 @@ def _properties(schema: Any, root: Json, seen: set[int]) -> Iterator[tuple[str, 
     yield from schema.get("properties", {}).items()
     forms = [form for keyword in ("allOf", "anyOf", "oneOf") for form in schema.get(keyword, ())]
     match str(schema.get("$ref")).split("/"):
-        case ["#", group, name]:
+        case ["#", "$defs" | "definitions" as group, name]:
             forms.append(root.get(group, {}).get(name))
     for form in forms:
         yield from _properties(form, root, seen)

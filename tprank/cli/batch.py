@@ -142,16 +142,16 @@ def batch(
     )
     try:
         with stop.listening(), _as_bad_usage(), ExitStack() as stack:
-            builder, given_task = asked.builder(input_path.parent), asked.given_task
+            builder = asked.builder(input_path.parent)
             settings = None if model is None or connect is not None else checked_settings(model, options)
             if settings:
                 _check_grammar(builder.flags)
             _check_paths(input_path, output_path, table, shard)
 
             source = open_source(stack, input_path, builder.layout, encoding, input_format, output_path)
-            _announce(source, builder, given_task)
+            _announce(source, builder)
             output = stack.enter_context(closing(Output(output_path, indexed_rows=source.rows if table else 0)))
-            task_is_given = given_task is not None or Kind.OPENAI in source.kinds
+            task_is_given = asked.given_task is not None or Kind.OPENAI in source.kinds
             job = BatchJob(source, output, builder, task_is_given, shard, retry_errors)
             launch = settings.model_dump(include={"weights", "kv_dtype"}) if settings else None
             if not (job.finished and settings and job.came_from(_fingerprint(settings), launch)):
@@ -207,6 +207,8 @@ def _check_grammar(flags: Options) -> None:
                 grammar = LLMatcher.grammar_from_json_schema(json.dumps(tightened(flags[name])))
         except InvalidRequest as error:
             raise UsageError(error.message, name) from None
+        except (ValueError, OverflowError) as error:  # NaN or Infinity, which Python's JSON has
+            raise UsageError(f"can't be followed: {error}", name) from None
         if fault := LLMatcher.validate_grammar(grammar):
             raise UsageError(f"can't be followed: {fault[:300]}", name)
 
@@ -225,13 +227,13 @@ def _check_paths(input_path: Path, output_path: Path, table: Path | None, shard:
         check_path(table, input_path, output_path)
 
 
-def _announce(source: Source, builder: RequestBuilder, given_task: str | None) -> None:
+def _announce(source: Source, builder: RequestBuilder) -> None:
     """Say how the input was understood, and refuse arguments that don't go with it."""
     if source.raw_line and builder.system is not None:
         fault = f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead"
         raise UsageError(fault, "system")
-    if Kind.OPENAI in source.kinds and given_task not in (None, "generate"):
-        raise UsageError("doesn't go with OpenAI batch lines", "labels" if given_task == "choose" else "task")
+    if Kind.OPENAI in source.kinds and builder.task != "generate":
+        raise UsageError(f"{builder.task_name} doesn't go with OpenAI batch lines, which say what they ask")
     for note in source.notes:
         say(f"tprank: {note}")
     if source.raw_line and not builder.raw and builder.takes_messages:
