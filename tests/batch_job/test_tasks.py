@@ -46,6 +46,18 @@ def test_labels_are_those_of_choose_from_any_format(batch, client):
     assert "template was 'Positive?" in batch("in.parquet", "in.parquet.out", *job, "--template", "{body}").log
 
 
+def test_fields_are_extracted_under_a_schema(batch, client):
+    fields = {"title": {"enum": ["x", "y"]}, "stars": {"type": "integer", "minimum": 1, "maximum": 5}}
+    schema = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
+    Path("schema.json").write_text(json.dumps(schema))
+    write_parquet("in.parquet", REVIEWS)
+    assert batch("in.parquet", "out", *TEMPLATE, "--json-schema", "schema.json", "--table", "table.parquet").status == 0
+    expected = [json.loads(one.text) for one in client.chat([user(prompt) for prompt in PROMPTS], json_schema=schema)]
+    table = pq.read_table("table.parquet").to_pydict()
+    assert table["title"] == REVIEWS["title"]
+    assert (table["tprank_title"], table["stars"]) == tuple([one[name] for one in expected] for name in fields)
+
+
 def test_embeddings_have_the_clients_bits_in_shards_and_after_a_resume(command, encoder_server):
     texts = [f"text {number} " * (1 + number % 9) for number in range(150)]
     write_parquet("in.parquet", {"body": [*texts, "long " * 999]})

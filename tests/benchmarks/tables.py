@@ -121,7 +121,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of scale")
-    parser.add_argument("--texts", type=int, default=10_000, help="of embed")
+    parser.add_argument("--texts", type=int, default=5000, help="of embed")
     parser.add_argument("--prompts", type=int, default=32, help="of labels")
     parser.add_argument("--model", default=MODEL, help="of labels")
     parser.add_argument("--rounds", type=int, default=5)
