@@ -82,7 +82,8 @@ def test_cuda_without_a_gpu_is_one_line(state_dir, tiny_model):
 
 def test_commands_that_write_text_refuse_an_encoder_at_once(encoder_server, tmp_path):
     (tmp_path / "in.txt").write_text("a\nb\n")
-    for command in (["generate", "a"], ["chat"], ["batch", tmp_path / "in.txt", tmp_path / "out"]):
+    batch = ["batch", tmp_path / "in.txt", tmp_path / "out", "--task", "generate"]
+    for command in (["generate", "a"], ["chat"], batch):
         run = cli(*command, "--connect", encoder_server.endpoint_file, input="")
         assert (run.returncode, run.stderr.count("is an encoder")) == (1, 1)
 
