@@ -117,8 +117,8 @@ def test_openai_lines_get_openai_lines(batch, client):
         line("c", chat, messages=[{"role": "developer", "content": "Hi"}], max_completion_tokens=4, stream=False),
         line("t", text, prompt="Once", n=2, user="me"),
         line("e", "/v1/embeddings", input="a"),
-        line("j", chat, messages=[user("Hi")], response_format={"type": "json_object"}),
-        line("l", text, prompt="Once", logprobs=0),
+        line("u", "/v1/moderations", input="a"),
+        line("s", chat, messages=[user("Hi")], stream=True),
         line("m", chat, prompt="Once"),
         b"{broken",
     ]
@@ -129,7 +129,7 @@ def test_openai_lines_get_openai_lines(batch, client):
     assert (first["custom_id"], first["error"], first["response"]["status_code"]) == ("c", None, 200)
     body = first["response"]["body"]
     assert (body["object"], body["model"]) == ("chat.completion", client.info()["model"])
-    message = {"role": "assistant", "content": said.text}
+    message = {"role": "assistant", "content": said.text, "refusal": None}
     assert body["choices"] == [{"index": 0, "message": message, "logprobs": None, "finish_reason": said.finish_reason}]
     assert body["usage"]["total_tokens"] == said.prompt_tokens + said.completion_tokens
     written = client.generate("Once", max_tokens=6, n=2, temperature=1, seed=seed_of(0, "t"))
@@ -137,9 +137,9 @@ def test_openai_lines_get_openai_lines(batch, client):
     assert body["object"] == "text_completion"
     assert [choice["text"] for choice in body["choices"]] == [choice.text for choice in written.choices]
     assert [(record["custom_id"], record["response"], record["error"]["param"]) for record in failed] == [
-        ("e", None, "url"),
-        ("j", None, "response_format"),
-        ("l", None, "logprobs"),
+        ("e", None, "model"),
+        ("u", None, "url"),
+        ("s", None, "stream"),
         ("m", None, "messages"),
         ("7", None, None),
     ]
@@ -162,6 +162,15 @@ def test_openai_lines_take_the_neutral_fields_and_refusals_that_the_gateway_take
     plain, *others = ([one["response"]["body"][name] for name in ("choices", "usage")] for one in answered)
     assert others == [plain, plain]
     assert (failed["error"]["param"], "would change the answer" in failed["error"]["message"]) == ("verbosity", True)
+
+
+def test_an_openai_line_may_have_the_clients_own_parameters_and_messages(batch, client):
+    messages = [user("Hi"), {"role": "ipython", "content": "4"}]
+    body = {"messages": messages, "max_new_tokens": 3, "seed": 1}
+    write_rows("in.jsonl", [{"custom_id": "a", "url": "/v1/chat/completions", "body": body}])
+    assert batch("in.jsonl", "out", *SAMPLED, "--system", "Be brief.").status == 0
+    said = client.chat([{"role": "system", "content": "Be brief."}, *messages], max_tokens=3, temperature=1, seed=1)
+    assert records("out")[0]["response"]["body"]["choices"][0]["message"]["content"] == said.text
 
 
 def test_shards_joined_are_the_whole_job(batch):

@@ -12,9 +12,9 @@ import pytest
 
 from tests.pictures import file_of, noise
 from tprank.errors import InvalidRequest
-from tprank.gateway.texts import embed
-from tprank.gateway.upstream import Model, Upstream
 from tprank.openai_api.requests import EmbeddingBody
+from tprank.openai_api.texts import embed
+from tprank.openai_api.upstream import Model, Upstream
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"max_tokens": 12, "temperature": 0.9, "top_p": 0.95, "seed": 4, "n": 2, "frequency_penalty": 0.5}

@@ -5,6 +5,7 @@ import random
 import sys
 import time
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -45,7 +46,11 @@ def make_batch(pieces, wanted=None, copies=(), groups=1):
 
 
 def run(worker, pieces, **options):
-    worker.submit(make_batch(pieces, groups=len(worker.capacity.cache_groups), **options), [RowNeed(slice(None), None)])
+    batch = make_batch(pieces, groups=len(worker.capacity.cache_groups), **options)
+    if worker.capacity.state_slots:  # a sequence's state has the number of its first block
+        slots = np.array([table[0] for tokens, _, table in pieces for _ in tokens], np.int32)
+        batch = replace(batch, state_slots=slots, state_saves=np.full_like(slots, -1))
+    worker.submit(batch, [RowNeed(slice(None), None)])
     return worker.collect()[0].values
 
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from tprank.batch_job.pinned_client import Outcome, PinnedClient, Sent
-from tprank.batch_job.requests import RowRequest
+from tprank.batch_job.requests import AnyRequest
 from tprank.batch_job.rows import Row
 from tprank.client import call_groups
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
@@ -111,7 +111,7 @@ class ServerLost(Exception):
 
 class _Work(NamedTuple):
     row: Row
-    request: RowRequest
+    request: AnyRequest
 
 
 class Feeder:
@@ -122,7 +122,7 @@ class Feeder:
         server: PinnedClient,
         pacing: Pacing,
         stop: StopSignals,
-        build: Callable[[Row], RowRequest],
+        build: Callable[[Row], AnyRequest],
         deliver: Callable[[Row, Outcome], None],
         on_loss: Callable[[], None],
     ) -> None:
@@ -154,7 +154,7 @@ class Feeder:
                 tick()
         finally:
             for _, sent in self._sent.values():
-                sent.group.future.cancel()
+                sent.future.cancel()
 
     def _fill(self, rows: Iterator[Row], tick: Callable[[], None]) -> bool:
         """Open as many rows as may be. True if none is left."""
@@ -170,7 +170,7 @@ class Feeder:
             works = self._take(rows)
             sent = self._server.send([work.request for work in works])
             self._sent[number] = works, sent
-            sent.group.future.add_done_callback(partial(self._on_done, number))
+            sent.future.add_done_callback(partial(self._on_done, number))
         return False
 
     def _prepare(self, rows: Iterator[Row]) -> bool:
@@ -212,7 +212,7 @@ class Feeder:
             if isinstance(outcome, Overloaded):
                 refused.append(work)
             elif isinstance(outcome, TprankError) and (
-                isinstance(outcome, ServerUnavailable) or not sent.group.connection.usable
+                isinstance(outcome, ServerUnavailable) or not sent.connection.usable
             ):
                 self._orphans.append((work, outcome))
             else:

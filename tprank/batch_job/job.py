@@ -156,7 +156,7 @@ class BatchJob:
         stop.defer()
 
         def deliver(row: Row, outcome: Outcome) -> None:
-            self._output.append(row.number, format_line(row, outcome, identity, info["model"]))
+            self._output.append(row.number, format_line(row, outcome, identity))
             self.progress.count(row, outcome)
 
         build = partial(self.builder.build, has_template=info["chat_template"])

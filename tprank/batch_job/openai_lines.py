@@ -1,30 +1,25 @@
-"""OpenAI's batch lines: which rows are such, their requests in tprank's terms, and their answers in OpenAI's."""
+"""OpenAI's batch lines: which rows are such, how the gateway's own handlers answer them, and their output lines."""
 
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
-from pydantic import ValidationError
-
-from tprank.batch_job.rows import Row
+from tprank.batch_job.rows import RAW_WITH_SYSTEM, Row, with_system
+from tprank.client.asynchronous import AsyncClient
 from tprank.client.results import Completion
+from tprank.client.session import Session
 from tprank.errors import InvalidRequest, TprankError
-from tprank.openai_api.requests import NeutralChatFields, RequestBody, for_template
-from tprank.openai_api.responses import Json, choice_entry, heading, usage
-from tprank.protocol.requests import explain, quote
+from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, for_template, validate
+from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.routes import POSTS
+from tprank.openai_api.upstream import Model, Upstream
+from tprank.protocol.requests import Generate, quote
 
-_INPUT_OF = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_NO_EFFECT = {*RequestBody.model_fields, "parallel_tool_calls", "stream_options"}  # a line has no tools or stream
-_ONLY_AS: dict[str, Any] = {
-    "best_of": 1,
-    "echo": False,
-    "logprobs": False,
-    "response_format": {"type": "text"},
-    "stream": False,
-    "suffix": "",
-    "tool_choice": "none",
-    "tools": [],
-    "top_logprobs": 0,
-}
-"""Parameters whose other values ask for an answer that these output lines can't give."""
+POOLING_URLS = ("/v1/embeddings", "/v1/rerank")
+_URLS = [url for url in POSTS if url.startswith("/v1/")]
+_NO_EFFECT = {*RequestBody.model_fields, "stream_options"}
+_OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens"} | {"max_new_tokens", "min_new_tokens"}
+"""What the body of a chat or a completion may have, even where its route has no such field."""
+_FORMS = {"json_schema", "regex"}
 
 
 def is_openai(fields: dict[str, Any]) -> bool:
@@ -33,57 +28,142 @@ def is_openai(fields: dict[str, Any]) -> bool:
     return ("custom_id" in fields) + isinstance(fields.get("body"), dict) + is_route >= 2
 
 
-def request_fields(row: Row, flags: dict[str, Any]) -> dict[str, Any]:
-    """The body of an OpenAI batch line in tprank's terms."""
-    for name in row.fields:
-        if name not in ("method", "url", "body"):
-            raise InvalidRequest(f"the row has {quote(name)}; parameters go in body, and your own data in metadata")
-    url, body = row.fields.get("url"), row.fields.get("body")
-    if row.fields.get("method", "POST") != "POST":
-        raise InvalidRequest("should be POST", "method")
-    if not isinstance(url, str) or url not in _INPUT_OF:
-        raise InvalidRequest(f"should be {' or '.join(_INPUT_OF)}", "url")
-    if not isinstance(body, dict):
-        raise InvalidRequest("should be a JSON object", "body")
-    fields = {name: value for name, value in body.items() if value is not None and name not in _NO_EFFECT}
-    if _INPUT_OF[url] not in fields:
-        raise InvalidRequest(f"is required by {url}", _INPUT_OF[url])
-    for name, neutral in _ONLY_AS.items():
-        value = fields.pop(name, flags.get(name, neutral))
-        if value != neutral or type(value) is not type(neutral):
-            raise InvalidRequest("is not supported in OpenAI batch lines; leave it out", name)
+class Reply(NamedTuple):
+    """A line's answer, and for the progress the generations that went into it."""
+
+    body: Json
+    completions: list[Completion]
+
+    @property
+    def prompt_tokens(self) -> int:
+        usage = self.body["usage"]
+        return int(usage.get("prompt_tokens", usage.get("input_tokens")))
+
+
+@dataclass(frozen=True)
+class LineRequest:
+    """A line's checked body. `defaults` has what it leaves to the flags, in tprank's terms."""
+
+    url: str
+    body: RequestBody
+    defaults: dict[str, Any]
+    system: str | None
+    size: int
+    pooling = None  # it never shares a list with other rows
+
+    @classmethod
+    def of(cls, row: Row, flags: dict[str, Any], system: str | None) -> Self:
+        for name in row.fields:
+            if name not in ("method", "url", "body"):
+                raise InvalidRequest(f"the row has {quote(name)}; parameters go in body, and your own data in metadata")
+        url, given = row.fields.get("url"), row.fields.get("body")
+        if row.fields.get("method", "POST") != "POST":
+            raise InvalidRequest("should be POST", "method")
+        if url not in _URLS:
+            raise InvalidRequest(f"should be one of {', '.join(_URLS)}", "url")
+        if not isinstance(given, dict):
+            raise InvalidRequest("should be a JSON object", "body")
+        if given.get("stream") is True:
+            raise InvalidRequest("can't be true in a batch line; leave it out", "stream")
+        kind = POSTS[url][0]
+        fields = {name: value for name, value in given.items() if value is not None and name not in _NO_EFFECT}
+        beyond = _OWN - kind.model_fields.keys() if issubclass(kind, GenerationBody) else set()
+        own = {name.replace("_new_", "_"): fields.pop(name) for name in beyond & fields.keys()}
+        try:
+            body = _validated(kind, fields)
+        except InvalidRequest as error:
+            if error.field != "messages" or kind is not ChatBody or not _are_maps(fields.get("messages")):
+                raise
+            own["messages"] = list(map(for_template, fields["messages"]))  # in the client's forms, as 0.1.0 took them
+            body = _validated(kind, fields | {"messages": [{"role": "user"}]})
+        return cls(url, body, flags | own, system, len(row.canonical()))
+
+    async def answer(self, session: Session, model: Model) -> Reply:
+        client = _LineClient(session, self.defaults, self.system)
+        try:
+            body = await POSTS[self.url][1](Upstream(client, model), self.body)
+        except TprankError as error:
+            error.field = self.body.own_names().get(error.field or "", error.field)
+            raise
+        assert isinstance(body, dict)
+        return Reply(body, client.completions)
+
+
+def _are_maps(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+
+
+def _validated(kind: type[RequestBody], fields: dict[str, Any]) -> RequestBody:
     try:
-        NeutralChatFields.model_validate({name: fields.pop(name, None) for name in NeutralChatFields.model_fields})
-    except ValidationError as error:
-        raise InvalidRequest(*explain(error)) from None
-    if "max_completion_tokens" in fields:
-        limit = fields.pop("max_completion_tokens")
-        if fields.setdefault("max_tokens", limit) != limit:
-            raise InvalidRequest("means the same as max_tokens; give one of them", "max_completion_tokens")
-    if isinstance(fields.get("messages"), list):
-        fields["messages"] = [for_template(message) for message in fields["messages"]]
-    return fields
+        return validate(kind, fields)
+    except ApiError as error:
+        fault = error.body["error"]
+        raise InvalidRequest(str(fault["message"]).removeprefix(f"{fault['param']}: "), fault["param"]) from None
 
 
-def output_record(row: Row, outcome: Completion | TprankError, model: str, key: str) -> Json:
+class _LineClient(AsyncClient):
+    """Puts the job's flags under what a handler asks. Its answers don't tell what the cache happened to hold."""
+
+    def __init__(self, session: Session, defaults: dict[str, Any], system: str | None) -> None:
+        self._session, self._defaults, self._system = session, defaults, system
+        self.completions: list[Completion] = []
+
+    async def generate(self, prompt: Any, **params: Any) -> Any:
+        if self._system is not None:
+            raise InvalidRequest(RAW_WITH_SYSTEM, "prompt")
+        return self._noted(await super().generate(prompt, **self._filled(params)))
+
+    async def chat(self, messages: Any, **params: Any) -> Any:
+        params = self._filled(params)
+        messages = with_system(params.pop("messages", messages), self._system)
+        return self._noted(await super().chat(messages, **params))
+
+    async def embed(self, texts: Any, **params: Any) -> Any:
+        return await super().embed(texts, **self._pooling_defaults | params)
+
+    async def rerank(self, query: str, documents: Any, top_n: int | None = None, **params: Any) -> Any:
+        given = {name: value for name, value in params.items() if value is not None}
+        return await super().rerank(query, documents, top_n, **self._pooling_defaults | given)
+
+    @property
+    def _pooling_defaults(self) -> dict[str, Any]:
+        return {name: value for name, value in self._defaults.items() if name in ("truncate", "timeout")}
+
+    def _filled(self, params: dict[str, Any]) -> dict[str, Any]:
+        overridden = set() if _FORMS.isdisjoint(params) else _FORMS
+        return {name: value for name, value in self._defaults.items() if name not in overridden} | params
+
+    def _noted(self, result: Any) -> Any:
+        if isinstance(result, list):
+            return list(map(self._noted, result))
+        self.completions.append(result)
+        return replace(result, cached_tokens=0)
+
+
+def output_record(row: Row, outcome: Reply | TprankError, key: str) -> Json:
     """A row's output line, up to tprank's own keys. `key` stands for the random parts of OpenAI's ids."""
     record = {"id": f"batch_req_{key}", "custom_id": str(row.id)}
     if isinstance(outcome, TprankError):
         error = {"code": type(outcome).__name__, "message": str(outcome), "param": outcome.field, "line": row.line}
         return record | {"response": None, "error": error}
-    is_chat = row.fields["url"] == "/v1/chat/completions"
-    choices = [
-        choice_entry(one, {"message": {"role": "assistant", "content": one.text}} if is_chat else {"text": one.text})
-        for one in outcome.choices
-    ]
-    body = heading("chat.completion" if is_chat else "text_completion", model, key)
-    body |= {"choices": choices, "usage": usage([outcome], with_cached=False)}
+    body: Json = _keyed(outcome.body, key) | {name: 0 for name in ("created", "created_at") if name in outcome.body}
+    if "output" in body:
+        body["output"] = [_keyed(item, f"{key}{number}") for number, item in enumerate(body["output"])]
     return record | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}, "error": None}
+
+
+def _keyed(item: Json, key: str) -> Json:
+    return item | {"id": item["id"].rstrip("0123456789abcdef") + key} if "id" in item else item
 
 
 def response_choices(response: Json) -> list[Json]:
     """The `text` and `finish_reason` of each choice in an output line's `response`."""
+    body = response["body"]
+    if "output" in body:
+        parts = [part for item in body["output"] if item["type"] == "message" for part in item["content"]]
+        reason = "length" if body["status"] == "incomplete" else "stop"
+        return [{"text": "".join(part["text"] for part in parts), "finish_reason": reason}]
     return [
         {"text": one["message"]["content"] if "message" in one else one["text"], "finish_reason": one["finish_reason"]}
-        for one in response["body"].get("choices", ())
+        for one in body.get("choices", ())
     ]

@@ -21,6 +21,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import replacement, writing
+from tprank.batch_job.openai_lines import Reply
 from tprank.batch_job.pinned_client import Outcome, Result
 from tprank.batch_job.rows import Kind, Row
 from tprank.errors import TprankError
@@ -32,7 +33,9 @@ _ANY_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _LINE_START = b'{"id": '
 _DIGITS = 10
 _STAMP = re.compile(rf"({_FORMAT}(?:\.[0-9a-f]{{{_DIGITS}}}){{3}})\.([0-9a-f]{{{_DIGITS}}})")
-_ENCODER = json.JSONEncoder(ensure_ascii=False, default=dataclasses.asdict)
+_ENCODER = json.JSONEncoder(
+    ensure_ascii=False, default=lambda value: value.tolist() if hasattr(value, "tolist") else dataclasses.asdict(value)
+)
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")  # a terminal obeys these, or a reader splits lines there
 _SYNC_SECONDS = 5.0
 _MANIFEST_BYTES = 2**26
@@ -74,12 +77,12 @@ def choices_of(record: Json) -> list[Json]:
     return openai_lines.response_choices(response) if response else record.get("choices", [])
 
 
-def format_line(row: Row, outcome: Outcome, identity: Identity, model: str) -> bytes:
+def format_line(row: Row, outcome: Outcome, identity: Identity) -> bytes:
     """A row's output line. Nothing in it depends on when the row was answered, so `cached_tokens` is left out."""
     row_digest = digest(row.canonical())
-    if row.kind is Kind.OPENAI and not isinstance(outcome, Result):
+    if isinstance(outcome, Reply) or (isinstance(outcome, TprankError) and row.kind is Kind.OPENAI):
         key = identity.parameters + identity.weights + row_digest
-        record = openai_lines.output_record(row, outcome, model, key) | {"row": row.number}
+        record = openai_lines.output_record(row, outcome, key) | {"row": row.number}
     elif isinstance(outcome, TprankError):
         error = {"type": type(outcome).__name__, "message": outcome.message, "field": outcome.field, "line": row.line}
         record = {"id": row.id, "row": row.number, "error": error}

@@ -1,20 +1,20 @@
 """A batch job's client: it sends rows to one deployment, and makes the replies into the fields of their lines."""
 
+import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
-from tprank.batch_job.requests import RowRequest
-from tprank.client import call_groups
+from tprank.batch_job.openai_lines import LineRequest, Reply
+from tprank.batch_job.requests import AnyRequest, RowRequest
 from tprank.client.connection import Connection
 from tprank.client.discovery import Target
-from tprank.client.encoding import Request, encode
 from tprank.client.results import Completion, Score
-from tprank.client.routes import Outcome as Reply
 from tprank.client.session import Session
-from tprank.client.texts import PoolingCall, PoolingGroup
 from tprank.errors import TprankError
+from tprank.openai_api.upstream import Model
 from tprank.protocol.wire import Body
 
 
@@ -25,21 +25,22 @@ class Result(NamedTuple):
     prompt_tokens: int  # for the progress; a list's first answer has those of all its texts
 
 
-Outcome = Completion | Result | TprankError
+Outcome = Completion | Result | Reply | TprankError
 
 
 class Sent(NamedTuple):
     """Rows on their way: one, or a list of texts."""
 
-    group: call_groups.CallGroup
+    future: Future[Any]
+    connection: Connection
     rows: int
+    convert: Callable[[Any], list[Outcome]]
 
     def outcomes(self) -> list[Outcome]:
         try:
-            found = self.group.future.result()
+            return self.convert(self.future.result())
         except TprankError as error:
             return [error] * self.rows
-        return _pooled(*found) if isinstance(self.group, PoolingGroup) else [found]
 
 
 class PinnedClient:
@@ -47,44 +48,42 @@ class PinnedClient:
 
     def __init__(self, target: Target) -> None:
         self._session = Session(target, None)
-        self._deployment: object = None
 
     def greet(self) -> Body:
         """Settle on the deployment that is there now, and return its `info`."""
-        self._deployment = self.ask("hello").result()["deployment"]
-        return self.ask("info").result()
+        self._session.deployment = self.ask("hello").result()["deployment"]
+        self._model = Model(self.ask("info").result())
+        return self._model.info
 
     @property
     def replicas(self) -> int:
         return len(self._session.connection().routes.replicas)
 
     def ask(self, op: str) -> Future[Body]:
-        return self._single(encode(op, {}), dict).future
+        return self._session.ask(op)
 
-    def send(self, requests: list[RowRequest]) -> Sent:
+    def send(self, requests: list[AnyRequest]) -> Sent:
         """Send one request, or several that have the same `pooling`."""
-        first = requests[0]
+        first, session, connection = requests[0], self._session, self._session.connection()
+        if isinstance(first, LineRequest):
+            answer = asyncio.run_coroutine_threadsafe(first.answer(session, self._model), _event_loop())
+            return Sent(answer, connection, 1, lambda reply: [reply])
         if first.pooling is None:
-            return Sent(self._single(first.encoded, _CONVERTERS[first.op]), 1)
-        texts = [request.text for request in requests]
-        call = PoolingCall(first.op, texts, first.pooling, timeout=None, keep_errors=True, with_usage=True)
-        return Sent(_PinnedTexts(self._session.connection(), call, self._deployment), len(texts))
+            return Sent(session.send(first.encoded), connection, 1, lambda reply: [_CONVERTERS[first.op](reply)])
+        texts = [request.text for request in requests if isinstance(request, RowRequest)]
+        future = session.encode(first.op, texts, keep_errors=True, with_usage=True, params=first.pooling)
+        return Sent(future, connection, len(texts), lambda found: _pooled(*found))
 
     def close(self) -> None:
         self._session.close()
 
-    def _single(self, request: Request, convert: Callable[[Body], Any]) -> call_groups.CallGroup:
-        begin = partial(call_groups.single, request=request, convert=convert, deployment=self._deployment)
-        return call_groups.CallGroup(self._session.connection(), begin)
 
-
-class _PinnedTexts(PoolingGroup):
-    def __init__(self, connection: Connection, call: PoolingCall, deployment: object) -> None:
-        self._deployment = deployment
-        super().__init__(connection, call, b"")
-
-    def start(self, request: Request, then: Callable[[Reply], None], **options: Any) -> None:
-        super().start(request, then, deployment=self._deployment, **options)
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Where the handlers of OpenAI's lines run."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tprank-lines", daemon=True).start()
+    return loop
 
 
 def _pooled(results: list[Any], prompt_tokens: int) -> list[Outcome]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from tprank.batch_job.openai_lines import Reply
 from tprank.batch_job.pinned_client import Outcome
 from tprank.batch_job.rows import Row
 from tprank.client.results import Completion
@@ -72,9 +73,10 @@ class JobProgress:
         if not isinstance(outcome, TprankError):
             self.answered += 1
             self._prompt_tokens += outcome.prompt_tokens
-            if isinstance(outcome, Completion):
-                self._new_tokens += outcome.completion_tokens
-                self._cut_short += any(choice.finish_reason == "length" for choice in outcome.choices)
+            parts = outcome.completions if isinstance(outcome, Reply) else [outcome]
+            written = [part for part in parts if isinstance(part, Completion)]
+            self._new_tokens += sum(part.completion_tokens for part in written)
+            self._cut_short += any(choice.finish_reason == "length" for part in written for choice in part.choices)
             return
         self.failed += 1
         self._errors += 1

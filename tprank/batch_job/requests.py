@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tprank.batch_job import openai_lines
 from tprank.batch_job.layout import Layout
-from tprank.batch_job.rows import Kind, Row, UsageError
+from tprank.batch_job.openai_lines import LineRequest
+from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, UsageError, with_system
 from tprank.client import encoding, images
 from tprank.errors import InvalidRequest
 from tprank.protocol import requests
@@ -45,6 +45,9 @@ class RowRequest(NamedTuple):
         return len(self.encoded.data)
 
 
+AnyRequest = RowRequest | LineRequest
+
+
 @dataclass(frozen=True)
 class RequestBuilder:
     """The job's task, and all that the command line adds to its rows. Image paths start from `folder`."""
@@ -75,7 +78,9 @@ class RequestBuilder:
             if name not in FIELDS[self.task]:
                 raise UsageError(f"doesn't go with {self.task_name}", option)
         try:
-            request = replace(self, raw=False).build(Row(1, 1, Kind.PLAIN, fields={"prompt": "a"}), has_template=True)
+            request = replace(self, raw=False)._request(
+                Row(1, 1, Kind.PLAIN, fields={"prompt": "a"}), has_template=True
+            )
             requests.decode(request.encoded.data)
         except InvalidRequest as error:
             raise UsageError(error.message, options.get(error.field or "", error.field)) from None
@@ -84,10 +89,15 @@ class RequestBuilder:
     def task_name(self) -> str:
         return "--labels" if self.task == "choose" else f"the task {self.task}"
 
-    def build(self, row: Row, has_template: bool) -> RowRequest:
+    def build(self, row: Row, has_template: bool) -> AnyRequest:
         """A row's request. Raises InvalidRequest if the row can't be sent."""
         if row.fault:
             raise row.fault
+        if row.kind is Kind.OPENAI:
+            return LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
+        return self._request(row, has_template)
+
+    def _request(self, row: Row, has_template: bool) -> RowRequest:
         fields = self._fields(row)
         if fields.get("prompt") == "":
             raise InvalidRequest("is empty", "prompt")
@@ -100,8 +110,7 @@ class RequestBuilder:
             return RowRequest(self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
         if self.takes_messages:
             self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
-            if row.kind is not Kind.OPENAI:
-                self._locate_images(fields)
+            self._locate_images(fields)
         if self.task == "generate":
             source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
             return RowRequest(self.task, encoding.generation(source, fields, None))
@@ -111,7 +120,7 @@ class RequestBuilder:
 
     def _fields(self, row: Row) -> dict[str, Any]:
         """The row's own fields, over the flags."""
-        own = openai_lines.request_fields(row, self.flags) if row.kind is Kind.OPENAI else row.fields
+        own = row.fields
         for name in own:
             if name not in (known := FIELDS[self.task]):
                 advice = suggestion(name.lower(), sorted({*known, "id", "metadata"}))
@@ -125,7 +134,7 @@ class RequestBuilder:
         return fields | own
 
     def _converse(self, fields: dict[str, Any], as_turn: bool) -> None:
-        """Make the prompt a user's turn if `as_turn`, and put --system first. A row's own system message wins."""
+        """Make the prompt a user's turn if `as_turn`, and put --system first."""
         if as_turn:
             content = fields.pop("prompt")
             if self.layout.image_column is not None and "images" in fields:  # so that no cell can place an image
@@ -133,10 +142,9 @@ class RequestBuilder:
             fields["messages"] = [{"role": "user", "content": content}]
         if self.system is not None:
             if "prompt" in fields:
-                raise InvalidRequest("is raw text, which can't take --system; give messages instead", "prompt")
-            match fields.get("messages"):
-                case [{"role": role}, *_] as messages if role != "system":
-                    fields["messages"] = [{"role": "system", "content": self.system}, *messages]
+                raise InvalidRequest(RAW_WITH_SYSTEM, "prompt")
+            if "messages" in fields:
+                fields["messages"] = with_system(fields["messages"], self.system)
 
     def _locate_images(self, fields: dict[str, Any]) -> None:
         """Make the paths in `images` and in the messages' image parts start from the input's folder."""

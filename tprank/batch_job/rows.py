@@ -14,6 +14,8 @@ from tprank.errors import InvalidRequest, TprankError
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
 _SORTED = json.JSONEncoder(sort_keys=True)
 
+RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
+
 
 class UsageError(TprankError):
     """An option doesn't go with the input, the model or another option. `field` is its name, with underscores."""
@@ -116,3 +118,11 @@ def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
             f"{path} unpacks to more than {_UNPACKED_BYTES // 2**20} MiB and {_UNPACKED_RATIO} times its size, "
             "which is the limit; if that is right, save it without compression"
         )
+
+
+def with_system(messages: Any, system: str | None) -> Any:
+    """A row's messages, with --system first. The row's own system message wins."""
+    match messages:
+        case [{"role": role}, *_] if system is not None and role != "system":
+            return [{"role": "system", "content": system}, *messages]
+    return messages

@@ -15,6 +15,7 @@ from tprank import charset
 from tprank.batch_job import json_rows
 from tprank.batch_job.csv_table import CsvTable, find_header
 from tprank.batch_job.layout import Layout, no_prompt
+from tprank.batch_job.openai_lines import POOLING_URLS
 from tprank.batch_job.output import read_manifest
 from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table, UsageError
 from tprank.batch_job.table_rows import PromptRows, TemplateRows
@@ -48,6 +49,7 @@ class Source:
         self.raw_line: int | None = None
         self.kinds: set[Kind] = set()
         self.fields: set[str] = set()
+        self.has_pooling_lines = False  # OpenAI's lines that ask for no text
         digest, ids = hashlib.sha256(), array("q")
         for row in self._read(lambda _: True):
             self.rows += 1
@@ -56,6 +58,7 @@ class Source:
                 ids.append(hash(str(row.id)))
             if not row.fault:
                 self.kinds.add(row.kind)
+                self.has_pooling_lines |= row.kind is Kind.OPENAI and row.fields.get("url") in POOLING_URLS
                 if len(self.fields) < _MOST_FIELDS:
                     self.fields.update(row.fields)
             if row.kind is Kind.JSON and "prompt" in row.fields:

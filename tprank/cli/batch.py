@@ -150,6 +150,8 @@ def batch(
 
             source = open_source(stack, input_path, builder.layout, encoding, input_format, output_path)
             _announce(source, builder)
+            if table and source.has_pooling_lines:
+                raise UsageError("has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
             output = stack.enter_context(closing(Output(output_path, indexed_rows=source.rows if table else 0)))
             task_is_given = asked.given_task is not None or Kind.OPENAI in source.kinds
             job = BatchJob(source, output, builder, task_is_given, shard, retry_errors)
@@ -262,6 +264,8 @@ def _serve(job: BatchJob, source: Source, target: str | None, stop: StopSignals,
 
 def _check_model(builder: RequestBuilder, source: Source, info: Body) -> None:
     """Refuse a job of which this model would fail every row."""
+    if source.has_pooling_lines:
+        return
     if builder.task not in ("embed", "classify"):
         require_writer(info)
     elif builder.task not in (serves := info.get("serves", ["generate", "score"])):

@@ -23,12 +23,18 @@ LIST_WINDOW = 128
 
 
 class CallGroup:
-    """Calls that end in one future. Cancelling the future cancels them."""
+    """Calls that end in one future. Cancelling the future cancels them. With `deployment`, they reach no other."""
 
-    def __init__(self, connection: Connection, begin: Callable[["CallGroup"], None], caller: bytes = b"") -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        begin: Callable[["CallGroup"], None],
+        caller: bytes = b"",
+        deployment: object = None,
+    ) -> None:
         self.future: Future[Any] = Future()
         self.connection = connection
-        self._caller = caller
+        self._caller, self._deployment = caller, deployment
         self._calls: set[Call] = set()
         self.future.add_done_callback(lambda future: future.cancelled() and connection.post(self._abandon))
         if not connection.post(lambda: begin(self)):
@@ -46,7 +52,7 @@ class CallGroup:
             except (LookupError, TypeError) as error:
                 self.settle(TprankError(f"the server's reply is malformed: {error!r}"))
 
-        call = Call(request, on_done, caller=self._caller, **options)
+        call = Call(request, on_done, caller=self._caller, deployment=self._deployment, **options)
         self._calls.add(call)
         self.connection.start(call)
 

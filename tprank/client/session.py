@@ -35,6 +35,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 class Session:
     caller = b""
+    deployment: object = None  # if set, the only one that a request may reach
     _lender: "Session | None" = None  # of a caller's connection
 
     def __init__(self, target: discovery.Target, timeout: float | None) -> None:
@@ -68,7 +69,7 @@ class Session:
             self._connection.close()
 
     def _run(self, begin: Callable[[call_groups.CallGroup], None]) -> Future[Any]:
-        return call_groups.CallGroup(self.connection(), begin, self.caller).future
+        return call_groups.CallGroup(self.connection(), begin, self.caller, self.deployment).future
 
     def _one(self, request: Request, convert: Callable[[Body], Any]) -> Future[Any]:
         return self._run(partial(call_groups.single, request=request, convert=convert))
@@ -129,13 +130,13 @@ class Session:
         self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
         asked = PoolingCall(op, given, params, self.timeout, keep_errors, with_usage)
-        return PoolingGroup(self.connection(), asked, self.caller).future
+        return PoolingGroup(self.connection(), asked, self.caller, self.deployment).future
 
     def rerank(
         self, query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
         asked = reranking(query, documents, top_n, with_usage, params, self.timeout)
-        return PoolingGroup(self.connection(), asked, self.caller).future
+        return PoolingGroup(self.connection(), asked, self.caller, self.deployment).future
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
@@ -148,9 +149,12 @@ class Session:
         request = encoding.encode("detokenize", {"ids": ids, "pieces": True}, self.timeout)
         return self._one(request, itemgetter("pieces"))
 
+    def send(self, request: Request) -> Future[Body]:
+        return self._one(request, dict)
+
     def ask(self, op: str) -> Future[Body]:
         """One replica's answer to an operation without fields."""
-        return self._one(encoding.encode(op, {}, self.timeout), dict)
+        return self.send(encoding.encode(op, {}, self.timeout))
 
     def info(self) -> Future[Body]:
         return self._run(

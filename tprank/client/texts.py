@@ -34,7 +34,7 @@ class PoolingCall:
 class PoolingGroup(call_groups.CallGroup):
     """A list of texts, paced like any list. Its window, errors and results count texts rather than requests."""
 
-    def __init__(self, connection: Connection, asked: PoolingCall, caller: bytes) -> None:
+    def __init__(self, connection: Connection, asked: PoolingCall, caller: bytes, deployment: object) -> None:
         for name in asked.params.keys() & {"op", "texts"}:
             raise InvalidRequest(f"is not a parameter of {asked.op}", name)
         several = _several(asked.given, pairs=asked.op == "classify")
@@ -45,7 +45,7 @@ class PoolingGroup(call_groups.CallGroup):
         self._pieces = [piece for indices in _cut(texts) for piece in self._encode(texts, indices)]
         self._indices = {id(request): indices for indices, request in self._pieces}
         pacer = call_groups.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
-        super().__init__(connection, pacer.fill, caller)
+        super().__init__(connection, pacer.fill, caller, deployment)
 
     def _encode(self, texts: list[Any], indices: range) -> Iterator[tuple[range, Request | TprankError]]:
         fields = {**self._asked.params, "texts": texts[indices.start : indices.stop]}

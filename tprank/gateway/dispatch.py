@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,16 +13,14 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from tprank.errors import TprankError
-from tprank.gateway.upstream import Deployments, Upstream
+from tprank.gateway.deployments import Deployments
 from tprank.openai_api import json_text
 from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
-from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.responses import ApiError, Events, Json
+from tprank.openai_api.routes import Handler
 
 T = TypeVar("T")
 B = TypeVar("B", bound=RequestBody)
-Events = AsyncGenerator[Json, None]
-Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | Events]]
-"""A route's work, which may run on a lane. Its events are read on the main loop, so all slow work comes before them."""
 
 SHARES = 8
 """The most clients that one caller's single prompts count as; and again, its lists."""

@@ -20,22 +20,16 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from tprank import logs
-from tprank.gateway import handlers, texts
-from tprank.gateway.dispatch import Dispatcher, Handler
+from tprank.gateway.deployments import Deployments
+from tprank.gateway.dispatch import Dispatcher
 from tprank.gateway.guard import Guard, json_response
 from tprank.gateway.metrics import exposition
-from tprank.gateway.upstream import Deployments, Model
-from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.requests import (
-    ChatBody,
-    CompletionBody,
-    DetokenizeBody,
-    EmbeddingBody,
     RequestBody,
-    RerankBody,
-    TokenizeBody,
 )
 from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.routes import POSTS, Handler
+from tprank.openai_api.upstream import Model
 from tprank.protocol.requests import quote
 from tprank.version import __version__
 
@@ -43,18 +37,6 @@ _SCHEMAS = "#/components/schemas/{model}"
 _DRAIN_SECONDS, _FLUSH_SECONDS, _FAREWELL_SECONDS = 30, 3, 1
 _SWITCH_SECONDS = 0.0002  # while a lane computes, the main loop waits this long for the GIL after each system call
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep theirs, or we could close one as they reuse it
-
-
-_POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
-    "/v1/chat/completions": (ChatBody, handlers.chat),
-    "/v1/responses": (ResponsesBody, handlers.respond),
-    "/v1/completions": (CompletionBody, handlers.complete),
-    "/v1/embeddings": (EmbeddingBody, texts.embed),
-    "/v1/rerank": (RerankBody, texts.rerank),
-    "/v2/rerank": (RerankBody, texts.rerank),
-    "/tokenize": (TokenizeBody, texts.tokenize),
-    "/detokenize": (DetokenizeBody, texts.detokenize),
-}
 
 
 def create_app(
@@ -102,7 +84,7 @@ def create_app(
 
         app.post(path, name=handler.__name__, openapi_extra=_takes(kind))(route)
 
-    for path, (kind, handler) in _POSTS.items():
+    for path, (kind, handler) in POSTS.items():
         add_route(path, kind, handler)
 
     @app.get("/v1/models")
@@ -126,7 +108,7 @@ def create_app(
         text, content_type = exposition({one.label: (stats, one.restarts) for one, stats in each})
         return Response(text, media_type=content_type)
 
-    kinds = dict.fromkeys(kind for kind, _ in _POSTS.values())
+    kinds = dict.fromkeys(kind for kind, _ in POSTS.values())
     _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])  # it is cached
     return app

@@ -1,4 +1,4 @@
-"""The client's results as OpenAI's whole replies. The gateway and batch jobs give the same."""
+"""The client's results as OpenAI's whole replies."""
 
 import base64
 import json

@@ -191,7 +191,9 @@ class ResponsesBody(RequestBody):
         """The parameters of the client's `chat`."""
         params = self.model_dump(include={"temperature", "top_p", "seed", "timeout", "parallel_tool_calls"})
         params |= {"max_tokens": self.max_output_tokens, "reasoning_effort": self.reasoning.effort}
-        params |= {"tools": [tool.for_chat() for tool in self.tools] or None, "truncate": self.truncation == "auto"}
+        params |= {"tools": [tool.for_chat() for tool in self.tools] or None}
+        params |= {"truncate": self.truncation == "auto" or None}
+        params = {name: value for name, value in params.items() if value is not None}
         params["tool_choice"] = self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.for_chat()
         if isinstance(shape := self.text.format, SchemaFormat):
             return params | {"json_schema": shape.schema_}

@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple, Self
 
@@ -11,6 +11,7 @@ from tprank.client.results import Choice, Chunk, Completion
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError, Unauthorized
 
 Json = dict[str, Any]
+Events = AsyncGenerator[Json, None]
 Piece = bytes | str
 """A token's bytes, or a special token's name."""
 
@@ -35,10 +36,10 @@ class ApiError(Exception):
         return cls(_STATUS.get(type(error), 500), f"{item}{error}", error.field, code)
 
 
-def heading(kind: str, model: str, key: str | None = None) -> Json:
-    """The fields that open a response whose `object` is `kind`. With a `key` they are the same in every run."""
-    name = f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{key or secrets.token_hex(12)}"
-    return {"id": name, "object": kind, "created": 0 if key else int(time.time()), "model": model}
+def heading(kind: str, model: str) -> Json:
+    """The fields that open a response whose `object` is `kind`."""
+    name = f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{secrets.token_hex(12)}"
+    return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
 
 def choice_entry(choice: Choice, content: Json, logprobs: Json | None = None) -> Json:
@@ -46,10 +47,10 @@ def choice_entry(choice: Choice, content: Json, logprobs: Json | None = None) ->
     return {"index": choice.index, **content, "logprobs": logprobs, "finish_reason": choice.finish_reason}
 
 
-def usage(results: Iterable[Completion | Chunk], with_cached: bool = True) -> Json:
+def usage(results: Iterable[Completion | Chunk]) -> Json:
     counts = [(each.prompt_tokens or 0, each.completion_tokens or 0, each.cached_tokens or 0) for each in results]
     prompt, completion, cached = map(sum, zip(*counts, strict=True))
-    details = {"prompt_tokens_details": {"cached_tokens": cached}} if with_cached else {}
+    details = {"prompt_tokens_details": {"cached_tokens": cached}}
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion} | details
 
 

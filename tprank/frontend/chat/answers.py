@@ -58,7 +58,9 @@ class Answers:
     @classmethod
     def of(cls, template: ChatTemplate, own: Layout | None, tokenizer: ModelTokenizer) -> Self:
         traits = template.traits
-        described = repr([traits.calls, traits.reasoning or THINK, HERMES, own and own.template["fields"]]).replace("\\", "")
+        described = repr([traits.calls, traits.reasoning or THINK, HERMES, own and own.template["fields"]]).replace(
+            "\\", ""
+        )
         return cls(template, own, frozenset(token for name, token in tokenizer.special.items() if name in described))
 
     def describe(self) -> Body:

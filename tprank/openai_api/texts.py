@@ -4,10 +4,10 @@ import asyncio
 import secrets
 
 from tprank.errors import InvalidRequest
-from tprank.gateway.upstream import Upstream
 from tprank.openai_api.answers import embeddings_reply
 from tprank.openai_api.requests import DetokenizeBody, EmbeddingBody, RerankBody, TokenizeBody
 from tprank.openai_api.responses import Json
+from tprank.openai_api.upstream import Upstream
 
 _CURE = "send text instead (with LangChain's OpenAIEmbeddings, pass check_embedding_ctx_length=False)"
 

@@ -11,13 +11,12 @@ from typing import Any
 from tprank.client.results import Choice, Chunk
 from tprank.client.streams import AsyncStream
 from tprank.errors import InvalidRequest, TprankError
-from tprank.gateway.dispatch import Events
-from tprank.gateway.upstream import Upstream
 from tprank.openai_api.answers import answer_tokens, chat_choice, chat_reply, scored_ids, scored_tokens
 from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.output_items import ResponseBuilder
 from tprank.openai_api.requests import ChatBody, CompletionBody
 from tprank.openai_api.responses import (
+    Events,
     Json,
     ScoredToken,
     choice_entry,
@@ -25,6 +24,7 @@ from tprank.openai_api.responses import (
     heading,
     usage,
 )
+from tprank.openai_api.upstream import Upstream
 
 
 async def chat(upstream: Upstream, body: ChatBody) -> Json | Events:

@@ -1,0 +1,33 @@
+"""The routes that take a body, each with its handler. The gateway and batch jobs answer through the same."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from tprank.openai_api import generation, texts
+from tprank.openai_api.input_items import ResponsesBody
+from tprank.openai_api.requests import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    RequestBody,
+    RerankBody,
+    TokenizeBody,
+)
+from tprank.openai_api.responses import Events, Json
+from tprank.openai_api.upstream import Upstream
+
+B = TypeVar("B", bound=RequestBody)
+Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | Events]]
+"""A route's work, on any event loop. Its events are read on the gateway's own, so all slow work comes before them."""
+
+POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
+    "/v1/chat/completions": (ChatBody, generation.chat),
+    "/v1/responses": (ResponsesBody, generation.respond),
+    "/v1/completions": (CompletionBody, generation.complete),
+    "/v1/embeddings": (EmbeddingBody, texts.embed),
+    "/v1/rerank": (RerankBody, texts.rerank),
+    "/v2/rerank": (RerankBody, texts.rerank),
+    "/tokenize": (TokenizeBody, texts.tokenize),
+    "/detokenize": (DetokenizeBody, texts.detokenize),
+}
