@@ -10,6 +10,7 @@ from tprank.engine.engine import TaskUpdate
 from tprank.engine.sampler import Token
 from tprank.engine.sequence import Output
 from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.json_schema import types_of
 from tprank.protocol.requests import Generate
 
 STOPS = {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2}
@@ -90,7 +91,8 @@ def test_a_call_that_is_cut_short_is_no_call(load, name):
     if family.between is not None and family.joined == "%s":
         both = family.calls(STAY, GO)
         most = len(processor.tokenizer.encode(both[: both.rindex("count")], special=False))
-        assert parts(written(processor, both, tools=TOOLS, max_tokens=most)) == ("", "", [STAY])
+        _, content, calls = parts(written(processor, both, tools=TOOLS, max_tokens=most))
+        assert (calls, "go" in content, "stay" in content) == ([STAY], True, False)
 
 
 @each_family
@@ -176,6 +178,70 @@ def test_a_response_template_of_the_users_own(load, tmp_path):
     answer = written(processor, 'or @go{};)) Well @go{"count": 1};', tools=TOOLS)
     assert parts(answer) == ("or @go{};", "Well", [("go", {"count": 1})])
     assert len(written(processor, "So))", tools=TOOLS, tool_choice="required", max_tokens=2000).tool_calls) == 1
+    with pytest.raises(InvalidRequest, match="no grammar can hold"):
+        written(processor, "", tools=STRICT)
     path.write_text('{"fields": {}}')
     with pytest.raises(StartupError, match=r"own\.json.*non-empty"):
         load("llama3", response_template=path)
+
+
+def tool(properties, strict=True, **more):
+    parameters = {"type": "object", "properties": properties, "required": list(properties), **more}
+    return [{"type": "function", "function": {"name": "go", "parameters": parameters, "strict": strict}}]
+
+
+def test_a_tag_that_an_answer_quotes_opens_no_thinking(load):
+    family, quoted = FAMILIES["hermes"], "It opens with a <think> tag."
+    answer = written(load("hermes"), family.thought % "x" + quoted + family.calls(STAY), tools=TOOLS)
+    assert parts(answer) == ("x", quoted, [STAY])
+
+
+def test_stop_strings_do_not_match_in_markers_that_the_text_lacks(load):
+    family = FAMILIES["gpt_oss"]
+    answer = written(load("gpt_oss"), family.thought % "x" + family.answer % "a|b", stop=["|"])
+    assert parts(answer) == ("x", "a", [])
+
+
+def test_a_regex_keeps_its_leading_spaces_after_thinking(load):
+    assert written(load("hermes"), FAMILIES["hermes"].thought % "x" + "  - a", regex="  - [a-z]").text == "  - a"
+
+
+def test_bare_calls_leave_room_for_json_answers_and_are_never_unchecked(load):
+    processor = load("llama3")
+    for text in ('{"name": "Cork"}', "[1] Cork", '{"parameters": {"count": 3}, "name": "go"}'):
+        assert parts(written(processor, text, tools=STRICT)) == ("", text, [])
+    typed = '{"type": "function", ' + FAMILIES["llama3"].calls(STAY)[1:]
+    assert parts(written(processor, typed, tools=STRICT)) == ("", "", [STAY])
+    with pytest.raises(InvalidRequest, match="bare JSON"):
+        written(processor, "", tools=STRICT, json_schema={"type": "object"})
+    closed = VERDICT | {"additionalProperties": False}
+    assert parts(written(processor, FAMILIES["llama3"].calls(STAY), tools=STRICT, json_schema=closed))[2] == [STAY]
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "glm"])
+@pytest.mark.parametrize(
+    ("properties", "arguments"),
+    [
+        ({"a": {"type": "array", "items": {"type": "string"}}}, {"a": ["x</parameter></arg_value>y"]}),
+        ({"a": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 10}]}}, {"a": "007"}),
+        ({"k": {"enum": [1]}, "b": {"type": "array", "items": {"$ref": "#/properties/k"}}}, {"k": 1, "b": ["x"]}),
+    ],
+)
+def test_tags_let_no_invalid_argument_through(load, name, properties, arguments):
+    tools = tool(properties)
+    (call,) = written(
+        load(name), FAMILIES[name].calls(("go", arguments)), tools=tools, tool_choice="required"
+    ).tool_calls
+    jsonschema.validate(call.arguments, tools[0]["function"]["parameters"])
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "glm", "gemma4"])
+def test_arguments_keep_their_keys_and_types(load, name):
+    tools = tool({"a": {"allOf": [{"type": "object"}]}, "b": {}}, strict=False)
+    call = ("go", {"a": {"Content-Type": "x,a-b:"}, "b": [1, 2]})
+    assert parts(written(load(name), FAMILIES[name].calls(call), tools=tools)) == ("", "", [call])
+
+
+def test_a_union_that_refers_to_itself_is_walked_once():
+    own = {"$ref": "#/$defs/A"}
+    assert types_of(own, {"$defs": {"A": {"anyOf": [own] * 5000 + [{"type": "integer"}]}}}) == {"integer"}

@@ -87,3 +87,21 @@ def test_an_effort_sets_the_templates_switches(effort, shown):
         rendered("{{ reasoning_effort }}{{ enable_thinking }}.", ROUND_TRIP[1:2], reasoning_effort=effort)
         == shown + "."
     )
+
+
+def test_every_system_message_reaches_a_template_that_shows_only_the_first():
+    only_first = TURNS.replace("in messages", "in messages if m.role != 'system' or m is sameas messages[0]")
+    roles = ["system", "system", "user", "assistant", "system", "user"]
+    messages = [{"role": role, "content": str(number)} for number, role in enumerate(roles)]
+    assert rendered(only_first, messages) == "[system]0\n1[user]2[assistant]3[user]4\n\n5"
+
+
+def test_a_template_that_needs_a_tools_description_gets_one():
+    template = "{% for t in tools or [] %}{{ t.function.name + t.function.description }}{% endfor %}" + TURNS
+    assert rendered(template, ROUND_TRIP[1:2], tools=TOOLS) == "tide[user]Tides?"
+
+
+@pytest.mark.parametrize(("prefill", "ending"), [("", "assistant: "), ("<think>\n", "<think>\n\n</think>\n\n")])
+def test_no_effort_ends_only_the_thinking_that_a_prompt_begins(prefill, ending):
+    template = ChatTemplate(tokenizer_of(FAMILIES["hermes"], prefill), Escapes(["<s>"]))
+    assert str(template.render(Generate(messages=ROUND_TRIP[1:2], reasoning_effort="none"))).endswith(ending)

@@ -1,7 +1,7 @@
 """Tokens to text, piece by piece, without ever taking anything back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from tprank.engine.sampler import Allowed
@@ -30,6 +30,7 @@ class Detokenizer:
     continues: bool = False  # whether text precedes it, so that a leading space is kept
     verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
     kept: frozenset[int] = frozenset()  # the special tokens that the text shows
+    masked: tuple[str, ...] = ()  # names of kept tokens that the user doesn't get, so no stop string lies in them
     _pending: tuple[int, ...] = ()
     _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
@@ -74,6 +75,12 @@ class Detokenizer:
     def fork(self) -> Self:
         return type(self)(**vars(self))
 
+    def showing(self, markers: frozenset[int]) -> Self:
+        """The same text with these special tokens in it, which ends at the same stop strings."""
+        names = (self.tokenizer.names[token] for token in markers - self.kept) if self.stops else ()
+        masked = tuple(name for name in names if not any(name in stop for stop in self.stops))
+        return replace(self, kept=self.kept | markers, masked=masked)
+
     def _unreleased(self) -> str:
         return self._held + self._tidy(self._decode_pending())
 
@@ -107,6 +114,8 @@ class Detokenizer:
 
     def _starts(self, text: str, find: Callable[[str, str], int]) -> list[int]:
         """The places in `text` at which `find` has the stop strings begin."""
+        for name in self.masked:
+            text = text.replace(name, "\0" * len(name))
         starts = [start for stop in self.stops if (start := find(text, stop)) >= 0]
         if not self._skipped:
             return starts

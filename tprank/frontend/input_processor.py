@@ -199,8 +199,10 @@ class InputProcessor:
         if not (endings := sorted(self.defaults.eos_ids)):
             raise InvalidRequest("this model has no end-of-sequence token, so no answer is whole; use score", "op")
         request = self.template.posed(choice.as_generation())
-        field, _, prompt, source, shown = self._input(request)
+        field, text, prompt, source, shown = self._input(request)
         before = request.prompt if isinstance(request.prompt, str) and not source else None
+        if request.messages is not None and not source and str(text)[-1:].isspace():
+            before = "\n"  # so that SentencePiece puts no space in front of a label
         labels: dict[tuple[int, ...], str] = {}
         for label in choice.labels:
             if (ids := tuple(self.prompts.label(label, before))) in labels:

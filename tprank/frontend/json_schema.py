@@ -30,7 +30,6 @@ _EVALUATING = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if", "dependen
 """Keywords by which other schemas may evaluate a value's properties or items."""
 
 _SCALARS = {str: ["string"], int: ["integer", "number"], float: ["number"], bool: ["boolean"], NoneType: ["null"]}
-_DEEPEST_UNION = 2
 _MOST_ARRANGEMENTS = 200  # of one length
 
 
@@ -176,17 +175,30 @@ def _resolved(schema: Any, root: Schema) -> Any:
     return schema
 
 
-def types_of(schema: Any, root: Schema, depth: int = 0) -> set[str]:
-    """The JSON types that a schema names, itself or in its alternatives; none if it says nothing of them."""
-    schema = _resolved(schema, root)
-    if not isinstance(schema, dict) or depth > _DEEPEST_UNION:
-        return set()
-    if isinstance(named := schema.get("type"), str | list):
-        return {named} if isinstance(named, str) else {kind for kind in named if isinstance(kind, str)}
-    if isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return {_SCALARS.get(type(value), ["array" if isinstance(value, list) else "object"])[0] for value in values}
-    forms = (form for union in ("anyOf", "oneOf") if isinstance(schema.get(union), list) for form in schema[union])
-    return {kind for form in forms for kind in types_of(form, root, depth + 1)}
+def types_of(schema: Any, root: Schema) -> set[str]:
+    """The JSON types that a schema names, itself or in its forms; none if it says nothing of them."""
+    types, waiting, seen = set[str](), [schema], set[int]()
+    while waiting:
+        if not isinstance(form := _resolved(waiting.pop(), root), dict) or id(form) in seen:
+            continue
+        seen.add(id(form))
+        if isinstance(named := form.get("type"), str | list):
+            types |= {named} if isinstance(named, str) else {kind for kind in named if isinstance(kind, str)}
+        elif isinstance(values := [form["const"]] if "const" in form else form.get("enum"), list):
+            types |= {_SCALARS.get(type(one), ["array" if isinstance(one, list) else "object"])[0] for one in values}
+        else:
+            waiting += (
+                one for key in ("anyOf", "oneOf", "allOf") if isinstance(form.get(key), list) for one in form[key]
+            )
+    return types
+
+
+def may_have(schema: Any, name: str) -> bool:
+    """False if the schema plainly allows no object with this property."""
+    if not isinstance(form := _resolved(schema, schema), dict):
+        return True
+    is_closed = form.get("additionalProperties") is False and "patternProperties" not in form
+    return _admits(form, "object") and not (is_closed and name not in (form.get("properties") or ()))
 
 
 def is_any_string(schema: Any, root: Schema) -> bool:

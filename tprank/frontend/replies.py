@@ -1,7 +1,7 @@
 """Turns the engine's outputs into replies: tokens into text, and final states into embeddings or scores."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ class GenerateReply(Reply):
         for choice in self._choices if parsing else ():
             assert parsing
             choice.parser = parsing.new_parser()
-            choice.marked = None if parsing.markers <= text.kept else replace(text, kept=text.kept | parsing.markers)
+            choice.marked = None if parsing.markers <= text.kept else text.showing(parsing.markers)
         for number in self.update(TaskUpdate(task.take_outputs(), done=self.done)):
             task.finish_choice(number)
         for number, (choice, ids) in enumerate(zip(self._choices, resume, strict=False)):

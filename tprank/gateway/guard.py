@@ -73,7 +73,7 @@ class Guard:
                 if sent_headers is None:
                     await json_response(error.body, error.status, error.headers)(scope, receive, send)
                 elif sent_headers == STREAM_HEADERS:
-                    await send(body_message(f"data: {json.dumps(error.body)}\n\n".encode()))
+                    await send(body_message(_error_event(error, scope["path"])))
 
     def _check(self, path: str, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -89,6 +89,14 @@ class Guard:
 def _digest(key: str) -> bytes:
     """A key's digest. Digests have one length, so comparing them tells nothing of the key's."""
     return hashlib.sha256(key.encode()).digest()
+
+
+def _error_event(error: ApiError, path: str) -> bytes:
+    """The end of a stream. The Responses API names each event, and has the error's fields in the event itself."""
+    if path != "/v1/responses":
+        return f"data: {json.dumps(error.body)}\n\n".encode()
+    fields = error.body["error"] | error.body | {"type": "error"}
+    return f"event: error\ndata: {json.dumps(fields)}\n\n".encode()
 
 
 def _api_error(error: Exception, is_stopping: bool) -> ApiError:

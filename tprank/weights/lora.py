@@ -100,7 +100,9 @@ class _Base:
 
     def __init__(self, stored: dict[str, Tensor], folder: Path) -> None:
         self._folder, self._tensors = folder, {_plain(name): tensor for name, tensor in stored.items()}
-        self._bare = {name.partition(".")[2]: tensor for name, tensor in self._tensors.items()}
+        # A multi-token prediction head has `layers.0` too, so the model's own come last and win.
+        names = sorted(self._tensors, key=lambda name: name.startswith("model."))
+        self._bare = {name.partition(".")[2]: self._tensors[name] for name in names}
         tables = [tensor for name, tensor in stored.items() if _TABLE.search(name)]
         is_tied = _HEAD not in self._tensors and len(tables) == 1
         self.head = replace(tables[0], name=_HEAD) if is_tied else None

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat
+from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat, bare_heads
 from tprank.frontend.chat.grammar import AnswerGrammar, Thinking
 from tprank.frontend.chat.parser import AnswerParser, Call, Layout
 from tprank.frontend.chat.template import ChatTemplate
+from tprank.frontend.json_schema import may_have
 from tprank.frontend.structured_output import Composed, form_grammar
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import Generate
@@ -58,6 +59,7 @@ class Answers:
     @classmethod
     def of(cls, template: ChatTemplate, own: Layout | None, tokenizer: ModelTokenizer) -> Self:
         traits = template.traits
+        own = own and own.with_reasoning(traits.reasoning)
         described = repr([traits.calls, traits.reasoning or THINK, HERMES, own and own.template["fields"]]).replace(
             "\\", ""
         )
@@ -81,6 +83,8 @@ class Answers:
             raise InvalidRequest("holds the answer to a call, so it can't go with regex", "tool_choice")
         if not self._composes(request, thinking):
             return None
+        if not policy.is_required and any(function.is_held for function in policy.functions):
+            self._check_strict(request)
         content = form_grammar(request)[1] if request.has_form and not policy.is_required else None
         try:
             reasoning, several = self.template.traits.reasoning, request.parallel_tool_calls
@@ -103,8 +107,10 @@ class Answers:
             layout, prefix = self.own, prompt.encode(errors="replace").decode()
         elif reasoning and thinking is Thinking.BEGUN:
             prefix = reasoning.opening
-        options = {
+        heads = (head for function in policy.functions for head in bare_heads(function.name))
+        options: dict[str, Any] = {
             "takes_bare": not (is_composed and self._written_calls.openings),
+            "heads": tuple(heads) if is_composed else ("",),
             "is_held": is_composed and request.has_form,
         }
         return Parsing(
@@ -114,6 +120,16 @@ class Answers:
             key=hashlib.sha256(prompt.encode(errors="replace")).digest(),
             text_is_content=is_composed and request.has_form and not policy.is_required,
         )
+
+    def _check_strict(self, request: Generate) -> None:
+        """Refuse strict tools where a call could get past the grammar as content."""
+        cure = "send them without strict, or require a call"
+        if request.json_schema is None:
+            if self.own and self.own.calls_opening and not self._own_reads_calls:
+                raise InvalidRequest(f"no grammar can hold this response template's calls; {cure}", "tools")
+        elif not self._written_calls.openings and may_have(request.json_schema, "parameters"):
+            fault = "this model's calls are bare JSON, which would fit the answer's schema too"
+            raise InvalidRequest(f"{fault}; give that additionalProperties: false, {cure}", "tools")
 
     def _composes(self, request: Generate, thinking: Thinking) -> bool:
         """Beside tools, a regular expression is of the whole answer."""
@@ -131,14 +147,17 @@ class Answers:
         end = str(prompt)[-100:].rstrip()
         if end.endswith(form.opening.rstrip()):
             return Thinking.BEGUN
-        return Thinking.OVER if end.endswith((form.closing, form.answer or form.closing)) else Thinking.POSSIBLE
+        is_over = request.reasoning_effort == "none" or end.endswith((form.closing, form.answer or form.closing))
+        return Thinking.OVER if is_over else Thinking.POSSIBLE
 
-    @cached_property
+    @property
     def _written_calls(self) -> CallFormat:
         """The format that a grammar holds calls to. Bare JSON is read beside any response template."""
-        form, functions = self.template.traits.calls, (Function("f", {}, False),)
-        if not self.own:
-            return form
-        parser = AnswerParser(self.own, "", functions, takes_bare=False, is_held=False)
-        parser.push(form.spell([("f", "{}")]))
-        return form if parser.close() else BARE
+        return self.template.traits.calls if not self.own or self._own_reads_calls else BARE
+
+    @cached_property
+    def _own_reads_calls(self) -> bool:
+        assert self.own
+        parser = AnswerParser(self.own, "", (Function("f", {}, False),), takes_bare=False, is_held=False)
+        parser.push(self.template.traits.calls.spell([("f", "{}")]))
+        return bool(parser.close())

@@ -58,6 +58,7 @@ class CallFormat:
 
 
 _STRING = r'"(?:\\.|[^"\\])*+"|[^"]'
+_CONTAINER = r'[\[{](?>"(?:\\.|[^"\\\n])*+"|[^"<])*?[\]}]'  # JSON, whose strings may hold a closing tag
 
 
 def _json(opening: str, closing: str, step: str = _STRING) -> Field:
@@ -76,6 +77,7 @@ def _named(opening: str, closing: str, step: str = _STRING, **arguments: Any) ->
 
 def _tagged(opening: str, start: str, argument: str) -> Field:
     """A call whose arguments are each between tags that begin with `start`."""
+    argument = argument.replace("VALUE", rf"(?P<value>{_CONTAINER}|.*?)")
     step = rf"{re.sub(r'[?]P<[a-z]+>', '?:', argument)}|(?!{start})."
     return _named(opening, "</tool_call>", step, tag_pattern=argument) | {"content": "xml-inline"}
 
@@ -117,7 +119,7 @@ CALL_FORMATS = (
             _tagged(
                 r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
                 "<parameter=",
-                r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>",
+                r"<parameter=(?P<key>[^>\n]+)>\n?VALUE\n?</parameter>",
             ),
         ),
     ),
@@ -133,7 +135,7 @@ CALL_FORMATS = (
             _tagged(
                 r"<tool_call>\s*(?P<name>[^\s<\[{][^\s<]*)(?=\s*<(?:arg_key>|/tool_call>))",
                 "<arg_key>",
-                r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+                r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>VALUE</arg_value>",
             ),
         ),
     ),
@@ -194,12 +196,17 @@ REASONING_FORMATS = (
         closing="<|end|>",
         then="<|start|>assistant",
         answer="<|channel|>final<|message|>",
-        markup=("<|channel|>commentary<|message|>", "<|end|>"),
+        markup=("<|channel|>commentary<|message|>", "<|channel|>final <|constrain|>json<|message|>", "<|end|>"),
     ),
     ReasoningFormat("<|channel>thought\n", "<channel|>"),
     ReasoningFormat("[THINK]", "[/THINK]"),
     THINK,
 )
+
+
+def bare_heads(name: str) -> tuple[str, str]:
+    """How Llama 3 begins a call."""
+    return BARE.head(name), '{"type": "function", ' + BARE.head(name)[1:]
 
 
 def pattern_of(field: Field, side: str) -> str | None:

@@ -8,12 +8,13 @@ from enum import Enum, auto
 from typing import Any
 
 from tprank.errors import InvalidRequest
-from tprank.frontend.chat.formats import HERMES, CallFormat, ReasoningFormat, Tags
+from tprank.frontend.chat.formats import HERMES, CallFormat, ReasoningFormat, Tags, bare_heads
 from tprank.frontend.json_schema import is_any_string, types_of
 from tprank.frontend.structured_output import Grammar, schema_grammar
 from tprank.protocol.tools import Function, ToolPolicy
 
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |.')
+_OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/)')  # it would lead elsewhere from an argument's own schema
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
 
 
@@ -52,9 +53,10 @@ class AnswerGrammar:
         may_think = bool(reasoning) and thinking is Thinking.POSSIBLE
         answers = []
         if policy.functions:
-            body = self._calls(calls, policy.functions, several and not policy.is_required)
+            is_free = not (content or policy.is_required)
+            body = self._calls(calls, policy.functions, several and not policy.is_required, is_free)
             opening = _either(map(_text, calls.openings)) if calls.openings else ""
-            if content or policy.is_required:
+            if not is_free:
                 answers.append(f"{_text(*calls.openings[:1])} {body}")
             else:
                 # Text that opens thinking is not this text, or a call that is drafted there would count.
@@ -63,7 +65,7 @@ class AnswerGrammar:
                     self._rules.append(f"lead[lazy]: (TEXT {opening}){unthinking}")
                     answers += [f"lead {body}", "FREE"]
                 else:
-                    unthinking += r" & ~(/\s*[\[{]/ TEXT) & ~(TEXT " + _text(*HERMES.openings) + " TEXT)"
+                    unthinking += f" & ~(TEXT {_text(*HERMES.openings)} TEXT)"
                     answers += [body, "FREE"]
                 self._rules.append(f"FREE: TEXT{unthinking}")
         if content and not policy.is_required:
@@ -84,14 +86,14 @@ class AnswerGrammar:
         self._parts.append(grammar | {"name": (name := f"part{len(self._parts)}")})
         return f"@{name}"
 
-    def _calls(self, form: CallFormat, functions: Iterable[Function], several: bool) -> str:
-        self._rules.append(f"call: {_either(self._call(form, function) for function in functions)}")
+    def _calls(self, form: CallFormat, functions: Iterable[Function], several: bool, beside_text: bool) -> str:
+        self._rules.append(f"call: {_either(self._call(form, function, beside_text) for function in functions)}")
         if form.between == "":  # the next call and the end begin alike, and forcing that part would spell out a token
             self._rules.append('%llguidance {"no_forcing": true}')
         further = f"({_text(form.between)} call)*" if several and form.between is not None else ""
         return f"{_text(form.first)} call {further} {_text(form.last)}"
 
-    def _call(self, form: CallFormat, function: Function) -> str:
+    def _call(self, form: CallFormat, function: Function, beside_text: bool) -> str:
         """Where tags can't say what the schema says, the call is JSON, which those formats' parsers take too."""
         with suppress(InvalidRequest):  # it is raised again below, if the function is held to its schema
             if form.tags and (arguments := self._tagged(form.tags, function.parameters)) is not None:
@@ -99,12 +101,17 @@ class AnswerGrammar:
         form, schema = HERMES if form.tags else form, function.parameters if function.is_held else {"type": "object"}
         head = form.head(function.name)
         # The lexer never backs up, so a bare call must be cut into the pieces that JSON content beside it has.
-        pieces = [head] if form.openings else _JSON_PIECE.findall(head)
-        return f"{' '.join(map(_text, pieces))} {self._part(schema_grammar(schema))} {_text(form.after)}"
+        begun = " ".join(map(_text, [head] if form.openings else _JSON_PIECE.findall(head)))
+        if beside_text and not form.openings:  # the answer is any text, until it has all of a call's beginning
+            begun = f"head{len(self._rules)}"
+            self._rules.append(f"{begun}[lazy]: {_either(map(_text, bare_heads(function.name)))}")
+        return f"{begun} {self._part(schema_grammar(schema))} {_text(form.after)}"
 
     def _tagged(self, tags: Tags, schema: dict[str, Any]) -> str | None:
         properties, required = schema.get("properties", {}), schema.get("required", [])
         if not (schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list)):
+            return None
+        if schema.get("additionalProperties") or _OUTER_REFERENCE.search(json.dumps(schema, default=str)):
             return None
         values = {name: self._value(tags, own, schema) for name, own in properties.items()}
         if not (all(values.values()) and all(isinstance(name, str) and name in values for name in required)):
@@ -117,7 +124,7 @@ class AnswerGrammar:
     def _value(self, tags: Tags, schema: Any, root: dict[str, Any]) -> str | None:
         """A string has no quotes, and any other value is JSON."""
         types, closing = types_of(schema, root), tags.after_value
-        if is_any_string(schema, root):
+        if is_any_string(schema, root) and types <= {"string", "null"}:
             end = closing.strip()
             if not any(rule.startswith("string") for rule in self._rules):
                 self._rules.append(f"string[lazy]: TEXT {_text(end)}")
@@ -132,6 +139,6 @@ class AnswerGrammar:
                 if all(isinstance(word, str) for word in words)
                 else None
             )
-        if not types or "string" in types or '"$ref": "#"' in json.dumps(root, default=str):
+        if not types or "string" in types:
             return None
         return f"{self._part(schema_grammar({'$defs': root.get('$defs', {})} | schema))} {_text(closing)}"

@@ -6,20 +6,22 @@ What has been released depends only on the text so far, however that was cut, so
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
-from tprank.frontend.chat.formats import CallFormat, Field, ReasoningFormat, pattern_of
+from tprank.frontend.chat.formats import THINK, CallFormat, Field, ReasoningFormat, pattern_of
 from tprank.frontend.json_schema import types_of
 from tprank.protocol.tools import Function, function_of
 
 _CALLS = "tool_calls"
 _REASONING = ("reasoning", "reasoning_content", "thinking")
 _SELF_CLOSING = ("json", "python-call-list")  # contents that can't be read unless they are whole
+_AT_START = r"\G\s{0,16}"
+_ODD_KEY = re.compile(r'<\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])(\w*[-.$@][-.$@\w]*)(?=:)', re.DOTALL)
 _GAP = re.compile(r"[\s;]*")
 
 
@@ -63,6 +65,13 @@ class Layout:
                     return ReasoningFormat(opening, closing)
         return None
 
+    def with_reasoning(self, form: ReasoningFormat | None) -> Self:
+        """With a field for the model's reasoning, if it had none."""
+        fields = self.template["fields"]
+        if form is None or fields.keys() & _REASONING:
+            return self
+        return replace(self, template=self.template | {"fields": fields | {"reasoning": form.field}})
+
     @cached_property
     def whole(self) -> ResponseTemplate:
         return load_response_template(self.template)
@@ -76,35 +85,65 @@ class Layout:
             for name, field in self.template["fields"].items()
             if not name.startswith(_CALLS)
         }
+        if fields.get("reasoning") == THINK.field:  # answers quote this tag, so it counts only at their start
+            fields["reasoning"] = {"open_pattern": _AT_START + THINK.opening, "close": THINK.closing}
         fields |= {_CALLS: {"open_pattern": f"(?={self.calls_opening})"}} if self.calls_opening else {}
         plain = {name: field | {"transform": "{content}"} for name, field in fields.items()}
         return load_response_template(self.template | {"fields": plain, "defaults": {}})
 
     def read(self, text: str, functions: Iterable[Function]) -> list[dict[str, Any]]:
-        """The events of a whole text, but for a last call that it cuts short. Raises ValueError or LookupError."""
-        is_tagged = any(
-            field.content not in _SELF_CLOSING for name, field in self.whole.fields.items() if _CALLS in name
-        )
-        parser = ResponseParser(self.whole, "", tools=list(map(_typed, functions)) if is_tagged else None)
+        """A whole text's events. A last call that isn't whole is content. Raises ValueError or LookupError."""
+        fields = self.whole.fields
+        is_tagged = any(field.content not in _SELF_CLOSING for name, field in fields.items() if _CALLS in name)
+        if any(field.content_args.get("unquoted_keys") for field in fields.values()):  # transformers quotes only words
+            text = _ODD_KEY.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
+        parser = _Reader(self.whole, "", tools=[_typed(each, text) for each in functions] if is_tagged else None)
         events = parser.feed(f"{text} ")  # a pattern at the very end might yet grow
+        unread = {"type": "region_chunk", "field": "content", "text": text[parser.opened_at :]}
         try:
             last = parser.finalize()[1]
         except ValueError:
-            return events
-        fields = self.whole.fields
-        return events + [each for each in last if "value" not in each or fields[each["field"]].content in _SELF_CLOSING]
+            return [*events, unread]
+        closed = [each["field"] for each in last if "value" in each and _CALLS in each["field"]]
+        return events + (last if all(fields[name].content in _SELF_CLOSING for name in closed) else [unread])
 
 
-def _typed(function: Function) -> dict[str, Any]:
-    """A tool from which transformers can tell each argument's type, where they are all written as text."""
+def _typed(function: Function, text: str) -> dict[str, Any]:
+    """A tool from which transformers can tell the types of the arguments in `text`, where all are written as text."""
     properties = function.parameters.get("properties")
-    named = properties.items() if isinstance(properties, dict) else ()
-    types = {name: {"type": sorted(types_of(schema, function.parameters))} for name, schema in named}
+    named = properties.items() if isinstance(properties, dict) and function.name in text else ()
+    types = {
+        name: {"type": sorted(types_of(schema, function.parameters) or ("array", "object"))}
+        for name, schema in named
+        if name in text
+    }
     return {"name": function.name, "parameters": {"properties": types}}
+
+
+class _Reader(ResponseParser):
+    """A parser that tells where its last region began."""
+
+    opened_at = 0
+
+    def _open_explicit(self, events: list[dict[str, Any]], field: Any, m: Any) -> None:
+        self.opened_at = m.start()
+        super()._open_explicit(events, field, m)
 
 
 class _Scanner(ResponseParser):
     """A parser that forgets what it has passed on. Its parent copies all of that at each step."""
+
+    _has_content = False
+
+    def _accumulate(self, events: list[dict[str, Any]], text: str) -> None:
+        self._has_content |= self._current == self._implicit_name
+        super()._accumulate(events, text)
+
+    def _watchlist(self) -> list[tuple[str, Any]]:
+        def is_past(side: str, field: Any) -> bool:
+            return self._has_content and side == "open" and field.open_re.pattern.startswith(_AT_START)
+
+        return [each for each in super()._watchlist() if not is_past(*each)]
 
     def feed(self, text: Any) -> list[dict[str, Any]]:
         events = super().feed(text)
@@ -115,15 +154,16 @@ class _Scanner(ResponseParser):
 class _Part:
     """Reasoning or content as it is released. White space waits until it is known to be inside the text."""
 
-    def __init__(self, strips_start: bool) -> None:
-        self.strips_start, self.has_begun = strips_start, False
+    def __init__(self, strips_start: bool, gap: str | None) -> None:
+        """`gap` has the characters to strip; by default, all white space."""
+        self.strips_start, self.has_begun, self._gap = strips_start, False, gap
         self._released: list[str] = []
         self._space: list[str] = []
 
     def add(self, text: str) -> None:
         if body := text.rstrip():
             first = "".join(self._space) + body
-            self._released.append(first.lstrip() if self.strips_start and not self.has_begun else first)
+            self._released.append(first.lstrip(self._gap) if self.strips_start and not self.has_begun else first)
             self._space, self.has_begun = [], True
         self._space.append(text[len(body) :])
 
@@ -138,17 +178,24 @@ class _Part:
 class AnswerParser:
     """One choice's parser. Reasoning and content come as they are written; calls, and what follows one, at the end.
 
-    With `takes_bare` an answer that is just the JSON of calls counts too. With `is_held`, a grammar decides all that
-    follows the content's first character, so nothing there is markup.
+    With `takes_bare` an answer that is just the JSON of calls counts too, if it begins with one of `heads`. With
+    `is_held`, a grammar decides all that follows the content's first character, so nothing there is markup.
     """
 
     def __init__(
-        self, layout: Layout, prefix: str, functions: tuple[Function, ...], *, takes_bare: bool, is_held: bool
+        self,
+        layout: Layout,
+        prefix: str,
+        functions: tuple[Function, ...],
+        *,
+        takes_bare: bool,
+        is_held: bool,
+        heads: tuple[str, ...] = ("",),
     ) -> None:
-        self._layout, self._functions = layout, functions
+        self._layout, self._functions, self._heads = layout, functions, heads
         self._takes_bare, self._is_held = takes_bare and bool(functions), is_held
         self._scanner = _Scanner(layout.streaming, prefix)
-        self._content, self._reasoning = _Part(strips_start=False), _Part(strips_start=True)
+        self._content, self._reasoning = _Part(False, "\n" if is_held else None), _Part(True, None)
         self._bare: list[str] | None = None  # content that may be calls
         self._rest: list[str] = []  # from the first call on
         self._is_plain = False  # all that follows is content
@@ -170,7 +217,12 @@ class AnswerParser:
             self._route(self._scanner.finalize()[1])
         bare, rest = "".join(self._bare or ()), "".join(self._rest)
         self._bare, self._takes_bare = None, False
-        if bare and not rest and (calls := self._checked(_json_values(bare))):
+        if (
+            bare
+            and bare.lstrip("\n").startswith(self._heads)
+            and not rest
+            and (calls := self._checked(_json_values(bare)))
+        ):
             return calls
         self._content.add(bare)
         try:

@@ -36,6 +36,10 @@ class TemplateTraits:
     shows_several_calls: bool = True  # in one turn
     shows_results: bool = True
     takes_system: bool = True
+    shows_second_system: bool = True  # straight after the first
+    shows_later_system: bool = True
+    takes_bare_tools: bool = True  # with no description or parameters
+    asks_for_thinking: bool = False  # its prompts have the opening
     takes_parsed_arguments: bool = True  # rather than their JSON text
     reasoning_key: str | None = None  # of an assistant's message
     takes_reasoning_beside_content: bool = True  # in a turn with a call
@@ -62,27 +66,38 @@ class TemplateTraits:
         key = next((key for key in REASONING_KEYS if _THOUGHT in shown(one | {key: _THOUGHT}, _result(0))), None)
         thought = shown(one | {key or "reasoning": _THOUGHT}, _result(0), enable_thinking=True, thinking=True)
         both = [_result(0), _result(1)]
+        one_system, other_system = ({"role": "system", "content": text} for text in (_PLACE, _RESULT))
+
+        def shows_both(*between: Message) -> bool:
+            prompt = render([one_system, *between, other_system, _USER])
+            return _PLACE in prompt and _RESULT in prompt
+
+        takes_system = bool(render([one_system, *answered]))
         used = (each for each in REASONING_FORMATS if _is_used(each, thought + offered, vocabulary))
         traits = cls(
             shows_tools=shows_tools,
             shows_calls=shows_calls,
             shows_several_calls=shown(two, *both) not in ("", shown(one, *both)),
             shows_results=_RESULT in round_trip,
-            takes_system=bool(render([{"role": "system", "content": "."}, *answered])),
+            takes_system=takes_system,
+            shows_second_system=not takes_system or shows_both(),
+            shows_later_system=not takes_system or shows_both(*answered[:2]),
+            takes_bare_tools=not shows_tools
+            or bool(render([_USER], tools=[{"type": "function", "function": {"name": "f"}}])),
+            asks_for_thinking=any(each.opening in offered for each in REASONING_FORMATS),
             takes_parsed_arguments=parsed,
             reasoning_key=key,
             takes_reasoning_beside_content=not key or bool(shown(one | {key: _THOUGHT, "content": "."}, _result(0))),
             reasoning=next(used, own.reasoning if own else None),
         )
-        if not shows_calls:
-            told = (each for each in CALL_FORMATS if each.openings and each.openings[0] in offered)
-            return replace(traits, calls=next(told, HERMES))
-        written = round_trip.rpartition(_QUESTION)[2].partition(_RESULT)[0]
-        found = next((each for each in CALL_FORMATS if _reads_back(each, written, vocabulary)), None)
-        if not (found or own):
-            logger.warning(
-                "the chat template writes tool calls in a form that tprank can't parse: see --response-template"
-            )
+        if shows_calls:
+            written = round_trip.rpartition(_QUESTION)[2].partition(_RESULT)[0]
+            found = next((each for each in CALL_FORMATS if _reads_back(each, written, vocabulary)), None)
+        else:
+            found = next((each for each in CALL_FORMATS if each.openings and each.openings[0] in offered), None)
+        has_a_form = shows_calls or (shows_tools and any("tool_call" in name for name in vocabulary))
+        if has_a_form and not (found or own):
+            logger.warning("this model writes tool calls in a form that tprank can't parse: see --response-template")
         return replace(traits, calls=found or HERMES)
 
 

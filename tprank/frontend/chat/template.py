@@ -9,7 +9,7 @@ from typing import Any
 from tprank.errors import InvalidRequest
 from tprank.frontend.chat.parser import Layout
 from tprank.frontend.chat.probe import Message, TemplateTraits
-from tprank.frontend.chat.turns import adapted
+from tprank.frontend.chat.turns import adapted, described
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, quote
 
@@ -89,7 +89,8 @@ class ChatTemplate:
             if part.pop("untrusted", False) and not request.parse_special_tokens:
                 part["text"] = self._escapes.escape(part["text"])
         places_are_typed = _place_images(messages, len(request.images), self._placeholder, request.parse_special_tokens)
-        tools, variables = offered if offered and self.traits.shows_tools else None, request.chat_template_kwargs
+        tools = described(offered, self.traits) if offered and self.traits.shows_tools else None
+        variables = request.chat_template_kwargs
         if not request.parse_special_tokens:
             messages = [self._escaped(message, places_are_typed) for message in messages]
             tools, variables = _map_strings([tools, variables], self._escapes.escape)
@@ -106,8 +107,13 @@ class ChatTemplate:
         form = self.traits.reasoning
         if form is None or prompt.rstrip().endswith(form.closing):
             return ""
-        opening = "" if prompt.rstrip().endswith(form.opening.rstrip()) else form.opening
-        return opening + form.closing + form.then + form.answer
+        ending = form.closing + form.then + form.answer
+        if prompt.endswith(f"{form.opening}\n"):  # such models write a blank line on each side
+            return f"\n{ending}\n\n"
+        if prompt.rstrip().endswith(form.opening.rstrip()):
+            return ending
+        # Tokens for thinking are no sign of it: a family's other models have them too.
+        return form.opening + ending if form.answer or self.traits.asks_for_thinking else ""
 
     def _escaped(self, message: dict[str, Any], places_are_typed: bool) -> Any:
         """A message whose text forges no turn, and calls for no image that isn't there."""

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import islice, takewhile
 from typing import Any
 
 from tprank.errors import InvalidRequest
@@ -10,11 +11,12 @@ from tprank.frontend.json_schema import types_of
 from tprank.protocol.tools import function_of
 
 _EXAMPLES = {"string": "...", "integer": 0, "number": 0, "boolean": True, "array": [], "object": {}}
+_EXAMPLE_ARGUMENTS = 32
 
 
 def adapted(messages: list[Message], tools: list[Message], traits: TemplateTraits) -> list[Message]:
     """Every message has a list of parts as its content, and any calls' arguments parsed."""
-    turns = [_with_reasoning(message, traits) for message in messages]
+    turns = _with_system_turns([_with_reasoning(message, traits) for message in messages], traits)
     if tools or any(turn.get("tool_calls") for turn in turns):
         if traits.shows_calls and not traits.shows_several_calls:
             turns = list(_one_call_a_turn(turns))
@@ -27,6 +29,25 @@ def adapted(messages: list[Message], tools: list[Message], traits: TemplateTrait
     return turns if traits.takes_system else _as_user_turns(turns, "system", "", "\n")
 
 
+def described(tools: list[Message], traits: TemplateTraits) -> list[Message]:
+    """With the optional fields that some templates can't do without."""
+    if traits.takes_bare_tools:
+        return tools
+    defaults = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    return [
+        tool | {"function": defaults | tool["function"]} if isinstance(tool.get("function"), dict) else tool
+        for tool in tools
+    ]
+
+
+def _with_system_turns(turns: list[Message], traits: TemplateTraits) -> list[Message]:
+    first = list(takewhile(lambda turn: turn["role"] == "system", turns))
+    rest = turns[len(first) :]
+    if first[1:] and not traits.shows_second_system:
+        first = [first[0] | {"content": [part for turn in first for part in turn["content"]]}]
+    return first + (rest if traits.shows_later_system else _as_user_turns(rest, "system", "", "\n"))
+
+
 def _with_reasoning(turn: Message, traits: TemplateTraits) -> Message:
     thought = next(filter(None, map(turn.get, REASONING_KEYS)), None)
     if not (thought and traits.reasoning_key):
@@ -34,7 +55,7 @@ def _with_reasoning(turn: Message, traits: TemplateTraits) -> Message:
     has_both = turn.get("tool_calls") and any(part.get("text") for part in turn["content"])
     if has_both and not traits.takes_reasoning_beside_content:
         return {name: value for name, value in turn.items() if name not in REASONING_KEYS}
-    return {traits.reasoning_key: thought} | turn
+    return turn | {traits.reasoning_key: turn.get(traits.reasoning_key) or thought}
 
 
 def _one_call_a_turn(turns: list[Message]) -> Iterator[Message]:
@@ -101,10 +122,9 @@ def _instruction(tools: list[Message], traits: TemplateTraits) -> str:
         )
     schema = functions[0].get("parameters")
     properties = schema.get("properties") if isinstance(schema, dict) else None
-    example = {
-        name: next((value for kind, value in _EXAMPLES.items() if kind in types_of(own, schema or {})), "...")
-        for name, own in (properties.items() if isinstance(properties, dict) else ())
-    }
+    shown = islice(properties.items(), _EXAMPLE_ARGUMENTS) if isinstance(properties, dict) else ()
+    types = {name: types_of(own, schema or {}) for name, own in shown}
+    example = {name: next((_EXAMPLES[kind] for kind in _EXAMPLES if kind in own), "...") for name, own in types.items()}
     listed = "\n".join(_as_json(function, "tools") for function in functions)
     call = traits.calls.spell([(functions[0]["name"], _as_json(example, "tools"))])
     return f"You can call these functions:\n{listed}\n\nTo call one, answer only in this form:\n{call}\n"
