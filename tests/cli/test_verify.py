@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from tprank.weights.formats.integers import IntegerFormat
 from typer.testing import CliRunner
 
 from tests.models import encoder_decoders, encoders
@@ -18,6 +17,7 @@ from tprank.errors import TprankError
 from tprank.kernels import audit, dispatch
 from tprank.models.reference import reference_values
 from tprank.settings import Settings
+from tprank.weights.formats.coded import CodedFormat
 
 RANKS, REPLAY = "2 ranks against 1", "the server against its replay"
 LAYERS, UNROUNDED = "layer by layer against torch", "against transformers without rounding"
@@ -91,14 +91,14 @@ def test_a_kernel_that_is_a_hundredth_off_fails(failures, monkeypatch):
 
 
 def test_one_scale_a_matrix_that_is_packed_wrongly_fails(failures, monkeypatch):
-    pack = IntegerFormat.pack
+    pack = CodedFormat.pack
 
     def planted(*given, **options):
         panels = pack(*given, **options)
         panels.scales[0, 0, 0] *= np.float16(1.05)
         return panels
 
-    monkeypatch.setattr(IntegerFormat, "pack", planted)
+    monkeypatch.setattr(CodedFormat, "pack", planted)
     assert failures() == [REPLAY, UNROUNDED]
 
 
