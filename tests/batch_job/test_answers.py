@@ -206,3 +206,18 @@ def test_mistakes_in_the_command_are_named(batch, arguments, status, message):
     write_rows("in.jsonl", prompts(1))
     run = batch(*arguments)
     assert (run.status, message in run.log) == (status, True), run.log
+
+
+def test_flags_fill_only_what_an_openai_body_leaves_out(batch):
+    bodies = [
+        ("/v1/completions", {"prompt": ["a", "b"]}),
+        ("/v1/chat/completions", {"messages": [user("Hi")], "response_format": {"type": "text"}}),
+        ("/v1/responses", {"input": "Hi", "metadata": {"k": "v"}}),
+    ]
+    write_rows("in.jsonl", [{"custom_id": url, "url": url, "body": body} for url, body in bodies])
+    assert batch("in.jsonl", "out", *SAMPLED, "--choices", 2, "--logprobs", 1, "--regex", "[0-9]").status == 0
+    listed, free, response = (record["response"]["body"] for record in records("out"))
+    found = [(one["index"], one["text"].isdigit(), bool(one["logprobs"])) for one in listed["choices"]]
+    assert found == [(index, True, True) for index in range(4)]
+    assert not any(one["message"]["content"].isdigit() for one in free["choices"])
+    assert (response["metadata"], response["temperature"], response["max_output_tokens"]) == ({"k": "v"}, 1, 6)

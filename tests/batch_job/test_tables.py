@@ -231,3 +231,35 @@ def test_a_parquet_file_that_is_replaced_is_noticed():
 def test_repeated_ids_are_counted_as_their_seeds_see_them():
     write_rows("in.jsonl", [{"key": key, "prompt": "a"} for key in (7, "7", "a", "a", "a", 1.0, None)])
     assert read("in.jsonl", id_column="key")[0].repeated_ids == 4
+
+
+@pytest.mark.parametrize("above", [[["Meta", "", "Title", ""]], [["Title", "Reviews of 2024"], ["Author", "Me"]]])
+def test_a_cover_or_a_line_of_groups_is_not_the_header(above):
+    table = [*above, ["key", "day", "title", "Stars\n(1 to 5)"], [1, "x", "a", 5], [2, "y", "title", 4]]
+    write_csv("in.csv", table)
+    write_workbook("in.xlsx", sheet=table)
+    assert prompts_of("in.csv", "{title}") == prompts_of("in.xlsx", "{title}") == ["a", "title"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("in.json", '{"id": {"0": 1, "1": 2}, "body": {"0": "good", "1": "bad"}}', 'orient="records"'),
+        ("in.tsv", 'id\tbody\n1\t"Best ever\n2\tfine\n3\tit is 12"\n', "line 2: a quote opens here"),
+    ],
+)
+def test_rows_that_would_be_read_as_one_are_refused(name, text, message):
+    Path(name).write_text(text)
+    with pytest.raises(TprankError, match=message):
+        read(name, "{body}")
+
+
+def test_empty_cells_wide_decimals_odd_keys_and_numbered_files():
+    write_csv("in.csv", [["body"], ["a"], [""], ["b"]])
+    assert prompts_of("in.csv", "{body}") == ["a", "", "b"]
+    write_workbook("in.xlsx", sheet=[["body"], [1.1 * 3]])
+    assert prompts_of("in.xlsx", "{body}") == ["3.3"]
+    days = pa.array([[(date(2024, 3, 1), float("nan"))]], pa.map_(pa.date32(), pa.float64()))
+    for part in (10, 2):
+        write_parquet(f"in/part.{part}.parquet", {"a": pa.array([Decimal(part)], pa.decimal128(38, 18)), "b": days})
+    assert prompts_of("in", "{a} {b}") == ['2 {"2024-03-01": null}', '10 {"2024-03-01": null}']

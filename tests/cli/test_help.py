@@ -14,7 +14,7 @@ from tprank.settings import Settings
 
 COMMANDS = typer.main.get_command(app).commands
 SWITCHES = [
-    (name, field.default)
+    (model, name, field.default)
     for model in (Parameters, Settings)
     for name, field in model.model_fields.items()
     if field.annotation is bool
@@ -50,13 +50,13 @@ def test_help_ends_with_examples_that_the_command_accepts(name):
         COMMANDS[name].make_context(name, words[2:])  # raises on a flag or a value that it doesn't take
 
 
-@pytest.mark.parametrize(("name", "default"), SWITCHES)
-def test_every_switch_can_be_turned_from_its_default(name, default):
+@pytest.mark.parametrize(("model", "name", "default"), SWITCHES)
+def test_every_switch_can_be_turned_from_its_default(model, name, default):
     given, probe = [], typer.Typer()
 
     @probe.command()
-    @server_flags(http=True)
-    @request_flags()
+    @server_flags(*Parameters.model_fields if model is Parameters else (), http=True)
+    @request_flags(*Settings.model_fields if model is Settings else ())
     def command(params: Options, options: Options) -> None:
         given.append(params | options)
 

@@ -38,8 +38,11 @@ class TypeInference:
             self._largest = max(self._largest, *(abs(value) for value in values if type(value) is int))
         if kinds and kinds <= {list, dict} and self._nested is not None:
             try:
-                schemas = [pa.schema({"value": each}) for each in (self._nested, pa.array(values).type)]
+                array = pa.array(values)
+                schemas = [pa.schema({"value": each}) for each in (self._nested, array.type)]
                 self._nested = pa.unify_schemas(schemas, promote_options="permissive").types[0]
+                if "double" in str(array.type) and _truths(array.to_pylist()) != _truths(values):
+                    self._nested = None  # Arrow makes a truth value among floats a number
             except _MISFITS:
                 self._nested = None
 
@@ -51,6 +54,12 @@ class TypeInference:
         if self._largest >= (2**53 if float in self._kinds else 2**63):
             return pa.string()
         return _SCALARS.get(frozenset(self._kinds), pa.string())
+
+
+def _truths(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_truths, value.values() if isinstance(value, dict) else value))
+    return int(isinstance(value, bool))
 
 
 def to_array(values: Sequence[Any], kind: Any) -> Any:

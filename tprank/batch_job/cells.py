@@ -48,16 +48,25 @@ def cell_text(cell: Any) -> str:
         case float():
             return "" if math.isnan(cell) else str(whole(cell))
         case Decimal():
-            return f"{cell:f}"
+            text = f"{cell:f}"  # a price keeps its cents, but no one writes all of a wide type's zeros
+            return re.sub(r"\.0+$|(?<=[0-9])0{3,}$", "", text) if "." in text else text
         case datetime() if cell.tzinfo is None and cell.time() == time():
             return str(cell.date())
         case list() | dict():
-            return json.dumps(cell, ensure_ascii=False, default=cell_text, skipkeys=True)
+            return json.dumps(_for_json(cell), ensure_ascii=False, default=cell_text)
         case bytes():
             with contextlib.suppress(UnicodeDecodeError):
                 return cell.decode()
             return base64.b64encode(cell).decode()
     return str(cell)
+
+
+def _for_json(cell: Any) -> Any:
+    if isinstance(cell, dict):
+        return {cell_text(key): _for_json(item) for key, item in cell.items()}
+    if isinstance(cell, list):
+        return list(map(_for_json, cell))
+    return None if isinstance(cell, float) and math.isnan(cell) else cell
 
 
 def prompt_text(cell: Any, column: str) -> str:

@@ -1,6 +1,7 @@
 """CSV as spreadsheets save it. The header is the first line that names the columns which the job needs."""
 
 import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from tprank.errors import InvalidRequest, TprankError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udffd"  # in a table of one column, a comma is part of the cell
+_OPEN_CELL = re.compile(r'(?:^|[,;\t|])"(?:[^"]|"")*+\Z')
 _HEADER_CHARS = 2**16
 
 
@@ -42,29 +44,48 @@ class Header:
         return len({"id", *PARAMETERS, *layout.needed}.intersection(self.names)) > 1
 
 
-def _top_lines(file: TextFile) -> Iterator[tuple[int, dict[str, list[str]]]]:
+def _top_lines(file: TextFile, layout: Layout) -> Iterator[tuple[int, dict[str, list[str]]]]:
     """The lines that could be the header, each with its cells by every delimiter that the file could have."""
-    delimiters = _DELIMITERS
-    for line, text in islice(file.lines(), HEADER_WITHIN):
+    delimiters, lines = _DELIMITERS, islice(file.lines(), HEADER_WITHIN)
+    for line, text in _joined(lines) if layout.templates else lines:
         if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', text, re.IGNORECASE):
             delimiters = declared[1]
         elif text.strip(_DELIMITERS + ' "\n'):
-            yield line, {mark: next(csv.reader([text[:_HEADER_CHARS]], delimiter=mark)) for mark in delimiters}
+            yield (
+                line,
+                {mark: next(csv.reader(io.StringIO(text[:_HEADER_CHARS]), delimiter=mark)) for mark in delimiters},
+            )
+
+
+def _joined(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """With the lines of a quoted cell as one, which has the last one's number."""
+    text = ""
+    for line, more in lines:
+        text += more[:_HEADER_CHARS]
+        if not (text.count('"') % 2 and _OPEN_CELL.search(text)):
+            yield line, text
+            text = ""
+
+
+def _candidates(file: TextFile, layout: Layout) -> Iterator[Header | None]:
+    for skipped, (line, splits) in enumerate(_top_lines(file, layout)):
+        found = [(titles, mark) for mark, titles in splits.items() if layout.is_header(titles)]
+        titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
+        yield Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
 
 
 def find_header(file: TextFile, layout: Layout) -> Header | None:
-    first = None
-    for skipped, (line, splits) in enumerate(_top_lines(file)):
-        found = [(titles, mark) for mark, titles in splits.items() if layout.is_header(titles)]
-        titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
-        header = Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
+    first, others = None, []
+    for header in _candidates(file, layout):
         if first is None:
             if header and header.is_certain(layout):
                 return header
             first = header
-        elif header or len(first.names) > 1 or not layout.templates:  # a title may have more lines below it
+        elif not layout.templates:
             return _header_or_title(file, layout, first, header)
-    return first
+        elif header and first.delimiter in (_NO_DELIMITER, header.delimiter):
+            others.append(header)
+    return first and [first, *others][layout.likeliest([header.titles for header in (first, *others)])]
 
 
 def _header_or_title(file: TextFile, layout: Layout, first: Header, second: Header | None) -> Header:
@@ -87,11 +108,11 @@ class CsvTable:
     def __init__(self, file: TextFile, layout: Layout) -> None:
         header = find_header(file, layout)
         if header is None:
-            top = [(f"line {line}", max(splits.values(), key=len)) for line, splits in _top_lines(file)]
+            top = [(f"line {line}", max(splits.values(), key=len)) for line, splits in _top_lines(file, layout)]
             raise layout.no_header(file.path, top, ", or pass --format text for a prompt a line")
         if fault := file.fault("".join(header.titles)):
             raise TprankError(f"{file.path}, line {header.line}: {fault}")
-        self._file, self._header = file, header
+        self._file, self._header, self._is_data = file, header, bool(layout.templates)
         self.columns = [title.strip().strip('"') for title in header.titles[: len(header.names)]]
         layout.check_header(f"{file.path}, line {header.line}", self.columns)
 
@@ -103,9 +124,20 @@ class CsvTable:
         for line, cells in _records(self._file, self._header):
             if isinstance(cells, InvalidRequest):
                 yield line, [None] * len(columns), cells
-            elif not _is_filler(cells, self._header):
+            elif self._is_data and self._swallows_rows(cells):
+                raise TprankError(
+                    f"{self._file.path}, line {line}: a quote opens here and takes in what look like further rows; "
+                    "save the table with its cells quoted, or as Parquet"
+                )
+            elif not _is_filler(cells, self._header) or (self._is_data and len(self.columns) == 1 and cells == [""]):
                 fault = self._fault(cells)
                 yield line, [cells[column] if column < len(cells) else None for column in columns], fault
+
+    def _swallows_rows(self, cells: list[str]) -> bool:
+        """Many programs write tabs with no quoting, so that a cell's own quote seems to open one."""
+        if self._header.delimiter != "\t" or "\n" not in (text := "\t".join(cells)):
+            return False
+        return all(line.count("\t") + 1 == len(self._header.titles) for line in text.split("\n"))
 
     def _fault(self, cells: list[str]) -> InvalidRequest | None:
         if fault := self._file.fault("".join(cells)):

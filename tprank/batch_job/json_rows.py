@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import islice
 from typing import Any, NoReturn
 
 from tprank.batch_job.cells import cell_paths, matching_columns, whole
@@ -33,6 +34,9 @@ class JsonTable:
                 line, _, fault = next(self._objects(), (0, None, None))
                 raise TprankError(f"{file.path}, line {line}: {fault}" if fault else f"{file.path} has no rows")
             layout.check_named(str(file.path), self.columns)
+            if len(first := list(islice(self._objects(), 2))) == 1 and _is_by_column(first[0][1]):
+                cure = 'write an object a row, as pandas does with orient="records"'
+                raise TprankError(f"{file.path} is one object that holds whole columns; {cure}")
         spelled = {name: self.columns[matching_columns(name, self.columns)[0]] for name in layout.named}
         self._id_key, self._image_key = (
             spelled.get(layout.id_column or "", "id"),
@@ -62,6 +66,11 @@ class JsonTable:
                 yield line, _parse(self._file, text, _DATA), None
             except InvalidRequest as fault:
                 yield line, {}, fault
+
+
+def _is_by_column(cells: dict[str, Any]) -> bool:
+    sizes = {len(cell) if isinstance(cell, list | dict) else 0 for cell in cells.values()}
+    return len(sizes) == 1 and sizes != {0}
 
 
 def _texts(file: TextFile) -> Iterator[tuple[int, str]]:

@@ -17,6 +17,7 @@ HEADER_WITHIN = 100
 
 _MARK = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _LITERAL_BRACES = "{{ and }} are braces that stay text"
+_FIGURE = re.compile(r"[-+.,:/ 0-9]+")
 _LISTED_COLUMNS = 40
 
 
@@ -73,6 +74,16 @@ class Layout:
 
     def is_header(self, titles: Sequence[str]) -> bool:
         return self.needed <= set(map(plain_name, titles))
+
+    def likeliest(self, candidates: Sequence[Sequence[str]]) -> int:
+        """Which of several lines with the needed names is the header, and not a title above it or a row below."""
+
+        def likeness(number: int) -> tuple[bool, int, int]:
+            filled = [title.strip() for title in candidates[number] if title.strip()]
+            is_a_row = number > 0 and any(_FIGURE.fullmatch(title) for title in filled)
+            return not is_a_row, len(filled), len(self.named.keys() & filled)
+
+        return max(range(len(candidates)), key=likeness)
 
     def check_header(self, place: str, columns: Sequence[str]) -> None:
         """Refuse a table that lacks a needed column, or in which a name that is used could mean two."""

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from tprank.batch_job.rows import RAW_WITH_SYSTEM, Row, with_system
+from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Row, with_system
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.results import Completion
 from tprank.client.session import Session
 from tprank.errors import InvalidRequest, TprankError
+from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, for_template, validate
 from tprank.openai_api.responses import ApiError, Json
 from tprank.openai_api.routes import POSTS
@@ -17,7 +18,7 @@ from tprank.protocol.requests import Generate, quote
 POOLING_URLS = ("/v1/embeddings", "/v1/rerank")
 _URLS = [url for url in POSTS if url.startswith("/v1/")]
 _NO_EFFECT = {*RequestBody.model_fields, "stream_options"}
-_OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens"} | {"max_new_tokens", "min_new_tokens"}
+_OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens"}
 """What the body of a chat or a completion may have, even where its route has no such field."""
 _FORMS = {"json_schema", "regex"}
 
@@ -42,7 +43,7 @@ class Reply(NamedTuple):
 
 @dataclass(frozen=True)
 class LineRequest:
-    """A line's checked body. `defaults` has what it leaves to the flags, in tprank's terms."""
+    """A line's checked body. `defaults` has the client's parameters for which its route has no field."""
 
     url: str
     body: RequestBody
@@ -66,17 +67,22 @@ class LineRequest:
         if given.get("stream") is True:
             raise InvalidRequest("can't be true in a batch line; leave it out", "stream")
         kind = POSTS[url][0]
-        fields = {name: value for name, value in given.items() if value is not None and name not in _NO_EFFECT}
-        beyond = _OWN - kind.model_fields.keys() if issubclass(kind, GenerationBody) else set()
-        own = {name.replace("_new_", "_"): fields.pop(name) for name in beyond & fields.keys()}
+        fields = {name: value for name, value in given.items() if value is not None and name != "model"}
+        beyond: dict[str, Any] = {}
+        if issubclass(kind, GenerationBody):
+            fields = {ALIASES.get(name, name): value for name, value in fields.items() if name not in _NO_EFFECT}
+            beyond = {name: fields.pop(name) for name in (_OWN - kind.model_fields.keys()) & fields.keys()}
+        silent = _applying(flags, kind, fields)
+        fields = {name: value for name, value in silent.items() if name in kind.model_fields} | fields
+        beyond = {name: value for name, value in silent.items() if name not in kind.model_fields} | beyond
         try:
             body = _validated(kind, fields)
         except InvalidRequest as error:
-            if error.field != "messages" or kind is not ChatBody or not _are_maps(fields.get("messages")):
+            if error.field != "messages" or kind is not ChatBody or not _are_the_clients(fields.get("messages")):
                 raise
-            own["messages"] = list(map(for_template, fields["messages"]))  # in the client's forms, as 0.1.0 took them
+            beyond["messages"] = list(map(for_template, fields["messages"]))
             body = _validated(kind, fields | {"messages": [{"role": "user"}]})
-        return cls(url, body, flags | own, system, len(row.canonical()))
+        return cls(url, body, beyond, system, len(row.canonical()))
 
     async def answer(self, session: Session, model: Model) -> Reply:
         client = _LineClient(session, self.defaults, self.system)
@@ -89,8 +95,23 @@ class LineRequest:
         return Reply(body, client.completions)
 
 
-def _are_maps(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(item, dict) for item in value)
+def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, Any]) -> dict[str, Any]:
+    """The flags that this body leaves room for, under its route's names."""
+    has_form = fields.keys() & {*_FORMS, "response_format", "text"}
+    dropped = {*_FORMS} if has_form or fields.get("tool_choice") not in (None, "auto", "none") else set()
+    if kind is ResponsesBody:
+        dropped |= {"n", "logprobs", "max_tokens", "truncate"}
+        flags = flags | {"max_output_tokens": flags.get("max_tokens"), "truncation": flags.get("truncate") and "auto"}
+    elif not issubclass(kind, GenerationBody):
+        dropped = flags.keys() - {"truncate"}
+    return {name: value for name, value in flags.items() if name not in dropped and value is not None}
+
+
+def _are_the_clients(messages: Any) -> bool:
+    """Whether the messages may be in the Python client's forms, which these lines have always taken."""
+    if not (isinstance(messages, list) and messages):
+        return False
+    return all(isinstance(one, dict) and not (one.get("audio") or one.get("function_call")) for one in messages)
 
 
 def _validated(kind: type[RequestBody], fields: dict[str, Any]) -> RequestBody:
@@ -102,7 +123,7 @@ def _validated(kind: type[RequestBody], fields: dict[str, Any]) -> RequestBody:
 
 
 class _LineClient(AsyncClient):
-    """Puts the job's flags under what a handler asks. Its answers don't tell what the cache happened to hold."""
+    """Adds a line's `defaults` and --system to a handler's calls. Its answers don't tell what the cache held."""
 
     def __init__(self, session: Session, defaults: dict[str, Any], system: str | None) -> None:
         self._session, self._defaults, self._system = session, defaults, system
@@ -111,27 +132,12 @@ class _LineClient(AsyncClient):
     async def generate(self, prompt: Any, **params: Any) -> Any:
         if self._system is not None:
             raise InvalidRequest(RAW_WITH_SYSTEM, "prompt")
-        return self._noted(await super().generate(prompt, **self._filled(params)))
+        return self._noted(await super().generate(prompt, **self._defaults | params))
 
     async def chat(self, messages: Any, **params: Any) -> Any:
-        params = self._filled(params)
+        params = self._defaults | params
         messages = with_system(params.pop("messages", messages), self._system)
         return self._noted(await super().chat(messages, **params))
-
-    async def embed(self, texts: Any, **params: Any) -> Any:
-        return await super().embed(texts, **self._pooling_defaults | params)
-
-    async def rerank(self, query: str, documents: Any, top_n: int | None = None, **params: Any) -> Any:
-        given = {name: value for name, value in params.items() if value is not None}
-        return await super().rerank(query, documents, top_n, **self._pooling_defaults | given)
-
-    @property
-    def _pooling_defaults(self) -> dict[str, Any]:
-        return {name: value for name, value in self._defaults.items() if name in ("truncate", "timeout")}
-
-    def _filled(self, params: dict[str, Any]) -> dict[str, Any]:
-        overridden = set() if _FORMS.isdisjoint(params) else _FORMS
-        return {name: value for name, value in self._defaults.items() if name not in overridden} | params
 
     def _noted(self, result: Any) -> Any:
         if isinstance(result, list):
@@ -144,7 +150,12 @@ def output_record(row: Row, outcome: Reply | TprankError, key: str) -> Json:
     """A row's output line, up to tprank's own keys. `key` stands for the random parts of OpenAI's ids."""
     record = {"id": f"batch_req_{key}", "custom_id": str(row.id)}
     if isinstance(outcome, TprankError):
-        error = {"code": type(outcome).__name__, "message": str(outcome), "param": outcome.field, "line": row.line}
+        error = {
+            "code": type(outcome).__name__,
+            "message": ApiError.of(outcome).body["error"]["message"],
+            "param": outcome.field,
+            "line": row.line,
+        }
         return record | {"response": None, "error": error}
     body: Json = _keyed(outcome.body, key) | {name: 0 for name in ("created", "created_at") if name in outcome.body}
     if "output" in body:

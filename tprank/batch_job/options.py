@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.rows import UsageError
 from tprank.protocol import limits
 from tprank.protocol.requests import quote
+
+_SPACE_BEFORE_COMMA = re.compile(r'("[^"]*")|\s+(?=,)')
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +116,7 @@ def _json_object(text: str | None, option: str) -> dict[str, Any] | None:
 def _labels(text: str) -> list[str]:
     """Labels as a line of CSV: one with a comma, or that starts with a space, is in double quotes."""
     try:
-        labels = next(csv.reader([text.strip()], skipinitialspace=True, strict=True))
+        labels = next(csv.reader([_SPACE_BEFORE_COMMA.sub(r"\1", text.strip())], skipinitialspace=True, strict=True))
     except csv.Error as error:
         raise UsageError(f"should be a line of CSV: {error}", "labels") from None
     if len(labels) < 2 or "" in labels:

@@ -16,11 +16,12 @@ from tprank.batch_job.rows import Record, changed, check_unpacked
 from tprank.errors import TprankError
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
+_SAMPLE_ROWS = 16
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class ParquetTable:
-    """The rows of the files, in the order of their paths. A subfolder named `key=value` adds the column `key`."""
+    """The rows of the files, in their paths' natural order. A subfolder named `key=value` adds the column `key`."""
 
     format_name = "Parquet"
 
@@ -34,7 +35,9 @@ class ParquetTable:
         except pa.ArrowException as error:
             raise TprankError(f"the files in {path} don't make one table: {error}") from None
         self._partitions = _partitions(path, files, schema.names)
-        self.schema = pa.schema([*schema, *self._partitions.schema], schema.metadata)
+        in_all = set.intersection(*(set(each.names) for each in schemas))
+        fields = [field if field.name in in_all else field.with_nullable(True) for field in schema]
+        self.schema = pa.schema([*fields, *self._partitions.schema], schema.metadata)
         self.columns: list[str] = self.schema.names
         for name in self.columns:
             if self.columns.count(name) > 1:
@@ -61,7 +64,14 @@ class ParquetTable:
                 own = [name for name in names if name in file.schema_arrow.names]
                 for group in range(file.num_row_groups):
                     about = file.metadata.row_group(group)
-                    fitting = _BATCH_BYTES * about.num_rows // max(about.total_byte_size, 1)
+                    # The stated size counts a repeated value once.
+                    sampled = next(file.iter_batches(_SAMPLE_ROWS, [group], own, use_threads=False), None)
+                    row_bytes = max(
+                        about.total_byte_size // max(about.num_rows, 1),
+                        sampled.nbytes // _SAMPLE_ROWS if sampled else 0,
+                        1,
+                    )
+                    fitting = _BATCH_BYTES // row_bytes
                     for batch in file.iter_batches(max(1, min(most_rows, fitting)), [group], own, use_threads=False):
                         self._require_unchanged(path)
                         yield pa.record_batch([self._column(batch, each, index) for each in schema], schema=schema)
@@ -99,8 +109,10 @@ def python_cells(column: Any) -> list[Any]:
     """An Arrow array's values in Python's types."""
     if pa.types.is_float32(column.type):  # by its shortest spelling, or 0.1 would be 0.10000000149011612
         column = column.cast(pa.string()).cast(pa.float64())
-    elif pa.types.is_timestamp(column.type) and column.type.unit == "ns":  # which Python's datetime can't hold
-        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    elif getattr(column.type, "unit", None) == "ns":  # which Python's times can't hold
+        coarser = pa.time64("us") if pa.types.is_time(column.type) else pa.duration("us")
+        is_stamp = pa.types.is_timestamp(column.type)
+        column = column.cast(pa.timestamp("us", column.type.tz) if is_stamp else coarser, safe=False)
     cells: list[Any] = column.to_pylist(maps_as_pydicts="lossy" if pa.types.is_nested(column.type) else None)
     return cells
 
@@ -116,7 +128,7 @@ def _files(folder: Path) -> list[Path]:
     )
     if not files:
         raise TprankError(f"{folder} is a folder, and has no .parquet file")
-    return files
+    return sorted(files, key=lambda path: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path)))
 
 
 def _partitions(folder: Path, files: list[Path], taken: list[str]) -> Any:

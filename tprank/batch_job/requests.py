@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import LineRequest
-from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, UsageError, with_system
+from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Kind, Row, UsageError, with_system
 from tprank.client import encoding, images
 from tprank.errors import InvalidRequest
 from tprank.protocol import requests
@@ -18,10 +18,9 @@ from tprank.protocol.requests import quote, suggestion
 DEFAULT_TASKS = ("generate", "classify", "embed")
 """Without --task, a job does the first of these that the model serves."""
 
-_ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 _INTERNAL = {"stream", "resume", "first_cache_tokens", "texts", "labels"}
 FIELDS = {
-    "generate": requests.Generate.model_fields.keys() - _INTERNAL | _ALIASES.keys(),
+    "generate": requests.Generate.model_fields.keys() - _INTERNAL | ALIASES.keys(),
     "choose": requests.Choose.model_fields.keys() - _INTERNAL,
     "score": requests.Score.model_fields.keys() - _INTERNAL,
     "embed": requests.Embed.model_fields.keys() - _INTERNAL | {"prompt"},
@@ -94,7 +93,9 @@ class RequestBuilder:
         if row.fault:
             raise row.fault
         if row.kind is Kind.OPENAI:
-            return LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
+            request = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
+            self._locate_images(request.defaults)
+            return request
         return self._request(row, has_template)
 
     def _request(self, row: Row, has_template: bool) -> RowRequest:
@@ -127,7 +128,7 @@ class RequestBuilder:
                 advice = advice or '; put your own data under "metadata", or use --template'
                 of_task = "" if self.task == "generate" else f" of {self.task_name}"
                 raise InvalidRequest(f"is not a parameter{of_task}{advice}", quote(name)[1:-1])
-        overridden = {_ALIASES.get(name, name) for name in own}
+        overridden = {ALIASES.get(name, name) for name in own}
         fields = {name: value for name, value in self.flags.items() if name not in overridden}
         if self.task == "generate":
             fields["seed"] = _derived_seed(self.flags.get("seed", 0), row.id)

@@ -64,12 +64,15 @@ def _first_choice(record: Json) -> Json:
 def _generated(builder: RequestBuilder, asked: set[str], output: Output) -> list[ResultColumn]:
     columns = _answer_fields(builder.flags.get("json_schema", {}), output)
     columns.append(ResultColumn("text", pa.string(), lambda record: _first_choice(record).get("text")))
-    if "n" in asked:
+    has_openai_lines = "body" in asked
+    if not has_openai_lines and any(record.get("reasoning") for record in output.records()):
+        columns += [_copied("content", pa.string()), _copied("reasoning", pa.string())]
+    if "n" in asked or has_openai_lines:
         texts = pa.list_(pa.string())
         columns.append(
             ResultColumn("choices", texts, lambda record: [one["text"] for one in choices_of(record)] or None)
         )
-    if "logprobs" in asked:
+    if "logprobs" in asked and not has_openai_lines:
         columns.append(_copied("logprobs", pa.list_(pa.float64())))
     return [
         *columns,
@@ -98,7 +101,7 @@ def _answer(record: Json) -> Json:
     """The JSON object that the model wrote; an empty one if the row failed or was cut short."""
     if "answer" not in record:  # each of the row's columns asks
         try:
-            answer = json.loads(_first_choice(record).get("text", ""))
+            answer = json.loads(_first_choice(record).get("text") or "")
         except (ValueError, RecursionError):
             answer = None
         record["answer"] = answer if isinstance(answer, dict) else {}

@@ -51,7 +51,7 @@ def check_path(path: Path, input_path: Path, output_path: Path) -> None:
 def write_table(path: Path, source: Source, output: Output, builder: RequestBuilder, pulse: Callable[[], None]) -> None:
     """Write a finished job's table, whole or not at all. `pulse` is called for each chunk, and may raise to give up."""
     rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * source.rows // output.path.stat().st_size))
-    given, batches = _input_batches(source.table, rows, pulse)
+    given, batches = _input_batches(source.table, rows, path.suffix.lower() == ".csv", pulse)
     results = result_columns(builder, source.fields, output)
     names = _result_names([column.name for column in results], given.names)
     schema = pa.schema([*given, *zip(names, (column.type for column in results), strict=True)], given.metadata)
@@ -74,7 +74,9 @@ def write_table(path: Path, source: Source, output: Output, builder: RequestBuil
     say(f"tprank: wrote {path}: {source.rows:,} rows, with the new columns {', '.join(map(quote, names))}")
 
 
-def _input_batches(table: Table, rows: int, pulse: Callable[[], None]) -> tuple[Any, Iterator[tuple[list[Any], int]]]:
+def _input_batches(
+    table: Table, rows: int, as_text: bool, pulse: Callable[[], None]
+) -> tuple[Any, Iterator[tuple[list[Any], int]]]:
     """The input's schema, and its columns and their length a chunk at a time. Only Parquet states its types."""
     if isinstance(table, ParquetTable):
         return table.schema, ((batch.columns, batch.num_rows) for batch in table.batches(table.columns, rows))
@@ -84,7 +86,7 @@ def _input_batches(table: Table, rows: int, pulse: Callable[[], None]) -> tuple[
             yield list(zip(*(cells for _, cells, _ in chunk), strict=True)), len(chunk)
 
     inferences = [TypeInference() for _ in table.columns]
-    for chunk, _ in columns():
+    for chunk, _ in () if as_text else columns():
         for inference, values in zip(inferences, chunk, strict=True):
             inference.observe(values)
         pulse()

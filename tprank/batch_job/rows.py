@@ -14,6 +14,7 @@ from tprank.errors import InvalidRequest, TprankError
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
 _SORTED = json.JSONEncoder(sort_keys=True)
 
+ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
 
 

@@ -55,7 +55,7 @@ class SheetTable:
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
         wanted = [self._used[column] for column in columns]
         for line, cells in self._rows():
-            yield line, [None if cells[column] == "" else whole(cells[column]) for column in wanted], None
+            yield line, [_value(cells[column]) for column in wanted], None
 
     def _rows(self) -> Iterator[tuple[int, list[Any]]]:
         """The rows below the header, but for empty ones and the header over again."""
@@ -64,6 +64,13 @@ class SheetTable:
                 self._header.filled == 1 or cells != self._header.titles
             ):
                 yield line, cells
+
+
+def _value(cell: Any) -> Any:
+    """With the 15 digits that a spreadsheet shows, so that 1.1 * 3 is 3.3."""
+    if type(cell := whole(cell)) is float:
+        return whole(float(f"{cell:.15g}"))
+    return None if cell == "" else cell
 
 
 def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tuple[CalamineSheet, _Line]:
@@ -98,9 +105,8 @@ def _top_lines(sheet: CalamineSheet) -> list[_Line]:
 
 
 def _find_header(top: list[_Line], layout: Layout) -> _Line | None:
-    """The first line with the needed names. A name that stands alone is a title, if it comes again among others."""
     found = [line for line in top if layout.is_header(line.titles)]
-    return min(found, key=lambda line: line.filled == 1, default=None)
+    return found[layout.likeliest([line.titles for line in found])] if found else None
 
 
 def _check_size(file: InputFile) -> None:

@@ -48,7 +48,7 @@ _register(
     batch.batch,
     "Answer a file of requests, or label or embed a table.",
     "in.jsonl out.jsonl --connect qwen --max-tokens 200",
-    "in.parquet out.jsonl --template 'Spam? {body}' --labels yes,no --table out.parquet",
+    "in.csv out --template 'Spam? {x}' --labels yes,no --table t.csv",
     "in.csv out-0.jsonl --model Qwen/Qwen3-8B -n 4 --shard 0/2",
 )
 _register("list", deployments.list_deployments, "Show the deployments.", "")

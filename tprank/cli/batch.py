@@ -235,7 +235,9 @@ def _announce(source: Source, builder: RequestBuilder) -> None:
         fault = f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead"
         raise UsageError(fault, "system")
     if Kind.OPENAI in source.kinds and builder.task != "generate":
-        raise UsageError(f"{builder.task_name} doesn't go with OpenAI batch lines, which say what they ask")
+        raise UsageError(
+            "OpenAI batch lines say what they ask, so no option of another task than generate goes with them"
+        )
     for note in source.notes:
         say(f"tprank: {note}")
     if source.raw_line and not builder.raw and builder.takes_messages:
