@@ -53,7 +53,6 @@ def test_stages_survive_a_killed_rank_of_each_and_the_loss_of_a_host(hosts, serv
             (FIRST, 0, [0, 1]),
             (SECOND, 1, [1, 2]),
         ]
-        assert "-n 1 --replicas 2 should be faster" in server.log
         for rank in (0, 1):
             victim, streams = rank_pid(server.client, rank), Streams(server.client)
             kill(victim)

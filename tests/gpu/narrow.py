@@ -80,6 +80,18 @@ class _Watched(TorchBackend):
         cache.view = watched_view
         return cache
 
+    def states(self, *given):
+        states = super().states(*given)
+        view = states.view
+
+        def watched_view(metadata):
+            found = view(metadata)
+            found.convolve, found.scan = self._watched(found.convolve, 1), self._watched(found.scan, 1)
+            return found
+
+        states.view = watched_view
+        return states
+
     def grouped_linear(self, *given):
         watched = self._watched(super().grouped_linear(*given))
         watched.rounding = None
