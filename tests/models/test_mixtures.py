@@ -114,7 +114,7 @@ def test_kimi_is_deepseek_and_its_model_code_never_runs(ranks, tmp_path, family)
         assert_near(served.logprobs, expected)
         assert_near(scores(reference_model(folder, "auto", trusts)), expected, 1e-5)
         assert len(load_tokenizer(folder, trusts)) == 301
-    assert warnings(folder) == ["its vision tower is left unread, so it takes text alone"] * (family == "kimi_k25")
+    assert warnings(folder) == ["its towers are left unread, so it takes text alone"] * (family == "kimi_k25")
 
 
 @pytest.mark.parametrize(

@@ -84,8 +84,12 @@ def test_config_values(originals, tmp_path, family, fields, cause):
     ("family", "fields", "cause"),
     [
         ("qwen2_5_vl", {}, "it is a vision-language model of no native family"),
-        ("nemotron_h", {}, "it has layers of the kind linear_attention$"),
-        ("lfm2", {"full_attn_idxs": [2]}, "it has layers of the kind conv$"),
+        ("jamba", {}, "it has layers of the kind linear_attention$"),
+        (
+            "lfm2_moe",
+            {"layer_types": ["conv", "full_attention"], "num_hidden_layers": 2},
+            "it has layers of the kind conv$",
+        ),
         ("roberta", {"is_decoder": True, "num_hidden_layers": 1}, "it doesn't count positions from 0"),
         # The 16-bit checkpoint is the cure for a quantisation only where the architecture can be served.
         ("deepseek_v32", {"quantization_config": {"quant_method": "hqq"}}, "layers of the kind indexed_attention"),
