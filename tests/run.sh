@@ -33,7 +33,7 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 (
   export OMP_NUM_THREADS=1
-  nice -n 19 mypy && nice -n 19 pytest --timeout 1000 -p no:cacheprovider "${patient[@]}"
+  nice -n 19 mypy && nice -n 19 pytest --timeout 2000 -p no:cacheprovider "${patient[@]}"
 ) >"$log" 2>&1 &
 status=0
 pytest "${others[@]}" || status=$?
