@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 import tprank
 from tests.benchmarks.report import MODEL, Report, alternate, per_second
 from tests.benchmarks.sentences import sentences
+from tests.models.encoders import make_encoder
 from tests.support import TPRANK
 from tests.tiny import make_checkpoint
 
@@ -58,12 +59,14 @@ def cut(output, kept_lines):
 
 
 def scale(report, folder, arguments):
-    model = make_checkpoint(folder / "tiny", "llama")
-    job = ["--id-column", "review_id", "--template", "{title}?", "--raw", "--labels", "a,b"]
-    job += ["--table", folder / "table.parquet"]
+    job = ["--id-column", "review_id", "--template", "{title}?", "--table", folder / "table.parquet"]
+    if arguments.classifier:
+        model = make_encoder(folder / "tiny")
+    else:
+        model, job = make_checkpoint(folder / "tiny", "llama"), [*job, "--raw", "--labels", "a,b"]
     with tprank.serve(model, ranks=1, threads=1, quiet=True) as server:
         measured = []
-        for rows in (arguments.rows // 10, arguments.rows):
+        for rows in (arguments.rows // 50, arguments.rows):
             write_reviews(folder / "in.parquet", rows)
             run = partial(batch, server, folder / "in.parquet", output := folder / f"{rows}.jsonl", *job)
             measured.append(run())
@@ -72,7 +75,7 @@ def scale(report, folder, arguments):
         resume_seconds, resume_peak = run()
     assert (folder / "table.parquet").read_bytes() == undisturbed
     (_, small_peak), (seconds, peak) = measured
-    detail = f"{small_peak:.0f} MB for {rows // 10:,} rows; {resume_peak:.0f} MB when resuming"
+    detail = f"{small_peak:.0f} MB for {rows // 50:,} rows; {resume_peak:.0f} MB when resuming"
     report.add(f"MB resident, labelling {rows:,} rows with --table", max(peak, resume_peak), "<", 400, detail)
     detail = f"{resume_seconds:.0f} and {seconds:.0f} s"
     report.add(
@@ -121,6 +124,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rows", type=int, default=1_000_000, help="of scale")
+    parser.add_argument("--classifier", action="store_true", help="of scale: a quicker model than a decoder")
     parser.add_argument("--texts", type=int, default=5000, help="of embed")
     parser.add_argument("--prompts", type=int, default=32, help="of labels")
     parser.add_argument("--model", default=MODEL, help="of labels")

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 import pytest
@@ -13,7 +14,8 @@ BATCH = Batch(*(np.array(array, np.int32) for array in ARRAYS))
 
 def test_a_batch_survives_its_broadcast():
     messages.check(BATCH, CAPACITY)
-    arrays = (*ARRAYS, [[3], [2]], [1, 2], [4, 5], [0, 0, 2], [], [[7, 8, 9]], [0], [[1], [2], [3]])
+    forms = ([[3], [2]], [1, 2], [], [[7, 8, 9]], [0])  # each further field has one of them
+    arrays = (*ARRAYS, *islice(cycle(forms), len(vars(BATCH)) - len(ARRAYS)))
     batch = Batch(*(np.array(array, np.int32) for array in arrays))
     assert tuple(array.tolist() for array in vars(messages.decode(messages.encode(batch))).values()) == arrays
 
