@@ -44,13 +44,14 @@ class Capacity:
     stages: int = 1
     image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
     state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
+    packed_tokens: int = 0  # up to which an encoder's texts share a step; 0 unless the model is only an encoder
 
     @property
     def encoder_budget(self) -> int:
-        """The cost of the encoder inputs that one step can take: squares, or the tokens of sources or of texts."""
+        """The cost of the encoder inputs that may share a step: squares, or the tokens of sources or of texts."""
         if self.tiles:
             return self.tiles.a_step
-        return self.max_source_tokens if self.cache_groups else self.max_batch_tokens
+        return self.max_source_tokens if self.cache_groups else self.packed_tokens
 
     @property
     def pool_blocks(self) -> int:

@@ -232,7 +232,9 @@ class Scheduler:
         """Each chunk, cut short before its first encoder input that doesn't fit. Clients take turns, a chunk each.
 
         No input passes one that doesn't fit, whose client keeps its turn, so small inputs can't starve large ones.
+        One that is larger than the whole budget goes alone.
         """
+        left = budget
         turns = self._encoder_turns = {client: self._encoder_turns.get(client, -1) for client in lines}
         rounds = zip_longest(*(lines[client] for client in sorted(lines, key=turns.__getitem__)))
         for chunk in filter(None, chain.from_iterable(rounds)):
@@ -240,10 +242,11 @@ class Scheduler:
                 cache = self.encoder_cache
                 if cache and isinstance(item, Tile) and cache.use(item):
                     continue
-                if item.cost > budget or (cache and isinstance(item, Tile) and not cache.add(item)):
-                    chunk, budget = chunk._replace(length=max(0, start - chunk.sequence.computed)), 0
+                fits = item.cost <= left or 0 < left == budget
+                if not fits or (cache and isinstance(item, Tile) and not cache.add(item)):
+                    chunk, left = chunk._replace(length=max(0, start - chunk.sequence.computed)), 0
                     break
-                budget -= item.cost
+                left -= item.cost
                 turns[chunk.task.client], self._encoder_step = next(self._encoder_clock), self._step
             yield chunk
 

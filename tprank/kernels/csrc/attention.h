@@ -76,7 +76,7 @@ INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries
         }
         tile sums;
         tile_clear(sums, rows, panels);
-        tile_multiply(sums, rows, panels, type, false, queries, kv->padded, &keys, kv->dim, &ahead);
+        tile_multiply(sums, rows, panels, type, false, queries, kv->padded, &keys, kv->dim, &ahead, false);
         tile_store(sums, rows, panels, scores + page * PANEL, SCORE_STRIDE);
     }
 }
@@ -160,7 +160,8 @@ INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, con
             values.panel[p] = value_page(kv, type, page) + offset;
             ahead.panel[p] = value_page(kv, type, page + RUN_PAGES) + offset;
         }
-        tile_multiply(sums, rows, panels, type, false, weights + from, SCORE_STRIDE, &values, stop - from, &ahead);
+        const float *own = weights + from;
+        tile_multiply(sums, rows, panels, type, false, own, SCORE_STRIDE, &values, stop - from, &ahead, false);
     }
     tile_store(sums, rows, panels, totals + column, kv->padded);
 }

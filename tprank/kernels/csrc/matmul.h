@@ -79,7 +79,8 @@ INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const
     }
     tile sums;
     tile_clear(sums, rows, panels);
-    tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead);
+    const bool fetches_x = rows >= MAX_ROWS - 1; /* the tiles of a long band, whose x may outgrow the caches */
+    tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead, fetches_x);
     if ((type == FLOAT8_PAIRS || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
         const float *scale = pass->scales + (first + v / PANEL_VECS) * pass->panel_scales + v % PANEL_VECS * LANES;
         sums[r][v] *= load(scale) * (float)FLOAT8_FACTOR;

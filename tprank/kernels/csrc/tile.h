@@ -73,13 +73,15 @@ INLINE void tile_settle(tile sums, int rows, int panels) {
     __asm__ volatile("" : : : "memory");
 }
 
-/* Adds the rows of x times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`. If `paired`,
-   x holds PAIRS as the lines do; otherwise it has the odd input of a pair first. */
+/* Adds the rows of x times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`, and if
+   `fetches_x` for as many rows after x's. If `paired`, x holds PAIRS as the lines do; otherwise it has the odd input of
+   a pair first. */
 INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool paired, const float *x, ptrdiff_t stride,
-                          const lines *w, ptrdiff_t depth, const lines *ahead) {
+                          const lines *w, ptrdiff_t depth, const lines *ahead, bool fetches_x) {
     if (in_pairs(type) && !paired) {
         LOOP for (ptrdiff_t k = 0; k < depth; k++) {
             UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
+            if (fetches_x) fetch(x + rows * (stride + 2 * k));
             tile_step(sums, rows, panels, type, ODD, x + 2 * k, stride, w, k);
             tile_settle(sums, rows, panels);
             tile_step(sums, rows, panels, type, EVEN, x + 2 * k + 1, stride, w, k);
@@ -89,6 +91,7 @@ INLINE void tile_multiply(tile sums, int rows, int panels, dtype type, bool pair
     }
     _Pragma("GCC unroll 2") for (ptrdiff_t k = 0; k < depth; k++) {
         UNROLLED for (int p = 0; p < panels; p++) fetch(ahead->panel[p] + k * ahead->step);
+        if (fetches_x) fetch(x + rows * (stride + k));
         tile_step(sums, rows, panels, type, paired ? BOTH : WHOLE, x + k, stride, w, k);
     }
 }

@@ -41,8 +41,8 @@ def blueprint(spec: EncoderSpec) -> Blueprint:
 
 def _fit(capacity: Capacity) -> Capacity:
     """A text can't be chunked, so the longest must fit a step. Every row has an output, and nothing is cached."""
-    rows = max(capacity.max_batch_tokens, capacity.max_context)
-    return replace(capacity, max_batch_tokens=rows, max_logit_rows=rows, cache_groups=())
+    packed, rows = capacity.max_batch_tokens, max(capacity.max_batch_tokens, capacity.max_context)
+    return replace(capacity, max_batch_tokens=rows, max_logit_rows=rows, cache_groups=(), packed_tokens=packed)
 
 
 class Encoder:
