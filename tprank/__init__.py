@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """These need ZeroMQ, which the models alone don't."""
+        """Imports the clients on first use: they need ZeroMQ, which the models alone don't."""
         if name not in _HOMES:
             raise AttributeError(f"module 'tprank' has no attribute {name!r}")
         return getattr(import_module(f"tprank.{_HOMES[name]}"), name)

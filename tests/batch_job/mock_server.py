@@ -81,6 +81,8 @@ class MockServer:
         self._listener = Listener(self._listener.address, None)
 
     def _reply(self, body, open_requests):
+        if "'hang'" in str(body.get("texts")):
+            return None
         if body["op"] not in ("generate", "embed"):
             return {"type": "result", "deployment": self._deployment, "draining": self.draining} | self.info
         self.draining |= body.get("prompt") == "drain"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.batch_job.files import records
+from tests.batch_job.files import records, write_rows
 from tests.batch_job.mock_server import MockServer
 from tprank.batch_job.feeder import Pacing
 from tprank.client.call_groups import LIST_WINDOW
@@ -94,6 +94,19 @@ def test_a_timeout_is_a_row_error(command):
     with MockServer() as server:
         assert command("in.txt", "out", "--connect", server.address, "--timeout", 0.1).status == 3
     assert records("out")[0]["error"]["type"] == "RequestTimeout"
+
+
+def test_a_timeout_holds_for_openais_lines_of_every_route(command):
+    bodies = {
+        "completions": {"prompt": "hang"},
+        "embeddings": {"input": "hang"},
+        "rerank": {"query": "hang", "documents": ["a"]},
+    }
+    write_rows(Path("in.jsonl"), [{"url": f"/v1/{route}", "body": body} for route, body in bodies.items()])
+    with MockServer() as server:
+        server.info["kv_cache_tokens"] = 64
+        assert command("in.jsonl", "out", "--connect", server.address, "--timeout", 0.1).status == 3
+    assert [record["error"]["code"] for record in records("out")] == ["RequestTimeout"] * 3
 
 
 def test_only_a_finished_job_does_without_a_server(command):

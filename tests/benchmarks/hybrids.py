@@ -54,7 +54,9 @@ def run(report, folder, bare, peer, weights, rounds, *, with_chat):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--weights", nargs="+", default=["bfloat16", "int8", "int4"], help="the chat runs with the last")
+    parser.add_argument(
+        "--weights", nargs="+", default=["bfloat16", "int8", "int4"], help="the chat runs with the last"
+    )
     arguments, report = parser.parse_args(), Report()
     torch.set_num_threads(2)
     with tempfile.TemporaryDirectory() as folder:

@@ -16,13 +16,17 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
 import tprank
 from tests.launcher.harness import STREAMS, kill, rank_pid
+from tests.models import vision
+from tests.pictures import make_vision_model, noise
 from tests.support import wait_until
-from tests.tiny import make_checkpoint
+from tests.tiny import HYBRIDS, make_checkpoint
 from tprank.client import measure
 from tprank.launcher.display import table
 from tprank.weights.hub import fetch
@@ -158,6 +162,24 @@ def kills():
     yield Figure(name, f"{lost}, {differing - lost}", "0, 0", lost == differing == 0)
 
 
+def families():
+    """Tiny models whose caches hold more than keys and values, or that see images. Each loses a rank in mid-stream."""
+    makers = {name: partial(make_checkpoint, family=name) for name in (*HYBRIDS, "gemma4_text")}
+    makers |= {name: partial(make_vision_model, **how) for name, how in vision.MODELS.items() if "qwen" in name}
+    params = {"temperature": 1, "seed": 3, "logprobs": 0, "max_tokens": 400, "ignore_eos": True}
+    for name, make in makers.items():
+        question = ("What is this?", noise(0)) if name in vision.MODELS else "What is this?"
+        with tempfile.TemporaryDirectory() as folder:
+            make(Path(folder))
+            with tprank.serve(folder, ranks=2, quiet=True) as server, server.client() as client:
+                expected, victim = client.generate(question, **params), rank_pid(client, 1)
+                first = next(stream := client.stream(question, **params))
+                kill(victim)
+                is_same = [value for chunk in (first, *stream) for value in chunk.logprobs] == expected.logprobs
+                was_resumed = client.stats()["requests_done"] == 1  # by the new ranks
+        yield Figure(f"{name}: resumed; the same bits", f"{was_resumed}; {is_same}", "both", was_resumed and is_same)
+
+
 def replicas():
     def speed(client, requests):
         return measure.job_speed([client] * requests, [prompt(client, 16) for _ in range(requests)], 16)
@@ -174,7 +196,7 @@ def replicas():
     yield ratio("64 requests at once, 2 one-core replicas / 1", speeds, 1.7)
 
 
-SECTIONS = {section.__name__: section for section in (restart, failover, stall, prefill, kills, replicas)}
+SECTIONS = {section.__name__: section for section in (restart, failover, stall, prefill, kills, families, replicas)}
 
 
 def main():

@@ -33,6 +33,13 @@ def test_embeddings_and_logits_match_on_any_ranks_and_kernels(ranks, tmp_path, f
         assert_near(rows(served.replies[1]), logits(folder, TEXTS + PAIRS), 1e-4)
 
 
+def test_texts_share_a_step_up_to_max_batch_tokens_and_a_longer_one_goes_alone(ranks, tmp_path):
+    folder, texts = make_encoder(tmp_path, "modernbert"), [[5] * length for length in (4, 6, 3, 30, 2, 8, 1)]
+    packed, whole = (ranks.on(2, folder, [embed(texts)], max_batch_tokens=tokens) for tokens in (10, 256))
+    assert (packed.stats["steps"], whole.stats["steps"]) == (5, 1)
+    assert packed.replies == whole.replies
+
+
 def test_modernberts_biases_and_first_token(ranks, tmp_path):
     biases = dict.fromkeys(("norm_bias", "attention_bias", "mlp_bias", "classifier_bias"), True)
     folder = make_encoder(tmp_path, "modernbert", classifier_pooling="cls", norm_eps=0.01, **biases)

@@ -89,7 +89,7 @@ class Buffer(Protocol):
     def __getitem__(self, index: slice | tuple[slice, slice], /) -> Self: ...
 
     def reshape(self, rows: int, columns: int, /) -> Self:
-        """Of a rank's own buffer with all its columns, whose memory it shares."""
+        """Another shape of a rank's own buffer with all its columns. The two share their memory."""
 
 
 B = TypeVar("B", default=Buffer)
@@ -145,7 +145,7 @@ class Filters(NamedTuple):
 
 
 class ScanParams(NamedTuple):
-    """Of a rank's heads, as `Kernels.scan` describes them."""
+    """The fixed arguments of `Kernels.scan`, for a rank's heads."""
 
     constants: Floats
     group: int
@@ -337,11 +337,11 @@ class Backend(ABC, Generic[B]):
 
     @abstractmethod
     def router(self, router: Router, k: int) -> Callable[[B], Routing[B]]:
-        """From logits [T, experts] to each row's k experts."""
+        """A router, from logits [T, experts] to each row's k experts."""
 
     @abstractmethod
     def assign(self, chosen: B, weights: B, experts: int) -> Routing[B]:
-        """From each row's experts [T, k] and their weights, where a model routes by rules of its own."""
+        """The routing of each row's given experts [T, k] and weights, where a model routes by rules of its own."""
 
     @abstractmethod
     def weighted_sum(self, out: B, x: B, weights: B, y: B | None = None) -> None:

@@ -58,7 +58,7 @@ def _top_lines(file: TextFile, layout: Layout) -> Iterator[tuple[int, dict[str, 
 
 
 def _joined(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """With the lines of a quoted cell as one, which has the last one's number."""
+    """The lines, with those of a quoted cell as one, which has the last one's number."""
     text = ""
     for line, more in lines:
         text += more[:_HEADER_CHARS]

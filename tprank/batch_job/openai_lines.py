@@ -86,11 +86,8 @@ class LineRequest:
 
     async def answer(self, session: Session, model: Model) -> Reply:
         client = _LineClient(session, self.defaults, self.system)
-        try:
+        with self.body.naming_errors():
             body = await POSTS[self.url][1](Upstream(client, model), self.body)
-        except TprankError as error:
-            error.field = self.body.own_names().get(error.field or "", error.field)
-            raise
         assert isinstance(body, dict)
         return Reply(body, client.completions)
 
@@ -103,7 +100,7 @@ def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, 
         dropped |= {"n", "logprobs", "max_tokens", "truncate"}
         flags = flags | {"max_output_tokens": flags.get("max_tokens"), "truncation": flags.get("truncate") and "auto"}
     elif not issubclass(kind, GenerationBody):
-        dropped = flags.keys() - {"truncate"}
+        dropped = flags.keys() - {"truncate", "timeout"}
     return {name: value for name, value in flags.items() if name not in dropped and value is not None}
 
 
@@ -138,6 +135,12 @@ class _LineClient(AsyncClient):
         params = self._defaults | params
         messages = with_system(params.pop("messages", messages), self._system)
         return self._noted(await super().chat(messages, **params))
+
+    async def embed(self, *given: Any, **params: Any) -> Any:
+        return await super().embed(*given, **self._defaults | params)
+
+    async def rerank(self, *given: Any, **params: Any) -> Any:
+        return await super().rerank(*given, **self._defaults | params)
 
     def _noted(self, result: Any) -> Any:
         if isinstance(result, list):

@@ -1,10 +1,7 @@
 """A batch job's client: it sends rows to one deployment, and makes the replies into the fields of their lines."""
 
-import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from functools import cache
 from typing import Any, NamedTuple
 
 from tprank.batch_job.openai_lines import LineRequest, Reply
@@ -14,6 +11,7 @@ from tprank.client.discovery import Target
 from tprank.client.results import Completion, Score
 from tprank.client.session import Session
 from tprank.errors import TprankError
+from tprank.openai_api.routes import run_on_lane
 from tprank.openai_api.upstream import Model
 from tprank.protocol.wire import Body
 
@@ -66,7 +64,7 @@ class PinnedClient:
         """Send one request, or several that have the same `pooling`."""
         first, session, connection = requests[0], self._session, self._session.connection()
         if isinstance(first, LineRequest):
-            answer = asyncio.run_coroutine_threadsafe(first.answer(session, self._model), _event_loop())
+            answer = run_on_lane("lines", first.answer(session, self._model))
             return Sent(answer, connection, 1, lambda reply: [reply])
         if first.pooling is None:
             return Sent(session.send(first.encoded), connection, 1, lambda reply: [_CONVERTERS[first.op](reply)])
@@ -76,14 +74,6 @@ class PinnedClient:
 
     def close(self) -> None:
         self._session.close()
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """Where the handlers of OpenAI's lines run."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tprank-lines", daemon=True).start()
-    return loop
 
 
 def _pooled(results: list[Any], prompt_tokens: int) -> list[Outcome]:

@@ -67,7 +67,7 @@ class SheetTable:
 
 
 def _value(cell: Any) -> Any:
-    """With the 15 digits that a spreadsheet shows, so that 1.1 * 3 is 3.3."""
+    """A cell's value, with the 15 digits that a spreadsheet shows, so that 1.1 * 3 is 3.3."""
     if type(cell := whole(cell)) is float:
         return whole(float(f"{cell:.15g}"))
     return None if cell == "" else cell

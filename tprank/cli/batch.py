@@ -1,6 +1,5 @@
 """`tprank batch`."""
 
-import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -197,22 +196,13 @@ def _abandoning(output: Output) -> Iterator[None]:
 
 def _check_grammar(flags: Options) -> None:
     """Find most bad grammars before a private server spends minutes on loading. The server finds the rest."""
-    for name in flags.keys() & {"regex", "json_schema"}:
-        from llguidance import LLMatcher
-
-        from tprank.frontend.json_schema import tightened
+    if flags.keys() & {"regex", "json_schema"}:
+        from tprank.frontend.grammars import check_form
 
         try:
-            if name == "regex":
-                grammar = LLMatcher.grammar_from_regex(flags[name])
-            else:
-                grammar = LLMatcher.grammar_from_json_schema(json.dumps(tightened(flags[name])))
+            check_form(flags.get("json_schema"), flags.get("regex"))
         except InvalidRequest as error:
-            raise UsageError(error.message, name) from None
-        except (ValueError, OverflowError) as error:  # NaN or Infinity, which Python's JSON has
-            raise UsageError(f"can't be followed: {error}", name) from None
-        if fault := LLMatcher.validate_grammar(grammar):
-            raise UsageError(f"can't be followed: {fault[:300]}", name)
+            raise UsageError(error.message, error.field) from None
 
 
 def _check_paths(input_path: Path, output_path: Path, table: Path | None, shard: Shard) -> None:

@@ -26,7 +26,7 @@ Tokens = list[list[int]]
 def replayed_values(
     settings: Settings, kernels: Kernels, kv_dtype: str, rows: int, prompts: Tokens, answers: Tokens
 ) -> list[float]:
-    """As `reference_values`, from tprank's own model in steps of `rows` tokens."""
+    """What `reference_values` gives, from tprank's own model in steps of `rows` tokens."""
     _, folder, lora = fetch_model(settings)
     _, _, blueprint = declare(folder, settings.trust_remote_code, lora)
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)

@@ -49,7 +49,7 @@ class Formats:
 
     @property
     def tolerance(self) -> float:
-        """Of the float types alone."""
+        """The tolerance that the float types alone call for."""
         on_gpu = TOLERANCES.get(self.info["weights"], TOLERANCES["bfloat16"]) if self.info["device"] == "cuda" else 0
         return max(on_gpu, TOLERANCES[self.kv_dtype])
 

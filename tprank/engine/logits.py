@@ -13,7 +13,7 @@ _STRIPES = 256
 
 
 class LogitKernels(Protocol):
-    """These of `Kernels`. The native ones give the same bits on unlike processors, which NumPy's `exp` doesn't."""
+    """The sampler's part of `Kernels`. Unlike NumPy's `exp`, the native ones give the same bits on any processor."""
 
     def exponentiate(
         self, weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /

@@ -64,7 +64,7 @@ class StateManager:
         return guesses <= len(sequence.states.guessed)
 
     def plan(self, chunks: list[tuple[Sequence, int, int]]) -> tuple[list[int], list[int]]:
-        """For a step's sequences, each with its length and its draft's: every row's slot, and where it saves it."""
+        """Every row's slot, and where it saves it, for a step's sequences with their lengths and their drafts'."""
         slots: list[int] = []
         saves: list[int] = []
         snapshots: list[int] = []

@@ -32,7 +32,7 @@ class Frame:
 
     @classmethod
     def learn(cls, hf_tokenizer: Any, *texts: str) -> Self:
-        """From an example, which serves every kind of tokenizer and leaves a fast one free of truncation settings."""
+        """The frame of an example. That suits every kind of tokenizer, and sets no truncation on a fast one."""
         typed = "token_type_ids" in hf_tokenizer.model_input_names
         example = hf_tokenizer(*texts, return_special_tokens_mask=True, return_token_type_ids=typed)
         ids = example["input_ids"]

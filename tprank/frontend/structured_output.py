@@ -5,14 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tprank.engine.sampler import Allowed
 from tprank.errors import InvalidRequest
-from tprank.frontend.json_schema import tightened
+from tprank.frontend.grammars import Grammar, explained, form_grammar
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol import limits
 from tprank.protocol.requests import Generate
@@ -23,9 +23,6 @@ _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, m
 """Limits that the schemas of ordinary programs meet. A larger grammar fails them within tens of milliseconds."""
 
 _SPELLED_BYTES = 1024
-
-Grammar = dict[str, Any]
-"""One of llguidance's."""
 
 
 class Composed(NamedTuple):
@@ -75,16 +72,7 @@ class Guide:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise InvalidRequest(_explained(self.matcher.get_error()), self.field)
-
-
-def _explained(error: str) -> str:
-    if "NoExtensionBias" in error or "forced bytes" in error:
-        return "calls for text that this model has no tokens for, or for none at all"
-    if "coerce_one_of" in error:
-        return "has a oneOf whose forms may overlap, which can't be told token by token; use anyOf"
-    cause = " ".join(error.replace("<non-verbose/>", "").split())[:300]
-    return f"can't be followed: {cause!r}"
+            raise InvalidRequest(explained(self.matcher.get_error()), self.field)
 
 
 class GrammarCompiler:
@@ -115,7 +103,7 @@ class GrammarCompiler:
     def _compile(self, request: Generate, work: LLParserLimits) -> Guide:
         composed, is_call = self._compose(request), request.tool_policy.is_required
         if request.has_form and not is_call:
-            field, form = form_grammar(request)
+            field, form = form_grammar(request.json_schema, request.regex)
             guide = self._guide(request, field, Composed([form], frozenset()), work)  # so that its faults have its name
             if composed is None:
                 return guide
@@ -132,7 +120,7 @@ class GrammarCompiler:
         grammar = json.dumps({"grammars": composed.parts})
         matcher = LLMatcher(self._ll_tokenizer(named), grammar, log_level=0, limits=work)
         for warning in matcher.get_grammar_warnings():  # each says that some answers might not fit
-            raise InvalidRequest(_explained(warning), field)
+            raise InvalidRequest(explained(warning), field)
         guide = Guide(matcher, self._tokenizer.size, field)
         guide.allowed()  # much of the work waits for the first mask
         return guide
@@ -168,26 +156,3 @@ class _Speller(SimpleNamespace):
             ids.append(self._ids[text[:length]])
             text = text[length:]
         return ids
-
-
-def form_grammar(request: Generate) -> tuple[str, Grammar]:
-    """That of the request's schema or regular expression, with the field's name."""
-    if request.regex is None:
-        return "json_schema", schema_grammar(request.json_schema)
-    if request.json_schema is not None:
-        raise InvalidRequest("give either this or json_schema", "regex")
-    return "regex", json.loads(LLMatcher.grammar_from_regex(request.regex))["grammars"][0]
-
-
-def schema_grammar(schema: Any) -> Grammar:
-    try:
-        size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False))
-    except (TypeError, ValueError):
-        raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
-    if size > limits.SCHEMA_CHARS:
-        raise InvalidRequest(f"has {size:,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
-    # With free white space, a model that is stuck can write it for ever.
-    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-    text = LLMatcher.grammar_from_json_schema(json.dumps(tightened(schema)), overrides=spacing)
-    grammar: Grammar = json.loads(text)["grammars"][0]
-    return grammar

@@ -38,7 +38,7 @@ class Connector:
 
     @property
     def last_name(self) -> str | None:
-        """That of the model which it last served."""
+        """The name of the model that the deployment last served."""
         return self._model.info["model"] if self._model else None
 
     async def upstream(self, caller: str) -> Upstream:
@@ -107,7 +107,7 @@ class Deployments:
         raise ApiError(404, message, "model", "model_not_found")
 
     async def models(self) -> list[Model]:
-        """Those that answer."""
+        """The models of the deployments that answer."""
         if len(self.connectors) == 1:
             return [await self.connectors[0].model()]
         return list(filter(None, await asyncio.gather(*(self._soon(each.model()) for each in self.connectors))))

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from functools import partial
@@ -12,12 +11,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tprank.errors import TprankError
 from tprank.gateway.deployments import Deployments
 from tprank.openai_api import json_text
 from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
 from tprank.openai_api.responses import ApiError, Events, Json
-from tprank.openai_api.routes import Handler
+from tprank.openai_api.routes import Handler, run_on_lane
 
 T = TypeVar("T")
 B = TypeVar("B", bound=RequestBody)
@@ -38,12 +36,11 @@ _STRETCH_CHARACTERS = 2**16
 class Dispatcher:
     """Parses a body, runs its handler and sends the response.
 
-    Slow work goes to a lane: an event loop on a thread of its own. Each kind has one, and so holds up only its like.
+    Slow work goes to a lane. Each kind has one, and so holds up only its like.
     """
 
     def __init__(self, deployments: Deployments) -> None:
         self._deployments, self._callers = deployments, Callers()
-        self._lanes: dict[str, asyncio.AbstractEventLoop] = {}
 
     async def respond(self, request: Request, kind: type[B], handler: Handler[B]) -> Response:
         # A web page can send the other types to any address, without the browser's asking it first.
@@ -58,24 +55,16 @@ class Dispatcher:
 
     async def _work(self, address: str, data: bytes, kind: type[B], handler: Handler[B], send: Send) -> None:
         lane = None if len(data) <= _INLINE_BYTES else "large" if len(data) <= _HUGE_BYTES else "huge"
-        body = await self._run(lane, parse(kind, data))
+        body = await _run(lane, parse(kind, data))
         lane = lane or ("replies" if body.may_answer_at_length else None)
-        try:
-            with self._callers.share(address, body.end_user, len(body.prompts)) as caller:
-                answer = await self._run(lane, handler(await self._deployments.upstream(body.model, caller), body))
-                await (_send_whole(answer, send) if isinstance(answer, dict) else _send_events(answer, send))
-        except TprankError as error:
-            error.field = body.own_names().get(error.field or "", error.field)
-            raise
+        with body.naming_errors(), self._callers.share(address, body.end_user, len(body.prompts)) as caller:
+            answer = await _run(lane, handler(await self._deployments.upstream(body.model, caller), body))
+            await (_send_whole(answer, send) if isinstance(answer, dict) else _send_events(answer, send))
 
-    async def _run(self, lane: str | None, work: Coroutine[Any, Any, T]) -> T:
-        """Await `work` on a lane's loop, or without a lane on this one. Cancelling the caller cancels it."""
-        if lane is None:
-            return await work
-        if lane not in self._lanes:
-            self._lanes[lane] = asyncio.new_event_loop()
-            threading.Thread(target=self._lanes[lane].run_forever, name=f"tprank-{lane}", daemon=True).start()
-        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._lanes[lane]))
+
+async def _run(lane: str | None, work: Coroutine[Any, Any, T]) -> T:
+    """Await `work` on a lane's loop, or without a lane on this one. Cancelling the caller cancels it."""
+    return await (work if lane is None else asyncio.wrap_future(run_on_lane(lane, work)))
 
 
 class Callers:

@@ -48,7 +48,7 @@ class Codes:
 
     @classmethod
     def empty(cls, coding: Coding, outputs: int, groups: int) -> "Codes":
-        """For `Kernels.quantise` to fill."""
+        """Arrays for `Kernels.quantise` to fill."""
         nibbles = coding is Coding.INT4
         values = np.empty((outputs, groups * GROUP), np.uint8 if nibbles else np.int8)
         zeros = np.empty((outputs, groups), np.uint8) if nibbles else None
@@ -56,7 +56,7 @@ class Codes:
 
     @classmethod
     def from_lines(cls, lines: Stored, scales: Stored, zeros: Stored | None) -> "Codes":
-        """From each output's bytes [N, lines, 4] of the panels that `Kernels.matmul_quantised` takes."""
+        """Unpacks each output's bytes [N, lines, 4] of the panels that `Kernels.matmul_quantised` takes."""
         coding = Coding.INT8 if lines.dtype == np.int8 else Coding.FP4 if zeros is None else Coding.INT4
         values = lines if coding is Coding.INT8 else np.concatenate([lines & 15, lines >> 4], axis=2)
         return cls(coding, values.reshape(len(values), values.shape[1] * values.shape[2]), scales, zeros)
@@ -84,5 +84,5 @@ class Codes:
 
 
 def to_pairs(values: Stored) -> Stored:
-    """From bfloat16 [N, K] to uint32 [N, K / 2]."""
+    """Packs bfloat16 [N, K] into uint32 [N, K / 2]."""
     return np.ascontiguousarray(np.pad(values, ((0, 0), (0, 1))) if values.shape[1] % 2 else values).view(np.uint32)

@@ -119,7 +119,7 @@ def matmul_quantised(
 
 
 def _by_output(panels: Stored) -> Stored:
-    """From [P, lines, 16, ...] to [P * 16, lines, ...]."""
+    """Rearranges panels [P, lines, 16, ...] as [P * 16, lines, ...]."""
     return np.ascontiguousarray(panels.swapaxes(1, 2)).reshape(-1, panels.shape[1], *panels.shape[3:])
 
 

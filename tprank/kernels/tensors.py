@@ -32,7 +32,10 @@ def gated_result(activation: Activation, gates: torch.Tensor, ups: torch.Tensor,
 def expert_chooser(
     router: Router, k: int, put: Callable[[Floats], torch.Tensor]
 ) -> Callable[[torch.Tensor], tuple[torch.Tensor, torch.Tensor]]:
-    """From logits to each row's weights and experts [T, k], as in `Kernels.route`. `put` makes tensors beside them."""
+    """A function from logits to each row's weights and experts [T, k], as in `Kernels.route`.
+
+    `put` makes tensors beside the logits.
+    """
     bias, scales = (None if values is None else put(values) for values in (router.bias, router.expert_scales))
 
     def choose(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -174,7 +174,7 @@ class Attention(_Heads):
         return slice(0, self._query_width), slice(self._query_width, self._query_width + self._kv_width)
 
     def _projection(self, ctx: ParallelContext, spec: AttentionSpec, rows: int) -> Projection:
-        """From x to this rank's queries, keys and values, side by side."""
+        """The projection of x to this rank's queries, keys and values, side by side."""
         matrices = [spec.query[self._mine]]
         if self._has_own_kv:
             matrices += [spec.key[self._kv]] if spec.keys_are_values else [spec.key[self._kv], spec.value[self._kv]]

@@ -1,5 +1,6 @@
 """Mixers with a recurrent state: a short convolution, the gated delta net and Mamba2. Ranks have whole heads."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -8,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from tprank.backends.interface import Buffer, Filters, ScanParams, StateLayout
-from tprank.batch import Indices
+from tprank.batch import Floats, Indices
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
@@ -90,7 +91,7 @@ class ShortConvolution(Mixer):
         self._output(out, channels)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ScanSpec(RecurrentSpec):
     """Heads that each keep a matrix, from keys to values. `Kernels.scan` has the recurrence."""
 
@@ -104,12 +105,20 @@ class ScanSpec(RecurrentSpec):
     first_channels: tuple[int, int, int]  # of the queries, keys and values, among the convolution's
     log_rates: Tensor
     step_biases: Tensor
+    step_limits: tuple[float, float] = (0.0, math.inf)
+    skips: Tensor | None = None  # Mamba2's D
     norm: NormSpec
     output: Matrix
 
     @property
     def value_dim(self) -> int:
         return self.value.outputs // self.step.outputs
+
+    def constants(self) -> Floats:
+        """Every head's, as `Kernels.scan` takes them."""
+        rates, biases = np.exp(widen(self.log_rates.read()), dtype=np.float64), widen(self.step_biases.read())
+        skips = widen(self.skips.read()) if self.skips else 0
+        return np.stack(np.broadcast_arrays(rates, biases, *self.step_limits, skips), axis=1).astype(np.float32)
 
     def share(self, ctx: ParallelContext) -> HeadShare:
         return HeadShare.of(self.step.outputs, self.key.outputs // self.key_dim, ctx.rank, ctx.shares)
@@ -132,7 +141,7 @@ class ScanSpec(RecurrentSpec):
 
 @dataclass(frozen=True)
 class DeltaNetSpec(ScanSpec):
-    """Its norm is of each head, and comes before the gate."""
+    """A gated delta net. Its norm is of each head, and comes before the gate."""
 
     beta: Matrix  # an output for each head
 
@@ -145,10 +154,7 @@ class DeltaNetSpec(ScanSpec):
 
 @dataclass(frozen=True)
 class Mamba2Spec(ScanSpec):
-    """Its norm is of all the heads that share a key, and comes after the gate."""
-
-    skips: Tensor
-    step_limits: tuple[float, float]
+    """A Mamba2 mixer. Its norm is of all the heads that share a key, and comes after the gate."""
 
     def build(self, ctx: ParallelContext, rows: int, slot: CacheSlot) -> "Mamba2":
         return Mamba2(ctx, self, rows, slot)
@@ -161,7 +167,7 @@ class _Scan(Mixer):
         share = spec.share(ctx)
         self._ctx, self._layer, self._columns = ctx, slot.layer, ctx.partition(spec.value.outputs, unit=spec.value_dim)
         self._mine = values = self._columns.of(ctx.rank)
-        self._heads = heads = slice(share.heads.start, share.heads.stop)
+        heads = slice(share.heads.start, share.heads.stop)
         keys = slice(share.kv_heads.start * spec.key_dim, share.kv_heads.stop * spec.key_dim)
         parts = [spec.query[keys], spec.key[keys], spec.value[values], spec.gate[values]]
         head_parts = [matrix[heads] for matrix in by_head]
@@ -172,10 +178,7 @@ class _Scan(Mixer):
         channels = np.concatenate([first + np.arange(span.start, span.stop) for first, span in spans])
         self._filters = spec.convolution.filters(channels)
 
-        constants = np.zeros((len(share.heads), 5), np.float32)
-        constants[:, 0] = np.exp(widen(spec.log_rates.read())[heads], dtype=np.float64)
-        constants[:, 1], constants[:, 3] = widen(spec.step_biases.read())[heads], np.inf
-        self._params = ScanParams(constants, share.group, share.heads.start % share.group)
+        self._params = ScanParams(spec.constants()[heads], share.group, share.heads.start % share.group)
         self._gathered, self._output = ctx.gathered["heads", spec.value.outputs], ColumnParallelLinear(ctx, spec.output)
 
     def _inputs(self, x: Buffer, step: ForwardPass) -> list[Buffer]:
@@ -215,8 +218,6 @@ class DeltaNet(_Scan):
 class Mamba2(_Scan):
     def __init__(self, ctx: ParallelContext, spec: Mamba2Spec, rows: int, slot: CacheSlot) -> None:
         super().__init__(ctx, spec, rows, slot, [spec.step])
-        constants = self._params.constants
-        constants[:, 2:4], constants[:, 4] = spec.step_limits, widen(spec.skips.read())[self._heads]
         weights = np.split(widen(spec.norm.weight.read()), spec.key.outputs // spec.key_dim)
         self._norms = [ctx.backend.norm(weight, None, spec.norm.epsilon, False) for weight in weights]
         self._normed = ctx.scratch("normed heads", rows, spec.value.outputs)

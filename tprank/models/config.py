@@ -41,7 +41,7 @@ def read_fields(folder: Path) -> dict[str, Any]:
 
 
 def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those of the language model."""
+    """The fields of the language model's config."""
     return fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
 
 

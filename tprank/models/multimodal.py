@@ -13,7 +13,7 @@ TOWERS = r"_tower\.|projector|embed_(vision|audio)\."
 
 
 def language_config(config: Config) -> Config:
-    """As the whole model applies it. Any other model's config is its own."""
+    """The language model's config, as the whole model applies it. Any other model's config is its own."""
     if config.model_type not in TYPES:
         return config
     text = copy.copy(config.text_config)

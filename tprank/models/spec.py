@@ -79,7 +79,7 @@ class TransformerSpec:
 
     @classmethod
     def post_norm(cls, first: NormSpec | None, layers: list[LayerSpec]) -> Self:
-        """From the embeddings' norm, and branches that each have their norm after them: x = norm(x + mixer(x)).
+        """A transformer of the embeddings' norm and branches with their norms after them: x = norm(x + mixer(x)).
 
         Every norm is handed on to the next branch.
         """
@@ -133,7 +133,7 @@ class TransformerSpec:
 
 @dataclass(frozen=True, eq=False)
 class InputEmbeddingSpec:
-    """From tokens to the first residual: project_in(norm(scale * tokens[token])) + positions[position]."""
+    """The way from tokens to the first residual: project_in(norm(scale * tokens[token])) + positions[position]."""
 
     tokens: Matrix
     positions: Matrix | Floats | None = None  # a learned table, or a computed one
@@ -190,7 +190,7 @@ class EncoderSpec:
 
 @dataclass(frozen=True)
 class ProjectorSpec:
-    """From a tower's merged rows to the language model's width, through a norm and one or two linear layers."""
+    """A norm and one or two linear layers, from a tower's merged rows to the language model's width."""
 
     layers: list[tuple[Matrix, Activation]]
     norm: NormSpec | None = None
@@ -221,7 +221,7 @@ class VisionTowerSpec:
 
     @property
     def tokens(self) -> int:
-        """Of a square."""
+        """The tokens that a square becomes."""
         return len(self.order(*[self.side // self.patch] * 2)) // self.merged
 
     @property

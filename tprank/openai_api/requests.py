@@ -1,10 +1,12 @@
 """OpenAI's request bodies. A generation's also takes tprank's own parameters; any other field is refused."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, Tag, ValidationError
 
-from tprank.errors import InvalidRequest
+from tprank.errors import InvalidRequest, TprankError
 from tprank.openai_api import json_text
 from tprank.openai_api.fields import Lenient, Strict, Unsupported, choice_form, forms, only, part_form, type_name
 from tprank.openai_api.responses import ApiError
@@ -69,6 +71,15 @@ class RequestBody(Strict):
     def own_names(self) -> dict[str, str]:
         """This body's names for the client's fields that an error may name."""
         return {"op": "model", "texts": "input", "ids": "prompt", "continuation": "echo", "images": "messages"}
+
+    @contextlib.contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Gives the field of an error that is raised within this body's name for it."""
+        try:
+            yield
+        except TprankError as error:
+            error.field = self.own_names().get(error.field or "", error.field)
+            raise
 
 
 class StreamOptions(Lenient):
@@ -224,20 +235,7 @@ ToolChoice = Annotated[
 ]
 
 
-class NeutralChatFields(Strict):
-    """OpenAI's fields for a chat that tprank takes only with values that change no answer."""
-
-    prediction: dict[str, Any] | None = None  # only a hint for speed
-    modalities: Annotated[list[str], only(["text"], [])] = Field(["text"])
-    verbosity: Annotated[str, only("medium")] = "medium"
-    functions: Annotated[list[Any], only([])] = Field([])
-    function_call: Annotated[str, only("none", "auto")] = "none"
-    audio: Unsupported = None
-    moderation: Unsupported = None
-    web_search_options: Unsupported = None
-
-
-class ChatBody(NeutralChatFields, GenerationBody):
+class ChatBody(GenerationBody):
     listed = "messages"
 
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
@@ -249,6 +247,16 @@ class ChatBody(NeutralChatFields, GenerationBody):
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+
+    # OpenAI's fields that tprank takes only with values that change no answer.
+    prediction: dict[str, Any] | None = None  # only a hint for speed
+    modalities: Annotated[list[str], only(["text"], [])] = Field(["text"])
+    verbosity: Annotated[str, only("medium")] = "medium"
+    functions: Annotated[list[Any], only([])] = Field([])
+    function_call: Annotated[str, only("none", "auto")] = "none"
+    audio: Unsupported = None
+    moderation: Unsupported = None
+    web_search_options: Unsupported = None
 
     @property
     def offered_tools(self) -> list[Tool]:
@@ -300,7 +308,7 @@ class Document(Strict):
 
 
 class RerankBody(RequestBody):
-    """As Cohere's and Jina's clients send it."""
+    """A request to rerank, as Cohere's and Jina's clients send it."""
 
     listed = "documents"
 

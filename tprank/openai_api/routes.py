@@ -1,6 +1,10 @@
 """The routes that take a body, each with its handler. The gateway and batch jobs answer through the same."""
 
+import asyncio
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from functools import cache
 from typing import Any, TypeVar
 
 from tprank.openai_api import generation, texts
@@ -17,6 +21,7 @@ from tprank.openai_api.requests import (
 from tprank.openai_api.responses import Events, Json
 from tprank.openai_api.upstream import Upstream
 
+T = TypeVar("T")
 B = TypeVar("B", bound=RequestBody)
 Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | Events]]
 """A route's work, on any event loop. Its events are read on the gateway's own, so all slow work comes before them."""
@@ -31,3 +36,15 @@ POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
     "/tokenize": (TokenizeBody, texts.tokenize),
     "/detokenize": (DetokenizeBody, texts.detokenize),
 }
+
+
+def run_on_lane(name: str, work: Coroutine[Any, Any, T]) -> Future[T]:
+    """Starts `work` on a lane: an event loop that has a thread to itself."""
+    return asyncio.run_coroutine_threadsafe(work, _lane(name))
+
+
+@cache
+def _lane(name: str) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name=f"tprank-{name}", daemon=True).start()
+    return loop

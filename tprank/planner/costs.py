@@ -77,7 +77,7 @@ class Shape:
         return self.head * self.layers / (self.body - self.expert_weights * (1 - self.top_k / self.experts))
 
     def experts_visited(self, rows: float) -> float:
-        """In one layer, if the router has no favourites."""
+        """The experts that a step visits in one layer, if the router has no favourites."""
         return float(self.experts * (1 - (1 - self.top_k / self.experts) ** rows))
 
 
@@ -243,7 +243,7 @@ class Layout:
 
     @property
     def shares(self) -> list[float]:
-        """Of the first replica's layers, rank by rank."""
+        """Each rank's share of the first replica's layers."""
         by_rank = {
             rank: share * len(stage.layers) / self.shape.layers
             for stage in self._replicas[0].stages
@@ -268,7 +268,7 @@ class Layout:
 
 
 def layouts(shape: Shape, cluster: Cluster, ranks: int, replicas: int) -> Iterator[Layout]:
-    """Those of this size that fit, the simplest first. A stage has whole hosts, since within one gathers are cheap."""
+    """The layouts of this size that fit, simplest first. A stage has whole hosts: within one, gathers are cheap."""
     hosts = len({slot.host for slot in cluster.slots[:ranks]})
     counts = [1] if shape.is_encoder else [count for count in range(1, hosts + 1) if not hosts % count]
     for stages in dict.fromkeys(min(count, shape.layers) for count in counts):
@@ -285,14 +285,14 @@ def hosts_needed(shape: Shape, cluster: Cluster) -> int | None:
 
 
 def single_replicas(shape: Shape, cluster: Cluster) -> list[Layout]:
-    """On any number of whole hosts."""
+    """The layouts of one replica, on any number of whole hosts."""
     slots = cluster.slots
     counts = [end for end in range(1, len(slots) + 1) if end == len(slots) or slots[end].host != slots[end - 1].host]
     return [layout for ranks in counts for layout in layouts(shape, cluster, ranks, 1)]
 
 
 def full_layouts(shape: Shape, cluster: Cluster) -> list[Layout]:
-    """With as many replicas as there are slots for."""
+    """The layouts with as many replicas as there are slots for."""
     total = len(cluster.slots)
     return [layout for ranks in range(1, total + 1) for layout in layouts(shape, cluster, ranks, total // ranks)]
 

@@ -158,7 +158,7 @@ class Generate(Parameters):
 
     @property
     def goes_on(self) -> bool:
-        """With the last message, rather than a new turn."""
+        """Whether the answer continues the last message, rather than beginning a new turn."""
         return bool(self.continue_final_message or self.chat_template_kwargs.get("continue_final_message"))
 
 

@@ -66,7 +66,7 @@ class MergedTensor(Tensor):
         return repr(self.scale).encode() + b"".join(part.sample() for part in parts)
 
     def _change(self, rows: range, columns: range) -> Floats:
-        """By tprank's own matmul, whose bits don't depend on the slice."""
+        """A slice of the adapter's change, by tprank's own matmul, whose bits don't depend on the slice."""
         a, b = self.factors
         left, right = (a.read().T[rows.start : rows.stop], b.read().T) if self.by_input else (b.read(rows), a.read())
         padded = np.pad(widen(right)[:, columns.start : columns.stop], [(0, 0), (0, -len(columns) % PANEL)])

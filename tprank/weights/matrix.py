@@ -111,7 +111,7 @@ class Matrix:
         return cls(weight, bias, transposed, _all_of(weight.shape[transposed]))
 
     def transpose(self) -> "Matrix":
-        """Of consecutive outputs, with no bias. Codes have their scales along the inputs, so these are dequantised."""
+        """The transpose of consecutive outputs, with no bias. Codes are dequantised, as their scales go by input."""
         assert not self.transposed
         assert not isinstance(self.weight, Rows)
         return Matrix.whole(Rows(self.weight, range(self.picked[0], self.picked[-1] + 1)), transposed=True)

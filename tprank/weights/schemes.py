@@ -110,7 +110,7 @@ class _Fields:
 
 
 def read_scheme(config: dict[str, Any]) -> Scheme | None:
-    """From the fields of config.json. None if it is not quantised."""
+    """The quantisation scheme in the fields of config.json, or None."""
     text = config.get("text_config")
     given = config.get("quantization_config") or config.get("quantization")
     given = given or (text.get("quantization_config") if isinstance(text, dict) else None)

@@ -81,7 +81,7 @@ class Pipeline:
         return logits
 
     def run_here(self, message: Ints) -> Floats:
-        """On the first stage alone."""
+        """Runs a step on the first stage alone."""
         with self._ring.working():
             return self._stage.lead(message)
 

@@ -13,8 +13,9 @@ from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat, bare_h
 from tprank.frontend.chat.grammar import AnswerGrammar, Thinking
 from tprank.frontend.chat.parser import AnswerParser, Call, Layout
 from tprank.frontend.chat.template import ChatTemplate
+from tprank.frontend.grammars import form_grammar
 from tprank.frontend.json_schema import may_have
-from tprank.frontend.structured_output import Composed, form_grammar
+from tprank.frontend.structured_output import Composed
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import Generate
 from tprank.protocol.tools import Function
@@ -85,7 +86,8 @@ class Answers:
             return None
         if not policy.is_required and any(function.is_held for function in policy.functions):
             self._check_strict(request)
-        content = form_grammar(request)[1] if request.has_form and not policy.is_required else None
+        has_content = request.has_form and not policy.is_required
+        content = form_grammar(request.json_schema, request.regex)[1] if has_content else None
         try:
             reasoning, several = self.template.traits.reasoning, request.parallel_tool_calls
             parts = AnswerGrammar().build(reasoning, thinking, self._written_calls, policy, content, several)

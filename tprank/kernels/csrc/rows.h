@@ -14,7 +14,8 @@ INLINE float sum_deviations(const float *x, ptrdiff_t width, float mean, bool sq
     for (ptrdiff_t first = 0; first < width; first += PANEL) EACH_VEC(v) {
         const ptrdiff_t i = first + v * LANES, left = width - i;
         if (left <= 0) break;
-        const vec deviation = where(lane < (float)left, load_some(x + i, left) - mean, splat(0));
+        vec deviation = load_some(x + i, left) - mean;
+        if (left < LANES) deviation = where(lane < (float)left, deviation, splat(0));
         sums.parts[v] = squared ? multiply_add(deviation, deviation, sums.parts[v]) : sums.parts[v] + deviation;
     }
     return sum_lanes(&sums);

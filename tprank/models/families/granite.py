@@ -43,8 +43,13 @@ def granitemoehybrid(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     )
     sizes = Mamba2Sizes(
         *options.heads_by_group(config, "mamba_n_heads", "mamba_n_groups"),
-        *(config.mamba_d_head, config.mamba_d_state, config.mamba_d_conv, activation),
-        *(config.mamba_proj_bias, config.mamba_conv_bias, config.time_step_limit),
+        head_dim=config.mamba_d_head,
+        state_dim=config.mamba_d_state,
+        taps=config.mamba_d_conv,
+        activation=activation,
+        projection_bias=config.mamba_proj_bias,
+        convolution_bias=config.mamba_conv_bias,
+        step_limits=config.time_step_limit,
     )
 
     def mixer(name: str, is_recurrent: bool) -> MixerSpec:

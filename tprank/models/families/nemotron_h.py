@@ -23,13 +23,13 @@ def nemotron_h(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     modules, activation = builder.modules, options.activation(config, "mlp_hidden_act")
     sizes = Mamba2Sizes(
         *options.heads_by_group(config, "mamba_num_heads", "n_groups"),
-        *(
-            config.mamba_head_dim,
-            config.ssm_state_size,
-            config.conv_kernel,
-            options.activation(config, "mamba_hidden_act"),
-        ),
-        *(config.use_bias, config.use_conv_bias, config.time_step_limit),
+        head_dim=config.mamba_head_dim,
+        state_dim=config.ssm_state_size,
+        taps=config.conv_kernel,
+        activation=options.activation(config, "mamba_hidden_act"),
+        projection_bias=config.use_bias,
+        convolution_bias=config.use_conv_bias,
+        step_limits=config.time_step_limit,
     )
     mlp = replace(modules, bias=config.mlp_bias).mlp
 
