@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tests.batch_job.files import opened
 from tprank import TprankError
-from tprank.batch_job.rows import InputFile
+from tprank.batch_job.rows import InputFile, Kind, Row
 from tprank.batch_job.text_file import ROW_CHARS
 
 TABLE = 'id,prompt,temperature,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
@@ -361,3 +361,13 @@ def test_any_bytes_give_numbered_rows_or_a_message(read, name, content):
     except TprankError:
         return
     assert [row.number for row in rows] == list(range(1, source.rows + 1))
+
+
+ANY_TEXT = st.text(st.characters(), max_size=8)
+
+
+@given(st.none() | st.integers() | ANY_TEXT, ANY_TEXT, st.sampled_from([None, {}, {"a": "b"}]))
+def test_a_tables_row_is_digested_as_the_stored_format_says(row_id, prompt, metadata):
+    row = Row(7, 9, Kind.PLAIN, row_id, {"prompt": prompt}, metadata)
+    content = ["plain", 7 if row_id is None else str(row_id), {"prompt": prompt}, metadata]
+    assert row.canonical() == json.dumps([7, content], sort_keys=True).encode()

@@ -1,6 +1,7 @@
 """Columns of Python values as Arrow's. A column gets the one type that holds all of its values, or else it is text."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from types import NoneType
 from typing import Any
@@ -65,6 +66,9 @@ def _truths(value: Any) -> int:
 def to_array(values: Sequence[Any], kind: Any) -> Any:
     """An Arrow array of a type that `TypeInference` found, or that the values are known to have."""
     if kind == pa.string():
+        if set(map(type, values)) <= {str, NoneType}:
+            with suppress(UnicodeError):
+                return pa.array(values, kind)
         return pa.array([None if value is None else valid_text(cell_text(value)) for value in values], kind)
     if pa.types.is_timestamp(kind):
         values = [datetime.combine(value, time()) if type(value) is date else value for value in values]

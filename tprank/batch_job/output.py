@@ -17,7 +17,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import replacement, writing
@@ -29,7 +30,6 @@ from tprank.openai_api.responses import Json
 from tprank.terminal import say
 
 _FORMAT = 1
-_ANY_JSON: TypeAdapter[Any] = TypeAdapter(Any)
 _LINE_START = b'{"id": '
 _DIGITS = 10
 _STAMP = re.compile(rf"({_FORMAT}(?:\.[0-9a-f]{{{_DIGITS}}}){{3}})\.([0-9a-f]{{{_DIGITS}}})")
@@ -253,10 +253,10 @@ class Output:
 
 
 def _loads(data: bytes) -> Any:
-    """A line's JSON. Reading them is most of a resume, and pydantic's parser is three times as fast as json's."""
+    """A line's JSON. A resume reads every line twice, and pydantic's parser is six times as fast as json's."""
     try:
-        return _ANY_JSON.validator.validate_json(data)
-    except ValidationError:  # it refuses the escape of a lone surrogate, which `stamped` can write
+        return from_json(data)
+    except ValueError:  # it refuses the escape of a lone surrogate, which `stamped` can write
         return json.loads(data)
 
 
