@@ -17,7 +17,7 @@ def form_grammar(json_schema: Any, regex: str | None) -> tuple[str, Grammar]:
     if regex is None:
         return "json_schema", schema_grammar(json_schema)
     if json_schema is not None:
-        raise InvalidRequest("give either this or json_schema", "regex")
+        raise InvalidRequest("give either this or a JSON schema", "regex")
     return "regex", json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]
 
 

@@ -1,6 +1,5 @@
 """Mixers with a recurrent state: a short convolution, the gated delta net and Mamba2. Ranks have whole heads."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
@@ -91,7 +90,7 @@ class ShortConvolution(Mixer):
         self._output(out, channels)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class ScanSpec(RecurrentSpec):
     """Heads that each keep a matrix, from keys to values. `Kernels.scan` has the recurrence."""
 
@@ -105,8 +104,8 @@ class ScanSpec(RecurrentSpec):
     first_channels: tuple[int, int, int]  # of the queries, keys and values, among the convolution's
     log_rates: Tensor
     step_biases: Tensor
-    step_limits: tuple[float, float] = (0.0, math.inf)
-    skips: Tensor | None = None  # Mamba2's D
+    step_limits: tuple[float, float]
+    skips: Tensor | None  # Mamba2's D
     norm: NormSpec
     output: Matrix
 

@@ -74,7 +74,7 @@ class RequestBody(Strict):
 
     @contextlib.contextmanager
     def naming_errors(self) -> Iterator[None]:
-        """Gives the field of an error that is raised within this body's name for it."""
+        """Renames the field of an error that is raised inside, as `own_names` says."""
         try:
             yield
         except TprankError as error:

@@ -1,5 +1,6 @@
 """Qwen3-Next and Qwen3.5: gated delta nets, with gated attention in every few layers."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -71,6 +72,8 @@ def _delta_net(builder: LlamaBuilder, name: str) -> DeltaNetSpec:
         first_channels=(0, keys, 2 * keys),
         log_rates=modules.checkpoint.tensor(f"{name}.A_log", heads),
         step_biases=modules.checkpoint.tensor(f"{name}.dt_bias", heads),
+        step_limits=(0.0, math.inf),
+        skips=None,
         norm=modules.norm(f"{name}.norm", config.linear_value_head_dim),
         output=modules.linear(f"{name}.out_proj", inputs=values),
     )
