@@ -119,7 +119,8 @@ INLINE ints load_bytes(const void *from) {
 INLINE bytes doubled_float4(bytes codes) {
 #define DOUBLES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 #if defined(SET_AVX512)
-    return (bytes)_mm512_shuffle_epi8((__m512i)(bytes){DOUBLES, DOUBLES, DOUBLES, DOUBLES}, (__m512i)codes);
+    const bytes doubles = {DOUBLES, DOUBLES, DOUBLES, DOUBLES};
+    return (bytes)_mm512_shuffle_epi8((__m512i)doubles, (__m512i)codes);
 #elif defined(SET_AVX2)
     return (bytes)_mm256_shuffle_epi8((__m256i)(bytes){DOUBLES, DOUBLES}, (__m256i)codes);
 #elif defined(SET_NEON)
