@@ -96,7 +96,7 @@ def test_a_timeout_is_a_row_error(command):
     assert records("out")[0]["error"]["type"] == "RequestTimeout"
 
 
-def test_a_timeout_holds_for_openais_lines_of_every_route(command):
+def test_a_timeout_holds_for_openais_completion_embedding_and_rerank_lines(command):
     bodies = {
         "completions": {"prompt": "hang"},
         "embeddings": {"input": "hang"},

@@ -13,7 +13,6 @@ from tprank.errors import InvalidRequest, TprankError
 
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
 _SORTED = json.JSONEncoder(sort_keys=True)
-_quoted = _SORTED.encode
 
 ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
@@ -50,10 +49,11 @@ class Row:
         kind, row_id, fields = self.kind, self.given_id, self.fields
         if kind is Kind.PLAIN:
             row_id = None if row_id is None else str(row_id)  # as it would be in a CSV file
-            if len(fields) == 1 and type(prompt := fields.get("prompt")) is str and self.metadata is self.fault is None:
+            is_bare = len(fields) == 1 and self.metadata is None and self.fault is None
+            if is_bare and type(prompt := fields.get("prompt")) is str:
                 # A template's row, spelled as below in a third of the time: a resume digests every row again.
-                name = self.number if row_id is None else _quoted(row_id)
-                return f'[{self.number}, ["plain", {name}, {{"prompt": {_quoted(prompt)}}}, null]]'.encode()
+                name = self.number if row_id is None else _SORTED.encode(row_id)
+                return f'[{self.number}, ["plain", {name}, {{"prompt": {_SORTED.encode(prompt)}}}, null]]'.encode()
         elif kind is Kind.JSON and ("body" in fields or "custom_id" in fields):
             # Release 0.1.0 took any such row for OpenAI's, and its outputs have that row's digest.
             fields = fields | ({} if row_id is None else {"id": row_id})

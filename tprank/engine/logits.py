@@ -13,7 +13,7 @@ _STRIPES = 256
 
 
 class LogitKernels(Protocol):
-    """The sampler's part of `Kernels`. Unlike NumPy's `exp`, the native ones give the same bits on any processor."""
+    """The sampler's part of `Kernels`. Unlike NumPy's `exp`, the native ones round alike on unlike processors."""
 
     def exponentiate(
         self, weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /
