@@ -76,6 +76,7 @@ Alternatives = Annotated[
     BeforeValidator(lambda value: 0 if value is True else None if value is False else value),
 ]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)] | None
 CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
 """The KV cache of the replica that a request was sent to first, which decided its default length and its truncation."""
 
@@ -126,6 +127,7 @@ class Parameters(Message):
         False, description="Take a special token's name in a user's or a tool's message as that token, not as text."
     )
     truncate: bool = Field(False, description="Cut a prompt that is too long, rather than refusing it.")
+    cache_salt: CacheSalt = Field(None, description="Share the prefix cache only with requests that have this salt.")
     timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
 
 
@@ -167,6 +169,7 @@ class Score(Message):
     continuation: Prompt | None = None
     logprobs: Alternatives = None
     first_cache_tokens: CacheTokens = None
+    cache_salt: CacheSalt = None
     truncate: bool = False
     timeout: float | None = Field(None, gt=0)
 
@@ -179,6 +182,7 @@ class Choose(Message):
     images: list[bytes] = Field([], fail_fast=True)
     parse_special_tokens: bool = False
     first_cache_tokens: CacheTokens = None
+    cache_salt: CacheSalt = None
     truncate: bool = False
     timeout: float | None = Field(None, gt=0)
 
