@@ -50,6 +50,12 @@ def _name(text: str) -> str:
     return text
 
 
+def _variable(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
+        raise ValueError("should be the name of an environment variable, without its value")
+    return text
+
+
 def _shell_words(text: str) -> str:
     shlex.split(text)
     return text
@@ -128,6 +134,10 @@ class Settings(BaseModel):
     hostfile: File | None = Field(None, description="Hosts to run on, in MPICH's or Open MPI's syntax.")
     launcher: Launcher = Field("auto", description="What starts the ranks; external means this process is one.")
     launcher_args: Annotated[str, AfterValidator(_shell_words)] = Field("", description="Passed to mpirun or srun.")
+    forward_env: Annotated[list[Annotated[str, AfterValidator(_variable)]], BeforeValidator(_listed)] = Field(
+        [], description="The name of one more environment variable for the ranks. Repeatable."
+    )
+    trusted_network: bool = Field(False, description="Don't encrypt traffic between hosts; allow NCCL and gloo there.")
 
     weights: Weights = Field("auto", description="The weights' format; auto is as the checkpoint stores them.")
     activations: Activations = Field(
