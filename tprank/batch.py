@@ -1,6 +1,8 @@
 """One step's work: the data-only boundary between the engine on rank 0 and the worker on every rank."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,6 +47,7 @@ class Capacity:
     image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
     state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
     packed_tokens: int = 0  # up to which an encoder's texts share a step; 0 unless the model is only an encoder
+    prefill_beside_streams: int = 96  # prompt tokens a step while others decode: enough for a CPU's matmuls' full speed
 
     @property
     def encoder_budget(self) -> int:
@@ -114,3 +117,31 @@ class Batch:
 
     def tables_of(self, group: int) -> Ints:
         return self.block_tables[group * self.sequences : (group + 1) * self.sequences]
+
+
+class Draw(NamedTuple):
+    """How one row of logits becomes a token."""
+
+    row: int
+    temperature: float  # 0 takes the likeliest
+    top_k: int
+    top_p: float
+    min_p: float
+    uniform: float  # the random number, in [0, 1)
+
+
+class DeviceLogits(Protocol):
+    """A step's output, which stays on the device that computed it until the next step."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __getitem__(self, index: slice | tuple[slice, slice], /) -> Floats:
+        """A copy of some of it on the host."""
+
+    def draw(self, draws: Sequence[Draw], vocab_size: int) -> list[int]:
+        """A token for each draw, sampled on the device; -1 if its logits are not finite."""
+
+
+Outputs = Floats | DeviceLogits
+"""A row for each of a batch's `logit_rows`."""

@@ -22,7 +22,7 @@ Weights = Literal["auto", "float32", "bfloat16", "float16", "int8", "int4"]
 Activations = Literal["auto", "float32", "bfloat16"]
 KvDtype = Literal["auto", "float32", "float16", "bfloat16"]
 Device = Literal["auto", "cpu", "cuda"]
-Kernels = Literal["auto", "native", "torch"]
+Kernels = Literal["auto", "native", "triton", "torch"]
 Collectives = Literal["auto", "mpi", "torch"]
 Launcher = Literal["auto", "mpirun", "srun", "external"]
 
@@ -153,7 +153,9 @@ class Settings(BaseModel):
     draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
     draft_weights: Weights | None = Field(None, description="The draft model's format. Default: int8.")
     device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
-    kernels: Kernels = Field("auto", description="The C kernels, or torch, which a GPU always uses.")
+    kernels: Kernels = Field(
+        "auto", description="native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not."
+    )
     collectives: Collectives = Field("auto", description="Gather through MPI or torch.distributed, never memory.")
 
     bind: Annotated[str, AfterValidator(_address)] | None = Field(None, description="tcp://HOST:PORT or ipc://PATH.")
@@ -185,7 +187,12 @@ class Settings(BaseModel):
 
     @property
     def uses_torch(self) -> bool:
-        return self.device == "cuda" or self.kernels == "torch"
+        """Whether the activations are torch's tensors."""
+        return self.device == "cuda" or self.kernels in ("triton", "torch")
+
+    @property
+    def may_use_triton(self) -> bool:
+        return self.kernels == "triton" or (self.kernels == "auto" and self.device == "cuda")
 
     @property
     def shares(self) -> list[float] | None:
@@ -233,6 +240,8 @@ class Settings(BaseModel):
             raise StartupError("has no use with --http-no-auth", "api_key")
         if settings.device == "cuda" and settings.kernels == "native":
             raise StartupError("the native kernels run only on CPUs; leave this out with --device cuda", "kernels")
+        if settings.kernels == "triton" and settings.device != "cuda" and not os.environ.get("TRITON_INTERPRET"):
+            raise StartupError("triton needs --device cuda, or TRITON_INTERPRET=1 to run on the CPU", "kernels")
         if settings.collectives == "torch" and not settings.uses_torch:
             raise StartupError("torch needs --kernels torch or --device cuda", "collectives")
         return settings

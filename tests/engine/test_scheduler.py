@@ -13,7 +13,6 @@ from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import SamplingParams
-from tprank.engine.scheduler import PREFILL_BESIDE_STREAMS
 from tprank.engine.sequence import FREED
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.generate import GenerateTask
@@ -303,7 +302,7 @@ def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
     while long.sequences:
         step(engine)
     assert len(outcome(stream)[0]) == len(model.batches)
-    assert max(len(batch.tokens) for batch in model.batches) == 1 + PREFILL_BESIDE_STREAMS
+    assert max(len(batch.tokens) for batch in model.batches) == 1 + Capacity.prefill_beside_streams
 
 
 def test_resumed_choices_go_on_as_if_never_broken():

@@ -62,7 +62,7 @@ class Recorder:
     def put_rows(self, out, x, rows):
         self._access(out, x, written=rows)
 
-    def empty(self, rows, columns):
+    def empty(self, rows, columns, precise=False):
         return Region(None, range(rows), range(columns))
 
     def upload(self, values):
@@ -105,8 +105,8 @@ class Recorder:
     def rotation(self, positions, *_):
         return self.empty(len(positions), 1)
 
-    def repeat(self, key, views, rotations, run):
-        run()
+    def recorded_rows(self, rows, decodes):
+        return None
 
     def cache(self, *_):
         view = SimpleNamespace(

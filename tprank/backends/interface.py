@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from typing_extensions import TypeVar
 
-from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
+from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints, Outputs
 from tprank.kernels.interface import Activation, Router
 from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
@@ -119,6 +119,7 @@ class CacheLayout:
     heads: int
     dim: int
     latent: bool = False  # a head has one vector, which is both key and value; its dim is whole panels
+    readers: int = 1  # the most of the rank's query heads that read one head
 
 
 class CacheLayouts(NamedTuple):
@@ -274,7 +275,8 @@ class Backend(ABC, Generic[B]):
     weight_bytes: int  # of the matrices that were loaded so far
 
     @abstractmethod
-    def empty(self, rows: int, columns: int) -> B: ...
+    def empty(self, rows: int, columns: int, *, precise: bool = False) -> B:
+        """A new buffer. A `precise` one is float32, whatever the type of the activations."""
 
     @abstractmethod
     def upload(self, values: Floats) -> B: ...
@@ -282,6 +284,10 @@ class Backend(ABC, Generic[B]):
     @abstractmethod
     def download(self, x: B) -> Floats:
         """The values on the host. They may change with the buffer."""
+
+    def outputs(self, x: B) -> Outputs:
+        """A step's result, once it is computed: on the host, unless the backend can sample where it is."""
+        return self.download(x)
 
     @abstractmethod
     def from_torch(self, tensor: torch.Tensor) -> B:
@@ -354,6 +360,13 @@ class Backend(ABC, Generic[B]):
     @abstractmethod
     def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> B:
         """What `CacheView.store` turns rows by: at positions [T], or [axes, T] if each frequency has its axis."""
+
+    def recorded_rows(self, rows: int, decodes: bool) -> int | None:
+        """The rows to which such a step is padded for `repeat`, or None if it isn't worth recording.
+
+        A step that only `decodes` is likely to be followed by others of its shape. Spare rows may hold anything.
+        """
+        return None
 
     def repeat(
         self,

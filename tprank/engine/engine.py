@@ -5,10 +5,12 @@ from collections.abc import Callable
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Outputs
 from tprank.engine.batches import batch_of, with_states
+from tprank.engine.device_sampler import reduce_outputs
 from tprank.engine.kv_cache import KVCacheManager
-from tprank.engine.sampler import Results, RowNeed, RowResult, reduce_rows
+from tprank.engine.logits import NUMPY
+from tprank.engine.sampler import Results, RowNeed, RowResult
 from tprank.engine.scheduler import ScheduledChunk, Scheduler, steps_in_flight
 from tprank.engine.sequence import Output, Sequence, Task
 from tprank.engine.speculation.draft_model import DraftModel, DraftProposer
@@ -29,12 +31,12 @@ class Executor(Protocol):
 class LocalExecutor:
     """An executor for a model that runs in this process alone."""
 
-    def __init__(self, forward: Callable[[Batch], Floats]) -> None:
+    def __init__(self, forward: Callable[[Batch], Outputs]) -> None:
         self._forward = forward
         self._results: deque[Results] = deque()
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
-        self._results.append(reduce_rows(self._forward(batch), needs))
+        self._results.append(reduce_outputs(self._forward(batch), needs, NUMPY, None))
 
     def is_done(self) -> bool:
         return True

@@ -59,12 +59,17 @@ def log_softmax(logits: Floats, kernels: LogitKernels) -> Floats:
     return logprobs
 
 
+def bounded(temperature: float) -> float:
+    """A temperature that float32 can divide by."""
+    return min(max(temperature, 1e-30), 1e30)
+
+
 def softmax_weights(
     scores: Floats, top: np.float32, temperature: float, kernels: LogitKernels
 ) -> tuple[Floats, Floats]:
     """Unnormalised probabilities, of which the `top` score's is 1, and the sum of each stretch of them."""
     weights, sums = np.empty(len(scores), np.float32), np.empty(-(-len(scores) // STRETCH), np.float32)
-    kernels.exponentiate(weights, sums, scores, float(top), min(max(temperature, 1e-30), 1e30))
+    kernels.exponentiate(weights, sums, scores, float(top), bounded(temperature))
     return weights, sums
 
 

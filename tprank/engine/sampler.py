@@ -6,7 +6,7 @@ Each row is reduced alone and nothing keeps state, so a token depends on nothing
 import hashlib
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -67,6 +67,13 @@ class SamplingParams:
         """The only tokens that may follow `length` new ones, if there is such a rule."""
         last = self.rules.last if length == self.max_tokens - 1 else ()
         return last or (() if length else self.rules.first)
+
+    def adjusts_logits(self, length: int) -> bool:
+        """Whether a bias, a penalty or a ban may apply to the token that follows `length` new ones."""
+        penalises = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        bans = self.no_repeat_ngram_size or self.rules.bad_words or length < self.min_tokens
+        has_rule = self.forced(length) or (self.rules.never_first and not length)
+        return bool(self.logit_bias or penalises or bans or has_rule)
 
 
 class Token(NamedTuple):
@@ -145,14 +152,22 @@ def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None, kernels
 
 
 def _sample(logits: Floats, need: Sample, kernels: LogitKernels) -> list[Token]:
-    params, history, prompt_length, choice, draft, masks = need
-    tokens = [next_token(logits[0], history, prompt_length, choice, params, masks[0], kernels)]
+    def token_at(index: int, history: list[int], mask: Allowed | None) -> Token:
+        return next_token(logits[index], history, need.prompt_length, need.choice, need.params, mask, kernels)
+
+    return verified_tokens(need, token_at)
+
+
+def verified_tokens(need: Sample, token_at: Callable[[int, list[int], Allowed | None], Token]) -> list[Token]:
+    """The first row's token, and each next row's for as long as the draft was right."""
+    history = need.tokens
+    tokens = [token_at(0, history, need.masks[0])]
     with suppress(TprankError):  # a stop string may end the text first; if none does, the next step meets this error
-        for guess, row, mask in zip(draft, logits[1:], masks[1:], strict=False):
+        for guess, mask in zip(need.draft, need.masks[1:], strict=False):
             if tokens[-1].id != guess:
                 break
             history = [*history, guess]
-            tokens.append(next_token(row, history, prompt_length, choice, params, mask, kernels))
+            tokens.append(token_at(len(tokens), history, mask))
     return tokens
 
 
@@ -179,6 +194,8 @@ def penalise(
 ) -> Floats:
     """Apply biases, penalties and bans, in transformers' order. `scores` is left as it is."""
     length = len(tokens) - prompt_length
+    if allowed is None and not params.adjusts_logits(length):
+        return scores
     if forced := params.forced(length):
         scores = np.full_like(scores, -np.inf)
         scores[list(forced)] = 0
@@ -188,8 +205,6 @@ def penalise(
     banned += params.stop_ids if length < params.min_tokens else ()
     counts_output = params.presence_penalty or params.frequency_penalty
     reads_history = counts_output or params.repetition_penalty != 1 or params.no_repeat_ngram_size
-    if not (banned or reads_history or params.logit_bias or allowed is not None):
-        return scores
     scores = scores.copy() if allowed is None else np.where(allowed, scores, np.float32(-np.inf))
     history = np.array(tokens if reads_history else [], np.intp)
     if params.logit_bias:

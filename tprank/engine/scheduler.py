@@ -16,9 +16,6 @@ from tprank.engine.kv_cache import KVCacheManager
 from tprank.engine.sequence import Sequence, Task, Tile
 from tprank.engine.speculation.ngram import break_even
 
-PREFILL_BESIDE_STREAMS = 96
-"""Prompt tokens a step while others decode: enough for the matmuls' full speed, few enough to keep streams smooth."""
-
 STEPS_BETWEEN_TILES = 8
 """A tile takes as long as a hundred tokens. Streams that didn't ask for it get this many steps before the next."""
 
@@ -261,7 +258,7 @@ class Scheduler:
         tokens = min(tokens - len(chunks), prompt_tokens_a_step(backlog, tokens, self._capacity.stages))
         rows -= len(chunks)
         if chunks or awaiting:
-            tokens = min(tokens, PREFILL_BESIDE_STREAMS)
+            tokens = min(tokens, self._capacity.prefill_beside_streams)
 
         # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.
         kept = kept_rows = 0

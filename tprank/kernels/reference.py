@@ -26,15 +26,7 @@ from tprank.kernels.interface import (
     groups_for,
     panels_for,
 )
-from tprank.kernels.tensors import (
-    ACTIVATIONS,
-    as_tensor,
-    convolution_step,
-    expert_chooser,
-    gated_result,
-    scan_step,
-    widen,
-)
+from tprank.kernels.tensors import ACTIVATIONS, as_tensor, expert_chooser, gated_result, widen
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
@@ -209,8 +201,9 @@ def convolve(
     /,
 ) -> None:
     def step(state: torch.Tensor, row: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        state, sums = convolution_step(state, as_tensor(x[row]), as_tensor(weights))
-        return state, ACTIVATIONS[activation](sums if bias is None else sums + as_tensor(bias))
+        window = torch.cat([state, as_tensor(x[row])[:, None]], dim=1)
+        sums = (window * as_tensor(weights)).sum(1)
+        return window[:, 1:], ACTIVATIONS[activation](sums if bias is None else sums + as_tensor(bias))
 
     _row_by_row(out, step, states, positions, slots, saves)
 
@@ -231,10 +224,24 @@ def scan(
     saves: Ints,
     /,
 ) -> None:
+    _, heads, key_dim, value_dim = states.shape
+    rate, bias, least, most, skip = as_tensor(constants).unbind(1)
+    readers = (torch.arange(heads) + offset) // group
+
     def step(state: torch.Tensor, row: slice) -> tuple[torch.Tensor, torch.Tensor]:
-        query, key, value, own_step = (as_tensor(each[row]) for each in (queries, keys, values, steps))
-        beta = None if betas is None else as_tensor(betas[row])
-        return scan_step(state, query, key, value, own_step, beta, as_tensor(constants), group, offset)
+        query, key = (
+            as_tensor(each[row]).unflatten(1, (each.shape[1] // key_dim, key_dim))[:, readers, :, None]
+            for each in (queries, keys)
+        )
+        value = as_tensor(values[row]).view(1, heads, value_dim)
+        own_step = functional.softplus(as_tensor(steps[row]) + bias).clamp(least, most)
+        state = state * torch.exp(-rate * own_step)[..., None, None]
+        if betas is None:
+            update = own_step[..., None] * value
+        else:
+            update = as_tensor(betas[row]).sigmoid()[..., None] * (value - (key * state).sum(2))
+        state = state + key * update[:, :, None]
+        return state, ((query * state).sum(2) + skip[:, None] * value).flatten(1)
 
     _row_by_row(out, step, states, positions, slots, saves)
 

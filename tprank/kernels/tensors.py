@@ -1,4 +1,4 @@
-"""Activations, routers, recurrences and views of arrays, in torch. NumPy holds bfloat16 as uint16."""
+"""Activations, routers and views of arrays, in torch. NumPy holds bfloat16 as uint16."""
 
 from collections.abc import Callable
 
@@ -55,36 +55,6 @@ def expert_chooser(
 
 def _best_first(scores: torch.Tensor) -> torch.Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)
-
-
-def convolution_step(state: torch.Tensor, x: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """One row of `Kernels.convolve` for each of S states, before the bias: the next states, and the results."""
-    window = torch.cat([state, x[:, None]], dim=1)
-    return window[:, 1:], (window * weights).sum(1)
-
-
-def scan_step(
-    state: torch.Tensor,
-    queries: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    steps: torch.Tensor,
-    betas: torch.Tensor | None,
-    constants: torch.Tensor,
-    group: int,
-    offset: int,
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """One row of `Kernels.scan` for each of S states: the next states, and the results."""
-    (count, heads, key_dim, value_dim), (rate, bias, least, most, skip) = state.shape, constants.unbind(1)
-    readers = (torch.arange(heads, device=state.device) + offset) // group
-    query, key = (
-        each.unflatten(1, (each.shape[1] // key_dim, key_dim))[:, readers, :, None] for each in (queries, keys)
-    )
-    value, step = values.view(count, heads, value_dim), functional.softplus(steps + bias).clamp(least, most)
-    state = state * torch.exp(-rate * step)[..., None, None]
-    update = step[..., None] * value if betas is None else betas.sigmoid()[..., None] * (value - (key * state).sum(2))
-    state = state + key * update[:, :, None]
-    return state, ((query * state).sum(2) + skip[:, None] * value).flatten(1)
 
 
 def as_tensor(array: Stored) -> torch.Tensor:

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
-from tprank.backends.interface import AttentionParams, Buffer, CacheView, Projection
+from tprank.backends.interface import AttentionParams, Buffer, CacheLayout, CacheView, Projection
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
@@ -26,6 +26,10 @@ class HeadShape(NamedTuple):
 
     def share(self, ctx: ParallelContext) -> HeadShare:
         return HeadShare.of(self.heads, self.kv_heads, ctx.rank, ctx.shares)
+
+    def layout(self, ctx: ParallelContext, layers: int) -> CacheLayout:
+        share = self.share(ctx)
+        return CacheLayout(layers, len(share.kv_heads), self.dim, self.latent, min(share.group, len(share.heads)))
 
 
 class SelfAttentionSpec(MixerSpec):

@@ -19,6 +19,9 @@ from tprank.weights.matrix import Matrix
 BufferRows = Counter[tuple[str, int]]
 """The rows of each gathered buffer, by its name and width. The union of two, `|`, has enough for both."""
 
+LOGITS = "logits"
+"""The name of the one gathered buffer that is float32, whatever the type of the activations."""
+
 
 @dataclass(frozen=True)
 class ParallelContext:
@@ -47,8 +50,8 @@ class ParallelContext:
             self._private[key] = make()
         return self._private[key]
 
-    def scratch(self, name: str, rows: int, width: int) -> Buffer:
-        return self.cached((name, rows, width), lambda: self.backend.empty(rows, width))
+    def scratch(self, name: str, rows: int, width: int, *, precise: bool = False) -> Buffer:
+        return self.cached((name, rows, width), lambda: self.backend.empty(rows, width, precise=precise))
 
 
 @dataclass(slots=True)

@@ -86,7 +86,7 @@ class MoE(Mixer):
         inner, width, sides = ups[0].outputs, downs[0].outputs, [gates, ups] if gates else [ups]
         self._ctx, self._top_k, self._hidden = ctx, spec.top_k, ctx.gathered["visits", inner]
         self._gate, self._route = backend.linear([spec.gate]), backend.router(spec.router, spec.top_k)
-        self._logits = ctx.scratch("router logits", rows, len(ups))
+        self._logits = ctx.scratch("router logits", rows, len(ups), precise=True)
 
         self._inner, self._staggered = ctx.partition(inner, backend.panel), None
         self._written = self._inner.of(ctx.rank)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from tprank.backends.interface import Buffer, CacheLayouts, Caches
 from tprank.batch import Batch, Capacity
+from tprank.layers.attention import HeadShape
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.parallel.partition import HeadShare
 from tprank.weights.matrix import Matrix
@@ -53,6 +54,7 @@ class Blueprint:
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
     staging: Staging | None = None
+    heads: frozenset[HeadShape] = frozenset()  # of a native decoder's attention
     writes: bool = True  # it has an LM head, whose logits begin each row of its output
     pools: bool = False  # it embeds or classifies, from the final states that end each row of its output
     unpooled: str = ""  # why it doesn't, though its files ask for that

@@ -77,7 +77,7 @@ class Distributed(_Padded):
 
     def _exchange(self, mine: Tensor) -> Tensor:
         everyone, start = mine.new_empty(self._group.size, *mine.shape), time.perf_counter()
-        distributed.all_gather_single(everyone.view(-1), mine.view(-1))
+        distributed.all_gather(list(everyone), mine)
         self._group.count_sent(mine.nbytes)
         self._group.beat(time.perf_counter() - start)
         return everyone

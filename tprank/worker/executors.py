@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tprank.batch import Floats, Ints, nothing
+from tprank.batch import Floats, Ints, Outputs, nothing
 from tprank.parallel.ring import Ring
 from tprank.worker import messages
 from tprank.worker.lockstep import Lockstep
@@ -32,10 +32,10 @@ class SingleStage:
     def is_done(self) -> bool:
         return True
 
-    def collect(self) -> Floats:
+    def collect(self) -> Outputs:
         return self._stage.perform(self._step)
 
-    def run_here(self, message: Ints) -> Floats:
+    def run_here(self, message: Ints) -> Outputs:
         return self._stage.lead(message)
 
     def tick(self) -> None:
@@ -62,7 +62,7 @@ class Pipeline:
 
     def submit(self, step: Ints) -> None:
         self._submitted.append(now := time.perf_counter())
-        self._send(_passed_on(step, self.run_here(step)))
+        self._send(_passed_on(step, self.run_here(step)[:]))
         if now - self._metered > METER_SECONDS:
             self._ask_for_meters()
 
@@ -71,7 +71,7 @@ class Pipeline:
             pass
         return bool(self._returned)
 
-    def collect(self) -> Floats:
+    def collect(self) -> Outputs:
         while not self._returned:
             self._receive()
         message, transit = self._returned.popleft()
@@ -80,7 +80,7 @@ class Pipeline:
         self._stage.meter.record_trip(self._collected - since, transit)
         return logits
 
-    def run_here(self, message: Ints) -> Floats:
+    def run_here(self, message: Ints) -> Outputs:
         """Runs a step on the first stage alone."""
         with self._ring.working():
             return self._stage.lead(message)
@@ -136,7 +136,7 @@ def relay(stage: Lockstep, ring: Ring, *, is_last: bool) -> None:
         command = Command(message[0])
         if command == Command.STEP:
             with ring.working():
-                rows = stage.lead(message)
+                rows = stage.lead(message)[:]
             message = messages.with_rows(rows) if is_last else _passed_on(message, rows)
         elif command == Command.METERS:
             message = messages.with_meters(messages.meters_of(message) + stage.meters())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -16,25 +16,37 @@ from tprank.backends.native.recorder import Recorder
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Capacity
+from tprank.engine.logits import NUMPY, LogitKernels
 from tprank.engine.speculation.ngram import MOST_SEQUENCES
 from tprank.errors import StartupError
-from tprank.kernels import dispatch
-from tprank.layers.context import ParallelContext
+from tprank.kernels import dispatch, reference
+from tprank.layers.context import LOGITS, BufferRows, ParallelContext
 from tprank.models.blueprint import Blueprint
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner, capacity_of
 from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
+from tprank.parallel.interface import Collectives
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings, Weights, about_draft
 from tprank.worker import startup
+from tprank.worker.triton_choice import choose_triton, uncovered
+from tprank.worker.warm_up import compile_and_record
+
+if TYPE_CHECKING:
+    from tprank.backends.triton.self_check import Checked
 
 logger = logging.getLogger(__name__)
+
+TRITON = "triton"
 
 DEFAULT_BATCH_TOKENS = 256
 """A step's rows: enough for the matmul's full speed. More would only make streams wait longer for a prompt."""
 
 GPU_BATCH_TOKENS = 2048
+
+GPU_PREFILL_BESIDE_STREAMS = 1024
+"""Enough prompt tokens for a GPU's matmuls' full speed. With a model of 8B weights, streams wait 25 ms for them."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +54,8 @@ class Shard:
     """One rank's part of a model, with its weights but no KV cache yet."""
 
     runner: ModelRunner
+    kernels: str
+    rounding: str  # the same wherever results have the same bits
     weights: str  # the name of their format
     activations: str
     kv_dtype: str
@@ -75,10 +89,13 @@ class Loader:
         self.device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
         if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
             logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
-        self.kernels_name = name = startup.choose_kernels(group, settings)
+        self._kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
+        self.logit_kernels: LogitKernels = self.kernels or NUMPY
         if self.kernels is None:
             self._rounder = dispatch.rounder()
+            if settings.may_use_triton and self._rounder is not reference:
+                self.logit_kernels = self._rounder
             torch.set_num_threads(placement.threads)
 
     def capacity(self, blueprint: Blueprint) -> Capacity:
@@ -91,6 +108,8 @@ class Loader:
         capacity = capacity_of(blueprint, max_context, rows, settings.max_image_pixels)
         if settings.max_image_pixels and not capacity.tiles:
             raise StartupError("has no use with this model, which takes no images", "max_image_pixels")
+        if settings.device == "cuda":
+            capacity = replace(capacity, prefill_beside_streams=GPU_PREFILL_BESIDE_STREAMS)
         return replace(capacity, stages=settings.stages)
 
     def load(
@@ -105,31 +124,73 @@ class Loader:
         dtype = gpus.compute_dtype(device, weights, whole.outgrows_float16)
         activations = str(dtype).removeprefix("torch.")
         if device == startup.CPU:
-            activations = startup.choose_activations(group, self._settings.activations, self.kernels_name, weights)
-        if blueprint is None:
-            return None
-        backend = self._backend(wanted, activations, dtype)
-        buffer_rows, loaded = blueprint.buffers(capacity), count(1)
-        collectives, buffers = connect(
-            stage,
-            [(rows, width) for (_, width), rows in buffer_rows.items()],
-            native=all(stage.exchange(bool(dispatch.native_sets()))),
-            like=None if kernels else backend.empty(0, 0),
-            shares_gpu=startup.shares_gpu(stage, device),
-        )
-        all_in_c = isinstance(kernels, ModuleType) and (stage.size == 1 or isinstance(collectives, SharedMemory))
-        if all_in_c and isinstance(backend, NativeBackend):
-            backend.recorder = Recorder(group.beat)
-        ctx = ParallelContext(
-            *(stage.rank, shares, backend, collectives, dict(zip(buffer_rows, buffers, strict=True))),
-            *(wanted, capacity),
-            on_layer=lambda: progress(next(loaded), blueprint.layers),
-        )
-        runner, kv_dtype = ModelRunner(blueprint, ctx), str(self._settings.kv_dtype)
+            activations = startup.choose_activations(group, self._settings.activations, self._kernels_name, weights)
+        kv_dtype = str(self._settings.kv_dtype)
         if kv_dtype == "auto":
             kv_dtype = "float16" if device == startup.CPU and weights != "float32" else activations
+        triton = None
+        if self._settings.may_use_triton:
+            triton = choose_triton(
+                group, self._settings, device, whole, uncovered(whole, capacity, wanted), dtype, kv_dtype
+            )
+        if blueprint is None:
+            return None
+        backend = self._backend(wanted, activations, dtype, triton)
+        collectives, buffers = self._connect(stage, backend, blueprint.buffers(capacity), dtype)
+        self._allow_recording(stage, backend, collectives)
+        loaded = count(1)
+        ctx = ParallelContext(
+            *(stage.rank, shares, backend, collectives, buffers, wanted, capacity),
+            on_layer=lambda: progress(next(loaded), blueprint.layers),
+        )
+        runner = ModelRunner(blueprint, ctx)
+        name, rounding = self._kernels_name, dispatch.TORCH
+        if triton:
+            name, rounding = TRITON, triton.digest[:12]
+        elif isinstance(kernels, ModuleType):
+            rounding = dispatch.digest(kernels)[:12]
         size = backend.weight_bytes
-        return Shard(runner, weights, activations, kv_dtype, collectives.name, size, size * blueprint.streamed_share)
+        formats = weights, activations, kv_dtype
+        return Shard(runner, name, rounding, *formats, collectives.name, size, size * blueprint.streamed_share)
+
+    def _connect(
+        self, stage: Group, backend: Backend[Any], rows: BufferRows, dtype: torch.dtype
+    ) -> tuple[Collectives[Any], dict[tuple[str, int], Any]]:
+        """The stage's transport, and its gathered buffers."""
+        wider = {key: count for key, count in rows.items() if key[0] == LOGITS and dtype != torch.float32}
+        alike = {key: count for key, count in rows.items() if key not in wider}
+        collectives, buffers = connect(
+            stage,
+            [(count, width) for (_, width), count in alike.items()],
+            native=all(stage.exchange(bool(dispatch.native_sets()))),
+            like=None if self.kernels else backend.empty(0, 0),
+            shares_gpu=startup.shares_gpu(stage, self.device),
+        )
+        logits = {key: backend.empty(count, key[1], precise=True) for key, count in wider.items()}
+        return collectives, dict(zip(alike, buffers, strict=True)) | logits
+
+    def _allow_recording(self, stage: Group, backend: Backend[Any], collectives: Collectives[Any]) -> None:
+        """A step can be recorded only if its gathers need no Python."""
+        if isinstance(backend, NativeBackend):
+            if isinstance(self.kernels, ModuleType) and (stage.size == 1 or isinstance(collectives, SharedMemory)):
+                backend.recorder = Recorder(self._group.beat)
+            return
+        stays_on_gpus = stage.size == 1 or (collectives.name == "nccl" and len(set(stage.hosts)) == 1)
+        if isinstance(backend, TorchBackend) and self.device != startup.CPU and stays_on_gpus:
+            backend.record_steps()
+
+    def warm_up(self, shard: Shard | None, width: int) -> None:
+        """On a GPU, compile the shard's kernels and record its steps. `width` is that of a later stage's input."""
+        is_sound = True
+        if shard and shard.kernels == TRITON and self.device != startup.CPU:
+            from tprank.backends.triton.graphs import BUCKETS
+
+            is_sound = compile_and_record(shard.runner, width, BUCKETS)
+        if not all(self._group.exchange(is_sound)):
+            raise StartupError(
+                "on this GPU the Triton kernels give a token other bits in another batch, or in a CUDA graph's replay; "
+                "use --kernels torch"
+            )
 
     def declare_draft(self, folder: Path, model: Blueprint, target: Capacity) -> tuple[Blueprint, Capacity]:
         """A draft model for this model and its capacity, before either is loaded."""
@@ -166,7 +227,13 @@ class Loader:
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
 
-    def _backend(self, weights: Weights, activations: str, dtype: torch.dtype) -> Backend[Any]:
+    def _backend(
+        self, weights: Weights, activations: str, dtype: torch.dtype, triton: "Checked | None"
+    ) -> Backend[Any]:
+        if triton:
+            from tprank.backends.triton.backend import TritonBackend
+
+            return TritonBackend(self.device, dtype, weights, self._rounder, triton.tiles)
         if self.kernels:
             return NativeBackend(self.kernels, weights, activations)
         return TorchBackend(self.device, dtype, weights, self._rounder)

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from tprank.batch import Batch, Floats, Ints
+from tprank.batch import Batch, Floats, Ints, Outputs
 from tprank.parallel.group import Group
 from tprank.worker import messages
 from tprank.worker.loader import Shard
@@ -20,7 +20,7 @@ class Lockstep:
         self._shard, self._draft = shard, draft
         self._kv_bytes_per_token = shard.kv_bytes_per_token
 
-    def lead(self, message: Ints) -> Floats:
+    def lead(self, message: Ints) -> Outputs:
         """On the first rank: have the stage do what the message says."""
         self.group.broadcast(message)
         return self.perform(message)
@@ -32,7 +32,7 @@ class Lockstep:
             idle = message[0] == Command.TICK
             self.perform(message)
 
-    def perform(self, message: Ints) -> Floats:
+    def perform(self, message: Ints) -> Outputs:
         """This rank's part. The rows that it comes to are whole on the first rank, and valid until the next call."""
         match message[0]:
             case Command.STEP:
@@ -56,7 +56,7 @@ class Lockstep:
     def _exchange_meters(self) -> list[dict[str, float]]:
         return self.group.exchange(self.meter.read(self.group.activity.bytes_between_hosts))
 
-    def step(self, batch: Batch) -> Floats:
+    def step(self, batch: Batch) -> Outputs:
         start, waited = time.perf_counter(), self.group.activity.wait_seconds
         rows = self._shard.runner.run(batch)
         context = sum(batch.positions.item(stop - 1) for stop in batch.starts.tolist()[1:])
@@ -64,7 +64,7 @@ class Lockstep:
         self.meter.record(*self._since(start, waited), read, batch.sequences, len(batch.tokens), len(batch.tile_sizes))
         return rows
 
-    def _head(self, hidden: Floats) -> Floats:
+    def _head(self, hidden: Floats) -> Outputs:
         start, waited = time.perf_counter(), self.group.activity.wait_seconds
         logits = self._shard.runner.run_head(hidden)
         self.meter.record_head(*self._since(start, waited))

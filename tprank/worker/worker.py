@@ -4,20 +4,17 @@ import logging
 import os
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from tprank.backends.torch import gpus
-from tprank.batch import Batch, Capacity
-from tprank.engine.logits import NUMPY, LogitKernels
+from tprank.batch import Batch
+from tprank.engine.device_sampler import reduce_outputs
 from tprank.engine.sampler import Results, RowNeed, reduce_rows
 from tprank.engine.speculation.draft_model import DraftModel
-from tprank.kernels import dispatch
 from tprank.models.omissions import omissions
 from tprank.models.registry import declare
 from tprank.parallel.group import Group
@@ -32,6 +29,7 @@ from tprank.worker.executors import Pipeline, SingleStage, relay
 from tprank.worker.loader import Loader, Part
 from tprank.worker.lockstep import Lockstep
 from tprank.worker.messages import Command
+from tprank.worker.warm_up import first_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +62,7 @@ class Worker:
         startup.require_same(group, "tprank version", __version__)
         startup.require_same(group, "options", settings.model_dump(include=SHARED_SETTINGS))
         loader = Loader(group, settings, placement)
-        self._logit_kernels: LogitKernels = loader.kernels or NUMPY
+        self._logit_kernels = loader.logit_kernels
 
         family, checkpoint, blueprint = declare(folder, settings.trust_remote_code, lora)
         startup.require_same(group, "checkpoint", checkpoint.fingerprint())
@@ -89,8 +87,11 @@ class Worker:
             loader.allocate_caches(shard, self._draft, earlier_cache_tokens)
             self.capacity, share = shard.runner.capacity, shard.runner.model.share
             self._lockstep = Lockstep(ranks, shard, self._draft)
+            width = staging.width if staging else 0
+            for each in (shard, self._draft):
+                loader.warm_up(each, width)
             # It does little but read the weights, and so finds the bandwidth.
-            self._lockstep.step(_first_token(self.capacity, staging.width if staging else 0))
+            self._lockstep.step(first_tokens(self.capacity, width))
 
         leaders = [stage.ranks[0] for stage in stages]
         peers = group.part([group.rank] if ranks.rank else leaders)
@@ -112,7 +113,7 @@ class Worker:
             "host": group.host,
             "pid": os.getpid(),
             "device": str(loader.device),
-            "kernels": loader.kernels_name,
+            "kernels": shard.kernels,
             "threads": placement.threads,
             "cores": placement.cores,
             "stage": stages.index(stage),
@@ -130,8 +131,8 @@ class Worker:
             "path": blueprint.path,
             "sharded_share": blueprint.sharded_share,
             "device": loader.device.type,
-            "kernels": loader.kernels_name,
-            "rounding": dispatch.digest(loader.kernels)[:12] if isinstance(loader.kernels, ModuleType) else "torch",
+            "kernels": shard.kernels,
+            "rounding": shard.rounding,
             "weights": shard.weights,
             "activations": shard.activations,
             "draft_weights": self._draft.weights if self._draft else None,
@@ -160,7 +161,7 @@ class Worker:
 
     def collect(self) -> Results:
         """The oldest submitted step's results. A sequence that overflowed a float16 cache harms no other."""
-        return reduce_rows(
+        return reduce_outputs(
             self._executor.collect(), self._needs.popleft(), self._logit_kernels, self.capacity.vocab_size
         )
 
@@ -193,11 +194,3 @@ class Worker:
             relay(self._lockstep, self._ring, is_last=self._stage is self._stages[-1])
         else:
             self._lockstep.follow()
-
-
-def _first_token(capacity: Capacity, width: int) -> Batch:
-    zero, starts = np.zeros(1, np.int32), np.arange(2, dtype=np.int32)
-    source = (zero[None], zero + 1, zero, starts) if capacity.max_source_tokens else ()
-    tables = np.arange(len(capacity.cache_groups), dtype=np.int32)[:, None]
-    batch = Batch(zero, zero, starts, tables, np.zeros((0, 2), np.int32), zero, *source)
-    return replace(batch, hidden=np.zeros((1, width), np.int32), state_slots=zero, state_saves=zero - 1)

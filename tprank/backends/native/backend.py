@@ -34,7 +34,7 @@ class NativeBackend(Backend[Floats]):
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
         self._rounds = activations == "bfloat16"
 
-    def empty(self, rows: int, columns: int) -> Floats:
+    def empty(self, rows: int, columns: int, *, precise: bool = False) -> Floats:
         return np.empty((rows, columns), np.float32)
 
     def upload(self, values: Floats) -> Floats:
@@ -49,6 +49,9 @@ class NativeBackend(Backend[Floats]):
     def to_torch(self, x: Floats) -> torch.Tensor:
         return torch.from_numpy(x)
 
+    def recorded_rows(self, rows: int, decodes: bool) -> int | None:
+        return rows if self.recorder and decodes else None
+
     def repeat(
         self,
         key: Hashable,
@@ -56,10 +59,8 @@ class NativeBackend(Backend[Floats]):
         rotations: Sequence[Floats],
         run: Callable[[], None],
     ) -> None:
-        if self.recorder:
-            self.recorder.repeat(key, cast(list[View], views), rotations, run)
-        else:
-            run()
+        assert self.recorder
+        self.recorder.repeat(key, cast(list[View], views), rotations, run)
 
     def _in_numpy(self) -> None:
         """Every operation that computes outside the kernels says so."""

@@ -1,4 +1,4 @@
-"""The backend of `--kernels torch` and of GPUs: tensors on one torch device.
+"""The backend of `--kernels torch`: tensors on one torch device.
 
 Nothing in a forward waits for the device: indices travel to it, and only `download` brings values back.
 """
@@ -6,16 +6,29 @@ Nothing in a forward waits for the device: indices travel to it, and only `downl
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tprank.backends.interface import Backend, CacheLayout, Expert, Projection, StateLayout
+from tprank.backends.interface import (
+    Backend,
+    CacheLayout,
+    Expert,
+    GroupedLinear,
+    KVCache,
+    Linear,
+    Projection,
+    Routing,
+    StateLayout,
+)
 from tprank.backends.torch.kv_cache import TorchCache
 from tprank.backends.torch.linear import TorchGroupedLinear, TorchLinear, TorchRouting, multiply_by_head
 from tprank.backends.torch.states import TorchStates
+from tprank.backends.torch.transfers import staged, to_host
 from tprank.backends.torch.weights import TorchWeights
 from tprank.batch import Floats, Indices, Ints
 from tprank.errors import StartupError
@@ -37,25 +50,37 @@ class TorchBackend(Backend[Tensor]):
         self.device, self.dtype = device, dtype
         self.weight_bytes = 0
         self._weights, self._rounder = weights, rounder
+        self._constants: dict[int, tuple[Floats, Tensor]] = {}
         # On Hopper and Blackwell torch sends masked attention to cuDNN, which builds a plan for every new length and is
         # reported to corrupt outputs. The switch is the process's, so it covers an adapted module's own calls too.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
-    def empty(self, rows: int, columns: int) -> Tensor:
-        return torch.empty((rows, columns), dtype=self.dtype, device=self.device)
+    def record_steps(self) -> None:
+        """Record steps from now on, if the backend can. torch's attention has another shape at every step."""
 
-    def put(self, values: Floats | Indices, dtype: torch.dtype | None = None) -> Tensor:
+    def empty(self, rows: int, columns: int, *, precise: bool = False) -> Tensor:
+        return torch.empty((rows, columns), dtype=torch.float32 if precise else self.dtype, device=self.device)
+
+    def put(self, values: NDArray[Any], dtype: torch.dtype | None = None) -> Tensor:
         """Floats to compute with, or integers to index by."""
         dtype = dtype or (self.dtype if values.dtype.kind == "f" else torch.int64)
         tensor = torch.from_numpy(np.ascontiguousarray(values)).to(dtype)
-        # The driver stages pageable memory before it returns, so the array may change at once.
-        return tensor.to(self.device, non_blocking=True)
+        return staged(tensor, self.device).to(self.device, non_blocking=True)
+
+    def constant(self, values: Floats) -> Tensor:
+        """One of the model's arrays in float32, which goes to the device once."""
+        if id(values) not in self._constants:
+            self._constants[id(values)] = values, self.put(values, torch.float32)
+        return self._constants[id(values)][1]
+
+    def _float32(self, values: Floats | None) -> Tensor | None:
+        return None if values is None else self.put(values, torch.float32)
 
     def upload(self, values: Floats) -> Tensor:
         return self.put(values)
 
     def download(self, x: Tensor) -> Floats:
-        return x.cpu().float().numpy()
+        return to_host(x).float().numpy()
 
     def from_torch(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
@@ -86,27 +111,33 @@ class TorchBackend(Backend[Tensor]):
 
     def linear(
         self, matrices: Sequence[Matrix], activation: Activation = Activation.IDENTITY, *, gated: bool = False
-    ) -> TorchLinear:
+    ) -> Linear[Tensor]:
         form = common_format(matrices, self._weights)
         assert form is not None
         bias = None
         if any(matrix.bias for matrix in matrices):
             bias = self.put(np.concatenate([matrix.read_bias() for matrix in matrices]))
-        return TorchLinear(self._load(matrices, form), bias, activation, gated, self.put, self.dtype)
+        dtype = torch.float32 if any(matrix.precise for matrix in matrices) else self.dtype
+        return TorchLinear(self._load(matrices, form), bias, activation, gated, self.put, dtype)
 
     def grouped_linear(
         self, experts: Sequence[Expert], activation: Activation = Activation.IDENTITY, limit: float = 0.0
-    ) -> TorchGroupedLinear:
+    ) -> GroupedLinear[Tensor]:
+        return TorchGroupedLinear(self._sides(experts), activation, limit)
+
+    def _sides(self, experts: Sequence[Expert]) -> list[tuple[TorchWeights, Tensor | None]]:
+        """One stack of the experts' weights and biases, or one of their gates and one of their ups."""
+
         def biases(side: Sequence[Matrix]) -> Tensor | None:
             return self.put(np.stack([matrix.read_bias() for matrix in side])) if side[0].bias else None
 
         sides = zip(*(expert.matrices for expert in experts), strict=True)
-        return TorchGroupedLinear([(self._stack(side), biases(side)) for side in sides], activation, limit)
+        return [(self._stack(side), biases(side)) for side in sides]
 
     def linear_by_head(self, heads: Sequence[Matrix]) -> Projection[Tensor]:
         return partial(multiply_by_head, self._stack(heads))
 
-    def router(self, router: Router, k: int) -> Callable[[Tensor], TorchRouting]:
+    def router(self, router: Router, k: int) -> Callable[[Tensor], Routing[Tensor]]:
         choose = expert_chooser(router, k, partial(self.put, dtype=torch.float32))
         return lambda logits: TorchRouting(*choose(logits.float()), logits.shape[1])
 
@@ -136,7 +167,7 @@ class TorchBackend(Backend[Tensor]):
     def norm(self, weight: Floats, bias: Floats | None, epsilon: float, centered: bool) -> Projection[Tensor]:
         """A norm that computes in float32, whatever the activations' type."""
         gains, shape = self.put(weight, torch.float32), (len(weight),)
-        offsets = None if bias is None else self.put(bias, torch.float32)
+        offsets = self._float32(bias)
 
         def project(out: Tensor, x: Tensor) -> None:
             runs = x.unflatten(1, (x.shape[1] // len(weight), *shape)).float()
@@ -164,8 +195,11 @@ class TorchBackend(Backend[Tensor]):
             * int(getattr(torch, dtype).itemsize)
         )
 
-    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> TorchCache:
+    def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> KVCache[Tensor]:
+        return self._cache_memory(layout, blocks, dtype)
+
+    def _cache_memory(self, layout: CacheLayout, blocks: int, dtype: str | None) -> TorchCache:
         return TorchCache(layout, blocks, getattr(torch, dtype) if dtype else self.dtype, self.device, self.put)
 
     def states(self, layout: StateLayout, slots: int) -> TorchStates:
-        return TorchStates(layout, slots, self.device, self.put)
+        return TorchStates(layout, slots, self.device, self.put, self.constant)

@@ -69,11 +69,11 @@ class TorchCache(KVCache[Tensor]):
     def __init__(self, layout: CacheLayout, blocks: int, dtype: torch.dtype, device: torch.device, put: Put) -> None:
         heads = layout.heads * (1 if layout.latent else 2)  # the keys', then the values'
         shape = layout.layers, blocks * BLOCK_TOKENS, heads, layout.dim
-        self._slots = torch.empty(shape, dtype=dtype, device=device)
+        self.slots = torch.empty(shape, dtype=dtype, device=device)
         self._layout, self._put = layout, put
 
     def view(self, metadata: AttentionMetadata) -> "TorchCacheView":
-        return TorchCacheView(self._slots, self._layout, metadata, self._put)
+        return TorchCacheView(self.slots, self._layout, metadata, self._put)
 
     def copy_blocks(self, copies: Ints) -> None:
         if not len(copies):
@@ -82,7 +82,7 @@ class TorchCache(KVCache[Tensor]):
         for source, destination in copies.tolist():
             origins[destination] = origins.get(source, source)
         destinations, sources = (self._put(np.array(blocks, np.int32)) for blocks in zip(*origins.items(), strict=True))
-        blocks = self._slots.unflatten(1, (-1, BLOCK_TOKENS))
+        blocks = self.slots.unflatten(1, (-1, BLOCK_TOKENS))
         blocks[:, destinations] = blocks[:, sources]
 
 

@@ -16,6 +16,8 @@ from tprank.kernels.tensors import ACTIVATIONS, gated_result
 
 
 class TorchLinear(Linear[Tensor]):
+    """It multiplies in `dtype`, whatever the types of its weights and of x."""
+
     def __init__(
         self,
         weights: TorchWeights,
@@ -25,7 +27,7 @@ class TorchLinear(Linear[Tensor]):
         put: Callable[[Ints], Tensor],
         dtype: torch.dtype,
     ) -> None:
-        self._weights, self._bias, self._put, self._dtype = weights, bias, put, dtype
+        self.weights, self.bias, self._put, self._dtype = weights, bias, put, dtype
         self._activate, self._gated = ACTIVATIONS[activation], gated
         step = max(1, weights.at_once // weights.inputs)
         starts = range(0, len(weights.values), step)
@@ -34,18 +36,19 @@ class TorchLinear(Linear[Tensor]):
     def __call__(self, out: Tensor, x: Tensor) -> None:
         if not out.numel():
             return
+        x, bias = x.to(self._dtype), None if self.bias is None else self.bias.to(self._dtype)
         if self._pieces:
             y = torch.cat([functional.linear(x, piece.widened(self._dtype)) for piece in self._pieces], dim=1)
-            y = y if self._bias is None else y + self._bias
+            y = y if bias is None else y + bias
         else:
-            y = functional.linear(x, self._weights.values, self._bias)
+            y = functional.linear(x, self.weights.values, bias)
         width = out.shape[1]
         y = self._activate(y[:, :width]) * y[:, width:] if self._gated else self._activate(y)
         out.copy_(y)
 
     def look_up(self, out: Tensor, ids: Ints, entries: slice) -> None:
         rows = np.flatnonzero((ids >= entries.start) & (ids < entries.stop)).astype(np.int32)
-        out[self._put(rows)] = self._weights[self._put(ids[rows] - entries.start)].widened(self._dtype)
+        out[self._put(rows)] = self.weights[self._put(ids[rows] - entries.start)].widened(out.dtype)
 
 
 class TorchRouting(Routing[Tensor]):

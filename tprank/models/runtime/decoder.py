@@ -7,7 +7,7 @@ import numpy as np
 
 from tprank.backends.interface import AttentionMetadata, Buffer, Caches, StateMetadata
 from tprank.batch import Batch, Capacity
-from tprank.layers.context import BufferRows, ParallelContext
+from tprank.layers.context import LOGITS, BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.linear import ColumnParallelLinear
 from tprank.layers.per_layer_embedding import PerLayerEmbedding
@@ -36,7 +36,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
     a_layer = weights_read(body.matrices(), read_shares) / len(body.layers)
 
     def buffers(capacity: Capacity) -> BufferRows:
-        widths = {"logits": spec.lm_head.outputs} | ({"head input": spec.lm_head.inputs} if spec.project_out else {})
+        widths = {LOGITS: spec.lm_head.outputs} | ({"head input": spec.lm_head.inputs} if spec.project_out else {})
         rows, own = capacity.max_batch_tokens, BufferRows(dict.fromkeys(widths.items(), capacity.max_logit_rows))
         ends = embedding_buffers(spec.embedding, rows) | (own if spec.writes else BufferRows())
         ends |= spec.per_layer.buffers(rows) if spec.per_layer else BufferRows()
@@ -66,6 +66,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
             width=whole.width + whole.input_width,
             cut=partial(blueprint, spec),
         ),
+        heads=frozenset(attention.shape for attention in whole.attentions),
         writes=spec.writes,
         pools=spec.pools,
     )
@@ -112,7 +113,7 @@ class DecoderLayers:
 
     def _side_by_side(self, left: Buffer, right: Buffer) -> Buffer:
         backend, split = self._ctx.backend, left.shape[1]
-        both = backend.empty(len(left), split + right.shape[1])
+        both = backend.empty(len(left), split + right.shape[1], precise=True)
         if self._ctx.rank == 0:  # only its result is read
             backend.copy(both[:, :split], left)
             backend.copy(both[:, split:], right)
@@ -149,7 +150,7 @@ class Decoder(DecoderLayers):
         if not (len(x) and self._writes):
             ctx.collectives.barrier()  # or the next step could overwrite the embeddings under a slower rank
             if self._writes:
-                return ctx.gathered["logits", self._vocab_size][:0]
+                return ctx.gathered[LOGITS, self._vocab_size][:0]
         logits = self._logits(x) if self._writes else x[:, :0]
         if not self._pools:
             return logits
@@ -160,5 +161,5 @@ class Decoder(DecoderLayers):
         if self._project_out:
             self._project_out(projected := self._ctx.gathered["head input", self._head_width][: len(x)], x)
             x = projected
-        self._lm_head.logits(logits := self._ctx.gathered["logits", self._vocab_size][: len(x)], x)
+        self._lm_head.logits(logits := self._ctx.gathered[LOGITS, self._vocab_size][: len(x)], x)
         return logits

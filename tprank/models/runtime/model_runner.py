@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any, Self, cast
 
 from tprank.backends.interface import Backend, Buffer, Caches
-from tprank.batch import SPARE_STATES, Batch, Capacity, Floats
-from tprank.layers.context import ParallelContext
+from tprank.batch import SPARE_STATES, Batch, Capacity, Floats, Outputs
+from tprank.layers.context import LOGITS, ParallelContext
 from tprank.models.blueprint import Blueprint, FirstStage
 from tprank.parallel.interface import Alone
 from tprank.settings import Weights
@@ -41,7 +41,10 @@ class ModelRunner:
     ) -> Self:
         """A whole model in this process, with no MPI."""
         capacity = capacity_of(blueprint, blueprint.max_context, rows)
-        buffers = {key: backend.empty(count, key[1]) for key, count in blueprint.buffers(capacity).items()}
+        buffers = {
+            (name, width): backend.empty(count, width, precise=name == LOGITS)
+            for (name, width), count in blueprint.buffers(capacity).items()
+        }
         runner = cls(blueprint, ParallelContext(0, (1.0,), backend, Alone(), buffers, weights, capacity))
         runner.allocate_cache(kv_blocks, kv_dtype)
         return runner
@@ -72,13 +75,13 @@ class ModelRunner:
             self._caches.states.copy_slots(batch.state_copies)
         return self.model.forward(batch, self._caches)
 
-    def run(self, batch: Batch) -> Floats:
-        """The logits on the host, valid until the next call. Only rank 0 gets them: the others just wait as long."""
-        return self._download(self.forward(batch))
+    def run(self, batch: Batch) -> Outputs:
+        """The logits, valid until the next call. Only rank 0 gets them: the others just wait as long."""
+        return self._outputs(self.forward(batch))
 
-    def run_head(self, hidden: Floats) -> Floats:
+    def run_head(self, hidden: Floats) -> Outputs:
         """The same on a pipeline's first stage, from the rows that its last stage's `run` gave."""
-        return self._download(cast(FirstStage, self.model).head(self._ctx.backend.upload(hidden)))
+        return self._outputs(cast(FirstStage, self.model).head(self._ctx.backend.upload(hidden)))
 
-    def _download(self, rows: Buffer) -> Floats:
-        return self._ctx.backend.download(rows[:1, :1] if self._ctx.rank else rows)
+    def _outputs(self, rows: Buffer) -> Outputs:
+        return self._ctx.backend.outputs(rows[:1, :1] if self._ctx.rank else rows)

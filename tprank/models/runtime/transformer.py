@@ -16,7 +16,6 @@ import numpy as np
 from tprank.backends.interface import (
     AttentionMetadata,
     Buffer,
-    CacheLayout,
     CacheLayouts,
     Caches,
     CacheView,
@@ -159,10 +158,7 @@ class Transformer:
                 depths[layer.attention.shape] = max(depths[layer.attention.shape], 1 + slot.layer)
         self._cache_of_group = [list(depths).index(shape) for _, shape in plan.groups]
         self.share = plan.groups[0][1].share(ctx)
-        kv = (
-            CacheLayout(depth, len(each.share(ctx).kv_heads), each.dim, each.latent) for each, depth in depths.items()
-        )
-        self.cache_layouts = CacheLayouts(tuple(kv))
+        self.cache_layouts = CacheLayouts(tuple(shape.layout(ctx, depth) for shape, depth in depths.items()))
         if states := [layer.recurrent.state(ctx) for layer in spec.layers if layer.recurrent]:
             (state,) = set(states)
             self.cache_layouts = self.cache_layouts._replace(state=replace(state, layers=len(states)))
@@ -171,41 +167,44 @@ class Transformer:
 
     def run(self, caches: Caches, rows: Rows, wanted: Ints | None = None, taps: Taps = _NO_TAPS) -> Buffer:
         """The normed result of the `wanted` rows, by default all: this rank's own copy, valid until the next call."""
-        count, step = len(rows.groups[0]), self._forward_pass(caches, rows)
-        residual, normed, output = self.residual[:count], self._normed[:count], self._output[:count]
+        count = len(rows.groups[0])
+        decodes = wanted is not None and len(wanted) == count
+        recorded = None if wanted is None else self._backend.recorded_rows(count, decodes)
+        padded = min(recorded or count, len(self.residual))
+        step = self._forward_pass(caches, rows, padded)
+        # In the last layer the rows that nobody wants need only complete the cache, unless it has a state to move on.
+        whole = len(self.layers) - (wanted is not None and not decodes and not self._ends_recurrent)
 
-        def through(layers: list[TransformerLayer]) -> None:
-            for layer in layers:
+        def all_rows() -> None:
+            residual, normed, output = self._buffers(padded)
+            for number, layer in enumerate(self.layers[:whole]):
                 layer(residual, normed, output, step)
-
-        if wanted is None:
-            for number, layer in enumerate(self.layers):
-                through([layer])
                 if number in taps:
                     taps[number](residual)
-        elif len(wanted) == count:  # as in every step that only decodes
-            views: list[CacheView | StateView] = [
-                *step.caches,
-                *filter(None, [step.source]),
-                *filter(None, [step.states]),
-            ]
-            self._backend.repeat((self, caches), views, [*step.rotations.values()], lambda: through(self.layers))
-        else:  # in the last layer the other rows need only complete the cache, unless it has a state to move on
-            whole = len(self.layers) - (not self._ends_recurrent)
-            through(self.layers[:whole])
             for last in self.layers[whole:]:
                 last.store(residual, normed, step)
+
+        if recorded:
+            views: list[CacheView | StateView] = [*step.caches]
+            views += filter(None, [step.source, step.states])
+            self._backend.repeat((self, caches, padded, decodes), views, [*step.rotations.values()], all_rows)
+        else:
+            all_rows()
+        if wanted is not None and not decodes:
             if not (count := len(wanted)):
-                return normed[:0]
-            for buffer in (residual, step.inputs):
+                return self._normed[:0]
+            for buffer in (self.residual, self.inputs):
                 self._backend.take_rows(buffer[:count], buffer, wanted)
-            residual, normed, output = residual[:count], normed[:count], output[:count]
-            step = self._forward_pass(caches, rows.only(wanted))
-            through(self.layers[whole:])
+            for last in self.layers[whole:]:
+                last(*self._buffers(count), self._forward_pass(caches, rows.only(wanted), count))
+        residual, normed, _ = self._buffers(count)
         self._norm(normed, residual)
         return normed
 
-    def _forward_pass(self, caches: Caches, rows: Rows) -> ForwardPass:
+    def _buffers(self, rows: int) -> tuple[Buffer, Buffer, Buffer]:
+        return self.residual[:rows], self._normed[:rows], self._output[:rows]
+
+    def _forward_pass(self, caches: Caches, rows: Rows, padded: int) -> ForwardPass:
         groups, source, states, along = rows
         rotations = {
             rope: self._backend.rotation(groups[0].positions, rope.frequencies, rope.scale)
@@ -218,7 +217,7 @@ class Transformer:
             caches.kv[0].view(source) if source else None,
             rotations,
             caches.states.view(states) if caches.states and states else None,
-            self.inputs[: len(groups[0])],
+            self.inputs[:padded],
         )
 
 

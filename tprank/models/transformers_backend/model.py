@@ -15,7 +15,7 @@ from tprank.backends.interface import AttentionMetadata, Buffer, CacheLayouts, C
 from tprank.batch import Batch, Capacity, Ints
 from tprank.kernels.interface import Activation
 from tprank.kernels.tensors import ACTIVATIONS
-from tprank.layers.context import BufferRows, ParallelContext
+from tprank.layers.context import LOGITS, BufferRows, ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.moe import Experts
 from tprank.models.blueprint import Blueprint
@@ -56,7 +56,7 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
 
     def buffers(capacity: Capacity) -> BufferRows:
         turns = BufferRows({(turn, widest): capacity.max_batch_tokens for turn in _TURNS})
-        return turns | BufferRows({("logits", head.outputs): capacity.max_logit_rows})
+        return turns | BufferRows({(LOGITS, head.outputs): capacity.max_logit_rows})
 
     return Blueprint(
         kind="decoder",
@@ -126,7 +126,7 @@ def _plain_experts(module: Any) -> Activation | None:
 
 class Adapted:
     def __init__(self, plan: Plan, widest: int, ctx: ParallelContext) -> None:
-        self._ctx, self._module, self._logits = ctx, plan.module, ctx.gathered["logits", plan.head[1].outputs]
+        self._ctx, self._module, self._logits = ctx, plan.module, ctx.gathered[LOGITS, plan.head[1].outputs]
         self._vocab_size = ctx.capacity.vocab_size
         self._gather = gather = swaps.Gatherer(ctx, [ctx.gathered[turn, widest] for turn in _TURNS])
         device = ctx.backend.device

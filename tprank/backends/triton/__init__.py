@@ -1,0 +1,1 @@
+"""The deterministic backend of GPUs: the Triton kernels behind the backend's interface."""

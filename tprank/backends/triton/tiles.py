@@ -1,0 +1,71 @@
+"""The tile that each kernel takes, by the shapes of its operands. The sizes were measured on an H100."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tprank.kernels.triton import attention
+from tprank.kernels.triton.common import blocks, padded
+from tprank.kernels.triton.matmul import Tile
+
+NARROW_TILES = (
+    (Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 2, 5)),
+    (Tile(64, 32, 256, 4, 4), Tile(32, 32, 256, 4, 5)),
+    (Tile(128, 64, 128, 4, 4), Tile(32, 64, 256, 4, 4)),
+    (Tile(128, 128, 64, 4, 4), Tile(64, 64, 128, 4, 5)),
+    (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 5), Tile(64, 64, 128, 4, 5)),
+)
+"""The tiles of 16-bit weights, by the rows of the first. Later ones are for too few outputs to fill a GPU."""
+
+FLOAT32_TILES = ((Tile(32, 16, 32, 4, 3),), (Tile(64, 64, 16, 8, 3), Tile(32, 16, 32, 4, 3)))
+
+SINGLE_TILE = Tile(64, 64, 32, 8, 4)
+"""The tile of every matmul, on a GPU where the others don't give the same bits."""
+
+
+@dataclass(frozen=True)
+class Tiles:
+    multiprocessors: int
+    shared_bytes: int  # the most shared memory that a program can have
+    single: bool = False
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Tiles":
+        if device.type == "cpu":  # the interpreter runs one program at a time
+            return cls(1, 2**20)
+        properties = torch.cuda.get_device_properties(device)
+        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+
+    def every_matmul(self, itemsize: int) -> list[Tile]:
+        tiles = dict.fromkeys(tile for line in self._lines(itemsize) for tile in line)
+        return [self._fitted(tile, itemsize) for tile in tiles]
+
+    def matmul(self, rows: int, outputs: int, itemsize: int, matrices: int = 1) -> Tile:
+        """The tile for so many rows of each of so many matrices, whose weights have this size."""
+        lines = self._lines(itemsize)
+        line = next((line for line in lines if rows <= line[0].rows), lines[-1])
+        for tile in line:
+            if matrices * blocks(rows, tile.rows) * blocks(outputs, tile.outputs) >= 0.7 * self.multiprocessors:
+                break
+        return self._fitted(tile, itemsize)
+
+    def attention(self, dim: int, itemsize: int) -> attention.Tile:
+        """The tile for heads of this size, in a cache or with queries of this `itemsize`, whichever is larger."""
+        size = padded(dim // 2 + 1) * itemsize
+        if itemsize == 4:
+            return attention.Tile(16, 16, 8, 1)
+        if size <= 256:
+            return attention.Tile(64, 64, 4, 3)
+        return attention.Tile(64, 32, 8, 3) if size <= 512 else attention.Tile(16, 16, 8, 2)
+
+    def attention_programs(self, kv_heads: int) -> int:
+        """For each KV head: enough that a multiprocessor which is done finds another."""
+        return blocks(8 * self.multiprocessors, kv_heads) if self.multiprocessors > 1 else 2
+
+    def _lines(self, itemsize: int) -> tuple[tuple[Tile, ...], ...]:
+        return ((SINGLE_TILE,),) if self.single else FLOAT32_TILES if itemsize == 4 else NARROW_TILES
+
+    def _fitted(self, tile: Tile, itemsize: int) -> Tile:
+        """With no more stages than this GPU's shared memory holds."""
+        stage_bytes = (tile.outputs + tile.rows) * tile.inputs * itemsize
+        return tile._replace(stages=min(tile.stages, (self.shared_bytes - 1024) // stage_bytes))

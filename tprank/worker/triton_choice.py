@@ -1,0 +1,87 @@
+"""Whether a model runs on the Triton kernels. All ranks decide together, and alike."""
+
+import logging
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import torch
+
+from tprank.batch import Capacity
+from tprank.errors import StartupError
+from tprank.kernels.interface import STORAGE
+from tprank.models.blueprint import Blueprint
+from tprank.parallel.group import Group
+from tprank.settings import Settings, Weights
+from tprank.terminal import first_line
+from tprank.worker import startup
+
+if TYPE_CHECKING:
+    from tprank.backends.triton.self_check import Checked
+
+logger = logging.getLogger(__name__)
+
+
+def uncovered(blueprint: Blueprint, capacity: Capacity, weights: Weights) -> str | None:
+    """What the Triton kernels lack for this model, if anything."""
+    if blueprint.path != "native":
+        return "they cover only the native families"
+    if blueprint.kind != "decoder":
+        return f"they cover only decoders, and this model is an {blueprint.kind}"
+    if capacity.tiles:
+        return "they don't cover vision-language models"
+    if capacity.state_slots:
+        return "they don't cover recurrent layers"
+    if quantised := sorted(set(startup.weight_bytes(blueprint, weights)) - set(STORAGE)):
+        return f"they don't cover {quantised[0]} weights (--weights bfloat16 would do)"
+    return None
+
+
+def choose_triton(
+    group: Group,
+    settings: Settings,
+    device: torch.device,
+    blueprint: Blueprint,
+    lack: str | None,
+    dtype: torch.dtype,
+    kv_dtype: str,
+) -> "Checked | None":
+    """The checked kernels. None means torch, after a warning; under `--kernels triton` that is an error."""
+    checked = None
+    if lack is None:
+        found = _checked(device, blueprint, dtype, kv_dtype)
+        checked = None if isinstance(found, str) else found
+        everyone = group.exchange([None, checked.digest] if checked else [found, None])
+        lack = next((f"on rank {rank}, {fault}" for rank, (fault, _) in enumerate(everyone) if fault), None)
+        if lack is None and len({digest for _, digest in everyone}) > 1:
+            lack = "the ranks' GPUs or versions of Triton round differently"
+    if lack is None:
+        return checked
+    if settings.kernels == "triton":
+        raise StartupError(f"the Triton kernels can't run this model: {lack}; use --kernels torch")
+    if group.rank == 0:
+        logger.warning(
+            "torch computes in place of the Triton kernels, since %s. That is slower, and not deterministic: a "
+            "request's output may depend on its batch and on the number of ranks",
+            lack,
+        )
+    return None
+
+
+def _checked(device: torch.device, blueprint: Blueprint, dtype: torch.dtype, kv_dtype: str) -> "Checked | str":
+    """This rank's kernels, or why it has none."""
+    if find_spec("triton") is None:
+        return "Triton is not installed (pip install triton)"
+    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
+        return f"the GPU ({torch.cuda.get_device_name(device)}) is older than Ampere"
+    from tprank.backends.triton.self_check import KernelFault, Needs, check
+    from tprank.kernels.triton.common import INTERPRETED
+
+    if bool(INTERPRETED) != (device.type == "cpu"):
+        return "they need either --device cuda or TRITON_INTERPRET=1, and not both"
+    heads = frozenset((shape.dim, shape.latent) for shape in blueprint.heads)
+    try:
+        return check(device, Needs(dtype, kv_dtype, heads, bool(blueprint.replicated), blueprint.vocab_size))
+    except KernelFault as fault:
+        return str(fault)
+    except Exception as error:  # Triton has many ways to fail: no C compiler, a full cache, too little shared memory
+        return f"Triton fails ({type(error).__name__}: {first_line(error)})"
