@@ -3,7 +3,11 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
+
+# Triton reads this when it is first imported, which transformers does.
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 
 import tprank
 from tests.models.encoders import make_encoder

@@ -5,7 +5,7 @@ Their sizes are awkward on purpose: heads that don't divide among the ranks, and
 
 import copy
 import json
-from itertools import product
+from itertools import count, islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
@@ -233,11 +233,11 @@ def edit_json(path, **fields):
 
 
 def make_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
-    """Byte-level BPE: BOS, EOS, the 256 bytes, and pairs of letters up to `vocab_size`."""
+    """Byte-level BPE: BOS, EOS, the 256 bytes, and ever longer words up to `vocab_size`."""
     tokens = [BOS, EOS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    merges = list(product("Ġ" + ascii_lowercase, ascii_lowercase))[: vocab_size - len(tokens)]
+    words = (word for length in count(1) for word in product("Ġ" + ascii_lowercase, *[ascii_lowercase] * length))
+    merges = [("".join(word[:-1]), word[-1]) for word in islice(words, vocab_size - len(tokens))]
     tokens += [left + right for left, right in merges]
-    assert len(tokens) == vocab_size, "the tokenizer covers vocabularies of 258 to 960 tokens"
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

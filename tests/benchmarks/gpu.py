@@ -1,88 +1,123 @@
-"""One rank on a GPU against transformers' `generate`, on a random Llama of 1.2B weights in bfloat16.
+"""A server on one GPU, through the Python client, beside transformers' `generate`. Needs no network.
 
-Needs no network, no ZeroMQ and no MPI.
+The model is a random Llama in bfloat16: 8B, or 1B on a GPU of under 70 GB, which couldn't hold every side's copy.
 
-python -m tests.benchmarks.gpu
+python -m tests.benchmarks.gpu [--compile] [--rehearse]
 """
 
+import argparse
+import contextlib
 import random
+import statistics
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
 
-from tests.benchmarks.report import Report, alternate
-from tests.gpu.alone import load
-from tprank.backends.torch import gpus
-from tprank.engine.engine import Engine, LocalExecutor
-from tprank.engine.sampler import SamplingParams
-from tprank.engine.tasks.generate import GenerateTask
+import tprank
+from tests.benchmarks.report import alternate, median_ratio, per_second, print_table
+from tests.benchmarks.shapes import LLAMA_3_1B, LLAMA_3_8B, random_model
+from tests.tiny import CONFIGS
 
-CONFIG = LlamaConfig(
-    vocab_size=128256,
-    hidden_size=2048,
-    intermediate_size=8192,
-    num_hidden_layers=16,
-    num_attention_heads=32,
-    num_key_value_heads=8,
-    tie_word_embeddings=True,
-)
+_LLAMA_3 = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 16_384}
+MODELS = {
+    "Llama 3.1 8B": _LLAMA_3 | LLAMA_3_8B | {"num_hidden_layers": 32},
+    "Llama 3.2 1B": _LLAMA_3 | LLAMA_3_1B | {"num_hidden_layers": 16, "tie_word_embeddings": True},
+    "a tiny Llama": _LLAMA_3 | CONFIGS["llama"] | {"vocab_size": 301, "num_hidden_layers": 1},
+}
 
 
-def sides(folder, device, dtype):
-    """Each takes prompts and the lengths of their answers, and returns the answers' tokens."""
-    runner = load(folder, device, dtype, blocks=2048, rows=2048)
-    engine = Engine(LocalExecutor(runner.run), runner.capacity, prefix_cache=False, speculation=False)
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
+class Work(NamedTuple):
+    """Requests that are sent together. Its speed counts their new tokens, or if they have only one, their prompts'."""
 
-    def ours(prompts, lengths):
-        orders = enumerate(zip(prompts, lengths, strict=True))
-        answers = {GenerateTask(i, prompt, SamplingParams(length)): [] for i, (prompt, length) in orders}
-        for task in answers:
-            engine.add(task)
-        while engine.busy:
-            engine.submit()
-            for task, update in engine.collect().items():
-                answers[task] += [token.id for output in update.outputs for token in output.tokens]
-        return list(answers.values())
+    requests: int
+    prompt: int
+    new: int
+    top_p: float | None = None  # greedy without it
 
-    def theirs(prompts, lengths):
-        longest = max(map(len, prompts))
-        ids = torch.tensor([[-1] * (longest - len(prompt)) + prompt for prompt in prompts], device=device)
-        options = {"do_sample": False, "max_new_tokens": max(lengths), "eos_token_id": None, "pad_token_id": 0}
-        rows = model.generate(ids.clamp(min=0), attention_mask=ids >= 0, **options)[:, longest:].tolist()
-        return [row[:length] for row, length in zip(rows, lengths, strict=True)]
+    @property
+    def name(self):
+        sampling = f", top_p {self.top_p}" if self.top_p else ""
+        return f"{self.requests} of {self.prompt:,} in and {self.new} out{sampling}"
 
-    return {"tprank": ours, "transformers": theirs}
+    @property
+    def tokens(self):
+        return self.requests * (self.new if self.new > 1 else self.prompt)
 
 
-def speed(side, prompts, lengths):
-    start = time.perf_counter()
-    return sum(map(len, side(prompts, lengths))) / (time.perf_counter() - start)
+WORKS = [Work(1, 32, 128), Work(64, 32, 128), Work(64, 32, 64, top_p=0.9), Work(8, 2048, 1), Work(1, 8192, 64)]
+REHEARSED_WORKS = [Work(2, 3, 2, top_p=0.9), Work(1, 5, 1)]
+
+
+def ask_tprank(client, work, prompts):
+    sampling = {"temperature": 1.0, "top_p": work.top_p} if work.top_p else {"temperature": 0}
+    answers = client.generate(prompts, max_tokens=work.new, ignore_eos=True, **sampling)
+    assert [len(answer.token_ids) for answer in answers] == [work.new] * work.requests
+
+
+def ask_transformers(model, cache, work, prompts):
+    """With a static cache, `generate` compiles its decode step, and replays that as a CUDA graph."""
+    ids = torch.tensor(prompts, device=model.device)
+    sampling = {"do_sample": True, "top_p": work.top_p, "top_k": 0} if work.top_p else {"do_sample": False}
+    options = {"max_new_tokens": work.new, "eos_token_id": None, "pad_token_id": 0, "cache_implementation": cache}
+    answers = model.generate(ids, attention_mask=torch.ones_like(ids), **options, **sampling).cpu()
+    assert answers.shape == (work.requests, work.prompt + work.new)
+
+
+def start_sides(stack, folder, device, compiles):
+    def start(kernels):
+        options = {"kv_cache_tokens": 32_768, "no_prefix_cache": True, "no_speculation": True, "quiet": True}
+        return stack.enter_context(tprank.serve(folder, ranks=1, device=device, kernels=kernels, **options)).client()
+
+    pool = stack.enter_context(ThreadPoolExecutor())
+    ours, on_torch = (pool.submit(start, kernels) for kernels in ("triton", "torch"))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+    sides = {
+        "tprank": partial(ask_tprank, ours.result()),
+        "tprank --kernels torch": partial(ask_tprank, on_torch.result()),
+        "transformers": partial(ask_transformers, model, None),
+    }
+    return sides | ({"transformers, compiled": partial(ask_transformers, model, "static")} if compiles else {})
+
+
+def table_row(sides, work, vocab_size):
+    rng = random.Random(0)
+    prompts = [rng.choices(range(vocab_size), k=work.prompt) for _ in range(work.requests)]
+    runs = {name: partial(per_second, work.tokens, side, work, prompts) for name, side in sides.items()}
+    alternate(runs, 1)
+    speeds = alternate(runs, 3)
+    medians = {name: statistics.median(own) for name, own in speeds.items()}
+    peer = max((name for name in sides if name.startswith("transformers")), key=medians.get)
+    ratio = median_ratio(speeds["tprank"], speeds[peer])
+    return [work.name, *(f"{speed:,.0f}" for speed in medians.values()), f"{ratio:.2f}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compile", action="store_true", help="also compile transformers' model; takes minutes more")
+    parser.add_argument(
+        "--rehearse", action="store_true", help="use the CPU and a tiny model; needs TRITON_INTERPRET=1"
+    )
+    arguments = parser.parse_args()
+    if arguments.rehearse:
+        device, machine, name, works = "cpu", "No GPU", "a tiny Llama", REHEARSED_WORKS
+    else:
+        gpu = torch.cuda.get_device_properties(0)
+        device, machine, name, works = (
+            "cuda",
+            gpu.name,
+            "Llama 3.1 8B" if gpu.total_memory > 70e9 else "Llama 3.2 1B",
+            WORKS,
+        )
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        sides = start_sides(stack, random_model(folder, MODELS[name]), device, arguments.compile)
+        print(f"{machine}, at the shapes of {name}. Tokens a second:\n")
+        rows = (table_row(sides, work, MODELS[name]["vocab_size"]) for work in works)
+        print_table(["requests", *sides, "over transformers"], rows)
 
 
 if __name__ == "__main__":
-    device, rng = gpus.take_gpu(0), random.Random(0)
-    with tempfile.TemporaryDirectory() as folder:
-        with device:
-            AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).save_pretrained(folder)
-        engines = sides(Path(folder), device, torch.bfloat16)
-    print(f"GPU: {torch.cuda.get_device_name(device)}")
-    report = Report()
-    works = {
-        "one stream, 32 in and 128 out": ([(32, 128)], 2),
-        "32 streams, 16 to 512 in and 16 to 256 out": (
-            [(rng.randint(16, 512), rng.randint(16, 256)) for _ in range(32)],
-            3,
-        ),
-    }
-    for name, (sizes, target) in works.items():
-        prompts = [rng.choices(range(CONFIG.vocab_size), k=length) for length, _ in sizes]
-        runs = {label: partial(speed, side, prompts, [new for _, new in sizes]) for label, side in engines.items()}
-        alternate(runs, 1)
-        got = alternate(runs)
-        report.add_ratio(f"{name}, over transformers", got["tprank"], got["transformers"], ">=", target)
-    report.exit()
+    main()

@@ -6,6 +6,7 @@ import re
 import statistics
 import sys
 import time
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -43,14 +44,20 @@ def median_ratio(numerators, denominators):
     return statistics.median(a / b for a, b in zip(numerators, denominators, strict=True))
 
 
+def processor():
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return name[1] if name else platform.machine()
+
+
+def print_table(header, rows):
+    for row in chain([header, ["---"] * len(header)], rows):
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
 class Report:
     def __init__(self):
         self._missed = False
-        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        print(
-            f"CPU: {cpu[1] if cpu else platform.machine()}\n\n"
-            "| figure | measured | from | target | |\n|---|---|---|---|---|"
-        )
+        print(f"CPU: {processor()}\n\n| figure | measured | from | target | |\n|---|---|---|---|---|")
 
     def add(self, name, value, relation, target, detail=""):
         met = _RELATIONS[relation](value, target)

@@ -2,20 +2,19 @@
 
 import json
 import re
-import shutil
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
-from tests.benchmarks.report import MODEL
+from tests.tiny import make_tokenizer
 from tprank.models.config import KIMI
 from tprank.models.registry import TOWERS, read_config
-from tprank.weights.hub import fetch
 from tprank.weights.schemes import read_scheme
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+LLAMA_3_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 QWEN_2_5_500M = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
 GPT_OSS_20B = {"model_type": "gpt_oss", "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}}
 QWEN_3_30B_A3B = {
@@ -65,8 +64,7 @@ def random_model(folder, fields):
         save_file(tensors, folder / f"{number}.safetensors")
         files |= dict.fromkeys(tensors, f"{number}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
-    for path in fetch(MODEL).glob("tokenizer*.json"):
-        shutil.copy(path, folder)
+    make_tokenizer(config.get_text_config().vocab_size).save_pretrained(folder)
     return folder
 
 

@@ -1,8 +1,5 @@
 """What can be shown of the CUDA path with no GPU. The meta device has no values, so reading one back is an error."""
 
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -147,8 +144,3 @@ def test_the_cache_is_sized_from_the_gpus_free_memory(monkeypatch):
         startup.require_memory(group, 20_000_000, torch.device("cuda"))
     with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(torch.device("cuda")):
         raise torch.OutOfMemoryError
-
-
-def test_the_suites_single_rank_needs_neither_zeromq_nor_mpi():
-    program = "import sys; sys.modules.update(zmq=None, mpi4py=None); import tests.gpu.test_one_rank"
-    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

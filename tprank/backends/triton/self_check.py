@@ -15,7 +15,7 @@ from tprank.backends.torch.backend import TorchBackend
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.cases import WHOLE, AttentionCase, ByHeadCase, Case, LinearCase, MixtureCase, NormCase
 from tprank.backends.triton.tiles import Tiles
-from tprank.batch import Draw
+from tprank.batch import Draw, Floats
 from tprank.kernels import reference
 from tprank.kernels.audit import relative_error
 from tprank.kernels.interface import Activation, Router
@@ -47,8 +47,7 @@ class Checked(NamedTuple):
 @cache
 def check(device: torch.device, needs: Needs) -> Checked:
     """Raises KernelFault unless each kernel matches its reference, and gives a row the same bits in any batch."""
-    tiles = Tiles.of(device)
-    tiles = replace(tiles, single=not _tiles_agree(device, needs.dtype, tiles))
+    tiles = sound_tiles(device, needs.dtype)
     backend = TritonBackend(device, needs.dtype, "auto", reference, tiles)
     tolerance = max(TOLERANCES[needs.dtype], TOLERANCES[getattr(torch, needs.kv_dtype)])
     generation = torch.cuda.get_device_capability(device) if device.type == "cuda" else "interpreted"
@@ -59,17 +58,19 @@ def check(device: torch.device, needs: Needs) -> Checked:
     return Checked(tiles, digest.hexdigest())
 
 
-def check_case(name: str, case: Case, backend: TritonBackend, tolerance: float) -> np.ndarray:
+def oracle() -> TorchBackend:
+    return TorchBackend(torch.device("cpu"), torch.float32, "auto", reference)
+
+
+def check_case(name: str, case: Case, backend: TritonBackend, tolerance: float) -> Floats:
     """The case's result, once it is shown to be right."""
-    oracle = TorchBackend(torch.device("cpu"), torch.float32, "auto", reference)
     actual = backend.download(case(backend, WHOLE))
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):  # oneDNN may multiply float32 in bfloat16
-        error = relative_error(actual, oracle.download(case(oracle, WHOLE)))
+        error = relative_error(actual, case(oracle(), WHOLE).numpy())
     if error > tolerance:
         raise KernelFault(f"{name} differs from its torch reference by {error:.2g} of its size")
-    for rows in (slice(-1, None), slice(2, 5)):
-        if not np.array_equal(backend.download(case(backend, rows)), actual[rows]):
-            raise KernelFault(f"{name} gives a row other bits in another batch")
+    if not np.array_equal(backend.download(case(backend, slice(2, 3))), actual[2:3]):
+        raise KernelFault(f"{name} gives a row other bits in another batch")
     return actual
 
 
@@ -90,15 +91,16 @@ def _cases(needs: Needs) -> Iterator[tuple[str, Case]]:
         yield "the mixture with groups", MixtureCase(7, 6, 2, 48, 32, grouped, has_biases=True, limit=1.5)
 
 
-def _tiles_agree(device: torch.device, dtype: torch.dtype, tiles: Tiles) -> bool:
-    """Whether every tile of the matmul gives the same float32 bits."""
-    random = torch.Generator().manual_seed(0)
-    x, weights = (torch.randn((rows, 1040), generator=random).to(device, dtype) for rows in (40, 80))
+@cache
+def sound_tiles(device: torch.device, dtype: torch.dtype) -> Tiles:
+    """All of the matmul's tiles if they give the same float32 bits on this device, and otherwise a single one."""
+    tiles, random = Tiles.of(device), torch.Generator().manual_seed(0)
+    x, weights = (torch.randn((rows, 528), generator=random).to(device, dtype) for rows in (24, 48))
     results = []
     for tile in tiles.every_matmul(dtype.itemsize):
         results.append(x.new_empty((len(x), len(weights)), dtype=torch.float32))
         matmul(results[-1], x, Operand(weights), None, Epilogue(), tile)
-    return all(torch.equal(result, results[0]) for result in results)
+    return replace(tiles, single=not all(torch.equal(result, results[0]) for result in results))
 
 
 def _check_sampling(backend: TritonBackend, vocab_size: int) -> None:

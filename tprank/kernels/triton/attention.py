@@ -97,7 +97,7 @@ def attend(
     block_heads = max(1, _MERGED_VALUES // block_dim)
     launch(
         _merge,
-        (rows, blocks(query_heads, block_heads)),
+        (blocks(rows * query_heads, block_heads),),
         *(out, sums, peaks_and_totals, step, scoring.sinks, out.stride(0), query_heads, scoring.window),
         dim=dim,
         block_heads=block_heads,
@@ -154,26 +154,26 @@ def _attend(
         last_key = tl.max(reach, 0)
         first_key = tl.min(tl.where(is_query, oldest, last_key + 1), 0)
 
-        query_starts = queries + (rows.to(tl.int64) * row_heads + heads) * dim
+        query_starts = queries + tl.where(is_query, rows * row_heads + heads, 0).to(tl.int64) * dim
         if dim % 8 == 0:
             query_starts = tl.multiple_of(query_starts, 16)
-        query = _load_part(query_starts, is_query, 0, main, dim, queries)
+        query = _load_part(query_starts, 0, main, dim, queries)
         result = tl.zeros((block_queries, main), tl.float32)
         if rest:
-            query_rest = _load_part(query_starts, is_query, main, rest, dim, queries)
+            query_rest = _load_part(query_starts, main, rest, dim, queries)
             result_rest = tl.zeros((block_queries, rest), tl.float32)
         peak, total = tl.full((block_queries,), _NO_SCORE, tl.float32), tl.zeros((block_queries,), tl.float32)
 
         start = _keys_before(first_key, split) // block_keys * block_keys
         for at in range(start, _keys_before(last_key + 1, split), block_keys):
             keys = (at // SEGMENT * SPLITS + split) * SEGMENT + at % SEGMENT.value + tl.arange(0, block_keys)
-            is_key = (first_key <= keys) & (keys <= last_key)
-            slots = tl.load(table + keys // PAGE, is_key, 0).to(tl.int64) * PAGE + keys % PAGE
-            key_starts = cache + (slots * cache_heads + kv_head) * dim
-            key = _load_part(key_starts, is_key, 0, main, dim, queries)
+            read = tl.minimum(tl.maximum(keys, first_key), last_key).to(tl.uint32)  # other slots may hold anything
+            slots = tl.load(table + read // PAGE) * PAGE + (read % PAGE).to(tl.int32)
+            key_starts = cache + kv_head * dim + slots.to(tl.int64) * (cache_heads * dim)
+            key = _load_part(key_starts, 0, main, dim, queries)
             scores = dot(query, tl.trans(key), tl.zeros((block_queries, block_keys), tl.float32))
             if rest:
-                key_rest = _load_part(key_starts, is_key, main, rest, dim, queries)
+                key_rest = _load_part(key_starts, main, rest, dim, queries)
                 scores = dot(query_rest, tl.trans(key_rest), scores)
 
             scores *= scale
@@ -191,13 +191,13 @@ def _attend(
             weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
             peak, total = new_peak, total * shrink + tl.sum(weights, 1)
             weights = convert(weights, query.dtype)
-            value = _finite(key) if is_latent else _load_part(key_starts + to_values, is_key, 0, main, dim, queries)
+            value = _finite(key) if is_latent else _load_part(key_starts + to_values, 0, main, dim, queries)
             result = dot(weights, value, result * shrink[:, None])
             if rest:
                 if is_latent:
                     value_rest = _finite(key_rest)
                 else:
-                    value_rest = _load_part(key_starts + to_values, is_key, main, rest, dim, queries)
+                    value_rest = _load_part(key_starts + to_values, main, rest, dim, queries)
                 result_rest = dot(weights, value_rest, result_rest * shrink[:, None])
 
         entries = (rows.to(tl.int64) * query_heads + heads) * SPLITS + split
@@ -222,29 +222,27 @@ def _merge(
     block_heads: tl.constexpr,
     block_dim: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(step + ROW_COUNT):
-        return
-    heads = tl.program_id(1) * block_heads + tl.arange(0, block_heads)[:, None]
-    dims = tl.arange(0, block_dim)[None, :]
-    is_head = heads < query_heads
-    reach = tl.load(step + (1 + row) * RECORD + REACH)
-    first_segment = _oldest(reach, window) // SEGMENT
+    numbers = tl.program_id(0) * block_heads + tl.arange(0, block_heads)[:, None]
+    rows, heads, dims = numbers // query_heads, numbers % query_heads, tl.arange(0, block_dim)[None, :]
+    is_head = rows < tl.load(step + ROW_COUNT)
+    reach = tl.load(step + (1 + rows) * RECORD + REACH, is_head, 0)
+    first_segments = _oldest(reach, window) // SEGMENT
+    splits = tl.where(is_head, tl.minimum(reach // SEGMENT + 1 - first_segments, SPLITS), 0)
 
     peak, total = tl.full((block_heads, 1), _NO_SCORE, tl.float32), tl.zeros((block_heads, 1), tl.float32)
     if sinks is not None:
-        peak, total = tl.load(sinks + heads, is_head, 0.0).to(tl.float32), total + 1
+        peak, total = tl.load(sinks + heads).to(tl.float32), total + 1
     result = tl.zeros((block_heads, block_dim), tl.float32)
-    for segment in range(first_segment, tl.minimum(reach // SEGMENT + 1, first_segment + SPLITS)):
-        entries = (row * query_heads + heads) * SPLITS + segment % SPLITS.value
-        own_peak = tl.load(peaks_and_totals + 2 * entries, is_head, 0.0)
-        own_total = tl.load(peaks_and_totals + 2 * entries + 1, is_head, 0.0)
-        own_sums = tl.load(sums + entries * dim + dims, is_head & (dims < dim), 0.0)
+    for place in range(tl.max(splits)):
+        entries, is_split = numbers.to(tl.int64) * SPLITS + (first_segments + place) % SPLITS, place < splits
+        own_peak = tl.load(peaks_and_totals + 2 * entries, is_split, _NO_SCORE)
+        own_total = tl.load(peaks_and_totals + 2 * entries + 1, is_split, 0.0)
+        own_sums = tl.load(sums + entries * dim + dims, is_split & (dims < dim), 0.0)
         new_peak = tl.maximum(peak, own_peak)
         shrink, own_shrink = tl.exp(peak - new_peak), tl.exp(own_peak - new_peak)
         peak, total = new_peak, total * shrink + own_total * own_shrink
         result = result * shrink + own_sums * own_shrink
-    store(out + row * out_stride + heads * dim + dims, result / total, is_head & (dims < dim))
+    store(out + rows.to(tl.int64) * out_stride + heads * dim + dims, result / total, is_head & (dims < dim))
 
 
 @triton.jit
@@ -261,11 +259,12 @@ def _keys_before(position: Scalar, split: Scalar) -> Scalar:
 
 @triton.jit
 def _load_part(
-    starts: tl.tensor, is_vector: tl.tensor, first: tl.constexpr, size: tl.constexpr, dim: tl.constexpr, like: Pointer
+    starts: tl.tensor, first: tl.constexpr, size: tl.constexpr, dim: tl.constexpr, like: Pointer
 ) -> tl.tensor:
     """Dimensions first:first + size of the vectors at `starts`, in the type that `like` points to."""
     dims = first + tl.arange(0, size)[None, :]
-    return convert(tl.load(starts[:, None] + dims, is_vector[:, None] & (dims < dim), 0.0), like.dtype.element_ty)
+    part = tl.load(starts[:, None] + dims) if first + size <= dim else tl.load(starts[:, None] + dims, dims < dim, 0.0)
+    return convert(part, like.dtype.element_ty)
 
 
 @triton.jit

@@ -14,7 +14,8 @@ def rotation(out: Tensor, positions: Tensor, frequencies: Tensor, scale: float) 
     """out [T, 2 * F] = scale * (cosines, then sines) of positions [T] times frequencies [F]."""
     pairs = len(frequencies)
     total = len(positions) * pairs
-    launch(_rotation, (blocks(total, 128),), out, positions, frequencies, total, float(scale), pairs=pairs, block=128)
+    arguments = out, positions, frequencies, out.stride(0), total, float(scale)
+    launch(_rotation, (blocks(total, 256),), *arguments, pairs=pairs, block=256)
 
 
 def rotate_and_store(qkv: Tensor, rotation: Tensor | None, step: Tensor, cache: Tensor, kv_heads: int) -> None:
@@ -28,8 +29,9 @@ def rotate_and_store(qkv: Tensor, rotation: Tensor | None, step: Tensor, cache: 
     block_heads = max(1, _BLOCK // block_dim)
     launch(
         _rotate_and_store,
-        (len(qkv), blocks(turned_heads, block_heads)),
-        *(qkv, rotation, step, cache, qkv.stride(0), turned_heads, kv_heads, cache_heads),
+        (blocks(len(qkv) * turned_heads, block_heads),),
+        *(qkv, rotation, step, cache, qkv.stride(0), 0 if rotation is None else rotation.stride(0)),
+        *(turned_heads, kv_heads, cache_heads),
         dim=dim,
         pairs=0 if rotation is None else rotation.shape[1] // 2,
         has_values=has_values,
@@ -43,6 +45,7 @@ def _rotation(
     out: Pointer,
     positions: Pointer,
     frequencies: Pointer,
+    out_stride: Scalar,
     total: Scalar,
     scale: Scalar,
     pairs: tl.constexpr,
@@ -51,8 +54,8 @@ def _rotation(
     numbers = tl.program_id(0) * block + tl.arange(0, block)
     rows, pair, is_angle = numbers // pairs, numbers % pairs, numbers < total
     angles = tl.load(positions + rows, is_angle, 0).to(tl.float32) * tl.load(frequencies + pair)
-    tl.store(out + rows * 2 * pairs + pair, tl.cos(angles) * scale, is_angle)
-    tl.store(out + rows * 2 * pairs + pairs + pair, tl.sin(angles) * scale, is_angle)
+    tl.store(out + rows * out_stride + pair, tl.cos(angles) * scale, is_angle)
+    tl.store(out + rows * out_stride + pairs + pair, tl.sin(angles) * scale, is_angle)
 
 
 @triton.jit(do_not_specialize=["turned_heads", "kv_heads", "cache_heads"])
@@ -62,6 +65,7 @@ def _rotate_and_store(
     step: Pointer,
     cache: Pointer,
     qkv_stride: Scalar,
+    rotation_stride: Scalar,
     turned_heads: Scalar,
     kv_heads: Scalar,
     cache_heads: Scalar,
@@ -71,19 +75,17 @@ def _rotate_and_store(
     block_heads: tl.constexpr,
     block_dim: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    if row >= tl.load(step + ROW_COUNT):
-        return
-    heads = tl.program_id(1) * block_heads + tl.arange(0, block_heads)[:, None]
-    dims = tl.arange(0, block_dim)[None, :]
-    is_own = (heads < turned_heads) & (dims < dim)
-    own = qkv + row * qkv_stride + heads * dim + dims
+    numbers = tl.program_id(0) * block_heads + tl.arange(0, block_heads)[:, None]
+    rows, heads, dims = numbers // turned_heads, numbers % turned_heads, tl.arange(0, block_dim)[None, :]
+    is_head = rows < tl.load(step + ROW_COUNT)
+    is_own = is_head & (dims < dim)
+    own = qkv + rows.to(tl.int64) * qkv_stride + heads * dim + dims
     vectors = tl.load(own, is_own, 0.0).to(tl.float32)
     if pairs:
         turns, is_first = dims < 2 * pairs, dims < pairs
         partners = tl.load(own + tl.where(is_first, pairs, -pairs), is_own & turns, 0.0).to(tl.float32)
-        angle = rotation + row * 2 * pairs + tl.where(is_first, dims, dims - pairs)
-        cosines, sines = tl.load(angle, turns, 1.0), tl.load(angle + pairs, turns, 0.0)
+        angle = rotation + rows * rotation_stride + tl.where(is_first, dims, dims - pairs)
+        cosines, sines = tl.load(angle, is_head & turns, 1.0), tl.load(angle + pairs, is_head & turns, 0.0)
         vectors = vectors * cosines + partners * tl.where(is_first, -sines, sines)
         tl.debug_barrier()  # another thread's partner is about to be overwritten
         store(own, vectors, is_own)
@@ -92,7 +94,7 @@ def _rotate_and_store(
     # 0: the earlier rows of a tile multiply it by 0, and may be another request's cached prefix.
     kv_head = heads - (turned_heads - kv_heads)
     is_kept = is_own & (kv_head >= 0)
-    slot = tl.load(step + (1 + row) * RECORD + SLOT).to(tl.int64)
+    slot = tl.load(step + (1 + rows) * RECORD + SLOT, is_head, 0).to(tl.int64)
     entry = cache + (slot * cache_heads + kv_head) * dim + dims
     is_sound = _fits(vectors, cache.dtype.element_ty)
     if has_values:

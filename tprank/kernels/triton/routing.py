@@ -51,8 +51,16 @@ def weighted_sum(out: Tensor, x: Tensor, weights: Tensor, y: Tensor | None) -> N
     """out = y + each row's k rows of x [T * k, columns] times its weights [T, k], added in order."""
     rows, columns = out.shape
     strides = out.stride(0), x.stride(0), weights.stride(0), 0 if y is None else y.stride(0)
-    grid = rows, blocks(columns, _BLOCK)
-    launch(_weighted_sum, grid, out, x, weights, y, *strides, columns, k=weights.shape[1], block=_BLOCK)
+    block_columns = min(_BLOCK, padded(columns))
+    block_rows = _BLOCK // block_columns
+    launch(
+        _weighted_sum,
+        (blocks(rows, block_rows), blocks(columns, block_columns)),
+        *(out, x, weights, y, *strides, rows, columns),
+        k=weights.shape[1],
+        block_rows=block_rows,
+        block_columns=block_columns,
+    )
 
 
 @triton.jit(do_not_specialize=["weights", "chosen", "logits", "logits_stride"])
@@ -131,7 +139,7 @@ def _list_visits(
     tl.store(counts + expert, count)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["height"])
 def _weighted_sum(
     out: Pointer,
     x: Pointer,
@@ -141,16 +149,19 @@ def _weighted_sum(
     x_stride: Scalar,
     weights_stride: Scalar,
     y_stride: Scalar,
+    height: Scalar,
     width: Scalar,
     k: tl.constexpr,
-    block: tl.constexpr,
+    block_rows: tl.constexpr,
+    block_columns: tl.constexpr,
 ) -> None:
-    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * block + tl.arange(0, block)
-    is_column = columns < width
-    total = tl.zeros((block,), tl.float32)
+    rows = tl.program_id(0).to(tl.int64) * block_rows + tl.arange(0, block_rows)[:, None]
+    columns = tl.program_id(1) * block_columns + tl.arange(0, block_columns)[None, :]
+    is_value = (rows < height) & (columns < width)
+    total = tl.zeros((block_rows, block_columns), tl.float32)
     for visit in tl.static_range(k):
-        result = tl.load(x + (row * k + visit) * x_stride + columns, is_column, 0.0).to(tl.float32)
-        total += result * tl.load(weights + row * weights_stride + visit).to(tl.float32)
+        result = tl.load(x + (rows * k + visit) * x_stride + columns, is_value, 0.0).to(tl.float32)
+        total += result * tl.load(weights + rows * weights_stride + visit, rows < height, 0.0).to(tl.float32)
     if y is not None:
-        total += tl.load(y + row * y_stride + columns, is_column, 0.0).to(tl.float32)
-    store(out + row * out_stride + columns, total, is_column)
+        total += tl.load(y + rows * y_stride + columns, is_value, 0.0).to(tl.float32)
+    store(out + rows * out_stride + columns, total, is_value)

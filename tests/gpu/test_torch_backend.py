@@ -1,9 +1,8 @@
-"""One rank against transformers. With `-m gpu` it is a GPU; otherwise the same tests run on the CPU."""
+"""The torch backend on one rank, against transformers."""
 
 import pytest
 import torch
 
-from tests.benchmarks import gpu as benchmark
 from tests.gpu.alone import MODELS, load
 from tests.gpu.narrow import layer_errors
 from tests.models import oracle
@@ -18,11 +17,6 @@ from tprank.models.reference import reference_model
 
 NARROW = {torch.float16: 0.025, torch.bfloat16: 0.125}
 """How far any value of a layer's result may be from float32's. The worst of these models comes to half of it."""
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return gpus.take_gpu(0) if request.param == "cuda" else torch.device("cpu")
 
 
 def served(folder, requests, device, weights="auto"):
@@ -84,18 +78,6 @@ def test_beams_give_transformers_tokens_natively_and_on_the_adapter(device, tmp_
     options = {"input_ids": torch.tensor([prompt]), "max_new_tokens": 20, "num_beams": 3}
     (completion,) = served(folder, [generate(prompt, max_tokens=20, num_beams=3)], device).completions
     assert [completion.token_ids] == oracle.generated(oracle.load(folder), len(prompt), **options)
-
-
-def test_the_benchmark_has_both_sides_do_all_of_its_work(device, tmp_path):
-    sides, lengths = benchmark.sides(make_checkpoint(tmp_path, "llama"), device, torch.float32), [3, 8, 5]
-    model = oracle.load(tmp_path)
-    expected = [
-        oracle.generated(model, len(prompt), input_ids=torch.tensor([prompt]), max_new_tokens=length)[0]
-        for prompt, length in zip(oracle.PROMPTS, lengths, strict=True)
-    ]
-    ours, theirs = (side(oracle.PROMPTS, lengths) for side in sides.values())
-    assert ours == theirs == expected
-    assert list(map(len, ours)) == lengths
 
 
 @pytest.mark.gpu

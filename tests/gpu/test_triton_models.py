@@ -1,0 +1,90 @@
+"""Whole models on the Triton kernels in this process: against transformers, and against themselves in other batches."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from tests.models import oracle
+from tests.models.margins import DecisiveRouters
+from tests.models.served import Served, answer, generate, score
+from tests.tiny import CONFIGS, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
+from tprank.backends.triton.backend import TritonBackend
+from tprank.backends.triton.self_check import sound_tiles
+from tprank.engine.engine import LocalExecutor
+from tprank.kernels import reference
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import ModelRunner
+
+MODELS = {family: (family, {}) for family in CONFIGS if family not in HYBRIDS}
+MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
+
+WIRINGS = {"llama": torch.bfloat16, "gpt_oss": torch.float16, "deepseek_v3": torch.float32}
+"""Between them they launch every kernel. The interpreter is slow, so only a GPU compares the other families' bits."""
+
+PROMPTS = [oracle.PROMPTS[1][:25], oracle.PROMPTS[2][:4]]
+
+
+def load(folder, device, dtype, records=False):
+    backend = TritonBackend(device, dtype, "auto", reference, sound_tiles(device, dtype))
+    if records:
+        backend.record_steps()
+    return backend, ModelRunner.alone(declare(folder)[2], backend, "auto", 512, 600)
+
+
+def served(runner, folder, *rounds, rows=600, **options):
+    capacity = replace(runner.capacity, max_batch_tokens=rows, max_logit_rows=min(rows, runner.capacity.max_logit_rows))
+    return Served(**answer(LocalExecutor(runner.run), capacity, folder, options, rounds))
+
+
+def bits(result):
+    return [(each.token_ids, each.logprobs) for completion in result.completions for each in completion.choices]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_covered_family_matches_transformers(device, tmp_path, name):
+    family, config = MODELS[name]
+    model = oracle.load(make_checkpoint(tmp_path, family, **config))
+    with torch.no_grad(), DecisiveRouters():
+        expected = [oracle.chosen(model(torch.tensor([prompt])).logits[0, :-1], prompt[1:]) for prompt in PROMPTS]
+    actual = served(load(tmp_path, device, torch.float32)[1], tmp_path, map(score, PROMPTS))
+    oracle.assert_near(actual.logprobs, np.concatenate(expected))
+
+
+@pytest.mark.parametrize("family", WIRINGS)
+def test_a_request_has_the_same_bits_alone_batched_and_chunked(device, tmp_path, family):
+    _, runner = load(make_checkpoint(tmp_path, family), device, WIRINGS[family])
+    requests = [generate(prompt, max_tokens=2, logprobs=0, temperature=1, top_p=0.9) for prompt in PROMPTS]
+    alone = served(runner, tmp_path, *([request] for request in requests))
+    assert bits(served(runner, tmp_path, requests)) == bits(alone)
+    assert bits(served(runner, tmp_path, requests, rows=11)) == bits(alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_nor_do_many_requests_speculation_or_a_graphs_replay_change_a_bit(device, tmp_path, name):
+    family, config = MODELS[name]
+    make_checkpoint(tmp_path, family, dtype=torch.bfloat16, **config)
+    random, options = np.random.default_rng(0), {"logprobs": 0, "ignore_eos": True, "temperature": 0.1, "top_k": 20}
+    requests = [
+        generate(random.integers(2, 290, length).tolist(), max_tokens=3 + length % 20, **options)
+        for length in (400, *random.integers(1, 70, 20))
+    ]
+    (_, eager), (backend, recorded) = (load(tmp_path, device, torch.bfloat16, records) for records in (False, True))
+    alone = bits(served(eager, tmp_path, *([request] for request in requests), speculation=False))
+    assert bits(served(eager, tmp_path, requests)) == alone
+    for rows in (600, 37):
+        assert bits(served(recorded, tmp_path, requests, rows=rows)) == alone
+    assert backend.graphs.replays > 30
+
+
+def test_the_devices_sampler_draws_the_hosts_tokens(device, tmp_path):
+    """Rows with a penalty or a grammar, and beams, are the host's in both runs, and share their steps with the rest."""
+    backend, runner = load(make_checkpoint(tmp_path, "llama", num_hidden_layers=1), device, torch.float32)
+    kinds = [{}, {"top_k": 5, "n": 2}, {"top_p": 0.5, "logprobs": 2}, {"min_p": 0.1, "min_tokens": 1}]
+    kinds += [{"temperature": 0}, {"repetition_penalty": 3}, {"regex": "[ab]+"}, {"num_beams": 2, "temperature": 0}]
+    requests = [generate([5, 6], max_tokens=3, **{"temperature": 1.5} | kind) for kind in kinds]
+    on_device = served(runner, tmp_path, requests)
+    backend.outputs = backend.download
+    assert on_device.completions == served(runner, tmp_path, requests).completions
