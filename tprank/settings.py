@@ -141,7 +141,7 @@ class Settings(BaseModel):
 
     weights: Weights = Field("auto", description="The weights' format; auto is as the checkpoint stores them.")
     activations: Activations = Field(
-        "auto", description="What bfloat16 weights multiply; auto is bfloat16 where the processors are faster at it."
+        "auto", description="The activations' dtype in matmuls with bfloat16 weights; auto is bfloat16."
     )
     kv_dtype: KvDtype = Field("auto", description="The KV cache's format.")
     max_context: int | None = Field(None, ge=2, description="The longest sequence. Default: the model's.")
@@ -152,7 +152,7 @@ class Settings(BaseModel):
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
     draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
     draft_weights: Weights | None = Field(None, description="The draft model's format. Default: int8.")
-    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
+    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU.")
     kernels: Kernels = Field(
         "auto", description="native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not."
     )

@@ -3,7 +3,6 @@
 import json
 from collections import defaultdict
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -27,6 +26,7 @@ from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
 from tprank.worker.startup import choose_activations
+from tprank.worker.warm_up import first_tokens
 
 RANKS = (1, 2, 3, 4)
 PROMPTS = [[0, 300, *np.random.default_rng(length).integers(301, size=length - 2).tolist()] for length in (75, 32, 9)]
@@ -217,7 +217,7 @@ def test_the_description_says_what_ran(jobs):
     assert names == ["int8", "int4", "awq", "gptq", "int4"]
 
 
-def test_activations_are_bfloat16_when_asked_or_where_that_is_faster(jobs):
+def test_activations_are_bfloat16_beside_bfloat16_weights_unless_asked(jobs):
     seen = jobs.seen[2]
     names = ("llama", "bfloat16", "bfloat16 activations", "int4", "awq", "float16 cache, torch")
     assert [seen[name]["activations"] for name in names] == [
@@ -228,16 +228,22 @@ def test_activations_are_bfloat16_when_asked_or_where_that_is_faster(jobs):
         "int8",
         "float32",
     ]
-    is_faster = "avx512_bf16" in Path("/proc/cpuinfo").read_text()
-    assert seen["float16 cache"]["activations"] == ("bfloat16" if is_faster else "float32")
+    assert seen["float16 cache"]["activations"] == "bfloat16"
     exact, rounded = (jobs.logits[2][f"bfloat16 activations, {run}/alone"] for run in ("unrounded", "audited"))
     assert 1e-3 < np.abs(exact - rounded).max() / exact.std() < 0.5
 
 
-@pytest.mark.parametrize(("others", "expected"), [([True, True], "bfloat16"), ([True, False], "float32")])
-def test_one_rank_without_the_instruction_keeps_all_at_float32_activations(others, expected):
-    group = SimpleNamespace(exchange=lambda mine: [mine, *others])
-    assert choose_activations(group, "auto", "native-avx512bf16", "bfloat16") == expected
+def test_the_default_gives_the_same_bits_on_every_processor(tmp_path):
+    """The portable set is for processors without a fused multiply-add, and rounds otherwise."""
+    blueprint, results = declare(make_checkpoint(tmp_path, "llama", dtype=torch.bfloat16))[2], set()
+    for name in dispatch.native_sets():
+        assert (activations := choose_activations("auto", name, "bfloat16")) == "bfloat16"
+        if name != "native-portable":
+            runner = ModelRunner.alone(
+                blueprint, NativeBackend(dispatch.start(name, 1), "auto", activations), "auto", 4
+            )
+            results.add(runner.run(first_tokens(runner.capacity, 0)).tobytes())
+    assert len(results) == 1
 
 
 def test_tied_weights_are_held_once(jobs):
@@ -285,8 +291,6 @@ def test_replicas_must_round_alike_whatever_their_kernels_are_called(jobs):
     require_identity(identity_of(info), info | {"kernels": "native-newer"})
     with pytest.raises(StartupError, match="its kernels give other bits"):
         require_identity(identity_of(info), info | {"rounding": "torch"})
-    with pytest.raises(StartupError, match="give --activations"):
-        require_identity(identity_of(info), info | {"activations": "bfloat16"})
 
 
 def test_ranks_whose_kernels_round_alike_each_take_their_best(jobs):

@@ -32,12 +32,12 @@ class Formats:
 
     @property
     def native_kernels(self) -> bool:
-        return bool(self.info["kernels"] != "torch")
+        return self.info["kernels"] not in ("torch", "triton")
 
     @property
     def same_bits(self) -> bool:
         """Whether results are independent of the ranks and the batches."""
-        return self.native_kernels and self.info["path"] == "native"
+        return self.info["kernels"] != "torch" and self.info["path"] == "native"
 
     @property
     def rounds_activations(self) -> bool:
@@ -50,7 +50,7 @@ class Formats:
     @property
     def tolerance(self) -> float:
         """The tolerance that the float types alone call for."""
-        on_gpu = TOLERANCES.get(self.info["weights"], TOLERANCES["bfloat16"]) if self.info["device"] == "cuda" else 0
+        on_gpu = TOLERANCES[self.info["activations"]] if self.info["device"] == "cuda" else 0
         return max(on_gpu, TOLERANCES[self.kv_dtype])
 
     @property
@@ -91,9 +91,6 @@ def verify(
     if not (sharded.ranks or sharded.hostfile or sharded.shares):
         sharded = sharded.model_copy(update={"ranks": max(2, sharded.stages)})
     many = _run(sharded, prompt or PROMPTS, tokens)
-    if many.formats.native_kernels:  # the later runs must round as this one did, on whichever host they are
-        activations = many.formats.info["activations"]
-        sharded = sharded.model_copy(update={"activations": "auto" if activations == "int8" else activations})
     unsharded = sharded.model_copy(update={"ranks": 1, "stages": 1, "balance": "even"})
     one = _run(unsharded, prompt or PROMPTS, tokens, many.answers)
     passed = _against_one_rank(many, one)
@@ -182,6 +179,7 @@ def _layer_by_layer(settings: Settings, run: Run, expected: list[float], limit: 
     formats, info = run.formats, run.formats.info
     kernels = dispatch.start(info["kernels"], 1)
     requests = info["max_batch_tokens"], run.prompts, run.answers
+    settings = settings.model_copy(update={"activations": info["activations"]})
     record = audit.Audit(kernels)
     audited = replayed_values(settings, record.kernels, formats.kv_dtype, *requests)
     unrounded = replayed_values(settings, audit.unrounded(kernels), "float32", *requests)

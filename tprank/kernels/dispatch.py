@@ -19,8 +19,6 @@ from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels,
 from tprank.kernels.tensors import as_array, widen
 
 TORCH = "torch"
-DOTS_BFLOAT16 = {"native-avx512bf16"}
-"""The kernels that have an instruction for products of bfloat16."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"
 

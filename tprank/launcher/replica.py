@@ -219,8 +219,6 @@ class SupervisedReplica:
         if self._absent and self.info:
             self._launch, settings = without(self._absent, self._planned, settings)
             earlier_cache_tokens = self.info["kv_cache_tokens"]
-            if self.info["weights"] == "bfloat16" and self.info["rounding"] != "torch":  # the rest may be faster at it
-                settings = settings.model_copy(update={"activations": self.info["activations"]})
         config = RankConfig(
             settings=settings.model_copy(update={"ranks": self._launch.ranks}),
             lost_hosts=self._absent,

@@ -83,7 +83,7 @@ def measure(
     """Every rank's slot, and the link between them. All ranks call it together."""
     name = startup.choose_kernels(group, settings)
     kernels = dispatch.start(name, threads)
-    in_bfloat16 = startup.choose_activations(group, settings.activations, name, form) == "bfloat16"
+    in_bfloat16 = startup.choose_activations(settings.activations, name, form) == "bfloat16"
     memory = available_memory()
 
     def matmul_of(form: str, rows: int, weights: float) -> tuple[Callable[[], None], int]:

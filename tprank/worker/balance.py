@@ -51,7 +51,7 @@ def _measured_shares(
     work: Callable[[], object]
     if kernels:
         form = startup.weights_name(sizes, settings.weights)
-        work = sample_matmul(kernels, form, settings.activations == "bfloat16", _ROWS, _WIDTH, _PANELS)
+        work = sample_matmul(kernels, form, settings.activations != "float32", _ROWS, _WIDTH, _PANELS)
     else:
         work = _torch_matmul(device)
     speeds = group.exchange(_calls_a_second(group, work))

@@ -88,7 +88,7 @@ class Loader:
         self._group, self._settings, self._placement = group, settings, placement
         self.device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
         if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
-            logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
+            logger.warning("this host has a GPU, which stays idle without --device cuda")
         self._kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
         self.logit_kernels: LogitKernels = self.kernels or NUMPY
@@ -124,7 +124,7 @@ class Loader:
         dtype = gpus.compute_dtype(device, weights, whole.outgrows_float16)
         activations = str(dtype).removeprefix("torch.")
         if device == startup.CPU:
-            activations = startup.choose_activations(group, self._settings.activations, self._kernels_name, weights)
+            activations = startup.choose_activations(self._settings.activations, self._kernels_name, weights)
         kv_dtype = str(self._settings.kv_dtype)
         if kv_dtype == "auto":
             kv_dtype = "float16" if device == startup.CPU and weights != "float32" else activations

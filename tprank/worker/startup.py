@@ -79,11 +79,10 @@ def _first_sound(group: Group, names: list[str]) -> str:
     raise StartupError(f"{failure}; rebuild tprank with another compiler, or use --kernels torch")
 
 
-def choose_activations(group: Group, wanted: Activations, kernels: str, weights: str) -> str:
-    """The type in which the CPU's `kernels` multiply activations by such `weights`."""
-    is_fast = all(group.exchange(kernels in dispatch.DOTS_BFLOAT16))
+def choose_activations(wanted: Activations, kernels: str, weights: str) -> str:
+    """The type in which the CPU's `kernels` multiply activations by such `weights`. It is the same on any processor."""
     if kernels != dispatch.TORCH and weights == "bfloat16":
-        return wanted if wanted != "auto" else "bfloat16" if is_fast else "float32"
+        return weights if wanted == "auto" else wanted
     return "float32" if kernels == dispatch.TORCH or weights in _EXACT_ACTIVATIONS else "int8"
 
 
