@@ -23,7 +23,7 @@ find .ci launch tests -type f \( -name '*.sh' -o -name '*.sbatch' -o -name run \
 patient=(tests/{engine,frontend,gpu,kernels,models,protocol,weights,worker} tests/test_packaging.py)
 others=("${patient[@]/#/--ignore=}")
 if [[ $* == --quick ]]; then
-  patient=(tests/{engine,frontend,kernels,weights/test_{panels,quantised}.py,gpu/test_one_rank.py})
+  patient=(tests/{engine,frontend,kernels,weights/test_{panels,quantised}.py,gpu/test_torch_backend.py})
   others=(tests/release)
 elif (($#)); then
   mypy

@@ -2,9 +2,10 @@
 
 Needs no network.
 
-python -m tests.benchmarks.cores
+python -m tests.benchmarks.cores [--rehearse]
 """
 
+import argparse
 import contextlib
 import statistics
 import tempfile
@@ -16,9 +17,11 @@ import psutil
 import tprank
 from tests.benchmarks.report import alternate, print_table, processor
 from tests.benchmarks.shapes import LLAMA_3_1B, random_llama
+from tests.tiny import CONFIGS
 from tprank.client import measure
 
-VOCABULARY = 128_256
+SIZES = LLAMA_3_1B | {"num_hidden_layers": 16, "vocab_size": 128_256}
+REHEARSED_SIZES = CONFIGS["llama"] | {"vocab_size": 301}
 MOST_RANKS = 16
 
 
@@ -28,22 +31,25 @@ def layouts(cores):
     return list(dict.fromkeys(threaded + [(ranks, cores // ranks) for ranks in (2, 4, MOST_RANKS) if ranks <= cores]))
 
 
-def speeds(client):
-    prompt = measure.random_prompt(VOCABULARY, 256)
+def speeds(client, prompt):
     return measure.decode_speed(client, prompt[:1], 16), measure.prefill_speed(client, prompt)
 
 
 def main():
-    cores = len(psutil.Process().cpu_affinity())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="use a tiny model and one core")
+    rehearses = parser.parse_args().rehearse
+    sizes, cores = (REHEARSED_SIZES, 1) if rehearses else (SIZES, len(psutil.Process().cpu_affinity()))
+    prompt = measure.random_prompt(sizes["vocab_size"], 256)
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
-        random_llama(folder, **LLAMA_3_1B, num_hidden_layers=16, vocab_size=VOCABULARY)
+        random_llama(folder, **sizes)
 
         def start(layout):
             options = {"kv_cache_tokens": 1024, "no_prefix_cache": True, "no_speculation": True, "quiet": True}
             return stack.enter_context(tprank.serve(folder, ranks=layout[0], threads=layout[1], **options)).client()
 
         clients = dict(zip(layouts(cores), pool.map(start, layouts(cores)), strict=True))
-        results = alternate({layout: partial(speeds, client) for layout, client in clients.items()}, 3)
+        results = alternate({layout: partial(speeds, client, prompt) for layout, client in clients.items()}, 3)
         info = clients[1, cores].info()
     print(f"{processor()}, {cores} cores, {info['kernels']}, {info['activations']} activations. Tokens a second:\n")
     medians = {layout: [statistics.median(work) for work in zip(*got, strict=True)] for layout, got in results.items()}

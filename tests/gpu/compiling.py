@@ -1,4 +1,4 @@
-"""Compiles the Triton kernels for a GPU that isn't there, at the shapes of published models, and describes the binaries.
+"""Compiles the Triton kernels for an absent GPU, at the shapes of published models, and describes the binaries.
 
 python -m tests.gpu.compiling 90    prints a line of JSON for each launch; TRITON_INTERPRET must be off
 """
@@ -27,8 +27,8 @@ from tprank.kernels.triton.matmul import Epilogue, Operand
 from tprank.kernels.triton.sampling import sample
 from tprank.parallel.partition import HeadShare, Partition
 
-GPUS = {80: Tiles(108, 166_912), 90: Tiles(132, 232_448)}
-"""An A100 and an H100."""
+GPUS = {80: Tiles(108, 166_912), 89: Tiles(128, 101_376), 90: Tiles(132, 232_448)}
+"""An A100, an RTX 4090 and an H100."""
 
 META = torch.device("meta")
 

@@ -1,5 +1,6 @@
 """The torch backend on one rank, against transformers."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,9 +12,11 @@ from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.torch import gpus, kv_cache
 from tprank.backends.torch import linear as torch_linear
+from tprank.backends.torch.backend import TorchBackend
 from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.models.reference import reference_model
+from tprank.worker.warm_up import first_tokens
 
 NARROW = {torch.float16: 0.025, torch.bfloat16: 0.125}
 """How far any value of a layer's result may be from float32's. The worst of these models comes to half of it."""
@@ -43,6 +46,30 @@ def test_one_wrong_value_in_a_16_bit_layer_is_found(device, tmp_path, monkeypatc
     monkeypatch.setattr(torch_linear.TorchLinear, "__call__", planted)
     errors = layer_errors(make_checkpoint(tmp_path, "llama"), oracle.SCORES, device, NARROW)
     assert [dtype for dtype, error in errors.items() if error > NARROW[dtype]] == [torch.bfloat16]
+
+
+def test_a_router_of_a_16_bit_model_computes_in_float32(device, tmp_path, monkeypatch):
+    seen, route = [], TorchBackend.router
+    monkeypatch.setattr(
+        TorchBackend, "router", lambda *given: lambda logits: seen.append(logits) or route(*given)(logits)
+    )
+    runner = load(make_checkpoint(tmp_path, "mixtral", dtype=torch.bfloat16), device, torch.bfloat16)
+    runner.run(first_tokens(runner.capacity, 0))
+    assert seen
+    assert all(logits.dtype == torch.float32 and (logits != logits.bfloat16()).any() for logits in seen)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_a_recurrent_state_is_right_over_several_chunks_and_after_a_prefix_hit(device, tmp_path, family):
+    model = oracle.load(make_checkpoint(tmp_path, family))
+    prompt, runner = (oracle.PROMPTS[0] * 3)[:170], load(tmp_path, device, torch.float32, rows=256)
+    rounds = [[generate(prompt, max_tokens=4, logprobs=0, ignore_eos=True), generate(prompt[::-9], max_tokens=9)]] * 2
+    result = Served(**answer(LocalExecutor(runner.run), runner.capacity, tmp_path, {}, rounds))
+    assert [completion.cached_tokens > 100 for completion in result.completions[::2]] == [False, True]
+    for completion in result.completions[::2]:
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + completion.token_ids])).logits[0, len(prompt) - 1 : -1]
+        oracle.assert_near(np.array(completion.logprobs), oracle.chosen(logits, completion.token_ids))
 
 
 @pytest.mark.parametrize("name", ["gemma2", "t5", "bert"])

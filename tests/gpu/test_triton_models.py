@@ -1,6 +1,7 @@
 """Whole models on the Triton kernels in this process: against transformers, and against themselves in other batches."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,11 +12,14 @@ from tests.models.margins import DecisiveRouters
 from tests.models.served import Served, answer, generate, score
 from tests.tiny import CONFIGS, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
 from tprank.backends.triton.backend import TritonBackend
+from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.self_check import sound_tiles
 from tprank.engine.engine import LocalExecutor
 from tprank.kernels import reference
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
+from tprank.parallel.partition import Partition
+from tprank.parallel.tensors import Distributed
 
 MODELS = {family: (family, {}) for family in CONFIGS if family not in HYBRIDS}
 MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
@@ -88,3 +92,14 @@ def test_the_devices_sampler_draws_the_hosts_tokens(device, tmp_path):
     on_device = served(runner, tmp_path, requests)
     backend.outputs = backend.download
     assert on_device.completions == served(runner, tmp_path, requests).completions
+
+
+@pytest.mark.gpu
+def test_a_graph_replays_nccls_gathers(device):
+    """One rank's: NCCL lets no two share a GPU. With more GPUs, the servers' tests gather between them."""
+    group = Mock(rank=0, size=1, hosts=[], exchange=lambda value: [value])
+    gathers, columns, graphs = Distributed(group, device), Partition.by_shares(8, (1.0,)), Graphs()
+    x = torch.ones((2, 8), device=device)
+    for _ in range(4):
+        graphs.repeat("key", [], [], lambda: gathers.gather(x.mul_(2), columns))
+    assert (graphs.replays, x.unique().tolist()) == (3, [16])

@@ -86,6 +86,13 @@ def test_more_sequences_take_no_more_calls(tmp_path):
     assert few == many
 
 
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h", "lfm2"])
+def test_nor_do_more_tokens_in_a_recurrent_layer(tmp_path, family):
+    folder = make_checkpoint(tmp_path, family)
+    few, many = (calls(folder, [generate([5] * length, max_tokens=1)]) for length in (3, 15))
+    assert few == many
+
+
 @pytest.mark.parametrize(("family", "config"), [("llama", {}), ("phi", CONFIGS["llama"])], ids=["native", "adapter"])
 def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, config):
     blueprint, offered = declare(make_checkpoint(tmp_path, family, **config))[2], []

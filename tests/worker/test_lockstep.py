@@ -237,7 +237,8 @@ def test_the_default_gives_the_same_bits_on_every_processor(tmp_path):
     """The portable set is for processors without a fused multiply-add, and rounds otherwise."""
     blueprint, results = declare(make_checkpoint(tmp_path, "llama", dtype=torch.bfloat16))[2], set()
     for name in dispatch.native_sets():
-        assert (activations := choose_activations("auto", name, "bfloat16")) == "bfloat16"
+        activations = choose_activations("auto", name, "bfloat16")
+        assert activations == "bfloat16"
         if name != "native-portable":
             runner = ModelRunner.alone(
                 blueprint, NativeBackend(dispatch.start(name, 1), "auto", activations), "auto", 4

@@ -37,7 +37,7 @@ class Formats:
     @property
     def same_bits(self) -> bool:
         """Whether results are independent of the ranks and the batches."""
-        return self.info["kernels"] != "torch" and self.info["path"] == "native"
+        return bool(self.info["kernels"] != "torch" and self.info["path"] == "native")
 
     @property
     def rounds_activations(self) -> bool:

@@ -183,7 +183,7 @@ class Loader:
         """On a GPU, compile the shard's kernels and record its steps. `width` is that of a later stage's input."""
         is_sound = True
         if shard and shard.kernels == TRITON and self.device != startup.CPU:
-            from tprank.backends.triton.graphs import BUCKETS
+            from tprank.backends.triton.tiles import BUCKETS
 
             is_sound = compile_and_record(shard.runner, width, BUCKETS)
         if not all(self._group.exchange(is_sound)):

@@ -117,7 +117,7 @@ class TorchBackend(Backend[Tensor]):
         bias = None
         if any(matrix.bias for matrix in matrices):
             bias = self.put(np.concatenate([matrix.read_bias() for matrix in matrices]))
-        dtype = torch.float32 if any(matrix.precise for matrix in matrices) else self.dtype
+        dtype = torch.float32 if all(matrix.precise for matrix in matrices) else self.dtype
         return TorchLinear(self._load(matrices, form), bias, activation, gated, self.put, dtype)
 
     def grouped_linear(

@@ -120,7 +120,7 @@ class TorchStateView(StateView[Tensor]):
 
         def step(state: Tensor, chunks: _Chunks) -> tuple[Tensor, Tensor]:
             def by_head(x: Tensor, dim: int) -> Tensor:
-                return x[chunks.rows].float().unflatten(2, (-1, dim)).transpose(1, 2)
+                return x[chunks.rows].float().view(*chunks.rows.shape, -1, dim).transpose(1, 2)
 
             is_own = (torch.arange(chunks.rows.shape[1], device=out.device) < chunks.lengths[:, None])[:, None, :, None]
             value = by_head(values, value_dim)

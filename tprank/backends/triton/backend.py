@@ -16,10 +16,10 @@ from tprank.backends.interface import CacheLayout, CacheView, Expert, KVCache, L
 from tprank.backends.torch.backend import TorchBackend
 from tprank.backends.torch.linear import TorchLinear
 from tprank.backends.torch.weights import TorchWeights
-from tprank.backends.triton import graphs
+from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.kv_cache import TritonCache, TritonCacheView
 from tprank.backends.triton.linear import Matmul, TritonGroupedLinear, TritonLinear, TritonRouting
-from tprank.backends.triton.tiles import Tiles
+from tprank.backends.triton.tiles import BUCKETS, Tiles, padded_rows
 from tprank.batch import DeviceLogits, Draw, Floats, Ints
 from tprank.kernels.interface import Activation, Kernels, Router
 from tprank.kernels.triton import rope, routing
@@ -37,14 +37,14 @@ class TritonBackend(TorchBackend):
         self, device: torch.device, dtype: torch.dtype, weights: Weights, rounder: Kernels, tiles: Tiles
     ) -> None:
         super().__init__(device, dtype, weights, rounder)
-        self.graphs: graphs.Graphs | None = None
+        self.graphs: Graphs | None = None
         self._tiles = tiles
 
     def record_steps(self) -> None:
-        self.graphs = graphs.Graphs()
+        self.graphs = Graphs()
 
     def recorded_rows(self, rows: int, decodes: bool) -> int | None:
-        return graphs.bucket_of(rows) if self.graphs else None
+        return padded_rows(rows) if self.graphs and rows <= BUCKETS[-1] else None
 
     def repeat(
         self,
@@ -105,7 +105,7 @@ class TritonBackend(TorchBackend):
     def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> Tensor:
         """[T, turned] in float32: the cosines, then the sines. It has the rows of a recorded step."""
         assert axes is None
-        rotation = self.empty(graphs.bucket_of(len(positions)) or len(positions), 2 * len(frequencies), precise=True)
+        rotation = self.empty(padded_rows(len(positions)), 2 * len(frequencies), precise=True)
         rope.rotation(rotation, self.put(positions, torch.int32), self.constant(frequencies), scale)
         return rotation
 

@@ -31,7 +31,7 @@ class Inputs:
 
     def normal(self, *shape: int, scale: float = 1.0) -> Floats:
         steps = (32 * self._random.standard_normal(shape, np.float32)).round().clip(-255, 255)
-        return (steps * 2.0 ** round(np.log2(scale / 32))).astype(np.float32)
+        return np.asarray(steps * 2.0 ** round(np.log2(scale / 32)), np.float32)
 
     def buffer(self, rows: int, columns: int, wanted: slice = WHOLE) -> Tensor:
         values = self.normal(rows, columns)[wanted]
@@ -96,7 +96,9 @@ class MixtureCase:
     def __call__(self, backend: TorchBackend, wanted: slice) -> Tensor:
         inputs, router = Inputs(backend), self.router
         if self.has_biases:
-            router = router._replace(bias=inputs.normal(self.experts) / 8, expert_scales=inputs.normal(self.experts))
+            router = router._replace(
+                bias=inputs.normal(self.experts, scale=0.125), expert_scales=inputs.normal(self.experts)
+            )
 
         def experts(sides: int, outputs: int, depth: int) -> list[Expert]:
             return [

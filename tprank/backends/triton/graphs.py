@@ -8,18 +8,11 @@ from torch import Tensor
 
 from tprank.backends.triton.kv_cache import TritonCacheView
 
-BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
-"""The numbers of rows that are recorded. A step of more keeps a GPU busy while Python launches its kernels."""
-
 
 class _Recording(NamedTuple):
     graph: torch.cuda.CUDAGraph
     steps: list[Tensor]  # what it reads of each view
     rotations: Sequence[Tensor]
-
-
-def bucket_of(rows: int) -> int | None:
-    return next((bucket for bucket in BUCKETS if rows <= bucket), None)
 
 
 class Graphs:
@@ -33,7 +26,8 @@ class Graphs:
     def repeat(
         self, key: Hashable, views: Sequence[TritonCacheView], rotations: Sequence[Tensor], run: Callable[[], None]
     ) -> None:
-        key = key, *(view.size for view in views)
+        """The key is the same on every rank: NCCL requires that all ranks capture a collective, or none."""
+        key = key, *(view.table_room for view in views)
         if recording := self._recordings.get(key):
             for view, step in zip(views, recording.steps, strict=True):
                 view.copy_to(step)

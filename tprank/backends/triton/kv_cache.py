@@ -8,12 +8,12 @@ from torch import Tensor
 from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheLayout, CacheView, KVCache
 from tprank.backends.torch.kv_cache import TorchCache
 from tprank.backends.torch.transfers import staged
-from tprank.backends.triton.tiles import Tiles
+from tprank.backends.triton.tiles import Tiles, padded_rows
 from tprank.batch import Ints
 from tprank.kernels.triton import attention, paging, rope
 
-_LEAST_STEP_SIZE = 1 << 15
-"""A step's array has room for this many integers, or for a power of four times that, so that few sizes are recorded."""
+_LEAST_TABLE_ROOM = 1 << 15
+"""A step's array has room for this many block numbers, or for a power of four times that: few sizes need recording."""
 
 
 class TritonCache(KVCache[Tensor]):
@@ -32,22 +32,23 @@ class TritonCache(KVCache[Tensor]):
 
 class TritonCacheView(CacheView[Tensor]):
     def __init__(self, cache: TritonCache, rows: AttentionMetadata) -> None:
-        self._cache, layout = cache, cache.layout
-        items = paging.work_items(rows.reach, rows.sequences, rows.window, max(1, layout.readers), cache.tile.queries)
-        self._packed = paging.pack(*rows.arrays, items)
-        self.size = _LEAST_STEP_SIZE
-        while self.size < len(self._packed):
-            self.size *= 4
+        self._cache, readers, tile_queries = cache, max(1, cache.layout.readers), cache.tile.queries
+        items = paging.work_items(rows.reach, rows.sequences, rows.window, readers, tile_queries)
+        self._packed = paging.pack(items, *rows.arrays)
+        self.table_room = _LEAST_TABLE_ROOM
+        while self.table_room < rows.block_tables.size:
+            self.table_room *= 4
+        self._size = paging.most_without_tables(padded_rows(len(rows)), readers, tile_queries) + self.table_room
 
     @cached_property
     def step(self) -> Tensor:
         """The rows as the kernels read them, on the device."""
-        step = torch.empty(self.size, dtype=torch.int32, device=self._cache.slots.device)
+        step = torch.empty(self._size, dtype=torch.int32, device=self._cache.slots.device)
         self.copy_to(step)
         return step
 
     def copy_to(self, step: Tensor) -> None:
-        """Put these rows in the place of another view's, which has the same `size`."""
+        """Put these rows in the place of another view's, which has the same bucket of rows and `table_room`."""
         step[: len(self._packed)].copy_(staged(torch.from_numpy(self._packed), step.device), non_blocking=True)
 
     def store(self, layer: int, qkv: Tensor, rotation: Tensor | None) -> None:

@@ -22,6 +22,13 @@ FLOAT32_TILES = ((Tile(32, 16, 32, 4, 3),), (Tile(64, 64, 16, 8, 3), Tile(32, 16
 SINGLE_TILE = Tile(64, 64, 32, 8, 4)
 """The tile of every matmul, on a GPU where the others don't give the same bits."""
 
+BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+"""The numbers of rows that are recorded. A step of more keeps a GPU busy while Python launches its kernels."""
+
+
+def padded_rows(rows: int) -> int:
+    return next((bucket for bucket in BUCKETS if rows <= bucket), rows)
+
 
 @dataclass(frozen=True)
 class Tiles:
@@ -34,7 +41,8 @@ class Tiles:
         if device.type == "cpu":  # the interpreter runs one program at a time
             return cls(1, 2**20)
         properties = torch.cuda.get_device_properties(device)
-        return cls(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+        shared_bytes = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(properties.multi_processor_count, shared_bytes)
 
     def every_matmul(self, itemsize: int) -> list[Tile]:
         tiles = dict.fromkeys(tile for line in self._lines(itemsize) for tile in line)
@@ -55,8 +63,8 @@ class Tiles:
         if itemsize == 4:
             return attention.Tile(16, 16, 8, 1)
         if size <= 256:
-            return attention.Tile(64, 64, 4, 3)
-        return attention.Tile(64, 32, 8, 3) if size <= 512 else attention.Tile(16, 16, 8, 2)
+            return attention.Tile(64, 64, 4, 5)
+        return attention.Tile(64, 32, 8, 5) if size <= 512 else attention.Tile(16, 16, 8, 2)
 
     def attention_programs(self, kv_heads: int) -> int:
         """For each KV head: enough that a multiprocessor which is done finds another."""

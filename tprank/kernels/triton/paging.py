@@ -13,6 +13,7 @@ import numpy as np
 import triton.language as tl
 
 from tprank.batch import BLOCK_TOKENS, Ints
+from tprank.kernels.triton.common import blocks
 
 PAGE = tl.constexpr(BLOCK_TOKENS)
 
@@ -27,12 +28,18 @@ POSITION, REACH, SLOT, TABLE = (tl.constexpr(field) for field in range(4))
 FIRST_ROW, FIRST_QUERY, END_QUERY, SPLIT = (tl.constexpr(field) for field in range(4))
 
 
-def pack(positions: Ints, reach: Ints, sequences: Ints, slots: Ints, tables: Ints, items: Ints) -> Ints:
+def pack(items: Ints, positions: Ints, reach: Ints, sequences: Ints, slots: Ints, tables: Ints) -> Ints:
     first_item = RECORD.value * (1 + len(positions))
     table_starts = first_item + items.size + sequences * tables.shape[1]
     rows = np.stack([positions, reach, slots, table_starts], axis=1)
     header = [len(positions), len(items), first_item, 0]
     return np.concatenate([header, rows.ravel(), items.ravel(), tables.ravel()], dtype=np.int32)
+
+
+def most_without_tables(rows: int, readers: int, tile_queries: int) -> int:
+    """The most integers that `pack` makes of so many rows, besides their block tables."""
+    items_a_row = SPLITS.value * blocks(readers, tile_queries)
+    return int(RECORD.value * (1 + rows * (1 + items_a_row)))
 
 
 def work_items(reach: Ints, sequences: Ints, window: int, readers: int, tile_queries: int) -> Ints:

@@ -1,0 +1,82 @@
+"""When a model gets the Triton kernels, and what start-up says when it doesn't."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.gpu.alone import MODELS
+from tests.tiny import CONFIGS, make_checkpoint
+from tprank.backends.triton import self_check
+from tprank.errors import StartupError
+from tprank.models.registry import declare
+from tprank.models.runtime.model_runner import capacity_of
+from tprank.settings import Settings
+from tprank.worker.triton_choice import choose_triton, uncovered
+
+CHECKED = self_check.Checked(None, "ours")
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "lack"),
+    [
+        ("mixtral", "float16", None),
+        ("llama", "int4", "they don't cover int4 weights (--weights bfloat16 would do)"),
+        ("lfm2", "auto", "they don't cover recurrent layers"),
+        ("llava", "auto", "they don't cover vision-language models"),
+        ("bert", "auto", "they cover only decoders, and this model is an encoder"),
+        ("phi", "auto", "they cover only the native families"),
+    ],
+)
+def test_what_they_cover(tmp_path, name, weights, lack):
+    MODELS.get(name, lambda folder: make_checkpoint(folder, name, **CONFIGS["llama"]))(tmp_path)
+    blueprint = declare(tmp_path)[2]
+    assert uncovered(blueprint, capacity_of(blueprint, blueprint.max_context, 64), weights) == lack
+
+
+@pytest.fixture
+def choose(device, tiny_model, monkeypatch):
+    def choose(kernels, outcome, other_rank):
+        def check(*_):
+            if isinstance(outcome, Exception):
+                raise outcome
+            return outcome
+
+        monkeypatch.setattr(self_check, "check", check)
+        group = SimpleNamespace(rank=0, exchange=lambda mine: [mine, other_rank])
+        settings = Settings(model="model", kernels=kernels)
+        return choose_triton(group, settings, device, declare(tiny_model)[2], None, torch.bfloat16, "bfloat16")
+
+    return choose
+
+
+def test_auto_takes_kernels_that_pass_on_every_rank(choose, caplog):
+    assert (choose("auto", CHECKED, [None, "ours"]), caplog.messages) == (CHECKED, [])
+
+
+@pytest.mark.parametrize(
+    ("outcome", "other_rank", "cause"),
+    [
+        (self_check.KernelFault("the norm differs"), [None, "ours"], "on rank 0, the norm differs"),
+        (
+            RuntimeError("no C compiler\nat all"),
+            [None, "ours"],
+            "on rank 0, Triton fails (RuntimeError: no C compiler)",
+        ),
+        (CHECKED, ["the norm differs", None], "on rank 1, the norm differs"),
+        (CHECKED, [None, "theirs"], "the ranks' GPUs or versions of Triton round differently"),
+    ],
+)
+def test_otherwise_auto_takes_torch_and_says_why_and_triton_refuses(choose, caplog, outcome, other_rank, cause):
+    assert choose("auto", outcome, other_rank) is None
+    (warning,) = caplog.messages
+    assert f"since {cause}. That is slower, and not deterministic" in warning
+    with pytest.raises(StartupError) as refusal:
+        choose("triton", outcome, other_rank)
+    assert str(refusal.value) == f"the Triton kernels can't run this model: {cause}; use --kernels torch"
+
+
+def test_triton_without_a_gpu_needs_the_interpreter(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET")
+    with pytest.raises(StartupError, match="triton needs --device cuda, or TRITON_INTERPRET=1"):
+        Settings.from_options("model", kernels="triton")
