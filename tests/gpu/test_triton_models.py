@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.gpu.taped import Tapes
 from tests.models import oracle
 from tests.models.margins import DecisiveRouters
 from tests.models.served import Served, answer, generate, score
@@ -33,7 +34,7 @@ PROMPTS = [oracle.PROMPTS[1][:25], oracle.PROMPTS[2][:4]]
 def load(folder, device, dtype, records=False):
     backend = TritonBackend(device, dtype, "auto", reference, sound_tiles(device, dtype))
     if records:
-        backend.record_steps()
+        backend.graphs = Graphs() if device.type == "cuda" else Tapes()
     return backend, ModelRunner.alone(declare(folder)[2], backend, "auto", 512, 600)
 
 
@@ -57,12 +58,14 @@ def test_every_covered_family_matches_transformers(device, tmp_path, name):
 
 
 @pytest.mark.parametrize("family", WIRINGS)
-def test_a_request_has_the_same_bits_alone_batched_and_chunked(device, tmp_path, family):
-    _, runner = load(make_checkpoint(tmp_path, family), device, WIRINGS[family])
+def test_a_request_has_the_same_bits_alone_batched_chunked_and_replayed(device, tmp_path, family):
+    make_checkpoint(tmp_path, family)
+    (_, eager), (backend, recorded) = (load(tmp_path, device, WIRINGS[family], records) for records in (False, True))
     requests = [generate(prompt, max_tokens=2, logprobs=0, temperature=1, top_p=0.9) for prompt in PROMPTS]
-    alone = served(runner, tmp_path, *([request] for request in requests))
-    assert bits(served(runner, tmp_path, requests)) == bits(alone)
-    assert bits(served(runner, tmp_path, requests, rows=11)) == bits(alone)
+    alone = bits(served(eager, tmp_path, *([request] for request in requests)))
+    assert bits(served(recorded, tmp_path, requests)) == alone
+    assert bits(served(recorded, tmp_path, requests, rows=10)) == alone
+    assert backend.graphs.replays >= 2
 
 
 @pytest.mark.gpu

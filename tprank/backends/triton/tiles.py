@@ -1,4 +1,4 @@
-"""The tile that each kernel takes, by the shapes of its operands. The sizes were measured on an H100."""
+"""The tile that each kernel takes, by the shapes of its operands."""
 
 from dataclasses import dataclass
 
@@ -63,15 +63,22 @@ class Tiles:
         if itemsize == 4:
             return attention.Tile(16, 16, 8, 1)
         if size <= 256:
-            return attention.Tile(64, 64, 4, 5)
-        return attention.Tile(64, 32, 8, 5) if size <= 512 else attention.Tile(16, 16, 8, 2)
+            return attention.Tile(64, 64 if size <= 128 else 32, 4, 5)
+        if size <= 512:
+            return attention.Tile(64, 32, 8, 5 if self.shared_bytes > 2**17 else 3)
+        return attention.Tile(16, 16, 8, 2)
 
     def attention_programs(self, kv_heads: int) -> int:
         """For each KV head: enough that a multiprocessor which is done finds another."""
         return blocks(8 * self.multiprocessors, kv_heads) if self.multiprocessors > 1 else 2
 
     def _lines(self, itemsize: int) -> tuple[tuple[Tile, ...], ...]:
-        return ((SINGLE_TILE,),) if self.single else FLOAT32_TILES if itemsize == 4 else NARROW_TILES
+        if self.single:
+            return ((SINGLE_TILE,),)
+        if itemsize == 4:
+            return FLOAT32_TILES
+        widest = NARROW_TILES[-1][0]  # before Hopper it outgrows the registers as well
+        return NARROW_TILES if self._fitted(widest, itemsize) == widest else NARROW_TILES[:-1]
 
     def _fitted(self, tile: Tile, itemsize: int) -> Tile:
         """With no more stages than this GPU's shared memory holds."""

@@ -119,9 +119,11 @@ def _matmul(
         out_rows = places * tl.num_programs(2) + matrix
         x_rows = out_rows
 
-    columns = tl.program_id(1) * block_outputs + tl.arange(0, block_outputs)
+    first_column = tl.program_id(1) * block_outputs
+    columns = first_column + tl.arange(0, block_outputs)
     is_column = columns < outputs
-    lines = matrix.to(tl.int64) * outputs + columns
+    first_line = matrix.to(tl.int64) * outputs + first_column
+    lines = tl.minimum(columns, outputs - 1) - first_column  # a column beyond the last repeats it, and is not stored
     depth = tl.arange(0, block_inputs)
     weight_offsets = lines[:, None] * inputs + depth[None, :]
     x_pointers = x + x_rows.to(tl.int64)[None, :] * x_stride + depth[:, None]
@@ -129,18 +131,17 @@ def _matmul(
     total = tl.zeros((block_outputs, block_rows), tl.float32)
     ups = tl.zeros((block_outputs, block_rows), tl.float32)
     for at in range(0, inputs, block_inputs):
-        is_input = depth < inputs - at
-        is_weight = is_column[:, None] & is_input[None, :]
+        is_input, start = depth < inputs - at, first_line * inputs + at
         factors = tl.load(x_pointers + at, is_input[:, None] & is_row[None, :], 0.0)
         factors = convert(factors, weights.dtype.element_ty)
-        total = dot(tl.load(weights + at + weight_offsets, is_weight, 0.0), factors, total)
+        total = dot(tl.load(weights + start + weight_offsets, is_input[None, :], 0.0), factors, total)
         if up_weights is not None:
-            ups = dot(tl.load(up_weights + at + weight_offsets, is_weight, 0.0), factors, ups)
+            ups = dot(tl.load(up_weights + start + weight_offsets, is_input[None, :], 0.0), factors, ups)
 
     if bias is not None:
-        total += tl.load(bias + lines, is_column, 0.0).to(tl.float32)[:, None]
+        total += tl.load(bias + first_line + lines).to(tl.float32)[:, None]
     if up_bias is not None:
-        ups += tl.load(up_bias + lines, is_column, 0.0).to(tl.float32)[:, None]
+        ups += tl.load(up_bias + first_line + lines).to(tl.float32)[:, None]
     if clamps:
         total = tl.where(total > limit, limit, total)
         ups = tl.where(ups > limit, limit, tl.where(ups < -limit, -limit, ups)) + 1
