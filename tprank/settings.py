@@ -152,7 +152,7 @@ class Settings(BaseModel):
     speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
     draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
     draft_weights: Weights | None = Field(None, description="The draft model's format. Default: int8.")
-    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU.")
+    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
     kernels: Kernels = Field(
         "auto", description="native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not."
     )

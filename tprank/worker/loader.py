@@ -88,7 +88,7 @@ class Loader:
         self._group, self._settings, self._placement = group, settings, placement
         self.device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
         if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
-            logger.warning("this host has a GPU, which stays idle without --device cuda")
+            logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
         self._kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
         self.logit_kernels: LogitKernels = self.kernels or NUMPY
