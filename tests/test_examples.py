@@ -91,7 +91,7 @@ class TritonRequest:
 
 
 def test_the_triton_model_against_a_stand_in(tiny_server, client, monkeypatch):
-    """tests/triton.py runs it on Triton itself."""
+    """tests/triton_server.py runs it on Triton itself."""
     codes = {name: name for name in ("INVALID_ARG", "CANCELLED")}
     utilities = SimpleNamespace(
         Tensor=lambda name, values: (name, values.item()),

@@ -3,7 +3,7 @@
 That wheel needs an older NumPy, so it gets an environment of its own:
 
 python -m venv TRITON && TRITON/bin/pip install nvidia-pytriton msgpack pydantic pyzmq
-python -m tests.triton TRITON
+python -m tests.triton_server TRITON
 """
 
 import json
