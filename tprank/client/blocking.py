@@ -37,9 +37,9 @@ class Client:
         self._session = Session(target, timeout)
 
     def for_caller(self, name: str) -> Self:
-        """This client, on behalf of one of a program's own users. The server takes turns among such callers.
+        """This client, on behalf of one of a program's own users, who gets turns and a cache scope of their own.
 
-        The two share a connection, which only this client's `close` closes.
+        The two clients share a connection, which only this client's `close` closes.
         """
         client = copy.copy(self)
         client._session = self._session.for_caller(name)

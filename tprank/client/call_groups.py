@@ -9,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from functools import partial
 from typing import Any
 
+from tprank.client.callers import Caller
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request, encode
 from tprank.client.routes import Call, Outcome
@@ -29,7 +30,7 @@ class CallGroup:
         self,
         connection: Connection,
         begin: Callable[["CallGroup"], None],
-        caller: bytes = b"",
+        caller: Caller,
         deployment: object = None,
     ) -> None:
         self.future: Future[Any] = Future()

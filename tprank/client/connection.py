@@ -9,10 +9,12 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 
 import zmq
 
+from tprank.client.callers import account_secret
 from tprank.client.routes import Call, Outcome, Route, Routes
 from tprank.errors import RequestTimeout, ServerUnavailable, TprankError
 from tprank.protocol import limits, wire
@@ -69,6 +71,10 @@ class Connection:
 
     # The rest runs on the connection's thread.
 
+    @cached_property
+    def _secret(self) -> bytes:
+        return account_secret()
+
     def start(self, call: Call) -> None:
         call.begin()
         self._open[call] = None
@@ -81,13 +87,13 @@ class Connection:
 
     def _enqueue(self, call: Call) -> None:
         call.waiting_since = time.monotonic()
-        self._waiting.setdefault(call.caller, {})[call] = None
+        self._waiting.setdefault(call.caller.turns, {})[call] = None
 
     def _dequeue(self, call: Call) -> None:
-        if call in (line := self._waiting.get(call.caller, {})):
+        if call in (line := self._waiting.get(call.caller.turns, {})):
             del line[call]
             if not line:
-                del self._waiting[call.caller]
+                del self._waiting[call.caller.turns]
 
     def _withdraw(self, call: Call) -> None:
         for route in self.routes:
@@ -177,7 +183,7 @@ class Connection:
         """Send the waiting calls that the limits allow, first of the callers that have the least under way."""
         self.routes.maintain(now)
         if self._waiting:
-            sent = Counter(call.caller for route in self.routes for call in route.calls.values())
+            sent = Counter(call.caller.turns for route in self.routes for call in route.calls.values())
             for caller in sorted(self._waiting, key=sent.__getitem__):
                 self._dispatch_for(caller, sent[caller], now)
 
@@ -229,7 +235,9 @@ class Connection:
         if len(self.routes.replicas) > 1:  # until that hello is answered, the call is unread, and free to move
             route.link.refresh_hello(time.monotonic(), age=0)
             call.hello_ahead = route.link.asked
-        call.request_id = wire.request_id(call.caller, next(self._ids))  # replies to an earlier attempt are ignored
+        scope = call.caller.cache_scope(self._secret, deployment) if call.request.runs_model else b""
+        number = next(self._ids)  # a new one, so that replies to an earlier attempt are ignored
+        call.request_id = wire.request_id(call.caller.turns, scope, number)
         route.calls[call.request_id] = call
         route.link.send(call.request_id, call.data(route.reports("kv_cache_tokens")))
 

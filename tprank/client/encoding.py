@@ -11,6 +11,7 @@ from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
 _RESERVED = ("op", "prompt", "messages", "stream", "resume", "first_cache_tokens")
+_FOR_THE_MODEL = ("generate", "score", "choose", "embed", "classify")
 _TUPLES = "a tuple is token ids, or the (text, image) of a generation; put several prompts in a list"
 
 
@@ -18,6 +19,7 @@ _TUPLES = "a tuple is token ids, or the (text, image) of a generation; put sever
 class Request:
     data: bytes
     timeout: float | None = None
+    runs_model: bool = False  # and so needs a cache scope
 
 
 def encode(
@@ -31,7 +33,7 @@ def encode(
         raise InvalidRequest("a parameter's name is not valid Unicode") from None
     if (size := len(data) - wire.image_bytes(files)) > limits.MESSAGE_BYTES:
         wire.check_size(size, max(body, key=lambda name: len(wire.pack({name: body[name]}))))
-    return Request(data, timeout)
+    return Request(data, timeout, runs_model=op in _FOR_THE_MODEL)
 
 
 def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: float | None) -> Request:

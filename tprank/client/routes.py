@@ -10,6 +10,7 @@ from pathlib import Path
 import zmq
 
 from tprank.client import discovery
+from tprank.client.callers import Caller
 from tprank.client.encoding import Request
 from tprank.client.link import Link
 from tprank.errors import ServerUnavailable, TprankError
@@ -36,7 +37,7 @@ class Call:
     on_progress: Callable[[list[wire.Body]], None] | None = None
     replica: int | None = None  # only this one may answer
     is_shutdown: bool = False
-    caller: bytes = b""  # of those that share the connection
+    caller: Caller = field(default_factory=Caller)  # of those that share the connection
     is_optional: bool = False  # not worth waiting for a silent replica
 
     request_id: bytes = b""

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import hashlib
 import os
 import threading
 import time
@@ -14,6 +13,7 @@ from operator import itemgetter
 from typing import Any, Self
 
 from tprank.client import call_groups, discovery, encoding
+from tprank.client.callers import Caller, digest_of
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
@@ -34,7 +34,7 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 class Session:
-    caller = b""
+    caller = Caller()
     deployment: object = None  # if set, the only one that a request may reach
     _lender: "Session | None" = None  # of a caller's connection
 
@@ -46,13 +46,13 @@ class Session:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_connection": None}
 
-    def for_caller(self, name: str) -> Self:
+    def for_caller(self, name: str, identity: str | None = None) -> Self:
+        """This session for a caller with turns of its own. Its cache scope goes by `identity`, else by its name."""
         if not isinstance(name, str):
             raise InvalidRequest(f"should be a string, not {type(name).__name__}", "name")
         session = copy.copy(self)
         session._lender = self._lender or self
-        # A digest fits a request's id, and keeps the name out of the server's log.
-        session.caller = hashlib.blake2s(name.encode(errors="surrogatepass"), digest_size=8).hexdigest().encode()
+        session.caller = Caller(digest_of(name), digest_of(name if identity is None else identity))
         return session
 
     def connection(self) -> Connection:

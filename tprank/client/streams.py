@@ -20,7 +20,7 @@ Item = Chunk | TprankError | None  # None ends the stream
 
 
 def _start(
-    connection: Connection, request: Request, caller: bytes, put: Callable[[Item], None]
+    connection: Connection, request: Request, session: Session, put: Callable[[Item], None]
 ) -> Callable[[], object]:
     """Send a request, and return what cancels it. Nothing here refers to the stream, which can thus be collected."""
 
@@ -38,7 +38,7 @@ def _start(
         put(Chunk(**vars(Choice.join([last])), **usage(outcome)))
         put(None)
 
-    call = Call(request, on_done, on_progress, caller=caller)
+    call = Call(request, on_done, on_progress, caller=session.caller, deployment=session.deployment)
     if not connection.post(lambda: connection.start(call)):
         put(ServerUnavailable("the client was closed"))
     return lambda: connection.post(lambda: connection.cancel(call))
@@ -51,7 +51,7 @@ class _Lifetime:
         connection = session.connection()
         self._pid = connection.pid
         self._put = put
-        self._cancel = _start(connection, request, session.caller, put)
+        self._cancel = _start(connection, request, session, put)
         self._open = True
 
     def _check_process(self) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tprank.client import call_groups, encoding
+from tprank.client.callers import Caller
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.routes import Outcome
@@ -34,7 +35,7 @@ class PoolingCall:
 class PoolingGroup(call_groups.CallGroup):
     """A list of texts, paced like any list. Its window, errors and results count texts rather than requests."""
 
-    def __init__(self, connection: Connection, asked: PoolingCall, caller: bytes, deployment: object) -> None:
+    def __init__(self, connection: Connection, asked: PoolingCall, caller: Caller, deployment: object) -> None:
         for name in asked.params.keys() & {"op", "texts"}:
             raise InvalidRequest(f"is not a parameter of {asked.op}", name)
         several = _several(asked.given, pairs=asked.op == "classify")

@@ -90,13 +90,19 @@ class BlockPool:
             del self.by_key[self._key_of.pop(block)]
 
 
+def root_digest(sequence: Sequence) -> bytes:
+    """The digest of what precedes a sequence's first block: its cache scope, and its source if it has one."""
+    source = sequence.source.digest if sequence.source else b""
+    return hashlib.sha256(hashlib.sha256(sequence.scope).digest() + source).digest()
+
+
 def block_digest(sequence: Sequence, index: int) -> bytes:
-    """The digest of a whole block. Each covers the one before it, and so the whole prefix, images and source too."""
+    """The digest of a whole block. Each covers the one before it, and so the root and the whole prefix, images too."""
     digests = sequence.digests
     while len(digests) <= index:
         start = len(digests) * BLOCK_TOKENS
         tokens = array("i", sequence.tokens[start : start + BLOCK_TOKENS]).tobytes()
         tokens += b"".join(tile.digest for first, tile in sequence.tiles if start <= first < start + BLOCK_TOKENS)
-        before = digests[-1] if digests else sequence.source.digest if sequence.source else b""
+        before = digests[-1] if digests else root_digest(sequence)
         digests.append(hashlib.sha256(before + tokens).digest())
     return digests[index]

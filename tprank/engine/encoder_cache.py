@@ -20,33 +20,38 @@ def pixel_bytes(tasks: Iterable[Task]) -> int:
     return sum(tile.pixels.nbytes for task in tasks for first in task.sequences[:1] for _, tile in first.tiles)
 
 
+_Key = tuple[bytes, bytes]  # a cache scope, and a tile's digest
+
+
 class EncoderCache:
     def __init__(self, capacity: TileCapacity, vocab_size: int) -> None:
         self.encoded = 0
         self._capacity = capacity
         self._vocab_size = vocab_size
-        self._slots: OrderedDict[bytes, Ints] = OrderedDict()  # of each tile's features, least recently used first
+        self._slots: OrderedDict[_Key, Ints] = OrderedDict()  # of each tile's features, least recently used first
         self._free = np.arange(capacity.kept * capacity.tokens, dtype=np.int32)
-        self._used: dict[bytes, int] = {}  # by the next batch: each tile's cost
-        self._fresh: list[Tile] = []  # to be encoded in the next batch
+        self._used: dict[_Key, int] = {}  # by the next batch: each tile's cost
+        self._fresh: dict[_Key, Tile] = {}  # to be encoded in the next batch
 
-    def use(self, tile: Tile) -> bool:
-        """Whether the tile has slots, which it then keeps for the next batch."""
-        if has_slots := tile.digest in self._slots:
-            self._slots.move_to_end(tile.digest)
-            self._used[tile.digest] = tile.cost
+    def use(self, tile: Tile, scope: bytes = b"") -> bool:
+        """Whether the tile has slots in this scope, which it then keeps for the next batch."""
+        key = scope, tile.digest
+        if has_slots := key in self._slots:
+            self._slots.move_to_end(key)
+            self._used[key] = tile.cost
         return has_slots
 
-    def add(self, tile: Tile) -> bool:
+    def add(self, tile: Tile, scope: bytes = b"") -> bool:
         """Have the next batch encode a new tile, unless that batch leaves too few slots."""
         if sum(self._used.values()) + tile.cost > self._capacity.kept:
             return False
         while len(self._free) < tile.tokens:
             self._free = np.concatenate([self._free, self._slots.popitem(last=False)[1]])
-        self._slots[tile.digest], self._free = self._free[: tile.tokens].copy(), self._free[tile.tokens :]
-        self._fresh.append(tile)
+        key = scope, tile.digest
+        self._slots[key], self._free = self._free[: tile.tokens].copy(), self._free[tile.tokens :]
+        self._fresh[key] = tile
         self.encoded += 1
-        return self.use(tile)
+        return self.use(tile, scope)
 
     def fill(self, batch: Batch, sequences: list[Sequence]) -> Batch:
         """The batch of these sequences, with features in place of placeholders, and with the tiles to encode."""
@@ -56,23 +61,22 @@ class EncoderCache:
             batch = replace(batch, rope_positions=np.concatenate(along, axis=1))
         if not self._used:
             return batch
-        fresh, self._used, self._fresh = self._fresh, {}, []
+        fresh, self._used, self._fresh = self._fresh, {}, {}
         tokens, starts = batch.tokens.copy(), batch.starts.tolist()
         for sequence, first_row, end_row in zip(sequences, starts, starts[1:], strict=False):
             computed, length = sequence.computed, end_row - first_row
             for start, tile in sequence.tiles_within(length):
                 positions = np.arange(max(start, computed), min(start + tile.tokens, computed + length))
-                tokens[first_row + positions - computed] = (
-                    self._vocab_size + self._slots[tile.digest][positions - start]
-                )
+                slots = self._slots[sequence.scope, tile.digest]
+                tokens[first_row + positions - computed] = self._vocab_size + slots[positions - start]
         if not fresh:
             return replace(batch, tokens=tokens)
         return replace(
             batch,
             tokens=tokens,
-            tiles=np.concatenate([tile.values().ravel() for tile in fresh]).view(np.int32),
-            tile_sizes=np.array([tile.pixels.shape[1:] for tile in fresh], np.int32),
-            feature_slots=np.concatenate([self._slots[tile.digest] for tile in fresh]),
+            tiles=np.concatenate([tile.values().ravel() for tile in fresh.values()]).view(np.int32),
+            tile_sizes=np.array([tile.pixels.shape[1:] for tile in fresh.values()], np.int32),
+            feature_slots=np.concatenate([self._slots[key] for key in fresh]),
         )
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain, takewhile, zip_longest
 
 from tprank.batch import BLOCK_TOKENS, Capacity
-from tprank.engine.block_pool import BlockPool, block_digest
+from tprank.engine.block_pool import BlockPool, block_digest, root_digest
 from tprank.engine.sequence import FREED, Sequence
 from tprank.engine.states import StateManager
 
@@ -124,9 +124,9 @@ class SourceManager:
             self.pool.publish(key, block)
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        source = sequence.source
-        assert source
-        return [source.digest + index.to_bytes(4) for index in range(blocks_for(len(source.tokens)))]
+        assert sequence.source
+        root = root_digest(sequence)
+        return [root + index.to_bytes(4) for index in range(blocks_for(len(sequence.source.tokens)))]
 
 
 class KVCacheManager:
@@ -172,6 +172,7 @@ class KVCacheManager:
         """Give a sequence without blocks the first `tokens` computed positions of `parent`, and its source."""
         sequence.tables = [self.pool.hold(table[: blocks_for(tokens)]) for table in parent.tables]
         sequence.computed = tokens
+        sequence.scope = parent.scope
         sequence.digests = parent.digests[: tokens // BLOCK_TOKENS]
         sequence.tiles, sequence.source, sequence.encoded = parent.tiles, parent.source, parent.encoded
         sequence.source_blocks = self.pool.hold(list(parent.source_blocks))

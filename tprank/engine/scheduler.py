@@ -236,11 +236,11 @@ class Scheduler:
         rounds = zip_longest(*(lines[client] for client in sorted(lines, key=turns.__getitem__)))
         for chunk in filter(None, chain.from_iterable(rounds)):
             for start, item in chunk.sequence.encoder_inputs(chunk.length):
-                cache = self.encoder_cache
-                if cache and isinstance(item, Tile) and cache.use(item):
+                cache, scope = self.encoder_cache, chunk.sequence.scope
+                if cache and isinstance(item, Tile) and cache.use(item, scope):
                     continue
                 fits = item.cost <= left or 0 < left == budget
-                if not fits or (cache and isinstance(item, Tile) and not cache.add(item)):
+                if not fits or (cache and isinstance(item, Tile) and not cache.add(item, scope)):
                     chunk, left = chunk._replace(length=max(0, start - chunk.sequence.computed)), 0
                     break
                 left -= item.cost

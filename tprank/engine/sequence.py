@@ -81,6 +81,7 @@ class Sequence:
         None  # a position from which siblings must be able to start, even behind a window or a state
     )
     states: States = field(default_factory=States)
+    scope: bytes = b""  # it shares what is cached only with sequences of the same scope
     digests: list[bytes] = field(default_factory=list)  # prefix-cache keys of the first whole blocks
     last_step: int = 0
     types: list[int] = field(default_factory=list)  # for an encoder: which text of a pair each token belongs to
@@ -164,6 +165,11 @@ class Task:
         if source:
             self.prompt_tokens = len(source.tokens)
         return self
+
+    def set_scope(self, scope: bytes) -> None:
+        """Confine the task to what its scope has cached: blocks, sources, states and images' features."""
+        for sequence in self.sequences:
+            sequence.scope = scope
 
     def take_outputs(self) -> list[Output]:
         outputs, self._outputs = self._outputs, []

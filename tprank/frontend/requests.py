@@ -11,7 +11,7 @@ from tprank.engine.sequence import Task
 from tprank.errors import Overloaded
 from tprank.frontend.replies import Reply
 from tprank.protocol import limits
-from tprank.protocol.wire import Body, caller_of
+from tprank.protocol.wire import Body, caller_of, split_scope
 
 
 @dataclass(eq=False)
@@ -41,8 +41,18 @@ class RequestState:
     @property
     def name(self) -> str:
         """The request's name in the log: the connection, then the id that its client chose, which may be any bytes."""
-        own = self.request_id.decode() if self.request_id.replace(b":", b"").isalnum() else self.request_id.hex()
+        _, public = split_scope(self.request_id)
+        own = public.decode() if public.replace(b":", b"").isalnum() else public.hex()
         return f"{self.peer[-4:].hex()}-{own}"
+
+    def cache_scope(self, salt: str | None) -> bytes:
+        """With whom it shares what is cached: by its salt, else by the scope in its id, else with its own client."""
+        if salt is not None:
+            return b"salt " + salt.encode()
+        scope, _ = split_scope(self.request_id)
+        if scope:
+            return b"scope " + scope
+        return b"client %b %b" % (self.peer.hex().encode(), caller_of(self.request_id))
 
 
 class RequestTable:

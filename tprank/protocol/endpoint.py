@@ -57,7 +57,7 @@ class ServerKeys(ClientKeys, frozen=True):
         """The keys in `path`, which is made on first use."""
         try:
             if not path.exists():
-                _write_private(path, cls.generate().model_dump_json(indent=2))
+                write_private(path, cls.generate().model_dump_json(indent=2))
             return cls.model_validate_json(path.read_bytes())
         except OSError as error:
             raise StartupError(f"can't use the key file {path}: {error.strerror}") from None
@@ -73,7 +73,7 @@ def check_admin(keys: ServerKeys | None, token: str) -> None:
         raise Unauthorized("this credential can use the server, but not stop it")
 
 
-def _write_private(path: Path, text: str) -> None:
+def write_private(path: Path, text: str) -> None:
     """Replace `path` atomically with a file that only its owner can read."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
@@ -126,7 +126,7 @@ class Endpoint(BaseModel):
             raise ServerUnavailable(f"{path} is not a tprank endpoint file") from None
 
     def write(self, path: Path) -> None:
-        _write_private(path, self.model_dump_json(indent=2))
+        write_private(path, self.model_dump_json(indent=2))
 
 
 def state_directory() -> Path:
@@ -168,7 +168,7 @@ class RunRecord(BaseModel, frozen=True):
 
     def write(self, endpoint_file: Path) -> None:
         with contextlib.suppress(OSError):  # the endpoint file meets the same fault, and reports it
-            _write_private(_record_path(endpoint_file), self.model_dump_json())
+            write_private(_record_path(endpoint_file), self.model_dump_json())
 
     def remove(self, endpoint_file: Path) -> None:
         """Delete the record, unless a later run has replaced it."""

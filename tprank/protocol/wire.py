@@ -1,5 +1,6 @@
 """Frames and bodies. A message is [VERSION, request id, msgpack map]; docs/protocol.md is the reference."""
 
+import re
 from collections.abc import Sized
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from tprank.protocol import limits
 VERSION = b"tprank/1"
 
 _CALLER = b"caller:"
+_SCOPE = re.compile(rb"(caller:[^:]*:)?scope:([^:]+):")
 
 Body = dict[str, Any]
 Container = TypeVar("Container", bound=Sized)
@@ -20,13 +22,23 @@ _ERRORS = {
 }
 
 
-def request_id(caller: bytes, number: int) -> bytes:
-    """The id of a connection's request. A server schedules each `caller` as a client of its own."""
-    return b"%b%b:%d" % (_CALLER, caller, number) if caller else b"%d" % number
+def request_id(caller: bytes, scope: bytes, number: int) -> bytes:
+    """The id of a connection's request. A server schedules each `caller` apart, and caches for each `scope` apart."""
+    turns = b"%b%b:" % (_CALLER, caller) if caller else b""
+    cache = b"scope:%b:" % scope if scope else b""
+    return b"%b%b%d" % (turns, cache, number)
 
 
 def caller_of(request_id: bytes) -> bytes:
     return request_id.removeprefix(_CALLER).partition(b":")[0] if request_id.startswith(_CALLER) else b""
+
+
+def split_scope(request_id: bytes) -> tuple[bytes, bytes]:
+    """An id's cache scope, which is a secret and may be empty, and the id without it."""
+    found = _SCOPE.match(request_id)
+    if found is None:
+        return b"", request_id
+    return found[2], (found[1] or b"") + request_id[found.end() :]
 
 
 def pack(body: Body) -> bytes:

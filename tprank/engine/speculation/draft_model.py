@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from tprank.batch import BLOCK_TOKENS, Batch, Capacity
 from tprank.engine.batches import batch_of
-from tprank.engine.block_pool import block_digest
+from tprank.engine.block_pool import block_digest, root_digest
 from tprank.engine.kv_cache import KVCacheManager, blocks_for
 from tprank.engine.sampler import Results, RowNeed, RowResult
 from tprank.engine.scheduler import ScheduledChunk
@@ -154,4 +154,4 @@ class DraftProposer:
 
 
 def _digest_before(sequence: Sequence, index: int) -> bytes:
-    return block_digest(sequence, index - 1) if index else b""
+    return block_digest(sequence, index - 1) if index else root_digest(sequence)
