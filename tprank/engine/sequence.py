@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
+from tprank.engine import memory
 from tprank.engine.sampler import RowNeed, RowResult, Sample, Token
 from tprank.errors import TprankError
 
@@ -156,6 +157,7 @@ class Task:
         self.sequences: tuple[Sequence, ...] = ()
         self.cached_tokens: int | None = None  # prefix-cache hits, known once it has started
         self.limit: Limit | None = None
+        self.memory_bytes = memory.of_tokens(prompt_length)  # an estimate of the most that it will take on rank 0
         self._outputs: list[Output] = []
 
     def given(self, tiles: Placements = (), source: Source | None = None) -> Self:
@@ -164,6 +166,7 @@ class Task:
             sequence.tiles, sequence.source = tiles, source
         if source:
             self.prompt_tokens = len(source.tokens)
+            self.memory_bytes += memory.of_tokens(len(source.tokens))
         return self
 
     def set_scope(self, scope: bytes) -> None:

@@ -7,11 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from tprank.engine import memory
 from tprank.engine.sequence import Task
-from tprank.errors import Overloaded
+from tprank.errors import InvalidRequest, Overloaded
 from tprank.frontend.replies import Reply
 from tprank.protocol import limits
+from tprank.protocol.requests import Generate, Message
 from tprank.protocol.wire import Body, caller_of, split_scope
+
+_SHARE_OF_BUSY_CLIENTS = 7 / 8
 
 
 @dataclass(eq=False)
@@ -20,7 +24,7 @@ class RequestState:
 
     peer: bytes
     request_id: bytes
-    size: int
+    size: int  # in bytes: its body, and once it is prepared what its task will take
     arrived: float
     reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
     deadline: float = math.inf
@@ -55,6 +59,15 @@ class RequestState:
         return b"client %b %b" % (self.peer.hex().encode(), caller_of(self.request_id))
 
 
+def memory_of(request: Message, task: Task) -> int:
+    """The bytes that a prepared request is estimated to take, apart from its body and its images."""
+    if not (isinstance(request, Generate) and request.has_grammar):
+        return task.memory_bytes
+    # Tools that are longer than any schema may be are mostly descriptions, which no grammar holds.
+    characters = min(len(str((request.json_schema, request.regex, request.tools))), limits.SCHEMA_CHARS)
+    return task.memory_bytes + memory.of_grammar(characters, max(request.n, request.num_beams or 1))
+
+
 class RequestTable:
     def __init__(self, max_requests: int) -> None:
         self.by_peer: dict[bytes, dict[bytes, RequestState]] = {}
@@ -80,15 +93,30 @@ class RequestTable:
         own = len(self.of(state.peer))
         if own >= limits.OPEN_REQUESTS_A_CLIENT:
             raise Overloaded(f"this client has {own:,} requests open, which is the limit")
-        share = 7 / 8 if self._by_client[state.client] else 1
+        share = _SHARE_OF_BUSY_CLIENTS if self._by_client[state.client] else 1
         if self._count >= self._max_requests * share:
             raise Overloaded(f"{self._count:,} requests are open (--max-requests is {self._max_requests:,}); try later")
-        if self._bytes + state.size > limits.OPEN_REQUEST_BYTES * share:
-            raise Overloaded(f"the open requests hold {self._bytes:,} bytes already; try later")
+        self._check_room(state.size, share)
         self.by_peer.setdefault(state.peer, {})[state.request_id] = state
         self._by_client[state.client] += 1
         self._count += 1
         self._bytes += state.size
+
+    def charge(self, state: RequestState, size: int) -> None:
+        """Add to an open request's size. Raises Overloaded, or InvalidRequest if there can never be room for it."""
+        if state.size + size > limits.OPEN_REQUEST_BYTES:
+            raise InvalidRequest(
+                f"the request would take about {(state.size + size) / 2**20:,.0f} MiB of the server's memory, and the "
+                f"limit is {limits.OPEN_REQUEST_BYTES / 2**20:,.0f} MiB; ask for fewer choices, beams, labels or "
+                "logprobs at a time, or shorten it"
+            )
+        self._check_room(size, _SHARE_OF_BUSY_CLIENTS if self._by_client[state.client] > 1 else 1)
+        state.size += size
+        self._bytes += size
+
+    def _check_room(self, size: int, share: float) -> None:
+        if self._bytes + size > limits.OPEN_REQUEST_BYTES * share:
+            raise Overloaded(f"the open requests take {self._bytes:,} bytes of memory already; try later")
 
     def close(self, state: RequestState) -> None:
         if state not in self:

@@ -15,11 +15,11 @@ from tprank.frontend.bottleneck import speed_report
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import Reply
-from tprank.frontend.requests import Preparer, RequestState, RequestTable
+from tprank.frontend.requests import Preparer, RequestState, RequestTable, memory_of
 from tprank.frontend.stats import Outcome, RequestStats
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
-from tprank.protocol import requests, wire
+from tprank.protocol import limits, requests, wire
 from tprank.protocol.endpoint import ServerKeys, check_admin
 from tprank.protocol.listener import Envelope, Listener
 from tprank.settings import Settings
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _INLINE_BYTES = 8192
 _HUGE_BYTES = 2**18
-_PIXEL_BYTES = 2**29  # images wait while the open requests' tiles take this much: a small file has large ones
 _SOCKET_SECONDS = 0.005  # between two steps, or a quarter of the last step if that is more
 _HOUSEKEEPING_SECONDS = 0.25
 _PROGRESS_SECONDS = 1.0  # how often a request that doesn't stream hears of its tokens, so that it can be resumed
@@ -136,7 +135,7 @@ class Service:
         for envelope in self._listener.receive(seconds):
             self._accept(envelope)
         for lane, preparer in self._preparers.items():
-            pause = lane is Lane.IMAGES and preparer.busy and pixel_bytes(self._requests.by_task) > _PIXEL_BYTES
+            pause = lane is Lane.IMAGES and preparer.busy and self._holds_too_many_pixels()
             for state, future in preparer.collect(pause):
                 if state in self._requests:
                     self._dispatch(state, future.result)
@@ -146,6 +145,9 @@ class Service:
         for peer in self._listener.congested():
             for state in list(self._requests.of(peer).values()):
                 self._fail(state, Overloaded("this client doesn't read its replies"))
+
+    def _holds_too_many_pixels(self) -> bool:
+        return pixel_bytes(self._requests.by_task) > limits.OPEN_PIXEL_BYTES
 
     def _accept(self, envelope: Envelope) -> None:
         peer, request_id, body = envelope
@@ -232,6 +234,7 @@ class Service:
         if reply.done:
             self._finish(state, reply)
             return
+        self._requests.charge(state, memory_of(request, reply.task))
         state.reply = reply
         state.stream = isinstance(request, requests.Generate) and request.stream
         if isinstance(request, _ForModel) and request.timeout:
@@ -252,7 +255,7 @@ class Service:
                 check_admin(self._rank.keys, request.token)
                 self._drain()
                 return {}
-        return self._rank.info
+        return self._rank.info | {"draining": self._drain_deadline is not None}
 
     def _step(self) -> None:
         try:

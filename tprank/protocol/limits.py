@@ -38,7 +38,9 @@ IMAGE_ASPECT = 200
 
 OPEN_REQUESTS_A_CLIENT = 1024
 OPEN_REQUEST_BYTES = 256 * 2**20
-"""The bodies of all of a replica's open requests."""
+"""The memory of all of a replica's open requests: their bodies, and what their tasks are estimated to take."""
+OPEN_PIXEL_BYTES = 256 * 2**20
+"""The decoded images of a replica's open requests. Further ones wait, since a small file may hold a large image."""
 
 BACKLOG_BYTES = 32 * 2**20
 """Replies kept for one client that doesn't read them."""

@@ -6,6 +6,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from tprank.engine import memory
 from tprank.engine.sampler import Candidates, RowNeed, RowResult, SamplingParams, Token, all_banned
 from tprank.engine.sequence import Forks, Output, Sequence, Task
 from tprank.engine.tasks.generate import Choice, Guide
@@ -27,6 +28,10 @@ class BeamSearchTask(Task):
     def __init__(self, client: Hashable, prompt: list[int], params: SamplingParams, guide: Guide | None = None) -> None:
         super().__init__(client, len(prompt))
         self.params = params
+        # Each step's beams are made while the last step's are still there, and alternatives are kept to the end.
+        alternatives = params.num_beams * params.max_tokens * (params.logprobs or 0)
+        self.memory_bytes += memory.of_sequences(2 * params.num_beams, len(prompt))
+        self.memory_bytes += memory.of_records(alternatives + len(params.logit_bias))
         self._beams = {self._sequence(list(prompt)): Beam(Choice(0, guide), [], 0.0)}
         self._finished: list[Beam] = []
         self._masked = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from tprank.engine import memory
 from tprank.engine.sampler import Logprobs, RowNeed, RowResult, Token
 from tprank.engine.sequence import Forks, Output, Sequence, Task
 
@@ -12,6 +13,8 @@ class ChooseTask(Task):
     def __init__(self, client: Hashable, prompt: list[int], answers: list[list[int]], endings: list[int]) -> None:
         super().__init__(client, len(prompt))
         self._answers, self._endings = answers, endings
+        scored = sum(len(answer) + len(endings) for answer in answers)
+        self.memory_bytes += memory.of_sequences(len(answers), len(prompt)) + memory.of_records(scored)
         self._prompt = Sequence(prompt, wanted=len(prompt) - 1)
         self._scored: dict[Sequence, tuple[int, list[Token]]] = {}
         self.sequences = (self._prompt,)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol, Self
 
+from tprank.engine import memory
 from tprank.engine.sampler import Allowed, RowNeed, RowResult, Sample, SamplingParams, Token
 from tprank.engine.sequence import Forks, Output, Sequence, Task
 from tprank.engine.speculation.ngram import NgramProposer
@@ -75,8 +76,11 @@ class GenerateTask(Task):
         """A task whose first outputs are `resume`: the ids that each choice produced before a break."""
         super().__init__(client, len(prompt))
         self.params = params
+        self.memory_bytes += memory.of_sequences(params.n, len(prompt)) + memory.of_records(len(params.logit_bias))
+        self.memory_bytes += memory.of_tokens(sum(map(len, resume or ())))
+        self._prompt = prompt  # choices share it until they grow, so a task that is refused or waits copies nothing
         self._choices = {
-            Sequence(list(prompt), wanted=len(prompt) - 1): Choice(0, guide).fork(number) for number in range(params.n)
+            Sequence(prompt, wanted=len(prompt) - 1): Choice(0, guide).fork(number) for number in range(params.n)
         }
         self.sequences = tuple(self._choices)
         self._served: dict[Sequence, list[Sequence]] = {}  # by the rows of each sequence in a step in flight
@@ -133,5 +137,7 @@ class GenerateTask(Task):
             if choice.finish_reason:
                 self.finish_choice(choice.number)
                 break
+            if sequence.tokens is self._prompt:
+                sequence.tokens = list(self._prompt)
             sequence.append(token.id)
         self._outputs.append(Output(choice.number, tokens[: choice.length - before], choice.finish_reason))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tprank.batch import Floats
+from tprank.engine import memory
 from tprank.engine.sampler import RowNeed, RowResult
 from tprank.engine.sequence import EncoderInput, Forks, Output, Sequence, Task
 
@@ -34,6 +35,8 @@ class PoolingTask(Task):
         self._missing = {text: len(text.tokens) - text.wanted for text in self._numbers}
         self._earlier: dict[Sequence, list[Floats]] = {}
         self._width = width
+        results = len(texts) * width * np.float32().itemsize
+        self.memory_bytes += memory.of_sequences(len(texts)) + results
         self.sequences = tuple(self._numbers)
 
     def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from tprank.engine import memory
 from tprank.engine.sampler import Logprobs, RowNeed, RowResult
 from tprank.engine.sequence import Forks, Output, Sequence, Task
 
@@ -10,6 +11,8 @@ class ScoreTask(Task):
     def __init__(self, client: Hashable, context: list[int], targets: list[int], alternatives: int = 0) -> None:
         super().__init__(client, len(context))
         self._unasked, self._unscored, self._alternatives = targets, len(targets), alternatives
+        self.memory_bytes += memory.of_sequences(1) + memory.of_tokens(len(targets))
+        self.memory_bytes += memory.of_records(len(targets) * (1 + alternatives))
         if targets:
             self.sequences = (Sequence(context + targets[:-1], wanted=len(context) - 1),)
 
