@@ -174,7 +174,7 @@ class Settings(BaseModel):
         None, exclude=True, repr=False, description="For HTTP. Default: TPRANK_API_KEY, else one in the endpoint file."
     )
     http_no_auth: bool = Field(False, description="Let anyone who reaches the HTTP port use the model.")
-    served_model_name: str | None = Field(None, min_length=1, description="The model's name over HTTP.")
+    served_model_name: str | None = Field(None, min_length=1, description="The model's name at every gateway.")
     cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_listed)] = Field(
         [], description="A web origin that may call the gateway, such as https://example.org. Repeatable."
     )
@@ -206,6 +206,8 @@ class Settings(BaseModel):
         for name, value in options.items():
             if name.startswith("no_") and name[3:] in cls.model_fields:
                 name, value = name[3:], not value
+            if name in _ALIASES and value is not None and options.get(_ALIASES[name]) not in (None, value):
+                raise StartupError(f"means the same as {_ALIASES[name]}; give one of them", name)
             name = _ALIASES.get(name, name)
             if name not in cls.model_fields:
                 raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
@@ -233,7 +235,7 @@ class Settings(BaseModel):
             raise StartupError("has no use with --device cuda, where --weights decides", "activations")
         if settings.key_file and not settings.auth:
             raise StartupError("has no use without authentication", "key_file")
-        for name in ("api_key", "http_no_auth", "served_model_name", "cors_origin"):
+        for name in ("api_key", "http_no_auth", "cors_origin"):
             if getattr(settings, name) and not settings.http:
                 raise StartupError("has no use without --http", name)
         if settings.api_key and settings.http_no_auth:

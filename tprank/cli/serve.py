@@ -61,7 +61,7 @@ def gateway(
     ] = None,
     api_key: Annotated[str | None, typer.Option(help="Default: TPRANK_API_KEY, else the endpoint file's.")] = None,
     http_no_auth: Annotated[bool, typer.Option("--http-no-auth", help="Let anyone who reaches it use it.")] = False,
-    served_model_name: Annotated[str | None, typer.Option(help="The model's name over HTTP.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="The model's name. Default: the deployment's.")] = None,
     cors_origin: Annotated[list[str] | None, typer.Option(help="A web origin that may call it. Repeatable.")] = None,
 ) -> None:
     """Serve OpenAI's API in front of one running deployment, or several."""

@@ -21,5 +21,5 @@ stdin = sys.stdin.buffer.raw  # type: ignore[union-attr]  # a buffer's lock woul
 if line := stdin.readline():
     orders = json.loads(line)
     threading.Thread(target=wait_for_the_end, daemon=True).start()
-    app = create_app([Path(orders["target"])], orders["key"], orders["name"], orders["origins"])
+    app = create_app([Path(orders["target"])], orders["key"], None, orders["origins"])
     serve(socket.socket(fileno=int(sys.argv[1])), app, orphaned)

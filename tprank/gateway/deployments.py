@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
@@ -11,7 +12,7 @@ from typing import TypeVar
 from tprank.client import discovery
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.session import Session
-from tprank.errors import TprankError
+from tprank.errors import ServerUnavailable, TprankError
 from tprank.openai_api.responses import ApiError
 from tprank.openai_api.upstream import Model, Upstream
 from tprank.protocol.endpoint import READY
@@ -28,40 +29,71 @@ _OTHERS_SECONDS = 2.0  # how long a question about all deployments waits for one
 class Connector:
     """The connections to one deployment. Questions about it have their own, where no upload is ahead of them."""
 
-    def __init__(self, target: Path | str, name: str | None) -> None:
-        self._client, self._probe = AsyncClient(target), Session(target, None)
-        self._name, self.label = name, target.stem if isinstance(target, Path) else target
-        self._model: Model | None = None
+    def __init__(self, target: Path | str, name: str | None, label: str) -> None:
+        self._session, self._probe = Session(target, None), Session(target, None)
+        self._name, self.label = name, label
+        self.last_model: Model | None = None  # it stays known after the deployment has stopped
+        self.is_down = False  # whether the last question found it gone or draining
         self._refresh: asyncio.Task[Model] | None = None
-        self._refreshed = 0.0
+        self._asked = self._learned = -math.inf
         self.restarts = 0
 
     @property
     def last_name(self) -> str | None:
         """The name of the model that the deployment last served."""
-        return self._model.info["model"] if self._model else None
+        return self.last_model.info["model"] if self.last_model else None
 
-    async def upstream(self, caller: str) -> Upstream:
-        return Upstream(self._client.for_caller(caller), await self.model())
+    @property
+    def is_silent(self) -> bool:
+        """Whether a question has long gone unanswered: the deployment is loading, in a long step, or stalled."""
+        is_asking = self._refresh is not None and not self._refresh.done()
+        return is_asking and time.monotonic() - self._asked >= _OTHERS_SECONDS
+
+    def upstream(self, model: Model, share: str, identity: str) -> Upstream:
+        """The way to the deployment that serves `model`, and to no other that takes its place."""
+        session = self._session.for_caller(share, identity)
+        session.deployment = model.info["deployment"]
+        return Upstream(AsyncClient.of_session(session), model)
 
     async def model(self) -> Model:
         """The model being served. Under load it is refreshed before anyone waits."""
-        model, age = self._model, time.monotonic() - self._refreshed
-        if model is None or age > _FRESH_SECONDS / 3:
-            if self._refresh is None or self._refresh.done():
-                self._refresh = asyncio.create_task(self._learn())
-                self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
-            if model is None or age > _FRESH_SECONDS:
-                model = await asyncio.shield(self._refresh)
-        return model
+        self.refresh()
+        if self.last_model and self._is_fresh():
+            return self.last_model
+        return await asyncio.shield(self.refresh(age=0))
+
+    def refresh(self, age: float = _FRESH_SECONDS / 3) -> asyncio.Task[Model]:
+        """The latest question about the model, which is a new one if the last was answered and is older than `age`."""
+        if self._refresh is None or (self._refresh.done() and time.monotonic() - self._asked >= age):
+            self._asked, self._refresh = time.monotonic(), asyncio.create_task(self._learn())
+            self._refresh.add_done_callback(lambda task: task.cancelled() or task.exception())  # nobody may wait
+        return self._refresh
+
+    async def survey(self) -> None:
+        """Bring what is known up to date, unless the deployment is silent."""
+        question = self.refresh()
+        if not self._is_fresh():
+            await asyncio.wait([question], timeout=max(0, self._asked + _OTHERS_SECONDS - time.monotonic()))
+
+    async def has_left(self, model: Model) -> bool:
+        """Whether the deployment that served `model` has stopped, is draining, or has been replaced."""
+        await asyncio.wait([self.refresh(age=0)], timeout=_OTHERS_SECONDS)
+        return self.is_down or self.last_model is not model
+
+    def _is_fresh(self) -> bool:
+        return time.monotonic() - self._learned <= _FRESH_SECONDS
 
     async def _learn(self) -> Model:
-        info = await asyncio.wrap_future(self._probe.ask("info"))
-        info["model"] = self._name or info["model"]
-        if self._model is None or self._model.info["fingerprint"] != info["fingerprint"]:
-            self._model = Model(info)
-        self._model.info, self._refreshed = info, time.monotonic()
-        return self._model
+        try:
+            info = await asyncio.wrap_future(self._probe.ask("info"))
+        except TprankError:
+            self.is_down, self._learned = True, -math.inf
+            raise
+        info["model"] = self._name or info["served_model_name"]
+        if self.last_model is None or self.last_model.info["deployment"] != info["deployment"]:
+            self.last_model = Model(info)
+        self.last_model.info, self.is_down, self._learned = info, info["draining"], time.monotonic()
+        return self.last_model
 
     async def takes_requests(self) -> bool:
         stats = await self._ask_if_ready(lambda: self._probe.ask("stats"))
@@ -83,34 +115,66 @@ class Connector:
         return None
 
     async def close(self) -> None:
-        await asyncio.gather(self._client.close(), asyncio.to_thread(self._probe.close))
+        await asyncio.gather(asyncio.to_thread(self._session.close), asyncio.to_thread(self._probe.close))
 
 
 class Deployments:
-    """Routes a request by its `model`. A deployment that is down holds up only its own."""
+    """Routes a request by its `model`. A deployment that is down holds up only its own.
+
+    Deployments of one name are twins, of which the first that is up answers. They must have the same weights.
+    """
 
     def __init__(self, targets: Sequence[Path | str], name: str | None) -> None:
-        self.connectors = [Connector(target, name) for target in targets]
+        stems = [target.stem if isinstance(target, Path) else target for target in targets]
+        self.connectors = [
+            Connector(target, name, stem if stems.count(stem) == 1 else str(target))
+            for target, stem in zip(targets, stems, strict=True)
+        ]
+        self._answered: dict[str, tuple[str, str]] = {}  # the weights that each name last stood for
 
-    async def upstream(self, name: str | None, caller: str) -> Upstream:
+    async def find(self, name: str | None) -> tuple[Connector, Model]:
+        """The deployment that is to answer for this name, and its model."""
         only = self.connectors[0] if len(self.connectors) == 1 else None
         if name is None and not only:
             raise ApiError(400, "model: is required, since this server has several", "model")
-        if connector := only or await self._find(name):
-            upstream = await connector.upstream(caller)
-            if name in (None, upstream.model.info["model"]):
-                return upstream
-        names = [connector.last_name for connector in self.connectors]
+        if connector := only or await self._best(name):
+            model = await connector.model()
+            if name in (None, model.info["model"]):
+                self._check_twins(model)
+                return connector, model
+        names = dict.fromkeys(connector.last_name for connector in self.connectors)
         message = f"there is no model {quote(name)} here; this server has {', '.join(map(repr, filter(None, names)))}"
         if not all(names):
             raise ApiError(503, f"{message}, and a deployment that has never answered", "model")
         raise ApiError(404, message, "model", "model_not_found")
 
+    async def run(
+        self, name: str | None, work: Callable[[Connector, Model], Awaitable[None]], has_begun: Callable[[], bool]
+    ) -> None:
+        """Do a request's work. If its deployment leaves before the response has begun, a twin or successor does it."""
+        connector, model = await self.find(name)
+        tried: list[Model] = []
+        while True:
+            try:
+                await work(connector, model)
+                return
+            except ServerUnavailable:
+                # A request that crashes a deployment which goes on serving is not passed on to crash the next.
+                if has_begun() or not await connector.has_left(model):
+                    raise
+                tried.append(model)
+                connector, model = await self.find(name)
+                if any(model is earlier for earlier in tried):
+                    raise
+
     async def models(self) -> list[Model]:
-        """The models of the deployments that answer."""
+        """The models of the deployments that answer, one for each name."""
         if len(self.connectors) == 1:
             return [await self.connectors[0].model()]
-        return list(filter(None, await asyncio.gather(*(self._soon(each.model()) for each in self.connectors))))
+        by_name: dict[str, Model] = {}
+        for model in filter(None, await asyncio.gather(*(self._soon(each.model()) for each in self.connectors))):
+            by_name.setdefault(model.info["model"], model)
+        return list(by_name.values())
 
     async def takes_requests(self) -> bool:
         """Whether any does."""
@@ -125,13 +189,38 @@ class Deployments:
             return [await self.connectors[0].stats()]
         return await asyncio.gather(*(self._soon(connector.stats()) for connector in self.connectors))
 
-    async def _find(self, name: str | None) -> Connector | None:
-        if known := next((each for each in self.connectors if each.last_name == name), None):
-            return known
-        for answer in asyncio.as_completed([self._soon(connector.model()) for connector in self.connectors]):
-            if (model := await answer) and model.info["model"] == name:
-                break
-        return next((each for each in self.connectors if each.last_name == name), None)
+    async def _best(self, name: str | None) -> Connector | None:
+        """The first deployment of this name that is up, or else the one that is likeliest to be back."""
+        for connector in self.connectors:
+            connector.refresh()
+        candidates = [each for each in self.connectors if each.last_name in (name, None) and not each.is_down]
+        await asyncio.gather(*(connector.survey() for connector in candidates))
+        if all(connector.is_down for connector in self._named(name)):  # any other may have come up under the name
+            await asyncio.wait([each.refresh(age=0) for each in self.connectors], timeout=_OTHERS_SECONDS)
+        return min(self._named(name), key=lambda each: (each.is_down, each.is_silent), default=None)
+
+    def _named(self, name: str | None) -> list[Connector]:
+        return [connector for connector in self.connectors if connector.last_name == name]
+
+    def _check_twins(self, model: Model) -> None:
+        """Refuse a name that stands for two sets of weights.
+
+        A deployment that has stopped still counts if the name has answered from its weights, or its users would get
+        another model's answers without a word.
+        """
+        name = model.info["model"]
+        weights = {each: each.last_model.weights for each in self._named(name) if each.last_model}
+        rivals = [each for each in weights if not each.is_down or weights[each] == self._answered.get(name)]
+        if any(weights[rival] != model.weights for rival in rivals):
+            raise ApiError(
+                503,
+                f"the deployments {' and '.join(rival.label for rival in rivals)} have different weights under the "
+                f"one name {quote(name)}; serve each with a --served-model-name of its own, or start the gateway "
+                "with only one of them",
+                "model",
+                "model_name_conflict",
+            )
+        self._answered[name] = model.weights
 
     @staticmethod
     async def _soon(question: Awaitable[T]) -> T | None:

@@ -11,11 +11,13 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from tprank.gateway.deployments import Deployments
+from tprank.gateway.deployments import Connector, Deployments
 from tprank.openai_api import json_text
 from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
 from tprank.openai_api.responses import ApiError, Events, Json
 from tprank.openai_api.routes import Handler, run_on_lane
+from tprank.openai_api.upstream import Model
+from tprank.protocol.requests import Parameters
 
 T = TypeVar("T")
 B = TypeVar("B", bound=RequestBody)
@@ -31,6 +33,7 @@ STREAM_HEADERS = [
 _INLINE_BYTES = 2**15
 _HUGE_BYTES = 2**20
 _STRETCH_CHARACTERS = 2**16
+_KEY_CHARACTERS = 1024
 
 
 class Dispatcher:
@@ -57,9 +60,29 @@ class Dispatcher:
         lane = None if len(data) <= _INLINE_BYTES else "large" if len(data) <= _HUGE_BYTES else "huge"
         body = await _run(lane, parse(kind, data))
         lane = lane or ("replies" if body.may_answer_at_length else None)
-        with body.naming_errors(), self._callers.share(address, body.end_user, len(body.prompts)) as caller:
-            answer = await _run(lane, handler(await self._deployments.upstream(body.model, caller), body))
-            await (_send_whole(answer, send) if isinstance(answer, dict) else _send_events(answer, send))
+        has_begun = False
+
+        async def noted(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        async def respond_from(connector: Connector, model: Model) -> None:
+            answer = await _run(lane, handler(connector.upstream(model, share, _identity(address, body)), body))
+            await (_send_whole(answer, noted) if isinstance(answer, dict) else _send_events(answer, noted))
+
+        with body.naming_errors(), self._callers.share(address, body.end_user, len(body.prompts)) as share:
+            await self._deployments.run(body.model, respond_from, lambda: has_begun)
+
+
+def _identity(address: str, body: RequestBody) -> str:
+    """Whose cached prompts a request may reuse. A `prompt_cache_key` can be guessed, so it only divides its caller's.
+
+    The server goes by a `cache_salt` alone. It counts here for the calls that a handler makes without it.
+    """
+    salt = body.cache_salt if isinstance(body, Parameters) else None
+    key = (body.prompt_cache_key or "")[:_KEY_CHARACTERS]
+    return repr(("http", address, body.end_user, key, salt))
 
 
 async def _run(lane: str | None, work: Coroutine[Any, Any, T]) -> T:

@@ -44,6 +44,7 @@ class Guard:
             await self._app(scope, receive, send)
             return
         size, sent_headers, deadline = 0, None, asyncio.timeout(None)
+        events = 0  # a stream sends each in a message of its own
 
         async def counted() -> Message:
             nonlocal size
@@ -54,10 +55,11 @@ class Guard:
             return message
 
         async def noted(message: Message) -> None:
-            nonlocal sent_headers
+            nonlocal sent_headers, events
             headers = message.get("headers", sent_headers)  # as they are before CORS adds to them
             await send(message)
             sent_headers = headers
+            events += "body" in message
 
         try:
             self._check(scope["path"], Headers(scope=scope))
@@ -73,7 +75,7 @@ class Guard:
                 if sent_headers is None:
                     await json_response(error.body, error.status, error.headers)(scope, receive, send)
                 elif sent_headers == STREAM_HEADERS:
-                    await send(body_message(_error_event(error, scope["path"])))
+                    await send(body_message(_error_event(error, scope["path"], events)))
 
     def _check(self, path: str, headers: Headers) -> None:
         scheme, _, key = headers.get("authorization", "").partition(" ")
@@ -91,11 +93,11 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
-def _error_event(error: ApiError, path: str) -> bytes:
-    """The end of a stream. The Responses API names each event, and has the error's fields in the event itself."""
+def _error_event(error: ApiError, path: str, number: int) -> bytes:
+    """The end of a stream. The Responses API names and numbers each event, and has the error's fields in it."""
     if path != "/v1/responses":
         return f"data: {json.dumps(error.body)}\n\n".encode()
-    fields = error.body["error"] | error.body | {"type": "error"}
+    fields = error.body["error"] | error.body | {"type": "error", "sequence_number": number}
     return f"event: error\ndata: {json.dumps(fields)}\n\n".encode()
 
 

@@ -24,9 +24,7 @@ from tprank.gateway.deployments import Deployments
 from tprank.gateway.dispatch import Dispatcher
 from tprank.gateway.guard import Guard, json_response
 from tprank.gateway.metrics import exposition
-from tprank.openai_api.requests import (
-    RequestBody,
-)
+from tprank.openai_api.requests import RequestBody
 from tprank.openai_api.responses import ApiError, Json
 from tprank.openai_api.routes import POSTS, Handler
 from tprank.openai_api.upstream import Model
@@ -93,7 +91,8 @@ def create_app(
 
     @app.get("/v1/models/{model:path}")
     async def model(model: str) -> Response:
-        return json_response(card((await deployments.upstream(model, "")).model))
+        _, found = await deployments.find(model)
+        return json_response(card(found))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")

@@ -19,19 +19,19 @@ from tprank.launcher import slurm
 from tprank.launcher.environment import in_slurm_job
 from tprank.launcher.gateway import Gateway, base_url, given_key, listen
 from tprank.protocol.address import ANY_INTERFACE, Address
-from tprank.protocol.endpoint import Endpoint, Replica, RunRecord, ServerKeys, path_of
+from tprank.protocol.endpoint import Endpoint, Replica, RunRecord, ServerKeys, is_name, path_of
 from tprank.settings import Settings
 from tprank.terminal import say
 
 _RESTORE_SECONDS = 0.5
 
 
-def _name(settings: Settings) -> str:
-    return settings.name or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
+def _name(given: str | None) -> str:
+    return given or (f"job-{os.environ['SLURM_JOB_ID']}" if in_slurm_job() else "default")
 
 
 def endpoint_path(settings: Settings) -> Path:
-    return settings.endpoint_file or path_of(_name(settings))
+    return settings.endpoint_file or path_of(_name(settings.name))
 
 
 class Deployment:
@@ -39,7 +39,7 @@ class Deployment:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        name = _name(settings)
+        name = _name(settings.name)
         self.path = endpoint_path(settings)
         self.target = name if self.path == path_of(name) else str(self.path)
         self.identity: dict[str, Any] = {}
@@ -123,7 +123,7 @@ class Deployment:
             listener = listen(settings.http)
             self.endpoint.http = base_url(settings.http, listener, settings.advertise or slurm.own_address())
             key = None if settings.http_no_auth else self._api_key
-            self.gateway = Gateway(listener, self.path, key, settings.served_model_name, settings.cors_origin)
+            self.gateway = Gateway(listener, self.path, key, settings.cors_origin)
 
     @property
     def http_note(self) -> str | None:
@@ -181,3 +181,13 @@ def recorded(settings: Settings) -> Iterator[None]:
         raise
     finally:
         record.remove(path)  # which leaves a failure's record
+
+
+def record_refusal(name: object, endpoint_file: object, cause: str) -> None:
+    """Leave the run record of a start whose options were refused. These two options may be among the bad ones."""
+    if isinstance(endpoint_file, str | Path):
+        path = Path(endpoint_file).expanduser().absolute()
+    else:
+        path = path_of(_name(name if isinstance(name, str) and is_name(name) else None))
+    if not is_served(path):
+        RunRecord.of_this_process(cause).write(path)

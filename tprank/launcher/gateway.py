@@ -54,11 +54,9 @@ class Gateway:
     The port is ours, so a taken one fails early, and connections wait in it while the gateway starts or restarts.
     """
 
-    def __init__(
-        self, listener: socket.socket, target: Path, key: str | None, name: str | None, origins: list[str]
-    ) -> None:
+    def __init__(self, listener: socket.socket, target: Path, key: str | None, origins: list[str]) -> None:
         self._listener = listener
-        self._config = {"target": str(target), "key": key, "name": name, "origins": origins}
+        self._config = {"target": str(target), "key": key, "origins": origins}
         self._start()
 
     def _start(self) -> None:

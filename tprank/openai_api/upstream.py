@@ -17,6 +17,11 @@ class Model:
     framing: tuple[list[int], list[int]] | None = None
 
     @property
+    def weights(self) -> tuple[str, str]:
+        """What tells this model from another of its name: the checkpoint's fingerprint, and the weights' format."""
+        return self.info["fingerprint"], self.info["weights"]
+
+    @property
     def longest(self) -> int:
         """The most tokens that a request can have. An encoder has no cache."""
         return int(min(self.info["max_context"], self.info["kv_cache_tokens"] or self.info["max_context"]))

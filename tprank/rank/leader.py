@@ -60,6 +60,8 @@ def assemble(
     info = worker.description | {
         "version": __version__,
         "model": settings.model,
+        "served_model_name": settings.served_model_name or settings.model,
+        "deployment": control.deployment,
         "revision": None if Path(settings.model).is_dir() else named.name,
         "fingerprint": fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels),
         "lora": lora and (settings.lora or settings.model),
