@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tprank.cli import batch, bench, deployments, generate, plan, serve, status, verify
-from tprank.cli.options import Command, GroupedCommand
+from tprank.cli.command import GroupedCommand, ServeCommand
+from tprank.cli.options import Command
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 from tprank.version import __version__
@@ -24,7 +25,8 @@ app = typer.Typer(
 def _register(name: str, command: Command, summary: str, *examples: str) -> None:
     """Add a command. Its `summary`, and each example, which begins with its arguments, fit a line of 80 columns."""
     epilog = "\n".join(f"tprank {name} {example}".rstrip() for example in examples)
-    app.command(name, cls=GroupedCommand, short_help=summary, epilog=epilog)(command)
+    kind = ServeCommand if command is serve.serve else GroupedCommand
+    app.command(name, cls=kind, short_help=summary, epilog=epilog)(command)
 
 
 _register(

@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic import BaseModel
-from typer.core import TyperCommand, TyperOption
 
 from tprank.client import encoding
 from tprank.errors import TprankError
@@ -62,7 +61,6 @@ _SPELLINGS = {
     "ranks": ["-n", "--ranks", "--tensor-parallel-size"],
     "stages": ["--stages", "--pipeline-parallel-size"],
     "n": ["--choices"],
-    "max_tokens": ["--max-tokens", "--max-new-tokens"],
     "do_sample": ["--do-sample/--no-do-sample"],
 }
 _AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
@@ -71,15 +69,13 @@ _AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "early_stopping": (Literal["true", "false", "never"], lambda word: {"true": True, "false": False}.get(word, word)),
 }
 
-_ARGUMENTS, _UNGROUPED = "Arguments", "Options"
 
-
-def _bare(annotation: Any) -> Any:
+def bare_type(annotation: Any) -> Any:
     """A field's type without its None and its constraints."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin in (Annotated, Union, types.UnionType):
-        return _bare(arguments[0])
-    return list[_bare(arguments[0])] if origin is list else annotation  # type: ignore[misc]
+        return bare_type(arguments[0])
+    return list[bare_type(arguments[0])] if origin is list else annotation  # type: ignore[misc]
 
 
 def _flags(
@@ -91,7 +87,7 @@ def _flags(
     group_of = {name: (title := groups.get(name, title)) for name in model.model_fields}
     added = []
     for name, field in fields.items():
-        kind = _AS_TEXT[name][0] if name in _AS_TEXT else _bare(field.annotation)
+        kind = _AS_TEXT[name][0] if name in _AS_TEXT else bare_type(field.annotation)
         flag = "--" + name.replace("_", "-")
         spellings = _SPELLINGS.get(name, [f"{flag}/--no-{flag[2:]}" if field.default is True else flag])
         default = f" Default: {'on' if field.default is True else field.default}." if field.default else ""
@@ -172,26 +168,3 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     else:
         with Server(checked_settings(model, options)) as server:
             yield str(server.endpoint_file)
-
-
-class GroupedCommand(TyperCommand):
-    """A command that lists each option under its `rich_help_panel`, which typer's plain help ignores.
-
-    Its epilog holds examples, one a line.
-    """
-
-    def format_options(self, ctx: Any, formatter: Any) -> None:
-        groups: dict[str, list[tuple[str, str]]] = {_ARGUMENTS: [], _UNGROUPED: []}
-        for parameter in self.get_params(ctx):
-            title = (parameter.rich_help_panel or _UNGROUPED) if isinstance(parameter, TyperOption) else _ARGUMENTS
-            if record := parameter.get_help_record(ctx):
-                groups.setdefault(title, []).append(record)
-        for title, records in groups.items():
-            if records:
-                with formatter.section(title):
-                    formatter.write_dl(records)
-
-    def format_epilog(self, ctx: Any, formatter: Any) -> None:
-        with formatter.section("Examples"):
-            for line in (self.epilog or "").splitlines():
-                formatter.write(f"  {line}\n")  # never wrapped, so that it can be pasted
