@@ -33,7 +33,7 @@ def test_generate_uses_the_chat_template_and_says_so(connect, client):
 
 
 def test_generate_raw_from_stdin_with_beams_as_json(connect, client):
-    flags = ["--raw", "--json", "--num-beams", 3, "--choices", 2, "--early-stopping", "never", "--max-new-tokens", 5]
+    flags = ["--raw", "--json", "--num-beams", 3, "--choices", 2, "--early-stopping", "never", "--max-tokens", 5]
     printed = json.loads(cli("generate", "-", *flags, *connect, input="hi").stdout)
     expected = client.generate("hi", num_beams=3, n=2, early_stopping="never", max_tokens=5)
     assert [choice["token_ids"] for choice in printed["choices"]] == [choice.token_ids for choice in expected.choices]

@@ -1,6 +1,5 @@
 """A server for each kind of model, each started in another of the released ways."""
 
-import contextlib
 import shutil
 import sys
 
@@ -10,7 +9,6 @@ import tprank
 
 from . import checkpoints
 from .harness import LAUNCH, PATIENCE, STORED, environment, running
-from .messages import released_server
 
 
 @pytest.fixture(scope="package", autouse=True)
@@ -62,10 +60,3 @@ def vision_model(folder):
         yield endpoint_file
         client.shutdown()
         assert process.wait(PATIENCE) == 0
-
-
-@pytest.fixture(params=["this server", "a server of 0.1.0"])
-def reach(request):
-    """Gives a client's target for an endpoint file: the file itself, or a relay that speaks only as 0.1.0 does."""
-    with contextlib.ExitStack() as stack:
-        yield lambda file: file if request.param == "this server" else stack.enter_context(released_server(file))

@@ -11,7 +11,7 @@ from .checkpoints import ANSWER, CHAT_ANSWER, COMMIT, DECODER, IMAGE_ANSWER, IMA
 from .harness import STORED, Each, assert_matches, cli, read_json, run
 from .messages import INFO, PARAMETERS_ANSWER, STATS, USAGE
 
-GREEDY = ["--temperature", 0, "--max-new-tokens", 6]
+GREEDY = ["--temperature", 0, "--max-tokens", 6]
 EVERY_PARAMETER = read_json(STORED / "0.1.0/batch/every-parameter/arguments.json")
 
 # Flags in two groups, since some of the first exclude some of the second.
@@ -28,7 +28,7 @@ CHAT_FLAGS = [
     "--max-tokens 6 --min-tokens 2 --temperature 1 --top-k 5 --top-p 0.5 --min-p 0.1 --do-sample --seed 7 --stop a "
     "--stop-token-ids 10 --ignore-eos --repetition-penalty 1.2 --presence-penalty 0.5 --frequency-penalty 0.25 "
     '--no-repeat-ngram-size 3 --logit-bias {"119":-100} --regex a --truncate --timeout 200 --system Hello',
-    "--max-new-tokens 6 --no-do-sample --json-schema {}",
+    "--max-tokens 6 --no-do-sample --json-schema {}",
 ]
 BEAM_FLAGS = [
     "--choices 1 --logprobs 1 --early-stopping false",

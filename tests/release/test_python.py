@@ -1,4 +1,4 @@
-"""A program written against `import tprank`. Its clients also meet a server of 0.1.0."""
+"""A program written against `import tprank`."""
 
 import ast
 import asyncio
@@ -52,14 +52,14 @@ def assert_has(result, kind, fields):
 
 
 @pytest.fixture
-def client(decoder, reach):
-    with tprank.Client(target=reach(decoder), timeout=PATIENCE) as client:
+def client(decoder):
+    with tprank.Client(target=decoder, timeout=PATIENCE) as client:
         yield client
 
 
 @pytest.fixture
-def encoder_client(encoder, reach):
-    with tprank.Client(reach(encoder.endpoint_file)) as client:
+def encoder_client(encoder):
+    with tprank.Client(encoder.endpoint_file) as client:
         yield client
 
 
@@ -85,13 +85,6 @@ def test_generate(client):
     assert_has(choice, tprank.Choice, CHOICE | {"index": 0})
     assert pickle.loads(pickle.dumps(completion)) == completion
     assert_has(client.generate(PROMPT_IDS, **GREEDY), tprank.Completion, {"text": ANSWER, "logprobs": None})
-
-
-def test_results_can_be_made_from_their_fields():
-    choice = tprank.Choice(index=0, **CHOICE)
-    assert tprank.Completion(**CHOICE, **USAGE, choices=[choice]).choices[0].text == ANSWER
-    assert tprank.Chunk(index=0, **CHOICE, **USAGE).seed == 7
-    assert tprank.Score(token_ids=[1, 2], logprobs=[-1.0, -2.0], top_logprobs=None).total == -3
 
 
 @pytest.mark.parametrize(
@@ -214,14 +207,14 @@ def test_an_encoders_info(encoder_client):
     assert {"embed", "classify"} <= set(info["serves"])
 
 
-def test_images(vision_model, reach, tmp_path):
+def test_images(vision_model, tmp_path):
     image = Image.new("RGB", (8, 8), "red")
     (path := tmp_path / "red.png").write_bytes(RED_PNG)
 
     def turn(part):
         return [{"role": "user", "content": [part, {"type": "text", "text": IMAGE_PROMPT}]}]
 
-    with tprank.Client(reach(vision_model)) as client:
+    with tprank.Client(vision_model) as client:
         images = {"placeholder": "<image>", "tile_pixels": 8, "tile_tokens": 4}
         known = {"fingerprint": "02cbed6ca01be887", "kernels": "native-portable", "images": images}
         assert_matches(client.info(), INFO | known)
@@ -235,9 +228,9 @@ def test_images(vision_model, reach, tmp_path):
     assert [answer.text for answer in answers] == [IMAGE_ANSWER] * 8
 
 
-def test_the_async_client(decoder, reach):
+def test_the_async_client(decoder):
     async def program():
-        async with tprank.AsyncClient(target=reach(decoder), timeout=PATIENCE) as client:
+        async with tprank.AsyncClient(target=decoder, timeout=PATIENCE) as client:
             await client.wait_ready(timeout=PATIENCE)
             assert (await client.generate(prompt=PROMPT, return_exceptions=False, **GREEDY)).text == ANSWER
             assert (await client.chat(messages=MESSAGES, return_exceptions=False, **GREEDY)).text == CHAT_ANSWER
@@ -269,7 +262,7 @@ def test_the_async_client_of_an_encoder(encoder):
 
 def test_a_server(encoder):
     endpoint = read_json(encoder.endpoint_file)
-    assert_has(encoder, tprank.Server, {"endpoint_file": Path, "pid": int, "base_url": endpoint["http"]})
+    assert_has(encoder, tprank.Server, {"endpoint_file": Path, "base_url": endpoint["http"]})
     assert (encoder.api_key, endpoint["name"], endpoint["keys"], callable(encoder.stop)) == ("chosen", None, None, True)
     with encoder.client(timeout=PATIENCE) as client:
         assert client.info()["version"] == tprank.__version__

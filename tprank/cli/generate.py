@@ -35,7 +35,7 @@ def opening(system: str | None) -> list[dict[str, Any]]:
 
 
 def require_writer(info: dict[str, Any]) -> None:
-    if "generate" not in info.get("serves", ["generate"]):
+    if "generate" not in info["serves"]:
         cause = "is an encoder, which" if info["kind"] == "encoder" else "has no LM head, and"
         raise InvalidRequest(f"{info['model']} {cause} writes no text; it can {' and '.join(info['serves'])}")
 
@@ -73,7 +73,7 @@ def generate(
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         messages = [*opening(system), {"role": "user", "content": prompt}]
         templated = uses_template(client, raw, system)
-        if raw and image and (shown := client.info().get("images")) and shown["placeholder"] not in prompt:
+        if raw and image and (shown := client.info()["images"]) and shown["placeholder"] not in prompt:
             raise InvalidRequest(f"with --raw it needs {shown['placeholder']} in each image's place", "prompt")
         as_json = as_json or "logprobs" in params
         beams = params.get("num_beams", client.info()["defaults"].get("num_beams", 1))
@@ -107,7 +107,7 @@ def chat(
         require_writer(info)
         if not info["chat_template"]:
             raise InvalidRequest(f"{info['model']} has no chat template; serve it with --chat-template")
-        if shown and not info.get("images"):
+        if shown and not info["images"]:
             raise InvalidRequest(f"{info['model']} takes only text, not images")
         interactive = sys.stdin.isatty()
         if interactive:
@@ -119,8 +119,8 @@ def chat(
             if line == "/clear":
                 messages, shown = opening(system), []
             elif line == "/help":
-                say(_help(bool(info.get("images"))))
-            elif info.get("images") and line.partition(" ")[0] == "/image":
+                say(_help(bool(info["images"])))
+            elif info["images"] and line.partition(" ")[0] == "/image":
                 shown += _image(line.removeprefix("/image").strip())
             elif line:
                 messages, shown = _turn(client, messages, line, shown, params), []

@@ -134,7 +134,7 @@ def readings(location: Path | Address, interval: float) -> Generator[Reading, No
                 question, asked = session.stats(), began
             if wait([question], interval).done:
                 try:
-                    stats, fault = _with_histograms(question.result()), ""
+                    stats, fault = question.result(), ""
                     recent = trend.add(stats, asked, time.monotonic())
                 except TprankError as error:
                     stats, recent, fault = None, None, str(error)
@@ -157,9 +157,3 @@ def readings(location: Path | Address, interval: float) -> Generator[Reading, No
                 state, note = "connecting" if stats is None else "draining" if stats["draining"] else READY, ""
             yield Reading(model, state, note, states, restarts, stats, recent)
             time.sleep(max(0, began + interval - time.monotonic()))
-
-
-def _with_histograms(stats: Body) -> Body:
-    if "token_seconds" not in stats:
-        raise TprankError("this server runs an older tprank, which keeps too few figures; use `tprank status` alone")
-    return stats

@@ -91,7 +91,7 @@ def _latencies(stats: dict[str, Any]) -> list[str]:
     rows = [
         [label, *map(duration, quantiles(stats[name]).values())]
         for name, label in LATENCY_LABELS.items()
-        if name in stats and any(stats[name]["counts"])
+        if any(stats[name]["counts"])
     ]
     return [table([["time to", *QUANTILES], *rows], indent="  ")] if rows else []
 
@@ -102,7 +102,8 @@ def _speed(replica: dict[str, Any]) -> str:
         times = [f"{rank[name]:,.1f} s" for name in ("compute_seconds", "wait_seconds")]
         recent = [f"{rank['wait_share']:.0%}", f"{rank['gb_per_second']:.1f}"]
         rows.append([str(rank["replica"]), str(rank["rank"]), *times, *recent])
-    if min(shares := [rank.get("busy_share", 1) for rank in replica["ranks"]]) < 1:
+    shares = [rank["busy_share"] for rank in replica["ranks"]]
+    if min(shares) < 1:
         busy = ["stage at work", *(f"{share:.0%}" for share in shares)]
         rows = [[*row, cell] for row, cell in zip(rows, busy, strict=True)]
     sentence = f"Mean batch size {replica['mean_batch_size']:.1f}. {replica['explanation']}"

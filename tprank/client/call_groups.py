@@ -175,7 +175,7 @@ def wait_ready(group: CallGroup, timeout: float | None) -> None:
 
 def merge_info(replies: dict[int, Body]) -> Body:
     ranks = [rank for reply in replies.values() for rank in reply["ranks"]]
-    lost = {host for reply in replies.values() for host in reply.get("lost_hosts", ())}
+    lost = {host for reply in replies.values() for host in reply["lost_hosts"]}
     return next(iter(replies.values())) | {"ranks": ranks, "lost_hosts": sorted(lost)}
 
 
@@ -185,10 +185,9 @@ def merge_stats(replies: dict[int, Body]) -> Body:
     counts: Body = {name: sum(reply[name] for reply in replies.values()) for name in first if type(first[name]) is int}
     counts["ranks"] = [rank for reply in replies.values() for rank in reply["ranks"]]
     counts["gb_per_second"] = sum(reply["gb_per_second"] for reply in replies.values())
-    if "errors" in first:  # an older server has neither these nor the histograms
-        errors: Counter[str] = Counter()
-        for reply in replies.values():
-            errors.update(reply["errors"])
-        counts["errors"] = dict(errors)
-        counts |= {name: histogram.total([reply[name] for reply in replies.values()]) for name in histogram.NAMES}
+    errors: Counter[str] = Counter()
+    for reply in replies.values():
+        errors.update(reply["errors"])
+    counts["errors"] = dict(errors)
+    counts |= {name: histogram.total([reply[name] for reply in replies.values()]) for name in histogram.NAMES}
     return first | counts | {"replicas": [reply | {"replica": index} for index, reply in replies.items()]}

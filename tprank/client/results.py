@@ -12,7 +12,7 @@ TopLogprobs = list[list[tuple[int, float]]]
 
 @dataclass(frozen=True)
 class ToolCall:
-    id: str
+    id: str = field(compare=False)  # it depends on the seed, even where the answer doesn't
     name: str
     arguments: dict[str, Any]
 
@@ -22,9 +22,9 @@ class _Parsed:
     """A chat's answer in its parts. Of any other, `content` is the text."""
 
     _: KW_ONLY
-    content: str = field(default="", compare=False)
-    reasoning: str = field(default="", compare=False)
-    tool_calls: list[ToolCall] = field(default_factory=list, compare=False)
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -142,7 +142,7 @@ class Session:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
 
     def detokenize(self, ids: Any, skip_special_tokens: bool) -> Future[str]:
-        fields = {"ids": ids, "skip_special_tokens": None if skip_special_tokens else False}  # older servers lack it
+        fields = {"ids": ids, "skip_special_tokens": bool(skip_special_tokens)}
         return self._one(encoding.encode("detokenize", fields, self.timeout), itemgetter("text"))
 
     def pieces(self, ids: Any) -> Future[list[bytes | str]]:

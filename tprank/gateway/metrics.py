@@ -98,8 +98,7 @@ def _numbers(table: Table, label_names: list[str], sources: list[tuple[list[str]
     for key, (kind, name, text) in table.items():
         family = kind(f"tprank_{name}", text, labels=label_names)
         for labels, source in sources:
-            if key in source:  # an older server has fewer
-                family.add_metric(labels, source[key])
+            family.add_metric(labels, source[key])
         yield family
 
 
@@ -109,7 +108,7 @@ def _outcomes(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
     for labels, replica in replicas:
         for outcome in ("done", "failed", "cancelled"):
             ended.add_metric([*labels, outcome], replica[f"requests_{outcome}"])
-        for error, count in replica.get("errors", {}).items():
+        for error, count in replica["errors"].items():
             errors.add_metric([*labels, error], count)
     yield from (ended, errors)
 
@@ -118,8 +117,8 @@ def _histograms(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
     for key, (name, text) in _HISTOGRAMS.items():
         family = HistogramMetricFamily(f"tprank_{name}", text, labels=["replica"])
         for labels, replica in replicas:
-            if histogram := replica.get(key):
-                bounds = [*map(floatToGoString, histogram["bounds"]), "+Inf"]
-                buckets = list(zip(bounds, accumulate(histogram["counts"]), strict=True))
-                family.add_metric(labels, buckets, histogram["sum"])
+            histogram = replica[key]
+            bounds = [*map(floatToGoString, histogram["bounds"]), "+Inf"]
+            buckets = list(zip(bounds, accumulate(histogram["counts"]), strict=True))
+            family.add_metric(labels, buckets, histogram["sum"])
         yield family

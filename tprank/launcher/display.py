@@ -84,7 +84,7 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
         where = [rank["replica"], rank["rank"], rank["host"], rank["pid"], _ranges(rank["cores"]), rank["threads"]]
         full = rank["kv_bytes_per_token"] * info["kv_cache_tokens"]
         rows.append([*map(str, where), _ranges(list(range(*rank["heads"]))), _size(rank["weight_bytes"]), _size(full)])
-    if info.get("stages", 1) > 1:
+    if info["stages"] > 1:
         staged = [["stage", "layers"], *([str(rank["stage"]), _ranges(list(range(*rank["layers"])))] for rank in ranks)]
         rows = [[*row[:6], *more, *row[6:]] for row, more in zip(rows, staged, strict=True)]
     sharded = math.floor(1000 * info["sharded_share"]) / 10
@@ -93,11 +93,12 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
         if info["kv_cache_tokens"]
         else "no KV cache"
     )
-    draft = f"  draft model {info['draft']}, which the sizes below include\n" if info.get("draft") else ""
-    lost = f"  running without {', '.join(info['lost_hosts'])}: out of reach\n" if info.get("lost_hosts") else ""
-    weights = f"{info['weights']} weights" + (" and activations" if info.get("activations") == "bfloat16" else "")
+    draft = f"  draft model {info['draft']}, which the sizes below include\n" if info["draft"] else ""
+    lost = f"  running without {', '.join(info['lost_hosts'])}: out of reach\n" if info["lost_hosts"] else ""
+    weights = f"{info['weights']} weights" + (" and activations" if info["activations"] == "bfloat16" else "")
+    name = info["model"] + (f" as {info['served_model_name']}" if info["served_model_name"] != info["model"] else "")
     return (
-        f"  {info['model']}: {info['family']}, {weights}, context {info['max_context']:,}\n"
+        f"  {name}: {info['family']}, {weights}, context {info['max_context']:,}\n"
         f"  {info['kind']} on the {info['path']} path; {sharded:g}% of its weights are sharded\n"
         f"{draft}  {cache}; kernels {info['kernels']} on {info['device']}\n"
         f"  {info['mpi']}; gathers: {info['collectives']}\n{lost}\n" + table(rows, indent="  ")
