@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 from tprank.cli import app
 from tprank.cli.options import Options, request_flags, server_flags
+from tprank.errors import StartupError
 from tprank.protocol.requests import Parameters
 from tprank.settings import Settings
 
@@ -63,3 +64,33 @@ def test_every_switch_can_be_turned_from_its_default(model, name, default):
     for flags in ([], [("--no-" if default else "--") + name.replace("_", "-")]):
         CliRunner().invoke(probe, flags)
     assert given == [{}, {name: not default}]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "serve --http 127.0.0.1:0 --api-key first --api-key=second",
+        "gateway --http 127.0.0.1:0 --api-key first --api-key second",
+        "serve --lora first --lora second",
+        "serve --hostfile first --hostfile second",
+        "generate Hi --system first --system second",
+        "batch in out --labels first --labels second",
+        "stop --connect first --connect second",
+    ],
+)
+def test_a_second_text_for_an_option_is_refused_and_not_shown(line):
+    run = CliRunner().invoke(app, line.split())
+    assert run.exit_code == 2
+    assert "takes one value" in run.output
+    assert not re.search("first|second", run.output)
+
+
+def test_a_number_or_a_choice_overrides_an_earlier_one_and_a_list_grows():
+    line = "Hi -n 1 -n 2 --weights int8 --weights int4 --stop a --stop b --name same --name same"
+    given = COMMANDS["generate"].make_context("generate", line.split()).params
+    assert (given["ranks"], given["weights"], list(given["stop"]), given["name"]) == (2, "int4", ["a", "b"], "same")
+
+
+def test_two_spellings_of_an_option_must_agree():
+    with pytest.raises(StartupError, match="tensor_parallel_size: means the same as ranks"):
+        Settings.from_options("any", ranks=2, tensor_parallel_size=4)

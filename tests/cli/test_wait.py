@@ -9,10 +9,12 @@ import threading
 import time
 
 import pytest
+from typer.testing import CliRunner
 
 import tprank
 from tests.launcher.harness import kill, serving, wait_gone
 from tests.support import MPIRUN, TPRANK, background, cli, wait_until
+from tprank.cli import app
 from tprank.client import run_monitor
 from tprank.client.run_monitor import RunMonitor
 from tprank.protocol.endpoint import RunRecord
@@ -60,6 +62,31 @@ def test_the_wait_ends_with_the_cause_of_a_failed_start(tmp_path, launcher, flag
         assert waiter.wait(60) == 1
     last = (tmp_path / "out").read_text().splitlines()[-1]
     assert "not a folder" in (json.loads(last)["error"] if "--json" in flags else last)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--no-such-flag", "--name", "mine"], "No such option: --no-such-flag"),
+        (["--name=mine", "--weights", "int3"], "int3"),
+        (["--name", "mine", "--threads"], "requires an argument"),
+        (["--name", "mine", "-n", "1", "--stages", "2"], "each stage needs a rank"),
+        (["--endpoint-file", "state/mine.json", "--name", "a/b"], "should be letters"),
+    ],
+)
+def test_a_usage_error_of_serve_ends_the_wait(path, monkeypatch, tmp_path, flags, cause):
+    monkeypatch.chdir(tmp_path)
+    monitors = RunMonitor(path), RunMonitor(None)
+    assert CliRunner().invoke(app, ["serve", *flags]).exit_code == 2
+    assert [cause in monitor.ending() for monitor in monitors] == [True, True]
+
+
+def test_neither_help_nor_a_rivals_usage_error_leaves_a_record(path, tiny_server):
+    assert CliRunner().invoke(app, ["serve", "--name", "mine", "--help"]).exit_code == 0
+    assert RunRecord.read(path) is None
+    record = RunRecord.read(tiny_server.endpoint_file)
+    assert CliRunner().invoke(app, ["serve", "--endpoint-file", str(tiny_server.endpoint_file), "-x"]).exit_code == 2
+    assert RunRecord.read(tiny_server.endpoint_file) == record
 
 
 def test_a_supervisor_that_is_killed_while_it_loads_ends_the_wait(tmp_path, tiny_model):

@@ -94,6 +94,19 @@ def test_a_prompt_that_the_draft_model_has_read_is_not_read_again():
         draft.batches.clear()
 
 
+def test_what_the_draft_model_has_read_for_one_scope_is_read_again_for_another():
+    engine, draft = make_engine(blocks=1)  # so that every request gets the same block
+    starts = []
+    for scope in (b"ann", b"ann", b"bob"):
+        task = story(prompt=[2] * 10, max_tokens=5)
+        task.set_scope(scope)
+        engine.add(task)
+        finish(engine)
+        starts.append(draft.batches[0].positions[0])
+        draft.batches.clear()
+    assert starts == [0, 10, 0]
+
+
 def test_guessing_ends_with_the_draft_models_context():
     engine, draft = make_engine(max_context=50)
     engine.add(task := story())

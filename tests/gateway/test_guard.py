@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from tprank.gateway.dispatch import STREAM_HEADERS
+from tprank.errors import RequestTimeout
+from tprank.gateway.dispatch import STREAM_HEADERS, body_message
 from tprank.gateway.guard import Guard
 
 
@@ -28,3 +29,18 @@ def test_a_fault_or_a_stop_is_the_status_or_the_last_event(is_streaming, status,
     assert (start["status"], body.startswith(b"data: ")) == (200 if is_streaming else status, is_streaming)
     assert message in json.loads(body.removeprefix(b"data: "))["error"]["message"]
     assert (deadlines, sent.empty()) == (set(), True)
+
+
+def test_the_error_that_ends_a_response_has_the_next_sequence_number():
+    sent = asyncio.Queue()
+
+    async def app(scope, receive, send):
+        await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+        for number in range(3):
+            await send(body_message(b'data: {"sequence_number": %d}\n\n' % number, more=True))
+        raise RequestTimeout("too late")
+
+    asyncio.run(Guard(app, None, set())({"type": "http", "path": "/v1/responses", "headers": []}, None, sent.put))
+    _, *bodies = (sent.get_nowait().get("body") for _ in range(sent.qsize()))
+    events = [json.loads(body.partition(b"data: ")[2]) for body in bodies]
+    assert ([event["sequence_number"] for event in events], events[-1]["type"]) == ([0, 1, 2, 3], "error")

@@ -8,10 +8,12 @@ import time
 
 import psutil
 import pytest
+from starlette.testclient import TestClient
 
 import tprank
 from tests.launcher.harness import free_port, serving
 from tests.support import cli
+from tprank.gateway.server import create_app
 from tprank.protocol.endpoint import Endpoint, Replica, RunRecord, ServerKeys
 
 
@@ -25,6 +27,7 @@ def server(tmp_path_factory, tiny_model):
     folder = tmp_path_factory.mktemp("serve")
     stale_endpoint().write(folder / "served.json")
     options = ["-n", 2, "--bind", f"tcp://127.0.0.1:{free_port()}", "--key-file", folder / "keys"]
+    options += ["--served-model-name", "ours"]
     with serving(folder, tiny_model, *options) as server:
         server.waited = run(server, "status", "--connect", "served", "--wait", "--json")
         yield server.wait_ready()
@@ -42,6 +45,12 @@ def assert_unharmed(server):
 def test_a_stale_endpoint_file_is_replaced(server):
     assert server.endpoint()["deployment"] != "gone"
     assert server.states() == ["ready"]
+
+
+def test_a_later_gateway_uses_the_name_that_was_given_without_http(server, tiny_model):
+    with TestClient(create_app([server.endpoint_file], None, None)) as http:
+        assert [card["id"] for card in http.get("/v1/models").json()["data"]] == ["ours"]
+    assert f"{tiny_model} as ours" in server.log
 
 
 def test_the_endpoint_file_and_the_key_file_are_private(server):
