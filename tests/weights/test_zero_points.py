@@ -20,6 +20,15 @@ def weight(folder, tensors, fields, outputs, inputs):
     return Matrix.find(checkpoint, "layer", outputs, inputs).weight
 
 
+def zero_points(folder, word, fields):
+    tensors = {
+        "layer.qweight": torch.zeros(4, 8, dtype=torch.int32),
+        "layer.qzeros": torch.tensor([[word]]).int(),
+        "layer.scales": torch.ones(1, 8).half(),
+    }
+    return (-weight(folder, tensors, {"quant_method": "gptq", **fields}, 8, 32).read(range(8))[:, 0]).tolist()
+
+
 @pytest.mark.parametrize(
     ("word", "fields"),
     [
@@ -34,13 +43,22 @@ def weight(folder, tensors, fields, outputs, inputs):
     ],
 )
 def test_zero_points_are_read_as_their_writer_meant_them(tmp_path, word, fields):
-    tensors = {
-        "layer.qweight": torch.zeros(4, 8, dtype=torch.int32),
-        "layer.qzeros": torch.tensor([[word]]).int(),
-        "layer.scales": torch.ones(1, 8).half(),
-    }
-    found = weight(tmp_path, tensors, {"quant_method": "gptq", "sym": False, **fields}, 8, 32)
-    assert (-found.read(range(8))[:, 0]).tolist() == ZEROS
+    assert zero_points(tmp_path, word, {"sym": False, **fields}) == ZEROS
+
+
+@pytest.mark.parametrize(
+    ("word", "fields", "zeros"),
+    [
+        (0x77777777, {"sym": True}, [8] * 8),
+        (0x88888888, {"sym": True}, [8] * 8),
+        (0x88888888, {"dynamic": {"lm_head": {}, "-:.*attn.*": {}}}, [8] * 8),
+        (0x77777777, {"sym": True, "checkpoint_format": "gptq_v2"}, [8] * 8),
+        (0x88888888, {"sym": False}, [9] * 8),
+        (EACH_NIBBLE, {"sym": True}, ZEROS),
+    ],
+)
+def test_a_symmetric_zero_point_is_8_whichever_way_it_is_stored(tmp_path, word, fields, zeros):
+    assert zero_points(tmp_path, word, fields) == zeros
 
 
 def test_a_slice_of_outputs_gets_the_borrow_from_outside_it(tmp_path):

@@ -58,6 +58,7 @@ class Scheme:
     # GPTQ's first format stores each zero point less one. Where one is 0, it matters from what the one was taken.
     zeros_less_one: Literal["nibble", "word"] | None = None
     quantises_activations: bool = False  # in the engines that it was made for
+    claims_symmetry: bool = False  # GPTQ's `sym`, under which every zero point is 8
 
     def converts(self, module: str) -> bool:
         return not any(
@@ -202,11 +203,13 @@ def _awq_or_gptq(fields: _Fields) -> Scheme:
         if fields[field] not in (None, value):
             fields.refuse(field, reason)
     rules = fields["dynamic"] or {}
-    if not isinstance(rules, dict) or not all(pattern.startswith("-:") for pattern in rules):
+    if not isinstance(rules, dict) or any(rule and not pattern.startswith("-:") for pattern, rule in rules.items()):
         fields.refuse("dynamic", "rules may leave modules unconverted, but not give them settings of their own")
     less_one = _subtracts_from(fields.values) if method == "gptq" and "gptq_v2" not in layouts else None
     grid = Grid(Coding.INT4, 1, fields.group_size(), symmetric=False)
-    return Scheme(method, (grid,), fields.unconverted(), method == "gptq" and bool(fields["desc_act"]), less_one)
+    ordered = method == "gptq" and bool(fields["desc_act"])
+    symmetric = method == "gptq" and fields["sym"] is not False
+    return Scheme(method, (grid,), fields.unconverted(), ordered, less_one, claims_symmetry=symmetric)
 
 
 def _subtracts_from(fields: dict[str, Any]) -> Literal["nibble", "word"]:

@@ -5,6 +5,7 @@ For N outputs and S groups of inputs, `qzeros` is int32 [S, N / 8] and `scales` 
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, Self
 
 import numpy as np
@@ -15,6 +16,8 @@ from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.formats.published import PublishedWeight, activation_order, nibbles
 from tprank.weights.schemes import Scheme
 from tprank.weights.tensors import Tensor
+
+_SYMMETRIC_ZERO = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +51,20 @@ class ByInputWeight(PublishedWeight):
     def unpack_scales(self, outputs: range) -> Stored:
         return self.scales.read_columns(outputs).T
 
+    @cached_property
+    def is_symmetric(self) -> bool:
+        """Whether every zero point is 8. Writers store that as 7 or as 8, whichever layout their config names.
+
+        The config alone doesn't tell, since `sym` is true by default.
+        """
+        if not self.scheme.claims_symmetry:
+            return False
+        stored = nibbles(self.qzeros.read())[:, : self.shape[0]]
+        return bool((stored == _SYMMETRIC_ZERO).all() or (stored == _SYMMETRIC_ZERO - 1).all())
+
     def unpack_zeros(self, outputs: range) -> Stored:
+        if self.is_symmetric:
+            return np.full((len(outputs), self.qzeros.shape[0]), _SYMMETRIC_ZERO, np.uint8)
         columns, indices = self.locate(outputs)
         words, less_one = self.qzeros.read_columns(columns).view(np.uint32), self.scheme.zeros_less_one
         zeros = nibbles(words + np.uint32(0x11111111 * (less_one == "word"))) + np.uint8(less_one == "nibble")
