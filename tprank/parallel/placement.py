@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tprank.parallel.limits import cpu_quota
+from tprank.parallel.limits import cpu_quota, tasks_left
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
 
 CPUS = Path("/sys/devices/system/cpu")
+
+_OTHER_TASKS = 16  # threads that start after the ranks are placed: rank 0's, a gateway's and a client's
 
 
 @dataclass(frozen=True)
@@ -35,12 +37,13 @@ def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -
     sharers = [rank for rank, entry in enumerate(everyone) if entry == [group.host, mask]]
     neighbours = sum(host == group.host for host, _ in everyone)
     replica, replicas = slot
+    spare_tasks = (tasks_left() - _OTHER_TASKS) / 2  # torch keeps a pool of threads beside the kernels'
     placement = divide(
         physical_cores(mask),
         index=replica * len(sharers) + sharers.index(group.rank),
         parts=replicas * len(sharers),
         threads=threads,
-        quota=cpu_quota() / (replicas * neighbours),
+        quota=min(cpu_quota(), spare_tasks) / (replicas * neighbours),
     )
     if can_bind:
         # Affinity belongs to a thread, and MPI or the socket may have started some already.

@@ -9,6 +9,7 @@ import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Stored
+from tprank.parallel.limits import address_space_hint
 
 REGION = 256 << 20
 ALIGNMENT = 128
@@ -19,7 +20,10 @@ def reserve(size: int, *, huge_pages: bool) -> Stored:
     try:
         region = mmap.mmap(-1, max(1, size), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
-        raise StartupError(f"can't reserve {size >> 20} MB of memory: {error.strerror}") from error
+        cure = "lower --kv-cache-tokens, or use narrower --weights or more ranks"
+        raise StartupError(
+            f"can't reserve {size >> 20} MB of memory ({error.strerror}): {cure}{address_space_hint()}"
+        ) from error
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8, count=size)
