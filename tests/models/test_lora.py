@@ -1,9 +1,13 @@
 """Adapters that PEFT wrote, against PEFT's own unmerged forward."""
 
+import shutil
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
+from tests.models.encoders import write_modules
 from tests.models.oracle import SCORES, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
@@ -25,6 +29,9 @@ CASES = {
     "Conv1D and a tied head": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "lm_head"]}),
     "a tied embedding": ("llama", TIED, {"target_modules": ["embed_tokens", "v_proj"]}),
     "whole modules": ("llama", TIED, {"target_modules": ["k_proj"], "modules_to_save": ["embed_tokens", "norm"]}),
+    "tied whole modules": ("llama", TIED, ALL | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tied factors": ("llama", TIED, {"target_modules": ["embed_tokens", "v_proj"], "ensure_weight_tying": True}),
+    "a renamed backbone": ("nemotron_h", {}, {"target_modules": ["q_proj", "v_proj"]}),
     "latent attention": ("deepseek_v3", {}, {"target_modules": ["kv_b_proj", "q_b_proj"]}),
     "on the adapter path": ("olmo", CONFIGS["olmo2"], ALL),
 }
@@ -106,3 +113,61 @@ def test_an_adapter_names_its_base_and_changes_the_fingerprint(tuned):
     assert len({fingerprint(base, None), before, fingerprint(base, None, lora)}) == 3
     with pytest.raises(StartupError, match=r"gone is not a folder.*pass --lora"):
         fetch_model(Settings(model=str(lora)))
+
+
+def merged_weights(model, **options):
+    _, base, lora = fetch_model(Settings(model=str(model), **options))
+    return {name: tensor.read().tobytes() for name, tensor in declare(base, lora=lora)[1].stored.items()}
+
+
+def test_what_trainers_save_beside_an_adapter_changes_nothing(tuned):
+    base, lora = tuned
+    expected = merged_weights(lora)
+    assert expected != merged_weights(base)
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(base / name, lora)
+    edit_json(lora / "config.json", quantization_config={"quant_method": "bitsandbytes"}, use_cache=False)
+    for name in ("training_args.bin", "optimizer.pt", "unsloth.Q4_K_M.gguf", "value_head.safetensors"):
+        (lora / name).touch()
+    assert merged_weights(lora) == merged_weights(base, lora=str(lora)) == expected
+
+
+def test_the_names_of_a_trainers_wrappers_are_passed_over(tmp_path):
+    base, lora = make_checkpoint(tmp_path / "base", "llama"), tmp_path / "lora"
+    model = train(base, lora, **ALL, modules_to_save=["lm_head"])
+    expected, tensors = merged_weights(lora), load_file(lora / "adapter_model.safetensors")
+    compiled = {name.replace("base_model.model.", "_orig_mod.base_model.model."): tensors[name] for name in tensors}
+    raw = {name: tensor for name, tensor in model.state_dict().items() if "lora_" in name or "lm_head" in name}
+    for saved in (compiled, raw):
+        save_file(saved, lora / "adapter_model.safetensors")
+        assert merged_weights(lora) == expected
+
+
+def test_an_adapter_that_was_trained_with_other_settings_is_refused(tuned):
+    base, lora = tuned
+    pooling = ("Pooling", {"embedding_dimension": 72, "pooling_mode": "lasttoken"})
+    write_modules(lora, pooling, ("Normalize", None))
+    with pytest.raises(StartupError, match="make embeddings in another way"):
+        declare(base, lora=lora)
+    write_modules(base, pooling, ("Normalize", None))
+    assert declare(base, lora=lora)[2].pools
+    shutil.copy(base / "config.json", lora)
+    edit_json(lora / "config.json", rope_parameters={"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0})
+    with pytest.raises(StartupError, match="other rope parameters"):
+        declare(base, lora=lora)
+
+
+def test_a_qlora_adapter_asks_for_its_16_bit_base(tuned):
+    base, lora = tuned
+    edit_json(base / "config.json", quantization_config={"quant_method": "bitsandbytes"})
+    with pytest.raises(StartupError, match=r"is quantised.*serve the 16-bit base model, and pass --lora"):
+        fetch_model(Settings(model=str(lora)))
+
+
+def test_a_trainers_output_folder_names_its_last_checkpoint(tuned, tmp_path):
+    base, lora = tuned
+    for step in (500, 1000):
+        shutil.copytree(lora, tmp_path / f"run/checkpoint-{step}")
+    for model, options in [(tmp_path / "run", {}), (base, {"lora": str(tmp_path / "run")})]:
+        with pytest.raises(StartupError, match="such as checkpoint-1000"):
+            merged_weights(model, **options)

@@ -1,4 +1,4 @@
-"""Whatever a checkpoint holds that is not served gets a warning, and an ordinary checkpoint gets none."""
+"""What a checkpoint holds that is not served is refused if it changes answers, and otherwise gets a warning."""
 
 import pytest
 import torch
@@ -6,13 +6,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.gpu.alone import MODELS
-from tests.models.encoders import make_encoder, mean_states
+from tests.models.encoders import make_encoder, mean_states, write_modules
 from tests.models.oracle import assert_near
 from tests.models.ranks import Ranks
-from tests.models.served import embed, rows
+from tests.models.served import classify, embed, rows
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
-from tprank.models.omissions import omissions
+from tprank.errors import StartupError
+from tprank.models.omissions import omissions, unserved_head
 from tprank.models.registry import check_config, declare
 
 
@@ -50,34 +51,50 @@ def test_nor_do_saved_constants_and_autogptqs_empty_biases(tmp_path):
 )
 def test_an_encoders_other_head_is_named(tmp_path, head, tensor):
     (warning,) = warnings(make_encoder(tmp_path, kind=getattr(transformers, f"AutoModelFor{head}")))
-    assert warning.startswith(f"this BertFor{head} checkpoint only embeds")
+    assert f"doesn't serve the head of this BertFor{head} checkpoint" in warning
     assert tensor in warning
 
 
-def test_a_tagger_still_embeds_and_one_rank_says_so(tmp_path, capfd):
+def test_a_tagger_embeds_when_asked_to_and_names_its_head(tmp_path, capfd):
     folder = make_encoder(tmp_path / "model", kind=transformers.AutoModelForTokenClassification)
     with Ranks(tmp_path) as ranks:  # a job of its own, whose stderr is this test's
-        served = ranks.on(2, folder, [embed(["Ada lives in London."])])
+        served = ranks.on(2, folder, [embed(["Ada lives in London."]), classify(["Ada"])])
     assert_near(rows(served.replies[0]), mean_states(folder, ["Ada lives in London."]))
-    assert capfd.readouterr().err.count("this BertForTokenClassification checkpoint only embeds") == 1
+    head = "the head of this BertForTokenClassification checkpoint (classifier.bias, classifier.weight)"
+    assert served.info["unserved_head"] == head
+    assert head in served.errors[1]
+    assert capfd.readouterr().err.count(head) == 1
+
+
+@pytest.mark.parametrize("kind", ["", "ForSequenceClassification", "ForMaskedLM"])
+def test_an_embedder_or_a_classifier_has_no_unserved_head(tmp_path, kind):
+    make_encoder(tmp_path, kind=getattr(transformers, f"AutoModel{kind}"))
+    if kind == "ForMaskedLM":
+        write_modules(tmp_path, ("Pooling", {"embedding_dimension": 60}))
+    assert unserved_head(*declare(tmp_path)[1:]) is None
 
 
 @pytest.mark.parametrize("family", ["llama", "olmo3"], ids=["native", "adapter"])
-def test_tensors_that_the_config_has_no_place_for_are_named(tmp_path, family):
+def test_a_further_head_is_named_and_weights_within_the_model_are_refused(tmp_path, family):
     folder = make_checkpoint(tmp_path, family, **CONFIGS["llama"] | {"pad_token_id": None})
-    add_tensors(folder, {"model.layers.0.mlp.up_proj.bias": torch.ones(100), "v_head.weight": torch.ones(1, 72)})
+    add_tensors(folder, {"v_head.weight": torch.ones(1, 72)})
     (warning,) = warnings(folder)
-    assert "the tensors model.layers.0.mlp.up_proj.bias, v_head.weight, so they are not used" in warning
+    assert "the tensors v_head.weight, so they are not used" in warning
+    add_tensors(folder, {"model.layers.0.mlp.up_proj.bias": torch.ones(100), "model.norm.bias": torch.ones(72)})
+    with pytest.raises(StartupError, match=r"up_proj\.bias, model\.norm\.bias, and would answer without them"):
+        declare(folder)
 
 
-def test_so_are_layers_beyond_the_configs(tmp_path):
+def test_layers_beyond_the_configs_are_refused_unless_they_predict_further_tokens(tmp_path):
     edit_json(make_checkpoint(tmp_path, "llama") / "config.json", num_hidden_layers=1)
+    with pytest.raises(StartupError, match=r"model\.layers\.1\.input_layernorm\.weight.* and 5 more"):
+        declare(tmp_path)
+    add_tensors(tmp_path, {"model.layers.1.eh_proj.weight": torch.ones(72, 144)})
     (warning,) = warnings(tmp_path)
-    assert "model.layers.1.input_layernorm.weight" in warning
-    assert "and 5 more" in warning
+    assert "multi-token prediction" in warning
 
 
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "modules.json"])
+@pytest.mark.parametrize("name", ["adapter_config.json", "modules.json"])
 def test_a_file_that_is_not_applied_is_named(tmp_path, name):
     (make_checkpoint(tmp_path, "llama") / name).write_text("{}")
     (warning,) = warnings(tmp_path)
@@ -86,14 +103,33 @@ def test_a_file_that_is_not_applied_is_named(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("fields", "trusted", "expected"),
+    ("fields", "trusted", "cause"),
     [
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, False, "llama; --trust-remote-code runs it"),
-        ({"auto_map": {"AutoModel": "own.Model"}}, True, "own code (own.Model) is not run"),
-        ({"dual_chunk_attention_config": {"chunk_size": 64}}, False, "dual_chunk_attention_config, which is not"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, False, r"\(own.Model\).*pass --trust-remote-code"),
+        ({"auto_map": {"AutoModel": "own.Model"}}, True, "tprank can't run it.*delete auto_map"),
+        ({"sparse_attention_config": {"top_k": 4}}, False, "sparse_attention_config.*dense"),
+        ({"dual_chunk_attention_config": {"chunk_size": "long"}}, False, "chunk_size must be"),
     ],
 )
-def test_so_is_a_config_field(tmp_path, fields, trusted, expected):
+def test_a_config_that_asks_for_other_arithmetic_is_refused(tmp_path, fields, trusted, cause):
     edit_json(make_checkpoint(tmp_path, "llama") / "config.json", **fields)
-    (warning,) = warnings(tmp_path, trusted)
-    assert expected in warning
+    with pytest.raises(StartupError, match=cause):
+        declare(tmp_path, trusted)
+
+
+def test_code_that_transformers_took_in_is_not_needed_to_write_but_may_be_to_embed(tmp_path):
+    code = {"AutoModel": "own.LlamaModel", "AutoModelForCausalLM": "own.LlamaForCausalLM"}
+    edit_json(make_checkpoint(tmp_path, "llama") / "config.json", auto_map=code)
+    (warning,) = warnings(tmp_path)
+    assert "(own.LlamaForCausalLM) is not run" in warning
+    write_modules(tmp_path, ("Pooling", {"embedding_dimension": 72}))
+    with pytest.raises(StartupError, match="model code of its own"):
+        declare(tmp_path)
+
+
+def test_the_context_ends_with_dual_chunk_attentions_first_chunk(tmp_path):
+    chunks = {"chunk_size": 64, "local_size": 8}
+    edit_json(make_checkpoint(tmp_path, "qwen2") / "config.json", dual_chunk_attention_config=chunks)
+    assert declare(tmp_path)[2].context_limit == 56
+    (warning,) = warnings(tmp_path)
+    assert "the context ends at 56 tokens" in warning

@@ -184,9 +184,10 @@ def test_other_programs_formats(tmp_path, files, cause):
 
 @pytest.mark.parametrize("weights", ["adapter_model.safetensors", "adapter_model.bin"])
 def test_an_adapter_beside_the_weights(llama, weights):
-    (llama / "adapter_config.json").write_text("{}")
     (llama / weights).touch()
-    assert_refused(llama, r"has a PEFT adapter \(adapter_config\.json\).*untuned base.*merge_and_unload")
+    assert_refused(llama, r"adapter's weights .* without their adapter_config\.json")
+    (llama / "adapter_config.json").write_text("{}")
+    assert_refused(llama, f"has a PEFT adapter .{weights}. beside a model's weights.*whether it was merged.*--lora")
 
 
 def test_an_adapter_among_the_weights(llama):

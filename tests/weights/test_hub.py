@@ -1,5 +1,6 @@
 """Downloads, against a stand-in for the hub's client, and the real client on a cache of the test's own."""
 
+import errno
 import json
 import re
 import shutil
@@ -17,6 +18,7 @@ from tprank.cli.serve import download
 from tprank.errors import StartupError
 from tprank.launcher.preflight import require_servable
 from tprank.weights import hub
+from tprank.weights import snapshot as client
 from tprank.weights.files import weight_files
 
 COMMIT = "c0ffee00" * 5
@@ -42,16 +44,23 @@ def snapshot(tmp_path, monkeypatch):
     return repository / "snapshots" / COMMIT
 
 
-def offer(monkeypatch, snapshot, files):
-    def download(model, *, revision, allow_patterns, local_files_only):
+def offer(monkeypatch, snapshot, files, online=True):
+    def download(model, *, revision, allow_patterns, local_files_only=False):
         for name, text in files.items():
-            if not local_files_only and any(fnmatch(name, pattern) for pattern in allow_patterns):
+            if any(fnmatch(name, pattern) for pattern in allow_patterns) and not (snapshot / name).exists():
+                if local_files_only or not online:
+                    raise errors.LocalEntryNotFoundError("offline")
                 (snapshot / name).parent.mkdir(exist_ok=True)
                 (snapshot / name).write_text(text)
         return str(snapshot)
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    monkeypatch.setattr(hub, "list_repo_files", lambda *_, **__: list(files))
+    monkeypatch.setattr(client, "snapshot_download", download)
+    monkeypatch.setattr(client, "get_cached_repo_tree", lambda *_, **__: [SimpleNamespace(path=name) for name in files])
+
+
+def cache(snapshot, files):
+    for name, text in files.items():
+        (snapshot / name).write_text(text)
 
 
 def test_a_folder_is_used_as_it_is(tmp_path):
@@ -108,22 +117,27 @@ def test_an_adapter_is_refused_before_any_weights_come(monkeypatch, snapshot):
     assert not list(snapshot.glob("*.safetensors"))
 
 
-def test_an_older_tpranks_cache_is_judged_offline_by_its_list_of_files(monkeypatch, snapshot, caplog):
-    listed = [*NEEDED, "additional_chat_templates/tool_use.jinja"]
-    for name, text in NEEDED.items():
-        (snapshot / name).write_text(text)
+def test_an_adapter_comes_with_its_pooling_whatever_else_its_trainer_saved(monkeypatch, snapshot):
+    needed = dict.fromkeys(
+        ["config.json", "adapter_config.json", "adapter_model.safetensors", "1_Pooling/config.json"], "{}"
+    )
+    needed["modules.json"] = '[{"path": "1_Pooling"}]'
+    offer(monkeypatch, snapshot, needed | dict.fromkeys(["q4.gguf", "checkpoint-5/adapter_model.safetensors"], ""))
+    assert hub.holds_adapter(hub.fetch("owner/name"))
+    assert {str(path.relative_to(snapshot)) for path in snapshot.rglob("*") if path.is_file()} == set(needed)
 
-    def offline(model, *, revision, allow_patterns, local_files_only):
-        if any(fnmatch(name, pattern) for name in listed if name not in NEEDED for pattern in allow_patterns):
-            raise errors.LocalEntryNotFoundError("offline")
-        return str(snapshot)
 
-    monkeypatch.setattr(hub, "snapshot_download", offline)
-    monkeypatch.setattr(hub, "get_cached_repo_tree", lambda *_, **__: [SimpleNamespace(path=name) for name in listed])
+def test_a_merged_model_with_its_adapters_config_is_a_model_before_its_weights_come(monkeypatch, snapshot):
+    offer(monkeypatch, snapshot, NEEDED | {"adapter_config.json": "{}"})
+    assert not hub.holds_adapter(hub.fetch_preview("owner/name"))
+
+
+def test_a_cache_that_lacks_a_listed_file_is_refused_offline(monkeypatch, snapshot):
+    cache(snapshot, NEEDED)
+    offer(monkeypatch, snapshot, NEEDED | UNNEEDED, online=False)
     assert hub.fetch("owner/name") == snapshot
-    assert "lacks additional_chat_templates/tool_use.jinja" in caplog.text
-    listed += ["adapter_config.json", "adapter_model.bin"]
-    with pytest.raises(StartupError, match="has a PEFT adapter"):
+    offer(monkeypatch, snapshot, NEEDED | {"additional_chat_templates/tool_use.jinja": ""}, online=False)
+    with pytest.raises(StartupError, match=r"lacks additional_chat_templates/tool_use\.jinja.*tprank download"):
         hub.fetch("owner/name")
 
 
@@ -147,20 +161,21 @@ def test_a_servable_model_is_checked_only_while_its_weights_are_to_come(monkeypa
 
 
 @pytest.mark.parametrize("revision", ["main", COMMIT])
-def test_a_cached_model_needs_no_network(snapshot, revision):
-    for name, text in NEEDED.items():
-        (snapshot / name).write_text(text)
+@pytest.mark.parametrize(
+    ("architecture", "name"), [("BertModel", "modules.json"), ("LlamaForCausalLM", "generation_config.json")]
+)
+def test_another_programs_cache_serves_offline_once_the_deciding_file_is_known(snapshot, revision, architecture, name):
+    cache(snapshot, NEEDED | {"config.json": json.dumps({"architectures": [architecture]})})
+    with pytest.raises(StartupError, match=f"perhaps without its {name}.*tprank download.*{COMMIT}$"):
+        hub.fetch("owner/name", revision)
+    cache(snapshot, {name: "{}"})
+    assert hub.fetch("owner/name", revision) == snapshot
+    (absent := snapshot.parents[1] / ".no_exist" / COMMIT).mkdir(parents=True)
+    (snapshot / name).rename(absent / name)  # how the hub's client records a 404
     assert hub.fetch("owner/name", revision) == snapshot
 
 
-def test_a_cache_that_nobody_has_checked_gets_a_warning_offline(snapshot, caplog):
-    for name, text in NEEDED.items():
-        (snapshot / name).write_text(text)
-    hub.fetch("owner/name")
-    assert "perhaps without files" in caplog.text
-
-
-def test_what_transformers_cached_is_completed(monkeypatch, tmp_path, caplog):
+def test_what_transformers_cached_is_completed(monkeypatch, tmp_path):
     """It leaves out sentence-transformers' files, without which the embeddings would be others."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
     whole, partial = hub.fetch(name), tmp_path / f"models--{name.replace('/', '--')}"
@@ -168,7 +183,6 @@ def test_what_transformers_cached_is_completed(monkeypatch, tmp_path, caplog):
     shutil.copytree(whole, partial / "snapshots" / whole.name, ignore=shutil.ignore_patterns("modules.json", "1_*"))
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     assert (hub.fetch(name) / "1_Pooling/config.json").exists()
-    assert "perhaps without files" not in caplog.text
 
 
 def test_a_missing_model_offline_gets_a_hint(snapshot):
@@ -192,7 +206,16 @@ def test_the_hubs_refusals_become_one_line(monkeypatch, kind, hint):
     def download(*_, **__):
         raise kind("first\nsecond", response=httpx2.Response(403, request=httpx2.Request("GET", "http://hub.invalid")))
 
-    monkeypatch.setattr(hub, "snapshot_download", download)
+    monkeypatch.setattr(client, "snapshot_download", download)
     with pytest.raises(StartupError, match=hint) as caught:
         hub.fetch("owner/name", "v2")
     assert "\n" not in str(caught.value)
+
+
+def test_a_cache_that_can_not_be_written_gets_its_cure(monkeypatch):
+    def download(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(client, "snapshot_download", download)
+    with pytest.raises(StartupError, match="Read-only file system; set HF_HOME"):
+        hub.fetch("owner/name")

@@ -11,11 +11,13 @@ from tokenizers import normalizers
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.errors import InvalidRequest, StartupError, TprankError
+from tprank.frontend.pooling_template import InputTemplate
 from tprank.frontend.replies import PoolingReply
-from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer import ModelTokenizer, blaming
+from tprank.models.omissions import unserved_head
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
-from tprank.models.registry import read_config
+from tprank.models.registry import declare, read_config
 from tprank.protocol.requests import Choose, Classify, Embed, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
@@ -68,6 +70,7 @@ class Framer:
     pair: Frame | None  # if the tokenizer and the model can tell two texts apart
     limit: int  # in tokens, special ones included
     keeps_end: bool  # of a text that is too long, rather than its start
+    template: InputTemplate | None  # which takes the place of a frame
 
     def frame(self, given: Any, prompt: str, truncate: bool) -> PoolingSequence:
         """The sequence of a text, of a list of two, or of a list of token ids, which are taken raw."""
@@ -85,6 +88,8 @@ class Framer:
 
     def prompt_length(self, prompt: str) -> int:
         """A prompt's length as sentence-transformers counts it: with its special tokens, but for the last."""
+        if self.template and self.template.takes(1):  # it pools a template's prompt whatever the files say
+            return 0
         closed = self.single.slots[-1][0] is not None
         return len(self.tokenizer.encode(prompt, special=False)) + self.single.specials - closed if prompt else 0
 
@@ -100,16 +105,38 @@ class Framer:
         return PoolingSequence(ids, types=[0] * len(ids))
 
     def _of_strings(self, strings: list[str], prompt: str, truncate: bool) -> PoolingSequence:
-        frame = self.single if len(strings) == 1 else self.pair
-        if frame is None:
-            raise InvalidRequest("is a pair, for which this model and its tokenizer have no form", "texts")
         characters = sum(map(len, strings))
         if not truncate and characters > max(_WHOLE_CHARS, self.limit * self.tokenizer.longest_token):
             raise self._too_long(f"{characters:,} characters")
-        try:
-            parts = [self._split(string, truncate) for string in (prompt + strings[0], *strings[1:])]
-        except ValueError as error:
-            raise InvalidRequest(str(error), "texts") from None
+        with blaming("texts"):
+            if self.template and self.template.takes(len(strings)):
+                return self._templated(self.template, strings, prompt, truncate)
+            return self._framed(strings, prompt, truncate)
+
+    def _templated(self, template: InputTemplate, strings: list[str], prompt: str, truncate: bool) -> PoolingSequence:
+        """As in sentence-transformers, what is cut is the end of the texts, and the template's own end stays."""
+        strings = [self._clip(string, truncate, keep_end=False) for string in strings]
+        ids = template.encode(strings, prompt)
+        if len(ids) > self.limit:
+            if not truncate:
+                raise self._too_long(f"{len(ids):,} tokens")
+            if len(template.encode([*strings[:-1], ""], prompt)) >= self.limit:
+                cure = "shorten the query" if len(strings) == 2 else "raise --max-context"
+                raise InvalidRequest(
+                    f"the context of {self.limit:,} tokens ends before the text begins; {cure}", "texts"
+                )
+            ending = template.ending(len(strings), prompt)
+            ids = ids[: self.limit - len(ending)] + ending
+        return PoolingSequence(ids, types=[0] * len(ids))
+
+    def _framed(self, strings: list[str], prompt: str, truncate: bool) -> PoolingSequence:
+        frame = self.single if len(strings) == 1 else self.pair
+        if frame is None:
+            raise InvalidRequest("is a pair, for which this model and its tokenizer have no form", "texts")
+        clipped = [
+            self._clip(string, truncate, keep_end=self.keeps_end) for string in (prompt + strings[0], *strings[1:])
+        ]
+        parts = [self.tokenizer.encode(string, special=False) for string in clipped]
         lengths = [len(part) for part in parts]
         budget = self.limit - frame.specials
         if sum(lengths) > budget:
@@ -119,12 +146,12 @@ class Framer:
             parts = [part[len(part) - count :] if self.keeps_end else part[:count] for part, count in kept]
         return frame.fill(parts)
 
-    def _split(self, string: str, truncate: bool) -> list[int]:
-        """The tokens of a text, or with `truncate` of enough of it."""
-        text = self.tokenizer.clip(string, self.limit, keep_end=self.keeps_end)
+    def _clip(self, string: str, truncate: bool, *, keep_end: bool) -> str:
+        """A text, or with `truncate` enough of it."""
+        text = self.tokenizer.clip(string, self.limit, keep_end=keep_end)
         if len(text) < len(string) and not truncate:
             raise self._too_long(f"{len(string):,} characters")
-        return self.tokenizer.encode(text, special=False)
+        return text
 
     def _too_long(self, size: str) -> InvalidRequest:
         return InvalidRequest(
@@ -148,6 +175,7 @@ class PoolingInputProcessor:
     tokenizer: ModelTokenizer
     width: int
     is_causal: bool
+    unserved_head: str | None  # what the checkpoint was trained for, if that is not to embed or classify
     truncates: bool = False  # unless a request says otherwise
     images = None
 
@@ -172,11 +200,12 @@ class PoolingInputProcessor:
             limit = min(limit, capacity.kv_blocks * BLOCK_TOKENS)
         if limit <= single.specials:
             raise StartupError(f"a context of {limit} leaves no room beside {single.specials} special tokens")
-        framer = Framer(
-            tokenizer, single, pair if fits(pair, 2) else None, limit, hf_tokenizer.truncation_side == "left"
-        )
         classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
-        return cls(framer, usage, classifier, tokenizer, config.hidden_size, is_causal)
+        template = InputTemplate.load(folder, usage, hf_tokenizer, tokenizer, classifies=classifier is not None)
+        keeps_end = hf_tokenizer.truncation_side == "left"
+        framer = Framer(tokenizer, single, pair if fits(pair, 2) else None, limit, keeps_end, template)
+        head = None if is_causal else unserved_head(*declare(folder)[1:])
+        return cls(framer, usage, classifier, tokenizer, config.hidden_size, is_causal, head)
 
     @property
     def serves(self) -> list[str]:
@@ -193,6 +222,7 @@ class PoolingInputProcessor:
             "pooling": list(self.usage.embedding.poolings),
             "prompts": self.usage.prompts,
             "labels": self.classifier.labels if self.classifier else [],
+            "unserved_head": self.unserved_head,
         }
 
     def process(self, client: Hashable, request: Generate | Score | Choose | Texts) -> PoolingReply:
@@ -210,8 +240,9 @@ class PoolingInputProcessor:
             read = self.classifier.logits if request.logits else self.classifier.scores
             about = {"labels": self.classifier.labels}
         else:
+            cause = f"; tprank doesn't serve {self.unserved_head}" if self.unserved_head else ""
             raise InvalidRequest(
-                "this model has no sequence-classification head, so it can't classify; it can embed", "op"
+                f"this model has no sequence-classification head, so it can't classify; it can embed{cause}", "op"
             )
         prompt = self._prompt(request)
         prompt_length = 0 if read.pools_prompt else self.framer.prompt_length(prompt)

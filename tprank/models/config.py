@@ -9,7 +9,7 @@ from typing import Any
 from tprank.errors import StartupError
 from tprank.models.options import Config, refuse
 from tprank.terminal import one_line
-from tprank.weights.files import CONFIG, foreign_format, read_json, require_model
+from tprank.weights.files import CONFIG, foreign_format, names_in, read_json, require_model
 
 _SIZES = (
     "vocab_size",
@@ -32,8 +32,8 @@ _NATIVE_CODE = (
 
 
 def read_fields(folder: Path) -> dict[str, Any]:
-    names = [path.name for path in folder.glob("*")]
-    require_model(str(folder), folder, names)
+    names = names_in(folder)
+    require_model(str(folder), names)
     fields = read_json(folder / CONFIG)
     if not isinstance(fields.get("model_type"), str):
         raise foreign_format(str(folder), names) or StartupError(f"{folder / CONFIG} names no model_type")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tprank.errors import StartupError
-from tprank.models import multimodal
+from tprank.models import lora_folder, multimodal, omissions
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import KIMI, brings_code, has_native_code, parse, read_fields, text_fields
 from tprank.models.families import (
@@ -47,7 +47,6 @@ from tprank.models.pooling.classifier import classifies
 from tprank.models.runtime import decoder, encoder, encoder_decoder, vision
 from tprank.models.spec import DecoderSpec
 from tprank.weights.checkpoint import BlankCheckpoint, Checkpoint
-from tprank.weights.files import unmerged_adapter
 from tprank.weights.schemes import read_scheme
 
 DECODERS: dict[str, Callable[[Config, Checkpoint], DecoderSpec]] = {
@@ -140,8 +139,11 @@ def declare(
     blueprint = make_blueprint(checkpoint)
     if lora and classifies(config.architectures):
         raise StartupError("can't be merged into a classifier: use PEFT's merge_and_unload()", "lora")
-    if factor := next((tensor.name for tensor in checkpoint.unused() if ".lora_" in tensor.name), None):
-        raise unmerged_adapter(str(folder), factor)
+    if lora:
+        lora_folder.require_same_settings(lora, folder, config)
+    omissions.refuse_ignored_settings(fields, blueprint.pools, trust_remote_code)
+    omissions.refuse_unused_weights(checkpoint, fields)
+    blueprint = omissions.within_plain_attention(blueprint, fields)
     outgrows_float16 = config.get_text_config().model_type.startswith(_LARGE_ACTIVATIONS)
     return fields["model_type"], checkpoint, replace(blueprint, outgrows_float16=outgrows_float16)
 
@@ -149,9 +151,10 @@ def declare(
 def check_config(folder: Path, trust_remote_code: bool = False) -> None:
     """Raises whatever `declare` would raise about the config, and needs no weights."""
     make_blueprint = _choose_path(folder, read_config(folder, trust_remote_code), trust_remote_code)
-    read_scheme(read_fields(folder))
-    if _is_native(folder, trust_remote_code):
-        make_blueprint(BlankCheckpoint(folder))
+    fields = read_fields(folder)
+    read_scheme(fields)
+    pools = _is_native(folder, trust_remote_code) and make_blueprint(BlankCheckpoint(folder)).pools
+    omissions.refuse_ignored_settings(fields, pools, trust_remote_code)
 
 
 def _choose_path(folder: Path, config: Config, trust_remote_code: bool) -> Callable[[Checkpoint], Blueprint]:

@@ -19,6 +19,7 @@ from tprank.weights.files import (
     CONFIG,
     OTHER_FILES,
     module_files,
+    names_in,
     no_weights,
     read_json,
     weight_files,
@@ -40,7 +41,7 @@ class Checkpoint:
         self.folder = folder
         self.scheme = scheme
         if not (files := weight_files(folder)):
-            raise no_weights(str(folder), [path.name for path in folder.glob("*")])
+            raise no_weights(str(folder), names_in(folder))
         self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
         self._used: set[str] = set()  # shared with its renamed views
         if lora:

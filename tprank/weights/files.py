@@ -1,6 +1,7 @@
 """Which files of a model's folder hold what."""
 
 import json
+import os
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,6 +12,7 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TORCH_WEIGHTS = "pytorch_model.bin"
+GENERATION_CONFIG = "generation_config.json"
 MODULES = "modules.json"
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -18,7 +20,7 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 COMMON_FILES = [
     CONFIG,
     INDEX,
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
@@ -58,7 +60,6 @@ OTHER_FILES = [
 
 RARE_FILES = [
     ADAPTER_CONFIG,
-    *ADAPTER_WEIGHTS,
     "additional_chat_templates/*.jinja",
     "config.*.json",
     "tokenizer.*.json",
@@ -77,17 +78,16 @@ RARE_FILES = [
 VOCABULARY_FILES = ["*.model", "*.tiktoken", "*.vocab", "*vocab*.json", "*vocab*.txt"]
 """Patterns of vocabularies under any name, which a tokenizer with code of its own may read."""
 
+_SAVED = (WEIGHTS, INDEX, TORCH_WEIGHTS, *ADAPTER_WEIGHTS)
 _LFS_POINTER = b"version https://git-lfs"
 _FOREIGN = {
     ".gguf": "a GGUF model",
     "/model.bin": "a CTranslate2 model",
-    f"/{ADAPTER_CONFIG}": "a PEFT adapter",
     ".onnx": "an ONNX model",
     "/tf_model.h5": "a TensorFlow model",
     "/flax_model.msgpack": "a Flax model",
 }
 _ORIGINAL = "serve the transformers checkpoint that it was made from, with --weights int8 or int4 for a smaller size"
-_CURES = {f"/{ADAPTER_CONFIG}": "it needs its base model, so it can only be the served model or --lora"}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -103,16 +103,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[str]:
-    """The names of the files that should hold the tensors, if any. The order of preference is transformers'."""
-    for name in (WEIGHTS, TORCH_WEIGHTS):
-        if (folder / name).exists():
-            return [name]
-        if (index := folder / index_of(name)).exists():
-            files = read_json(index).get("weight_map")
-            if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
-                raise StartupError(f"{index} has no weight_map from tensors to files")
-            return sorted(set(files.values()))
-    return []
+    """The names of the files that should hold the tensors, if any."""
+    name = weights_or_index([path.name for path in folder.glob("*") if path.exists()])
+    if name is None:
+        return []
+    if name in (WEIGHTS, TORCH_WEIGHTS):
+        return [name]
+    files = read_json(folder / name).get("weight_map")
+    if not isinstance(files, dict) or not files or not all(isinstance(file, str) for file in files.values()):
+        raise StartupError(f"{folder / name} has no weight_map from tensors to files")
+    return sorted(set(files.values()))
 
 
 def vocabulary_files(folder: Path) -> list[Path]:
@@ -134,34 +134,77 @@ def foreign_format(model: str, names: Collection[str]) -> StartupError | None:
     """If these are the files of another program's format, the error that says so."""
     for ending, kind in _FOREIGN.items():
         if any(f"/{name}".endswith(ending) for name in names):
-            return StartupError(f"{model} is {kind}, which tprank doesn't read: {_CURES.get(ending, _ORIGINAL)}")
+            return StartupError(f"{model} is {kind}, which tprank doesn't read: {_ORIGINAL}")
     return None
 
 
 def no_weights(model: str, names: Collection[str]) -> StartupError:
     missing = f"{model} has no weights: {WEIGHTS} is missing, and so are {TORCH_WEIGHTS} and an index of shards"
+    if ADAPTER_CONFIG in names:
+        missing = f"{model} has no weights, an adapter's or a model's: {ADAPTER_WEIGHTS[0]} is missing"
+    if inner := inner_folder(names):
+        missing += f"; give one of the folders in it, such as {inner}"
     return foreign_format(model, names) or StartupError(missing)
 
 
-def unmerged_adapter(model: str, evidence: str) -> StartupError:
-    return StartupError(
-        f"{model} has a PEFT adapter ({evidence}) mixed with its own files, so tprank would serve the untuned "
-        "base model: give --lora a folder of the adapter alone, or merge it with merge_and_unload()"
-    )
+def require_model(model: str, names: Collection[str]) -> None:
+    """Refuses files that are not one whole model's. `names` are paths within it, and needn't be downloaded yet."""
+    if is_adapter(names):
+        raise StartupError(f"{model} is a PEFT adapter, which needs its base model: serve it, or give it as --lora")
+    if CONFIG not in names:
+        raise foreign_format(model, names) or StartupError(f"{model} has no {CONFIG}: {_without_config(names)}")
+    adapter = adapter_weights(names)
+    if adapter and ADAPTER_CONFIG not in names:
+        raise StartupError(
+            f"{model} has a PEFT adapter's weights ({adapter}) without their {ADAPTER_CONFIG}, so they can't be "
+            "applied: put both in a folder of their own and give that as --lora, or remove them if they were merged"
+        )
+    if adapter:
+        raise StartupError(
+            f"{model} has a PEFT adapter ({adapter}) beside a model's weights, and nothing tells whether it was merged "
+            "into them: move the adapter's files to a folder of their own, and give that as --lora unless it was"
+        )
 
 
-def require_model(model: str, folder: Path, names: Collection[str]) -> None:
-    """Refuses a folder that has no config, or that has an adapter. `names` include files not yet downloaded."""
-    if not (folder / CONFIG).exists():
-        missing = f"{model} has no {CONFIG}: tprank serves models in transformers' format"
-        raise foreign_format(model, names) or StartupError(missing)
-    if ADAPTER_CONFIG in names and any(name in names for name in ADAPTER_WEIGHTS):
-        raise unmerged_adapter(model, ADAPTER_CONFIG)
+def inner_folder(names: Collection[str]) -> str | None:
+    """A folder below these files that has weights. Trainers save each checkpoint so, and PEFT each named adapter."""
+    folders = [str(path.parent) for path in map(PurePosixPath, names) if path.name in _SAVED]
+    return max(filter(lambda name: name != ".", folders), key=lambda name: (len(name), name), default=None)
+
+
+def _without_config(names: Collection[str]) -> str:
+    """What to say of files that lack a config."""
+    if inner := inner_folder(names):
+        return f"give one of the folders in it, such as {inner}"
+    if adapter_weights(names):
+        return f"it holds a PEFT adapter's weights, without their {ADAPTER_CONFIG}"
+    return "tprank serves models in transformers' format"
 
 
 def is_adapter(names: Collection[str]) -> bool:
-    """Whether these are the files of a PEFT adapter, without its base model's."""
-    return ADAPTER_CONFIG in names and CONFIG not in names
+    """Whether these are a PEFT adapter's files, without a whole model's. Some trainers add the base model's config."""
+    if ADAPTER_CONFIG not in names:
+        return False
+    return CONFIG not in names or (adapter_weights(names) is not None and weights_or_index(names) is None)
+
+
+def adapter_weights(names: Collection[str]) -> str | None:
+    """The one of these files that holds an adapter's tensors."""
+    return next((name for name in ADAPTER_WEIGHTS if name in names), None)
+
+
+def weights_or_index(names: Collection[str]) -> str | None:
+    """The one of these files that holds or lists a model's tensors. The order of preference is transformers'."""
+    preferred = (WEIGHTS, INDEX, TORCH_WEIGHTS, index_of(TORCH_WEIGHTS))
+    return next((name for name in preferred if name in names), None)
+
+
+def names_in(folder: Path) -> list[str]:
+    """The names of a folder's files, and the paths of the weights in the folders just below it."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        raise StartupError(f"can't read the folder {folder}: check its permissions")
+    paths = [*folder.glob("*"), *(path for name in _SAVED for path in folder.glob(f"*/{name}"))]
+    return [str(path.relative_to(folder)) for path in paths]
 
 
 def module_files(folder: Path) -> list[str]:

@@ -1,15 +1,12 @@
 """From a model's name to a folder on this host. Imports neither MPI nor torch."""
 
-import contextlib
-import glob
-import logging
+import errno
 from collections.abc import Callable
-from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from huggingface_hub import errors, get_cached_repo_tree, list_repo_files, snapshot_download
+from huggingface_hub import constants, errors
 
 from tprank.errors import StartupError
 from tprank.settings import Settings
@@ -18,25 +15,28 @@ from tprank.weights.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     COMMON_FILES,
+    CONFIG,
+    GENERATION_CONFIG,
+    MODULES,
     OTHER_FILES,
     RARE_FILES,
-    TORCH_WEIGHTS,
     VOCABULARY_FILES,
-    WEIGHTS,
+    adapter_weights,
     foreign_format,
-    index_of,
+    inner_folder,
     is_adapter,
     module_files,
+    names_in,
     no_weights,
     read_json,
     require_model,
     weight_files,
+    weights_or_index,
 )
+from tprank.weights.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
-
-log = logging.getLogger(__name__)
 
 
 def fetch(model: str, revision: str = "main", *, weights: bool = True, code: bool = False) -> Path:
@@ -52,19 +52,7 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
     try:
-        with contextlib.suppress(errors.LocalEntryNotFoundError, StartupError):
-            folder = _snapshot(model, revision, weights, code, cached_only=True)
-            if _is_whole(model, folder):
-                return folder
-            revision = folder.name
-        folder = _snapshot(model, revision, weights, code, cached_only=False)
-        if not _is_whole(model, folder):
-            log.warning(
-                "the hub is out of reach, and another program cached %s, perhaps without files that change its answers "
-                "(pooling, generation settings): run `tprank download %s` on a host with a network",
-                *(model, model),
-            )
-        return folder
+        return _download(Snapshot.open(model, revision), weights, code)
     except StartupError:
         raise
     except Exception as fault:  # the hub's client lets its HTTP library's errors through
@@ -84,23 +72,31 @@ def fetch_model(settings: Settings, get: Callable[..., Path] = fetch) -> ModelFo
     if not holds_adapter(named):
         lora = get(settings.lora, "main") if settings.lora else None
         if lora and not (lora / ADAPTER_CONFIG).exists():
-            raise StartupError(f"must be a PEFT adapter, but {settings.lora} has no {ADAPTER_CONFIG}", "lora")
+            cause = f"{settings.lora} has no {ADAPTER_CONFIG}"
+            if inner := inner_folder(names_in(lora)):
+                cause += f": give one of the folders in it, such as {inner}"
+            raise StartupError(f"must be a PEFT adapter, but {cause}", "lora")
         return ModelFolders(named, named, lora)
     if settings.lora:
         raise StartupError(f"takes one adapter, and {settings.model} is one already", "lora")
-    config, cure = read_json(named / ADAPTER_CONFIG), f"name it, and pass --lora {settings.model}"
+    config = read_json(named / ADAPTER_CONFIG)
+    cure = f"serve the 16-bit base model, and pass --lora {settings.model}"
     if not (base := config.get("base_model_name_or_path")):
-        raise StartupError(f"{settings.model} is a PEFT adapter that doesn't say its base model: {cure}")
+        raise StartupError(f"{settings.model} is an adapter that doesn't say its base model: {cure}")
     try:
-        return ModelFolders(named, get(str(base), str(config.get("revision") or "main")), named)
+        folder = get(str(base), str(config.get("revision") or "main"))
+        require_model(str(base), names_in(folder))
+        if read_json(folder / CONFIG).get("quantization_config"):  # as after QLoRA
+            raise StartupError(f"{base} is quantised")
     except StartupError as error:
         raise StartupError(
-            f"{settings.model} is an adapter, of a base model that can't be had ({error}): {cure}"
+            f"{settings.model} is an adapter, of a base model that tprank can't use ({error}): {cure}"
         ) from None
+    return ModelFolders(named, folder, named)
 
 
 def holds_adapter(folder: Path) -> bool:
-    return is_adapter([path.name for path in folder.glob("*")])
+    return is_adapter(names_in(folder))
 
 
 def fetch_preview(model: str, revision: str = "main", *, code: bool = False) -> Path | None:
@@ -108,11 +104,11 @@ def fetch_preview(model: str, revision: str = "main", *, code: bool = False) -> 
     if Path(model).expanduser().is_dir():
         return None
     folder = fetch(model, revision, weights=False, code=code)
-    if holds_adapter(folder):
+    listed = Snapshot.open(model, folder.name).names
+    first = weights_or_index(listed)
+    if is_adapter(listed) or first is None:
         return None
-    usual = {WEIGHTS, TORCH_WEIGHTS, index_of(TORCH_WEIGHTS)}
-    names = weight_files(folder) or usual.intersection(_listing(model, folder, cached_only=False))
-    return None if all((folder / name).exists() for name in names) else folder
+    return None if all((folder / name).exists() for name in weight_files(folder) or [first]) else folder
 
 
 def fetch_together(group: "Group", model: str, revision: str = "main", *, code: bool = False) -> Path:
@@ -139,67 +135,34 @@ def fetch_together(group: "Group", model: str, revision: str = "main", *, code: 
     return Path(in_turn(group.rank == leader, lambda: fetch(model, commit, code=code))[leader])
 
 
-def _snapshot(model: str, revision: str, weights: bool, code: bool, *, cached_only: bool) -> Path:
-    def download(revision: str, names: list[str], *wildcards: str) -> Path:
-        return _download(model, revision, [*map(glob.escape, names), *wildcards], cached_only=cached_only)
-
-    # The small files come first: the index names the weights, so other copies of them in the repository stay there.
-    folder = download(revision, COMMON_FILES + OTHER_FILES, *(["*.py"] if code else []))
-    listing = _listing(model, folder, cached_only=cached_only)
-    if is_adapter(listing):
-        return download(folder.name, [ADAPTER_CONFIG, *[name for name in ADAPTER_WEIGHTS if name in listing][:1]])
-    require_model(model, folder, listing)
-    _complete(model, folder, listing, RARE_FILES + (VOCABULARY_FILES if code else []))
+def _download(snapshot: Snapshot, weights: bool, code: bool) -> Path:
+    """Fetches the files that tprank reads. The small ones come first, since they name the others."""
+    model, folder, listed = snapshot.model, snapshot.folder, snapshot.names
+    if not is_adapter(listed):
+        require_model(model, listed)
+    snapshot.fetch_matching(COMMON_FILES + OTHER_FILES + RARE_FILES + (["*.py", *VOCABULARY_FILES] if code else []))
+    if is_adapter(listed):
+        snapshot.fetch([adapter_weights(listed) or ADAPTER_WEIGHTS[0], *module_files(folder)])
+        return folder
+    snapshot.require_known(_deciding_file(folder))
     if not weights:
         return folder
-    for name in (WEIGHTS, TORCH_WEIGHTS):  # a whole file goes before an index, as it does in a folder
-        with contextlib.suppress(errors.LocalEntryNotFoundError) if cached_only else contextlib.nullcontext():
-            download(folder.name, [name, index_of(name)])
-        if names := weight_files(folder):
-            break
-    else:
-        raise no_weights(model, listing)
-    download(folder.name, names + module_files(folder))
+    first = weights_or_index(listed)
+    if first is None:
+        raise no_weights(model, listed)
+    snapshot.fetch([first])
+    names = weight_files(folder)
+    snapshot.fetch(names + module_files(folder))
     if missing := [name for name in names if not (folder / name).exists()]:
         raise StartupError(f"{model} has no {missing[0]}, which its index lists")
     return folder
 
 
-def _download(model: str, revision: str, patterns: list[str], *, cached_only: bool = False) -> Path:
-    return Path(snapshot_download(model, revision=revision, allow_patterns=patterns, local_files_only=cached_only))
-
-
-def _complete(model: str, folder: Path, listing: list[str], patterns: list[str]) -> None:
-    """Adds the files that match `patterns`. A cache from an older tprank lacks them, and must still serve offline."""
-    wanted = [name for name in listing if any(fnmatch(name, pattern) for pattern in patterns)]
-    if missing := [name for name in wanted if not (folder / name).exists()]:
-        try:
-            _download(model, folder.name, list(map(glob.escape, missing)))
-        except errors.LocalEntryNotFoundError:
-            log.warning(
-                "the hub is out of reach, and the cache of %s lacks %s, which may change its answers: run "
-                "`tprank download %s` on a host with a network",
-                *(model, ", ".join(missing), model),
-            )
-
-
-def _is_whole(model: str, folder: Path) -> bool:
-    """The hub's client checks a snapshot against the commit's list of files, if cached. transformers keeps none."""
-    try:
-        get_cached_repo_tree(model, revision=folder.name)
-    except errors.CachedRepoTreeNotFoundError:
-        return False
-    return True
-
-
-def _listing(model: str, folder: Path, *, cached_only: bool) -> list[str]:
-    """The names of a snapshot's files, downloaded or not. Where neither cache nor hub tells, those that are there."""
-    with contextlib.suppress(errors.CachedRepoTreeNotFoundError):
-        return [file.path for file in get_cached_repo_tree(model, revision=folder.name)]
-    if not cached_only:
-        with contextlib.suppress(Exception):  # the hub's client lets its HTTP library's errors through
-            return list_repo_files(model, revision=folder.name)
-    return [path.name for path in folder.glob("*")]
+def _deciding_file(folder: Path) -> str:
+    """The optional file that decides this model's answers, and that transformers may have left out of its cache."""
+    saved_as = map(str, read_json(folder / CONFIG).get("architectures") or ())
+    writes = any(name.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")) for name in saved_as)
+    return GENERATION_CONFIG if writes else MODULES
 
 
 def _explain(error: Exception, model: str, revision: str) -> str:
@@ -216,5 +179,10 @@ def _explain(error: Exception, model: str, revision: str) -> str:
             return (
                 f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
                 f"run `tprank download {model}` on a host with a network and share its HF_HOME"
+            )
+        case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+            return (
+                f"can't download {model} into {constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a folder "
+                "that you can write to, with room for the model under your quota and `ulimit -f`"
             )
     return f"can't download {model}: {type(error).__name__}: {first_line(error)}"

@@ -25,12 +25,24 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "init_lora_weights": (None, True, False, "gaussian", "eva", "orthogonal"),  # the others also change the base
 }
 _HONOURED = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "use_dora", "fan_in_fan_out")
-_SHOWN_BY_TENSORS = ("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save")
+_SHOWN_BY_TENSORS = (
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "modules_to_save",
+    "ensure_weight_tying",
+)
 _NOT_OF_ANSWERS = (
     *("base_model_name_or_path", "revision", "auto_mapping", "peft_version", "inference_mode", "runtime_config"),
     *("bias", "lora_dropout", "eva_config", "megatron_core", "qalora_group_size"),
 )
 """A field that is in none of these lists must be empty."""
+
+_WRAPPERS = re.compile(
+    r"\b(base_layer|modules_to_save|default|_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
+)
+"""What PEFT's own layers, torch.compile, FSDP and activation checkpointing leave in the names of saved tensors."""
 
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(\.weight)?")
 _TABLE = re.compile(r"(^|\.)(embed_tokens|wte|word_embeddings)\.weight$")
@@ -118,6 +130,8 @@ class _Base:
 
 
 def _plain(name: str) -> str:
+    """A tensor's name without what differs between a published file and transformers' model."""
+    name = re.sub(r"^backbone\.", "model.", name.replace("vision_tower.vision_model.", "vision_tower."))
     return re.sub(
         r"^model\.(?=vision_tower|multi_modal_projector)|(?<=^model\.)language_model\.|^language_model\.", "", name
     )
@@ -158,7 +172,12 @@ def _setting(config: dict[str, Any], name: str, patterns: str, module: str) -> A
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
-    config = {"peft_type": None} | read_json(folder / ADAPTER_CONFIG)
+    config = read_json(folder / ADAPTER_CONFIG)
+    if "peft_type" not in config:
+        raise StartupError(
+            f"{folder / ADAPTER_CONFIG} has no peft_type, so it is another library's adapter, such as MLX's: merge it "
+            "into its base model with that library, and serve the result"
+        )
     for name, value in config.items():
         is_known = name in (*_HONOURED, *_SHOWN_BY_TENSORS, *_NOT_OF_ANSWERS)
         if value not in _CHOICES[name] if name in _CHOICES else value and not is_known:
@@ -173,7 +192,9 @@ def _read_weights(folder: Path) -> tuple[dict[str, Tensor], dict[str, dict[str, 
         raise StartupError(f"the LoRA adapter {folder} has no weights: {ADAPTER_WEIGHTS[0]} is missing or empty")
     replacements, modules = {}, defaultdict[str, dict[str, Tensor]](dict)
     for tensor in tensors:
-        name = tensor.name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        if ".original_module." in tensor.name:  # the untrained twin of a module that was saved whole
+            continue
+        name = _WRAPPERS.sub("", tensor.name).removeprefix("base_model.model.")
         if tensor.dtype not in STORAGE or tensor.size != math.prod(tensor.shape) * tensor.array_type.itemsize:
             _refuse(folder, f"its {name} is damaged, or is stored as {tensor.dtype} and not as floats")
         if factor := _FACTOR.fullmatch(name):

@@ -64,6 +64,23 @@ class _TextOutput(_File):
     method_output_name: Literal["last_hidden_state", "logits"]
 
 
+class _MessageOutput(_TextOutput):
+    format: Literal["flat", "structured", "auto"] = "auto"
+
+
+class _Modalities(_File):
+    text: _TextOutput | None = None
+    message: _MessageOutput | None = None
+
+
+class _TemplateArguments(_File):
+    add_generation_prompt: bool = False
+
+
+class _Processing(_File):
+    chat_template: _TemplateArguments = _TemplateArguments()
+
+
 class _Input(_File):
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
@@ -71,7 +88,8 @@ class _Input(_File):
     model_args: _File = _File()
     config_args: _File = _File()
     transformer_task: Literal["feature-extraction", "sequence-classification"] = "feature-extraction"
-    modality_config: dict[Literal["text"], _TextOutput] = {}
+    modality_config: _Modalities = _Modalities()
+    processing_kwargs: _Processing = _Processing()
     module_output_name: Literal["token_embeddings", "scores"] = "token_embeddings"
     unpad_inputs: Any = None
 
@@ -99,6 +117,14 @@ Parsed = TypeVar("Parsed", bound=_File)
 
 
 @dataclass(frozen=True)
+class MessageFormat:
+    """How a model's inputs become the messages of its chat template."""
+
+    content: Literal["flat", "structured", "auto"] = "auto"  # a string, a list of parts, or what the template reads
+    add_generation_prompt: bool = False
+
+
+@dataclass(frozen=True)
 class SentenceTransformersConfig:
     """A checkpoint without the files is used as sentence-transformers would use it: the mean of its states."""
 
@@ -109,6 +135,7 @@ class SentenceTransformersConfig:
     default_prompt: str
     prompted: str  # the operation that the prompts are for
     score_activation: str | None  # a cross-encoder's, as the path of a torch class
+    messages: MessageFormat | None  # if the files put inputs through the chat template
 
     @classmethod
     def read(cls, folder: Path, width: int) -> Self:
@@ -125,6 +152,9 @@ class SentenceTransformersConfig:
             _refuse(
                 folder / MODEL_FILE, f"default_prompt_name = {model.default_prompt_name!r}", "no prompt has that name"
             )
+        messages = None
+        if message := inputs.modality_config.message:
+            messages = MessageFormat(message.format, inputs.processing_kwargs.chat_template.add_generation_prompt)
         return cls(
             replace(embedding, width=min(embedding.width, model.truncate_dim or embedding.width)),
             inputs.tokenizer_args.model_max_length or inputs.max_seq_length,
@@ -133,6 +163,7 @@ class SentenceTransformersConfig:
             "" if model.default_prompt_name is None else prompts[model.default_prompt_name],
             "classify" if reranks else "embed",
             model.activation_fn,
+            messages,
         )
 
 
