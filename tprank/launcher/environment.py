@@ -14,6 +14,7 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 _RANK = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID")
 _SIZE = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_LOCAL_SIZE = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
 _OUTER_SHAPE = re.compile(
     r"PMI_(RANK|SIZE|FD|PORT|ID|JOBID)|OMPI_COMM_WORLD_\w+|"
     r"SLURM_(STEP_?ID|NTASKS_PER_\w+|CPUS_PER_(TASK|GPU)|TRES_PER_TASK|DISTRIBUTION|CPU_BIND\w*|PTY_\w+)|"
@@ -51,6 +52,13 @@ def launched_rank() -> int:
 def launched_size() -> int:
     """How many tasks the launcher started, whatever MPI makes of it."""
     return _number(_SIZE, 1) if is_rank() else 1
+
+
+def launched_on_several_hosts() -> bool:
+    """What the launcher says, which can be asked before MPI starts."""
+    size = launched_size()
+    in_step = len(os.environ["SLURM_GTIDS"].split(",")) if "SLURM_GTIDS" in os.environ else size
+    return _number(_LOCAL_SIZE, in_step) < size
 
 
 def _number(names: tuple[str, ...], default: int) -> int:

@@ -1,18 +1,21 @@
 """What the supervisor and its children tell each other.
 
 A rank's config goes in its arguments, and secrets and commands go to rank 0's stdin. Events come back as marked JSON
-lines on stdout, which every MPI launcher forwards.
+lines on stdout, which every MPI launcher forwards. All of that may cross the network in the clear, so where it leaves
+the host, rank 0 first sends a public key, and the secrets come sealed for it.
 """
 
 import contextlib
 import json
 import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from tprank.errors import StartupError
+from tprank.protocol.endpoint import ServerKeys, state_directory
 from tprank.settings import Settings
 
 DRAIN, QUIT = b"drain\n", b"quit\n"
@@ -41,6 +44,7 @@ class RankConfig(BaseModel, frozen=True):
     cpus: int | None = None  # a rank's share of a Slurm job
     lost_hosts: list[str] = []  # that the replica now runs without
     earlier_cache_tokens: int = 0  # its KV cache before that
+    handshake: str | None = None  # the name of the job's key exchange, if its secrets are to be sealed
 
     def fitted(self, processors: int, neighbours: int) -> Self:
         """The config of a rank that may run on `processors`, as one of its step's `neighbours` on this node.
@@ -53,6 +57,18 @@ class RankConfig(BaseModel, frozen=True):
             return self.model_copy(update={"core_share": (0, 1)})
         settings = self.settings.model_copy(update={"threads": self.settings.threads or self.cpus})
         return self.model_copy(update={"settings": settings})
+
+
+class Secrets(BaseModel, frozen=True):
+    """The first line of rank 0's stdin, as it is or sealed."""
+
+    keys: ServerKeys | None
+    variables: dict[str, str] = Field(repr=False)  # for every rank's environment
+
+
+def handshake_folder(name: str) -> Path:
+    """Where the parties to a key exchange post their public keys."""
+    return state_directory() / f".{name}.handshake"
 
 
 def identity_of(info: dict[str, Any]) -> dict[str, Any]:

@@ -14,12 +14,11 @@ from pathlib import Path
 
 from tprank.errors import StartupError
 from tprank.launcher import environment, hostfile, slurm
+from tprank.launcher.forwarding import Forwarding
 from tprank.settings import Settings
 from tprank.terminal import say
 
 Placement = list[list[str]]  # the host of each rank of each replica
-
-_FORWARDED = ("HF_", "TPRANK_", "MPI4PY_", "UCX_", "CUDA_", "NCCL_", "GLOO_", "PYTHONPATH", "LD_LIBRARY_PATH")
 
 
 @dataclass(frozen=True)
@@ -31,12 +30,18 @@ class Launch:
     on: "Callable[[list[str]], Launch]"  # the same replica on some of those
     core_share: tuple[int, int]  # it is the i-th of n replicas that must share out the same cores
     host: str | None  # rank 0's host, if we know a name for it that others can dial
+    forwarding: Forwarding
     cpus: int | None = None  # a rank's share of a Slurm job
     variables: dict[str, str] = field(default_factory=dict)  # for the launcher's environment
 
     @property
     def ranks(self) -> int:
         return len(self.hosts)
+
+    @property
+    def environment(self) -> dict[str, str]:
+        """The launcher's whole environment."""
+        return self.forwarding.environment | self.variables
 
 
 def plan(settings: Settings) -> list[Launch]:
@@ -58,7 +63,8 @@ def _launches(settings: Settings) -> list[Launch]:
         return _plan_job(settings, extra)
     else:  # a task that wants a server of its own keeps to its own CPUs
         placement = _placed({"localhost": _numa_nodes()}, settings, spread=False)
-    return [_on_hosts(hosts, extra, _core_share(placement, index)) for index, hosts in enumerate(placement)]
+    forwarding = Forwarding.to(chain(*placement), settings)
+    return [_on_hosts(hosts, extra, _core_share(placement, index), forwarding) for index, hosts in enumerate(placement)]
 
 
 def _placed(slots: dict[str, int], settings: Settings, *, spread: bool) -> Placement:
@@ -66,10 +72,10 @@ def _placed(slots: dict[str, int], settings: Settings, *, spread: bool) -> Place
     return place_ranks(slots, ranks, settings.replicas, spread=spread, least=settings.stages)
 
 
-def _on_hosts(hosts: list[str], extra: list[str], core_share: tuple[int, int]) -> Launch:
+def _on_hosts(hosts: list[str], extra: list[str], core_share: tuple[int, int], forwarding: Forwarding) -> Launch:
     first = None if hosts[0] == "localhost" else hosts[0].rpartition("@")[2]
-    again = partial(_on_hosts, extra=extra, core_share=core_share)
-    return Launch(_mpirun_command(hosts) + extra, hosts, again, core_share, first)
+    again = partial(_on_hosts, extra=extra, core_share=core_share, forwarding=forwarding)
+    return Launch(_mpirun_command(hosts, forwarding.names) + extra, hosts, again, core_share, first, forwarding)
 
 
 def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
@@ -80,19 +86,20 @@ def _plan_job(settings: Settings, extra: list[str]) -> list[Launch]:
     gpus = [_gpu_shares(nodes, ranks_on, allocation.gpus) for nodes in placement]
     short_of_gpus = any(sum(shares.get(node, 0) for shares in gpus) > held for node, held in allocation.gpus.items())
     overlap = 0 in share.values() or short_of_gpus or environment.step_holds_cpus()
-    plugin = _plugin(settings, placement[0], allocation, extra)
+    forwarding = Forwarding.to(chain(*placement), settings)
+    plugin = _plugin(settings, placement[0], allocation, extra, forwarding)
 
     def launch(index: int, nodes: list[str], *, overlap: bool) -> Launch:
         cpus, own_gpus = max(1, min(share[node] for node in nodes)), {node: gpus[index][node] for node in nodes}
         variables = {}
         if plugin is None:
-            command, variables = _mpirun_command(nodes), slurm.gpu_variables(own_gpus)
+            command, variables = _mpirun_command(nodes, forwarding.names), slurm.gpu_variables(own_gpus)
         else:
             command = slurm.srun_command(nodes, cpus, overlap=overlap) + plugin
             command += slurm.gres_flags(own_gpus, allocation, extra, overlap=overlap)
         host = slurm.address_of(nodes[0])
         again = partial(launch, index, overlap=True)  # a step on a lost node holds its CPUs until Slurm gives that up
-        return Launch(command + extra, nodes, again, _core_share(placement, index), host, cpus, variables)
+        return Launch(command + extra, nodes, again, _core_share(placement, index), host, forwarding, cpus, variables)
 
     return [launch(index, nodes, overlap=overlap) for index, nodes in enumerate(placement)]
 
@@ -104,12 +111,14 @@ def _gpu_shares(nodes: list[str], ranks_on: Counter[str], held: dict[str, int]) 
     }
 
 
-def _plugin(settings: Settings, nodes: list[str], job: slurm.Allocation, extra: list[str]) -> list[str] | None:
+def _plugin(
+    settings: Settings, nodes: list[str], job: slurm.Allocation, extra: list[str], forwarding: Forwarding
+) -> list[str] | None:
     """srun's flag for its PMI plugin, or None where mpirun is to start the ranks."""
     if settings.launcher == "mpirun":
         return None
     try:
-        return slurm.pmi_plugin(nodes, job, extra)
+        return slurm.pmi_plugin(nodes, job, extra, forwarding.environment)
     except StartupError as error:
         if settings.launcher == "srun" or extra:  # the user's words are meant for srun
             raise StartupError(f"{error}; try --launcher mpirun") from None
@@ -160,7 +169,7 @@ def _find_mpirun() -> str:
     raise StartupError("there is no mpirun: load your site's MPI module, or run `pip install mpich`")
 
 
-def _mpirun_command(hosts: list[str]) -> list[str]:
+def _mpirun_command(hosts: list[str], forwarded: list[str]) -> list[str]:
     """What goes before the program, to start one rank on each of `hosts` under MPICH, a relative or Open MPI."""
     mpirun = _find_mpirun()
     try:
@@ -173,6 +182,5 @@ def _mpirun_command(hosts: list[str]) -> list[str]:
         # Ranks bind themselves, to their whole share of the cores rather than to one.
         words += ["--host", counts, "--oversubscribe", "--bind-to", "none"]
         words += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-        names = [name for name in environment.launcher_environment() if name.startswith(_FORWARDED)]
-        return words + [word for name in names for word in ("-x", name)]
+        return words + [word for name in forwarded for word in ("-x", name)]
     return words + ["-hosts", counts] + (["-launcher", "fork"] if set(hosts) == {"localhost"} else [])

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import os
+import secrets
+import shutil
 import signal
 import subprocess
 import time
@@ -16,7 +18,7 @@ from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.deployment import Deployment
 from tprank.launcher.display import Display
-from tprank.launcher.messages import DRAIN, QUIT, Event, RankConfig, identity_of, require_identity
+from tprank.launcher.messages import DRAIN, QUIT, Event, RankConfig, Secrets, identity_of, require_identity
 from tprank.launcher.plan import Launch
 from tprank.launcher.roll_call import RollCall, without
 from tprank.protocol.address import ANY_INTERFACE, Address
@@ -48,13 +50,15 @@ class MpiJob:
         self._partial_line = b""
         self._terminated = False
         self._descendants: list[psutil.Process] = []
+        self._secrets = Secrets(keys=keys, variables=launch.forwarding.secrets).model_dump_json().encode()
+        self._handshake_folder = messages.handshake_folder(config.handshake) if config.handshake else None
         try:
             self._process = subprocess.Popen(
                 [*launch.command, *environment.python_command("tprank.rank"), config.model_dump_json()],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 bufsize=0,
-                env=environment.launcher_environment() | launch.variables,
+                env=launch.environment,
                 start_new_session=True,  # Ctrl-C is for the supervisor, which drains
                 preexec_fn=partial(environment.die_with_parent, os.getpid(), signal.SIGTERM),
             )
@@ -65,7 +69,20 @@ class MpiJob:
         self._stdin, self._stdout = self._process.stdin, self._process.stdout
         os.set_blocking(self.fileno(), False)
         self.at_end = False
-        self.tell((keys.model_dump_json() if keys else "null").encode() + b"\n")
+        self._awaits_public_key = config.handshake is not None
+        if not self._awaits_public_key:
+            self.tell(self._secrets + b"\n")
+
+    def send_sealed_secrets(self, public: bytes) -> None:
+        """Answer rank 0's public key with one of ours, and with the secrets sealed under the two."""
+        from tprank.parallel.sealing import SUPERVISOR, Handshake, party
+
+        if not self._awaits_public_key:
+            raise StartupError("a second public key came from rank 0: someone may be altering the launcher's traffic")
+        self._awaits_public_key = False
+        handshake = Handshake(SUPERVISOR, self._handshake_folder)
+        sealed = handshake.seal_for(party(0), public, self._secrets)
+        self.tell(f"{handshake.public.hex()} {sealed.hex()}\n".encode())
 
     def fileno(self) -> int:
         return self._stdout.fileno()
@@ -116,6 +133,12 @@ class MpiJob:
                 process.kill()
         self._stdin.close()
         self._stdout.close()
+        self.end_handshake()
+
+    def end_handshake(self) -> None:
+        """Remove the public keys that are still posted: ours, and those of ranks that were killed."""
+        if self._handshake_folder:
+            shutil.rmtree(self._handshake_folder, ignore_errors=True)
 
 
 class SupervisedReplica:
@@ -229,6 +252,7 @@ class SupervisedReplica:
             replica=self._index,
             core_share=self._launch.core_share,
             cpus=self._launch.cpus,
+            handshake=secrets.token_hex(8) if self._launch.forwarding.is_sealed else None,
         )
         self._cause = self._ready_at = None
         self.job = MpiJob(self._launch, config, self._deployment.keys)
@@ -242,7 +266,13 @@ class SupervisedReplica:
         if job.killed_at is not None:
             return
         match event["event"]:
+            case "public key":
+                try:
+                    job.send_sealed_secrets(bytes.fromhex(event["key"]))
+                except StartupError as error:
+                    self._fail(job, str(error))
             case "bound":
+                job.end_handshake()
                 self._launch_seconds = self._launch_seconds or time.monotonic() - job.started
                 self._bind = Address.parse(event["address"])  # a restart keeps the port
                 address = self._deployment.public(self._bind, self._launch.host or event["host"])

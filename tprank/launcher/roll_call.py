@@ -7,7 +7,6 @@ import signal
 import subprocess
 import time
 
-from tprank.launcher import environment
 from tprank.launcher.plan import Launch
 from tprank.settings import Settings
 
@@ -42,7 +41,7 @@ def _call(launch: Launch) -> subprocess.Popen[bytes] | None:
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            env=environment.launcher_environment() | launch.variables,
+            env=launch.environment,
             start_new_session=True,
         )
     except OSError:

@@ -149,10 +149,11 @@ def gpu_variables(gpus: dict[str, int]) -> dict[str, str]:
     return {name: str(min(gpus.values()))} if any(gpus.values()) else {}
 
 
-def pmi_plugin(nodes: list[str], job: Allocation, extra: list[str]) -> list[str]:
+def pmi_plugin(nodes: list[str], job: Allocation, extra: list[str], variables: dict[str, str]) -> list[str]:
     """The flag for a PMI plugin under which MPI joins tasks on `nodes` into one job, unless the user has chosen.
 
     Only a trial can tell: srun lists plugins that it can't load, and an MPI library doesn't say which it speaks.
+    `variables` are srun's environment.
     """
     if "SLURM_MPI_TYPE" in os.environ or any(re.match(r"--mpi(=|$)", word) for word in extra):
         return []
@@ -161,20 +162,20 @@ def pmi_plugin(nodes: list[str], job: Allocation, extra: list[str]) -> list[str]
     gpus = {node: job.gpus.get(node, 0) for node in pair}
     trial = srun_command(pair, 1, overlap=True) + gres_flags(gpus, job, extra, overlap=True)
     for name in filter(listed.__contains__, _PLUGINS):
-        if not (fault := _try([*trial, f"--mpi={name}", *extra], len(pair))):
+        if not (fault := _try([*trial, f"--mpi={name}", *extra], len(pair), variables)):
             return [f"--mpi={name}"]
         faults.append(f"{name}: {fault}")
     raise StartupError(f"none of srun's PMI plugins works with this MPI library ({'; '.join(faults) or 'it has none'})")
 
 
-def _try(launcher: list[str], tasks: int) -> str | None:
+def _try(launcher: list[str], tasks: int, variables: dict[str, str]) -> str | None:
     """What is wrong with a launcher, if anything."""
     try:
         result = subprocess.run(
             [*launcher, *environment.python_command("tprank.rank.probe")],
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            env=environment.launcher_environment(),
+            env=variables,
             timeout=_PROBE_SECONDS,
         )
     except subprocess.TimeoutExpired:

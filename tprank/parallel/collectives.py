@@ -5,18 +5,17 @@ import math
 import shutil
 import time
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from mpi4py import MPI
 
 from tprank.batch import Floats, Ints
-from tprank.parallel.group import Group
+from tprank.parallel.group import Group, cut
 from tprank.parallel.interface import Alone, Collectives
 from tprank.parallel.partition import ExpertPartition, Partition
-from tprank.parallel.rounding import ROUNDED_BYTES, Rounding, decode, encode, row_bytes
+from tprank.parallel.rounding import ROUNDED_BYTES, Bytes, Rounding, decode, encode, row_bytes
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +72,7 @@ class Messages:
         rounding = rounding if buffer.nbytes >= ROUNDED_BYTES else None
         mine = encode(buffer, columns.of(self._group.rank), rounding)
         self._group.count_sent(mine.nbytes)
-        self._receive(buffer, columns, rounding, partial(self._group.world.Iallgatherv, mine))
+        self._exchange(buffer, columns, rounding, mine)
         self._took(start)
 
     def gather_to_first(self, buffer: Floats, columns: Partition) -> None:
@@ -81,18 +80,18 @@ class Messages:
         mine = encode(buffer, columns.of(self._group.rank), None)
         self._group.count_sent(mine.nbytes, [0])
         if self._group.rank == 0:
-            self._receive(buffer, columns, None, partial(self._group.world.Igatherv, mine))
+            self._exchange(buffer, columns, None, mine, to_first=True)
         else:
-            self._group.wait(self._group.world.Igatherv(mine, None))
+            self._group.gather(mine, None, [], to_first=True)
         self._took(start)
 
     def gather_rows(self, buffer: Floats, ids: Ints, entries: Partition | ExpertPartition) -> None:
         start, owners = time.perf_counter(), entries.owners(ids).ravel()
         pieces = buffer.reshape(len(owners), -1)
-        mine, parts = pieces[owners == self._group.rank], np.empty_like(pieces)
-        counts = np.bincount(owners, minlength=self._group.size) * pieces.shape[1]
+        mine, parts = pieces[owners == self._group.rank], np.empty(pieces.shape, pieces.dtype)
+        sizes = np.bincount(owners, minlength=self._group.size) * pieces[0].nbytes
         self._group.count_sent(mine.nbytes)
-        self._group.wait(self._group.world.Iallgatherv(mine, (parts, counts.tolist())))
+        self._group.gather(mine.ravel().view(np.uint8), parts.ravel().view(np.uint8), sizes.tolist())
         pieces[np.argsort(owners, kind="stable")] = parts
         self._took(start)
 
@@ -104,17 +103,17 @@ class Messages:
         """Packing counts as waiting too: it is the link's cost, and more cores wouldn't lessen it."""
         self._group.beat(time.perf_counter() - start)
 
-    def _receive(
-        self, buffer: Floats, columns: Partition, rounding: Rounding, start: Callable[[Any], MPI.Request]
+    def _exchange(
+        self, buffer: Floats, columns: Partition, rounding: Rounding, mine: Bytes, *, to_first: bool = False
     ) -> None:
         """MPI delivers one rank's part after another; put the others' beside this rank's own."""
         parts = [columns.of(rank) for rank in range(self._group.size)]
         sizes = [len(buffer) * row_bytes(part, rounding) for part in parts]
         data = np.empty(sum(sizes), np.uint8)
-        self._group.wait(start((data, sizes)))
-        for rank, (first, stop) in enumerate(pairwise(accumulate(sizes, initial=0))):
+        self._group.gather(mine, data, sizes, to_first=to_first)
+        for rank, piece in enumerate(cut(data, sizes)):
             if rank != self._group.rank:
-                decode(buffer, parts[rank], rounding, data[first:stop])
+                decode(buffer, parts[rank], rounding, piece)
 
 
 class TwoLevels:
@@ -177,7 +176,8 @@ def connect(
     else:
         from tprank.parallel.tensors import Distributed, Staged
 
-        collectives = Staged(group) if group.collectives == "mpi" or shares_gpu else Distributed(group, like.device)
+        needs_mpi = group.collectives == "mpi" or shares_gpu or group.is_sealed  # NCCL and gloo don't encrypt
+        collectives = Staged(group) if needs_mpi else Distributed(group, like.device)
     if memory is None:
         memory = _aligned(np.zeros(sum(sizes) + LINE, np.float32)) if like is None else like.new_zeros(sum(sizes))
     starts = accumulate(sizes, initial=0)

@@ -1,4 +1,4 @@
-"""The ranks of one MPI job, and the messages between them."""
+"""The ranks of one MPI job, and the messages between them, which are encrypted if the ranks are on several hosts."""
 
 import os
 import socket
@@ -6,7 +6,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import mpi4py
 import msgpack
@@ -14,11 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Ints
+from tprank.errors import StartupError
 from tprank.settings import Collectives
+
+if TYPE_CHECKING:
+    from tprank.parallel.sealing import GroupKey, Handshake
 
 mpi4py.rc(initialize=False, finalize=True)
 
 from mpi4py import MPI  # noqa: E402  (it would start MPI, but for the line above)
+
+Bytes = NDArray[np.uint8]
+
+Audience = Literal["all", "first", "next"]
+"""Who opens a rank's message. Each must open all that the rank seals for that audience, in order."""
 
 EAGER_SECONDS = 0.02
 """How long a wait polls without sleeping: more than rank 0 takes between two steps."""
@@ -40,6 +51,15 @@ def library() -> str:
     return " ".join(MPI.Get_library_version().strip("\0").splitlines()[0].split(",")[0].split())
 
 
+@cache
+def _node() -> list[int]:
+    """The world's ranks that MPI finds on this machine. Two machines may have one name, as containers often do."""
+    node = MPI.COMM_WORLD.Split_type(MPI.COMM_TYPE_SHARED)
+    ranks = node.Get_group().Translate_ranks(None, MPI.COMM_WORLD.Get_group())
+    node.Free()
+    return ranks
+
+
 @dataclass
 class Activity:
     """What a rank has done, in all of its groups.
@@ -58,10 +78,20 @@ class Group:
     """MPI's world, or some of its ranks. Only the main thread may call its methods; any may read its attributes.
 
     A blocking MPI call would spin on a core that another rank may need, so every wait here polls a request instead.
+
+    The ranks of a world on several hosts agree on a key, unless the network is trusted. `handshake` is this rank's
+    part in that, if it has posted a public key. What is sent straight through `world` is not encrypted.
     """
 
     def __init__(
-        self, collectives: Collectives = "auto", world: MPI.Intracomm | None = None, activity: Activity | None = None
+        self,
+        collectives: Collectives = "auto",
+        world: MPI.Intracomm | None = None,
+        activity: Activity | None = None,
+        key: "GroupKey | None" = None,
+        *,
+        trusted_network: bool = False,
+        handshake: "Handshake | None" = None,
     ) -> None:
         if not MPI.Is_initialized():
             MPI.Init_thread(MPI.THREAD_FUNNELED)
@@ -72,12 +102,43 @@ class Group:
         self.host = socket.gethostname()
         self.library = library()
         self.activity = activity or Activity()
-        self.hosts: list[str] = self.exchange(self.host)
+        self._key = key
+        if world is None:
+            self._key = self._agree_on_key(trusted_network, handshake)
+        places = [(host, node) for host, node in self.exchange([self.host, _node()[0]])]
+        self.hosts: list[str] = [host for host, _ in places]
+        self.machines = len(set(places))
+        if self.machines == 1:
+            self._key = None
+
+    def _agree_on_key(self, trusted_network: bool, handshake: "Handshake | None") -> "GroupKey | None":
+        """Rank 0 makes the job's key, and seals it for each other rank."""
+        is_spread = len(_node()) < self.size
+        hosts, trusting = zip(*self.exchange([self.host, trusted_network]), strict=True)
+        if len(set(trusting)) > 1:
+            raise StartupError("must be given to every rank, or to none", "trusted_network")
+        if trusted_network or not (is_spread or len(set(hosts)) > 1):
+            return None
+        from tprank.parallel.sealing import GroupKey, Handshake, party
+
+        handshake = handshake or Handshake(party(self.rank))
+        publics = self.exchange(handshake.public)
+        if self.rank == 0:
+            key = GroupKey()
+            self.exchange([handshake.seal_for(party(rank), publics[rank], key.secret) for rank in range(1, self.size)])
+            return key
+        sealed = self.exchange(None)[0][self.rank - 1]
+        return GroupKey(handshake.open_from(party(0), publics[0], sealed))
+
+    @property
+    def is_sealed(self) -> bool:
+        return self._key is not None
 
     def part(self, ranks: Sequence[int]) -> "Group":
         """The group of these ranks, in this order. All ranks call it together, and each names a part that it is in."""
         self.barrier()  # the split spins until every rank is there
-        return Group(self.collectives, MPI.Intracomm(self.world.Split(ranks[0], ranks.index(self.rank))), self.activity)
+        world = MPI.Intracomm(self.world.Split(ranks[0], ranks.index(self.rank)))
+        return Group(self.collectives, world, self.activity, self._key and self._key.part(ranks[0]))
 
     def by_host(self) -> "Group":
         """The same ranks, with each host's next to each other."""
@@ -125,20 +186,52 @@ class Group:
     def barrier(self, *, idle: bool = False) -> None:
         self.wait(self.world.Ibarrier(), idle=idle)
 
+    def seal(self, words: Ints, audience: Audience) -> Ints:
+        """This rank's message as it travels. Sealing adds a whole number of words."""
+        if self._key is None:
+            return words
+        return self._key.stream(audience, self.rank).seal(words.view(np.uint8)).view(np.int32)
+
+    def open(self, words: Ints, audience: Audience, sender: int) -> Ints:
+        if self._key is None:
+            return words
+        return self._key.stream(audience, sender).open(words.view(np.uint8)).view(np.int32)
+
     def exchange(self, value: Any) -> list[Any]:
         """Every rank's `value`, in rank order, after a round trip through msgpack."""
         mine = np.frombuffer(msgpack.packb(value), np.uint8)
         length, lengths = np.array([len(mine)], np.int64), np.empty(self.size, np.int64)
         self.wait(self.world.Iallgather(length, lengths))
-        everyone = np.empty(lengths.sum(), np.uint8)
-        self.wait(self.world.Iallgatherv(mine, (everyone, lengths.tolist())))
-        parts = np.split(everyone, lengths.cumsum()[:-1])
-        return [msgpack.unpackb(part.tobytes(), strict_map_key=False) for part in parts]
+        everyone, sizes = np.empty(lengths.sum(), np.uint8), lengths.tolist()
+        self.gather(mine, everyone, sizes)
+        return [msgpack.unpackb(part.tobytes(), strict_map_key=False) for part in cut(everyone, sizes)]
 
-    def all_gather(self, mine: NDArray[np.uint8], everyone: NDArray[np.uint8]) -> None:
+    def gather(self, mine: Bytes, everyone: Bytes | None, sizes: list[int], *, to_first: bool = False) -> None:
+        """Fill `everyone` with the ranks' parts, one after another. With `to_first`, only rank 0 has an `everyone`."""
+        start = self.world.Igatherv if to_first else self.world.Iallgatherv
+        if self._key is None:
+            self.wait(start(mine, None if everyone is None else (everyone, sizes)))
+            return
+        audience = "first" if to_first else "all"
+        sealed = self._key.stream(audience, self.rank).seal(mine)
+        if everyone is None:
+            self.wait(start(sealed, None))
+            return
+        sealed_sizes = [self._key.sealed_size(size) for size in sizes]
+        arrived = np.empty(sum(sealed_sizes), np.uint8)
+        self.wait(start(sealed, (arrived, sealed_sizes)))
+        for rank, (part, sealed) in enumerate(zip(cut(everyone, sizes), cut(arrived, sealed_sizes), strict=True)):
+            if rank == self.rank:
+                part[:] = mine
+            else:
+                self._key.stream(audience, rank).open(sealed, part)
+
+    def all_gather(self, mine: Bytes, everyone: Bytes) -> None:
         """Parts of one size, in rank order. The time counts as a gather's."""
+        start = time.perf_counter()
         self.count_sent(mine.nbytes)
-        self.beat(self.wait(self.world.Iallgather(mine, everyone)))
+        self.gather(mine.reshape(-1), everyone.reshape(-1), [mine.size] * self.size)
+        self.beat(time.perf_counter() - start)
 
     def broadcast(self, message: Ints) -> None:
         """On rank 0: send `message` to the ranks that wait in `receive`."""
@@ -148,25 +241,39 @@ class Group:
         framed[0] = len(message)
         framed[1 : 1 + len(message)] = message
         self.count_sent(framed.nbytes)
-        self.wait(self.world.Ibcast(framed[:FIRST_MESSAGE]))
+        self.wait(self.world.Ibcast(self.seal(framed[:FIRST_MESSAGE], "all")))
         if len(framed) > FIRST_MESSAGE:
-            self.wait(self.world.Ibcast(framed[FIRST_MESSAGE:]))
+            self.wait(self.world.Ibcast(self.seal(framed[FIRST_MESSAGE:], "all")))
 
     def receive(self, *, idle: bool) -> Ints:
         """On the other ranks: rank 0's next broadcast."""
         framed = np.empty(FIRST_MESSAGE, np.int32)
-        self.wait(self.world.Ibcast(framed), idle=idle)
+        self._receive_into(framed, idle=idle)
         stop = 1 + int(framed[0])
         if stop > FIRST_MESSAGE:
             framed = np.resize(framed, stop)
-            self.wait(self.world.Ibcast(framed[FIRST_MESSAGE:]))
+            self._receive_into(framed[FIRST_MESSAGE:])
         return framed[1:stop]
 
-    def abort(self, code: int) -> NoReturn:
-        """End every rank now. A normal exit would wait for the others in MPI_Finalize."""
-        try:
-            sys.stdout.flush()
-            sys.stderr.flush()
-            MPI.COMM_WORLD.Abort(code)
-        finally:
-            os._exit(code)
+    def _receive_into(self, words: Ints, *, idle: bool = False) -> None:
+        if self._key is None:
+            self.wait(self.world.Ibcast(words), idle=idle)
+            return
+        sealed = np.empty(self._key.sealed_size(words.nbytes), np.uint8)
+        self.wait(self.world.Ibcast(sealed.view(np.int32)), idle=idle)
+        self._key.stream("all", 0).open(sealed, words.view(np.uint8))
+
+
+def cut(data: Bytes, sizes: Sequence[int]) -> list[Bytes]:
+    """The consecutive parts of `data` that have these sizes."""
+    return [data[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
+
+
+def abort(code: int) -> NoReturn:
+    """End every rank now. A normal exit would wait for the others in MPI_Finalize."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        MPI.COMM_WORLD.Abort(code)
+    finally:
+        os._exit(code)

@@ -30,7 +30,7 @@ class Ring:
     Sending never blocks, and transfers go on while a stage is `working`. A working stage also sends a pulse round the
     ring every second, so that the watchdogs of those that wait for it can tell slow from stuck.
 
-    The first word on the wire is the microseconds that stages have held a message, or for a pulse minus the stages
+    A message's first word is the microseconds that stages have held a message, or for a pulse minus the stages
     that it has yet to reach.
     """
 
@@ -57,11 +57,12 @@ class Ring:
             self._group.wait_until(self._has_arrival, idle=idle)
             arrival = self._arriving.popleft()
             assert arrival.completed is not None
-            if (first := int(arrival.words[0])) >= 0:
+            words = self._group.open(arrival.words, "next", self._previous)
+            if (first := int(words[0])) >= 0:
                 self._held_since = arrival.completed - first / 1e6
                 if self._group.rank == 0:
                     self.transit_seconds = max(0.0, self._held_since - self._sent_at.popleft())
-                return arrival.words[1:]
+                return words[1:]
             if not self._arriving:  # else it is old news
                 self._pulse(-first - 1)
                 on_pulse()
@@ -92,7 +93,7 @@ class Ring:
             self._send(np.array([-stages], np.int32))
 
     def _send(self, words: Ints) -> None:
-        self._sending.append(self._group.world.Isend(words, self._next))
+        self._sending.append(self._group.world.Isend(self._group.seal(words, "next"), self._next))
         self._group.count_sent(words.nbytes, [(self._group.rank + 1) % self._group.size])
 
     def _has_arrival(self) -> bool:

@@ -50,7 +50,7 @@ class _Padded:
 
 
 class Staged(_Padded):
-    """Through host memory and MPI: for ranks that share a GPU, which NCCL refuses."""
+    """Through host memory and MPI: for encrypted gathers, and for ranks that share a GPU, which NCCL refuses."""
 
     name = "mpi"
 

@@ -15,7 +15,7 @@ from tprank.kernels import dispatch
 from tprank.kernels.interface import PANEL, Stored
 from tprank.launcher import messages
 from tprank.parallel.collectives import connect
-from tprank.parallel.group import Group
+from tprank.parallel.group import Group, abort
 from tprank.parallel.limits import available_memory
 from tprank.parallel.partition import Partition
 from tprank.parallel.placement import place
@@ -124,9 +124,9 @@ def main(group: Group, settings: Settings, form: str, width: int) -> None:
 
 
 if __name__ == "__main__":
-    world = Group().by_host()
     try:
-        main(world, Settings.model_validate_json(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+        given = Settings.model_validate_json(sys.argv[1])
+        main(Group(trusted_network=given.trusted_network).by_host(), given, sys.argv[2], int(sys.argv[3]))
     except Exception as error:
         messages.emit("failed", cause=str(error) if isinstance(error, StartupError) else repr(error))
-        world.abort(1)
+        abort(1)

@@ -99,7 +99,7 @@ def survey(settings: Settings, shape: Shape) -> tuple[Cluster, str]:
             [*launch.command, *environment.python_command("tprank.planner.probe"), *arguments],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            env=environment.launcher_environment() | launch.variables,
+            env=launch.environment,
             timeout=_PROBE_SECONDS,
         )
     except (OSError, subprocess.TimeoutExpired) as error:

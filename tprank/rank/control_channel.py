@@ -1,22 +1,24 @@
 """Whom a rank answers to: the supervisor, or nobody under a bare mpirun, where rank 0 does its chores."""
 
-import json
 import os
 import socket
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tprank.launcher import messages
+from tprank.launcher import environment, messages
 from tprank.launcher.deployment import Deployment, endpoint_path
 from tprank.launcher.display import Display
-from tprank.launcher.messages import DRAIN, RankConfig, require_identity
+from tprank.launcher.messages import DRAIN, QUIT, RankConfig, Secrets, require_identity
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, RunRecord, ServerKeys
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings
 from tprank.terminal import one_line, say
+
+if TYPE_CHECKING:
+    from tprank.parallel.sealing import Handshake
 
 
 class Supervised:
@@ -29,18 +31,29 @@ class Supervised:
         self.keys: ServerKeys | None = None
         self.is_first_start = config.replica == 0 and not config.identity
         self.lost_hosts, self.earlier_cache_tokens = config.lost_hosts, config.earlier_cache_tokens
+        self.handshake_name = config.handshake
         self._identity = config.identity
         self._bind = Address.parse(config.bind)
 
-    def listen(self, drain: Callable[[], None]) -> Listener:
-        commands = os.fdopen(0, "rb", buffering=0, closefd=False)
-        if not (line := commands.readline()):
+    def receive_secrets(self, handshake: "Handshake | None") -> dict[str, str]:
+        """Take the deployment's keys, and return the variables that were kept from the launcher."""
+        if handshake:
+            messages.emit("public key", key=handshake.public.hex())
+        line = _read_line()
+        if line in (b"", QUIT):
             os._exit(1)
-        if keys := json.loads(line):
-            self.keys = ServerKeys.model_validate(keys)
+        if handshake:
+            from tprank.parallel.sealing import SUPERVISOR
 
+            public, sealed = map(bytes.fromhex, line.decode().split())
+            line = handshake.open_from(SUPERVISOR, public, sealed)
+        secrets = Secrets.model_validate_json(line)
+        self.keys = secrets.keys
+        return secrets.variables
+
+    def listen(self, drain: Callable[[], None]) -> Listener:
         def obey() -> None:
-            while commands.readline() == DRAIN:
+            while _read_line() == DRAIN:
                 drain()
             os._exit(1)  # the supervisor is gone, or has given this job up
 
@@ -69,6 +82,10 @@ class Supervised:
         """The endpoint file is the supervisor's."""
 
 
+def _read_line() -> bytes:
+    return os.fdopen(0, "rb", buffering=0, closefd=False).readline()
+
+
 class Bare:
     """The channel under a bare mpirun or srun, where rank 0 keeps the endpoint file itself."""
 
@@ -78,10 +95,16 @@ class Bare:
     def __init__(self, settings: Settings) -> None:
         self.replica, self.core_share, self.deployment = 0, (0, 1), ""
         self.keys: ServerKeys | None = None
+        is_sealed = environment.launched_on_several_hosts() and not settings.trusted_network
+        self.handshake_name = endpoint_path(settings).name if is_sealed else None
         self._settings = settings
         self._display = Display(settings.quiet)
         self._own: Deployment | None = None
         self._started = time.monotonic()
+
+    def receive_secrets(self, handshake: "Handshake | None") -> dict[str, str]:
+        """The user's own launcher has given the ranks their variables, and rank 0 makes the keys itself."""
+        return {}
 
     def listen(self, drain: Callable[[], None]) -> Listener:
         RunRecord.of_this_process().write(endpoint_path(self._settings))

@@ -1,5 +1,6 @@
 """A rank from start to end. Heavy imports come late: the monitor forks small, and a taken port fails fast."""
 
+import contextlib
 import gc
 import logging
 import os
@@ -13,13 +14,14 @@ from typing import TYPE_CHECKING, NoReturn
 
 from tprank import logs
 from tprank.errors import StartupError
-from tprank.launcher import environment
+from tprank.launcher import environment, messages
 from tprank.rank.control_channel import ControlChannel
 from tprank.rank.watchdog import Watchdog, fork_under_monitor
 from tprank.settings import Settings, about_draft
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
+    from tprank.parallel.sealing import Handshake
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +48,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     os.environ.update(_TCP_SEGMENTS | os.environ)
     try:
-        from tprank.parallel.group import Group, library
+        from tprank.parallel.group import Group, abort, library
     except (ImportError, RuntimeError) as error:
         report(NO_MPI.format(error))
         os._exit(1)
@@ -54,13 +56,16 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
         report(f"Open MPI's mpirun can't start the ranks of {library()}; {_OWN_MPIRUN}")
         os._exit(1)
 
-    group = Group(settings.collectives)
     status = 1
     try:
-        watchdog = Watchdog(
-            lambda: group.activity.beats, settings.stall_timeout, report, control.pulse if rank == 0 else lambda: None
-        )
-        _check_world(group, settings)
+        with _handshake(rank, control) as handshake:
+            group = Group(settings.collectives, trusted_network=settings.trusted_network, handshake=handshake)
+            pulse = control.pulse if rank == 0 else lambda: None
+            watchdog = Watchdog(lambda: group.activity.beats, settings.stall_timeout, report, pulse)
+            _check_world(group, settings)
+            variables = control.receive_secrets(handshake) if group.rank == 0 else None
+            os.environ.update(group.exchange(variables)[0])  # before the hub's client is imported, which reads some
+        _check_gathers(group, settings, control)
         _serve(group, settings, control, watchdog)
     except KeyboardInterrupt:  # before it was ready
         control.stopping()
@@ -76,7 +81,16 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
         sys.exit(0)
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # the cause is told; MPI's account of the abort would only bury it
-    group.abort(status)
+    abort(status)
+
+
+def _handshake(rank: int, control: ControlChannel) -> contextlib.AbstractContextManager["Handshake | None"]:
+    """This rank's public key is posted before MPI starts, so that nothing on MPI's links can keep a peer from it."""
+    if control.handshake_name is None:
+        return contextlib.nullcontext()
+    from tprank.parallel.sealing import Handshake, party
+
+    return Handshake(party(rank), messages.handshake_folder(control.handshake_name))
 
 
 def _check_world(group: "Group", settings: Settings) -> None:
@@ -90,6 +104,23 @@ def _check_world(group: "Group", settings: Settings) -> None:
         raise StartupError(f"{launched} tasks were started, but {group.library} sees each as a job of its own; {cure}")
     if settings.ranks not in (None, group.size):
         raise StartupError(f"--ranks is {settings.ranks}, but the launcher started {group.size}")
+
+
+def _check_gathers(group: "Group", settings: Settings, control: ControlChannel) -> None:
+    """NCCL and gloo don't encrypt, so `connect` keeps them from a stage that spans hosts. This tells the user."""
+    if not (group.is_sealed and settings.uses_torch and settings.stages < group.machines):
+        return
+    library = "NCCL" if settings.device == "cuda" else "gloo"
+    if settings.collectives == "torch":
+        raise StartupError(
+            f"--collectives torch would send activations between hosts through {library}, which doesn't encrypt: "
+            "leave it out, or add --trusted-network"
+        )
+    if settings.collectives == "auto" and control.is_first_start and group.rank == 0:
+        log.warning(
+            "gathers between hosts go through MPI, encrypted; --trusted-network allows %s, which doesn't encrypt",
+            library,
+        )
 
 
 def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog: Watchdog) -> None:
