@@ -1,6 +1,6 @@
 """Two hosts of a core each against one, over links of several speeds. Needs root.
 
-python -m tests.benchmarks.hosts [--rounds N] [layouts] [gathers] [balance] [plan]
+python -m tests.benchmarks.hosts [--rounds N] [layouts] [encryption] [gathers] [balance] [plan]
 """
 
 import argparse
@@ -100,6 +100,15 @@ def layouts(bed, report, rounds):
             print(f"  {name}: {bed.client(case[0]).stats()['explanation']}", file=sys.stderr)
 
 
+def encryption(bed, report, rounds):
+    ways = {"encrypted": "2 stages", "trusted": " ".join([*LAYOUTS["2 stages"], "--trusted-network"])}
+    for work in ("prefill", "64 clients", "decode"):
+        pairs = 3 * rounds if work == "decode" else rounds
+        got = alternate({way: partial(bed.run, work, layout, "1gbit") for way, layout in ways.items()}, pairs)
+        name = f"{work}, 2 stages on 1gbit, encrypted over --trusted-network"
+        report.add_ratio(name, got["encrypted"], got["trusted"], ">=", 0.97)
+
+
 def gathers(bed, report, rounds):
     def carried(client):
         before = bed.hosts.bytes_carried()
@@ -153,7 +162,7 @@ def plan(bed, report, rounds):
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (layouts, gathers, balance, plan)}
+    sections = {section.__name__: section for section in (layouts, encryption, gathers, balance, plan)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", default=list(sections))
     parser.add_argument("--rounds", type=int, default=5)

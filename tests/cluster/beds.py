@@ -44,13 +44,15 @@ def output(*command, **options):
 class Hosts:
     namespaces: tuple[str, str]
     environment: dict[str, str]  # tells either MPI's mpirun how to reach the hosts
+    local: Path  # a folder that is empty and private in each shell, like a disk that the hosts don't share
     cores: tuple[int, ...] = ()  # one for each host, if they are not to share all
 
     def shell(self, index):
         """What goes before a command to run it on a host, under that host's name."""
         enter = ["ip", "netns", "exec", self.namespaces[index], "unshare", "--uts", "--ipc"]
         enter += ["taskset", "--cpu-list", str(self.cores[index])] if self.cores else []
-        return [*enter, "sh", "-c", f'hostname {ADDRESSES[index]} && exec "$@"', "sh"]
+        prepare = f"hostname {ADDRESSES[index]} && mount -t tmpfs local {shlex.quote(str(self.local))}"
+        return [*enter, "sh", "-c", f'{prepare} && exec "$@"', "sh"]
 
     def set_link(self, state):
         output("ip", "-n", self.namespaces[1], "link", "set", INTERFACE, state)
@@ -78,6 +80,7 @@ def two_hosts(cores=()):
     """Two network namespaces with a cable between them. A client outside reaches them by an ipc path."""
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as cleanup:
         remote_shell = Path(folder, "rsh")
+        Path(folder, "local").mkdir()
         hosts = Hosts(
             (f"tprank-{os.getpid()}-1", f"tprank-{os.getpid()}-2"),
             {
@@ -86,8 +89,10 @@ def two_hosts(cores=()):
                 "HYDRA_IFACE": INTERFACE,
                 "UCX_NET_DEVICES": INTERFACE,
                 "OMPI_MCA_plm_rsh_agent": str(remote_shell),
+                "PRTE_MCA_plm_ssh_agent": str(remote_shell),
                 "HF_HUB_OFFLINE": "1",
             },
+            Path(folder, "local"),
             cores,
         )
         first, second = hosts.namespaces
@@ -127,9 +132,10 @@ def _evict(hosts):
 @dataclass(frozen=True)
 class Slurm:
     environment: dict[str, str]
+    shell: list[str]  # what goes before a command to run it on the controller's host
 
     def __call__(self, *command, **options):
-        return output(*command, **{"env": self.environment} | options)
+        return output(*self.shell, *command, **{"env": self.environment} | options)
 
     def job(self, number):
         """What Slurm knows of a job, such as its JobState and its ExitCode."""
@@ -138,20 +144,22 @@ class Slurm:
 
     def clear(self):
         if jobs := self("squeue", "--noheader", "--format=%i").split():
-            subprocess.run(["scancel", *jobs], env=self.environment, timeout=60, check=False)
+            subprocess.run([*self.shell, "scancel", *jobs], env=self.environment, timeout=60, check=False)
         wait_until(lambda: not self("squeue", "--noheader"), 60)
 
 
 @contextlib.contextmanager
-def slurm_cluster():
-    """Nodes of two CPUs each, on loopback. As on many real clusters, only Slurm can resolve their names."""
+def slurm_cluster(hosts=None):
+    """Nodes of two CPUs each, on loopback or on `hosts`. As on many clusters, only Slurm can resolve their names."""
+    shells = [hosts.shell(index) if hosts else [] for index in range(len(NODES))]
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as daemons:
         folder = Path(name)
-        (folder / "slurm.conf").write_text(_slurm_conf(folder))
+        (folder / "slurm.conf").write_text(_slurm_conf(folder, ADDRESSES if hosts else None))
         (folder / "gres.conf").write_text(_gres_conf(folder))
         if UNPACKED_SLURM:  # a newer slurmd wants a cgroup from systemd, whatever tracks its processes
             (folder / "cgroup.conf").write_text("CgroupPlugin=disabled\n")
-        slurm = Slurm(os.environ | {"PATH": PATH, "SLURM_CONF": str(folder / "slurm.conf"), "HF_HUB_OFFLINE": "1"})
+        variables = {"PATH": PATH, "SLURM_CONF": str(folder / "slurm.conf"), "HF_HUB_OFFLINE": "1"}
+        slurm = Slurm(os.environ | variables | (hosts.environment if hosts else {}), shells[0])
 
         def start(log, *command):
             daemons.enter_context(background(command, folder / f"{log}.log", env=slurm.environment))
@@ -160,9 +168,9 @@ def slurm_cluster():
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "seed", "pid")]
         start("munge", "munged", "--foreground", "--force", f"--socket={folder}/munge", *files)
         wait_until((folder / "munge").exists)
-        start("controller", "slurmctld", "-D")
-        for node in NODES:
-            start(node, "slurmd", "-D", "-N", node, "-d", shutil.which("slurmstepd", path=PATH))
+        start("controller", *shells[0], "slurmctld", "-D")
+        for node, shell in zip(NODES, shells, strict=True):
+            start(node, *shell, "slurmd", "-D", "-N", node, "-d", shutil.which("slurmstepd", path=PATH))
         try:
             wait_until(lambda: slurm("sinfo", "--noheader", "--Node", "--format=%t").split() == ["idle"] * 2, 60)
         except AssertionError as error:
@@ -172,12 +180,13 @@ def slurm_cluster():
         yield slurm
 
 
-def _slurm_conf(folder):
-    host = socket.gethostname().partition(".")[0]
+def _slurm_conf(folder, addresses):
+    names = addresses or [socket.gethostname().partition(".")[0]] * len(NODES)
+    addresses = addresses or ["127.0.0.1"] * len(NODES)
     settings = {
         "ClusterName": "tests",
         "SlurmUser": "root",
-        "SlurmctldHost": f"{host}(127.0.0.1)",
+        "SlurmctldHost": f"{names[0]}({addresses[0]})",
         "SlurmctldPort": free_port(),
         "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",
         "AuthInfo": f"socket={folder}/munge,cred_expire=5",  # a requeued job waits until its credential has expired
@@ -195,9 +204,9 @@ def _slurm_conf(folder):
         "GresTypes": "gpu",
     } | ({"PluginDir": f"{UNPACKED_SLURM}/plugins"} if UNPACKED_SLURM else {})
     lines = [f"{name}={value}" for name, value in settings.items()]
-    for node in NODES:
+    for node, name, address in zip(NODES, names, addresses, strict=True):
         lines.append(
-            f"NodeName={node} NodeHostname={host} NodeAddr=127.0.0.1 Port={free_port()} "
+            f"NodeName={node} NodeHostname={name} NodeAddr={address} Port={free_port()} "
             f"CPUs=2 RealMemory=4000 Gres=gpu:{GPUS[node]}"
         )
     return "\n".join([*lines, "PartitionName=all Nodes=ALL Default=YES", ""])

@@ -2,15 +2,22 @@ import os
 
 import pytest
 
-from tests.cluster.beds import PATH, require, slurm_cluster, two_hosts
+from tests.cluster.beds import INTERFACE, PATH, require, slurm_cluster, two_hosts
+from tests.cluster.link import tapped
 from tests.launcher.harness import undisturbed
 
 
 @pytest.fixture
 def hosts():
-    require("ip", "unshare")
+    require("ip", "unshare", "mount")
     with two_hosts() as hosts:
         yield hosts
+
+
+@pytest.fixture
+def tap(hosts):
+    with tapped(hosts, INTERFACE) as tap:
+        yield tap
 
 
 @pytest.fixture(scope="session")

@@ -2,12 +2,15 @@
 
 import os
 import subprocess
+import sys
 
 import pytest
 
+from tests.cluster import private_hub
 from tests.cluster.beds import ADDRESSES, output
+from tests.cluster.link import EVERYTHING, VARIABLES
 from tests.launcher.harness import STREAMS, Streams, kill, rank_pid, serving, undisturbed
-from tests.support import TPRANK, wait_until
+from tests.support import TPRANK, background, wait_until
 
 FIRST, SECOND = ADDRESSES
 
@@ -16,12 +19,12 @@ GUEST = "import sys, tprank; print(tprank.Client(sys.argv[1]).generate('a', max_
 
 @pytest.fixture
 def serve_on(hosts, tmp_path_factory, tiny_model):
-    def serve_on(lines, *options, env=None, ipc=True):
+    def serve_on(lines, *options, env=None, ipc=True, model=tiny_model):
         folder = tmp_path_factory.mktemp("hosts")
         (folder / "hostfile").write_text(lines)
         options += ("--hostfile", folder / "hostfile", *(["--bind", f"ipc://{folder}/socket"] if ipc else []))
-        environment = os.environ | hosts.environment | (env or {})
-        return serving(folder, tiny_model, *options, launcher=hosts.shell(0), env=environment)
+        environment = os.environ | hosts.environment | VARIABLES | (env or {})
+        return serving(folder, model, *options, launcher=hosts.shell(0), env=environment)
 
     return serve_on
 
@@ -69,24 +72,59 @@ def test_stages_survive_a_killed_rank_of_each_and_the_loss_of_a_host(hosts, serv
         server.stop_by(server.process.terminate, one_host)
 
 
-def test_four_ranks_on_two_hosts_have_one_hosts_bits(serve_on, one_host):
-    with serve_on(f"{FIRST} slots=2\n{SECOND} slots=2\n") as server:
-        assert places(server.wait_ready()) == [FIRST, FIRST, SECOND, SECOND]
+def test_four_ranks_on_two_hosts_have_one_hosts_bits_and_show_no_secret(serve_on, one_host, tap, tiny_model):
+    with serve_on(f"{SECOND} slots=2\n{FIRST} slots=2\n", "--key-file", tap.key_file) as server:
+        assert places(server.wait_ready()) == [SECOND, SECOND, FIRST, FIRST]
         assert server.client.info()["collectives"] == "shared memory and mpi"
+        assert tap.readable(server.client, tiny_model) == set()
         assert undisturbed(server.client) == one_host
+        assert not list(server.endpoint_file.parent.glob("*.handshake"))
 
 
-def test_torch_gathers_between_hosts_through_gloo(serve_on, client):
-    with serve_on(f"{FIRST}:2\n{SECOND}:1\n", "--kernels", "torch") as server:
+def test_on_a_trusted_network_torch_gathers_through_gloo_and_every_secret_shows(serve_on, client, tap, tiny_model):
+    options = ("--kernels", "torch", "--trusted-network", "--key-file", tap.key_file)
+    with serve_on(f"{SECOND}:2\n{FIRST}:1\n", *options) as server:
         assert server.wait_ready().client.info()["collectives"] == "gloo"
+        assert tap.readable(server.client, tiny_model) == EVERYTHING
         text = "Uneven shards, on two hosts."
         assert server.client.score(text).logprobs == pytest.approx(client.score(text).logprobs, abs=1e-3)
 
 
-def test_open_mpi_has_the_same_bits_and_restarts_too(hosts, serve_on, open_mpi, one_host):
-    with serve_on(f"{FIRST}:1\n{SECOND}:2\n", "--stages", 2, env=open_mpi) as server:
+def test_open_mpi_5_serves_a_private_model_on_torch_and_shows_no_secret(
+    hosts, serve_on, open_mpi_5, client, tap, tiny_model, tmp_path
+):
+    """Each host has a hub cache of its own, so the second must download with the token."""
+    hub = [sys.executable, private_hub.__file__, tiny_model, VARIABLES["HF_TOKEN"]]
+    logs = [tmp_path / address for address in ADDRESSES]
+    env = open_mpi_5 | {
+        "HF_ENDPOINT": f"http://127.0.0.1:{private_hub.PORT}",
+        "HF_HOME": str(hosts.local),
+        "HF_HUB_OFFLINE": "0",
+    }
+    options = ("--kernels", "torch", "--key-file", tap.key_file)
+    with background([*hosts.shell(0), *hub], logs[0]), background([*hosts.shell(1), *hub], logs[1]):
+        wait_until(lambda: all("listening" in log.read_text() for log in logs))
+        with serve_on(f"{FIRST}\n{SECOND}\n", *options, env=env, model=private_hub.MODEL) as server:
+            info = server.wait_ready().client.info()
+            assert (info["mpi"][:11], info["collectives"]) == ("Open MPI v5", "mpi")
+            assert "model.safetensors" in logs[1].read_text()
+            assert server.log.count("--trusted-network allows gloo") == 1
+            assert tap.readable(server.client, tiny_model) == set()
+            text = "Gathers through MPI, on two hosts."
+            assert server.client.score(text).logprobs == pytest.approx(client.score(text).logprobs, abs=1e-3)
+
+
+def test_gloo_between_hosts_needs_a_trusted_network(serve_on):
+    with serve_on(f"{FIRST}\n{SECOND}\n", "--kernels", "torch", "--collectives", "torch") as server:
+        assert server.process.wait(60) == 1
+        assert "leave it out, or add --trusted-network" in server.log
+
+
+def test_open_mpi_has_the_same_bits_shows_no_secret_and_restarts(hosts, serve_on, open_mpi, one_host, tap, tiny_model):
+    with serve_on(f"{FIRST}:1\n{SECOND}:2\n", "--stages", 2, "--key-file", tap.key_file, env=open_mpi) as server:
         assert places(server.wait_ready()) == [FIRST, SECOND, SECOND]
         assert server.client.info()["mpi"].startswith("Open MPI")
+        assert tap.readable(server.client, tiny_model) == set()
 
         victim = rank_pid(server.client, 1)
         streams = Streams(server.client)

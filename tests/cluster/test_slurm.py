@@ -11,7 +11,9 @@ import psutil
 import pytest
 
 import tprank
+from tests.cluster.beds import ADDRESSES, require, slurm_cluster
 from tests.cluster.jobs import Job
+from tests.cluster.link import VARIABLES
 from tests.launcher.harness import STREAM_TOKENS, Streams, kill, rank_pid, serving, undisturbed, wait_gone
 from tests.support import ROOT, TPRANK, background, wait_until
 
@@ -49,6 +51,19 @@ def test_a_job_on_two_nodes_has_one_hosts_bits_restarts_and_drains(slurm, tmp_pa
     assert wait_until(job.ended) == ("COMPLETED", "0:0"), job.log
     assert not job.endpoint_file.exists()
     wait_gone(ranks)
+
+
+def test_a_job_shows_no_secret_on_the_link_between_its_nodes(hosts, tap, tmp_path, monkeypatch, tiny_model):
+    """It is submitted on its first node, since sbatch itself sends the whole environment there in the clear."""
+    require("slurmctld", "slurmd", "sbatch", "munged")
+    options = ["--kernels", "torch", "--key-file", tap.key_file, "--bind", f"ipc://{tmp_path}/socket"]
+    with slurm_cluster(hosts) as slurm:
+        job = Job(slurm, tmp_path, [], "serve.sbatch", tiny_model, *options, env=VARIABLES)
+        with connect(job, monkeypatch) as client:
+            assert tuple(rank["host"] for rank in client.info()["ranks"]) == ADDRESSES
+            assert tap.readable(client, tiny_model) == set()
+            client.shutdown()
+        wait_until(job.ended)
 
 
 def test_a_job_in_stages_outlives_a_node(slurm, tmp_path, monkeypatch, tiny_model, one_host):

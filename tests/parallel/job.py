@@ -67,6 +67,39 @@ def downloads(group, failing_rank=None):
             return str(error)
 
 
+def on_two_hosts(rank, **options):
+    """Ranks 1 and 2 pretend to be a second host."""
+    with patch("socket.gethostname", return_value="second" if rank else "first"):
+        try:
+            world = Group(**options)
+        except StartupError as error:
+            return str(error)
+        host, both = world.part([1, 2] if rank else [0]), world.part([2, 0] if rank != 1 else [1])
+        return {
+            "sealed": [world.is_sealed, host.is_sealed, both.is_sealed],
+            "exchange": both.exchange(rank),
+            "broadcasts": broadcasts(world),
+        }
+
+
+def with_a_swapped_key(group, folder):
+    """The key that reaches rank 0 is not the one that rank 2 has posted."""
+    from tprank.parallel.sealing import Handshake, party
+
+    rank = group.rank
+    handshake = Handshake(party(rank), folder)
+    if rank == 2:
+        handshake = Handshake(party(rank))
+    if rank == 0:
+        refusal = on_two_hosts(rank, handshake=handshake)
+        group.exchange([b"", b""])  # a real job would abort; here the others must be let go
+        return refusal
+    try:
+        return on_two_hosts(rank, handshake=handshake)
+    except ConnectionError:
+        return None
+
+
 def placements(group):
     mask = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, mask[-1:] if group.rank == 0 else mask[:2])
@@ -86,5 +119,10 @@ if __name__ == "__main__":
         "downloads": downloads(group),
         "failed_downloads": [downloads(group, failing_rank) for failing_rank in (0, 1)],
         "placement": placements(group),
+        "one_host": [group.is_sealed, "cryptography" in sys.modules],
+        "two_hosts": on_two_hosts(group.rank),
+        "trusted": on_two_hosts(group.rank, trusted_network=True),
+        "half_trusted": on_two_hosts(group.rank, trusted_network=group.rank == 0),
+        "swapped_key": with_a_swapped_key(group, Path(sys.argv[1], "handshake")),
     }
     Path(sys.argv[1], f"{group.rank}.json").write_text(json.dumps(seen))

@@ -28,6 +28,26 @@ def test_broadcasts_of_any_length_arrive_whole(job):
     assert job["broadcasts"][1:] == [[0, 511, 512, 100_000]] * 2
 
 
+def test_one_host_seals_nothing_and_imports_no_cipher(job):
+    assert job["one_host"] == [[False, False]] * 3
+
+
+def test_just_the_groups_that_span_hosts_are_sealed_and_their_messages_arrive_whole(job):
+    ranks = job["two_hosts"]
+    assert [rank["sealed"] for rank in ranks] == [[True, False, True], [True, False, False], [True, False, True]]
+    assert [rank["exchange"] for rank in ranks] == [[2, 0], [1], [2, 0]]
+    assert [rank["broadcasts"] for rank in ranks] == job["broadcasts"]
+
+
+def test_a_network_is_trusted_by_all_ranks_or_by_none(job):
+    assert [rank["sealed"] for rank in job["trusted"]] == [[False] * 3] * 3
+    assert job["half_trusted"] == ["trusted_network: must be given to every rank, or to none"] * 3
+
+
+def test_rank_0_gives_the_jobs_key_for_no_public_key_but_the_posted_one(job):
+    assert "the public key that came from rank-2 is not the one in" in job["swapped_key"][0]
+
+
 def test_idle_ranks_sleep(job):
     assert max(job["polls"]) < 5000  # a rank that spun would poll hundreds of thousands of times
 
