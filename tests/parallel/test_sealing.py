@@ -70,3 +70,10 @@ def test_a_swapped_public_key_is_refused_in_both_directions_where_the_folder_is_
             taker.open_from("giver", stranger.public, stranger.seal_for("taker", taker.public, b"a key that it knows"))
         assert taker.open_from("giver", giver.public, giver.seal_for("taker", taker.public, b"secret")) == b"secret"
     assert not list(tmp_path.iterdir())
+
+
+def test_a_party_that_fails_cannot_be_impersonated(tmp_path):
+    with pytest.raises(ConnectionError), Handshake("taker", tmp_path) as taker:
+        taker.open_from("giver", Handshake("stranger").public, bytes(32))
+    with pytest.raises(StartupError, match="public key that came from taker"):
+        Handshake("giver", tmp_path).seal_for("taker", Handshake("stranger").public, b"secret")

@@ -136,7 +136,7 @@ class MpiJob:
         self.end_handshake()
 
     def end_handshake(self) -> None:
-        """Remove the public keys that are still posted: ours, and those of ranks that were killed."""
+        """Remove the public keys that are still posted: ours, and those of ranks that failed."""
         if self._handshake_folder:
             shutil.rmtree(self._handshake_folder, ignore_errors=True)
 

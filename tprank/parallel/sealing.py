@@ -28,6 +28,13 @@ RECORD_BYTES = 1 << 30
 REKEY_BYTES = 1 << 36
 """AES-GCM's guarantees weaken as one key seals more, and a server may run for months."""
 
+SUPERVISOR = "supervisor"
+
+
+def party(rank: int) -> str:
+    """A rank's name in a handshake, as SUPERVISOR is the supervisor's."""
+    return f"rank-{rank}"
+
 
 def _derive(secret: bytes, purpose: str) -> bytes:
     return HKDF(SHA256(), KEY_BYTES, salt=None, info=f"tprank {purpose}".encode()).derive(secret)
@@ -140,27 +147,19 @@ class Handshake:
                 if (self._folder / peer).read_bytes() != public:
                     raise StartupError(
                         f"the public key that came from {peer} is not the one in {self._folder / peer}: someone may be "
-                        "altering the traffic between hosts; if a killed job left that file, delete it"
+                        "altering the traffic between hosts; if a failed start left that file, delete it"
                     )
         return Stream(_derive(self._private.exchange(X25519PublicKey.from_public_bytes(public)), direction))
-
-    def close(self) -> None:
-        """Withdraw the posted key, once every peer has checked it. The last party removes the folder."""
-        if self._folder:
-            with contextlib.suppress(OSError):
-                (self._folder / self._name).unlink()
-                self._folder.rmdir()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        """Withdraw the posted key, which every peer has now checked. The last party removes the folder.
 
-
-SUPERVISOR = "supervisor"
-
-
-def party(rank: int) -> str:
-    """A rank's name in a handshake."""
-    return f"rank-{rank}"
+        After a failure the key stays, or whoever caused that could pass for this party with peers that still run.
+        """
+        if self._folder and error_type is None:
+            with contextlib.suppress(OSError):
+                (self._folder / self._name).unlink()
+                self._folder.rmdir()
