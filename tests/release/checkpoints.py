@@ -46,7 +46,6 @@ _LLAMA = {**_TEXT, "model_type": "llama", "bos_token_id": BOS, "eos_token_id": E
 
 def write_decoder(hub_cache: Path) -> Path:
     """A Llama that samples by default, in the hub's cache as a download of `DECODER` leaves it."""
-    repository = hub_cache / f"models--{DECODER.replace('/', '--')}"
     sampling = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
     files = {
         "config.json": {"architectures": ["LlamaForCausalLM"], **_LLAMA},
@@ -54,8 +53,15 @@ def write_decoder(hub_cache: Path) -> Path:
         "chat_template.jinja": _TEMPLATE,
         "model.safetensors": _safetensors(_llama_shapes("")),
     }
-    folder = _write(repository / "snapshots" / COMMIT, files | _tokenizer())
-    listing = {path.name: {"size": path.stat().st_size, "blob_id": COMMIT} for path in folder.iterdir()}
+    return as_download(hub_cache, DECODER, lambda folder: _write(folder, files | _tokenizer()))
+
+
+def as_download(hub_cache: Path, name: str, write) -> Path:
+    """Has `write` fill the folder in which the hub's cache keeps the model `name`."""
+    repository = hub_cache / f"models--{name.replace('/', '--')}"
+    folder = write(repository / "snapshots" / COMMIT)
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    listing = {str(path.relative_to(folder)): {"size": path.stat().st_size, "blob_id": COMMIT} for path in paths}
     _write(repository / "trees", {f"{COMMIT}.json": {"format_version": 1, "files": listing}})
     _write(repository / "refs", {"main": COMMIT})
     return folder
