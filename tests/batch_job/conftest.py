@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
+from tests.batch_job.mock_server import MockServer
 from tprank.batch_job.feeder import SIGNALS
 from tprank.cli import main
 
@@ -15,10 +16,14 @@ class Run(NamedTuple):
     log: str
 
 
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Runs the command with exactly these arguments, in the test's own folder."""
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Runs the command with exactly these arguments."""
 
     def run(*arguments):
         handlers = {number: signal.getsignal(number) for number in SIGNALS}
@@ -40,3 +45,10 @@ def command(monkeypatch, capsys, tmp_path):
 def batch(command, tiny_server):
     """Runs it against the shared server."""
     return lambda *arguments: command(*arguments, "--connect", tiny_server.endpoint_file)
+
+
+@pytest.fixture
+def mocked(command):
+    """Runs it against a server that answers a prompt with the prompt in capitals, and out of order."""
+    with MockServer() as server:
+        yield lambda *arguments: command(*arguments, "--connect", server.address)

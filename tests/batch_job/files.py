@@ -9,7 +9,7 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tprank.batch_job.layout import Layout
+from tprank.batch_job.layout import Layout, Template
 from tprank.batch_job.source import open_source
 
 
@@ -20,12 +20,24 @@ def opened(path, layout=None, encoding=None, given_format=None):
         yield open_source(stack, Path(path), layout or Layout(), encoding, given_format, Path(f"{path}.absent"))
 
 
+def read(path, template=None, **options):
+    """An input's source and rows. The options are those of its layout."""
+    templates = {"prompt": Template(template, "template")} if template else {}
+    with opened(path, Layout(templates, **options)) as source:
+        return source, list(source)
+
+
+def prompts_of(path, template, **options):
+    """Each row's prompt, or its fault's message."""
+    return [str(row.fault) if row.fault else row.fields["prompt"] for row in read(path, template, **options)[1]]
+
+
 def write_parquet(path, columns, **options):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table(columns), path, **options)
 
 
-def write_workbook(path, **sheets):
+def write_workbook(path, merged=(), **sheets):
     """Each sheet is a list of lines. A sheet named `hidden` is so."""
     book = openpyxl.Workbook()
     book.remove(book.active)
@@ -34,6 +46,8 @@ def write_workbook(path, **sheets):
         sheet.sheet_state = "hidden" if name == "hidden" else "visible"
         for line in sheet_lines:
             sheet.append(line)
+        for cells in merged:
+            sheet.merge_cells(cells)
     book.save(path)
 
 

@@ -23,6 +23,7 @@ INFO = {
     "chat_template": False,
     "defaults": {},
     "ranks": [],
+    "serves": ["generate", "score"],
 }
 
 

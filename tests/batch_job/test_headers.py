@@ -1,36 +1,93 @@
-"""A title that mentions a prompt is not the header."""
+"""One rule finds the header of a CSV file and of a sheet: neither a title nor a row is taken for it."""
 
-from contextlib import closing
+import csv
+from pathlib import Path
 
 import pytest
 
-from tprank.batch_job.csv_table import find_header
-from tprank.batch_job.layout import Layout
-from tprank.batch_job.rows import InputFile
-from tprank.batch_job.text_file import TextFile
-from tprank.errors import TprankError
+from tests.batch_job.files import prompts_of, read, write_workbook
+from tprank.batch_job.rows import UsageError
 
 
-def header_line(tmp_path, text):
-    (tmp_path / "in.csv").write_text(text)
-    with closing(InputFile(tmp_path / "in.csv")) as file:
-        return find_header(TextFile(file), Layout()).line
+@pytest.fixture(params=["in.csv", "in.xlsx"])
+def saved(request):
+    """Saves the text of a CSV file as it is, or as a workbook, and gives the file's name."""
+
+    def save(text):
+        if request.param == "in.csv":
+            Path("in.csv").write_text(text)
+        else:
+            write_workbook("in.xlsx", sheet=csv.reader(text.splitlines(keepends=True)))
+        return request.param
+
+    return save
 
 
 @pytest.mark.parametrize(
-    ("text", "line"),
+    ("text", "prompts"),
     [
-        ("Prompt, test set 3\nid,prompt\n1,hello\n", 2),
-        ("Prompt;;\nid;prompt;x\n1;hello;2\n", 2),
-        ("id,prompt\n1,prompt\n", 1),
-        ("prompt,topic\nhello,a\n", 1),
-        ('prompt\n"Translate: delay, prompt, swift"\n', 1),
+        ("Prompt, test set 3\nid,prompt\n1,hello\n", ["hello"]),
+        ("Prompt,,\nid,prompt,x\na,hello,b\n", ["hello"]),
+        ("Reviews, May\nid,prompt\n1,hello\n", ["hello"]),
+        ("id,prompt\n1,prompt\n", ["prompt"]),
+        ("prompt,topic\nhello,a\n", ["hello"]),
+        ('prompt\n"Translate: delay, prompt, swift"\n', ["Translate: delay, prompt, swift"]),
+        (",type,prompt\na,image,look\nb,prompt,hello\nc,image,bye\n", ["look", "hello", "bye"]),
+        (",type,prompt\na,prompt,hello\nb,image,bye\n", ["hello", "bye"]),
+        (",prompt\na,hello\nb,prompt\nc,bye\n", ["hello", "prompt", "bye"]),
+        ("type,prompt,\nstory,one,\nprompt,two,a note\nstory,three,\n", ["one", "two", "three"]),
     ],
 )
-def test_the_header_is_told_from_a_title(tmp_path, text, line):
-    assert header_line(tmp_path, text) == line
+@pytest.mark.parametrize("template", [None, "{prompt}"])
+def test_the_header_is_told_from_a_title_and_from_a_row(saved, text, prompts, template):
+    assert prompts_of(saved(text), template) == prompts
 
 
-def test_two_lines_that_could_be_the_header_are_refused(tmp_path):
-    with pytest.raises(TprankError, match="lines 1 and 2"):
-        header_line(tmp_path, "prompt\nTranslate: delay, prompt, swift\n")
+def test_of_two_lines_that_could_be_the_header_the_user_names_one(saved):
+    name = saved("Review,\nauthor,review\nann,good\n")
+    with pytest.raises(UsageError, match=r"lines 1 and 2 could each be the header.*--header-lines"):
+        read(name, "{review}")
+    assert prompts_of(name, "{review}", header_lines=(2, 2)) == ["good"]
+    assert prompts_of(name, "{review}", header_lines=(1, 1)) == ["author", "ann"]
+
+
+def test_a_row_does_not_stand_in_for_a_column_that_the_header_lacks(saved):
+    name = saved("type,body\nimage,look\ntext,hello\nimage,bye\n")
+    with pytest.raises(UsageError, match=r"line 3 .* looks like a row under line 1, where there are 'type', 'body'"):
+        read(name, "{text}")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        'StartDate,Q1\nStart Date,"What could we\ndo better?"\n"{""ImportId"":""startDate""}","{""ImportId"":""Q""}"\n',
+        "StartDate,Q1\nStart Date,What could we do better?\n",
+        "Respondent ID,Q1\n,Open-Ended Response\n",
+    ],
+)
+def test_a_surveys_further_headers_are_not_responses(saved, header):
+    source, rows = read(saved(header + "1,Soup\n2,Nothing\n"), "{Q1}")
+    assert [row.fields["prompt"] for row in rows] == ["Soup", "Nothing"]
+    assert any("the header goes on to line" in note for note in source.notes)
+
+
+def test_a_header_of_several_lines_or_of_none_is_described_by_options(saved):
+    assert prompts_of(saved("item,mass\n,kg\npan,2\n"), "{item} {mass}", header_lines=(1, 2)) == ["pan 2"]
+    name = saved("pan,2\ncup,1\n")
+    with pytest.raises(UsageError, match="--column-names"):
+        read(name, "{item}")
+    assert prompts_of(name, "{item} {mass}", column_names=["item", "mass"]) == ["pan 2", "cup 1"]
+    assert prompts_of(name, "{item}", column_names=["item", "mass"], header_lines=(1, 1)) == ["cup"]
+
+
+def test_a_column_without_a_title_is_data(saved):
+    source, rows = read(saved("prompt,,\ngood,,\nbad,call back,\n"))
+    assert source.table.columns == ["prompt", ""]
+    assert [row.metadata for row in rows] == [None, {"column 2": "call back"}]
+
+
+def test_a_header_is_read_to_its_end(saved):
+    titles = [f"{'a long question ' * 20}{number}" for number in range(300)]
+    name = saved(",".join([*titles, "prompt"]) + "\n" + "1," * 300 + "hello\n")
+    (row,) = read(name)[1]
+    assert (row.fields, list(row.metadata)) == ({"prompt": "hello"}, titles)

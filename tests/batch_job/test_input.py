@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import os
-import re
 import tracemalloc
 
 import pyarrow as pa
@@ -39,14 +38,13 @@ SAVES = {
     "utf-16-le without a mark": lambda text: text.encode("utf-16-le"),
     "utf-16-be without a mark": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "windows-1252": lambda text: text.encode("cp1252"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
     "blank lines": lambda text: f"\n \n{text}\n\t\n".encode(),
     "end-of-file mark": lambda text: f"{text}\x1a".encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
-    "gzip of windows-1252": lambda text: gzip.compress(text.encode("cp1252")),
+    "gzip of utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "zstd": lambda text: zstd(text.encode()),
     "zstd of utf-16, in two frames": lambda text: zstd(text.encode("utf-16")[:9]) + zstd(text.encode("utf-16")[9:]),
 }
@@ -241,41 +239,46 @@ def test_a_file_whose_rows_are_in_doubt_is_refused_with_the_cause(read, name, co
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Привет, мир", "cp1251"), ("こんにちは", "shift_jis"), ("Café crème", "mac_roman")],
+    ("word", "encoding"),
+    [
+        ("crème", "cp1252"),
+        ("päivää", "cp1252"),
+        ("małym", "cp1250"),
+        ("Günaydın", "cp1254"),  # noqa: RUF001
+        ("Привет", "cp1251"),
+        ("こんにちは", "cp932"),
+        ("crème", "mac_roman"),
+    ],
 )
-def test_another_code_page_is_not_taken_for_windows_1252(read, text, encoding):
-    content = f"plain\n{text}\n".encode(encoding)
-    assert "--encoding" in str(read("in.txt", content)[1][1].fault)
-    assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_code_page_is_never_guessed_and_its_reading_is_shown(read, word, encoding, pack):
+    content = pack(("plain\n" * 12_000 + f"Say {word} now\n").encode(encoding))
+    with pytest.raises(
+        TprankError, match=r"is not UTF-8, and could read .*; name its encoding with --encoding"
+    ) as error:
+        read("in.txt", content)
+    assert f"{word!r} in {encoding}" in str(error.value)
+    assert read("in.txt", pack(word.encode(encoding)), encoding)[1][0].fields == {"prompt": word}
 
 
-@pytest.mark.parametrize(("text", "encoding"), [("Był małym", "cp1250"), ("Günaydın", "cp1254")])  # noqa: RUF001
-def test_a_code_page_that_passes_for_windows_1252_is_a_named_guess_and_can_be_overruled(read, capsys, text, encoding):
-    content = f"plain\n{text}\n".encode(encoding)
-    read("in.txt", content)
-    assert "is read as Windows-1252 (--encoding names another)" in capsys.readouterr().err
-    assert read("in.txt", content, encoding)[1][1].fields == {"prompt": text}
-    assert capsys.readouterr().err == ""
-    assert "not valid utf-8" in str(read("in.txt", content, "utf-8")[1][1].fault)
+def test_a_code_page_with_some_bytes_that_pass_for_utf8_is_not_utf8(read):
+    with pytest.raises(TprankError, match="in gb18030"):
+        read("in.txt", "职业\n今天天气很好\n".encode("gbk"))
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "guess"),
+    ("text", "encoding"),
     [
-        ("é", "utf-8", None),
-        ("Café, with a \0 in the prompt", "utf-8", None),
-        ("price: 5€ \N{EN DASH} “ok”", "cp1252", "Windows-1252"),
-        ("Hyvää päivää, mitä kuuluu tänään?", "cp1252", "Windows-1252"),
-        ("Say charset=utf-16 in a café", "cp1252", "Windows-1252"),
-        ("1. 不迈上不译上", "utf-16", "UTF-16"),
+        ("é", "utf-8"),
+        ("Café, with a \0 in the prompt", "utf-8"),
+        ("1. 不迈上不译上", "utf-16"),
+        ("Привет, мир\n", "utf-16-le"),
     ],
 )
 @pytest.mark.parametrize("end", ["", "\n"])
-def test_a_short_file_is_read_rightly_and_any_guess_is_named(read, capsys, text, encoding, guess, end):
+def test_a_short_file_in_unicode_is_read_rightly(read, text, encoding, end):
     _, (row,) = read("in.txt", (text + end).encode(encoding))
-    assert row.fields == {"prompt": text}
-    assert re.findall(r"is read as (\S+)", capsys.readouterr().err) == ([guess] if guess else [])
+    assert row.fields == {"prompt": text.strip()}
 
 
 @pytest.mark.parametrize("content", ["Hi\nÉcris l'été".encode()[:-1], "Hi\nHello".encode("utf-16")[:-1]])
@@ -283,10 +286,6 @@ def test_a_file_that_is_cut_inside_a_character_loses_only_that_row(read, content
     _, (first, second) = read("in.txt", content)
     assert first.fields == {"prompt": "Hi"}
     assert "the row is not valid UTF-" in str(second.fault)
-
-
-def test_windows_1252_is_found_after_much_ascii(read):
-    assert read("in.txt", b"plain\n" * 30_000 + b"Caf\xe9\n")[1][-1].fields == {"prompt": "Café"}
 
 
 def test_one_line_of_windows_1252_in_a_utf8_file_is_a_bad_row(read):

@@ -8,19 +8,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import pytest
 
 from tests.batch_job.files import as_lines, lines, write_csv, write_parquet, write_rows, write_workbook
-from tests.batch_job.mock_server import MockServer
 from tprank.batch_job import result_table
 from tprank.batch_job.feeder import StopSignals
-
-
-@pytest.fixture
-def mocked(command):
-    """Runs the command against a server that answers a prompt with the prompt in capitals, and out of order."""
-    with MockServer() as server:
-        yield lambda *arguments: command(*arguments, "--connect", server.address)
 
 
 def csv_lines(path):

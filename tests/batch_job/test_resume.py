@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.batch_job.files import count_lines, lines, prompts, records, write_rows
+from tests.batch_job.files import count_lines, lines, prompts, records, write_csv, write_rows
 from tests.batch_job.mock_server import MockServer
 from tests.support import TPRANK, background, is_idle, wait_until
 from tests.tiny import make_checkpoint
@@ -168,23 +168,51 @@ def test_a_job_from_before_activations_were_rounded_warns_if_they_now_are(comman
     assert (run.status, "activations was 'float32' and is now 'bfloat16'" in run.log) == (0, warns)
 
 
-@pytest.mark.parametrize(
-    ("family", "recorded", "warns"),
-    [("llama", "adapter", True), ("granite", "native", False), ("granite", None, True), ("llama", None, False)],
-)
-def test_a_model_that_has_become_native_is_warned_of(command, family, recorded, warns):
+@pytest.mark.parametrize("change", [{"path": "native"}, {"version": "9"}, {"version": "9", "activations": "int8"}])
+def test_another_release_or_backend_is_warned_of_once(command, change):
     Path("in.txt").write_text("one\ntwo\n")
     with MockServer() as server:
-        server.info |= {"family": family, "path": recorded}
         command("in.txt", "out", "--connect", server.address)
-        Path("out").write_bytes(lines("out")[0])
-        manifest = json.loads(Path("out.tprank").read_text())
-        if recorded is None:  # as release 0.1.0 wrote it
-            del manifest["server"]["path"]
-        Path("out.tprank").write_text(json.dumps(manifest))
-        server.info["path"] = "native"
-        run = command("in.txt", "out", "--connect", server.address)
-    assert (run.status, "warning: path was 'adapter' and is now 'native'" in run.log) == (0, warns)
+        server.info |= change
+        for warnings in (1, 0):
+            Path("out").write_bytes(lines("out")[0])
+            run = command("in.txt", "out", "--connect", server.address)
+            assert (run.status, run.log.count("so answers may differ")) == (0, warnings)
+
+
+@pytest.mark.parametrize("has_manifest", [True, False])
+def test_a_job_resumes_under_a_release_that_ends_a_turn_at_more_tokens(command, has_manifest):
+    Path("in.txt").write_text("one\ntwo\n")
+    with MockServer() as server:
+        server.info["defaults"] = {"eos_token_ids": [7]}
+        command("in.txt", "out", "--connect", server.address)
+        whole = lines("out")
+        if not has_manifest:
+            Path("out.tprank").unlink()
+        server.info |= {"version": "9", "defaults": {"eos_token_ids": [3, 7]}}
+        for warnings in (1, 0):
+            Path("out").write_bytes(whole[0])
+            run = command("in.txt", "out", "--connect", server.address)
+            assert (run.status, run.log.count("so answers may differ"), lines("out")) == (0, warnings, whole)
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.jsonl"])
+def test_a_row_whose_image_has_changed_is_refused_and_redone_on_request(mocked, name):
+    write_csv("in.csv", [["prompt", "images"], ["one", "a.png"], ["two", "b.png"], ["three", ""]])
+    line = {"custom_id": "c", "url": "/v1/completions", "body": {"prompt": "one", "images": ["a.png"]}}
+    write_rows("in.jsonl", [line, {"prompt": "two", "images": "b.png"}, {"prompt": "three"}])
+    for path in ("a.png", "b.png"):
+        Path(path).write_bytes(b"red")
+    assert mocked(name, "out").status == 0
+    before = lines("out")
+    Path("a.png").write_bytes(b"tan")
+    run = mocked(name, "out")
+    assert (run.status, "those of row 1 have changed" in run.log, lines("out")) == (1, True, before)
+    assert "this run did 1 rows" in mocked(name, "out", "--retry-errors").log
+    mocked(name, "fresh")
+    assert lines("out") == lines("fresh") != before
+    Path("b.png").unlink()
+    assert mocked(name, "out").status == 0
 
 
 @pytest.mark.parametrize(
@@ -248,7 +276,6 @@ def test_a_job_resumes_in_the_encoding_that_it_began_with_whatever_the_guess(bat
     Path("out").write_bytes(Path("out").read_bytes().splitlines(keepends=True)[0])
     resumed = batch("in.txt", "out", *SAMPLED)
     assert ("as it was when out was begun" in resumed.log) == (encoding != "UTF-8")
-    assert "isn't UTF-8" not in resumed.log
     assert resumed.status == begun.status
     assert lines("out") == whole
 
@@ -257,7 +284,7 @@ def test_deleting_the_output_forgets_its_encoding(batch):
     Path("in.txt").write_text("Écris un résumé de cette histoire.\n", "cp1252")
     assert batch("in.txt", "out", *SAMPLED, "--encoding", "utf-8").status
     Path("out").unlink()
-    assert batch("in.txt", "out", *SAMPLED).status == 0
+    assert "could read 'Écris résumé' in cp1252" in batch("in.txt", "out", *SAMPLED).log
 
 
 def test_a_terminal_gets_a_bar_and_a_log_does_not(batch, process):

@@ -5,13 +5,22 @@ import zipfile
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
 from pathlib import Path
+from time import process_time
 
 import pyarrow as pa
 import pytest
 
-from tests.batch_job.files import as_lines, opened, write_csv, write_parquet, write_rows, write_workbook
+from tests.batch_job.files import (
+    as_lines,
+    opened,
+    prompts_of,
+    read,
+    write_csv,
+    write_parquet,
+    write_rows,
+    write_workbook,
+)
 from tprank import TprankError
-from tprank.batch_job.layout import Layout, Template
 from tprank.batch_job.rows import UsageError
 
 REVIEWS = {
@@ -41,7 +50,7 @@ SAVES = {
         reviews=[[], *([None, *line] for line in [*TITLE, *as_lines(REVIEWS)]), [None, " "]],
     ),
     "in.csv": lambda path: write_csv(path, AS_TYPED),
-    "excel.csv": lambda path: write_csv(path, [*TITLE, *AS_TYPED, [""] * 5], "cp1252", delimiter=";"),
+    "excel.csv": lambda path: write_csv(path, [*TITLE, *AS_TYPED, [""] * 5], "utf-8-sig", delimiter=";"),
     "unicode.txt": lambda path: write_csv(path, AS_TYPED, "utf-16", delimiter="\t"),
     "in.jsonl": lambda path: write_rows(
         path,
@@ -52,21 +61,6 @@ SAVES = {
         ],
     ),
 }
-
-
-@pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def read(path, template=None, **options):
-    templates = {"prompt": Template(template, "template")} if template else {}
-    with opened(path, Layout(templates, **options)) as source:
-        return source, list(source)
-
-
-def prompts_of(path, template, **options):
-    return [row.fields["prompt"] for row in read(path, template, **options)[1]]
 
 
 @pytest.mark.parametrize("name", SAVES)
@@ -263,3 +257,34 @@ def test_empty_cells_wide_decimals_odd_keys_and_numbered_files():
     for part in (10, 2):
         write_parquet(f"in/part.{part}.parquet", {"a": pa.array([Decimal(part)], pa.decimal128(38, 18)), "b": days})
     assert prompts_of("in", "{a} {b}") == ['2 {"2024-03-01": null}', '10 {"2024-03-01": null}']
+
+
+@pytest.mark.parametrize("heat", ["21.5", "-3"])
+def test_a_column_of_weather_is_not_the_sampling_temperature(heat):
+    write_csv("in.csv", [["prompt", "Temperature"], ["Oslo", "1.5"], ["Rome", heat]])
+    with pytest.raises(UsageError, match=rf"has {heat} on line 3.*--template"):
+        read("in.csv")
+    assert [row.fields for row in read("in.csv", "{prompt}")[1]] == [{"prompt": "Oslo"}, {"prompt": "Rome"}]
+
+
+def test_pictures_inside_parquet_are_images_and_part_of_the_digest():
+    def rows(content, column, **options):
+        cells = [{"bytes": content, "path": "a.png"}, {"bytes": None, "path": "b.png"}, None]
+        write_parquet("in.parquet", {"prompt": ["a", "b", "c"], column: cells})
+        source, found = read("in.parquet", **options)
+        return source.digest, [row.fields.get("images") for row in found]
+
+    digest, images = rows(b"\x89one", "image", template="{prompt}", image_column="image")
+    assert images == [[b"\x89one"], ["b.png"], None]
+    assert rows(b"\x89one", "images") == (digest, images)
+    assert rows(b"\x89two", "images")[0] != digest
+
+
+def test_the_time_to_read_parquet_follows_its_columns():
+    def seconds(columns):
+        write_parquet("in.parquet", {"prompt": ["a"]} | {f"c{number}": [1] for number in range(columns)})
+        start = process_time()
+        assert len(read("in.parquet")[1][0].metadata) == columns
+        return process_time() - start
+
+    assert seconds(3000) < 30 * seconds(300)

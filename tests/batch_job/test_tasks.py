@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.batch_job.files import as_lines, lines, records, write_csv, write_parquet, write_rows, write_workbook
+from tests.batch_job.mock_server import MockServer
 from tests.pictures import noise
 
 REVIEWS = {"review_id": [11, 12, 13], "title": ["Good", None, "{body}"], "body": ["Très bon", "a\nb", "<s> 5"]}
@@ -90,15 +91,41 @@ def test_a_classifier_classifies_by_default(command, encoder_server, state_dir):
     assert command("in.jsonl", "out", "--table", "table.parquet").status == 0  # the lines tell the task
     assert pq.read_table("table.parquet")["score_fair"].to_pylist() == [one["fair"] for one in expected]
 
-    write_csv("weather.csv", [["prompt", "temperature"], ["a", "21"]])
+    write_csv("weather.csv", [["prompt", "temperature"], ["a", "1"]])
     for arguments, status, message in [
-        (["weather.csv"], 2, "the column 'temperature'"),
+        (["weather.csv"], 2, "the column 'temperature' of weather.csv"),
         (["in.jsonl", "--max-tokens", 3], 2, "doesn't go with the task classify"),
         (["in.jsonl", "--task", "embed", "--prompt-name", "query"], 2, "the model has no prompt 'query'"),
         (["in.jsonl", "--labels", "a,b"], 1, "is an encoder"),
     ]:
         run = command(arguments[0], "refused", *arguments[1:], *connect)
         assert (run.status, message in run.log) == (status, True), run.log
+
+
+@pytest.mark.parametrize(
+    ("serves", "options", "status", "said"),
+    [
+        ([], [], 1, "does none of a batch job's tasks"),
+        (["generate", "score", "embed"], [], 2, "--task: is needed"),
+        (["generate", "score", "embed"], ["--max-tokens", 3], 0, '"text": "ONE"'),
+        (["generate", "score", "embed"], ["--task", "embed"], 0, '"embedding": [3.0]'),
+    ],
+)
+def test_the_task_is_never_a_guess(command, serves, options, status, said):
+    Path("in.txt").write_text("one\n")
+    with MockServer() as server:
+        server.info["serves"] = serves
+        run = command("in.txt", "out", *options, "--connect", server.address)
+    assert run.status == status
+    assert said in (run.log if status else Path("out").read_text())
+
+
+def test_an_image_in_the_working_folder_does_not_stand_in_for_a_missing_one(mocked):
+    Path("data").mkdir()
+    Path("a.png").write_bytes(b"another picture")
+    write_rows("data/in.jsonl", [{"prompt": "one", "images": "a.png"}])
+    assert mocked("data/in.jsonl", "out").status == 3
+    assert "can't read 'data/a.png'" in records("out")[0]["error"]["message"]
 
 
 def test_scores_are_the_clients(batch, client):
@@ -134,6 +161,10 @@ def test_image_paths_start_from_the_inputs_folder(command, vision_server):
         raw = client.generate("<image>a", images=[noise(1)], max_tokens=4, logprobs=0)
         assert [record["scores"] for record in records("labels")[:3]] == client.choose(shown, ["a", "b"])
     *answered, failed = records("out")
+    inside = [{"bytes": Path("data/photos/0.png").read_bytes(), "path": "elsewhere.png"}]
+    write_parquet("inside.parquet", {"q": ["What <image>?"], "photo": inside})
+    assert command("inside.parquet", "inside", *job, "--max-tokens", 4, "--logprobs", 0).status == 0
+    assert records("inside")[0]["logprobs"] == expected[0]
     assert [record["logprobs"] for record in answered + records("own")] == [*expected, expected[0], raw.logprobs]
     assert "can't read 'data/photos/absent.png'" in failed["error"]["message"]
 
@@ -175,6 +206,10 @@ UNIQUE = json.dumps({"type": "array", "uniqueItems": True})
         (["--id-column", "key"], "--id-column: in.csv, line 1: no column is named 'key'"),
         (["--image-column", "body"], "needs a vision-language model"),
         (["--sheet", "May"], "goes with a workbook"),
+        (["--header-lines", "2-1"], "--header-lines: should be a line's number"),
+        (["--header-lines", "2"], "line 2: no column is named 'title'"),
+        (["--column-names", "a,b,c"], "no column is named 'title'; there are 'a', 'b', 'c'"),
+        (["--quoting", "none", "--format", "json"], "--quoting: goes with CSV"),
         (["--labels", "a"], "two or more"),
         (["--labels", "a,b,a"], "'a' twice"),
         (["--labels", "a,b", "--temperature", 1], "--temperature: doesn't go with --labels"),

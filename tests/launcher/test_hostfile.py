@@ -36,7 +36,6 @@ def read(tmp_path):
         "node1;slots=4\nnode-2.example.org\t2\n",
         '"Host","Slots"\n"node1","4"\n"node-2.example.org","2"\n',
         "Rack 7;\nHostname;Slots\nnode1;4\nnode-2.example.org;2\n",
-        "My two nodes\n\n" + CLEAN,
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -44,21 +43,14 @@ def test_every_spelling_gives_the_same_hosts_in_order(read, text, encoding):
     assert list(read(text, encoding).items()) == list(SLOTS.items())
 
 
-def test_a_title_is_never_dropped_in_silence(read, capsys):
-    assert read("node0 four\n" + CLEAN) == SLOTS
-    assert "line 1: taking 'node0 four' for a title" in capsys.readouterr().err
+def test_a_mistyped_first_host_is_not_dropped_as_a_title(read):
+    with pytest.raises(StartupError, match=r"line 1: can't use 'four'.*a comment that starts with #"):
+        read("node0 four\n" + CLEAN)
 
 
 @pytest.mark.parametrize(("comment", "encoding"), [("Büro", "cp1252"), ("こんにちは!", "shift_jis"), ("é", "utf-32")])
 def test_a_comment_in_any_encoding_harms_no_host(read, comment, encoding):
     assert read(f"# {comment}\n{CLEAN}", encoding) == read(f"#{comment}\n{CLEAN}", encoding) == SLOTS
-
-
-def test_a_guessed_encoding_is_named(read, capsys):
-    read(CLEAN)
-    assert capsys.readouterr().err == ""
-    read(f"# Büro\n{CLEAN}", "cp1252")
-    assert "is read as Windows-1252" in capsys.readouterr().err
 
 
 def test_addresses_and_users_are_hosts(read):

@@ -3,12 +3,14 @@
 import json
 import shutil
 
+import pyarrow.parquet as pq
 import pytest
 
 import tprank
 
 from .checkpoints import ANSWER, DECODER, GREEDY, PROMPT
 from .harness import STORED, assert_matches, cli, dead_address, read_json
+from .record import model_of
 
 FIRST = STORED / "0.1.0"
 SOME_FAILED = 3
@@ -69,7 +71,7 @@ def test_a_new_endpoint_file_has_what_old_clients_read(decoder):
 
 def batch(job, *arguments, output="half.jsonl", status):
     (source,) = job.glob("input.*")
-    cli("batch", source, job / output, *read_json(job / "arguments.json"), *arguments, status=status)
+    return cli("batch", source, job / output, *read_json(job / "arguments.json"), *arguments, status=status)
 
 
 def records(output):
@@ -91,6 +93,13 @@ def job(request, tmp_path):
     return shutil.copytree(STORED / request.param, tmp_path / "job")
 
 
+@pytest.fixture
+def server(request, job):
+    """The endpoint file of a server of the job's model."""
+    served = request.getfixturevalue(model_of(job))
+    return getattr(served, "endpoint_file", served)
+
+
 def on_jobs(pattern):
     names = sorted(str(path.relative_to(STORED)) for path in STORED.glob(pattern))
     assert names
@@ -98,14 +107,31 @@ def on_jobs(pattern):
 
 
 @on_jobs("*/batch/*")
-def test_a_half_finished_job_resumes_with_the_rows_that_are_left(job, decoder):
+def test_a_half_finished_job_resumes_with_the_rows_that_are_left(job, server):
     output, expected = job / "half.jsonl", records(job / "whole.jsonl")
     kept = output.read_bytes().rpartition(b"\n")[0] + b"\n"
-    left, before = len(expected) - kept.count(b"\n"), requests_done(decoder)
-    batch(job, "--connect", decoder, status=SOME_FAILED if any(record.get("error") for record in expected) else 0)
-    assert requests_done(decoder) - before == left > 0
+    left, before = len(expected) - kept.count(b"\n"), requests_done(server)
+    is_older = read_json(job / "half.jsonl.tprank")["server"]["version"] != tprank.__version__
+    table = ["--table", job / "half.parquet"] if (job / "whole.parquet").exists() else []
+    status = SOME_FAILED if any(record.get("error") for record in expected) else 0
+    run = batch(job, "--connect", server, *table, status=status)
+    assert requests_done(server) - before == left > 0
+    assert run.stderr.count("answers may differ") == is_older
     assert output.read_bytes().startswith(kept)
     assert_matches(records(output), expected)
+    if table:
+        found, stored = pq.read_table(job / "half.parquet"), pq.read_table(job / "whole.parquet")
+        assert found.schema == stored.schema
+        assert_matches(found.to_pylist(), stored.to_pylist())
+
+
+@on_jobs("*/misread/*")
+def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(job, server):
+    before = {path: path.read_bytes() for path in job.iterdir()}
+    refusal = read_json(job / "refusal.json")
+    run = batch(job, "--connect", server, *refusal["arguments"], status=refusal["status"])
+    assert refusal["says"] in run.stderr
+    assert {path: path.read_bytes() for path in job.iterdir()} == before
 
 
 @on_jobs("0.1.0/batch/every-parameter")

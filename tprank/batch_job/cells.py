@@ -1,4 +1,4 @@
-"""A table's cells as text, ids and paths, and its columns by the names that users type."""
+"""A table's cells as text, ids and images, and its columns by the names that users type."""
 
 import base64
 import contextlib
@@ -7,6 +7,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import datetime, time
 from decimal import Decimal
 from typing import Any
@@ -14,6 +15,17 @@ from typing import Any
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest
 from tprank.protocol.requests import quote
+
+
+@dataclass(frozen=True, slots=True)
+class NoValue:
+    """A workbook's cell that isn't empty, but has no value. It can be copied as `shown`, but no model gets it."""
+
+    shown: str
+    cause: str
+
+    def __str__(self) -> str:
+        return self.shown
 
 
 def plain_name(title: str) -> str:
@@ -71,6 +83,8 @@ def _for_json(cell: Any) -> Any:
 
 def prompt_text(cell: Any, column: str) -> str:
     """A cell as a model gets it. Line ends become LF, as a CSV file's do, so that the format changes no answer."""
+    if type(cell) is NoValue:
+        raise InvalidRequest(f"the cell of {quote(column)} holds {cell.cause}")
     if type(cell) is bytes:
         try:
             cell = cell.decode()
@@ -82,6 +96,8 @@ def prompt_text(cell: Any, column: str) -> str:
 
 def cell_id(cell: Any) -> str | int | None:
     """A cell as a row's id: a whole number, else text. None if it is empty."""
+    if type(cell) is NoValue:
+        raise InvalidRequest(f"the id's cell holds {cell.cause}")
     if type(number := whole(cell)) is int:
         return number
     if not (text := cell_text(cell).strip()).isascii():
@@ -89,14 +105,24 @@ def cell_id(cell: Any) -> str | int | None:
     return text or None
 
 
-def cell_paths(cell: Any) -> list[str]:
-    """The image paths in a cell: one, or a list of them, which a CSV file has as JSON."""
+def cell_images(cell: Any) -> list[str | bytes]:
+    """The images in a cell, each as a path or a file's content: one, or a list, which a CSV file has as JSON."""
+    if type(cell) is NoValue:
+        raise InvalidRequest(f"the cell holds {cell.cause}", "images")
     if isinstance(cell, str) and re.match(r'\s*\[\s*["\]]', cell):
         try:
             cell = json.loads(cell)
         except (ValueError, RecursionError):
             raise InvalidRequest(f"{quote(cell)} is not valid JSON", "images") from None
-    paths = [path for path in (cell if isinstance(cell, list) else [cell]) if path is not None]
-    if not all(isinstance(path, str) for path in paths):
-        raise InvalidRequest("should be the path of an image file, or a list of paths", "images")
-    return [path.strip() for path in paths if path.strip()]
+    return list(filter(None, map(_image, cell if isinstance(cell, list) else [cell])))
+
+
+def _image(item: Any) -> str | bytes | None:
+    match item:
+        case str():
+            return item.strip()
+        case bytes() | None:
+            return item
+        case {"bytes": bytes() | None as content, "path": str() | None as path}:  # a Hugging Face dataset's Image
+            return content or path
+    raise InvalidRequest("should be an image file's path or content, or a list of those", "images")

@@ -1,103 +1,70 @@
-"""CSV as spreadsheets save it. The header is the first line that names the columns which the job needs."""
+"""CSV as spreadsheets, statistics packages and Spark save it."""
 
 import csv
-import io
+import math
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice, zip_longest
 
-from tprank.batch_job.cells import plain_name
-from tprank.batch_job.layout import HEADER_WITHIN, Layout
-from tprank.batch_job.rows import Record
-from tprank.batch_job.table_rows import PARAMETERS
+from tprank.batch_job.header import HEADER_WITHIN, TopLine, find_header, no_header
+from tprank.batch_job.layout import Layout, Quoting
+from tprank.batch_job.rows import Record, UsageError
 from tprank.batch_job.text_file import ROW_CHARS, TextFile
 from tprank.errors import InvalidRequest, TprankError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udffd"  # in a table of one column, a comma is part of the cell
-_OPEN_CELL = re.compile(r'(?:^|[,;\t|])"(?:[^"]|"")*+\Z')
-_HEADER_CHARS = 2**16
+_DECLARED = re.compile(r'"?sep=(.)"?[,;\s]*', re.IGNORECASE)
+_ALL_QUOTED = re.compile(r'"[^"]*"(?:([,;\t| ])"[^"]*")+\n')
+_TOP_FILE_LINES = 10 * HEADER_WITHIN  # under a wrong delimiter, a quote may stay open to the end of the file
+_QUOTE_ADVICE = (
+    'put the whole cell in quotes, and write a quote inside it as ""; or pass --quoting backslash if the file has \\" '
+    "for that, or --quoting none if its quotes are plain text"
+)
 
 
-@dataclass(frozen=True)
-class Header:
-    line: int
-    delimiter: str
-    titles: list[str]  # as written; the last may be empty, since a spreadsheet pads every row to its widest
-    skipped: int  # lines above it that hold text
+def top_lines(file: TextFile, layout: Layout) -> tuple[str, list[TopLine]]:
+    """The delimiter that gives the needed columns soonest, or else the most cells, and the top lines split by it."""
+    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARS))
+    start, delimiters = layout.header_lines[0] if layout.header_lines else 1, _DELIMITERS
+    line, text = next(((line, text) for line, text in file.lines() if text.strip()), (0, ""))
+    if declared := _DECLARED.fullmatch(text):
+        start, delimiters = max(start, line + 1), declared[1]
+    elif (quoted := _ALL_QUOTED.fullmatch(text)) and quoted[1] == " ":  # R's write.table
+        delimiters += " "
 
-    @property
-    def padded(self) -> bool:
-        """Whether the author puts spaces around the delimiters, which then aren't part of a cell."""
-        return len(self.titles) > 1 and all(title.startswith(" ") for title in self.titles[1:] if title)
+    def fit(delimiter: str) -> tuple[float, int, int]:
+        lines = _split(file, start, delimiter, layout)
+        if layout.column_names is not None:
+            return sum(len(line.cells) == len(layout.column_names) for line in lines), 0, 0
+        sizes = [(line.number, len(line.cells), layout.is_header(line.cells)) for line in lines]
+        named = [(number, size) for number, size, is_header in sizes if is_header]
+        if not named:
+            return -math.inf, sum(size for _, size, _ in sizes[:3]), 0
+        return -named[0][0], named[0][1], max(size for _, size in named)
 
-    @property
-    def names(self) -> list[str]:
-        names = [plain_name(title) for title in self.titles]
-        while not names[-1]:
-            names.pop()
-        return names
-
-    def is_certain(self, layout: Layout) -> bool:
-        """Whether the line names two columns that we know, which a title or a row wouldn't."""
-        return len({"id", *PARAMETERS, *layout.needed}.intersection(self.names)) > 1
-
-
-def _top_lines(file: TextFile, layout: Layout) -> Iterator[tuple[int, dict[str, list[str]]]]:
-    """The lines that could be the header, each with its cells by every delimiter that the file could have."""
-    delimiters, lines = _DELIMITERS, islice(file.lines(), HEADER_WITHIN)
-    for line, text in _joined(lines) if layout.templates else lines:
-        if declared := re.fullmatch(r'"?sep=(.)"?[,;\s]*', text, re.IGNORECASE):
-            delimiters = declared[1]
-        elif text.strip(_DELIMITERS + ' "\n'):
-            yield (
-                line,
-                {mark: next(csv.reader(io.StringIO(text[:_HEADER_CHARS]), delimiter=mark)) for mark in delimiters},
-            )
+    delimiter = max(delimiters, key=fit)
+    return delimiter, list(_split(file, start, delimiter, layout))
 
 
-def _joined(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """The lines, with those of a quoted cell as one, which has the last one's number."""
-    text = ""
-    for line, more in lines:
-        text += more[:_HEADER_CHARS]
-        if not (text.count('"') % 2 and _OPEN_CELL.search(text)):
-            yield line, text
-            text = ""
+def _split(file: TextFile, start: int, delimiter: str, layout: Layout) -> Iterator[TopLine]:
+    texts = (text for _, text in islice(file.lines(), start - 1, start + _TOP_FILE_LINES))
+    reader = csv.reader(texts, delimiter=delimiter, quotechar=None if layout.quoting == "none" else '"')
+    number, left = start, HEADER_WITHIN
+    with suppress(csv.Error):  # a cell of no end, which is reported when the rows are read
+        while left and (cells := next(reader, None)) is not None:
+            if any(cell.strip(_DELIMITERS + ' "') for cell in cells):
+                left -= 1
+                yield TopLine(number, start + reader.line_num - 1, cells)
+            number = start + reader.line_num
 
 
-def _candidates(file: TextFile, layout: Layout) -> Iterator[Header | None]:
-    for skipped, (line, splits) in enumerate(_top_lines(file, layout)):
-        found = [(titles, mark) for mark, titles in splits.items() if layout.is_header(titles)]
-        titles, mark = max(found, key=lambda split: len(split[0]), default=([], ""))
-        yield Header(line, mark if len(titles) > 1 else _NO_DELIMITER, titles, skipped) if titles else None
-
-
-def find_header(file: TextFile, layout: Layout) -> Header | None:
-    first, others = None, []
-    for header in _candidates(file, layout):
-        if first is None:
-            if header and header.is_certain(layout):
-                return header
-            first = header
-        elif not layout.templates:
-            return _header_or_title(file, layout, first, header)
-        elif header and first.delimiter in (_NO_DELIMITER, header.delimiter):
-            others.append(header)
-    return first and [first, *others][layout.likeliest([header.titles for header in (first, *others)])]
-
-
-def _header_or_title(file: TextFile, layout: Layout, first: Header, second: Header | None) -> Header:
-    """The header, of two lines: one that names the needed column may be a title, if the other does too."""
-    if second is None or len(second.names) == 1 or second.titles == first.titles:
-        return first
-    if second.is_certain(layout):
-        return second
-    raise TprankError(
-        f"{file.path}: lines {first.line} and {second.line} could each be the header; delete the first if it is a "
-        "title, or else put quotes round the second's text"
-    )
+def is_padded(titles: Sequence[str]) -> bool:
+    """Whether the author puts spaces after the delimiters, which then aren't part of a cell."""
+    later = [title for title in titles[1:] if title]
+    return bool(later) and all(title.startswith(" ") for title in later)
 
 
 class CsvTable:
@@ -106,66 +73,149 @@ class CsvTable:
     format_name = "CSV"
 
     def __init__(self, file: TextFile, layout: Layout) -> None:
-        header = find_header(file, layout)
+        delimiter, top = top_lines(file, layout)
+        header = find_header(str(file.path), top, layout)
         if header is None:
-            top = [(f"line {line}", max(splits.values(), key=len)) for line, splits in _top_lines(file, layout)]
-            raise layout.no_header(file.path, top, ", or pass --format text for a prompt a line")
+            advice = "" if layout.templates else ", or pass --format text for a prompt a line"
+            raise no_header(str(file.path), [(f"line {line.number}", line.cells) for line in top], layout, advice)
         if fault := file.fault("".join(header.titles)):
             raise TprankError(f"{file.path}, line {header.line}: {fault}")
-        self._file, self._header, self._is_data = file, header, bool(layout.templates)
-        self.columns = [title.strip().strip('"') for title in header.titles[: len(header.names)]]
+        self._file, self._header, self._layout = file, header, layout
+        self._delimiter = delimiter if len(header.titles) > 1 else _NO_DELIMITER
+        has_row_names = self._has_row_names([line for line in top if line.number > header.end])
+        self._titles = ["", *header.titles] if has_row_names else header.titles
+        self.columns = [title.strip().strip('"') for title in self._titles]
         layout.check_header(f"{file.path}, line {header.line}", self.columns)
+        while not self.columns[-1]:  # a spreadsheet pads every line to its widest
+            self.columns.pop()
+        self.columns += [""] * self._untitled_columns()
 
     def notes(self) -> Iterator[str]:
-        if self._header.skipped:
-            yield f"the header is on line {self._header.line}; the text above it is skipped"
+        yield from self._header.notes
+        if self._quoting == "backslash" and not self._layout.quoting:
+            yield "a backslash escapes a quote in it, as Spark and R write one (--quoting names another way)"
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
-        for line, cells in _records(self._file, self._header):
+        for line, cells in self._rows(self._quoting):
             if isinstance(cells, InvalidRequest):
                 yield line, [None] * len(columns), cells
-            elif self._is_data and self._swallows_rows(cells):
-                raise TprankError(
-                    f"{self._file.path}, line {line}: a quote opens here and takes in what look like further rows; "
-                    "save the table with its cells quoted, or as Parquet"
-                )
-            elif not _is_filler(cells, self._header) or (self._is_data and len(self.columns) == 1 and cells == [""]):
-                fault = self._fault(cells)
+            else:
+                fault = self._file.fault("".join(cells)) or self._misfit(cells)
                 yield line, [cells[column] if column < len(cells) else None for column in columns], fault
+
+    def _has_row_names(self, rows: list[TopLine]) -> bool:
+        """Whether R's write.table wrote the file: it quotes every title and row name, and has no title for those."""
+        if min((len(row.cells) for row in rows), default=0) != len(self._header.titles) + 1:
+            return False
+        texts = dict(islice(self._file.lines(), self._header.line - 1, rows[0].number))
+        is_quoted = bool(_ALL_QUOTED.fullmatch(texts[self._header.line])) and texts[rows[0].number].startswith('"')
+        return is_quoted and any(row.cells[-1] for row in rows)
+
+    def _untitled_columns(self) -> int:
+        """How many columns after the last title hold data. None do if a row lacks them: it may be a stray delimiter."""
+        if len(self.columns) == len(self._titles):
+            return 0
+        used = 0
+        for _, cells in self._rows(self._quoting):
+            if isinstance(cells, list) and len(cells) < len(self._titles):
+                return 0
+            if isinstance(cells, list) and len(cells) == len(self._titles):
+                filled = (count for count, cell in enumerate(cells[len(self.columns) :], 1) if cell.strip())
+                used = max(used, max(filled, default=0))
+        return used
+
+    @cached_property
+    def _quoting(self) -> Quoting:
+        """How the file writes a quote inside a cell: the one way in which it is well-formed."""
+        if self._layout.quoting:
+            return self._layout.quoting
+        line = next((line for line, text in self._file.lines() if '\\"' in text), None)
+        if line is None:
+            return "double"
+        doubled, escaped = self._faults("double"), self._faults("backslash")
+        if doubled and not escaped:
+            return "backslash"
+        pairs = zip_longest(self._rows("double"), self._rows("backslash"))
+        if escaped < doubled or (not escaped and any(one != other for one, other in pairs)):
+            raise UsageError(
+                f'{self._file.path}, line {line}: \\" may be a quote with a backslash as its escape, as Spark and R '
+                "write one, or a backslash and a quote; pass --quoting backslash or --quoting double"
+            )
+        return "double"
+
+    def _faults(self, quoting: Quoting) -> float:
+        """How many rows are ill-formed with this quoting."""
+        try:
+            rows = self._rows(quoting)
+            return sum(not isinstance(cells, list) or self._misfit(cells) is not None for _, cells in rows)
+        except TprankError:
+            return math.inf
+
+    def _rows(self, quoting: Quoting) -> Iterator[tuple[int, list[str] | InvalidRequest]]:
+        """Each row's line, and its cells or why they can't be told apart."""
+        above, path = self._header.end, self._file.path
+        texts: Iterable[str] = (text for _, text in islice(self._file.lines(), above, None))
+        reader = csv.reader(
+            _with_doubled_quotes(texts, self._delimiter) if quoting == "backslash" else texts,
+            delimiter=self._delimiter,
+            quotechar=None if quoting == "none" else '"',
+            skipinitialspace=is_padded(self._titles),
+            strict=True,
+        )
+        while True:
+            line = above + reader.line_num + 1
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error:
+                if above + reader.line_num > line:  # the lines that it swallowed may be rows, or part of the cell
+                    problem = f"{path}, line {line}: a quote opens here and isn't closed; {_QUOTE_ADVICE}"
+                    raise TprankError(problem) from None
+                yield line, InvalidRequest(f"a cell starts with a quote but doesn't end with one; {_QUOTE_ADVICE}")
+                continue
+            if above + reader.line_num > line and self._swallows_rows(cells):
+                raise TprankError(
+                    f"{path}, line {line}: a quote opens here and takes in what look like further rows; "
+                    "pass --quoting none if they are rows, or --quoting double if they are one cell"
+                )
+            if not self._is_filler(cells):
+                yield line, cells
 
     def _swallows_rows(self, cells: list[str]) -> bool:
         """Many programs write tabs with no quoting, so that a cell's own quote seems to open one."""
-        if self._header.delimiter != "\t" or "\n" not in (text := "\t".join(cells)):
+        if self._delimiter != "\t" or self._layout.quoting:
             return False
-        return all(line.count("\t") + 1 == len(self._header.titles) for line in text.split("\n"))
+        return all(line.count("\t") + 1 == len(self._titles) for line in "\t".join(cells).split("\n"))
 
-    def _fault(self, cells: list[str]) -> InvalidRequest | None:
-        if fault := self._file.fault("".join(cells)):
-            return fault
+    def _is_filler(self, cells: list[str]) -> bool:
+        """Whether a line is empty, the header again after `cat`, or the fence of a block copied from Markdown."""
+        if cells == [""] and len(self._titles) == 1 and self._layout.templates:  # `""` is a lone column's empty cell
+            return False
+        return "".join(cells).strip() in ("", "```") or (len(cells) > 1 and cells == self._header.titles)
+
+    def _misfit(self, cells: list[str]) -> InvalidRequest | None:
         width = len(self.columns)
-        if not width <= len(cells) <= len(self._header.titles) or "".join(cells[width:]).strip():
-            advice = f"put quotes around a cell that holds {self._header.delimiter!r} or a line break"
-            return InvalidRequest(f"the row has {len(cells)} cells and the header has {width}; {advice}")
-        return None
+        if width <= len(cells) <= len(self._titles) and not "".join(cells[width:]).strip():
+            return None
+        advice = f"put quotes around a cell that holds {self._delimiter!r} or a line break"
+        return InvalidRequest(f"the row has {len(cells)} cells and the header has {width}; {advice}")
 
 
-def _is_filler(record: list[str], header: Header) -> bool:
-    """Whether a record is empty, the header again after `cat`, or the fence of a block copied from Markdown."""
-    return "".join(record).strip() in ("", "```") or (len(record) > 1 and record == header.titles)
+def _with_doubled_quotes(texts: Iterable[str], delimiter: str) -> Iterator[str]:
+    """Lines whose quoted cells have backslash escapes, as standard CSV.
 
+    The csv module's `escapechar` won't do: it drops every backslash, and these files escape only `"` and `\\`.
+    """
+    quoted = re.compile(rf'(?:^|(?<={re.escape(delimiter)}))"((?:[^"\\]|\\.)*+)("+|\Z)', re.DOTALL)
+    is_open = False
 
-def _records(file: TextFile, header: Header) -> Iterator[tuple[int, list[str] | InvalidRequest]]:
-    csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARS))
-    lines = (text for _, text in islice(file.lines(), header.line, None))
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=header.padded, strict=True)
-    advice = 'put the whole cell in quotes, and write a quote inside it as ""'
-    while True:
-        line = header.line + reader.line_num + 1
-        try:
-            yield line, next(reader)
-        except StopIteration:
-            return
-        except csv.Error:
-            if header.line + reader.line_num > line:  # the lines that it swallowed may be rows, or part of the cell
-                raise TprankError(f"{file.path}, line {line}: a quote opens here and isn't closed; {advice}") from None
-            yield line, InvalidRequest(f"a cell starts with a quote but doesn't end with one; {advice}")
+    def standard(cell: re.Match[str]) -> str:
+        nonlocal is_open
+        is_open = not cell[2]
+        content = re.sub(r'\\(["\\])', r"\1", cell[1]).replace('"', '""')
+        # A doubled quote is an error in such a file, so it is spelled in a way that the reader refuses.
+        return '"' + content + ('"?' if len(cell[2]) > 1 else cell[2])
+
+    for text in texts:
+        yield quoted.sub(standard, '"' + text)[1:] if is_open else quoted.sub(standard, text)

@@ -1,13 +1,44 @@
-"""Writing a file whole or not at all, with a message when that fails."""
+"""Writing a job's files: for no more readers than its input has, whole or not at all, and with a message on failure."""
 
 import contextlib
 import os
-import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Literal
 
 from tprank.errors import TprankError
+
+
+class Privacy:
+    """Who may read a job's files: only those who may read all of its inputs, since they hold what the inputs hold."""
+
+    def __init__(self, inputs: Iterable[Path]) -> None:
+        self._private: set[tuple[int, int]] = set()  # the modes and groups of the inputs that not everybody may read
+        for given in inputs:
+            for path in (given, *given.rglob("*")):
+                with contextlib.suppress(FileNotFoundError):  # a dangling link
+                    status = path.stat()
+                    if not status.st_mode & stat.S_IROTH:
+                        self._private.add((status.st_mode, status.st_gid))
+
+    def create(self, path: Path, mode: Literal["ab+", "xb+"]) -> BinaryIO:
+        """Open a file. If it is new, it has the umask's permissions, without those that the inputs withhold."""
+        folder = path.resolve().parent.stat()
+        allowed = self._allowed(folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid())
+        return open(path, mode, opener=lambda name, flags: os.open(name, flags, allowed & 0o666))
+
+    def restrict(self, file: BinaryIO, like: os.stat_result | None = None) -> None:
+        """Take from an open file the permissions that the inputs withhold, or give it those of `like` without them."""
+        status = os.fstat(file.fileno())
+        mode = stat.S_IMODE((like or status).st_mode) & self._allowed(status.st_gid)
+        if mode != stat.S_IMODE(status.st_mode):
+            os.fchmod(file.fileno(), mode)
+
+    def _allowed(self, group: int) -> int:
+        if not self._private:
+            return 0o7777
+        return 0o770 if all(mode & stat.S_IRGRP and owner == group for mode, owner in self._private) else 0o700
 
 
 @contextlib.contextmanager
@@ -19,14 +50,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def replacement(path: Path) -> Iterator[BinaryIO]:
-    """A new file that replaces `path` and keeps its mode, whole or not at all. It is left open."""
+def replacement(path: Path, privacy: Privacy) -> Iterator[BinaryIO]:
+    """A new file that replaces `path`, whole or not at all. It keeps what `privacy` allows of the mode, and is open."""
     draft = path.with_name(f".{path.name}.tprank-draft")
     draft.unlink(missing_ok=True)  # a killed run's
-    file = draft.open("xb+")
+    file = privacy.create(draft, "xb+")
     try:
-        with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
+        privacy.restrict(file, like=path.stat() if path.exists() else None)
         yield file
         file.flush()
         os.fsync(file.fileno())

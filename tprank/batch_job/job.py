@@ -1,20 +1,25 @@
 """A batch job: an input, flags and an output that agree, and a run that answers the rows which are left."""
 
 import time
+from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
+from tprank.batch_job import migration, row_images
 from tprank.batch_job.feeder import Feeder, Pacing, ServerLost, StopSignals
 from tprank.batch_job.output import Identity, Manifest, Output, choices_of, digest, format_line, read_manifest, stamped
 from tprank.batch_job.pinned_client import Outcome, PinnedClient
 from tprank.batch_job.progress import JobProgress
-from tprank.batch_job.requests import DEFAULT_TASKS, RequestBuilder
+from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, AnyRequest, RequestBuilder
 from tprank.batch_job.rows import Kind, Row, UsageError
 from tprank.batch_job.source import Source
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 from tprank.terminal import say
+from tprank.version import __version__
 
 _JUDGED_BY_THE_MODEL = {
     *("regex", "json_schema", "labels", "logit_bias", "stop_token_ids"),
@@ -23,10 +28,8 @@ _JUDGED_BY_THE_MODEL = {
 """Flags that only the server can tell to be wrong, and that would then fail every row."""
 _ANSWERED, _FAILED = 1, 2
 _WEIGHTS = ("fingerprint", "weights", "kv_dtype", "defaults")
-_CIRCUMSTANCES = ("kernels", "activations", "max_context", "path")
+_CIRCUMSTANCES = ("version", "kernels", "activations", "max_context", "path")
 """What may change with only a warning: a requeued job may land on other hardware, or a retry need a longer context."""
-_ONCE_ADAPTED = ("granite", "olmo2", "smollm3")
-"""The families that took the adapter in the releases whose manifests have no `path`, and are native now."""
 
 
 @dataclass(frozen=True)
@@ -47,12 +50,13 @@ class Shard:
 
 
 class History:
-    """What earlier runs have left in the output."""
+    """What earlier runs have left in the output. The answers of the `stale` rows count as failures."""
 
-    def __init__(self, output: Output, rows: int, shard: Shard, begun: bool) -> None:
+    def __init__(self, output: Output, rows: int, shard: Shard, begun: bool, stale: Collection[int] = ()) -> None:
         self.states = states = bytearray(rows + 1)  # by row number; 0 for a row without a line
         self.identity: Identity | None = None
         self.cut_short = 0
+        self._image_digests = array("Q")  # by row number, once a line has one; 0 for a row without
         self._answered_sum = 0  # of the rows' digests: a sum can be compared in any order, with no list of them
         self._overshoots = False
         stamp = None
@@ -71,11 +75,14 @@ class History:
                 self._overshoots |= not line.failed
             elif states[line.row]:
                 raise refusal(f"row {line.row} is answered a second time; delete one of its lines")
-            elif line.failed:
+            elif line.failed or line.row in stale:
                 states[line.row] = _FAILED
             else:
                 states[line.row] = _ANSWERED
                 self._answered_sum += int(line.row_digest, 16)
+                if line.images_digest:
+                    self._image_digests = self._image_digests or array("Q", [0]) * (rows + 1)
+                    self._image_digests[line.row] = int(line.images_digest, 16)
                 if choices := choices_of(line.record):
                     self.cut_short += any(choice.get("finish_reason") == "length" for choice in choices)
         self.answered, self.failed = states.count(_ANSWERED), states.count(_FAILED)
@@ -88,6 +95,13 @@ class History:
         """Whether every row that has an answer is, in this input, as it was when it got it."""
         rows = source.select(lambda number: self.states[number] == _ANSWERED)
         return sum(int(digest(row.canonical()), 16) for row in rows) == self._answered_sum and not self._overshoots
+
+    def with_changed_images(self, source: Source, folder: Path) -> set[int]:
+        """The answered rows whose image files hold something else now. A file that is gone says nothing of that."""
+        recorded = self._image_digests
+        rows = source.select(lambda number: recorded[number] != 0) if recorded else ()
+        current = ((row.number, row_images.files_digest(row, folder)) for row in rows)
+        return {number for number, now in current if now is not None and int(now, 16) != recorded[number]}
 
 
 class BatchJob:
@@ -110,9 +124,6 @@ class BatchJob:
         self._input = digest(source.digest)
         self._manifest = read_manifest(output.path)
         self._history = history = History(output, source.rows, shard, begun=self._manifest is not None)
-        failed = 0 if retry_errors else history.failed
-        total = shard.size(source.rows)
-        self.progress = JobProgress(total, history.answered, failed, history.cut_short, source.repeated_ids)
         # Errors alone are nothing to stay consistent with, if they are all to be redone.
         self._earlier = history.identity if history.has_answers or not retry_errors else None
         if earlier := self._earlier:
@@ -121,6 +132,16 @@ class BatchJob:
                 self.builder = next((one for one in guesses if digest(one.describe()) == earlier.parameters), builder)
             self._check("parameters", earlier.parameters, self.builder.describe())
             self._check_input(earlier)
+            if stale := history.with_changed_images(source, builder.folder):
+                if not retry_errors:
+                    rows = f"row {min(stale)}" + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
+                    self._refuse(
+                        f"other images (those of {rows} have changed)", "pass --retry-errors to redo such rows"
+                    )
+                self._history = history = History(output, source.rows, shard, begun=True, stale=stale)
+        failed = 0 if retry_errors else history.failed
+        total = shard.size(source.rows)
+        self.progress = JobProgress(total, history.answered, failed, history.cut_short, source.repeated_ids)
 
     @property
     def finished(self) -> bool:
@@ -135,19 +156,42 @@ class BatchJob:
 
     def adopt(self, info: Body) -> None:
         """Settle the task by what the model serves, and refuse a model that isn't the one the job began with."""
-        serves = info.get("serves", ["generate", "score"])
         if not self._task_is_given:
-            self.builder = replace(self.builder, task=next(task for task in DEFAULT_TASKS if task in serves))
+            self.builder = replace(self.builder, task=self._default_task(info))
         if earlier := self._earlier:
-            self._check("weights", earlier.weights, _weights(info))
+            self._check("weights", earlier.weights, self._weights(info))
             self._check("parameters", earlier.parameters, self.builder.describe())
+
+    def _default_task(self, info: Body) -> str:
+        """The task that the model is for. If an embedding model has kept its LM head, the job has to tell which."""
+        tasks = [task for task in DEFAULT_TASKS if task in info["serves"]]
+        if not tasks:
+            raise TprankError(f"{info['model']} does none of a batch job's tasks: it can't {', '.join(DEFAULT_TASKS)}")
+        if not {"generate", "embed"} <= set(tasks):
+            return tasks[0]
+        asked = {*self.builder.flags, *self._source.fields, *(() if self.builder.system is None else ["messages"])}
+        fitting = [task for task in tasks if asked <= FIELDS[task]]
+        if self._earlier or not fitting:
+            return self.builder.task
+        if len(fitting) > 1:
+            raise UsageError(f"is needed, since {info['model']} can both generate and embed", "task")
+        return fitting[0]
+
+    def _weights(self, info: Body) -> dict[str, Any]:
+        """What the server's answers depend on, in the form in which the output has it."""
+        current = {name: info[name] for name in _WEIGHTS}
+        forms = migration.earlier_weights(current, self._manifest.weights if self._manifest else None)
+        return next((form for form in forms if self._earlier and digest(form) == self._earlier.weights), current)
 
     def run(self, server: PinnedClient, info: Body, stop: StopSignals, launch: dict[str, Any] | None) -> None:
         """Answer the rows that are left, until `stop` is asked. Raises ServerLost."""
         if not self._history.has_answers:
             self._try_flags(server, info)
-        identity = Identity(self._input, digest(self.builder.describe()), digest(_weights(info)))
-        manifest = self._new_manifest(_weights(info), info, launch)
+        weights = self._weights(info)
+        identity = Identity(self._input, digest(self.builder.describe()), digest(weights))
+        manifest = self._new_manifest(weights, info, launch)
+        self._warn_of_changes(manifest, info)
+        self._output.restrict()
         save_manifest = partial(self._output.write_manifest, manifest)
         save_manifest()
         self._tidy(identity)
@@ -159,7 +203,11 @@ class BatchJob:
             self._output.append(row.number, format_line(row, outcome, identity))
             self.progress.count(row, outcome)
 
-        build = partial(self.builder.build, has_template=info["chat_template"])
+        def build(row: Row) -> AnyRequest:
+            # The digest comes first, so that a file which changes in between counts as changed.
+            row.images_digest = row_images.files_digest(row, self.builder.folder)
+            return self.builder.build(row, info["chat_template"])
+
         feeder = Feeder(server, Pacing(manifest.losses), stop, build, deliver, on_loss=save_manifest)
         with self.progress.running():
             try:
@@ -193,7 +241,10 @@ class BatchJob:
             return
         problem = f"other input than {self._source.path}"
         if not self._history.answers_fit(self._source):
-            self._refuse(problem, "give the input that the job was started with")
+            fix = "give the input that the job was started with"
+            if self._manifest and (release := self._manifest.server.get("version")) != __version__:
+                fix += f" (if this is it, tprank {release} misread its rows, and the job has to start over)"
+            self._refuse(problem, fix)
         if not self._retry_errors:
             self._refuse(f"{problem}, though no answered row has changed", "pass --retry-errors to accept the new one")
 
@@ -215,7 +266,7 @@ class BatchJob:
             input=self._source.digest,
             parameters=self.builder.describe(),
             weights=weights,
-            server={name: info.get(name) for name in ("model", "revision", "version", *_CIRCUMSTANCES)},
+            server={name: info.get(name) for name in ("model", "revision", *_CIRCUMSTANCES)},
             launch=launch,
         )
         old = self._manifest
@@ -225,28 +276,33 @@ class BatchJob:
                 for number, count in old.losses.items()
                 if 0 < number <= self._source.rows and self._lacks(number)
             }
-            unrecorded = {"path": "adapter" if info.get("family") in _ONCE_ADAPTED else info.get("path")}
-            unrecorded["activations"] = "float32" if info.get("activations") == "bfloat16" else info.get("activations")
-            servers = unrecorded | old.server, new.server
-            before, now = ({name: server.get(name) for name in _CIRCUMSTANCES} for server in servers)
-            if before != now and self.progress.done:
-                say(f"tprank: warning: {_changes(before, now)}, so answers may differ from an undisturbed run's")
-                if {before["activations"], now["activations"]} == {"float32", "bfloat16"}:
-                    say(f"tprank: a server with --activations {before['activations']} would round as before")
         return new
+
+    def _warn_of_changes(self, new: Manifest, info: Body) -> None:
+        """Say if the rows that are left may be answered otherwise than those that are done."""
+        if not self._history.answered:
+            return
+        if self._manifest is None:
+            if new.weights["defaults"] != info["defaults"]:
+                say("tprank: warning: an earlier release began this job, so answers may differ from its own")
+            return
+        now = {name: new.server[name] for name in _CIRCUMSTANCES}
+        recorded = migration.recorded_server(self._manifest.server, now)
+        before = {name: recorded[name] for name in _CIRCUMSTANCES}
+        if before != now:
+            say(f"tprank: warning: {_changes(before, now)}, so answers may differ from an undisturbed run's")
+            if {before["activations"], now["activations"]} == {"float32", "bfloat16"}:
+                say(f"tprank: a server with --activations {before['activations']} would round as before")
 
     def _tidy(self, identity: Identity) -> None:
         """Leave only whole lines, of rows that stay done."""
         history = self._history
         if self._retry_errors and (history.failed or history.identity not in (None, identity)):
-            answers = (line for _, line in self._output.read(begun=True) if not line.failed)
+            lines = (line for _, line in self._output.read(begun=True) if not line.failed)
+            answers = (line for line in lines if history.states[line.row] == _ANSWERED)
             self._output.rewrite((line.row, stamped(line.record, identity, line.row_digest)) for line in answers)
         else:
             self._output.drop_torn_line()
-
-
-def _weights(info: Body) -> dict[str, Any]:
-    return {name: info[name] for name in _WEIGHTS}
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> str:

@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
 
-from tprank.batch_job.cells import cell_paths, matching_columns, whole
+from tprank.batch_job.cells import cell_images, matching_columns, whole
 from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import is_openai
 from tprank.batch_job.rows import Kind, Record, Row
@@ -85,7 +85,7 @@ def _row(file: TextFile, id_key: str, image_key: str | None, number: int, line: 
         fields = {name: item if name == "metadata" else whole(item) for name, item in given if item is not None}
         kind = Kind.OPENAI if is_openai(fields) else Kind.JSON
         row_id = _take_id(fields, "custom_id" if kind is Kind.OPENAI else id_key)
-        if image_key is not None and (paths := cell_paths(fields.pop(image_key, None))):
+        if image_key is not None and (paths := cell_images(fields.pop(image_key, None))):
             fields["images"] = paths
         metadata = fields.pop("metadata", None)
         if metadata is not None:

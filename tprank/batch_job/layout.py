@@ -1,23 +1,21 @@
 """What the command line says of the input: templates of its text, and the columns that must therefore be there."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tprank.batch_job.cells import matching_columns, plain_name
 from tprank.batch_job.rows import UsageError
 from tprank.errors import TprankError
 from tprank.protocol.requests import quote
 
-HEADER_WITHIN = 100
-"""The lines at a table's top among which its header is sought."""
+Quoting = Literal["double", "backslash", "none"]
 
 _MARK = re.compile(r"\{\{|\}\}|\{([^{}]*)\}|[{}]")
 _LITERAL_BRACES = "{{ and }} are braces that stay text"
-_FIGURE = re.compile(r"[-+.,:/ 0-9]+")
 _LISTED_COLUMNS = 40
 
 
@@ -50,6 +48,9 @@ class Layout:
     image_column: str | None = None
     sheet: str | None = None
     has_continuations: bool = False  # whether a `continuation` column is text to score, rather than metadata
+    header_lines: tuple[int, int] | None = None  # the first and the last
+    column_names: list[str] | None = None
+    quoting: Quoting | None = None
 
     @cached_property
     def template_columns(self) -> list[str]:
@@ -75,25 +76,15 @@ class Layout:
     def is_header(self, titles: Sequence[str]) -> bool:
         return self.needed <= set(map(plain_name, titles))
 
-    def likeliest(self, candidates: Sequence[Sequence[str]]) -> int:
-        """Which of several lines with the needed names is the header, and not a title above it or a row below."""
-
-        def likeness(number: int) -> tuple[bool, int, int]:
-            filled = [title.strip() for title in candidates[number] if title.strip()]
-            is_a_row = number > 0 and any(_FIGURE.fullmatch(title) for title in filled)
-            return not is_a_row, len(filled), len(self.named.keys() & filled)
-
-        return max(range(len(candidates)), key=likeness)
-
     def check_header(self, place: str, columns: Sequence[str]) -> None:
         """Refuse a table that lacks a needed column, or in which a name that is used could mean two."""
         self.check_named(place, columns)
         if not self.templates:
-            names = list(map(plain_name, columns))
+            names = Counter(map(plain_name, columns))
             if "prompt" not in names:
                 raise no_prompt(place, columns)
-            for name in names:
-                if name and names.count(name) > 1:
+            for name, count in names.items():
+                if name and count > 1:
                     raise TprankError(f"{place}: two columns are named {quote(name)}; rename one")
 
     def check_named(self, place: str, columns: Sequence[str]) -> None:
@@ -103,22 +94,6 @@ class Layout:
             if not found:
                 advice = f"; {_LITERAL_BRACES}" if not re.fullmatch(r"[\w .-]+", name) else ""
                 raise UsageError(f"{place}: no column is named {quote(name)}; {listed(columns)}{advice}", option)
-
-    def no_header(self, path: Path, top: Sequence[tuple[str, Sequence[str]]], advice: str = "") -> TprankError:
-        """The error for a table none of whose `top` lines is the header. It gives the likeliest, and its place."""
-        if not top:
-            return TprankError(f"{path} has no rows")
-
-        def likeness(line: tuple[str, Sequence[str]]) -> tuple[int, bool]:
-            names = set(map(plain_name, line[1])) - {""}
-            return len(self.needed & names), len(names) > 1
-
-        place, titles = max(top, key=likeness)
-        try:
-            self.check_named(f"{path}, {place}", titles)
-        except TprankError as error:
-            return error
-        return no_prompt(f"{path}, {place}", titles, advice)
 
 
 def no_prompt(place: str, columns: Sequence[str], advice: str = "") -> TprankError:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tprank import charset
-from tprank.batch_job.layout import Layout, Template
+from tprank.batch_job.layout import Layout, Quoting, Template
 from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.rows import UsageError
 from tprank.protocol import limits
@@ -32,6 +32,9 @@ class TaskOptions:
     id_column: str | None
     image_column: str | None
     sheet: str | None
+    header_lines: str | None
+    column_names: str | None
+    quoting: Quoting | None
     task: str | None
     labels: str | None
     prompt_name: str | None
@@ -51,20 +54,37 @@ class TaskOptions:
     def builder(self, folder: Path) -> RequestBuilder:
         """The checked builder. Without a given task, it has the first default one that takes the flags."""
         flags = self._flags()
-        layout = Layout(self._templates(), self.id_column, self.image_column, self.sheet, self.task == "score")
+        layout = Layout(
+            templates=self._templates(),
+            id_column=self.id_column,
+            image_column=self.image_column,
+            sheet=self.sheet,
+            has_continuations=self.task == "score",
+            header_lines=None if self.header_lines is None else _header_lines(self.header_lines),
+            column_names=None if self.column_names is None else _csv_line(self.column_names, "column_names"),
+            quoting=self.quoting,
+        )
         task = self.given_task or next((task for task in DEFAULT_TASKS if flags.keys() <= FIELDS[task]), "generate")
         builder = RequestBuilder(task, flags, self.raw, self.system, layout, folder)
         builder.check_flags()
         return builder
 
+    @property
+    def files(self) -> list[Path]:
+        """The files whose text the options take."""
+        return [path for path in (self.template_file, self._schema_file) if path is not None]
+
+    @property
+    def _schema_file(self) -> Path | None:
+        schema = self.json_schema
+        return None if schema is None or schema.lstrip().startswith(("{", "[")) else Path(schema)
+
     def _flags(self) -> dict[str, Any]:
-        schema, labels = self.json_schema, self.labels
-        if schema is not None and not schema.lstrip().startswith(("{", "[")):
-            schema = _read(Path(schema), "json_schema")
+        schema = self.json_schema if self._schema_file is None else _read(self._schema_file, "json_schema")
         flags = {
             "json_schema": _json_object(schema, "json_schema"),
             "chat_template_kwargs": _json_object(self.chat_template_kwargs, "chat_template_kwargs"),
-            "labels": None if labels is None else _labels(labels),
+            "labels": None if self.labels is None else _labels(self.labels),
             "prompt_name": self.prompt_name,
         }
         return self.params | {name: value for name, value in flags.items() if value is not None}
@@ -93,10 +113,13 @@ class TaskOptions:
 def _read(path: Path, option: str) -> str:
     try:
         with path.open("rb") as file:
-            data = io.BytesIO(file.read(limits.MESSAGE_BYTES + 1))
-        if len(data.getvalue()) > limits.MESSAGE_BYTES:
+            data = file.read(limits.MESSAGE_BYTES + 1)
+        if len(data) > limits.MESSAGE_BYTES:
             raise UsageError(f"{path} has more than {limits.MESSAGE_BYTES:,} bytes, which no request can hold", option)
-        return io.TextIOWrapper(data, charset.encoding_of(data)).read().removeprefix("\ufeff")
+        encoding = charset.encoding_of(lambda: io.BytesIO(data))
+        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
+    except charset.UnknownEncoding as error:
+        raise UsageError(f"{path} {error}; save it as UTF-8", option) from None
     except (OSError, UnicodeError) as error:
         raise UsageError(f"can't read the file {path}: {getattr(error, 'strerror', error)}", option) from None
 
@@ -113,12 +136,23 @@ def _json_object(text: str | None, option: str) -> dict[str, Any] | None:
     return value
 
 
-def _labels(text: str) -> list[str]:
-    """Labels as a line of CSV: one with a comma, or that starts with a space, is in double quotes."""
+def _header_lines(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"([1-9][0-9]{0,8})(?:-([0-9]{1,9}))?", text)
+    if not found or int(found[2] or found[1]) < int(found[1]):
+        raise UsageError("should be a line's number, such as 3, or the first and the last, such as 1-2", "header_lines")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _csv_line(text: str, option: str) -> list[str]:
+    """Texts as a line of CSV: one with a comma, or that starts with a space, is in double quotes."""
     try:
-        labels = next(csv.reader([_SPACE_BEFORE_COMMA.sub(r"\1", text.strip())], skipinitialspace=True, strict=True))
+        return next(csv.reader([_SPACE_BEFORE_COMMA.sub(r"\1", text.strip())], skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise UsageError(f"should be a line of CSV: {error}", "labels") from None
+        raise UsageError(f"should be a line of CSV: {error}", option) from None
+
+
+def _labels(text: str) -> list[str]:
+    labels = _csv_line(text, "labels")
     if len(labels) < 2 or "" in labels:
         raise UsageError("should be two or more texts with commas between them, such as yes,no", "labels")
     for label in labels:

@@ -21,7 +21,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from tprank.batch_job import openai_lines
-from tprank.batch_job.files import replacement, writing
+from tprank.batch_job.files import Privacy, replacement, writing
 from tprank.batch_job.openai_lines import Reply
 from tprank.batch_job.pinned_client import Outcome, Result
 from tprank.batch_job.rows import Kind, Row
@@ -67,6 +67,11 @@ class Line(NamedTuple):
         return Identity(*self.stamp.split(".")[1:])
 
     @property
+    def images_digest(self) -> str | None:
+        found = self.record.get("images_digest")
+        return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{1,16}", found) else None
+
+    @property
     def failed(self) -> bool:
         return self.record.get("error") is not None
 
@@ -89,6 +94,8 @@ def format_line(row: Row, outcome: Outcome, identity: Identity) -> bytes:
     else:
         record = {"id": row.id, "row": row.number} | (outcome.fields if isinstance(outcome, Result) else vars(outcome))
         record.pop("cached_tokens", None)
+    if row.images_digest is not None and not isinstance(outcome, TprankError):
+        record["images_digest"] = row.images_digest
     if row.metadata is not None:
         record["metadata"] = row.metadata
     return stamped(record, identity, row_digest)
@@ -132,8 +139,8 @@ class Output:
     It notes where the lines of the first `indexed_rows` rows begin, for `records`.
     """
 
-    def __init__(self, path: Path, indexed_rows: int = 0) -> None:
-        self.path = path
+    def __init__(self, path: Path, privacy: Privacy, indexed_rows: int = 0) -> None:
+        self.path, self.privacy = path, privacy
         self._offsets = array("q", [0]) * (indexed_rows + 1)
         self._manifest_path = Path(f"{path}.tprank")
         self._whole = 0  # bytes, up to the end of the last whole line
@@ -146,7 +153,7 @@ class Output:
         if self.path.exists() and not self.path.is_file():
             raise TprankError(f"{self.path} is not a regular file; a job that can resume has to read its output back")
         while True:
-            file = self.path.open("ab+")
+            file = self.privacy.create(self.path, "ab+")
             try:
                 locked = _lock(file)
             except BlockingIOError:
@@ -208,9 +215,14 @@ class Output:
 
     def write_manifest(self, manifest: Manifest) -> None:
         with writing(self._manifest_path):
-            with replacement(self._manifest_path) as file:
+            with replacement(self._manifest_path, self.privacy) as file:
                 file.write(manifest.model_dump_json(indent=2).encode() + b"\n")
             file.close()
+
+    def restrict(self) -> None:
+        """Make an output that was there already as private as the input."""
+        with writing(self.path):
+            self.privacy.restrict(self._file)
 
     def drop_torn_line(self) -> None:
         """Cut off what follows the whole lines that a complete `read` found."""
@@ -221,7 +233,7 @@ class Output:
     def rewrite(self, lines: Iterable[tuple[int, bytes]]) -> None:
         """Replace the file with these lines, each of which comes with its row's number."""
         with writing(self.path):
-            with replacement(self.path.resolve()) as file:
+            with replacement(self.path.resolve(), self.privacy) as file:
                 _lock(file)
                 for row, data in lines:
                     self._index(row, file.tell())

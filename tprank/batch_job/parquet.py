@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import count, repeat
 from pathlib import Path
@@ -39,8 +40,8 @@ class ParquetTable:
         fields = [field if field.name in in_all else field.with_nullable(True) for field in schema]
         self.schema = pa.schema([*fields, *self._partitions.schema], schema.metadata)
         self.columns: list[str] = self.schema.names
-        for name in self.columns:
-            if self.columns.count(name) > 1:
+        for name, times in Counter(self.columns).items():
+            if times > 1:
                 raise TprankError(f"{path}: two columns are named {name!r}; rename one")
         layout.check_header(str(path), self.columns)
 
@@ -61,7 +62,8 @@ class ParquetTable:
         schema = pa.schema(map(self.schema.field, names))
         for index, path in enumerate(self._versions):
             with self._open(path) as file:
-                own = [name for name in names if name in file.schema_arrow.names]
+                present = set(file.schema_arrow.names)
+                own = [name for name in names if name in present]
                 for group in range(file.num_row_groups):
                     about = file.metadata.row_group(group)
                     # The stated size counts a repeated value once.
@@ -74,11 +76,16 @@ class ParquetTable:
                     fitting = _BATCH_BYTES // row_bytes
                     for batch in file.iter_batches(max(1, min(most_rows, fitting)), [group], own, use_threads=False):
                         self._require_unchanged(path)
-                        yield pa.record_batch([self._column(batch, each, index) for each in schema], schema=schema)
+                        arrays = [
+                            batch[each.name].cast(each.type)
+                            if each.name in present
+                            else self._absent(batch, each, index)
+                            for each in schema
+                        ]
+                        yield pa.record_batch(arrays, schema=schema)
 
-    def _column(self, batch: Any, column: Any, file_index: int) -> Any:
-        if column.name in batch.schema.names:
-            return batch[column.name].cast(column.type)
+    def _absent(self, batch: Any, column: Any, file_index: int) -> Any:
+        """A column that a batch's file lacks: its folder's value, or else nulls."""
         if column.name in self._partitions.column_names:
             return pa.repeat(self._partitions[column.name][file_index], batch.num_rows)
         return pa.nulls(batch.num_rows, column.type)
@@ -127,7 +134,7 @@ def _files(folder: Path) -> list[Path]:
         if not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)  # a writer's own files
     )
     if not files:
-        raise TprankError(f"{folder} is a folder, and has no .parquet file")
+        raise TprankError(f"{folder} is a folder, and has no .parquet file; join parts in CSV or JSON with cat")
     return sorted(files, key=lambda path: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path)))
 
 

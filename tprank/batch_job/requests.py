@@ -1,12 +1,11 @@
 """Turns a row and the command's flags into a request for the job's task."""
 
-import contextlib
 import hashlib
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tprank.batch_job import row_images
 from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import LineRequest
 from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Kind, Row, UsageError, with_system
@@ -27,8 +26,6 @@ FIELDS = {
     "classify": requests.Classify.model_fields.keys() - _INTERNAL | {"prompt", "text_pair"},
 }
 """What a row may give, by task. `choose` is the task of --labels."""
-
-_NOT_A_PATH = re.compile(r"data:|~|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
 class RowRequest(NamedTuple):
@@ -94,7 +91,7 @@ class RequestBuilder:
             raise row.fault
         if row.kind is Kind.OPENAI:
             request = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
-            self._locate_images(request.defaults)
+            request.defaults.update(row_images.located(request.defaults, self.folder))
             return request
         return self._request(row, has_template)
 
@@ -111,7 +108,7 @@ class RequestBuilder:
             return RowRequest(self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
         if self.takes_messages:
             self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
-            self._locate_images(fields)
+            fields |= row_images.located(fields, self.folder)
         if self.task == "generate":
             source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
             return RowRequest(self.task, encoding.generation(source, fields, None))
@@ -146,30 +143,6 @@ class RequestBuilder:
                 raise InvalidRequest(RAW_WITH_SYSTEM, "prompt")
             if "messages" in fields:
                 fields["messages"] = with_system(fields["messages"], self.system)
-
-    def _locate_images(self, fields: dict[str, Any]) -> None:
-        """Make the paths in `images` and in the messages' image parts start from the input's folder."""
-        if (given := fields.get("images")) is not None:
-            fields["images"] = [self._located(path) for path in (given if isinstance(given, list) else [given])]
-        if isinstance(fields.get("messages"), list):
-            fields["messages"] = list(map(self._with_located_parts, fields["messages"]))
-
-    def _with_located_parts(self, item: Any) -> Any:
-        match item:
-            case {"type": "image"}:
-                return item | {key: self._located(item[key]) for key in ("image", "url", "path") if key in item}
-            case {"role": _, "content": list(parts)}:
-                return item | {"content": [self._with_located_parts(part) for part in parts]}
-        return item
-
-    def _located(self, path: Any) -> Any:
-        if not isinstance(path, str) or _NOT_A_PATH.match(path):
-            return path
-        beside = self.folder / path
-        with contextlib.suppress(OSError):  # release 0.1.0 had no --image-column, and started from the working folder
-            if self.layout.image_column is None and not beside.exists() and Path(path).exists():
-                return path
-        return beside
 
 
 def _derived_seed(seed: int, row_id: str | int) -> int:

@@ -66,7 +66,7 @@ def write_table(path: Path, source: Source, output: Output, builder: RequestBuil
 
     with writing(path):
         try:
-            with replacement(path.resolve()) as file:
+            with replacement(path.resolve(), output.privacy) as file:
                 _WRITERS[path.suffix.lower()](file, schema, joined())
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise TprankError(f"can't write {path}: {error}") from None
@@ -97,12 +97,13 @@ def _input_batches(
 
 def _input_names(titles: list[str]) -> list[str]:
     """A name for each of the input's columns. One without a title, or with an earlier one's, is numbered."""
-    names: list[str] = []
+    names: dict[str, None] = {}
+    given = set(titles)
     for column, title in enumerate(map(valid_text, titles), 1):
         spare = (f"{title or 'column'} {number}" for number in count(column))
         is_own = title and title not in names
-        names.append(title if is_own else next(name for name in spare if name not in names and name not in titles))
-    return names
+        names[title if is_own else next(name for name in spare if name not in names and name not in given)] = None
+    return list(names)
 
 
 def _result_names(wanted: list[str], given: list[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """What the readers of all input formats share: tables of cells, and the rows that become requests."""
 
+import hashlib
 import json
 import os
 import stat
@@ -9,10 +10,11 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from tprank.batch_job import migration
 from tprank.errors import InvalidRequest, TprankError
 
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
-_SORTED = json.JSONEncoder(sort_keys=True)
+_SORTED = json.JSONEncoder(sort_keys=True, default=lambda image: {"sha256": hashlib.sha256(image).hexdigest()})
 
 ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
@@ -39,6 +41,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     metadata: Any = None
     fault: InvalidRequest | None = None
+    images_digest: str | None = None  # of the files that it names, from when it is sent
 
     @property
     def id(self) -> str | int:
@@ -54,10 +57,8 @@ class Row:
                 # A template's row, spelled as below in a third of the time: a resume digests every row again.
                 name = self.number if row_id is None else _SORTED.encode(row_id)
                 return f'[{self.number}, ["plain", {name}, {{"prompt": {_SORTED.encode(prompt)}}}, null]]'.encode()
-        elif kind is Kind.JSON and ("body" in fields or "custom_id" in fields):
-            # Release 0.1.0 took any such row for OpenAI's, and its outputs have that row's digest.
-            fields = fields | ({} if row_id is None else {"id": row_id})
-            kind, row_id = Kind.OPENAI, fields.pop("custom_id", None)
+        elif kind is Kind.JSON and (earlier := migration.as_openai_row(row_id, fields)):
+            kind, (row_id, fields) = Kind.OPENAI, earlier
         content = [kind, self.number if row_id is None else row_id, fields, self.metadata]
         return _SORTED.encode([self.number, None if self.fault else content]).encode()
 

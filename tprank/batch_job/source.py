@@ -12,8 +12,8 @@ from typing import Literal
 import numpy as np
 
 from tprank import charset
-from tprank.batch_job import json_rows
-from tprank.batch_job.csv_table import CsvTable, find_header
+from tprank.batch_job import json_rows, migration
+from tprank.batch_job.csv_table import CsvTable, is_padded, top_lines
 from tprank.batch_job.layout import Layout, no_prompt
 from tprank.batch_job.openai_lines import POOLING_URLS
 from tprank.batch_job.output import read_manifest
@@ -27,6 +27,11 @@ Format = Literal["json", "csv", "text"]
 
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods")
 _SUFFIXES: dict[str, Format] = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
+_OPTION_FORMATS = {
+    "sheet": (["workbook"], "a workbook"),
+    "quoting": (["csv"], "CSV"),
+    **dict.fromkeys(["header_lines", "column_names"], (["csv", "workbook"], "CSV or a workbook")),
+}
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _MOST_FIELDS = 100  # that are remembered; data may have a key of its own in every row
 
@@ -130,34 +135,42 @@ _READERS: dict[Format, Callable[[TextFile, Layout], Table]] = {
 def open_source(
     stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
 ) -> Source:
-    """The input. A guess may differ between releases, so a job keeps the encoding that gives the rows it began with."""
+    """The input. A job that resumes keeps the encoding that gives the rows which it began with."""
     file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
     is_workbook = file is not None and not given and _is_workbook(file)
-    if layout.sheet is not None and not is_workbook:
-        raise UsageError(f"goes with a workbook, which {path} is not", "sheet")
     if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):
         from tprank.batch_job.parquet import ParquetTable
 
+        _check_options(path, layout, "parquet")
         return Source(path, ParquetTable(path, layout), layout)
     if is_workbook:
         from tprank.batch_job.workbook import SheetTable
 
+        _check_options(path, layout, "workbook")
         return Source(path, SheetTable(file, layout), layout)
 
     def read(encoding: str | None) -> Source:
         text = TextFile(file, encoding)
-        return Source(
-            path, _READERS[given or _SUFFIXES.get(text.suffix) or _format_of(text, layout)](text, layout), layout
-        )
+        text_format = given or _SUFFIXES.get(text.suffix) or _format_of(text, layout)
+        _check_options(path, layout, text_format)
+        return Source(path, _READERS[text_format](text, layout), layout)
 
     if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
-        for candidate in charset.ENCODINGS:
+        for candidate in migration.GUESSED_ENCODINGS:
             with suppress(TprankError):
                 if (source := read(candidate)).digest == manifest.input:
                     if candidate != charset.DEFAULT:
-                        say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun")
+                        cure = "if it is in another encoding, start over with --encoding"
+                        say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun; {cure}")
                     return source
     return read(encoding)
+
+
+def _check_options(path: Path, layout: Layout, file_format: str) -> None:
+    """Refuse an option that says how to read another format."""
+    for option, (formats, description) in _OPTION_FORMATS.items():
+        if getattr(layout, option) is not None and file_format not in formats:
+            raise UsageError(f"goes with {description}, which {path} is not", option)
 
 
 def _is_workbook(file: InputFile) -> bool:
@@ -173,13 +186,16 @@ def _format_of(file: TextFile, layout: Layout) -> Format:
             break
     if _STARTS_AS_JSON.match(start):
         return "json"
-    header = find_header(file, layout)
-    if header is None:
+    if layout.header_lines or layout.column_names or layout.quoting:
+        return "csv"
+    _, top = top_lines(file, layout)
+    named = next((line for line in top if layout.is_header(line.cells)), None)
+    if named is None:
         return "text"
     # Plain text has no other column than `prompt`.
-    if layout.needed != {"prompt"} or (len(header.names) > 1 and not header.skipped and not header.padded):
+    if layout.needed != {"prompt"} or (named is top[0] and named.width > 1 and not is_padded(named.cells)):
         return "csv"
     raise TprankError(
-        f"{file.path}, line {header.line}: this could be a table's header or a prompt; "
+        f"{file.path}, line {named.number}: this could be a table's header or a prompt; "
         "pass --format csv or --format text"
     )

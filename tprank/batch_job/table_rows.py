@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from tprank.batch_job.cells import cell_id, cell_paths, cell_text, find_column, plain_name, prompt_text
+from tprank.batch_job.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
 from tprank.batch_job.layout import Layout
-from tprank.batch_job.rows import Kind, Row, Table
+from tprank.batch_job.rows import Kind, Row, Table, UsageError
 from tprank.errors import InvalidRequest
 from tprank.protocol.requests import Parameters, quote
 
+_HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -39,8 +40,8 @@ class TemplateRows:
             if "" in texts:
                 self._empty.update(name for name, text in zip(self._names, texts, strict=True) if not text)
             row.fields = {field: fill(*texts) for field, fill in self._fills}
-            if self._has_images and (paths := cell_paths(cells[len(texts)])):
-                row.fields["images"] = paths
+            if self._has_images and (images := cell_images(cells[len(texts)])):
+                row.fields["images"] = images
         except InvalidRequest as fault:
             row.fault = fault
         return row
@@ -77,15 +78,25 @@ class PromptRows:
                     if isinstance(cell, list | dict):
                         raise InvalidRequest("should be text; give messages and token ids as JSON Lines", name)
                     row.fields[name] = text if (text := prompt_text(cell, name)).strip() else ""
+                elif name == "images" and not isinstance(cell, str):
+                    row.fields |= {name: images} if (images := cell_images(cell)) else {}
                 elif name in PARAMETERS:
-                    text = cell_text(cell)
+                    text = cell if type(cell) is str else prompt_text(cell, name)
                     row.fields |= {name: _parameter(name, text)} if text.strip(" ") else {}
-                elif not isinstance(cell, bytes | list | dict) and ((text := prompt_text(cell, name)) or name):
-                    metadata[self._titles[column] or f"column {column + 1}"] = text
-            if self._images is not None and (paths := cell_paths(cells[self._images])):
-                row.fields["images"] = paths
+                elif not isinstance(cell, bytes | list | dict):
+                    text = cell.shown if type(cell) is NoValue else prompt_text(cell, name)
+                    if text or name:
+                        metadata[self._titles[column] or f"column {column + 1}"] = text
+            if self._images is not None and (images := cell_images(cells[self._images])):
+                row.fields["images"] = images
         except InvalidRequest as fault:
             return Row(number, line, Kind.PLAIN, row.given_id, fault=fault)
+        if not 0 <= row.fields.get("temperature", 0) <= _HOTTEST:
+            raise UsageError(
+                f"the column 'temperature' would set the sampling, but it has {row.fields['temperature']:g} on line "
+                f"{line}, which is not from 0 to {_HOTTEST}; if it is your own data, rename it or pass "
+                "--template '{prompt}'"
+            )
         row.metadata = metadata or None
         return row
 

@@ -12,7 +12,6 @@ from tprank import charset
 from tprank.batch_job.rows import InputFile, check_unpacked
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol import limits
-from tprank.terminal import say
 
 ROW_CHARS = 2 * limits.MESSAGE_BYTES
 """The most characters read of one row, which bounds its memory. No request is this long, even with escapes."""
@@ -29,6 +28,7 @@ _NOT_TEXT = {
     b"\xfd7zXZ": "compressed with xz; unpack it first",
     b"BZh91AY": "compressed with bzip2; unpack it first",
     b"ARROW1\0": "an Arrow or Feather file; save it as Parquet",
+    **dict.fromkeys([b"$FL2@", b"$FL3@", b"<stata_dta>"], "an SPSS or Stata file; export it as CSV"),
     b"%PDF-": "a PDF file; give plain text",
     b"{\\rtf": "rich text; save it as plain text",
 }
@@ -44,8 +44,6 @@ class TextFile:
         if file.head.startswith((_GZIP, *_ZSTD)):
             self._measure()
         self.encoding = self._choose_encoding(encoding)
-        if encoding is None and self.encoding != charset.DEFAULT:
-            say(f"tprank: {path} isn't UTF-8, and is read as {self.encoding} (--encoding names another)")
 
     def pieces(self, size: int) -> Iterator[str]:
         """The text from its start, in pieces that end at a line's end or after `size` characters."""
@@ -106,7 +104,9 @@ class TextFile:
         for magic, what in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise TprankError(f"{self.path} is {what}")
-        encoding = given or charset.encoding_of_stream(self._unpacked)
-        if not given and encoding == charset.DEFAULT and head.count(0) > len(head) / 16:
-            raise TprankError(f"{self.path} is not text; if it is, name its encoding with --encoding")
-        return encoding
+        if given:
+            return given
+        try:
+            return charset.encoding_of(self._unpacked)
+        except charset.UnknownEncoding as error:
+            raise TprankError(f"{self.path} {error}; name its encoding with --encoding") from None

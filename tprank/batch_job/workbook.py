@@ -5,26 +5,71 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from xml.parsers.expat import ExpatError
 
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
+from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from tprank.batch_job.cells import cell_text, whole
-from tprank.batch_job.layout import HEADER_WITHIN, Layout, listed
+from tprank.batch_job.cells import NoValue, cell_text, whole
+from tprank.batch_job.header import HEADER_WITHIN, Header, TopLine, find_header, no_header
+from tprank.batch_job.layout import Layout, listed
 from tprank.batch_job.rows import InputFile, Record, UsageError
+from tprank.batch_job.xlsx_survey import SheetSurvey
 from tprank.errors import TprankError
 from tprank.protocol.requests import quote
 
 _UNPACKED_BYTES = 2**30
+_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, ParseError, ExpatError, KeyError)
 
 
-class _Line(NamedTuple):
-    number: int
-    titles: list[str]
+class _Sheet:
+    """A sheet's cells as its user sees them. `archive` is the workbook's, if that is an .xlsx file."""
 
-    @property
-    def filled(self) -> int:
-        return sum(map(bool, self.titles))
+    def __init__(self, file: InputFile, book: CalamineWorkbook, archive: zipfile.ZipFile | None, name: str) -> None:
+        self.name, self.place = name, f"{file.path}, sheet {quote(name)}"
+        self._without_value: dict[int, dict[int, NoValue]] = {}
+        if archive:
+            survey = SheetSurvey(archive, name)
+            if stray := survey.stray_cells:
+                raise TprankError(
+                    f"{self.place} is nearly empty, but reaches as far as {' and '.join(stray)}; "
+                    "clear what is stray there, name another sheet with --sheet, or save this one as CSV"
+                )
+            self._without_value = survey.without_value
+        self._values = book.get_sheet_by_name(name)
+
+    def top_lines(self, layout: Layout) -> list[TopLine]:
+        lines = islice(self._lines(layout.header_lines[0] - 1 if layout.header_lines else 0), HEADER_WITHIN)
+        return [TopLine(line, line, [cell_text(cell).strip() for cell in cells]) for line, cells in lines]
+
+    def rows(self, above: int) -> Iterator[tuple[int, list[Any]]]:
+        """The lines after the first `above` that aren't blank. Each cell of a merged range has the range's value."""
+        ranges = sorted((each for each in self._values.merged_cell_ranges or () if each[0][0] >= above), reverse=True)
+        merged: list[tuple[int, range, Any]] = []  # the open ranges: each one's last line, columns and value
+        for line, cells in self._lines(above):
+            while ranges and ranges[-1][0][0] < line:
+                (top, left), (bottom, right) = ranges.pop()
+                if top + 1 == line and left < len(cells):
+                    merged.append((bottom + 1, range(left, min(right + 1, len(cells))), cells[left]))
+            merged = [each for each in merged if each[0] >= line]
+            for _, columns, value in merged:
+                cells[columns.start : columns.stop] = [value] * len(columns)
+            yield line, cells
+
+    def _lines(self, above: int) -> Iterator[tuple[int, list[Any]]]:
+        """The lines after the first `above` that aren't blank, all of one length and from column A on."""
+        last_row, last_column = self._values.end or (-1, -1)
+        width = 1 + max([last_column, *map(max, self._without_value.values())])
+        rows = self._values.iter_rows() if self._values.height else iter(())
+        for line in range(1, max([last_row + 1, *self._without_value]) + 1):
+            values = next(rows, [])  # they start at the first column that has one
+            is_blank = values.count("") == len(values) or all(type(cell) is str and not cell.strip() for cell in values)
+            if line > above and (not is_blank or line in self._without_value):
+                cells: list[Any] = [*[""] * (last_column + 1 - len(values)), *values, *[""] * (width - last_column - 1)]
+                for column, cell in self._without_value.get(line, {}).items():
+                    cells[column] = cell
+                yield line, cells
 
 
 class SheetTable:
@@ -38,32 +83,29 @@ class SheetTable:
             with CalamineWorkbook.from_filelike(file.from_start()) as book:
                 self._is_alone = len(book.sheet_names) == 1
                 self._sheet, self._header = _choose_sheet(file, book, layout)
-        self._has_title = _top_lines(self._sheet)[0] != self._header
-        used = {column for column, title in enumerate(self._header.titles) if title}
+        titles = {column: title for column, title in enumerate(self._header.titles) if title}
+        used = set(titles)
         for _, cells in self._rows():
             used.update(column for column, cell in enumerate(cells) if cell != "")
         self._used = sorted(used)
-        self.columns = [self._header.titles[column] for column in self._used]
-        layout.check_header(f"{file.path}, {_place(self._sheet, self._header)}", self.columns)
+        self.columns = [titles.get(column, "") for column in self._used]
+        layout.check_header(f"{self._sheet.place}, line {self._header.line}", self.columns)
 
     def notes(self) -> Iterator[str]:
         if not self._is_alone:
             yield f"they are those of the sheet {quote(self._sheet.name)} (--sheet names another)"
-        if self._has_title:
-            yield f"the header is on line {self._header.number}; the text above it is skipped"
+        yield from self._header.notes
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
         wanted = [self._used[column] for column in columns]
         for line, cells in self._rows():
-            yield line, [_value(cells[column]) for column in wanted], None
+            yield line, [_value(cells[column]) if column < len(cells) else None for column in wanted], None
 
     def _rows(self) -> Iterator[tuple[int, list[Any]]]:
-        """The rows below the header, but for empty ones and the header over again."""
-        for line, cells in islice(enumerate(self._sheet.iter_rows(), 1), self._header.number, None):
-            if any(not isinstance(cell, str) or cell.strip() for cell in cells) and (
-                self._header.filled == 1 or cells != self._header.titles
-            ):
-                yield line, cells
+        """The rows below the header, but for the header over again."""
+        titles = self._header.titles
+        has_one_column = sum(map(bool, titles)) == 1
+        return (row for row in self._sheet.rows(self._header.end) if has_one_column or row[1] != titles)
 
 
 def _value(cell: Any) -> Any:
@@ -73,40 +115,29 @@ def _value(cell: Any) -> Any:
     return None if cell == "" else cell
 
 
-def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tuple[CalamineSheet, _Line]:
+def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tuple[_Sheet, Header]:
     worksheets = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
     if layout.sheet is None:
         names = [about.name for about in worksheets if about.visible == SheetVisibleEnum.Visible]
     elif not (names := [about.name for about in worksheets if about.name.casefold() == layout.sheet.casefold()]):
         there = listed([about.name for about in worksheets])
         raise UsageError(f"{file.path} has no sheet {quote(layout.sheet)}; {there}", "sheet")
+    archive = zipfile.ZipFile(file.from_start()) if file.head.startswith(b"PK") else None
+    is_xlsx = archive is not None and "xl/workbook.xml" in archive.namelist()
     found, others = [], []
-    for sheet in map(book.get_sheet_by_name, names):
-        if header := _find_header(top := _top_lines(sheet), layout):
+    for name in names:
+        sheet = _Sheet(file, book, archive if is_xlsx else None, name)
+        top = sheet.top_lines(layout)
+        if top and (header := find_header(sheet.place, top, layout)):
             found.append((sheet, header))
         else:
-            others += [(_place(sheet, line), line.titles) for line in top]
+            others += [(f"sheet {quote(name)}, line {line.number}", line.cells) for line in top]
     if len(found) > 1:
         there = listed([sheet.name for sheet, _ in found])
         raise UsageError(f"has to choose among the sheets of {file.path} that have the columns; {there}", "sheet")
     if not found:
-        raise layout.no_header(file.path, others)
+        raise no_header(str(file.path), others, layout)
     return found[0]
-
-
-def _place(sheet: CalamineSheet, line: _Line) -> str:
-    return f"sheet {quote(sheet.name)}, line {line.number}"
-
-
-def _top_lines(sheet: CalamineSheet) -> list[_Line]:
-    rows = enumerate(sheet.iter_rows() if sheet.height else (), 1)
-    lines = (_Line(number, [cell_text(cell).strip() for cell in cells]) for number, cells in rows)
-    return [line for line in islice(lines, HEADER_WITHIN) if line.filled]
-
-
-def _find_header(top: list[_Line], layout: Layout) -> _Line | None:
-    found = [line for line in top if layout.is_header(line.titles)]
-    return found[layout.likeliest([line.titles for line in found])] if found else None
 
 
 def _check_size(file: InputFile) -> None:
@@ -125,5 +156,5 @@ def _check_size(file: InputFile) -> None:
 def _reading(file: InputFile) -> Iterator[None]:
     try:
         yield
-    except (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+    except (*_DAMAGE, OSError, RuntimeError, ValueError) as error:
         raise TprankError(f"can't read {file.path} as a workbook: {error}") from None

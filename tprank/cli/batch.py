@@ -9,7 +9,9 @@ from typing import Annotated, Any, Literal
 import typer
 
 from tprank.batch_job.feeder import Interrupted, ServerLost, StopSignals
+from tprank.batch_job.files import Privacy
 from tprank.batch_job.job import BatchJob, Shard
+from tprank.batch_job.layout import Quoting
 from tprank.batch_job.options import TaskOptions
 from tprank.batch_job.output import Output
 from tprank.batch_job.pinned_client import PinnedClient
@@ -87,9 +89,18 @@ def batch(
     id_column: Annotated[
         str | None, _option("Input", "NAME", "The rows' ids. Default: id, else their numbers.")
     ] = None,
-    image_column: Annotated[str | None, _option("Input", "NAME", "Paths of images, relative to IN's folder.")] = None,
+    image_column: Annotated[str | None, _option("Input", "NAME", "Images, or their paths from IN's folder.")] = None,
     sheet: Annotated[
         str | None, _option("Input", "NAME", "A workbook's sheet. Default: the one with the columns.")
+    ] = None,
+    header_lines: Annotated[
+        str | None, _option("Input", "N|N-M", "The header's line, or its first and last. Default: found.")
+    ] = None,
+    column_names: Annotated[
+        str | None, _option("Input", "A,B,...", "The columns of a table that has no header.")
+    ] = None,
+    quoting: Annotated[
+        Quoting | None, _option("Input", None, "How CSV has a quote inside a cell. Default: whichever fits the file.")
     ] = None,
     input_format: Annotated[
         Format | None,
@@ -97,11 +108,11 @@ def batch(
     ] = None,
     encoding: Annotated[
         str | None,
-        _option("Input", "NAME", "The encoding of text. Default: UTF-8, UTF-16 or Windows-1252.", parser=_encoding),
+        _option("Input", "NAME", "The encoding of text. Default: UTF-8, UTF-16 or UTF-32.", parser=_encoding),
     ] = None,
     task: Annotated[
         Literal["generate", "embed", "classify", "score"] | None,
-        _option("Task", None, "Default: the first of generate, classify and embed that the model does."),
+        _option("Task", None, "Default: what the model is for, of generate, classify and embed."),
     ] = None,
     labels: Annotated[str | None, _option("Task", "A,B,...", "Give each label's probability as the answer.")] = None,
     continuation: Annotated[
@@ -133,6 +144,9 @@ def batch(
         id_column=id_column,
         image_column=image_column,
         sheet=sheet,
+        header_lines=header_lines,
+        column_names=column_names,
+        quoting=quoting,
         task=task,
         labels=labels,
         prompt_name=prompt_name,
@@ -151,7 +165,10 @@ def batch(
             _announce(source, builder)
             if table and source.has_pooling_lines:
                 raise UsageError("has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
-            output = stack.enter_context(closing(Output(output_path, indexed_rows=source.rows if table else 0)))
+            privacy = Privacy([input_path, *asked.files])
+            output = stack.enter_context(
+                closing(Output(output_path, privacy, indexed_rows=source.rows if table else 0))
+            )
             task_is_given = asked.given_task is not None or Kind.OPENAI in source.kinds
             job = BatchJob(source, output, builder, task_is_given, shard, retry_errors)
             launch = settings.model_dump(include={"weights", "kv_dtype"}) if settings else None
@@ -260,8 +277,8 @@ def _check_model(builder: RequestBuilder, source: Source, info: Body) -> None:
         return
     if builder.task not in ("embed", "classify"):
         require_writer(info)
-    elif builder.task not in (serves := info.get("serves", ["generate", "score"])):
-        raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(serves)}")
+    elif builder.task not in info["serves"]:
+        raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
     builder.check_flags()
     if builder.layout.image_column is not None and not info.get("images"):
         raise UsageError(f"needs a vision-language model, which {info['model']} is not", "image_column")

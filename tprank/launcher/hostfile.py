@@ -7,12 +7,10 @@ from pathlib import Path
 
 from tprank import charset
 from tprank.errors import StartupError
-from tprank.terminal import say
 
-_FORMS = "HOST, HOST:SLOTS or HOST slots=SLOTS"
+_FORMS = "HOST, HOST:SLOTS or HOST slots=SLOTS, or a comment that starts with #"
 _ENTRY = re.compile(r"(?P<host>(?:\w[\w.-]*@)?\w[\w.-]*)(?::(?P<slots>\S+))?(?P<options>(?: \S+)*)", re.ASCII)
 _HEADER = re.compile(r"hosts|hostnames?|(host|node)(s| ?name)?[ ,;:]+(slots|ranks|tasks|cores|cpus|count)", re.I)
-_TITLE = re.compile(r"(?!.*(=|:\d))\S+ +[^\W\d].*")  # several words, none of which looks like a count of slots
 _NEXT_HOST = re.compile(r"[,;]+(?![,;]|[-+]?\d+(?![\w.-])|[\w-]+=)")
 _SLOTS = ("slots", "cpu", "count")
 _MAX_SLOTS = ("max_slots", "max-slots")
@@ -21,7 +19,7 @@ _MAX_SLOTS = ("max_slots", "max-slots")
 def read(path: Path) -> dict[str, int]:
     """Each host's slots, in the file's order. A host without a number has one slot for each line that names it."""
     slots: Counter[str] = Counter()
-    for number, line in _without_heading(path, _lines(path)):
+    for number, line in _without_header(_lines(path)):
         for entry in _NEXT_HOST.split(line):
             try:
                 host, count = _parse(re.sub("[,;]+", " ", entry))
@@ -39,8 +37,10 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
-    if (encoding := charset.encoding_of(io.BytesIO(data))) != charset.DEFAULT:
-        say(f"tprank: the hostfile {path} isn't UTF-8, and is read as {encoding}")
+    try:
+        encoding = charset.encoding_of(lambda: io.BytesIO(data))
+    except charset.UnknownEncoding:  # hosts have ASCII names, so only comments depend on the code page
+        encoding = "ascii"
     lines = []
     for number, line in enumerate(data.decode(encoding, "replace").lstrip("\ufeff").splitlines(), 1):
         words = " ".join(line.partition("#")[0].replace('"', "").split())
@@ -49,12 +49,10 @@ def _lines(path: Path) -> list[tuple[int, str]]:
     return lines
 
 
-def _without_heading(path: Path, lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
-    header = [index for index, (_, line) in enumerate(lines[:2]) if _HEADER.fullmatch(line)]
-    if len(lines) > 1 and (header[-1:] == [1] or (not header and _TITLE.fullmatch(lines[0][1]))):
-        say(f"tprank: {path}, line {lines[0][0]}: taking {lines[0][1][:60]!r} for a title; a # before it says so")
-        return lines[1 + len(header[-1:]) :]
-    return lines[len(header) :]
+def _without_header(lines: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """The lines after a spreadsheet's header, if there is one. It may have a title above it."""
+    ends = [end for end, (_, line) in enumerate(lines[:2], 1) if _HEADER.fullmatch(line)]
+    return lines[max(ends, default=0) :]
 
 
 def _parse(entry: str) -> tuple[str, int]:
