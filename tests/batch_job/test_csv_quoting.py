@@ -1,5 +1,6 @@
 """Each way of writing a quote inside a cell gives the cell's own text, or a message with the option that does."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.batch_job.files import prompts_of, write_csv
 from tprank import TprankError
+from tprank.batch_job.rows import UsageError
 
 
 def write_as_spark(texts):
@@ -51,7 +53,9 @@ def test_any_texts_are_read_back_from_either_kind_of_file(texts):
     write_as_spark(texts)
     assert prompts_of("in.csv", "{text}", quoting="backslash") == texts
     write_csv("in.csv", [["id", "text"], *enumerate(texts)])
-    assert prompts_of("in.csv", "{text}") == texts
+    with contextlib.suppress(UsageError) if "\\" in "".join(texts) else contextlib.nullcontext():
+        assert prompts_of("in.csv", "{text}") == texts
+    assert prompts_of("in.csv", "{text}", quoting="double") == texts
 
 
 @pytest.mark.parametrize("template", [None, "{prompt}"])

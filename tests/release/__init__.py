@@ -15,6 +15,7 @@ A later release adds to the suite, and changes nothing that is here:
 - Its new names, flags and fields get new tests. The tables of `messages.py` stay those of 0.1.0, which it imitates.
 - Its files get a folder, `stored/VERSION`, which `test_stored.py` finds by itself. Put each batch job's input and
   `arguments.json` in `stored/VERSION/batch/JOB`, and have that release write the rest with `record.py`.
+  Two releases had the version 0.1.0, so the second's folder has its commit too.
 - A model that it needs is a new function in `checkpoints.py`. Stored outputs name the present ones by their bytes.
 """
 

@@ -115,7 +115,8 @@ def test_a_half_finished_job_resumes_with_the_rows_that_are_left(job, server):
     table = ["--table", job / "half.parquet"] if (job / "whole.parquet").exists() else []
     status = SOME_FAILED if any(record.get("error") for record in expected) else 0
     run = batch(job, "--connect", server, *table, status=status)
-    assert requests_done(server) - before == left > 0
+    requests = 1 if model_of(job) == "encoder" else left  # an encoder's texts go out as one list
+    assert requests_done(server) - before == requests > 0
     assert run.stderr.count("answers may differ") == is_older
     assert output.read_bytes().startswith(kept)
     assert_matches(records(output), expected)

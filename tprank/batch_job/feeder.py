@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tprank.batch_job.pinned_client import Outcome, PinnedClient, Sent
 from tprank.batch_job.requests import AnyRequest
@@ -109,11 +109,6 @@ class ServerLost(Exception):
     """The server is gone. The rows that were open are unanswered, not failed."""
 
 
-class _Work(NamedTuple):
-    row: Row
-    request: AnyRequest
-
-
 class Feeder:
     """Gives `deliver` each row's outcome once, on the calling thread. Calls `on_loss` when `pacing.losses` grew."""
 
@@ -128,13 +123,14 @@ class Feeder:
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
         self._build, self._deliver, self._on_loss = build, deliver, on_loss
-        self._ready: deque[_Work] = deque()
+        self._requests: dict[int, AnyRequest] = {}  # of the rows that are ready, open or orphaned, by number
+        self._ready: deque[Row] = deque()
         self._open: set[int] = set()
-        self._sent: dict[int, tuple[list[_Work], Sent]] = {}  # by the number of the first row
+        self._sent: dict[int, tuple[list[Row], Sent]] = {}  # by the number of the first row
         self._open_bytes = 0
         # Not a SimpleQueue: its `get` can block for ever when a signal's handler returns after the timeout.
         self._settled: queue.Queue[int] = queue.Queue()
-        self._orphans: list[tuple[_Work, TprankError]] = []
+        self._orphans: list[tuple[Row, TprankError]] = []
 
     def run(self, rows: Iterator[Row], tick: Callable[[], None]) -> None:
         """Return when every row is delivered, or after a request to stop. Raises ServerLost."""
@@ -164,12 +160,12 @@ class Feeder:
                     return True
                 tick()
                 continue
-            number = self._ready[0].row.number
+            number = self._ready[0].number
             if self._open_bytes > _OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
                 break
-            works = self._take(rows)
-            sent = self._server.send([work.request for work in works])
-            self._sent[number] = works, sent
+            group = self._take(rows)
+            sent = self._server.send([self._requests[row.number] for row in group])
+            self._sent[number] = group, sent
             sent.future.add_done_callback(partial(self._on_done, number))
         return False
 
@@ -178,49 +174,56 @@ class Feeder:
         if (row := next(rows, None)) is None:
             return False
         try:
-            self._ready.append(_Work(row, self._build(row)))
+            self._requests[row.number] = self._build(row)
+            self._ready.append(row)
         except InvalidRequest as fault:
             self._deliver(row, fault)
         return True
 
-    def _take(self, rows: Iterator[Row]) -> list[_Work]:
+    def _take(self, rows: Iterator[Row]) -> list[Row]:
         """Open the first ready row, and the next ones if they can go in one list with it."""
-        works: list[_Work] = []
+        group: list[Row] = []
         while True:
-            works.append(work := self._ready.popleft())
-            self._open.add(work.row.number)
-            self._open_bytes += work.request.size
-            is_full = len(works) == _LIST_TEXTS or self._open_bytes > _OPEN_BYTES
-            if is_full or work.request.pooling is None or self._pacing.losses:
-                return works
+            row = self._ready.popleft()
+            request = self._requests[row.number]
+            group.append(row)
+            self._open.add(row.number)
+            self._open_bytes += request.size
+            is_full = len(group) == _LIST_TEXTS or self._open_bytes > _OPEN_BYTES
+            if is_full or request.pooling is None or self._pacing.losses:
+                return group
             if not self._ready:
                 self._prepare(rows)
-            if not (self._ready and self._ready[0].request.pooling == work.request.pooling):
-                return works
+            if not (self._ready and self._requests[self._ready[0].number].pooling == request.pooling):
+                return group
 
     def _on_done(self, number: int, _future: Future[Any]) -> None:
         self._settled.put(number)
 
     def _settle(self, first: int) -> None:
-        works, sent = self._sent.pop(first)
+        group, sent = self._sent.pop(first)
         refused = []
-        for work, outcome in zip(works, sent.outcomes(), strict=True):
-            self._open.remove(work.row.number)
-            self._open_bytes -= work.request.size
+        for row, outcome in zip(group, sent.outcomes(), strict=True):
+            self._open.remove(row.number)
+            self._open_bytes -= self._requests[row.number].size
             if isinstance(outcome, Unauthorized):
                 raise outcome
             if isinstance(outcome, Overloaded):
-                refused.append(work)
+                refused.append(row)
             elif isinstance(outcome, TprankError) and (
                 isinstance(outcome, ServerUnavailable) or not sent.connection.usable
             ):
-                self._orphans.append((work, outcome))
+                self._orphans.append((row, outcome))
             else:
-                self._pacing.answered(work.row.number)
-                self._deliver(work.row, outcome)
+                self._finish(row, outcome)
         if refused:
             self._ready.extendleft(reversed(refused))
             self._pacing.overloaded(len(self._open), time.monotonic())
+
+    def _finish(self, row: Row, outcome: Outcome) -> None:
+        del self._requests[row.number]
+        self._pacing.answered(row.number)
+        self._deliver(row, outcome)
 
     def _recover(self) -> None:
         """Go on with the rows that lost their server, if it is back. A server that was told to stop blames no row."""
@@ -234,12 +237,11 @@ class Feeder:
         cause, is_gone = orphans[0][1], probe.exception() is not None
         if not is_gone and probe.result()["draining"]:
             raise ServerLost(cause)
-        for work, error in sorted(orphans, key=lambda orphan: -orphan[0].row.number):
-            if self._pacing.lost(work.row.number):
-                self._pacing.answered(work.row.number)
-                self._deliver(work.row, ServerUnavailable(f"this row keeps crashing the server, even alone: {error}"))
+        for row, error in sorted(orphans, key=lambda orphan: -orphan[0].number):
+            if self._pacing.lost(row.number):
+                self._finish(row, ServerUnavailable(f"this row keeps crashing the server, even alone: {error}"))
             else:
-                self._ready.appendleft(work)
+                self._ready.appendleft(row)
         self._on_loss()
         if is_gone:
             raise ServerLost(cause)
