@@ -89,7 +89,7 @@ def test_each_bad_row_gets_an_error_with_its_line_and_the_rest_go_on(batch):
         (b'{"prompt": "' + b"~" * 9000 + b'"}', "prompt", "don't fit the context"),
     ]
     write_rows("in.jsonl", ['{"prompt": "café"}'.encode(), b"", *(line for line, _, _ in bad), {"prompt": "last"}])
-    run = batch("in.jsonl", "out", *SAMPLED)
+    run = batch("in.jsonl", "out", *SAMPLED, "--encoding", "UTF-8")
     first, *failed, last = records("out")
     assert (run.status, first["completion_tokens"] > 0, last["completion_tokens"] > 0) == (3, True, True)
     for line, (record, (_, field, message)) in enumerate(zip(failed, bad, strict=True), 3):

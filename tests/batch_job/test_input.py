@@ -188,7 +188,7 @@ def test_cells_become_parameters_and_the_user_is_told(read):
 )
 def test_a_bad_table_row_has_its_line_and_harms_no_other(read, line, message):
     start = 'prompt;max_tokens\n"one\ntwo";1\n\n'.encode("utf-8-sig")
-    first, bad, last = read("in.csv", start + line + b"\nlast;2\n")[1]
+    first, bad, last = read("in.csv", start + line + b"\nlast;2\n", "UTF-8")[1]
     assert (bad.number, bad.line) == (2, 5)
     assert message in str(bad.fault)
     assert said([first, last]) == [
@@ -281,17 +281,34 @@ def test_a_short_file_in_unicode_is_read_rightly(read, text, encoding, end):
     assert row.fields == {"prompt": text.strip()}
 
 
-@pytest.mark.parametrize("content", ["Hi\nÉcris l'été".encode()[:-1], "Hi\nHello".encode("utf-16")[:-1]])
-def test_a_file_that_is_cut_inside_a_character_loses_only_that_row(read, content):
-    _, (first, second) = read("in.txt", content)
-    assert first.fields == {"prompt": "Hi"}
-    assert "the row is not valid UTF-" in str(second.fault)
-
-
-def test_one_line_of_windows_1252_in_a_utf8_file_is_a_bad_row(read):
-    good, bad = read("in.txt", "Café\n".encode() + "Café\n".encode("cp1252"))[1]
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        ("Café\nÉcris l'été".encode()[:-1], "utf-8"),
+        ("Café\nHello".encode("utf-16")[:-1], "utf-16"),
+        ("Café\n".encode() + "Café\n".encode("cp1252"), "utf-8"),
+    ],
+)
+def test_a_damaged_file_needs_its_encoding_named_and_then_loses_only_that_row(read, content, encoding):
+    with pytest.raises(TprankError, match="with --encoding"):
+        read("in.txt", content)
+    good, bad = read("in.txt", content, encoding)[1]
     assert good.fields == {"prompt": "Café"}
+    assert f"the row is not valid {encoding}" in str(bad.fault)
+
+
+def test_a_line_of_windows_1252_far_into_a_utf8_file_is_a_bad_row(read):
+    *good, bad = read("in.txt", "Café\n".encode() * 20_000 + "Café\n".encode("cp1252"))[1]
+    assert {row.fields["prompt"] for row in good} == {"Café"}
     assert "not valid UTF-8" in str(bad.fault)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("line", ["今天天气很好😀😀", "[{[{[{}]}]}] \x1b\x07 €€€ ±±±"])
+def test_unicode_is_read_however_long_or_odd(read, encoding, line):
+    for start in ("a", "ab", "abc", "abcd"):  # so that a character lies across the end of what the library sees
+        rows = read("in.txt", (start + f"\n{line}" * 4000).encode(encoding), given_format="text")[1]
+        assert {row.fields["prompt"] for row in rows} == {start, line}
 
 
 def test_very_long_cells_are_read_and_an_endless_row_is_skipped(read):

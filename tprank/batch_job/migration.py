@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations
 from typing import Any
 
-GUESSED_ENCODINGS = ("UTF-8", "cp1252", "utf_16", "utf_32", "utf_16_le", "utf_16_be")
+GUESSED_CODE_PAGE = "cp1252"
+GUESSED_ENCODINGS = ("UTF-8", GUESSED_CODE_PAGE, "utf_16", "utf_32", "utf_16_le", "utf_16_be")
 """What 0.1.0 chose among, without recording its choice. The right one gives the digest that the manifest has."""
 
 _MOST_END_TOKENS = 8

@@ -116,7 +116,7 @@ def _read(path: Path, option: str) -> str:
             data = file.read(limits.MESSAGE_BYTES + 1)
         if len(data) > limits.MESSAGE_BYTES:
             raise UsageError(f"{path} has more than {limits.MESSAGE_BYTES:,} bytes, which no request can hold", option)
-        encoding = charset.encoding_of(lambda: io.BytesIO(data))
+        encoding = charset.encoding_of(io.BytesIO(data))
         return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
     except charset.UnknownEncoding as error:
         raise UsageError(f"{path} {error}; save it as UTF-8", option) from None

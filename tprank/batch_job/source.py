@@ -11,7 +11,6 @@ from typing import Literal
 
 import numpy as np
 
-from tprank import charset
 from tprank.batch_job import json_rows, migration
 from tprank.batch_job.csv_table import CsvTable, is_padded, top_lines
 from tprank.batch_job.layout import Layout, no_prompt
@@ -159,9 +158,10 @@ def open_source(
         for candidate in migration.GUESSED_ENCODINGS:
             with suppress(TprankError):
                 if (source := read(candidate)).digest == manifest.input:
-                    if candidate != charset.DEFAULT:
+                    if candidate == migration.GUESSED_CODE_PAGE:
                         cure = "if it is in another encoding, start over with --encoding"
-                        say(f"tprank: {path} is read as {candidate}, as it was when {output} was begun; {cure}")
+                        kept = f"{path} is read as {candidate}, as it was when {output} was begun"
+                        say(f"tprank: warning: {kept}; {cure}")
                     return source
     return read(encoding)
 

@@ -107,6 +107,8 @@ class TextFile:
         if given:
             return given
         try:
-            return charset.encoding_of(self._unpacked)
+            with self._unpacked() as data:
+                return charset.encoding_of(data)
         except charset.UnknownEncoding as error:
-            raise TprankError(f"{self.path} {error}; name its encoding with --encoding") from None
+            cure = "name its encoding with --encoding; with utf-8, only the rows that are damaged fail"
+            raise TprankError(f"{self.path} {error}; {cure}") from None

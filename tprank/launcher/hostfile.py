@@ -1,6 +1,5 @@
 """Hostfiles in MPICH's syntax (`host:4`) or Open MPI's (`host slots=4`), or as a spreadsheet saves them (`host;4`)."""
 
-import io
 import re
 from collections import Counter
 from pathlib import Path
@@ -37,12 +36,11 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
-    try:
-        encoding = charset.encoding_of(lambda: io.BytesIO(data))
-    except charset.UnknownEncoding:  # hosts have ASCII names, so only comments depend on the code page
-        encoding = "ascii"
+    text = next(iter(charset.readings(data).values()), None)  # hosts have ASCII names, so any code page will do
+    if text is None:
+        raise StartupError(f"the hostfile {path} is not text in a common encoding; save it as UTF-8")
     lines = []
-    for number, line in enumerate(data.decode(encoding, "replace").lstrip("\ufeff").splitlines(), 1):
+    for number, line in enumerate(text.lstrip("\ufeff").splitlines(), 1):
         words = " ".join(line.partition("#")[0].replace('"', "").split())
         if tidy := re.sub(r" ?([=:,;]) ?", r"\1", words).strip(",;"):
             lines.append((number, tidy))
