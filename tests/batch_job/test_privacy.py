@@ -41,6 +41,16 @@ def test_new_files_are_as_private_as_the_most_private_input(mocked, name, mode, 
     assert modes(*WRITTEN) == {expected}
 
 
+@pytest.mark.parametrize(("mode", "expected"), [(0o700, 0o600), (0o750, 0o640), (0o711, 0o644)])
+def test_a_private_folder_makes_its_input_private_wherever_the_files_leave_it(mocked, mode, expected):
+    Path("own/data").mkdir(parents=True)
+    Path("own/data/in.txt").write_text("one\n")
+    Path("in.txt").symlink_to("own/data/in.txt")
+    Path("own").chmod(mode)
+    assert mocked("in.txt", "out", "--table", "own/table.csv").status == 0
+    assert (modes("out", "out.tprank"), modes("own/table.csv")) == ({expected}, {0o644})
+
+
 def test_a_resume_narrows_the_files_that_it_writes(mocked):
     Path("in.txt").write_text("one\ntwo\n")
     mocked("in.txt", "out", "--table", "table.csv")

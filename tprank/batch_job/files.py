@@ -14,31 +14,35 @@ class Privacy:
     """Who may read a job's files: only those who may read all of its inputs, since they hold what the inputs hold."""
 
     def __init__(self, inputs: Iterable[Path]) -> None:
-        self._private: set[tuple[int, int]] = set()  # the modes and groups of the inputs that not everybody may read
-        for given in inputs:
-            for path in (given, *given.rglob("*")):
-                with contextlib.suppress(FileNotFoundError):  # a dangling link
-                    status = path.stat()
-                    if not status.st_mode & stat.S_IROTH:
-                        self._private.add((status.st_mode, status.st_gid))
+        files = {Path(os.path.realpath(path)) for given in inputs for path in (given, *given.rglob("*"))}
+        folders = {folder for path in files for folder in path.parents}
+        self._barriers: dict[Path, int | None] = {}  # what keeps others from the inputs, and the group that it admits
+        for paths, others, group in ((files, stat.S_IROTH, stat.S_IRGRP), (folders, stat.S_IXOTH, stat.S_IXGRP)):
+            for path in filter(Path.exists, paths):
+                status = path.stat()
+                if not status.st_mode & others:
+                    self._barriers[path] = status.st_gid if status.st_mode & group else None
 
     def create(self, path: Path, mode: Literal["ab+", "xb+"]) -> BinaryIO:
         """Open a file. If it is new, it has the umask's permissions, without those that the inputs withhold."""
         folder = path.resolve().parent.stat()
-        allowed = self._allowed(folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid())
+        allowed = self._allowed(path, folder.st_gid if folder.st_mode & stat.S_ISGID else os.getegid())
         return open(path, mode, opener=lambda name, flags: os.open(name, flags, allowed & 0o666))
 
-    def restrict(self, file: BinaryIO, like: os.stat_result | None = None) -> None:
+    def restrict(self, path: Path, file: BinaryIO, like: os.stat_result | None = None) -> None:
         """Take from an open file the permissions that the inputs withhold, or give it those of `like` without them."""
         status = os.fstat(file.fileno())
-        mode = stat.S_IMODE((like or status).st_mode) & self._allowed(status.st_gid)
+        mode = stat.S_IMODE((like or status).st_mode) & self._allowed(path, status.st_gid)
         if mode != stat.S_IMODE(status.st_mode):
             os.fchmod(file.fileno(), mode)
 
-    def _allowed(self, group: int) -> int:
-        if not self._private:
+    def _allowed(self, path: Path, group: int) -> int:
+        """The permissions that a file of this group may have. A folder that also holds it already does its part."""
+        real = path.resolve()
+        admitted = {gid for barrier, gid in self._barriers.items() if barrier not in real.parents}
+        if not admitted:
             return 0o7777
-        return 0o770 if all(mode & stat.S_IRGRP and owner == group for mode, owner in self._private) else 0o700
+        return 0o770 if admitted == {group} else 0o700
 
 
 @contextlib.contextmanager
@@ -56,7 +60,7 @@ def replacement(path: Path, privacy: Privacy) -> Iterator[BinaryIO]:
     draft.unlink(missing_ok=True)  # a killed run's
     file = privacy.create(draft, "xb+")
     try:
-        privacy.restrict(file, like=path.stat() if path.exists() else None)
+        privacy.restrict(draft, file, like=path.stat() if path.exists() else None)
         yield file
         file.flush()
         os.fsync(file.fileno())

@@ -222,7 +222,7 @@ class Output:
     def restrict(self) -> None:
         """Make an output that was there already as private as the input."""
         with writing(self.path):
-            self.privacy.restrict(self._file)
+            self.privacy.restrict(self.path, self._file)
 
     def drop_torn_line(self) -> None:
         """Cut off what follows the whole lines that a complete `read` found."""
