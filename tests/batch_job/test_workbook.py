@@ -71,3 +71,32 @@ def test_a_far_stray_cell_is_named_before_the_sheet_is_allocated():
     book.save("in.xlsx")
     with pytest.raises(TprankError, match="reaches as far as AB1048576"):
         read("in.xlsx")
+
+
+def write_ods(*rows):
+    """Each row is the XML of its cells."""
+    spaces = " ".join(
+        f'xmlns:{name}="urn:oasis:names:tc:opendocument:xmlns:{name}:1.0"' for name in ("office", "table", "text")
+    )
+    lines = "".join(f"<table:table-row>{row}</table:table-row>" for row in rows)
+    sheet = f'<office:spreadsheet><table:table table:name="one">{lines}</table:table></office:spreadsheet>'
+    with zipfile.ZipFile("in.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest/>")
+        body = f"<office:body>{sheet}</office:body>"
+        archive.writestr("content.xml", f"<office:document-content {spaces}>{body}</office:document-content>")
+
+
+def ods_cell(text, value=""):
+    return f'<table:table-cell office:value-type="string" {value}><text:p>{text}</text:p></table:table-cell>'
+
+
+@pytest.mark.parametrize("lost", [ods_cell("#N/A", 'office:string-value=""'), "<table:covered-table-cell/>"])
+def test_in_another_format_an_empty_cell_is_not_trusted(lost):
+    write_ods(ods_cell("name") + ods_cell("body"), ods_cell("ann") + ods_cell("good"), ods_cell("bob") + lost)
+    assert prompts_of("in.ods", "{name}") == ["ann", "bob"]
+    with pytest.raises(TprankError, match=r"line 3: a cell that the job needs reads as empty.*as \.xlsx"):
+        read("in.ods", "{body}")
+    write_ods(ods_cell("body"), lost, ods_cell("good"))
+    with pytest.raises(TprankError, match="line 2: a cell that the job needs"):
+        read("in.ods", "{body}")

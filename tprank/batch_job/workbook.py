@@ -11,7 +11,7 @@ from xml.parsers.expat import ExpatError
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from tprank.batch_job.cells import NoValue, cell_text, whole
+from tprank.batch_job.cells import NoValue, cell_text, plain_name, whole
 from tprank.batch_job.header import HEADER_WITHIN, Header, TopLine, find_header, no_header
 from tprank.batch_job.layout import Layout, listed
 from tprank.batch_job.rows import InputFile, Record, UsageError
@@ -29,6 +29,7 @@ class _Sheet:
     def __init__(self, file: InputFile, book: CalamineWorkbook, archive: zipfile.ZipFile | None, name: str) -> None:
         self.name, self.place = name, f"{file.path}, sheet {quote(name)}"
         self._without_value: dict[int, dict[int, NoValue]] = {}
+        self._is_surveyed = archive is not None
         if archive:
             survey = SheetSurvey(archive, name)
             if stray := survey.stray_cells:
@@ -56,6 +57,18 @@ class _Sheet:
             for _, columns, value in merged:
                 cells[columns.start : columns.stop] = [value] * len(columns)
             yield line, cells
+
+    def require_no_lost_cell(self, above: int, columns: list[int]) -> None:
+        """Refuse an empty cell in these columns after the first `above` lines, unless it is known to be empty."""
+        if self._is_surveyed or self._values.end is None:
+            return
+        filled = {line for line, cells in self.rows(above) if "" not in _picked(cells, columns)}
+        for line in range(above + 1, self._values.end[0] + 2):
+            if line not in filled:
+                raise TprankError(
+                    f"{self.place}, line {line}: a cell that the job needs reads as empty, which in this format may "
+                    "also be an error such as #N/A, or part of a merged range; save the workbook as .xlsx"
+                )
 
     def _lines(self, above: int) -> Iterator[tuple[int, list[Any]]]:
         """The lines after the first `above` that aren't blank, all of one length and from column A on."""
@@ -90,6 +103,8 @@ class SheetTable:
         self._used = sorted(used)
         self.columns = [titles.get(column, "") for column in self._used]
         layout.check_header(f"{self._sheet.place}, line {self._header.line}", self.columns)
+        needed = [column for column, title in titles.items() if plain_name(title) in layout.needed]
+        self._sheet.require_no_lost_cell(self._header.end, needed)
 
     def notes(self) -> Iterator[str]:
         if not self._is_alone:
@@ -99,13 +114,17 @@ class SheetTable:
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
         wanted = [self._used[column] for column in columns]
         for line, cells in self._rows():
-            yield line, [_value(cells[column]) if column < len(cells) else None for column in wanted], None
+            yield line, list(map(_value, _picked(cells, wanted))), None
 
     def _rows(self) -> Iterator[tuple[int, list[Any]]]:
         """The rows below the header, but for the header over again."""
         titles = self._header.titles
         has_one_column = sum(map(bool, titles)) == 1
         return (row for row in self._sheet.rows(self._header.end) if has_one_column or row[1] != titles)
+
+
+def _picked(cells: list[Any], columns: list[int]) -> list[Any]:
+    return [cells[column] if column < len(cells) else "" for column in columns]
 
 
 def _value(cell: Any) -> Any:
