@@ -23,6 +23,7 @@ INFO = {
     "chat_template": False,
     "defaults": {},
     "ranks": [],
+    "lost_hosts": [],
     "serves": ["generate", "score"],
 }
 

@@ -180,6 +180,15 @@ def test_another_release_or_backend_is_warned_of_once(command, change):
             assert (run.status, run.log.count("so answers may differ")) == (0, warnings)
 
 
+def test_without_a_manifest_the_release_is_unknown_and_that_is_warned_of(mocked):
+    Path("in.txt").write_text("one\ntwo\n")
+    mocked("in.txt", "out")
+    Path("out").write_bytes(lines("out")[0])
+    Path("out.tprank").unlink()
+    run = mocked("in.txt", "out")
+    assert (run.status, "has no manifest" in run.log, "so answers may differ" in run.log) == (0, True, True)
+
+
 @pytest.mark.parametrize("has_manifest", [True, False])
 def test_a_job_resumes_under_a_release_that_ends_a_turn_at_more_tokens(command, has_manifest):
     Path("in.txt").write_text("one\ntwo\n")
@@ -275,7 +284,7 @@ def test_a_job_resumes_in_the_encoding_that_it_began_with_whatever_the_guess(bat
     whole = lines("out")
     Path("out").write_bytes(Path("out").read_bytes().splitlines(keepends=True)[0])
     resumed = batch("in.txt", "out", *SAMPLED)
-    assert ("as it was when out was begun" in resumed.log) == (encoding != "UTF-8")
+    assert ("as it was when out was begun" in resumed.log) == (encoding == "cp1252")
     assert resumed.status == begun.status
     assert lines("out") == whole
 

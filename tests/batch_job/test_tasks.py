@@ -44,7 +44,7 @@ def test_labels_are_those_of_choose_from_any_format(batch, client):
     whole = keep_half("in.parquet.out")
     assert "this run did 1 rows" in batch("in.parquet", "in.parquet.out", *job).log
     assert lines("in.parquet.out") == whole
-    assert "template was 'Positive?" in batch("in.parquet", "in.parquet.out", *job, "--template", "{body}").log
+    assert "template was 'Positive?" in batch("in.parquet", "in.parquet.out", "--template", "{body}", *job[2:]).log
 
 
 def test_fields_are_extracted_under_a_schema(batch, client):
@@ -118,6 +118,18 @@ def test_the_task_is_never_a_guess(command, serves, options, status, said):
         run = command("in.txt", "out", *options, "--connect", server.address)
     assert run.status == status
     assert said in (run.log if status else Path("out").read_text())
+
+
+def test_a_tagger_gives_embeddings_only_when_they_are_asked_for(command):
+    Path("in.txt").write_text("one\ntwo\n")
+    with MockServer() as server:
+        server.info |= {"serves": ["embed"], "unserved_head": "the head of this BertForTokenClassification checkpoint"}
+        job = ("in.txt", "out", "--connect", server.address)
+        run = command(*job)
+        assert (run.status, "BertForTokenClassification" in run.log, Path("out").exists()) == (2, True, False)
+        assert command(*job, "--task", "embed").status == 0
+        whole = keep_half("out")
+        assert (command(*job).status, lines("out")) == (0, whole)  # a job that has begun goes on
 
 
 def test_an_image_in_the_working_folder_does_not_stand_in_for_a_missing_one(mocked):
@@ -223,7 +235,7 @@ UNIQUE = json.dumps({"type": "array", "uniqueItems": True})
 )
 def test_bad_usage_is_named_and_writes_nothing(batch, arguments, message):
     write_csv("in.csv", as_lines(REVIEWS))
-    run = batch("in.csv", "out", *TEMPLATE, *arguments)
+    run = batch("in.csv", "out", *(() if "--template" in arguments else TEMPLATE), *arguments)
     assert (run.status, message in run.log) == (2, True), run.log
     assert [path.name for path in Path().iterdir()] == ["in.csv"]
 

@@ -167,6 +167,8 @@ class BatchJob:
         tasks = [task for task in DEFAULT_TASKS if task in info["serves"]]
         if not tasks:
             raise TprankError(f"{info['model']} does none of a batch job's tasks: it can't {', '.join(DEFAULT_TASKS)}")
+        if (head := info.get("unserved_head")) and not self._earlier:
+            raise UsageError(f"is needed, since tprank doesn't serve {head}; --task embed gives embeddings", "task")
         if not {"generate", "embed"} <= set(tasks):
             return tasks[0]
         asked = {*self.builder.flags, *self._source.fields, *(() if self.builder.system is None else ["messages"])}
@@ -190,7 +192,7 @@ class BatchJob:
         weights = self._weights(info)
         identity = Identity(self._input, digest(self.builder.describe()), digest(weights))
         manifest = self._new_manifest(weights, info, launch)
-        self._warn_of_changes(manifest, info)
+        self._warn_of_changes(manifest)
         self._output.restrict()
         save_manifest = partial(self._output.write_manifest, manifest)
         save_manifest()
@@ -278,13 +280,13 @@ class BatchJob:
             }
         return new
 
-    def _warn_of_changes(self, new: Manifest, info: Body) -> None:
+    def _warn_of_changes(self, new: Manifest) -> None:
         """Say if the rows that are left may be answered otherwise than those that are done."""
         if not self._history.answered:
             return
         if self._manifest is None:
-            if new.weights["defaults"] != info["defaults"]:
-                say("tprank: warning: an earlier release began this job, so answers may differ from its own")
+            lacking = f"{self._output.path} has no manifest to say which release and kernels wrote it"
+            say(f"tprank: warning: {lacking}, so answers may differ from its own")
             return
         now = {name: new.server[name] for name in _CIRCUMSTANCES}
         recorded = migration.recorded_server(self._manifest.server, now)
