@@ -43,6 +43,7 @@ def test_the_address_space_that_is_left_can_be_reserved_and_no_more(flag):
             "500, 500",
         ),
         ("ulimit -f 100", "require_rank_room('MPICH')", "raise `ulimit -f`"),
+        ('cd "$(mktemp -d)" && rmdir "$PWD"', "require_supervisor_room(1)", "the working folder has been deleted"),
         ("umask 277", "require_supervisor_room(1)", "the umask 0277"),
     ],
 )

@@ -6,6 +6,7 @@ Below it MPI, ZeroMQ and the dynamic loader abort or crash, and name no cause. I
 import os
 import resource
 import sys
+from pathlib import Path
 
 from tprank.errors import StartupError
 from tprank.parallel import limits
@@ -33,6 +34,10 @@ def require_supervisor_room(local_ranks: int) -> None:
     os.umask(umask)
     if umask & _OWNERS_RIGHTS:
         raise StartupError(f"the umask {umask:04o} would lock you out of your own new files: use `umask 077`")
+    try:
+        Path.cwd()
+    except OSError:
+        raise StartupError("the working folder has been deleted, and MPI needs one: change to another") from None
 
 
 def require_rank_room(mpi_library: str) -> None:

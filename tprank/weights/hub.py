@@ -180,7 +180,7 @@ def _explain(error: Exception, model: str, revision: str) -> str:
                 f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
                 f"run `tprank download {model}` on a host with a network and share its HF_HOME"
             )
-        case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
+        case OSError(errno=errno.ENOENT | errno.EACCES | errno.EROFS | errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
             return (
                 f"can't download {model} into {constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a folder "
                 "that you can write to, with room for the model under your quota and `ulimit -f`"
