@@ -17,6 +17,7 @@ from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol import limits, pixels
 from tprank.terminal import one_line
+from tprank.weights.files import PROCESSOR_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +44,8 @@ class ImageProcessor:
         self._tiles = capacity.tiles
         self._max_context = capacity.max_context
         self._known: WeakValueDictionary[bytes, Tile] = WeakValueDictionary()
+        tuned = Path(hf_tokenizer.name_or_path)  # a LoRA adapter's folder, if it has a tokenizer
+        folder = tuned if any((tuned / name).exists() for name in PROCESSOR_FILES) else folder
         self._processor, self.chat_template = _load(folder)
         self._splits = _kind(self._processor) in _SPLITTING
         self._frame = getattr(hf_tokenizer, "fake_image_token", "<fake_token_around_image>")
@@ -58,6 +61,11 @@ class ImageProcessor:
             raise StartupError(
                 f"the image processor in {folder} doesn't fit its model: {one_line(str(error))}"
             ) from None
+        if getattr(self._processor, "do_center_crop", False) and not self._processor.do_pad:
+            logger.warning(
+                "this model sees only the central square of an image, as it was trained to: pad an image to a square "
+                "to show it all"
+            )
 
     def describe(self) -> dict[str, Any]:
         return {"placeholder": self.placeholder, "tile_pixels": self._tiles.side, "tile_tokens": self._tiles.tokens}

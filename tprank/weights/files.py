@@ -37,12 +37,13 @@ SENTENCE_CONFIGS = [
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "distilbert", "camembert", "xlm-roberta")
 ]
 
+PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]
+
 OTHER_FILES = [
     MODULES,
     *SENTENCE_CONFIGS,
     "config_sentence_transformers.json",
-    "preprocessor_config.json",
-    "processor_config.json",
+    *PROCESSOR_FILES,
     "vocab.txt",
     "spiece.model",
     "spm.model",
