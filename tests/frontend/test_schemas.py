@@ -1,6 +1,7 @@
 """A schema's grammar takes the values that jsonschema takes, where keywords had to be dropped or rewritten."""
 
 import datetime
+import decimal
 import enum
 import ipaddress
 import itertools
@@ -170,6 +171,24 @@ def test_a_pydantic_type_gets_answers_that_pydantic_takes(kind, valid, invalid):
     for value in valid:
         adapter.validate_json(json.dumps(value))
         jsonschema.validate(value, adapter.json_schema())
+
+
+@pytest.mark.parametrize(
+    ("digits", "bounds", "valid"),
+    [
+        (r"\d*\.?\d*$", {}, ["0", "-12.5", "1234.567", "0.25"]),
+        (r"\d*\.?\d{0,2}0*$", {"decimal_places": 2}, ["0", "-12.5", "0.25"]),
+        (r"(?:\d{0,2}|(?=[\d.]{1,3}0*$)\d*\.\d*0*$)", {"max_digits": 2}, ["0"]),
+    ],
+)
+def test_a_decimal_as_pydantic_2_12_describes_it(digits, bounds, valid):
+    text = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*" + digits}
+    guide = compiled({"anyOf": [{"type": "number"}, text]})
+    values = [12.5, "0", "-12.5", "1234.567", "0.25", "", ".", "-", "1.2.3", "1x"]
+    assert [value for value in values if writes(guide, value)] == [12.5, *valid]
+    for value in valid:
+        jsonschema.validate(value, text)
+        pydantic.TypeAdapter(Annotated[decimal.Decimal, pydantic.Field(**bounds)]).validate_python(value)
 
 
 def test_a_date_is_a_day_of_the_calendar():

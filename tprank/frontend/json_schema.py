@@ -32,6 +32,9 @@ _EVALUATING = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if", "dependen
 _SCALARS = {str: ["string"], int: ["integer", "number"], float: ["number"], bool: ["boolean"], NoneType: ["null"]}
 _MOST_ARRANGEMENTS = 200  # of one length
 
+_DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"
+_DECIMAL_LENGTH = re.compile(r"\(\?=\[\\d\.\]\{1,(\d+)\}0\*\$\)")
+
 
 def _rewrite(keyword: str, schema: Schema, root: Schema) -> list[Any] | None:
     """Schemas that together say what the keyword says in `schema`: [] if it says nothing, None to leave it be."""
@@ -40,6 +43,8 @@ def _rewrite(keyword: str, schema: Schema, root: Schema) -> list[Any] | None:
     match keyword, schema[keyword]:
         case "not", inner if _allows_all(inner):
             return [False]
+        case "pattern", str(pattern) if pattern.startswith(_DECIMAL_START):
+            return _decimal(pattern)
         case "propertyNames", names:
             return _property_names(_resolved(names, root), schema.get("patternProperties"))
         case "uniqueItems", True:
@@ -82,6 +87,17 @@ def _is_idle(keyword: str, schema: Schema) -> bool:
 
 def _allows_all(schema: Any) -> bool:
     return schema is True or (isinstance(schema, dict) and schema.keys() <= _ANNOTATIONS)
+
+
+def _decimal(pattern: str) -> list[Any]:
+    """The pattern that pydantic 2.12 and 2.13 give a Decimal, without its look-aheads, for plainly written numbers.
+
+    The first asks for a digit. The second, which comes with `max_digits`, bounds the digits and the point together.
+    """
+    digits = pattern.removeprefix(_DECIMAL_START)
+    lengths = [{"pattern": f"^-?[0-9.]{{1,{most}}}$"} for most in _DECIMAL_LENGTH.findall(digits)]
+    digits = _DECIMAL_LENGTH.sub("", digits).replace("$", "").replace(r"\d", "[0-9]")
+    return [{"pattern": f"^-?0?(?:{digits})$"}, {"pattern": r"^-?(0|[1-9][0-9]*)(\.[0-9]+)?$"}, *lengths]
 
 
 def _property_names(names: Any, patterns: Any) -> list[Any] | None:
