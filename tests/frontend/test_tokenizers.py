@@ -13,7 +13,7 @@ from transformers import AutoTokenizer, BartTokenizer, MarianTokenizer, PreTrain
 from tests.frontend.test_detokenizer import run
 from tests.tiny import make_tokenizer
 from tprank.frontend.detokenizer import Detokenizer
-from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
 from tprank.weights.hub import fetch
 
 ENGLISH = ["I do n't know , they 've gone .", "We 're here ! It 's a ' test ' , is it ?", "the cat sat on the mat"]
@@ -121,3 +121,22 @@ def test_sources_and_targets_are_encoded_as_in_transformers_also_at_once(pair):
         sources = threads.submit(lambda: [tokenizer.encode(text, special=True) for text in texts])
     assert targets.result() == hf_tokenizer(text_target=texts)["input_ids"]
     assert sources.result() == hf_tokenizer(texts)["input_ids"]
+
+
+@pytest.mark.parametrize(
+    ("control", "config", "words"),
+    [
+        ("<SPECIAL_20>", {}, ["i", "Phone"]),
+        ("<SPECIAL_20>", {"fix_mistral_regex": False}, ["iPhone"]),
+        ("<other>", {}, ["iPhone"]),
+    ],
+)
+def test_only_mistrals_own_tokenizer_gets_the_fix_of_its_pattern(tmp_path, control, config, words):
+    """Mistral's splits a word where its case changes. transformers looks only at vocabularies of over 100,000."""
+    pieces = ["i", "Phone", "iPhone", control, *map(str, range(100_000))]
+    core = Tokenizer(models.WordLevel({piece: token for token, piece in enumerate(pieces)}, control))
+    core.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit()])
+    core.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"} | config))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "mistral", "transformers_version": "4.50.0"}))
+    assert load_tokenizer(tmp_path).tokenize("iPhone") == words

@@ -19,7 +19,7 @@ from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
 from tprank.settings import about_draft
 from tprank.terminal import one_line
-from tprank.weights.files import is_lfs_pointer, vocabulary_files
+from tprank.weights.files import is_lfs_pointer, read_json, vocabulary_files
 from tprank.weights.hub import holds_adapter
 
 _LEAST_PIECES = 16
@@ -178,11 +178,24 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     # transformers reads the model's config to choose a class, and can't read Kimi's without running its code.
     config = PreTrainedConfig() if not holds_adapter(folder) and read_fields(folder)["model_type"] in KIMI else None
     try:
+        options = {"fix_mistral_regex": True} if _may_need_mistral_regex(folder) else {}
         return AutoTokenizer.from_pretrained(
-            folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code
+            folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code, **options
         )
     except Exception as error:  # transformers has no one error for this
         raise StartupError(f"can't load the tokenizer in {folder}: {_load_failure(folder, error)}") from None
+
+
+def _may_need_mistral_regex(folder: Path) -> bool:
+    """Whether the tokenizer is Mistral's Tekken, which was published with a pattern that splits text unlike Mistral's.
+
+    transformers would fix every large tokenizer beside an older Mistral's config, and so spoil any other. Tekken is
+    known by its unused control tokens. A tokenizer whose config says whether to fix it is left as that says.
+    """
+    vocabulary, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if not vocabulary.is_file() or b'"<SPECIAL_' not in vocabulary.read_bytes():
+        return False
+    return not config.is_file() or "fix_mistral_regex" not in read_json(config)
 
 
 def _load_failure(folder: Path, error: Exception) -> str:
