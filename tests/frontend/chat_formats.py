@@ -15,9 +15,12 @@ from tests.models.served import answer_round
 from tests.tiny import make_tokenizer
 from tprank.batch import Capacity
 from tprank.client.results import Completion
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine, LocalExecutor, TaskUpdate
+from tprank.engine.sampler import Token
+from tprank.engine.sequence import Output
 from tprank.frontend.input_processor import InputProcessor
 from tprank.protocol import wire
+from tprank.protocol.requests import Generate
 
 
 def dumps(value):
@@ -54,6 +57,33 @@ def _glm(name, arguments):
 
 def _deep(name):
     return f"<\uff5ctool {name}\uff5c>".replace(" ", "\u2581")
+
+
+def _kimi(name, arguments):
+    return f"<|tool_call_begin|>functions.{name}:0<|tool_call_argument_begin|>{dumps(arguments)}<|tool_call_end|>"
+
+
+def _minimax(name, arguments):
+    parameters = "".join(f'<parameter name="{key}">{_bare(value)}</parameter>\n' for key, value in arguments.items())
+    return f'<invoke name="{name}">\n{parameters}</invoke>\n'
+
+
+def dsml(section, gap=""):
+    """DeepSeek's markup language, whose versions name the section of calls differently."""
+    mark = f"\uff5cDSML\uff5c{gap}"
+
+    def call(name, arguments):
+        parameters = "".join(
+            f'<{mark}parameter name="{key}" string="{dumps(isinstance(value, str))}">{_bare(value)}</{mark}parameter>\n'
+            for key, value in arguments.items()
+        )
+        return f'<{mark}invoke name="{name}">\n{parameters}</{mark}invoke>\n'
+
+    return Family(call, f"<{mark}{section}>\n%s</{mark}{section}>", thought="<think>%s</think>")
+
+
+def _pythonic(name, arguments):
+    return f"{name}({', '.join(f'{key}={dumps(value)}' for key, value in arguments.items())})"
 
 
 class Family(NamedTuple):
@@ -102,9 +132,18 @@ FAMILIES = {
         joined=_DEEP,
         between="\n",
     ),
+    "kimi": Family(_kimi, "<|tool_calls_section_begin|>%s<|tool_calls_section_end|>"),
+    "minimax": Family(_minimax, "<minimax:tool_call>\n%s</minimax:tool_call>", thought=_THINK),
+    "minimax_m1": Family(lambda *call: f"{_object(*call)}\n", "<tool_calls>\n%s</tool_calls>"),
+    "deepseek_v32": dsml("function_calls"),
+    "lfm2": Family(_pythonic, "<|tool_call_start|>[%s]<|tool_call_end|>", ", "),
+    "nemotron": Family(_object, "<TOOLCALL>[%s]</TOOLCALL>", ", "),
 }
 
-_MARKER = re.compile(r"<[|\uff5c][^<>]+>|<\w+\|>|</?(?:think|tool_call)>|\[/?[A-Z_]{4,}\]")
+_MARKER = re.compile(
+    r"\uff5cDSML\uff5c|<(?!\uff5cDSML)[|\uff5c][^<>]+>|<\w+\|>|</?(?:think|tool_call)>|\[/?[A-Z_]{4,}\]"
+)
+_LONG_WORDS = ("invoke", "parameter name", "function_calls", "minimax:tool_call")  # a token each, for speed
 
 
 def tokenizer_of(family, prefill=""):
@@ -114,6 +153,7 @@ def tokenizer_of(family, prefill=""):
     tokenizer = make_tokenizer(301)
     markers = _MARKER.findall(sample + thought + family.answer + (family.preamble or ""))
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(markers))})
+    tokenizer.add_tokens([word for word in _LONG_WORDS if word in sample])
     calls = (
         "{% for call in m.tool_calls or [] %}{{ " + dumps(sample) + " | replace('NAME', call.function.name)"
         " | replace('PLACE', call.function.arguments.place) }}{% endfor %}"
@@ -124,7 +164,10 @@ def tokenizer_of(family, prefill=""):
         "{% if tools %}{{ tools | tojson }}" + "<|tool_call|>" * (not family.shows_calls) + "</s>{% endif %}"
         "{% for m in messages %}<s>{{ m.role }}: "
         + ("{{ " + dumps(thought) + " % m.reasoning_content if m.reasoning_content }}") * bool(family.thought)
-        + "{{ m.content }}"
+        + "{{ "
+        + dumps(family.answer)
+        + " % m.content if m.role == 'assistant' and m.content }}"
+        + "{{ m.content if m.role != 'assistant' }}"
         + calls * family.shows_calls
         + "</s>{% endfor %}"
         "{% if add_generation_prompt %}<s>assistant: " + prefill + "{% endif %}"
@@ -138,6 +181,26 @@ def processor_of(tokenizer, model, folder, **options):
     return InputProcessor.load(folder, Capacity(len(tokenizer), 4096, 256, 2048, 128), tokenizer, **options)
 
 
+def templated(template, special=(), plain=()):
+    """A tokenizer with this chat template, and with further tokens that are special or not."""
+    tokenizer = make_tokenizer(301)
+    tokenizer.add_special_tokens({"extra_special_tokens": list(special)})
+    tokenizer.add_tokens(list(plain))
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def chunks_of(processor, ids, *, done=0, **fields):
+    """The chunks of a chat whose model writes these tokens, a step for each; the first are resumed."""
+    request = Generate(**{"messages": [{"role": "user", "content": "Hi"}], "seed": 0, "resume": [ids[:done]]} | fields)
+    reply = processor.generation("client", request)
+    for count, token in enumerate(ids[done:], done + 1):
+        if not reply.done:
+            reason = "stop" if count == len(ids) else None
+            reply.update(TaskUpdate([Output(0, [Token(token, -float(count), ())], reason)]))
+            yield from reply.progress()
+
+
 def written(processor, text, *, done=0, seed=0, **fields):
     """A chat's answer from a model that writes `text` and ends, as far as it may; the first tokens are resumed."""
     tokens, size = [*processor.tokenizer.encode(text, special=False), 1], processor.capacity.vocab_size
@@ -147,8 +210,7 @@ def written(processor, text, *, done=0, seed=0, **fields):
     def model(batch):
         logits = rng.random((len(batch.logit_rows), size), np.float32)
         logits[:, closers] += 0.05
-        for row in logits:
-            row[next(script, 1)] += 9
+        logits[:, next(script, 1)] += 9
         return logits
 
     engine = Engine(LocalExecutor(model), processor.capacity, prefix_cache=False, speculation=False)

@@ -5,13 +5,18 @@ import json
 import jsonschema
 import pytest
 
-from tests.frontend.chat_formats import FAMILIES, processor_of, tokenizer_of, written
-from tprank.engine.engine import TaskUpdate
-from tprank.engine.sampler import Token
-from tprank.engine.sequence import Output
+from tests.frontend.chat_formats import (
+    FAMILIES,
+    Family,
+    chunks_of,
+    dsml,
+    processor_of,
+    templated,
+    tokenizer_of,
+    written,
+)
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.json_schema import types_of
-from tprank.protocol.requests import Generate
 
 STOPS = {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2}
 STOP = {
@@ -62,14 +67,7 @@ def test_an_answer_is_parsed_the_same_whole_and_resumed_at_every_token(load, nam
     assert len({call.id for call in whole.tool_calls}) == len(expected[2])
 
     def chunks(done):
-        """A chunk for each token that follows."""
-        request = Generate(
-            messages=[{"role": "user", "content": "Hi"}], tools=TOOLS, seed=0, resume=[whole.token_ids[:done]]
-        )
-        reply = processor.generation("client", request)
-        for count, token in enumerate(whole.token_ids[done:], done + 1):
-            reply.update(TaskUpdate([Output(0, [Token(token)], "stop" if count == len(whole.token_ids) else None)]))
-            yield from reply.progress()
+        return chunks_of(processor, whole.token_ids, done=done, tools=TOOLS)
 
     streamed = list(chunks(0))
     joined = tuple("".join(chunk[part] for chunk in streamed) for part in ("reasoning", "content", "text"))
@@ -245,3 +243,100 @@ def test_arguments_keep_their_keys_and_types(load, name):
 def test_a_union_that_refers_to_itself_is_walked_once():
     own = {"$ref": "#/$defs/A"}
     assert types_of(own, {"$defs": {"A": {"anyOf": [own] * 5000 + [{"type": "integer"}]}}}) == {"integer"}
+
+
+@pytest.mark.parametrize(
+    ("name", "family"), [("deepseek_v4", dsml("tool_calls")), ("deepseek_v41", dsml("calls", " "))]
+)
+def test_deepseeks_later_formats(tiny_model, tmp_path, name, family):
+    processor, (text, expected) = processor_of(tokenizer_of(family), tiny_model, tmp_path), script(family)
+    assert processor.describe()["tool_format"] == name
+    assert parts(written(processor, text, tools=STRICT)) == expected
+
+
+def test_tools_are_refused_where_calls_could_not_be_parsed(tiny_model, tmp_path):
+    unknown = Family(lambda name, given: f"<|action|>{name} with {json.dumps(given)}")
+    processor = processor_of(tokenizer_of(unknown), tiny_model, tmp_path)
+    assert processor.describe()["tool_format"] is None
+    for tools in (TOOLS, STRICT):
+        with pytest.raises(InvalidRequest, match=r"^tools: .*can't parse.*--response-template"):
+            written(processor, unknown.calls(STAY), tools=tools)
+    assert written(processor, "Fine.", tools=TOOLS, tool_choice="none").content == "Fine."
+    assert parts(written(processor, FAMILIES["hermes"].calls(STAY), tools=TOOLS, tool_choice="required"))[2] == [STAY]
+
+
+def test_a_token_for_calls_in_an_unknown_format_is_reason_to_refuse_tools(tiny_model, tmp_path):
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    with pytest.raises(InvalidRequest, match="can't parse"):
+        written(processor_of(templated(template, ["<|function_call|>"]), tiny_model, tmp_path), "", tools=TOOLS)
+
+
+NOW = [{"type": "function", "function": {"name": "now"}}]
+
+
+@each_family
+def test_a_call_without_arguments(load, name):
+    for choice in ("auto", "required"):
+        answer = written(load(name), FAMILIES[name].calls(("now", {})), tools=NOW, tool_choice=choice)
+        assert parts(answer) == ("", "", [("now", {})])
+
+
+def test_every_spelling_of_no_arguments_in_an_answer(load):
+    hermes, mistral = load("hermes"), load("mistral")
+    for given in ("", *(f', "arguments": {each}' for each in ("null", '""', '"{}"', "[]"))):
+        answer = written(hermes, f'<tool_call>{{"name": "now"{given}}}</tool_call>', tools=NOW)
+        assert parts(answer) == ("", "", [("now", {})])
+    text = "[TOOL_CALLS]now[ARGS]"
+    assert parts(written(mistral, text, tools=NOW)) == ("", "", [("now", {})])
+    most = len(mistral.tokenizer.encode(text, special=False))
+    assert written(mistral, text + '{"a": 1}', tools=NOW, max_tokens=most).tool_calls == []
+    assert written(hermes, '<tool_call>{"name": "now", "args": {"a": 1}}</tool_call>', tools=NOW).tool_calls == []
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("lfm2", "<|tool_call_start|>[go(a=['x', True], b='[1]\nit\\'s')]<|tool_call_end|>"),
+        ("qwen_xml", FAMILIES["qwen_xml"].calls(("go", {"a": "['x', True]", "b": "[1]\nit's"}))),
+    ],
+)
+def test_arguments_in_pythons_spelling(load, name, text):
+    tools = tool({"a": {"type": "array"}, "b": {"type": "string"}}, strict=False)
+    assert parts(written(load(name), text, tools=tools)) == ("", "", [("go", {"a": ["x", True], "b": "[1]\nit's"})])
+
+
+def test_a_response_template_that_cannot_read_a_name_gives_way_to_the_chat_templates_format(load, tmp_path):
+    call = {"open_pattern": r"<\|tool_call>call:(?P<name>\w+)", "close": "<tool_call|>", "content": "json"}
+    call["transform"] = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+    own = {"start_anchor": "<s>assistant: ", "fields": {"tool_calls": call | {"repeats": True}, "content": {}}}
+    (path := tmp_path / "own.json").write_text(json.dumps(own))
+    answer = written(load("gemma4", response_template=path), FAMILIES["gemma4"].calls(STAY), tools=TOOLS)
+    assert parts(answer) == ("", "", [STAY])
+
+
+@pytest.mark.parametrize("header", [" <|constrain|>json", " <|constrain|>JSON", " json"])
+def test_no_header_of_gpt_oss_is_content(load, header):
+    text = FAMILIES["gpt_oss"].thought % "Hm." + f"<|channel|>final{header}<|message|>" + '{"a": 1}'
+    assert parts(written(load("gpt_oss"), text)) == ("Hm.", '{"a": 1}', [])
+
+
+@pytest.mark.parametrize(
+    ("thought", "answer"),
+    [
+        (" to=self<|message|>%s<|eom|><|start|>assistant", " to=user<|message|>%s"),
+        ("<|think|>%s<|end|><|begin|>assistant", "<|content|>%s<|end|>"),
+        ("<|content_thinking|>%s<|end_message|><|message_model|>", "<|content_text|>%s<|end_message|>"),
+        ("<|open|>think<|sep|>%s<|close|>think<|sep|>", "<|open|>response<|sep|>%s<|close|>response<|sep|>"),
+        ("<own:think>%s</own:think>", "%s"),
+    ],
+)
+def test_other_forms_of_thinking_stay_out_of_the_content(tiny_model, tmp_path, thought, answer):
+    family = FAMILIES["hermes"]._replace(thought=thought, answer=answer)
+    processor, text = processor_of(tokenizer_of(family), tiny_model, tmp_path), thought % "Hm." + answer % "42"
+    for options in ({}, {"regex": "[0-9]{2}"}):
+        assert parts(written(processor, text, **options)) == ("Hm.", "42", [])
+    assert parts(written(processor, answer % "42")) == ("", "42", [])
+
+
+def test_thinking_that_is_only_closed_is_no_content(load):
+    assert parts(written(load("hermes"), "</think>\n\nIt ends at </think>.")) == ("", "It ends at </think>.", [])

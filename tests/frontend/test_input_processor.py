@@ -109,15 +109,16 @@ def test_tools_parts_and_variables_reach_the_template(load):
     )
     messages = [
         {"role": "user", "content": [{"type": "text", "text": "{{ 1 + 1 }}"}]},
-        {"role": "assistant", "content": None, "tool_calls": [{"function": {"arguments": '{"x": 7}'}}]},
+        {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": '{"x": 7}'}}]},
     ]
-    chat = task(processor, messages=messages, tools=[{"name": "f"}], chat_template_kwargs={"mood": "calm"})
+    options = {"tools": [{"name": "f"}], "tool_choice": "required", "chat_template_kwargs": {"mood": "calm"}}
+    chat = task(processor, messages=messages, **options)
     assert processor.tokenizer.decode(chat.sequences[0].tokens) == "f calm {{ 1 + 1 }} 7"
 
 
 def test_a_template_that_raises_refuses_the_request(load):
     with pytest.raises(InvalidRequest, match="roles must alternate"):
-        task(load(template="{{ raise_exception('roles must alternate') }}"), messages=HELLO)
+        task(load(template="{{ raise_exception('roles must alternate') if messages }}"), messages=HELLO)
 
 
 def test_a_folder_without_a_tokenizer_is_refused(tiny_model, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from tests.frontend.chat_formats import FAMILIES, tokenizer_of
 from tests.tiny import make_tokenizer
+from tprank.errors import InvalidRequest
 from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.escapes import Escapes
 from tprank.protocol.requests import Generate
@@ -74,14 +75,25 @@ def test_arguments_stay_text_for_a_template_that_needs_that():
     assert '!{"place": "Cork"}!{"place": "Oban"}' in rendered(TURNS.removesuffix("{% endfor %}") + calls)
 
 
-def test_calls_that_no_parser_reads_are_warned_of(caplog):
-    rendered("hermes")
-    assert not caplog.text
-    rendered(TURNS.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls }}"))
-    assert "can't parse: see --response-template" in caplog.text
+@pytest.mark.parametrize(
+    ("levels", "expected"),
+    [
+        (["low", "medium", "high"], "low low low medium high high high"),
+        (["low", "medium", "xhigh"], "low low low medium xhigh xhigh xhigh"),
+        (["none", "high"], "none high high high high high high"),
+        (["no_think", "low", "high", "max"], "no_think low low high high max max"),
+    ],
+)
+def test_an_effort_becomes_the_nearest_that_the_template_takes(levels, expected):
+    check = f"raise_exception('unknown') if reasoning_effort is defined and reasoning_effort not in {levels}"
+    template = f"{{{{ {check} }}}}{{{{ reasoning_effort }}}}{{{{ messages[0].content[:0] }}}}"
+    efforts = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+    assert [rendered(template, ROUND_TRIP[1:2], reasoning_effort=effort) for effort in efforts] == expected.split()
 
 
-@pytest.mark.parametrize(("effort", "shown"), [(None, ""), ("none", "lowFalse"), ("xhigh", "highTrue")])
+@pytest.mark.parametrize(
+    ("effort", "shown"), [(None, ""), ("none", "lowFalse"), ("xhigh", "highTrue"), ("max", "highTrue")]
+)
 def test_an_effort_sets_the_templates_switches(effort, shown):
     assert (
         rendered("{{ reasoning_effort }}{{ enable_thinking }}.", ROUND_TRIP[1:2], reasoning_effort=effort)
@@ -105,3 +117,61 @@ def test_a_template_that_needs_a_tools_description_gets_one():
 def test_no_effort_ends_only_the_thinking_that_a_prompt_begins(prefill, ending):
     template = ChatTemplate(tokenizer_of(FAMILIES["hermes"], prefill), Escapes(["<s>"]))
     assert str(template.render(Generate(messages=ROUND_TRIP[1:2], reasoning_effort="none"))).endswith(ending)
+
+
+def with_text(text):
+    return [turn | {"content": text} if turn["role"] == "assistant" else turn for turn in ROUND_TRIP]
+
+
+@pytest.mark.parametrize("name", ["hermes", "mistral", "gpt_oss", "llama3"])
+def test_text_beside_calls_reaches_a_template_that_drops_it(name):
+    family = FAMILIES[name]
+    tokenizer = tokenizer_of(family)
+    tokenizer.chat_template = tokenizer.chat_template.replace("and m.content }}", "and not m.tool_calls }}")
+    messages = [*with_text("Let me look."), {"role": "assistant", "content": "High."}, *with_text("Again.")[1:]]
+    template = ChatTemplate(tokenizer, Escapes(["<s>"]))
+    prompt, silent = (str(template.render(Generate(messages=each, tools=TOOLS))) for each in (messages, ROUND_TRIP))
+    call = family.calls(("tide", {"count": 2, "place": "Cork"}))
+    between = {"gpt_oss": "<|end|><|start|>assistant", "llama3": "</s><s>assistant: "}.get(name, "")
+    assert call in silent
+    assert [prompt.count(text + between + call) for text in ("Let me look.", "Again.")] == [1, 1]
+    assert prompt.count("Let me look.") == 1
+
+
+def test_kimis_template_gets_ids_that_name_the_function():
+    calls = (
+        "{% if m.tool_calls %}<|tool_calls_section_begin|>{% for call in m.tool_calls %}"
+        "<|tool_call_begin|>{{ call.id }}"
+        "<|tool_call_argument_begin|>{{ call.function.arguments | tojson }}<|tool_call_end|>{% endfor %}"
+        "<|tool_calls_section_end|>{% endif %}{{ m.tool_call_id }}{% endfor %}"
+    )
+    prompt = rendered(TURNS.replace("{% endfor %}", calls))
+    assert '<|tool_call_begin|>functions.tide:1<|tool_call_argument_begin|>{"place": "Oban"}' in prompt
+    assert prompt.endswith("[tool]high in Obanfunctions.tide:1[tool]high in Corkfunctions.tide:0")
+
+
+def test_turns_that_a_template_passes_over_become_the_users_or_are_refused():
+    template = TURNS.replace("in messages", "in messages if m.role in ['user', 'assistant', 'critic']")
+    assert rendered(template, ROUND_TRIP[:2]) == "[user]Be kind.\n\nTides?"
+    assert rendered(template, ROUND_TRIP[-1:]) == "[user]<tool_response>high in Cork</tool_response>"
+    assert rendered(template, [{"role": "critic", "content": "No."}]) == "[critic]No."
+    with pytest.raises(InvalidRequest, match="leaves out the role 'User'"):
+        rendered(template, [{"role": "critic", "content": "No."}, {"role": "User", "content": "Hi"}])
+
+
+def test_a_template_that_reads_only_parts_gets_parts():
+    template = "{% for m in messages %}{% for part in m.content %}{{ part['text'] }}{% endfor %}{% endfor %}"
+    assert rendered(template, ROUND_TRIP[1:2]) == "Tides?"
+
+
+def test_a_template_that_needs_reasoning_in_each_answer_gets_an_empty_one():
+    template = TURNS.replace("{{ m.content }}", "{{ m.reasoning_content + '.' if m.role != 'user' }}{{ m.content }}")
+    assert (
+        rendered(template, [ROUND_TRIP[1], {"role": "assistant", "content": "High"}]) == "[user]Tides?[assistant].High"
+    )
+
+
+def test_a_tools_null_fields_do_not_reach_the_template():
+    tools = [{"type": "function", "function": {"name": "now", "description": None, "parameters": None}}]
+    prompt = rendered("{{ tools[0].function | tojson if tools }}" + TURNS, ROUND_TRIP[1:2], tools=tools)
+    assert prompt == '{"name": "now"}[user]Tides?'

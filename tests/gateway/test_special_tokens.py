@@ -42,10 +42,9 @@ def test_a_chats_bytes_join_to_its_content(api):
     )
     assert kept.message.content.replace("<cell>", "") == plain.message.content != kept.message.content
     for choice in (plain, kept):
-        assert choice.logprobs.content[-1].token == "</s>"
-        assert (
-            b"".join(bytes(entry.bytes or []) for entry in choice.logprobs.content).decode() == choice.message.content
-        )
+        assert choice.finish_reason == "stop"
+        assert "".join(entry.token for entry in choice.logprobs.content) == choice.message.content
+        assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == choice.message.content
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -62,21 +61,21 @@ def test_offsets_count_the_special_tokens_that_the_text_has(api, stream):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(("extra", "text"), [({}, "a<cell>"), ({"stop": "a<cell>"}, "")])
-def test_a_special_token_that_ends_a_grammar_has_bytes_if_the_text_has_it(api, stream, extra, text):
+def test_a_special_token_that_ends_a_grammar_is_listed_if_the_text_has_it(api, stream, extra, text):
     options = {"logprobs": True, "stream": stream, "logit_bias": {str(CELL): 50}}
     reply = api("chat.completions.create", messages=HELLO, extra_body={"regex": "a<cell>", **extra, **KEEP}, **options)
     parts = [event.choices[0] for event in reply[1:]] if stream else reply.choices
     entries = [entry for part in parts for entry in part.logprobs.content]
     assert "".join((part.delta if stream else part.message).content or "" for part in parts) == text
-    assert [entry.token for entry in entries] == ["a", "<cell>"]
-    assert entries[-1].bytes == (list(b"<cell>") if text else None)
+    expected = [("a", list(b"a")), ("<cell>", list(b"<cell>"))] if text else []
+    assert [(entry.token, entry.bytes) for entry in entries] == expected
 
 
 def test_a_call_between_special_tags_is_found(api):
     call = 'Wait[.]<tool_call>\\{"name": "time", "arguments": \\{\\}\\}</tool_call>'
     options = {"tools": [{"type": "function", "function": {"name": "time"}}], "extra_body": {"regex": call, **KEEP}}
     (choice,) = api("chat.completions.create", messages=HELLO, logprobs=True, **options).choices
-    assert "<tool_call>" in [entry.token for entry in choice.logprobs.content]
+    assert "".join(entry.token for entry in choice.logprobs.content) == "Wait."
     assert (choice.message.content, choice.message.tool_calls[0].function.name) == ("Wait.", "time")
 
 

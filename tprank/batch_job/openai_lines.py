@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
+from pydantic import Field
+
 from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Row, with_system
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.results import Completion
 from tprank.client.session import Session
 from tprank.errors import InvalidRequest, TprankError
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, for_template, validate
+from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, validate
 from tprank.openai_api.responses import ApiError, Json
 from tprank.openai_api.routes import POSTS
 from tprank.openai_api.upstream import Model, Upstream
@@ -18,7 +20,7 @@ from tprank.protocol.requests import Generate, quote
 POOLING_URLS = ("/v1/embeddings", "/v1/rerank")
 _URLS = [url for url in POSTS if url.startswith("/v1/")]
 _NO_EFFECT = {*RequestBody.model_fields, "stream_options"}
-_OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens"}
+_OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens", "content_logprobs"}
 """What the body of a chat or a completion may have, even where its route has no such field."""
 _FORMS = {"json_schema", "regex"}
 
@@ -27,6 +29,15 @@ def is_openai(fields: dict[str, Any]) -> bool:
     """Whether a JSON object has two of the marks of OpenAI's lines. Users' own data often has a `body` or a `url`."""
     is_route = isinstance(url := fields.get("url"), str) and url.startswith("/v1/")
     return ("custom_id" in fields) + isinstance(fields.get("body"), dict) + is_route >= 2
+
+
+class _LineChatBody(ChatBody):
+    """A chat whose messages may be in any of the Python client's forms. The server checks them."""
+
+    messages: list[dict[str, Any]] = Field(min_length=1, fail_fast=True)  # type: ignore[assignment]
+
+    def conversation(self) -> list[dict[str, Any]]:
+        return self.messages
 
 
 class Reply(NamedTuple):
@@ -66,7 +77,7 @@ class LineRequest:
             raise InvalidRequest("should be a JSON object", "body")
         if given.get("stream") is True:
             raise InvalidRequest("can't be true in a batch line; leave it out", "stream")
-        kind = POSTS[url][0]
+        kind = _LineChatBody if POSTS[url][0] is ChatBody else POSTS[url][0]
         fields = {name: value for name, value in given.items() if value is not None and name != "model"}
         beyond: dict[str, Any] = {}
         if issubclass(kind, GenerationBody):
@@ -75,14 +86,7 @@ class LineRequest:
         silent = _applying(flags, kind, fields)
         fields = {name: value for name, value in silent.items() if name in kind.model_fields} | fields
         beyond = {name: value for name, value in silent.items() if name not in kind.model_fields} | beyond
-        try:
-            body = _validated(kind, fields)
-        except InvalidRequest as error:
-            if error.field != "messages" or kind is not ChatBody or not _are_the_clients(fields.get("messages")):
-                raise
-            beyond["messages"] = list(map(for_template, fields["messages"]))
-            body = _validated(kind, fields | {"messages": [{"role": "user"}]})
-        return cls(url, body, beyond, system, len(row.canonical()))
+        return cls(url, _validated(kind, fields), beyond, system, len(row.canonical()))
 
     async def answer(self, session: Session, model: Model) -> Reply:
         client = _LineClient(session, self.defaults, self.system)
@@ -102,13 +106,6 @@ def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, 
     elif not issubclass(kind, GenerationBody):
         dropped = flags.keys() - {"truncate", "timeout"}
     return {name: value for name, value in flags.items() if name not in dropped and value is not None}
-
-
-def _are_the_clients(messages: Any) -> bool:
-    """Whether the messages may be in the Python client's forms, which these lines have always taken."""
-    if not (isinstance(messages, list) and messages):
-        return False
-    return all(isinstance(one, dict) and not (one.get("audio") or one.get("function_call")) for one in messages)
 
 
 def _validated(kind: type[RequestBody], fields: dict[str, Any]) -> RequestBody:
@@ -132,9 +129,7 @@ class _LineClient(AsyncClient):
         return self._noted(await super().generate(prompt, **self._defaults | params))
 
     async def chat(self, messages: Any, **params: Any) -> Any:
-        params = self._defaults | params
-        messages = with_system(params.pop("messages", messages), self._system)
-        return self._noted(await super().chat(messages, **params))
+        return self._noted(await super().chat(with_system(messages, self._system), **self._defaults | params))
 
     async def embed(self, *given: Any, **params: Any) -> Any:
         return await super().embed(*given, **self._defaults | params)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 from tprank.engine.sampler import Allowed
 from tprank.engine.tasks.generate import Guide
@@ -12,6 +12,23 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_BYTES = 4
 _TIDIED = " n'vr"  # transformers drops the space before punctuation, n't, 've and the like; those begin with these
 _SEARCHED_RUN = 64  # in a longer run of byte tokens, stop strings are looked for only at its end
+
+
+class Lookahead(Protocol):
+    """Finds where an answer begins, for the `stops` that apply only from there on."""
+
+    stops: frozenset[str]
+    has_begun: bool
+
+    @property
+    def tail(self) -> int:
+        """How many of the text's last characters are of the answer or, until that has begun, may turn out to be."""
+
+    def push(self, token: int) -> None: ...
+
+    def close(self) -> None: ...
+
+    def fork(self) -> Self: ...
 
 
 @dataclass
@@ -31,15 +48,27 @@ class Detokenizer:
     verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
     kept: frozenset[int] = frozenset()  # the special tokens that the text shows
     masked: tuple[str, ...] = ()  # names of kept tokens that the user doesn't get, so no stop string lies in them
+    lookahead: Lookahead | None = None
     _pending: tuple[int, ...] = ()
     _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
     _released: str = ""
+    _passed: int = 0  # characters that have been released in all
     _skipped: tuple[tuple[int, str], ...] = ()  # names that a stop string holds, by their places from `_held` on
+
+    @property
+    def length(self) -> int:
+        """That of the text so far, released or not, up to its last whole character."""
+        return self._passed + len(self._unreleased().rstrip(_INCOMPLETE) if self._pending else self._held)
+
+    def shows(self, token: int) -> bool:
+        return token in self.tokenizer.visible or token in self.kept
 
     def push(self, token: int) -> bool:
         """Add a token; say whether the text now holds a stop string."""
-        if token not in self.tokenizer.visible and token not in self.kept:
+        if self.lookahead:
+            self.lookahead.push(token)
+        if not self.shows(token):
             return self._note_skipped(token) and self._cut_at_stop(self._unreleased())
         self._pending += (token,)
         is_open = token in self.tokenizer.open_ids
@@ -53,7 +82,11 @@ class Detokenizer:
             return True
         if self.tokenizer.piecewise and not is_open and not self._may_lose_a_space(fresh):
             safe = min(self._starts(text, _partial_match), default=len(text))
-            self._released += text[:safe]
+            if self.lookahead and not self.lookahead.has_begun:
+                safe = min(safe, self._answer_start(text))
+            elif self.lookahead and self._answer_start(text) <= safe:
+                self.lookahead = None  # all that is left is of the answer
+            self._release(text[:safe])
             self._skipped = tuple((offset - safe, name) for offset, name in self._skipped if offset >= safe)
             self._held, self._skip, self.continues = text[safe:], 0, True
             self._pending = self._pending[-_CHARACTER_BYTES:] if fresh.endswith(_INCOMPLETE) else ()
@@ -62,6 +95,8 @@ class Detokenizer:
 
     def close(self, stop_token: int | None = None) -> None:
         """No more tokens follow: release what was held back. A stop token adds no text, but may end a stop string."""
+        if self.lookahead:
+            self.lookahead.close()
         if stop_token is not None and stop_token not in self.tokenizer.visible:
             self._note_skipped(stop_token)
         if not self._cut_at_stop(text := self._unreleased()):
@@ -73,13 +108,13 @@ class Detokenizer:
         return text
 
     def fork(self) -> Self:
-        return type(self)(**vars(self))
+        return replace(self, lookahead=self.lookahead and self.lookahead.fork())
 
     def showing(self, markers: frozenset[int]) -> Self:
         """The same text with these special tokens in it, which ends at the same stop strings."""
         names = (self.tokenizer.names[token] for token in markers - self.kept) if self.stops else ()
         masked = tuple(name for name in names if not any(name in stop for stop in self.stops))
-        return replace(self, kept=self.kept | markers, masked=masked)
+        return replace(self.fork(), kept=self.kept | markers, masked=masked)
 
     def _unreleased(self) -> str:
         return self._held + self._tidy(self._decode_pending())
@@ -108,15 +143,29 @@ class Detokenizer:
             self._end(text[: min(starts)])
         return bool(starts)
 
-    def _end(self, text: str) -> None:
+    def _release(self, text: str) -> None:
         self._released += text
+        self._passed += len(text)
+
+    def _end(self, text: str) -> None:
+        self._release(text)
         self._held, self._pending, self._skipped = "", (), ()
+
+    def _answer_start(self, text: str) -> int:
+        """The place in the unreleased `text` before which nothing is of the answer."""
+        assert self.lookahead
+        whole = text.rstrip(_INCOMPLETE) if self._pending else text
+        return max(0, len(whole) - self.lookahead.tail)
 
     def _starts(self, text: str, find: Callable[[str, str], int]) -> list[int]:
         """The places in `text` at which `find` has the stop strings begin."""
         for name in self.masked:
             text = text.replace(name, "\0" * len(name))
-        starts = [start for stop in self.stops if (start := find(text, stop)) >= 0]
+        waiting = self.lookahead.stops if self.lookahead else ()
+        starts = [start for stop in self.stops if stop not in waiting and (start := find(text, stop)) >= 0]
+        if self.lookahead and self.lookahead.has_begun:
+            first = self._answer_start(text)
+            starts += [first + start for stop in waiting if (start := find(text[first:], stop)) >= 0]
         if not self._skipped:
             return starts
         written, offsets = text, list(range(len(text)))

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -134,6 +135,12 @@ class GenerationConfig:
         return cls(
             parameters, frozenset(eos), known(own.suppress_tokens), own.max_length, own.min_length or 0, rules, start_id
         )
+
+    def ending_at(self, ids: Iterable[int]) -> Self:
+        """With these end-of-sequence tokens too. As in transformers, none of them counts as a bad word."""
+        eos_ids = self.eos_ids.union(ids)
+        bad_words = tuple(word for word in self.rules.bad_words if len(word) > 1 or word[0] not in eos_ids)
+        return replace(self, eos_ids=eos_ids, rules=replace(self.rules, bad_words=bad_words))
 
     def describe(self) -> dict[str, Any]:
         return self.parameters.model_dump(exclude_unset=True) | {"eos_token_ids": sorted(self.eos_ids)}

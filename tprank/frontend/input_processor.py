@@ -13,8 +13,10 @@ from tprank.engine.tasks.choose import ChooseTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.chat.answers import Answers, read_response_template
-from tprank.frontend.chat.template import ChatTemplate
+from tprank.frontend.chat.answers import Answers, Parsing, read_response_template
+from tprank.frontend.chat.formats import THINK
+from tprank.frontend.chat.template import ChatTemplate, read_chat_template
+from tprank.frontend.chat.thinking import ThinkingLookahead
 from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.frontend.images import Illustrated, ImageProcessor
@@ -60,13 +62,12 @@ class InputProcessor:
         if images and images.chat_template:
             hf_tokenizer.chat_template = images.chat_template
         if chat_template:
-            try:
-                hf_tokenizer.chat_template = chat_template.read_text(encoding="utf-8-sig")
-            except (OSError, UnicodeError) as error:
-                raise StartupError(f"can't read the chat template {chat_template}: {error}") from None
+            hf_tokenizer.chat_template = read_chat_template(chat_template)
         defaults = GenerationConfig.load(folder, capacity, hf_tokenizer.eos_token_id)
         own = read_response_template(hf_tokenizer, response_template)
         template = ChatTemplate(hf_tokenizer, tokenizer.escapes, images.placeholder if images else None, own)
+        if template.exists and not capacity.max_source_tokens:  # an encoder-decoder's template is of its source
+            defaults = defaults.ending_at(_turn_ends(template, hf_tokenizer, tokenizer, defaults.eos_ids))
         answers = Answers.of(template, own, tokenizer)
         return cls(
             tokenizer,
@@ -132,6 +133,7 @@ class InputProcessor:
         max_tokens = request.max_tokens or self.defaults.max_tokens(request, len(prompt), left)
         guide = guide or self.grammars.compile(request)
         params, text = self._sampling(request, prompt, max_tokens, guided=guide is not None)
+        text.lookahead = parsing and self._lookahead(request, text, parsing)
         guide = guide and guide.for_request(params.stop_ids, max(params.n, params.num_beams))
         task: Task
         if params.num_beams > 1:
@@ -142,7 +144,7 @@ class InputProcessor:
             task.limit = Limit(len(prompt) + room, here.outgrown(len(prompt) + max_tokens))
             if room < 1 or any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
                 raise task.limit.error
-        return GenerateReply(task.given(tiles, source), params, text, request.resume, parsing)
+        return GenerateReply(task.given(tiles, source), params, text, request, parsing)
 
     def _sampling(
         self, request: Generate, prompt: list[int], max_tokens: int, guided: bool
@@ -156,11 +158,27 @@ class InputProcessor:
             named &= self.defaults.eos_ids  # the grammar may call for the others, and would ban them as stop tokens
         params = replace(params, stop_ids=params.stop_ids | named)
         if not guided:
+            stops += self._turn_end_text(request)
             return params, Detokenizer(self.tokenizer, stops, self._continues_text(request, prompt), kept=kept)
         # The text is exactly what the grammar saw, and the model's own habits must not break it.
         least, ngram = request.min_tokens or 0, request.no_repeat_ngram_size or 0
         params = replace(params, rules=Rules(), min_tokens=least, no_repeat_ngram_size=ngram)
-        return params, Detokenizer(self.tokenizer, tuple(request.stop), continues=True, verbatim=True, kept=kept)
+        stops = (*request.stop, *self._turn_end_text(request))
+        return params, Detokenizer(self.tokenizer, stops, continues=True, verbatim=True, kept=kept)
+
+    def _turn_end_text(self, request: Generate) -> tuple[str, ...]:
+        """The ordinary text with which the template ends a turn, as a stop string, unless a grammar ends the answer."""
+        end_text = self.template.traits.marks.end_text
+        is_free = not (request.has_form or request.tool_policy.is_required or request.ignore_eos)
+        return (end_text,) if end_text and request.messages and is_free and not self.capacity.max_source_tokens else ()
+
+    def _lookahead(self, request: Generate, text: Detokenizer, parsing: Parsing) -> ThinkingLookahead | None:
+        """What keeps the request's stop strings out of the thinking, unless they name its end or a special token."""
+        marks = [*self.tokenizer.special, (self.template.traits.reasoning or THINK).closing]
+        stops = frozenset(stop for stop in request.stop if not any(mark in stop for mark in marks))
+        if not stops:
+            return None
+        return ThinkingLookahead(stops, replace(text, stops=()).showing(parsing.markers), parsing.splitter.fork())
 
     def _kept_special_tokens(self, request: Generate) -> frozenset[int]:
         special = self.tokenizer.special
@@ -245,6 +263,17 @@ class InputProcessor:
         if self.defaults.start_id is None:
             return self.prompts.prompt(given, field, truncate, special), None
         return [self.defaults.start_id], Source(tuple(self.prompts.source(given, field, truncate)))
+
+
+def _turn_ends(
+    template: ChatTemplate, hf_tokenizer: Any, tokenizer: ModelTokenizer, eos_ids: frozenset[int]
+) -> list[int]:
+    """The tokens with which the tokenizer and the chat template end a turn. A model's config may name only others."""
+    ends = [] if hf_tokenizer.eos_token_id is None else [hf_tokenizer.eos_token_id]
+    known = [tokenizer.names.get(token, "") for token in (*eos_ids, *ends)]
+    added = hf_tokenizer.get_added_vocab()
+    ends += [added[name] for name in template.traits.marks.end_tokens(known)]
+    return [token for token in ends if token < tokenizer.size]
 
 
 def load_processor(

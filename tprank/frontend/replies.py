@@ -13,9 +13,11 @@ from tprank.engine.sampler import SamplingParams, Token
 from tprank.engine.sequence import Output, Task
 from tprank.errors import InvalidRequest, TprankError
 from tprank.frontend.chat.answers import Parsing
-from tprank.frontend.chat.parser import AnswerParser
+from tprank.frontend.chat.parser import AnswerParser, Stretch, text_of
+from tprank.frontend.content_tokens import ContentTokens
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.models.pooling.pooler import softmax
+from tprank.protocol.requests import Generate
 from tprank.protocol.wire import Body, error_body
 
 
@@ -55,6 +57,19 @@ class _Choice:
     parser: AnswerParser | None = None
     marked: Detokenizer | None = None  # the text with the special tokens that the parser needs, if it lacks any
     written: str = ""  # since the last chunk
+    sent: int = 0  # characters of text in the earlier chunks
+    content_tokens: ContentTokens | None = None  # if only those are to have logprobs
+    is_whole: bool = False  # the model ended it, and no limit or stop string did
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it has tokens to send. They wait while it isn't known which of them are of the content."""
+        if not self.unsent or self.content_tokens is None or self.finish_reason:
+            return bool(self.unsent)
+        if self.parser:
+            return self.content_tokens.are_known(self.parser.decided, self.parser.content_end)
+        released = self.sent + len(self.written)
+        return self.content_tokens.are_known(released, released)
 
     def parse(self) -> None:
         """Take the text that has been released."""
@@ -65,7 +80,7 @@ class _Choice:
 
 class GenerateReply(Reply):
     def __init__(
-        self, task: Task, params: SamplingParams, text: Detokenizer, resume: list[list[int]], parsing: Parsing | None
+        self, task: Task, params: SamplingParams, text: Detokenizer, request: Generate, parsing: Parsing | None
     ) -> None:
         """Resumed tokens are detokenized again, and not reported again."""
         super().__init__(task)
@@ -75,12 +90,15 @@ class GenerateReply(Reply):
             assert parsing
             choice.parser = parsing.new_parser()
             choice.marked = None if parsing.markers <= text.kept else text.showing(parsing.markers)
+        for choice in self._choices if request.content_logprobs and params.logprobs is not None else ():
+            choice.content_tokens = ContentTokens()
         for number in self.update(TaskUpdate(task.take_outputs(), done=self.done)):
             task.finish_choice(number)
-        for number, (choice, ids) in enumerate(zip(self._choices, resume, strict=False)):
+        for number, (choice, ids) in enumerate(zip(self._choices, request.resume, strict=False)):
             if choice.length < len(ids):
                 raise InvalidRequest(f"choice {number} ended after {choice.length} of these tokens", "resume")
-        self.progress()
+            if choice.unsent:
+                self._chunk(number, choice)
         self.generated = 0
 
     def update(self, update: TaskUpdate) -> list[int]:
@@ -90,7 +108,7 @@ class GenerateReply(Reply):
         return [number for number in going_on if self._choices[number].finish_reason]
 
     def progress(self) -> list[Body]:
-        return [self._chunk(number, choice) for number, choice in enumerate(self._choices) if choice.unsent]
+        return [self._chunk(number, choice) for number, choice in enumerate(self._choices) if choice.is_ready]
 
     def result(self, earlier: list[Body]) -> Body:
         return {
@@ -109,14 +127,17 @@ class GenerateReply(Reply):
             choice.unsent.append(token)
             choice.length += 1
             self.generated += 1
-            if token.id in self._params.stop_ids:
-                stop_token = token.id
-            elif sum(text.push(token.id) for text in texts):
+            is_stop_token = token.id in self._params.stop_ids
+            has_stop_string = not is_stop_token and sum(text.push(token.id) for text in texts)
+            if choice.content_tokens:
+                choice.content_tokens.add(texts[-1].length, not is_stop_token and texts[-1].shows(token.id))
+            if has_stop_string:
                 choice.finish_reason = "stop"
                 break
-            if choice.parser:
-                choice.parse()
-                self._reasoning_tokens += choice.parser.is_thinking
+            if is_stop_token:
+                stop_token, choice.is_whole = token.id, choice.finish_reason == "stop"
+            choice.parse()
+            self._reasoning_tokens += bool(choice.parser and choice.parser.is_thinking)
         for text in texts if choice.finish_reason else ():
             text.close(stop_token)
         if self._params.num_beams == 1:
@@ -128,12 +149,21 @@ class GenerateReply(Reply):
         choice.parse()
         text, choice.written = choice.written, ""
         chunk: Body = {"index": number, "text": text, "token_ids": ids, "finish_reason": choice.finish_reason}
+        content = [Stretch(choice.sent, text)]
+        choice.sent += len(text)
         if self._parsing and choice.parser:
-            if choice.finish_reason and (calls := choice.parser.close()):
+            if choice.finish_reason and (calls := choice.parser.close(choice.is_whole)):
                 chunk["tool_calls"] = self._parsing.identified(calls, self._params.seed, number)
-            chunk["content"], chunk["reasoning"] = choice.parser.take()
+            content, chunk["reasoning"] = choice.parser.take()
+            chunk["content"] = text_of(content)
             chunk["text"] = chunk["content" if self._parsing.text_is_content else "text"]
-        return chunk if self._params.logprobs is None else chunk | _logprobs(tokens, True)
+        if self._params.logprobs is None:
+            return chunk
+        chunk |= _logprobs(tokens, True)
+        for place, is_content in enumerate(choice.content_tokens.take(content) if choice.content_tokens else ()):
+            if not is_content:
+                chunk["logprobs"][place], chunk["top_logprobs"][place] = None, []
+        return chunk
 
 
 class ScoreReply(Reply):

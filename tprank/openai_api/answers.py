@@ -9,7 +9,6 @@ from typing import Any
 from tprank.client.results import Choice, Completion, Score, ToolCall
 from tprank.openai_api.requests import ChatBody, EmbeddingBody, GenerationBody
 from tprank.openai_api.responses import Json, Piece, ScoredToken, chat_logprobs, choice_entry, heading, usage
-from tprank.protocol.requests import TOOL_CALL_TAGS
 from tprank.protocol.wire import Body
 
 Pieces = Mapping[int, Piece]
@@ -27,18 +26,16 @@ def scored_tokens(result: Choice | Score, pieces: Pieces) -> list[ScoredToken]:
     return [
         ScoredToken(pieces[token], logprob, [(pieces[other], value) for other, value in top])
         for token, logprob, top in each
+        if logprob is not None  # it is None outside a chat's content
     ]
 
 
 def answer_tokens(body: GenerationBody, choice: Choice, pieces: Pieces, info: Body) -> list[ScoredToken]:
-    """The tokens of an answer or of a chunk, each special one with whether the text has it."""
-    tokens, kept = (
-        scored_tokens(choice, pieces),
-        TOOL_CALL_TAGS if isinstance(body, ChatBody) and body.offered_tools else (),
-    )
+    """The tokens of a completion or of a chunk, each special one with whether the text has it."""
+    tokens = scored_tokens(choice, pieces)
     for index, token in enumerate(tokens):
         if isinstance(name := token.piece, str):
-            in_text = not body.skip_special_tokens or name in kept
+            in_text = not body.skip_special_tokens
             if choice.finish_reason and index == len(tokens) - 1:
                 in_text &= choice.text.endswith(name) and not _was_stopped(body, choice, info)
             tokens[index] = token._replace(in_text=in_text)
@@ -56,7 +53,7 @@ def arguments_of(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
-def chat_choice(body: ChatBody, choice: Choice, pieces: Pieces, info: Body) -> Json:
+def chat_choice(body: ChatBody, choice: Choice, pieces: Pieces) -> Json:
     """One of `choices`: with a `delta` if the body asks for a stream. Clients know reasoning by two names."""
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
@@ -66,15 +63,15 @@ def chat_choice(body: ChatBody, choice: Choice, pieces: Pieces, info: Body) -> J
     parts = {"content": choice.content, "reasoning": choice.reasoning, "reasoning_content": choice.reasoning}
     given = {name: value for name, value in (parts | {"tool_calls": calls}).items() if value}
     whole = {"role": "assistant", "content": None if calls else "", "refusal": None} | given
-    logprobs = None if choice.logprobs is None else chat_logprobs(answer_tokens(body, choice, pieces, info))
+    logprobs = None if choice.logprobs is None else chat_logprobs(scored_tokens(choice, pieces))
     if calls and choice.finish_reason == "stop":
         choice = replace(choice, finish_reason="tool_calls")
     return choice_entry(choice, {"delta": given} if body.stream else {"message": whole}, logprobs)
 
 
-def chat_reply(body: ChatBody, result: Completion, pieces: Pieces, info: Body) -> Json:
-    choices = [chat_choice(body, choice, pieces, info) for choice in result.choices]
-    return heading("chat.completion", info["model"]) | {"choices": choices, "usage": usage([result])}
+def chat_reply(body: ChatBody, result: Completion, pieces: Pieces, model: str) -> Json:
+    choices = [chat_choice(body, choice, pieces) for choice in result.choices]
+    return heading("chat.completion", model) | {"choices": choices, "usage": usage([result])}
 
 
 def embeddings_reply(body: EmbeddingBody, vectors: Any, tokens: int, model: str) -> Json:

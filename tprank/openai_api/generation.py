@@ -31,19 +31,18 @@ async def chat(upstream: Upstream, body: ChatBody) -> Json | Events:
     if body.stream:
         return _chat_events(upstream, body, upstream.client.stream_chat(body.conversation(), **body.params()))
     result = await upstream.client.chat(body.conversation(), **body.params())
-    return chat_reply(body, result, await upstream.pieces(scored_ids(result.choices)), upstream.model.info)
+    return chat_reply(body, result, await upstream.pieces(scored_ids(result.choices)), upstream.model.info["model"])
 
 
 async def _chat_events(upstream: Upstream, body: ChatBody, stream: AsyncStream) -> Events:
-    info, begun = upstream.model.info, set[int]()
-    head = heading("chat.completion.chunk", info["model"])
+    head, begun = heading("chat.completion.chunk", upstream.model.info["model"]), set[int]()
     async with stream:
         async for chunk in stream:
             if chunk.index not in begun:
                 begun.add(chunk.index)
                 opening = {"delta": {"role": "assistant", "content": ""}}
                 yield head | {"choices": [choice_entry(replace(chunk, finish_reason=None), opening)]}
-            yield head | {"choices": [chat_choice(body, chunk, await upstream.pieces(scored_ids([chunk])), info)]}
+            yield head | {"choices": [chat_choice(body, chunk, await upstream.pieces(scored_ids([chunk])))]}
     if body.stream_options.include_usage:
         yield head | {"choices": [], "usage": usage([chunk])}
 

@@ -4,9 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Tag
 
-from tprank.openai_api.fields import Lenient, Strict, Unsupported, choice_form, forms, only, part_form, type_name
+from tprank.openai_api.fields import Lenient, Strict
 from tprank.openai_api.requests import MOST_TOOLS, Function, RequestBody, ToolMode
 from tprank.openai_api.responses import Json
+from tprank.protocol.chat import RefusalPart
+from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
 from tprank.protocol.requests import ReasoningEffort, quote
 
 
@@ -31,12 +33,9 @@ class Text(Lenient):
         return {"type": "text", "text": self.text}
 
 
-class Refusal(Lenient):
-    type: Literal["refusal"]
-    refusal: str
-
+class Refusal(RefusalPart):
     def for_chat(self) -> Json:
-        return {"type": "text", "text": self.refusal}
+        return self.model_dump()
 
 
 class Image(Lenient):
@@ -72,13 +71,13 @@ class CallItem(Lenient):
     type: Literal["function_call"]
     call_id: str
     name: str
-    arguments: str
+    arguments: str = ""
 
 
 class ResultItem(Lenient):
     type: Literal["function_call_output"]
     call_id: str
-    output: Content
+    output: Content = ""
 
 
 class ReasoningItem(Lenient):
@@ -189,7 +188,8 @@ class ResponsesBody(RequestBody):
 
     def params(self) -> Json:
         """The parameters of the client's `chat`."""
-        params = self.model_dump(include={"temperature", "top_p", "seed", "timeout", "parallel_tool_calls"})
+        alike = {"temperature", "top_p", "seed", "timeout", "parallel_tool_calls"}
+        params = self.model_dump(include=alike)
         params |= {"max_tokens": self.max_output_tokens, "reasoning_effort": self.reasoning.effort}
         params |= {"tools": [tool.for_chat() for tool in self.tools] or None}
         params |= {"truncate": self.truncation == "auto" or None}
@@ -225,9 +225,7 @@ class ResponsesBody(RequestBody):
                 case MessageItem(role="assistant"):
                     assistants("content")["content"] = _for_chat(item.content)
                 case MessageItem(role=role):
-                    turns.append(
-                        {"role": "system" if role == "developer" else role, "content": _for_chat(item.content)}
-                    )
+                    turns.append({"role": role, "content": _for_chat(item.content)})
         return turns
 
 

@@ -8,9 +8,11 @@ from pydantic import Field, Tag, ValidationError
 
 from tprank.errors import InvalidRequest, TprankError
 from tprank.openai_api import json_text
-from tprank.openai_api.fields import Lenient, Strict, Unsupported, choice_form, forms, only, part_form, type_name
+from tprank.openai_api.fields import Lenient, Strict
 from tprank.openai_api.responses import ApiError
 from tprank.protocol import limits
+from tprank.protocol.chat import MessageFields, RefusalPart, TextPart
+from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
 from tprank.protocol.requests import Parameters, ReasoningEffort, quote
 
 MOST_TOOLS = 128
@@ -148,16 +150,6 @@ class CompletionBody(GenerationBody):
         return params
 
 
-class TextPart(Lenient):
-    type: Literal["text"]
-    text: str
-
-
-class RefusalPart(Lenient):
-    type: Literal["refusal"]
-    refusal: str
-
-
 class ImageUrl(Lenient):
     url: str
 
@@ -181,27 +173,11 @@ Content = Annotated[
 ]
 
 
-class Call(Lenient):
-    name: str
-    arguments: str
+class HttpMessage(MessageFields):
+    """A message in OpenAI's own forms. The client's other forms of an image would have the gateway read its files."""
 
-
-class ToolCall(Lenient):
-    id: str
-    type: Literal["function"] = "function"
-    function: Call
-
-
-class ChatMessage(Lenient):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content | None = None
-    name: str | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
-    tool_call_id: str | None = None
-    reasoning_content: Any = None
-    reasoning: Any = None
-    function_call: Unsupported = None
-    audio: Unsupported = None
 
 
 class Function(Strict):
@@ -238,7 +214,7 @@ ToolChoice = Annotated[
 class ChatBody(GenerationBody):
     listed = "messages"
 
-    messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
+    messages: list[HttpMessage] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     top_logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     tools: list[Tool] = Field([], max_length=MOST_TOOLS, fail_fast=True)
@@ -259,10 +235,6 @@ class ChatBody(GenerationBody):
     web_search_options: Unsupported = None
 
     @property
-    def offered_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else self.tools
-
-    @property
     def forces_call(self) -> bool:
         choice = self.tool_choice
         return (
@@ -273,7 +245,7 @@ class ChatBody(GenerationBody):
 
     def conversation(self) -> list[dict[str, Any]]:
         """The messages, as the client takes them."""
-        return [for_template(message.model_dump(exclude_none=True)) for message in self.messages]
+        return [message.model_dump(exclude_unset=True) for message in self.messages]
 
     def params(self) -> dict[str, Any]:
         if self.forces_call and self.model_fields_set & {"json_schema", "regex"}:
@@ -285,6 +257,8 @@ class ChatBody(GenerationBody):
             if self.logprobs is None:
                 raise InvalidRequest("needs logprobs to be true", "top_logprobs")
             params["logprobs"] = self.top_logprobs
+        if self.logprobs is not None:
+            params["content_logprobs"] = True
         of_a_chat = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"}
         params |= self.model_dump(include=of_a_chat, exclude_none=True, exclude_defaults=True)
         return params | ({"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {})
@@ -375,15 +349,3 @@ def validate(kind: type[B], fields: Any) -> B:
         message = _FAULTS.get(fault["type"], fault["msg"].removeprefix("Value error, ").removeprefix("Input "))
     name = ".".join(quote(part).strip("'") for part in path if not part.startswith("["))  # not a union's form
     raise ApiError(400, f"{name}: {message}" if name else message, path[0][:40] if path else None)
-
-
-def for_template(value: Any) -> Any:
-    """A message or a part of one as chat templates know it: `developer` is `system`, and a refusal is text."""
-    match value:
-        case {"role": "developer"}:
-            return value | {"role": "system"}
-        case {"role": "assistant", "content": list(parts)}:
-            return value | {"content": [for_template(part) for part in parts]}
-        case {"type": "refusal", "refusal": text}:
-            return {"type": "text", "text": text}
-    return value

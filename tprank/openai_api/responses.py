@@ -62,13 +62,15 @@ class ScoredToken(NamedTuple):
 
 
 def chat_logprobs(tokens: list[ScoredToken]) -> Json:
-    def entry(piece: Piece, logprob: float | None, in_text: bool | None = False) -> Json:
+    """The `logprobs` of a content's tokens. A special token that is only an alternative has no bytes."""
+
+    def entry(piece: Piece, logprob: float | None, in_text: bool = False) -> Json:
         data = piece if isinstance(piece, bytes) else piece.encode() if in_text else None
         return {"token": _shown(piece), "logprob": logprob, "bytes": None if data is None else list(data)}
 
     content = [
-        entry(piece, logprob, in_text) | {"top_logprobs": [entry(*other) for other in top]}
-        for piece, logprob, top, in_text in tokens
+        entry(piece, logprob, in_text=True) | {"top_logprobs": [entry(*other) for other in top]}
+        for piece, logprob, top, _ in tokens
     ]
     return {"content": content, "refusal": None}
 

@@ -17,24 +17,12 @@ from pydantic import (
 
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
+from tprank.protocol.chat import Conversation
+from tprank.protocol.fields import shallow
 from tprank.protocol.tools import ToolPolicy
 
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 """The marks round a call. In the answer to a request with `tools` they stay, even where they are special tokens."""
-
-
-def _shallow(value: Any) -> Any:
-    level = [value]
-    for _ in range(limits.NESTING):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-    if level:
-        raise ValueError(f"is nested more than {limits.NESTING} deep")
-    return value
 
 
 def _bias_by_id(value: Any) -> dict[int, float]:
@@ -65,7 +53,7 @@ Prompt = Annotated[
         _text_or_ids, custom_error_type="prompt", custom_error_message="should be a string or a list of token ids"
     ),
 ]
-Maps = Annotated[list[dict[str, Any]], Field(fail_fast=True), AfterValidator(_shallow)]
+Maps = Annotated[list[dict[str, Any]], Field(fail_fast=True), AfterValidator(shallow)]
 StopStrings = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=limits.STOP_STRING_CHARS)]],
     Field(max_length=limits.STOP_STRINGS, fail_fast=True),
@@ -75,7 +63,7 @@ Alternatives = Annotated[
     Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)] | None,
     BeforeValidator(lambda value: 0 if value is True else None if value is False else value),
 ]
-ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)] | None
 CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
 """The KV cache of the replica that a request was sent to first, which decided its default length and its truncation."""
@@ -113,7 +101,7 @@ class Parameters(Message):
     early_stopping: Annotated[bool | Literal["never"], BeforeValidator(_early_stopping)] | None = Field(
         None, description="When a beam search ends, as in transformers."
     )
-    json_schema: Annotated[dict[str, Any], AfterValidator(_shallow)] | None = Field(
+    json_schema: Annotated[dict[str, Any], AfterValidator(shallow)] | None = Field(
         None, description="Answer with JSON that fits this schema."
     )
     regex: str | None = Field(
@@ -133,14 +121,15 @@ class Parameters(Message):
 
 class Generate(Parameters):
     prompt: Prompt | None = None
-    messages: Maps | None = None
+    messages: Conversation | None = None
     tools: Maps | None = None
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = {}
     images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
+    content_logprobs: bool = False  # the tokens that are no part of the content have None as their logprob
     stream: bool = False
     resume: list[TokenIds] = Field([], max_length=limits.CHOICES, fail_fast=True)
     first_cache_tokens: CacheTokens = None
@@ -177,8 +166,8 @@ class Score(Message):
 class Choose(Message):
     labels: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=limits.LABELS, fail_fast=True)
     prompt: Prompt | None = None
-    messages: Maps | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(_shallow)] = {}
+    messages: Conversation | None = None
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = {}
     images: list[bytes] = Field([], fail_fast=True)
     parse_special_tokens: bool = False
     first_cache_tokens: CacheTokens = None
@@ -290,5 +279,6 @@ def explain(error: ValidationError) -> tuple[str, str]:
     message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if fault["type"] == "missing":
         message = "is required"
-    places = "".join(f"item {part}: " for part in path if isinstance(part, int))
-    return places + message, str(field)
+    places = [f"item {part}" if isinstance(part, int) else part[:40] for part in path]
+    named = [place for place in places if not place.startswith("[")]  # not a union's form
+    return ": ".join([*named, message]), str(field)

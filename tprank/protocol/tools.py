@@ -1,8 +1,10 @@
 """What a chat's `tools` and `tool_choice` allow its answer to call."""
 
+import json
 from typing import Any, NamedTuple, Self
 
 from tprank.errors import InvalidRequest
+from tprank.protocol.fields import shallow
 
 _FORMS = "should be 'none', 'auto', 'required', a function, or allowed_tools"
 
@@ -42,6 +44,18 @@ def function_of(tool: Any) -> dict[str, Any] | None:
     """The function that a tool or a call names: in OpenAI's wrapper, or bare, as templates take it too."""
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     return function if isinstance(function, dict) and isinstance(function.get("name"), str) else None
+
+
+def parse_arguments(given: Any) -> Any:
+    """A call's arguments, from themselves or their JSON. Every spelling of none is {}; text that is no JSON stays."""
+    if isinstance(given, str):
+        try:
+            parsed = shallow(json.loads(given.strip() or "{}"))
+            json.dumps(parsed, ensure_ascii=False).encode()  # JSON can spell a lone surrogate, which no text may hold
+        except (RecursionError, ValueError):
+            return given
+        given = parsed
+    return {} if given in (None, "", []) else given
 
 
 def _schema(function: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,9 @@ from typing import Any, NamedTuple, Self
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat, bare_heads
 from tprank.frontend.chat.grammar import AnswerGrammar, Thinking
-from tprank.frontend.chat.parser import AnswerParser, Call, Layout
+from tprank.frontend.chat.layout import Layout
+from tprank.frontend.chat.parser import AnswerParser, Call
+from tprank.frontend.chat.splitter import Splitter
 from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.grammars import form_grammar
 from tprank.frontend.json_schema import may_have
@@ -37,6 +39,7 @@ class Parsing(NamedTuple):
     """How one request's answers are parsed."""
 
     new_parser: Callable[[], AnswerParser]
+    splitter: Splitter  # as the prompt leaves it
     markers: frozenset[int]  # the special tokens that a parser has to see
     most_calls: int | None
     key: bytes  # of the calls' ids
@@ -61,16 +64,15 @@ class Answers:
     def of(cls, template: ChatTemplate, own: Layout | None, tokenizer: ModelTokenizer) -> Self:
         traits = template.traits
         own = own and own.with_reasoning(traits.reasoning)
-        described = repr([traits.calls, traits.reasoning or THINK, HERMES, own and own.template["fields"]]).replace(
-            "\\", ""
-        )
+        formats = [traits.calls, traits.reasoning or THINK, HERMES, own and (own.fields, own.call_fields)]
+        described = repr(formats).replace("\\", "")
         return cls(template, own, frozenset(token for name, token in tokenizer.special.items() if name in described))
 
     def describe(self) -> Body:
         traits = self.template.traits
         return {
             "tools": self.template.exists and traits.shows_tools,
-            "tool_format": "own" if self.own and self.own.calls_opening else traits.calls.name,
+            "tool_format": "own" if self._own_has_calls else traits.calls and traits.calls.name,
             "reasoning": traits.reasoning is not None,
         }
 
@@ -99,16 +101,24 @@ class Answers:
         """None if all of the answer is content."""
         traits, policy, thinking = self.template.traits, request.tool_policy, self._thinking(request, prompt)
         is_composed = request.has_grammar and self._composes(request, thinking)
+        if policy.functions and not (traits.calls or self._own_has_calls or policy.is_required):
+            raise InvalidRequest(
+                "this model writes its calls in a form that tprank can't parse; serve it with a --response-template "
+                'that describes them, or send tool_choice "required", which holds the call to a form that it can',
+                "tools",
+            )
         if request.has_form and not (is_composed or policy.functions):
             return None
         if not (policy.functions or traits.reasoning or self.own):
             return None
         reasoning = traits.reasoning or (None if is_composed else THINK)
-        layout, prefix = _layout(reasoning, traits.calls if policy.functions else None), ""
+        layouts = [_layout(reasoning, self._calls if policy.functions else None)]
+        prefix = reasoning.opening if reasoning and thinking is Thinking.BEGUN else ""
         if self.own:
-            layout, prefix = self.own, prompt.encode(errors="replace").decode()
-        elif reasoning and thinking is Thinking.BEGUN:
-            prefix = reasoning.opening
+            # The chat template's format reads what a response template can't, as Gemma 4's can't a name with a hyphen.
+            own = self.own if self._own_has_calls or not policy.functions else self.own.with_calls_of(layouts[0])
+            layouts, prefix = [own, *layouts], prompt.encode(errors="replace").decode()
+        splitter = layouts[0].splitter(prefix)
         heads = (head for function in policy.functions for head in bare_heads(function.name))
         options: dict[str, Any] = {
             "takes_bare": not (is_composed and self._written_calls.openings),
@@ -116,7 +126,8 @@ class Answers:
             "is_held": is_composed and request.has_form,
         }
         return Parsing(
-            new_parser=partial(AnswerParser, layout, prefix, policy.functions, **options),
+            new_parser=partial(AnswerParser, splitter, tuple(layouts), policy.functions, **options),
+            splitter=splitter,
             markers=self.markers,
             most_calls=None if request.parallel_tool_calls else 1,
             key=hashlib.sha256(prompt.encode(errors="replace")).digest(),
@@ -127,7 +138,7 @@ class Answers:
         """Refuse strict tools where a call could get past the grammar as content."""
         cure = "send them without strict, or require a call"
         if request.json_schema is None:
-            if self.own and self.own.calls_opening and not self._own_reads_calls:
+            if self._own_has_calls and not self._own_reads_calls:
                 raise InvalidRequest(f"no grammar can hold this response template's calls; {cure}", "tools")
         elif not self._written_calls.openings and may_have(request.json_schema, "parameters"):
             fault = "this model's calls are bare JSON, which would fit the answer's schema too"
@@ -144,7 +155,7 @@ class Answers:
         if form is None:
             return Thinking.OVER
         if request.goes_on:
-            own = str((request.messages or [{}])[-1].get("content"))
+            own = str(request.messages[-1].content) if request.messages else ""
             return Thinking.BEGUN if own.rfind(form.opening) > own.rfind(form.closing) else Thinking.OVER
         end = str(prompt)[-100:].rstrip()
         if end.endswith(form.opening.rstrip()):
@@ -153,13 +164,23 @@ class Answers:
         return Thinking.OVER if is_over else Thinking.POSSIBLE
 
     @property
+    def _calls(self) -> CallFormat:
+        """The template's format. If that can't be parsed, a call that a grammar forces is in Hermes'."""
+        return self.template.traits.calls or HERMES
+
+    @property
+    def _own_has_calls(self) -> bool:
+        return bool(self.own and self.own.call_fields)
+
+    @property
     def _written_calls(self) -> CallFormat:
         """The format that a grammar holds calls to. Bare JSON is read beside any response template."""
-        return self.template.traits.calls if not self.own or self._own_reads_calls else BARE
+        return BARE if self._own_has_calls and not self._own_reads_calls else self._calls
 
     @cached_property
     def _own_reads_calls(self) -> bool:
         assert self.own
-        parser = AnswerParser(self.own, "", (Function("f", {}, False),), takes_bare=False, is_held=False)
-        parser.push(self.template.traits.calls.spell([("f", "{}")]))
+        functions = (Function("f", {}, False),)
+        parser = AnswerParser(self.own.splitter(""), (self.own,), functions, takes_bare=False, is_held=False)
+        parser.push(self._calls.spell([("f", "{}")]))
         return bool(parser.close())

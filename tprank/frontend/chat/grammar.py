@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
@@ -16,6 +16,7 @@ from tprank.protocol.tools import Function, ToolPolicy
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |.')
 _OUTER_REFERENCE = re.compile(r'"\$ref": "(?!#/\$defs/)')  # it would lead elsewhere from an argument's own schema
 _PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", "title", "description", "$defs", "$schema"}
+_KEYWORD = re.compile(r"[A-Za-z_][A-Za-z0-9_]*(?:[-.][A-Za-z0-9_]+)*")  # the names that transformers reads in a call
 
 
 class Thinking(Enum):
@@ -86,7 +87,9 @@ class AnswerGrammar:
         self._parts.append(grammar | {"name": (name := f"part{len(self._parts)}")})
         return f"@{name}"
 
-    def _calls(self, form: CallFormat, functions: Iterable[Function], several: bool, beside_text: bool) -> str:
+    def _calls(self, form: CallFormat, functions: Sequence[Function], several: bool, beside_text: bool) -> str:
+        if form.keywords and not all(map(_takes_keywords, functions)):  # one list can't mix the two kinds of call
+            form = form.as_json
         self._rules.append(f"call: {_either(self._call(form, function, beside_text) for function in functions)}")
         if form.between == "":  # the next call and the end begin alike, and forcing that part would spell out a token
             self._rules.append('%llguidance {"no_forcing": true}')
@@ -95,34 +98,53 @@ class AnswerGrammar:
 
     def _call(self, form: CallFormat, function: Function, beside_text: bool) -> str:
         """Where tags can't say what the schema says, the call is JSON, which those formats' parsers take too."""
+        if form.keywords:
+            return f"{_text(form.head(function.name))} {self._keywords(function)} {_text(form.after)}"
         with suppress(InvalidRequest):  # it is raised again below, if the function is held to its schema
             if form.tags and (arguments := self._tagged(form.tags, function.parameters)) is not None:
                 return f"{_text(form.head(function.name))} {arguments} {_text(form.after)}"
-        form, schema = HERMES if form.tags else form, function.parameters if function.is_held else {"type": "object"}
+        form, schema = form.as_json, function.parameters if function.is_held else {"type": "object"}
         head = form.head(function.name)
         # The lexer never backs up, so a bare call must be cut into the pieces that JSON content beside it has.
         begun = " ".join(map(_text, [head] if form.openings else _JSON_PIECE.findall(head)))
         if beside_text and not form.openings:  # the answer is any text, until it has all of a call's beginning
             begun = f"head{len(self._rules)}"
             self._rules.append(f"{begun}[lazy]: {_either(map(_text, bare_heads(function.name)))}")
+        if form.after_number is not None:
+            begun += f" /[0-9]{{1,4}}/ {_text(form.after_number)}"
         return f"{begun} {self._part(schema_grammar(schema))} {_text(form.after)}"
 
+    def _keywords(self, function: Function) -> str:
+        """Python's keyword arguments, in the schema's order. Their values are JSON, which Python's calls may hold."""
+        schema = function.parameters
+        first = further = ""  # the arguments from one on: as the call's first, and after another
+        for name, own in reversed(schema.get("properties", {}).items()):
+            value = self._value_part(own if function.is_held else {}, schema)
+            argument, is_required = f"{_text(name, '=')} {value}", name in schema.get("required", [])
+            number = len(self._rules)
+            without = "" if is_required else f" | {first}"
+            self._rules.append(f"first{number}: {argument} {further}{without}")
+            self._rules.append(f"further{number}: ({_text(', ')} {argument}){'' if is_required else '?'} {further}")
+            first, further = f"first{number}", f"further{number}"
+        return first
+
     def _tagged(self, tags: Tags, schema: dict[str, Any]) -> str | None:
-        properties, required = schema.get("properties", {}), schema.get("required", [])
-        if not (schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list)):
+        if not _is_plain_object(schema):
             return None
-        if schema.get("additionalProperties") or _OUTER_REFERENCE.search(json.dumps(schema, default=str)):
-            return None
-        values = {name: self._value(tags, own, schema) for name, own in properties.items()}
-        if not (all(values.values()) and all(isinstance(name, str) and name in values for name in required)):
-            return None
-        return " ".join(
-            f"({_text(tags.before_key, name, tags.before_value)} {value}){'' if name in required else '?'}"
-            for name, value in values.items()
-        )
+        arguments = []
+        for name, own in schema.get("properties", {}).items():
+            if not (value := self._value(tags, own, schema)):
+                return None
+            head = tags.head(name, is_string=not value.startswith("@"))
+            arguments.append(f"({_text(head)} {value}){'' if name in schema.get('required', []) else '?'}")
+        return " ".join(arguments)
+
+    def _value_part(self, schema: Any, root: dict[str, Any]) -> str:
+        own = schema if isinstance(schema, dict) else {"allOf": [schema]}
+        return self._part(schema_grammar({"$defs": root.get("$defs", {})} | own))
 
     def _value(self, tags: Tags, schema: Any, root: dict[str, Any]) -> str | None:
-        """A string has no quotes, and any other value is JSON."""
+        """A string has no quotes, and any other value is JSON: a reference to its own grammar."""
         types, closing = types_of(schema, root), tags.after_value
         if is_any_string(schema, root) and types <= {"string", "null"}:
             end = closing.strip()
@@ -141,4 +163,20 @@ class AnswerGrammar:
             )
         if not types or "string" in types:
             return None
-        return f"{self._part(schema_grammar({'$defs': root.get('$defs', {})} | schema))} {_text(closing)}"
+        return f"{self._value_part(schema, root)} {_text(closing)}"
+
+
+def _is_plain_object(schema: dict[str, Any]) -> bool:
+    """Whether the schema says no more than which arguments there are, and what each must fit on its own."""
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not (schema.keys() <= _PLAIN_OBJECT and isinstance(properties, dict) and isinstance(required, list)):
+        return False
+    if schema.get("additionalProperties") or _OUTER_REFERENCE.search(json.dumps(schema, default=str)):
+        return False
+    return all(isinstance(name, str) and name in properties for name in [*properties, *required])
+
+
+def _takes_keywords(function: Function) -> bool:
+    if not _is_plain_object(function.parameters):
+        return False
+    return all(map(_KEYWORD.fullmatch, [function.name, *function.parameters.get("properties", {})]))

@@ -1,28 +1,19 @@
-"""An answer's text as reasoning, content and tool calls, by transformers' `ResponseParser`.
+"""An answer's text as reasoning, content and tool calls.
 
-What has been released depends only on the text so far, however that was cut, so a resumed stream goes on alike.
+What has been released depends only on the text so far, so a resumed stream goes on alike.
 """
 
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
+from tprank.frontend.chat.layout import CALLS, CONTENT, REASONING, Layout, WrittenCall
+from tprank.frontend.chat.splitter import Role, Span, Splitter
+from tprank.protocol.tools import Function, function_of, parse_arguments
 
-from tprank.frontend.chat.formats import THINK, CallFormat, Field, ReasoningFormat, pattern_of
-from tprank.frontend.json_schema import types_of
-from tprank.protocol.tools import Function, function_of
-
-_CALLS = "tool_calls"
-_REASONING = ("reasoning", "reasoning_content", "thinking")
-_SELF_CLOSING = ("json", "python-call-list")  # contents that can't be read unless they are whole
-_AT_START = r"\G\s{0,16}"
-_ODD_KEY = re.compile(r'<\|"\|>.*?<\|"\|>|"(?:\\.|[^"\\])*"|(?<=[{,])(\w*[-.$@][-.$@\w]*)(?=:)', re.DOTALL)
 _GAP = re.compile(r"[\s;]*")
+_OF_A_CALL = {"name", "type", "id"}
 
 
 class Call(NamedTuple):
@@ -30,125 +21,17 @@ class Call(NamedTuple):
     arguments: str  # JSON
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Where an answer's parts begin and end: a response template, whose fields for calls begin with "tool_calls"."""
-
-    template: dict[str, Any]
-    calls_opening: str | None  # a regular expression
-
-    @classmethod
-    def of(cls, reasoning: ReasoningFormat | None, calls: CallFormat | None) -> Self:
-        markup = [reasoning.then, reasoning.answer, *reasoning.markup] if reasoning else []
-        fields = {"reasoning": reasoning.field} if reasoning else {}
-        opening = None
-        if calls:
-            fields |= {f"{_CALLS} {number}": field for number, field in enumerate(calls.fields)}
-            markup += [calls.last] if calls.last.startswith("<") else []
-            opening = "|".join(map(re.escape, calls.openings or ["<tool_call>"]))
-        fields["content"] = {"close": ends} if (ends := list(filter(None, markup))) else {}
-        return cls({"start_anchor_pattern": r"\A", "fields": fields}, opening)
-
-    @classmethod
-    def given(cls, template: dict[str, Any]) -> Self:
-        """From a model's own response template. Raises ValueError."""
-        load_response_template(template)
-        calls = template["fields"].get(_CALLS)
-        return cls(template, calls and pattern_of(calls, "open"))
+class Stretch(NamedTuple):
+    start: int  # in the answer's text
+    text: str
 
     @property
-    def reasoning(self) -> ReasoningFormat | None:
-        """If its reasoning lies between two fixed texts."""
-        for name in _REASONING:
-            match self.template["fields"].get(name):
-                case {"open": str(opening), "close": str(closing)}:
-                    return ReasoningFormat(opening, closing)
-        return None
-
-    def with_reasoning(self, form: ReasoningFormat | None) -> Self:
-        """With a field for the model's reasoning, if it had none."""
-        fields = self.template["fields"]
-        if form is None or fields.keys() & _REASONING:
-            return self
-        return replace(self, template=self.template | {"fields": fields | {"reasoning": form.field}})
-
-    @cached_property
-    def whole(self) -> ResponseTemplate:
-        return load_response_template(self.template)
-
-    @cached_property
-    def streaming(self) -> ResponseTemplate:
-        """The same but that all is plain text, and that the first call takes the rest of the answer."""
-        ends = ("open", "open_pattern", "close", "close_pattern")
-        fields: dict[str, Field] = {
-            name: {end: field[end] for end in ends if end in field}
-            for name, field in self.template["fields"].items()
-            if not name.startswith(_CALLS)
-        }
-        if fields.get("reasoning") == THINK.field:  # answers quote this tag, so it counts only at their start
-            fields["reasoning"] = {"open_pattern": _AT_START + THINK.opening, "close": THINK.closing}
-        fields |= {_CALLS: {"open_pattern": f"(?={self.calls_opening})"}} if self.calls_opening else {}
-        plain = {name: field | {"transform": "{content}"} for name, field in fields.items()}
-        return load_response_template(self.template | {"fields": plain, "defaults": {}})
-
-    def read(self, text: str, functions: Iterable[Function]) -> list[dict[str, Any]]:
-        """A whole text's events. A last call that isn't whole is content. Raises ValueError or LookupError."""
-        fields = self.whole.fields
-        is_tagged = any(field.content not in _SELF_CLOSING for name, field in fields.items() if _CALLS in name)
-        if any(field.content_args.get("unquoted_keys") for field in fields.values()):  # transformers quotes only words
-            text = _ODD_KEY.sub(lambda found: f'"{found[1]}"' if found[1] else found[0], text)
-        parser = _Reader(self.whole, "", tools=[_typed(each, text) for each in functions] if is_tagged else None)
-        events = parser.feed(f"{text} ")  # a pattern at the very end might yet grow
-        unread = {"type": "region_chunk", "field": "content", "text": text[parser.opened_at :]}
-        try:
-            last = parser.finalize()[1]
-        except ValueError:
-            return [*events, unread]
-        closed = [each["field"] for each in last if "value" in each and _CALLS in each["field"]]
-        return events + (last if all(fields[name].content in _SELF_CLOSING for name in closed) else [unread])
+    def end(self) -> int:
+        return self.start + len(self.text)
 
 
-def _typed(function: Function, text: str) -> dict[str, Any]:
-    """A tool from which transformers can tell the types of the arguments in `text`, where all are written as text."""
-    properties = function.parameters.get("properties")
-    named = properties.items() if isinstance(properties, dict) and function.name in text else ()
-    types = {
-        name: {"type": sorted(types_of(schema, function.parameters) or ("array", "object"))}
-        for name, schema in named
-        if name in text
-    }
-    return {"name": function.name, "parameters": {"properties": types}}
-
-
-class _Reader(ResponseParser):
-    """A parser that tells where its last region began."""
-
-    opened_at = 0
-
-    def _open_explicit(self, events: list[dict[str, Any]], field: Any, m: Any) -> None:
-        self.opened_at = m.start()
-        super()._open_explicit(events, field, m)
-
-
-class _Scanner(ResponseParser):
-    """A parser that forgets what it has passed on. Its parent copies all of that at each step."""
-
-    _has_content = False
-
-    def _accumulate(self, events: list[dict[str, Any]], text: str) -> None:
-        self._has_content |= self._current == self._implicit_name
-        super()._accumulate(events, text)
-
-    def _watchlist(self) -> list[tuple[str, Any]]:
-        def is_past(side: str, field: Any) -> bool:
-            return self._has_content and side == "open" and field.open_re.pattern.startswith(_AT_START)
-
-        return [each for each in super()._watchlist() if not is_past(*each)]
-
-    def feed(self, text: Any) -> list[dict[str, Any]]:
-        events = super().feed(text)
-        self._buffer, self._pos, self._body = self._buffer[self._pos :], 0, ""
-        return events
+def text_of(stretches: Iterable[Stretch]) -> str:
+    return "".join(stretch.text for stretch in stretches)
 
 
 class _Part:
@@ -157,121 +40,166 @@ class _Part:
     def __init__(self, strips_start: bool, gap: str | None) -> None:
         """`gap` has the characters to strip; by default, all white space."""
         self.strips_start, self.has_begun, self._gap = strips_start, False, gap
-        self._released: list[str] = []
-        self._space: list[str] = []
+        self.released: list[Stretch] = []
+        self.space: list[Stretch] = []
 
-    def add(self, text: str) -> None:
+    def add(self, start: int, text: str) -> None:
         if body := text.rstrip():
-            first = "".join(self._space) + body
-            self._released.append(first.lstrip(self._gap) if self.strips_start and not self.has_begun else first)
-            self._space, self.has_begun = [], True
-        self._space.append(text[len(body) :])
+            stretches, self.space = [*self.space, Stretch(start, body)], []
+            self.released += self._stripped(stretches) if self.strips_start and not self.has_begun else stretches
+            self.has_begun = True
+        if len(body) < len(text):
+            self.space.append(Stretch(start + len(body), text[len(body) :]))
 
     def release_space(self) -> None:
-        self._released += self._space if self.has_begun or not self.strips_start else []
+        self.released += self.space if self.has_begun or not self.strips_start else []
 
-    def take(self) -> str:
-        text, self._released = "".join(self._released), []
-        return text
+    def take(self) -> list[Stretch]:
+        released, self.released = self.released, []
+        return released
+
+    def _stripped(self, stretches: list[Stretch]) -> list[Stretch]:
+        for number, stretch in enumerate(stretches):
+            if text := stretch.text.lstrip(self._gap):
+                return [Stretch(stretch.end - len(text), text), *stretches[number + 1 :]]
+        return []
 
 
 class AnswerParser:
     """One choice's parser. Reasoning and content come as they are written; calls, and what follows one, at the end.
 
-    With `takes_bare` an answer that is just the JSON of calls counts too, if it begins with one of `heads`. With
-    `is_held`, a grammar decides all that follows the content's first character, so nothing there is markup.
+    The first of the `layouts` that can read the calls does. With `takes_bare` an answer that is just the JSON of calls
+    counts too, if it begins with one of `heads`. With `is_held`, a grammar decides all that follows the content's first
+    character, so nothing there is markup.
     """
 
     def __init__(
         self,
-        layout: Layout,
-        prefix: str,
+        splitter: Splitter,
+        layouts: tuple[Layout, ...],
         functions: tuple[Function, ...],
         *,
         takes_bare: bool,
         is_held: bool,
         heads: tuple[str, ...] = ("",),
     ) -> None:
-        self._layout, self._functions, self._heads = layout, functions, heads
+        self._splitter, self._layouts, self._functions, self._heads = splitter.fork(), layouts, functions, heads
         self._takes_bare, self._is_held = takes_bare and bool(functions), is_held
-        self._scanner = _Scanner(layout.streaming, prefix)
         self._content, self._reasoning = _Part(False, "\n" if is_held else None), _Part(True, None)
-        self._bare: list[str] | None = None  # content that may be calls
-        self._rest: list[str] = []  # from the first call on
+        self._bare: list[Stretch] = []  # content that may be calls
+        self._rest: list[Stretch] = []  # from the first call on
         self._is_plain = False  # all that follows is content
+        self._length = 0
         self.is_thinking = False
+
+    @property
+    def decided(self) -> int:
+        """The length of the answer's start in which no further text can turn out to be content."""
+        waiting = self._content.space[:1] + self._bare[:1] + self._rest[:1]
+        return min([self._length if self._is_plain else self._splitter.position, *(each.start for each in waiting)])
+
+    @property
+    def content_end(self) -> int:
+        """Where the content that `take` would give ends in the answer; 0 if there is none."""
+        return self._content.released[-1].end if self._content.released else 0
 
     def push(self, text: str) -> None:
         pieces = iter(text if self._is_held else [text])  # a character at a time, to stop at the first of the content
         while not self._is_plain and (piece := next(pieces, "")):
-            self._route(self._scanner.feed(piece))
-            self._is_plain = self._is_held and (self._content.has_begun or self._bare is not None)
+            self._route(self._splitter.push(piece))
+            self._is_plain = self._is_held and (self._content.has_begun or bool(self._bare))
             if self._is_plain:
-                self._route(self._scanner.finalize()[1])
-        if self._is_plain:
-            self._add_content("".join(pieces))
+                self._route(self._splitter.push("", is_last=True))
+        self._length += len(text)
+        if plain := "".join(pieces):
+            self._add_content(self._length - len(plain), plain)
 
-    def close(self) -> list[Call]:
-        """The calls. Unless all are of known functions there are none, and their text is content."""
+    def close(self, is_whole: bool = True) -> list[Call]:
+        """The calls. Unless all are of known functions there are none, and their text is content.
+
+        An answer `is_whole` if the model ended it, and no limit or stop string did.
+        """
         if not self._is_plain:
-            self._route(self._scanner.finalize()[1])
-        bare, rest = "".join(self._bare or ()), "".join(self._rest)
-        self._bare, self._takes_bare = None, False
-        if (
-            bare
-            and bare.lstrip("\n").startswith(self._heads)
-            and not rest
-            and (calls := self._checked(_json_values(bare)))
-        ):
+            self._route(self._splitter.push("", is_last=True))
+        bare, rest = self._bare, self._rest
+        self._bare, self._rest, self._takes_bare = [], [], False
+        if bare and not rest and (calls := self._bare_calls(text_of(bare))):
             return calls
-        self._content.add(bare)
-        try:
-            events = self._layout.read(rest, self._functions) if rest else []
-        except (LookupError, RecursionError, ValueError):
-            events = []
-        if calls := self._checked(each["value"] for each in events if "value" in each and _CALLS in each["field"]):
-            self._route(each for each in events if _CALLS not in each["field"])
-            return calls
-        self._content.add(rest)
+        for stretch in bare:
+            self._content.add(*stretch)
+        for layout in self._layouts if rest else ():
+            if (read := self._read(layout.parts(text_of(rest), rest[0].start), is_whole)) is not None:
+                calls, spans = read
+                self._route(spans)
+                return calls
+        for stretch in rest:
+            self._content.add(*stretch)
         self._content.release_space()
         return []
 
-    def take(self) -> tuple[str, str]:
+    def take(self) -> tuple[list[Stretch], str]:
         """The content and the reasoning released since the last call."""
-        return self._content.take(), self._reasoning.take()
+        return self._content.take(), text_of(self._reasoning.take())
 
-    def _route(self, events: Iterable[dict[str, Any]]) -> None:
-        for event in events:
-            field, text = event["field"], event.get("text", "")
-            if field in _REASONING:
-                self._content.strips_start, self.is_thinking = True, event["type"] != "region_close"
-                self._reasoning.add(text)
-            elif field == _CALLS:
-                self._rest.append(text)
-            elif field == "content":
-                self._add_content(text)
+    def _route(self, spans: Iterable[Span]) -> None:
+        for region, role, start, text in spans:
+            if region == CALLS:
+                self._rest.append(Stretch(start, text))
+            elif region == REASONING:
+                self._content.strips_start, self.is_thinking = True, role is not Role.CLOSING
+                self._reasoning.add(start, text if role is Role.TEXT else "")
+            elif region == CONTENT and role is Role.TEXT:
+                self._add_content(start, text)
 
-    def _add_content(self, text: str) -> None:
-        if self._bare is None and self._takes_bare and not self._content.has_begun and text.lstrip()[:1] in ("{", "["):
-            self._bare = []
-        if self._bare is None:
-            self._content.add(text)
+    def _add_content(self, start: int, text: str) -> None:
+        if self._bare or (self._takes_bare and not self._content.has_begun and text.lstrip().startswith(("{", "["))):
+            self._bare.append(Stretch(start, text))
         else:
-            self._bare.append(text)
+            self._content.add(start, text)
 
-    def _checked(self, values: Iterable[Any]) -> list[Call]:
-        names, calls = {function.name for function in self._functions}, []
+    def _bare_calls(self, text: str) -> list[Call] | None:
         try:
-            for value in values:
-                for function in map(function_of, value if isinstance(value, list) else [value]):
-                    arguments = function and function.get("arguments", function.get("parameters"))
-                    if not (function and function["name"] in names and isinstance(arguments, dict)):
-                        return []
-                    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                    calls.append(Call(function["name"], text.encode().decode()))  # JSON can spell a lone surrogate
+            return self._checked(list(_json_values(text))) if text.lstrip("\n").startswith(self._heads) else None
         except (RecursionError, ValueError):
-            return []
+            return None
+
+    def _read(self, parts: Iterable[Span | WrittenCall], is_whole: bool) -> tuple[list[Call], list[Span]] | None:
+        """The calls and the other spans; None if there is a bad call, or no call. A last one that is cut is content."""
+        calls, spans, has_read = list[Call](), [], False
+        for part in parts:
+            if isinstance(part, Span):
+                spans.append(part)
+                continue
+            is_cut = part.is_blank and not (part.is_closed or is_whole)  # its arguments may have been about to come
+            found = None if is_cut else self._checked([part.read(self._functions)])
+            if found is not None:
+                calls, has_read = calls + found, True
+            elif part.is_closed:
+                return None
+            else:
+                spans.append(Span(CONTENT, Role.TEXT, part.start, part.text))
+        return (calls, spans) if has_read else None
+
+    def _checked(self, values: Iterable[Any]) -> list[Call] | None:
+        """The calls in these values, each of which is a call or a list of them; None unless all are good."""
+        names, calls = {function.name for function in self._functions}, []
+        for function in (function_of(call) for value in values for call in _listed(value)):
+            if function is None or function["name"] not in names:
+                return None
+            given = function.get("arguments", function.get("parameters"))
+            has_stray_fields = not function.keys() & {"arguments", "parameters"} and function.keys() - _OF_A_CALL
+            if has_stray_fields or not isinstance(arguments := parse_arguments(given), dict):
+                return None
+            try:
+                text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+                calls.append(Call(function["name"], text.encode().decode()))  # JSON can spell a lone surrogate
+            except (RecursionError, ValueError):
+                return None
         return calls
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _json_values(text: str) -> Iterator[Any]:

@@ -1,30 +1,33 @@
 """What a chat template shows of a conversation, as learned by having it render one."""
 
 import json
-import logging
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Self
 
-from tprank.frontend.chat.formats import CALL_FORMATS, HERMES, REASONING_FORMATS, CallFormat, ReasoningFormat
-from tprank.frontend.chat.parser import AnswerParser, Layout
+from tprank.frontend.chat.formats import CALL_FORMATS, HERMES, REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
+from tprank.frontend.chat.layout import Layout
+from tprank.frontend.chat.parser import AnswerParser
+from tprank.frontend.chat.turn_marks import Gaps, TurnMarks
+from tprank.protocol.chat import REASONING_KEYS
 from tprank.protocol.tools import ToolPolicy
-
-logger = logging.getLogger(__name__)
 
 Message = dict[str, Any]
 Render = Callable[..., str]
 """From messages and template variables to a prompt, or to nothing if the template refuses them."""
 
-REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-
 _QUESTION, _RESULT, _THOUGHT = "probe question", "probe result", "probe thought"
-_PLACE = "probe place"
+_PLACE, _ANSWER, _SYSTEM = "probe place", "probe answer", "probe system"
 _ARGUMENTS = {"count": 2, "place": _PLACE}
 _PROPERTIES = {"count": {"type": "integer", "description": "."}, "place": {"type": "string", "description": "."}}
 _PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": list(_PROPERTIES)}
 _TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": ".", "parameters": _PARAMETERS}}]
 _USER = {"role": "user", "content": _QUESTION}
+_ASSISTANT = {"role": "assistant", "content": _ANSWER}
+_THINKING_TAGS = re.compile(rf"(<[^<>]*think[^<>]*>)\s*{_THOUGHT}\s*(<[^<>]*think[^<>]*>)", re.IGNORECASE)
+_CALL_TOKEN = re.compile(r"(tool|function)\W?_?call", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,18 +45,25 @@ class TemplateTraits:
     asks_for_thinking: bool = False  # its prompts have the opening
     takes_parsed_arguments: bool = True  # rather than their JSON text
     reasoning_key: str | None = None  # of an assistant's message
-    takes_reasoning_beside_content: bool = True  # in a turn with a call
+    needs_reasoning: bool = False  # in each of those, if only an empty one
+    shows_text_beside_calls: bool = True
     reasoning: ReasoningFormat | None = None
-    calls: CallFormat = HERMES
+    calls: CallFormat | None = None  # None if the model writes them in a form that can't be parsed
+    marks: TurnMarks = field(default_factory=TurnMarks)
 
     @classmethod
     def probe(cls, render: Render, vocabulary: list[str], own: Layout | None) -> Self:
         """`vocabulary` has the tokenizer's added tokens, and `own` is the model's response template."""
-        answered = [_USER, {"role": "assistant", "content": "."}, _USER]
-        if not render(answered):
-            return cls()
+        answered = [_USER, _ASSISTANT, _USER]
         offered = render([_USER], tools=_TOOLS)
         shows_tools = offered not in ("", render([_USER]))
+        needs_reasoning = not render(answered) and bool(_with_empty_reasoning(render, answered))
+        if needs_reasoning:
+            render = partial(_with_empty_reasoning, render)
+        if not render(answered):
+            render = partial(render, tools=_TOOLS)  # some templates are only for chats with tools
+        if not render(answered):
+            return cls()
 
         def shown(*turns: Message, **variables: Any) -> str:
             return render([_USER, *turns], tools=_TOOLS if shows_tools else None, **variables)
@@ -72,9 +82,17 @@ class TemplateTraits:
             prompt = render([one_system, *between, other_system, _USER])
             return _PLACE in prompt and _RESULT in prompt
 
-        takes_system = bool(render([one_system, *answered]))
-        used = (each for each in REASONING_FORMATS if _is_used(each, thought + offered, vocabulary))
-        traits = cls(
+        takes_system = _PLACE in render([one_system, *answered])
+        beside = one | {"content": _ANSWER} | ({key: _THOUGHT} if key else {})
+        with_text = shown(beside, _result(0))
+        long_after = shown(beside, _result(0), {"role": "assistant", "content": "."}, _USER) or with_text
+        reasoning = _reasoning_format(thought + offered + _thoughtful(render), render(answered), vocabulary)
+        reasoning = reasoning or (own.reasoning if own else None)
+        if shows_calls:
+            calls = _shown_format(shown, arguments, vocabulary)
+        else:
+            calls = _named_format(offered, vocabulary if shows_tools else [])
+        return cls(
             shows_tools=shows_tools,
             shows_calls=shows_calls,
             shows_several_calls=shown(two, *both) not in ("", shown(one, *both)),
@@ -84,21 +102,15 @@ class TemplateTraits:
             shows_later_system=not takes_system or shows_both(*answered[:2]),
             takes_bare_tools=not shows_tools
             or bool(render([_USER], tools=[{"type": "function", "function": {"name": "f"}}])),
-            asks_for_thinking=any(each.opening in offered for each in REASONING_FORMATS),
+            asks_for_thinking=any(each.opening in offered for each in REASONING_FORMATS if not each.answer),
             takes_parsed_arguments=parsed,
             reasoning_key=key,
-            takes_reasoning_beside_content=not key or bool(shown(one | {key: _THOUGHT, "content": "."}, _result(0))),
-            reasoning=next(used, own.reasoning if own else None),
+            needs_reasoning=needs_reasoning,
+            shows_text_beside_calls=_ANSWER in long_after and all(text in with_text for text in (_ANSWER, _PLACE)),
+            reasoning=reasoning,
+            calls=calls,
+            marks=_turn_marks(render, round_trip, with_text, reasoning, calls, vocabulary),
         )
-        if shows_calls:
-            written = round_trip.rpartition(_QUESTION)[2].partition(_RESULT)[0]
-            found = next((each for each in CALL_FORMATS if _reads_back(each, written, vocabulary)), None)
-        else:
-            found = next((each for each in CALL_FORMATS if each.openings and each.openings[0] in offered), None)
-        has_a_form = shows_calls or (shows_tools and any("tool_call" in name for name in vocabulary))
-        if has_a_form and not (found or own):
-            logger.warning("this model writes tool calls in a form that tprank can't parse: see --response-template")
-        return replace(traits, calls=found or HERMES)
 
 
 def _calling(count: int, arguments: object) -> Message:
@@ -111,10 +123,88 @@ def _result(number: int) -> Message:
     return {"role": "tool", "tool_call_id": f"probecal{number}", "name": "probe_tool", "content": _RESULT}
 
 
-def _is_used(form: ReasoningFormat, rendered: str, vocabulary: list[str]) -> bool:
-    return form.opening in rendered or (
-        form.closing in vocabulary and form.opening.strip().removesuffix("thought") in vocabulary
+def _with_empty_reasoning(render: Render, messages: list[Message], **variables: Any) -> str:
+    return render([{REASONING_KEYS[0]: ""} | message for message in messages], **variables)
+
+
+def _thoughtful(render: Render) -> str:
+    """A conversation that ends with an answer and its reasoning."""
+    return render([_USER, _ASSISTANT | dict.fromkeys(REASONING_KEYS, _THOUGHT)], add_generation_prompt=False)
+
+
+def _between(prompt: str, first: str, second: str | None) -> str:
+    """What stands between two texts of the prompt, or after the first; nothing if it lacks one."""
+    after = prompt.partition(first)[2]
+    return after if second is None else after[: max(after.find(second), 0)]
+
+
+def _reasoning_format(thought: str, answered: str, vocabulary: list[str]) -> ReasoningFormat | None:
+    """A known format that the template or the vocabulary has, or else the tags that it puts round a thought."""
+    for form in REASONING_FORMATS:
+        if form.answer:  # other families have some of its tokens, so they must stand in their places
+            is_used = form.opening + _THOUGHT in thought or form.then + form.answer + _ANSWER in answered
+        else:
+            has_tokens = form.closing in vocabulary and form.opening.strip().removesuffix("thought") in vocabulary
+            is_used = has_tokens or form.opening in thought
+        if is_used:
+            return form
+    tags = _THINKING_TAGS.search(thought)
+    return ReasoningFormat(tags[1], tags[2]) if tags else None
+
+
+def _shown_format(shown: Render, arguments: object, vocabulary: list[str]) -> CallFormat | None:
+    """The format in which the template writes a call."""
+
+    def written(form: CallFormat) -> str:
+        turn = _calling(1, arguments)
+        if form.call_id:
+            turn["tool_calls"][0]["id"] = form.call_id % ("probe_tool", 0)
+        return shown(turn, _result(0)).rpartition(_QUESTION)[2].partition(_RESULT)[0]
+
+    plain = written(HERMES)
+    found = (form for form in CALL_FORMATS if _reads_back(form, written(form) if form.call_id else plain, vocabulary))
+    return next(found, None)
+
+
+def _named_format(offered: str, vocabulary: list[str]) -> CallFormat | None:
+    """The format that a prompt with tools, or else the vocabulary, names. A model that knows none is given Hermes'."""
+    forms = [form for form in CALL_FORMATS if form.openings]
+    named = [form for form in forms if form.openings[0] in offered]
+    named += [form for form in forms if all(name in vocabulary for name in (form.openings[0], *form.markup))]
+    if named:
+        return named[0]
+    return None if any(map(_CALL_TOKEN.search, vocabulary)) else HERMES
+
+
+def _turn_marks(
+    render: Render,
+    round_trip: str,
+    with_text: str,
+    reasoning: ReasoningFormat | None,
+    calls: CallFormat | None,
+    vocabulary: list[str],
+) -> TurnMarks:
+    """`round_trip` is a prompt with a call and its result, and `with_text` has reasoning and text in that turn too."""
+    conversation = render([_USER, _ASSISTANT, _USER])
+    last = render([_USER, _ASSISTANT], add_generation_prompt=False)
+    instructed = render([{"role": "system", "content": _SYSTEM}, _USER])
+    gaps = Gaps(
+        start=instructed[: max(instructed.find(_SYSTEM), 0)],
+        system=_between(instructed, _SYSTEM, _QUESTION),
+        user=_between(conversation, _QUESTION, _ANSWER),
+        answer=_between(conversation, _ANSWER, _QUESTION),
+        last_answer=_between(last, _ANSWER, None),
+        calls=_between(round_trip, _PLACE, _RESULT) if calls else "",
     )
+    form, call = reasoning or THINK, calls or HERMES
+    inner = [
+        _between(_thoughtful(render), _THOUGHT, _ANSWER),
+        _between(with_text, _ANSWER, _PLACE),
+        form.opening + form.closing + form.then,
+        call.spell([("probe_tool", json.dumps(_ARGUMENTS))]),
+        *call.markup,
+    ]
+    return TurnMarks.of(gaps, vocabulary, "".join(inner))
 
 
 def _reads_back(form: CallFormat, rendered: str, vocabulary: list[str]) -> bool:
@@ -131,8 +221,9 @@ def _reads_back(form: CallFormat, rendered: str, vocabulary: list[str]) -> bool:
         return False
     # Where the answer would end is not known, so try it up to each token that follows.
     ends = {at for name in [*vocabulary, "\n"] if (at := rendered.find(name, rendered.rfind(_PLACE))) > 0}
+    functions = ToolPolicy.of(_TOOLS, "auto").functions
     for end in sorted({*ends, len(rendered)}):
-        parser = AnswerParser(layout, "", ToolPolicy.of(_TOOLS, "auto").functions, takes_bare=True, is_held=False)
+        parser = AnswerParser(layout.splitter(""), (layout,), functions, takes_bare=True, is_held=False)
         parser.push(rendered[start:end])
         if [(name, json.loads(text)) for name, text in parser.close()] == [("probe_tool", _ARGUMENTS)]:
             return True

@@ -1,23 +1,43 @@
 """OpenAI-style messages to a prompt, through the model's chat template."""
 
 import inspect
-import json
 import re
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from tprank.errors import InvalidRequest
-from tprank.frontend.chat.parser import Layout
+from tprank.errors import InvalidRequest, StartupError
+from tprank.frontend.chat.efforts import effort_variables
+from tprank.frontend.chat.layout import Layout
 from tprank.frontend.chat.probe import Message, TemplateTraits
-from tprank.frontend.chat.turns import adapted, described
+from tprank.frontend.chat.turn_marks import LONGEST_GAP
+from tprank.frontend.chat.turns import Preambles, adapted, described
 from tprank.frontend.escapes import EscapedText, Escapes
+from tprank.protocol.chat import ChatMessage
 from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, quote
 
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 # The turns of any other role hold text from users and tools, which must forge no turn.
-_PROGRAM_ROLES, _MODEL_ROLES = ("system", "developer"), ("assistant", "model")
+_MODEL_ROLES = ("assistant", "model")
+_TRUSTED_ROLES = ("system", *_MODEL_ROLES)
+_PROBED_ROLES = ("system", "user", "assistant", "tool")
+_TRIAL_TEXT = "trial text"
 _MARKER = re.compile(r"\w.*[^\w\s]\s*$")  # an added token that is not just a word, white space or punctuation
 _INNER_TAGS = ("<think>", "</think>", *TOOL_CALL_TAGS)  # these open no turn, and users' instructions quote them
+
+
+def read_chat_template(path: Path) -> str:
+    """The Jinja in a user's file. Other text would render too, as a prompt with more in it, or without the messages."""
+    try:
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"can't read the chat template {path}: {error}") from None
+    if path.suffix.lower() == ".json":
+        raise StartupError(f"the chat template {path} is JSON; save the text of its chat_template as a .jinja file")
+    if "messages" not in source:
+        raise StartupError(f"the chat template {path} never reads messages; it should be a Jinja template that does")
+    return source
 
 
 class ChatTemplate:
@@ -31,12 +51,16 @@ class ChatTemplate:
         self._escapes = Escapes([*escapes.names, *_turn_markers(hf_tokenizer)])
         self._placeholder = placeholder
         # A processor's template reads lists of parts, and some of them drop a plain string.
-        parts = [{"type": "image"}, {"type": "text", "text": "."}]
-        self._takes_parts = placeholder is not None and placeholder in _trial(hf_tokenizer, ["user"], parts)
+        parts = [{"type": "image"}, {"type": "text", "text": _TRIAL_TEXT}]
+        of_parts, of_text = (_trial(hf_tokenizer, ["user"], content) for content in (parts, _TRIAL_TEXT))
+        drops_strings = _TRIAL_TEXT in of_parts and _TRIAL_TEXT not in of_text
+        self._takes_parts = drops_strings or (placeholder is not None and placeholder in of_parts)
         # A request sets the template's variables. It must not reach the renderer's own arguments, the template least.
         arguments = set(inspect.signature(hf_tokenizer.apply_chat_template).parameters)
         self._reserved = (arguments - _TEMPLATE_OPTIONS) | {"messages", "conversations"}
         self.traits = TemplateTraits.probe(self._probe, list(hf_tokenizer.get_added_vocab()), own)
+        question = [{"role": "user", "content": _TRIAL_TEXT}]
+        self._efforts = effort_variables(str(hf_tokenizer.chat_template), partial(self._probe, question))
 
     @property
     def exists(self) -> bool:
@@ -45,7 +69,7 @@ class ChatTemplate:
     def _probe(self, messages: list[Message], **variables: Any) -> str:
         turns = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         try:
-            return self._apply(turns, variables | {"add_generation_prompt": True})
+            return self._apply(turns, {"add_generation_prompt": True} | variables)
         except InvalidRequest:
             return ""
 
@@ -70,7 +94,7 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"needs {self._placeholder} in each image's place: there is no chat template", "prompt"
             )
-        return request.model_copy(update={"prompt": None, "messages": [{"role": "user", "content": text}]})
+        return request.model_copy(update={"prompt": None, "messages": [ChatMessage(role="user", content=text)]})
 
     def render(self, request: Generate) -> str:
         """The prompt, in which the special tokens that must stay text are escaped."""
@@ -82,31 +106,51 @@ class ChatTemplate:
             raise InvalidRequest("is empty", "messages")
         for name in self._reserved.intersection(request.chat_template_kwargs):
             raise InvalidRequest(f"{name} is not a template variable", "chat_template_kwargs")
-        messages = [_normalise(message, index, self._placeholder) for index, message in enumerate(request.messages)]
+        messages = [message.for_template() for message in request.messages]
+        if self._placeholder is None:
+            _require_only_text(messages)
         offered = [] if request.tool_choice == "none" else request.tools or []
         messages = adapted(messages, offered, self.traits)
-        for part in (part for message in messages for part in message["content"]):
-            if part.pop("untrusted", False) and not request.parse_special_tokens:
-                part["text"] = self._escapes.escape(part["text"])
+        for message in messages:
+            self._guard_parts(message, request.parse_special_tokens)
         places_are_typed = _place_images(messages, len(request.images), self._placeholder, request.parse_special_tokens)
         tools = described(offered, self.traits) if offered and self.traits.shows_tools else None
         variables = request.chat_template_kwargs
         if not request.parse_special_tokens:
             messages = [self._escaped(message, places_are_typed) for message in messages]
-            tools, variables = _map_strings([tools, variables], self._escapes.escape)
+            tools, variables = _map_strings([tools, variables], self._guarded)
         turn = {"continue_final_message": True} if request.goes_on else {"add_generation_prompt": True}
-        text = self._apply(messages, {"tools": tools} | turn | _effort_variables(request.reasoning_effort) | variables)
+        effort = self._efforts[request.reasoning_effort] if request.reasoning_effort else {}
+        options, preambles = {"tools": tools} | turn | effort | variables, Preambles(self.traits)
+        messages = list(preambles.taken_from(messages))
+        self._require_shown_roles(messages, options)
+        text = preambles.put_into(self._apply(messages, options))
         if request.reasoning_effort == "none" and not request.goes_on:
             text += self._without_thinking(text)
         if request.parse_special_tokens:
             return text
         return EscapedText.of(self._escapes.restore_marks(text, request), self._escapes)
 
+    def _require_shown_roles(self, messages: list[Message], options: dict[str, Any]) -> None:
+        """Refuse a role of the request's own that the template passes over, as most do with a misspelt one."""
+        others = {message["role"] for message in messages}.difference(_PROBED_ROLES)
+        if not others:
+            return
+        stand_ins = {role: f"{_TRIAL_TEXT} {number} end" for number, role in enumerate(sorted(others))}
+        trial = [turn | {"content": [{"type": "text", "text": stand_ins.get(turn["role"], ".")}]} for turn in messages]
+        shown = set(re.findall(rf"{_TRIAL_TEXT} \d+ end", self._apply(trial, options)))
+        for role, text in stand_ins.items():
+            if text not in shown:
+                cure = f"use one of {', '.join(_PROBED_ROLES)}"
+                raise InvalidRequest(f"the chat template leaves out the role {quote(role)}; {cure}", "messages")
+
     def _without_thinking(self, prompt: str) -> str:
         """What ends the model's thinking before it begins, where the template has no switch that did so."""
         form = self.traits.reasoning
-        if form is None or prompt.rstrip().endswith(form.closing):
+        if form is None or prompt.rstrip().endswith(form.answer or form.closing):
             return ""
+        if prompt.rstrip().endswith(form.closing + form.then):
+            return form.answer
         ending = form.closing + form.then + form.answer
         if prompt.endswith(f"{form.opening}\n"):  # such models write a blank line on each side
             return f"\n{ending}\n\n"
@@ -115,26 +159,34 @@ class ChatTemplate:
         # Tokens for thinking are no sign of it: a family's other models have them too.
         return form.opening + ending if form.answer or self.traits.asks_for_thinking else ""
 
+    def _guarded(self, text: str) -> str:
+        return self._escapes.escape(self.traits.marks.defused(text))
+
+    def _guard_parts(self, message: Message, is_parsed: bool) -> None:
+        """Defuse the marks of turns in a user's or a tool's text, and escape the parts that are called untrusted."""
+        before = ""  # the text that a template may join to the next part with nothing between them
+        for part in message["content"]:
+            is_untrusted = part.pop("untrusted", False)
+            if "text" in part and not is_parsed:
+                if is_untrusted or message["role"] not in _TRUSTED_ROLES:
+                    part["text"] = self.traits.marks.defused(part["text"], before)
+                before = (before + part["text"])[-LONGEST_GAP:] if self._takes_parts else ""
+                if is_untrusted:
+                    part["text"] = self._escapes.escape(part["text"])
+
     def _escaped(self, message: dict[str, Any], places_are_typed: bool) -> Any:
         """A message whose text forges no turn, and calls for no image that isn't there."""
         if message["role"] in _MODEL_ROLES:
             return _map_strings(message, self._escape_placeholder)
-        if message["role"] in _PROGRAM_ROLES:
+        if message["role"] == "system":
             return message if places_are_typed else _map_strings(message, self._escape_placeholder)
+        message = _map_strings(message, self.traits.marks.defused)  # a template may show its name, too
         if not (places_are_typed and (placeholder := self._placeholder)):
             return _map_strings(message, self._escapes.escape)
         return _map_strings(message, lambda text: placeholder.join(map(self._escapes.escape, text.split(placeholder))))
 
     def _escape_placeholder(self, text: str) -> str:
         return self._escapes.escape_name(text, self._placeholder) if self._placeholder else text
-
-
-def _effort_variables(effort: str | None) -> dict[str, Any]:
-    """A reasoning effort under the names that templates read. Those that grade it know low, medium and high."""
-    if effort is None:
-        return {}
-    graded = {"none": "low", "minimal": "low", "xhigh": "high"}.get(effort, effort)
-    return {"reasoning_effort": graded} | dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -188,50 +240,7 @@ def _joined(parts: list[dict[str, Any]], placeholder: str | None) -> str:
     return "\n".join(part.get("text", placeholder or "") for part in parts)
 
 
-def _normalise(message: dict[str, Any], index: int, placeholder: str | None) -> dict[str, Any]:
-    """The message with a list of parts as its content."""
-
-    def fault(text: str) -> InvalidRequest:
-        return InvalidRequest(f"item {index}: {text}", "messages")
-
-    if not isinstance(message.get("role"), str) or not message["role"]:
-        raise fault("needs a 'role' string")
-    content, calls = message.get("content"), message.get("tool_calls")
-    if content is None and calls:
-        content = ""
-    if isinstance(content, str):
-        content = [{"type": "text", "text": content}]
-    elif not isinstance(content, list):
-        raise fault("'content' should be a string or a list of parts")
-    try:
-        message = message | {"content": [_part(part, placeholder is not None) for part in content]}
-    except ValueError as error:
-        raise fault(str(error)) from None
-    if isinstance(calls, list):
-        message["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
-    return message
-
-
-def _part(part: Any, takes_images: bool) -> dict[str, Any]:
-    if not isinstance(part, dict):
-        raise ValueError("a content part should be a map")
-    if part.get("type") == "text":
-        if not isinstance(part.get("text"), str):
-            raise ValueError("a text part needs a 'text' string")
-        return {"type": "text", "text": part["text"], "untrusted": bool(part.get("untrusted"))}
-    if not takes_images or part.get("type") not in ("image", "image_url"):
-        taken = "text and images" if takes_images else "text"
-        raise ValueError(f"this model takes only {taken}, not a part {quote(part.get('type'))}")
-    if part != {"type": "image"}:
-        raise ValueError('the server opens no path or URL; send the file under images, and {"type": "image"} here')
-    return part
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI sends a call's arguments as JSON text; templates expect the object."""
-    try:
-        arguments = json.loads(call["function"]["arguments"])
-        _map_strings(arguments, lambda text: text.encode().decode())  # JSON can spell a lone surrogate, as escapes are
-        return call | {"function": call["function"] | {"arguments": arguments}}
-    except (TypeError, KeyError, ValueError, RecursionError):
-        return call
+def _require_only_text(messages: list[Message]) -> None:
+    for index, message in enumerate(messages):
+        if any(part["type"] == "image" for part in message["content"]):
+            raise InvalidRequest(f"item {index}: this model takes only text, not a part 'image'", "messages")
