@@ -19,7 +19,7 @@ from tprank.protocol.requests import Generate, quote
 
 POOLING_URLS = ("/v1/embeddings", "/v1/rerank")
 _URLS = [url for url in POSTS if url.startswith("/v1/")]
-_NO_EFFECT = {*RequestBody.model_fields, "stream_options"}
+_NO_EFFECT = {*RequestBody.model_fields, "stream_options"} - {"prompt_cache_key"}
 _OWN = Generate.model_fields.keys() - {"resume", "first_cache_tokens", "content_logprobs"}
 """What the body of a chat or a completion may have, even where its route has no such field."""
 _FORMS = {"json_schema", "regex"}
@@ -89,6 +89,8 @@ class LineRequest:
         return cls(url, _validated(kind, fields), beyond, system, len(row.canonical()))
 
     async def answer(self, session: Session, model: Model) -> Reply:
+        if key := self.body.prompt_cache_key:  # such lines take their turns together, and have a cache scope a key
+            session = session.for_caller("prompt_cache_key", repr(("batch", key)))
         client = _LineClient(session, self.defaults, self.system)
         with self.body.naming_errors():
             body = await POSTS[self.url][1](Upstream(client, model), self.body)
@@ -104,7 +106,7 @@ def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, 
         dropped |= {"n", "logprobs", "max_tokens", "truncate"}
         flags = flags | {"max_output_tokens": flags.get("max_tokens"), "truncation": flags.get("truncate") and "auto"}
     elif not issubclass(kind, GenerationBody):
-        dropped = flags.keys() - {"truncate", "timeout"}
+        dropped = flags.keys() - {"truncate", "timeout", "cache_salt"}
     return {name: value for name, value in flags.items() if name not in dropped and value is not None}
 
 

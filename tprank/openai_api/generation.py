@@ -114,7 +114,7 @@ async def _echoes(upstream: Upstream, body: CompletionBody) -> list[_Echo]:
     texts = [one if isinstance(one, str) else await client.detokenize(one, skip_special_tokens=skip) for one in prompts]
     if body.logprobs is None:
         return [_Echo(text) for text in texts]
-    scores = await client.score(prompts, logprobs=body.logprobs, timeout=body.timeout)
+    scores = await client.score(prompts, logprobs=body.logprobs, timeout=body.timeout, cache_salt=body.cache_salt)
     echoes = []
     for text, ids, score in zip(texts, await _ids(upstream, prompts), scores, strict=True):
         pieces = await upstream.pieces([ids[0], *scored_ids([score])])

@@ -9,7 +9,7 @@ from tprank.openai_api.requests import MOST_TOOLS, Function, RequestBody, ToolMo
 from tprank.openai_api.responses import Json
 from tprank.protocol.chat import RefusalPart
 from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
-from tprank.protocol.requests import ReasoningEffort, quote
+from tprank.protocol.requests import CacheSalt, ReasoningEffort, quote
 
 
 def _stored(value: Any) -> None:
@@ -169,6 +169,7 @@ class ResponsesBody(RequestBody):
     temperature: float | None = Field(None, ge=0)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
+    cache_salt: CacheSalt = None
     timeout: float | None = Field(None, gt=0)
     truncation: Literal["auto", "disabled"] = "disabled"
     stream: bool = False
@@ -188,7 +189,7 @@ class ResponsesBody(RequestBody):
 
     def params(self) -> Json:
         """The parameters of the client's `chat`."""
-        alike = {"temperature", "top_p", "seed", "timeout", "parallel_tool_calls"}
+        alike = {"temperature", "top_p", "seed", "timeout", "cache_salt", "parallel_tool_calls"}
         params = self.model_dump(include=alike)
         params |= {"max_tokens": self.max_output_tokens, "reasoning_effort": self.reasoning.effort}
         params |= {"tools": [tool.for_chat() for tool in self.tools] or None}

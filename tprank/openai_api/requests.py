@@ -13,7 +13,7 @@ from tprank.openai_api.responses import ApiError
 from tprank.protocol import limits
 from tprank.protocol.chat import MessageFields, RefusalPart, TextPart
 from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
-from tprank.protocol.requests import Parameters, ReasoningEffort, quote
+from tprank.protocol.requests import CacheSalt, Parameters, ReasoningEffort, quote
 
 MOST_TOOLS = 128
 MOST_PROMPTS = 2048
@@ -272,9 +272,10 @@ class EmbeddingBody(RequestBody):
     dimensions: int | None = None
     truncate: bool | None = None
     prompt_name: str | None = Field(None, max_length=_NAME_CHARS)
+    cache_salt: CacheSalt = None
 
     def params(self) -> dict[str, Any]:
-        return self.model_dump(include={"dimensions", "truncate", "prompt_name"}, exclude_none=True)
+        return self.model_dump(include={"dimensions", "truncate", "prompt_name", "cache_salt"}, exclude_none=True)
 
 
 class Document(Strict):
@@ -296,6 +297,7 @@ class RerankBody(RequestBody):
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = True
     truncate: bool | None = None
+    cache_salt: CacheSalt = None
     max_tokens_per_doc: Unsupported = None
     max_chunks_per_doc: Unsupported = None
     rank_fields: Annotated[list[str], only(["text"], [])] = Field([])
@@ -306,6 +308,9 @@ class RerankBody(RequestBody):
 
     def own_names(self) -> dict[str, str]:
         return super().own_names() | {"texts": "documents"}
+
+    def params(self) -> dict[str, Any]:
+        return self.model_dump(include={"truncate", "cache_salt"}, exclude_none=True)
 
 
 class TokenizeBody(RequestBody):

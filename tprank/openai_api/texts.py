@@ -14,9 +14,7 @@ _CURE = "send text instead (with LangChain's OpenAIEmbeddings, pass check_embedd
 
 async def rerank(upstream: Upstream, body: RerankBody) -> Json:
     documents = body.prompts
-    ranked, tokens = await upstream.client.rerank(
-        body.query, documents, body.top_n, return_usage=True, truncate=body.truncate
-    )
+    ranked, tokens = await upstream.client.rerank(body.query, documents, body.top_n, return_usage=True, **body.params())
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": {"text": documents[index]}} if body.return_documents else {})

@@ -186,6 +186,7 @@ class Texts(Message):
 
     texts: list[Any] = Field(max_length=limits.TEXTS)
     prompt_name: str | None = None
+    cache_salt: CacheSalt = None  # a decoder that pools has a prefix cache
     truncate: bool | None = None
     timeout: float | None = Field(None, gt=0)
 
