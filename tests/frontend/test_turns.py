@@ -164,6 +164,13 @@ def test_a_template_that_reads_only_parts_gets_parts():
     assert rendered(template, ROUND_TRIP[1:2]) == "Tides?"
 
 
+def test_a_template_that_reads_only_the_first_part_gets_all_text_in_it():
+    template = "{% for m in messages %}[{{ m.content[0]['text'] }}]{% endfor %}"
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    messages = [{"role": role, "content": parts} for role in ("system", "user", "assistant")]
+    assert rendered(template, messages) == "[a\nb]" * 3
+
+
 def test_a_template_that_needs_reasoning_in_each_answer_gets_an_empty_one():
     template = TURNS.replace("{{ m.content }}", "{{ m.reasoning_content + '.' if m.role != 'user' }}{{ m.content }}")
     assert (

@@ -51,10 +51,12 @@ class ChatTemplate:
         self._escapes = Escapes([*escapes.names, *_turn_markers(hf_tokenizer)])
         self._placeholder = placeholder
         # A processor's template reads lists of parts, and some of them drop a plain string.
-        parts = [{"type": "image"}, {"type": "text", "text": _TRIAL_TEXT}]
-        of_parts, of_text = (_trial(hf_tokenizer, ["user"], content) for content in (parts, _TRIAL_TEXT))
-        drops_strings = _TRIAL_TEXT in of_parts and _TRIAL_TEXT not in of_text
-        self._takes_parts = drops_strings or (placeholder is not None and placeholder in of_parts)
+        part = {"type": "text", "text": _TRIAL_TEXT}
+        contents = (_TRIAL_TEXT, [part], [{"type": "image"}, part])
+        of_text, of_part, of_image = (_trial(hf_tokenizer, ["user"], content) for content in contents)
+        drops_strings = _TRIAL_TEXT in of_part and _TRIAL_TEXT not in of_text
+        self._takes_parts = drops_strings or (placeholder is not None and placeholder in of_image)
+        self._one_text_roles = _roles_of_one_text(hf_tokenizer) if self._takes_parts else set()
         # A request sets the template's variables. It must not reach the renderer's own arguments, the template least.
         arguments = set(inspect.signature(hf_tokenizer.apply_chat_template).parameters)
         self._reserved = (arguments - _TEMPLATE_OPTIONS) | {"messages", "conversations"}
@@ -76,6 +78,7 @@ class ChatTemplate:
     def _apply(self, messages: list[Message], options: dict[str, Any]) -> str:
         if not self._takes_parts:
             messages = [message | {"content": _joined(message["content"], self._placeholder)} for message in messages]
+        messages = [_with_one_text(turn) if turn["role"] in self._one_text_roles else turn for turn in messages]
         try:
             return str(self._hf_tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template is a program, and raises whatever its input provokes
@@ -214,6 +217,29 @@ def _trial(hf_tokenizer: Any, roles: list[str], content: Any) -> str:
         return str(hf_tokenizer.apply_chat_template(turns, tokenize=False))
     except Exception:
         return ""
+
+
+def _roles_of_one_text(hf_tokenizer: Any) -> set[str]:
+    """The roles of whose text parts the template shows only the first, as LLaVA-NeXT's does with a system message."""
+    parts = [{"type": "text", "text": f"{_TRIAL_TEXT} {number}"} for number in range(2)]
+
+    def count(*roles: str) -> int:
+        return _trial(hf_tokenizer, list(roles), parts).count(parts[1]["text"])
+
+    of_user = count("user")
+    others = {"system": count("system", "user") - of_user, "assistant": count("user", "assistant") - of_user}
+    return {role for role, shown in ({"user": of_user} | others).items() if shown < 1}
+
+
+def _with_one_text(message: Message) -> Message:
+    """With its text parts joined, in the place of the first."""
+    parts = message["content"]
+    texts = [part for part in parts if "text" in part]
+    if len(texts) < 2:
+        return message
+    first = parts.index(texts[0])
+    joined = {"type": "text", "text": _joined(texts, None)}
+    return message | {"content": [*parts[:first], joined, *(part for part in parts[first:] if "text" not in part)]}
 
 
 def _place_images(messages: list[dict[str, Any]], count: int, placeholder: str | None, parse: bool) -> bool:
