@@ -32,7 +32,7 @@ failed=()
 step() {
   local started=$SECONDS verdict=Passed
   printf '\n## %s\n\n```\n' "$1" | tee -a "$report"
-  "${@:2}" | tee -a "$report" || { verdict=FAILED && failed+=("$1"); }
+  "${@:2}" 2>&1 | tee -a "$report" || { verdict=FAILED && failed+=("$1"); }
   printf '```\n\n%s in %d s.\n' "$verdict" $((SECONDS - started)) | tee -a "$report"
 }
 

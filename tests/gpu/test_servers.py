@@ -1,5 +1,6 @@
 """Real servers on the Triton kernels. Ranks share a GPU if there are too few."""
 
+import math
 import os
 import signal
 
@@ -63,7 +64,8 @@ def test_16_bit_models_have_one_ranks_bits_on_any_layout(device, tmp_path, famil
     with serve(folder, device, 1) as server, server.client() as client:
         expected = answers(client, 30)
     with serve(folder, device, **layout) as server, server.client() as client:
-        assert client.info()["collectives"] == ("nccl" if layout["ranks"] <= torch.cuda.device_count() else "mpi")
+        largest_stage = math.ceil(layout["ranks"] / layout.get("stages", 1))
+        assert client.info()["collectives"] == ("nccl" if largest_stage <= torch.cuda.device_count() else "mpi")
         assert answers(client, 30) == expected
 
 

@@ -21,7 +21,7 @@ CHECKED = self_check.Checked(None, "ours")
     ("name", "weights", "lack"),
     [
         ("mixtral", "float16", None),
-        ("llama", "int4", "they don't cover int4 weights (--weights bfloat16 would do)"),
+        ("llama", "int4", "they cover only float weights, and these are int4"),
         ("lfm2", "auto", "they don't cover recurrent layers"),
         ("llava", "auto", "they don't cover vision-language models"),
         ("bert", "auto", "they cover only decoders, and this model is an encoder"),
@@ -36,7 +36,7 @@ def test_what_they_cover(tmp_path, name, weights, lack):
 
 @pytest.fixture
 def choose(device, tiny_model, monkeypatch):
-    def choose(kernels, outcome, other_rank):
+    def choose(kernels, outcome, other_rank, **options):
         def check(*_):
             if isinstance(outcome, Exception):
                 raise outcome
@@ -45,7 +45,9 @@ def choose(device, tiny_model, monkeypatch):
         monkeypatch.setattr(self_check, "check", check)
         group = SimpleNamespace(rank=0, exchange=lambda mine: [mine, other_rank])
         settings = Settings(model="model", kernels=kernels)
-        return choose_triton(group, settings, device, declare(tiny_model)[2], None, torch.bfloat16, "bfloat16")
+        return choose_triton(
+            group, settings, device, declare(tiny_model)[2], None, torch.bfloat16, "bfloat16", **options
+        )
 
     return choose
 
@@ -74,6 +76,13 @@ def test_otherwise_auto_takes_torch_and_says_why_and_triton_refuses(choose, capl
     with pytest.raises(StartupError) as refusal:
         choose("triton", outcome, other_rank)
     assert str(refusal.value) == f"the Triton kernels can't run this model: {cause}; use --kernels torch"
+
+
+def test_a_draft_model_may_always_take_torch_since_it_changes_no_answer(choose, caplog):
+    assert choose("triton", CHECKED, ["the norm differs", None], is_draft=True) is None
+    assert caplog.messages == [
+        "the draft model runs on torch and not on the Triton kernels, since on rank 1, the norm differs"
+    ]
 
 
 def test_triton_without_a_gpu_needs_the_interpreter(monkeypatch):

@@ -21,6 +21,7 @@ from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
 from tprank.parallel.partition import Partition
 from tprank.parallel.tensors import Distributed
+from tprank.worker.warm_up import compile_and_record
 
 MODELS = {family: (family, {}) for family in CONFIGS if family not in HYBRIDS}
 MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
@@ -86,6 +87,15 @@ def test_nor_do_many_requests_speculation_or_a_graphs_replay_change_a_bit(device
     assert backend.graphs.replays > 30
 
 
+def test_the_warm_up_records_each_bucket_and_finds_a_replay_that_differs(device, tmp_path):
+    backend, runner = load(make_checkpoint(tmp_path, "llama", num_hidden_layers=1), device, torch.float32, True)
+    runner.capacity = replace(runner.capacity, max_batch_tokens=2)
+    assert compile_and_record(runner, 0, (1, 2))
+    assert backend.graphs.replays == 5  # of 8 runs, 3 were the first of their kind
+    backend.graphs.repeat = Mock(side_effect=lambda key, views, rotations, run: key[2] == 1 or run())
+    assert not compile_and_record(runner, 0, (1, 2))
+
+
 def test_the_devices_sampler_draws_the_hosts_tokens(device, tmp_path):
     """Rows with a penalty or a grammar, and beams, are the host's in both runs, and share their steps with the rest."""
     backend, runner = load(make_checkpoint(tmp_path, "llama", num_hidden_layers=1), device, torch.float32)
@@ -105,4 +115,5 @@ def test_a_graph_replays_nccls_gathers(device):
     x = torch.ones((2, 8), device=device)
     for _ in range(4):
         graphs.repeat("key", [], [], lambda: gathers.gather(x.mul_(2), columns))
+    graphs.release()
     assert (graphs.replays, x.unique().tolist()) == (3, [16])

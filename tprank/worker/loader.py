@@ -81,6 +81,7 @@ class Part(NamedTuple):
     blueprint: Blueprint | None
     capacity: Capacity
     weights: Weights
+    is_draft: bool = False
 
 
 class Loader:
@@ -116,7 +117,7 @@ class Loader:
         self, stage: Group, shares: tuple[float, ...], part: Part, progress: Callable[[int, int], None]
     ) -> Shard | None:
         """This rank's shard of its stage's part of a model, if the stage has one."""
-        whole, blueprint, capacity, wanted = part
+        whole, blueprint, capacity, wanted, is_draft = part
         group, device, kernels = self._group, self.device, self.kernels
         need = shares[stage.rank] * startup.weight_bytes(blueprint, wanted).total() if blueprint else 0
         startup.require_memory(group, int(need) + 4 * (blueprint.other_weights if blueprint else 0), device)
@@ -130,9 +131,8 @@ class Loader:
             kv_dtype = "float16" if device == startup.CPU and weights != "float32" else activations
         triton = None
         if self._settings.may_use_triton:
-            triton = choose_triton(
-                group, self._settings, device, whole, uncovered(whole, capacity, wanted), dtype, kv_dtype
-            )
+            lack = uncovered(whole, capacity, wanted)
+            triton = choose_triton(group, self._settings, device, whole, lack, dtype, kv_dtype, is_draft=is_draft)
         if blueprint is None:
             return None
         backend = self._backend(wanted, activations, dtype, triton)

@@ -32,7 +32,7 @@ def uncovered(blueprint: Blueprint, capacity: Capacity, weights: Weights) -> str
     if capacity.state_slots:
         return "they don't cover recurrent layers"
     if quantised := sorted(set(startup.weight_bytes(blueprint, weights)) - set(STORAGE)):
-        return f"they don't cover {quantised[0]} weights (--weights bfloat16 would do)"
+        return f"they cover only float weights, and these are {quantised[0]}"
     return None
 
 
@@ -44,8 +44,10 @@ def choose_triton(
     lack: str | None,
     dtype: torch.dtype,
     kv_dtype: str,
+    *,
+    is_draft: bool = False,
 ) -> "Checked | None":
-    """The checked kernels. None means torch, after a warning; under `--kernels triton` that is an error."""
+    """The checked kernels. None means torch, with a warning, which `--kernels triton` allows only a draft model."""
     checked = None
     if lack is None:
         found = _checked(device, blueprint, dtype, kv_dtype)
@@ -56,6 +58,10 @@ def choose_triton(
             lack = "the ranks' GPUs or versions of Triton round differently"
     if lack is None:
         return checked
+    if is_draft:
+        if group.rank == 0:
+            logger.warning("the draft model runs on torch and not on the Triton kernels, since %s", lack)
+        return None
     if settings.kernels == "triton":
         raise StartupError(f"the Triton kernels can't run this model: {lack}; use --kernels torch")
     if group.rank == 0:

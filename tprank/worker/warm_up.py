@@ -26,7 +26,9 @@ def compile_and_record(runner: ModelRunner, width: int, buckets: tuple[int, ...]
     """
     capacity, results = runner.capacity, set()
     most = capacity.max_batch_tokens
-    for rows in sorted({min(rows, most) for rows in (*buckets, most // 2 + 1, most)}, reverse=True):
+    unrecorded = [factor * 2**power for power in range(most.bit_length()) for factor in (2, 3)]  # they take other tiles
+    sizes = {min(rows, most) for rows in (*buckets, *(rows for rows in unrecorded if rows > max(buckets)))}
+    for rows in sorted(sizes, reverse=True):
         decoded = min(rows, capacity.max_logit_rows)
         for batch in (first_tokens(capacity, width, rows), first_tokens(capacity, width, decoded, decoded)):
             results |= {runner.run(batch)[-1:].tobytes() for _ in range(2)}

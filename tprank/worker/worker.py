@@ -82,7 +82,7 @@ class Worker:
             if declared:
                 # Rounding a draft model changes no answer, and its steps are quicker.
                 rounded: Weights = settings.draft_weights or ("int8" if loader.kernels else "auto")
-                part = Part(declared[0], declared[0] if is_first else None, declared[1], rounded)
+                part = Part(declared[0], declared[0] if is_first else None, declared[1], rounded, is_draft=True)
                 self._draft = loader.load(ranks, stage.shares, part, lambda *_: None)
             loader.allocate_caches(shard, self._draft, earlier_cache_tokens)
             self.capacity, share = shard.runner.capacity, shard.runner.model.share

@@ -4,6 +4,7 @@ Its buffers and weights are those of the torch backend, and so are its copies an
 each value once. Whatever has a sum or a transcendental function is a Triton kernel.
 """
 
+import atexit
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -42,6 +43,7 @@ class TritonBackend(TorchBackend):
 
     def record_steps(self) -> None:
         self.graphs = Graphs()
+        atexit.register(self.graphs.release)  # it runs before NCCL's shutdown, which was registered earlier
 
     def recorded_rows(self, rows: int, decodes: bool) -> int | None:
         return padded_rows(rows) if self.graphs and rows <= BUCKETS[-1] else None

@@ -1,6 +1,8 @@
 """A step's layers, recorded once as a CUDA graph and replayed in one launch."""
 
-from collections.abc import Callable, Hashable, Sequence
+import gc
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -40,13 +42,30 @@ class Graphs:
         run()  # the step itself, which also compiles its kernels: a capture computes nothing
         self._recordings[key] = _Recording(self._capture(run), steps, rotations)
 
+    def release(self) -> None:
+        """NCCL can't shut down while a graph holds one of its collectives."""
+        torch.cuda.synchronize()
+        self._recordings.clear()
+
     def _capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
         """Unlike `torch.cuda.graph`, this neither waits for the device nor empties torch's caches."""
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(self._stream):
+        with _without_garbage_collection(), torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")  # NCCL's watchdog thread goes on
             try:
                 run()
             finally:
                 graph.capture_end()
         return graph
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector might destroy some older graph, which would invalidate a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

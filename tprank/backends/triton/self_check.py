@@ -94,13 +94,19 @@ def _cases(needs: Needs) -> Iterator[tuple[str, Case]]:
 @cache
 def sound_tiles(device: torch.device, dtype: torch.dtype) -> Tiles:
     """All of the matmul's tiles if they give the same float32 bits on this device, and otherwise a single one."""
-    tiles, random = Tiles.of(device), torch.Generator().manual_seed(0)
+    tiles = Tiles.of(device)
+    in_use = {dtype, torch.float32}  # a router's weights may be float32
+    return replace(tiles, single=not all(_round_alike(tiles, device, each) for each in in_use))
+
+
+def _round_alike(tiles: Tiles, device: torch.device, dtype: torch.dtype) -> bool:
+    random = torch.Generator().manual_seed(0)
     x, weights = (torch.randn((rows, 528), generator=random).to(device, dtype) for rows in (24, 48))
     results = []
     for tile in tiles.every_matmul(dtype.itemsize):
         results.append(x.new_empty((len(x), len(weights)), dtype=torch.float32))
         matmul(results[-1], x, Operand(weights), None, Epilogue(), tile)
-    return replace(tiles, single=not all(torch.equal(result, results[0]) for result in results))
+    return all(torch.equal(result, results[0]) for result in results)
 
 
 def _check_sampling(backend: TritonBackend, vocab_size: int) -> None:
