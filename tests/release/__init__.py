@@ -1,4 +1,4 @@
-"""What released versions offer their users, pinned: names, flags, scripts, routes, messages and stored files.
+"""What the docs of released versions show, pinned: names, flags, scripts, routes, messages and stored files.
 
 A failure here means that somebody's program or file has stopped working. Fix tprank, and leave the test as it is.
 
@@ -12,7 +12,7 @@ pinned. Greedy tokens are, and numbers within `harness.TOLERANCE`.
 
 A later release adds to the suite, and changes nothing that is here:
 
-- Its new names, flags and fields get new tests. The tables of `messages.py` stay those of 0.1.0, which it imitates.
+- Its new names, flags and fields get new tests. The tables of `messages.py` stay those of 0.1.0.
 - Its files get a folder, `stored/VERSION`, which `test_stored.py` finds by itself. Put each batch job's input and
   `arguments.json` in `stored/VERSION/batch/JOB`, and have that release write the rest with `record.py`.
   Two releases had the version 0.1.0, so the second's folder has its commit too.

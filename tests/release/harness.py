@@ -118,13 +118,3 @@ def assert_matches(value, pattern, place="value"):
             assert value == pytest.approx(pattern, abs=TOLERANCE), place
         case _:
             assert (type(value), value) == (type(pattern), pattern), place
-
-
-def trimmed(value, pattern):
-    """`value` without the keys that `pattern` lacks."""
-    match value, pattern:
-        case dict(), dict():
-            return {key: trimmed(inner, pattern[key]) for key, inner in value.items() if key in pattern}
-        case list(), Each():
-            return [trimmed(inner, pattern.pattern) for inner in value]
-    return value

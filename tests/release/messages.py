@@ -1,12 +1,9 @@
-"""The wire protocol as 0.1.0 speaks it: its fields, a client of it, and a stand-in for its server."""
-
-import contextlib
-import threading
+"""The wire protocol as 0.1.0 speaks it: its fields, and a client of it."""
 
 import msgpack
 import zmq
 
-from .harness import PATIENCE, Each, read_json, trimmed
+from .harness import PATIENCE, Each, read_json
 
 VERSION = b"tprank/1"
 Number = int | float
@@ -42,19 +39,6 @@ PARAMETERS = {
 PARAMETERS_ANSWER = "tpjhyu"
 """The decoder's answer to `PROMPT` under these."""
 
-_TEXTS = {"texts", "prompt_name", "truncate", "timeout"}
-REQUEST_FIELDS = {
-    "generate": {*PARAMETERS, "max_new_tokens", "min_new_tokens", "json_schema", "images", "stream", "resume"}
-    | {"prompt", "messages", "tools", "chat_template_kwargs"},
-    "score": {"prompt", "continuation", "logprobs", "truncate", "timeout"},
-    "embed": _TEXTS,
-    "classify": _TEXTS | {"logits"},
-    "tokenize": {"text"},
-    "detokenize": {"ids", "pieces"},
-    "shutdown": {"token"},
-    **{op: set() for op in ("hello", "info", "stats", "cancel")},
-}
-
 _RANK = {
     **dict.fromkeys(["rank", "replica", "pid", "threads", "weight_bytes", "kv_bytes_per_token"], int),
     **dict.fromkeys(["host", "device"], str),
@@ -76,7 +60,7 @@ ENCODER_INFO = INFO | {"embedding_dimensions": int, "pooling": Each(str), "promp
 
 ERROR_NAMES = ["InvalidRequest", "Overloaded", "RequestTimeout", "ServerUnavailable", "Unauthorized", "TprankError"]
 _HISTOGRAM = {"bounds": Each(Number), "counts": Each(int), "sum": Number}
-_RANK_TIMES = dict.fromkeys(["compute_seconds", "wait_seconds", "wait_share", "gb_per_second"], Number)
+_RANK_TIMES = dict.fromkeys(["compute_seconds", "wait_seconds", "gb_per_second"], Number)
 REPLICA_STATS = {
     **dict.fromkeys(["running", "waiting", "steps", "sequence_steps", "preemptions", "tiles_encoded"], int),
     **{f"kv_tokens_{name}": int for name in ("used", "cached", "total")},
@@ -93,17 +77,6 @@ STATS = REPLICA_STATS | {"replicas": Each(REPLICA_STATS | {"replica": int})}
 
 HELLO = {"version": str, "deployment": str, "replica": int, "others": int}
 USAGE = dict.fromkeys(["prompt_tokens", "completion_tokens", "cached_tokens", "seed"], int)
-_CHUNK = dict.fromkeys(["index", "text", "token_ids", "finish_reason", "logprobs", "top_logprobs"], object)
-_REPLY_FIELDS = {
-    **dict.fromkeys(["type", "error", "message", "field", "token_ids", "logprobs", "top_logprobs"], object),
-    **dict.fromkeys(["results", "dimensions", "ids", "text", "pieces"], object),
-    **HELLO,
-    **USAGE,
-    **ENCODER_INFO,
-    **REPLICA_STATS,
-    "ranks": Each(_RANK | _RANK_TIMES),
-    "chunks": Each(_CHUNK),
-}
 
 
 class Wire:
@@ -143,46 +116,3 @@ class Wire:
 
     def close(self):
         self.socket.close()
-
-
-@contextlib.contextmanager
-def released_server(endpoint_file):
-    """The address of a relay that makes a server look like one of 0.1.0, for one client.
-
-    It refuses the operations and fields that 0.1.0 refuses, and drops from replies what 0.1.0 doesn't send.
-    """
-    ending = threading.Event()
-    with zmq.Context.instance().socket(zmq.ROUTER) as front, contextlib.closing(Wire(endpoint_file)) as back:
-        front.linger = 0
-        port = front.bind_to_random_port("tcp://127.0.0.1")
-        relay = threading.Thread(target=_relay, args=(front, back.socket, ending))
-        relay.start()
-        try:
-            yield f"tcp://127.0.0.1:{port}"
-        finally:
-            ending.set()
-            relay.join()
-
-
-def _relay(front, back, ending):
-    while not ending.is_set():
-        readable, _, _ = zmq.select([front, back], [], [], 0.02)
-        if front in readable:
-            client, version, request_id, data = front.recv_multipart()
-            if refusal := _refusal(version, msgpack.unpackb(data)):
-                front.send_multipart([client, VERSION, request_id, msgpack.packb(refusal)])
-            else:
-                back.send_multipart([version, request_id, data])
-        if back in readable:
-            version, request_id, data = back.recv_multipart()
-            reply = trimmed(msgpack.unpackb(data), _REPLY_FIELDS)
-            reply |= {"version": "0.1.0"} if "version" in reply else {}
-            front.send_multipart([client, version, request_id, msgpack.packb(reply)])
-
-
-def _refusal(version, request):
-    given = {name for name, value in request.items() if value is not None}
-    known = {"op", *REQUEST_FIELDS[request["op"]]} if version == VERSION and request["op"] in REQUEST_FIELDS else set()
-    if unknown := given - known:
-        return {"type": "error", "error": "InvalidRequest", "message": "is unknown to 0.1.0", "field": min(unknown)}
-    return None

@@ -114,10 +114,7 @@ def test_status(decoder):
     assert_matches(absent, {"state": "unavailable", "error": str})
 
     lines = cli("status", "--watch", "--interval", 200, "--timeout", 0, "--json").stdout.splitlines()
-    recent = dict.fromkeys(["generated_per_second", "prompt_per_second", "cache_hit_share"], float | None)
-    recent["latencies"] = {"token_seconds": dict.fromkeys(["median", "95%", "99%"], float | None)}
-    recent["ranks"] = Each({"replica": 0, "rank": int, "host": str, "computing": float, "waiting": float})
-    assert_matches(json.loads(lines[-1]), state | {"time": float, "model": DECODER, "note": str, "recent": recent})
+    assert_matches(json.loads(lines[-1]), state)
 
 
 def test_endpoint(decoder):

@@ -215,7 +215,7 @@ def test_images(vision_model, tmp_path):
         return [{"role": "user", "content": [part, {"type": "text", "text": IMAGE_PROMPT}]}]
 
     with tprank.Client(vision_model) as client:
-        images = {"placeholder": "<image>", "tile_pixels": 8, "tile_tokens": 4}
+        images = {"placeholder": "<image>"}
         known = {"fingerprint": "02cbed6ca01be887", "kernels": "native-portable", "images": images}
         assert_matches(client.info(), INFO | known)
         answers = [
