@@ -34,6 +34,7 @@ def flat_model(batch):
     "body",
     [
         GENERATE | {"n": 128},
+        GENERATE | {"n": 128, "max_tokens": 1},
         GENERATE | {"n": 128, "prompt": [5]},
         GENERATE | {"n": 64, "prompt": [5], "max_tokens": 302, "resume": [LONG[:300]] * 64},
         GENERATE | {"num_beams": 32},
@@ -41,7 +42,7 @@ def flat_model(batch):
         {"op": "choose", "prompt": LONG, "labels": [f"label {number}" for number in range(128)]},
         {"op": "score", "prompt": LONG[:600], "logprobs": 64},
     ],
-    ids=["choices", "short choices", "resumed", "beams", "beams' logprobs", "labels", "a score's logprobs"],
+    ids=["choices", "one token", "short choices", "resumed", "beams", "beams' logprobs", "labels", "scores"],
 )
 def test_an_estimate_covers_what_a_request_holds_between_steps(processor, body):
     engine, data = Engine(LocalExecutor(flat_model), CAPACITY, prefix_cache=False, speculation=False), wire.pack(body)

@@ -108,7 +108,7 @@ class RequestTable:
             raise InvalidRequest(
                 f"the request would take about {(state.size + size) / 2**20:,.0f} MiB of the server's memory, and the "
                 f"limit is {limits.OPEN_REQUEST_BYTES / 2**20:,.0f} MiB; ask for fewer choices, beams, labels or "
-                "logprobs at a time, or shorten it"
+                "logprobs at a time, or lower max_tokens, or shorten the input"
             )
         self._check_room(size, _SHARE_OF_BUSY_CLIENTS if self._by_client[state.client] > 1 else 1)
         state.size += size

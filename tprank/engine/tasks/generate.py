@@ -76,7 +76,8 @@ class GenerateTask(Task):
         """A task whose first outputs are `resume`: the ids that each choice produced before a break."""
         super().__init__(client, len(prompt))
         self.params = params
-        self.memory_bytes += memory.of_sequences(params.n, len(prompt)) + memory.of_records(len(params.logit_bias))
+        copied = len(prompt) if params.max_tokens > 1 else 0  # a choice that ends with its first token never grows
+        self.memory_bytes += memory.of_sequences(params.n, copied) + memory.of_records(len(params.logit_bias))
         self.memory_bytes += memory.of_tokens(sum(map(len, resume or ())))
         self._prompt = prompt  # choices share it until they grow, so a task that is refused or waits copies nothing
         self._choices = {
