@@ -76,13 +76,13 @@ class Dispatcher:
 
 
 def _identity(address: str, body: RequestBody) -> str:
-    """Whose cached prompts a request may reuse. A `prompt_cache_key` can be guessed, so it only divides its caller's.
+    """Whose cached prompts a request may reuse. A `prompt_cache_key` can be guessed, so it holds only at one address.
 
     The server goes by a `cache_salt` alone. It counts here for the calls that a handler makes without it.
     """
     salt = body.cache_salt if isinstance(body, Parameters) else None
-    key = (body.prompt_cache_key or "")[:_KEY_CHARACTERS]
-    return repr(("http", address, body.end_user, key, salt))
+    owner = ("key", body.prompt_cache_key[:_KEY_CHARACTERS]) if body.prompt_cache_key else ("user", body.end_user)
+    return repr(("http", address, owner, salt))
 
 
 async def _run(lane: str | None, work: Coroutine[Any, Any, T]) -> T:
