@@ -53,6 +53,9 @@ def test_flask_under_preloaded_gunicorn(environment, client, tmp_path):
             assert list(pool.map(lambda one: post("/stream", prompt=one, max_tokens=30), prompts)) == expected
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post("/stream", prompt="a", temperature=-1)
+        post("/generate", prompt=(secret := "a visitor's own words " * 4), max_tokens=1)
+        callers = (client, client.for_caller("127.0.0.1"))
+        assert [bool(one.generate(secret, max_tokens=1).cached_tokens) for one in callers] == [False, True]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -113,4 +116,10 @@ def test_the_triton_model_against_a_stand_in(tiny_server, client, monkeypatch):
     endless.cancelled = True
     assert endless.outcome()[1] == "CANCELLED"
     wait_until(lambda: is_idle(client))
+    for params, is_shared in (({}, False), ({"cache_salt": "ours"}, True)):
+        before = client.stats()["tokens_from_cache"]
+        for _ in range(2):
+            model.execute([request := TritonRequest(b"long enough to cache " * 4, max_tokens=1, **params)])
+            assert request.outcome()[1] is None
+        assert (client.stats()["tokens_from_cache"] > before) == is_shared
     model.finalize()

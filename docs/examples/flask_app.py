@@ -17,6 +17,11 @@ client = tprank.Client(timeout=300)  # TPRANK_CONNECT, else the only live deploy
 MODEL = client.info()["model"]  # with --preload this connects before the fork, which is fine
 
 
+def caller():
+    """Each visitor gets turns and a cache scope of their own. An app with logins would use the user's name."""
+    return client.for_caller(request.remote_addr)
+
+
 def arguments():
     body = request.get_json()
     if not isinstance(body, dict) or not isinstance(body.get("prompt"), str):
@@ -27,14 +32,14 @@ def arguments():
 @app.post("/generate")
 def generate():
     prompt, params = arguments()
-    answer = client.generate(prompt, **params)
+    answer = caller().generate(prompt, **params)
     return {"model": MODEL, "text": answer.text, "finish_reason": answer.finish_reason}
 
 
 @app.post("/stream")
 def stream():
     prompt, params = arguments()
-    chunks = client.stream(prompt, **params)
+    chunks = caller().stream(prompt, **params)
     first = next(chunks)  # a refusal comes now, while the status can still be chosen
 
     def texts():

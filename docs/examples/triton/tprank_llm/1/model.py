@@ -5,6 +5,7 @@
 
 import asyncio
 import json
+import secrets
 import threading
 
 import numpy as np
@@ -13,7 +14,8 @@ import triton_python_backend_utils as pb_utils
 import tprank
 
 # A request sets only these: another parameter, such as `images`, could name this host's files.
-PARAMETERS = {"max_tokens", "min_tokens", "temperature", "top_k", "top_p", "seed", "stop", "regex", "timeout"}
+SAMPLING = {"temperature", "top_k", "top_p", "seed"}
+PARAMETERS = {"max_tokens", "min_tokens", *SAMPLING, "stop", "regex", "cache_salt", "timeout"}
 CODES = {
     tprank.InvalidRequest: "INVALID_ARG",
     tprank.Overloaded: "UNAVAILABLE",
@@ -70,6 +72,9 @@ class TritonPythonModel:
         params = json.loads(request.parameters())
         for name in params.keys() - PARAMETERS:
             raise tprank.InvalidRequest(f"is not one of {', '.join(sorted(PARAMETERS))}", name)
+        params.setdefault(
+            "cache_salt", secrets.token_hex()
+        )  # Triton doesn't say who asks, so nothing is shared unasked
         try:
             prompt = pb_utils.get_input_tensor_by_name(request, "text_input").as_numpy().item().decode()
         except UnicodeError:
