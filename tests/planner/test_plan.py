@@ -118,9 +118,10 @@ def test_real_configs(model, weights, millions):
 
 def test_plan_measures_this_host_and_prints_a_command():
     """test_probe.py has the figures' values, on a made-up clock."""
-    report = json.loads(cli("plan", SMOLLM, "--weights", "int4", "--json").stdout)
+    flags = ["--forward-env=HOME", "--forward-env=PATH", "--trusted-network", "--weights=int4"]
+    report = json.loads(cli("plan", SMOLLM, *flags, "--json").stdout)
     (host,) = report["hosts"]
-    assert shlex.split(report["latency"]["command"]) == ["tprank", "serve", SMOLLM, "-n", "2", "--weights=int4"]
+    assert shlex.split(report["latency"]["command"]) == ["tprank", "serve", SMOLLM, "-n", "2", *flags]
     assert report["gather_microseconds"] > 0
     assert 0 < report["latency"]["decode"] < 2 * host["gb_per_second"] / report["weight_gb"]
 

@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from tests.tiny import make_checkpoint
 from tprank.cli import app
 from tprank.errors import StartupError
+from tprank.launcher.forwarding import Forwarding
 from tprank.launcher.plan import Launch
 from tprank.planner import costs, probe, survey
 from tprank.settings import Settings
@@ -72,7 +73,8 @@ def test_plan_reports_the_bandwidth_and_arithmetic_of_both_ranks_together(host, 
 
 def test_the_probe_is_launched_with_the_variables_that_the_ranks_would_get(monkeypatch):
     script = """echo '@tprank {"event": "failed", "cause": "'$SLURM_GPUS' GPUs"}'"""
-    launch = Launch(["sh", "-c", script], ["node"] * 2, None, (0, 1), "node", variables={"SLURM_GPUS": "3"})
+    forwarding = Forwarding.to(["node"], Settings(model="model"))
+    launch = Launch(["sh", "-c", script], ["node"] * 2, None, (0, 1), "node", forwarding, variables={"SLURM_GPUS": "3"})
     monkeypatch.setattr(survey, "plan", lambda _: [launch])
     with pytest.raises(StartupError, match="3 GPUs"):
         survey.survey(Settings(model="model"), SimpleNamespace(weights="int8", width=WIDTH))

@@ -103,7 +103,7 @@ def _flags(
                 try:
                     given[name] = _AS_TEXT[name][1](given[name])
                 except ValueError as error:
-                    raise typer.BadParameter(f"is not JSON: {error}", param_hint=_flag(name)) from None
+                    raise typer.BadParameter(f"is not JSON: {error}", param_hint=flag_of(name)) from None
             command(**values, **{argument: given})
 
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != argument]
@@ -127,7 +127,7 @@ def request_flags(*skip: str) -> Callable[[Command], Command]:
     return _flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
 
 
-def _flag(field: str) -> str:
+def flag_of(field: str) -> str:
     return "--choices" if field == "n" else "--" + field.replace("_", "-")
 
 
@@ -136,7 +136,7 @@ def _as_usage() -> Iterator[None]:
     try:
         yield
     except TprankError as error:
-        raise typer.BadParameter(error.message, param_hint=error.field and _flag(error.field)) from None
+        raise typer.BadParameter(error.message, param_hint=error.field and flag_of(error.field)) from None
 
 
 def target_of(name: str | None, connect: str | None) -> str | None:
@@ -161,7 +161,7 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     """The target of a client command: the one given, or a private server that lasts as long as the block."""
     if model is None:
         for name in options:
-            raise typer.BadParameter("is an option of a private server, and needs --model", param_hint=_flag(name))
+            raise typer.BadParameter("is an option of a private server, and needs --model", param_hint=flag_of(name))
         yield connect
     elif connect is not None:
         raise typer.BadParameter("give either --connect or --model")

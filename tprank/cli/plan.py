@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tprank.cli import output
-from tprank.cli.options import Options, checked_settings, server_flags
+from tprank.cli.options import Options, checked_settings, flag_of, server_flags
 from tprank.errors import TprankError
 from tprank.launcher.display import table
 from tprank.launcher.environment import in_slurm_job
@@ -17,7 +17,10 @@ from tprank.terminal import say
 if TYPE_CHECKING:  # the planner asks the weight formats, which import torch
     from tprank.planner.costs import Cluster, Layout
 
-_OPTIONS = ("revision", "hostfile", "launcher", "launcher_args", "weights", "activations", "kernels")
+_OPTIONS = (
+    *("revision", "weights", "activations", "kernels"),
+    *("hostfile", "launcher", "launcher_args", "forward_env", "trusted_network"),
+)
 
 
 @server_flags(*(name for name in Settings.model_fields if name not in _OPTIONS))
@@ -83,7 +86,9 @@ def _advice(model: str, options: Options, layout: "Layout", streams: int) -> dic
     from tprank.planner.costs import LONG_PROMPT
 
     words = ["tprank", "serve", model, *layout.options]
-    words += [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    for name, value in options.items():
+        flag, values = flag_of(name), value if isinstance(value, list) else [value]
+        words += [flag if one is True else f"{flag}={one}" for one in values]
     return {
         "command": shlex.join(words),
         "ranks": layout.ranks,
