@@ -81,6 +81,16 @@ def test_a_usage_error_of_serve_ends_the_wait(path, monkeypatch, tmp_path, flags
     assert [cause in monitor.ending() for monitor in monitors] == [True, True]
 
 
+def test_a_bad_option_of_a_named_server_in_python_ends_the_wait(path):
+    monitor, any_monitor = RunMonitor(path), RunMonitor(None)
+    with pytest.raises(tprank.StartupError):
+        tprank.serve("any", wieghts="int8")  # a private one is nobody else's business
+    assert any_monitor.ending() is None
+    with pytest.raises(tprank.StartupError):
+        tprank.serve("any", name="mine", wieghts="int8")
+    assert "wieghts: is not an option" in monitor.ending()
+
+
 def test_neither_help_nor_a_rivals_usage_error_leaves_a_record(path, tiny_server):
     assert CliRunner().invoke(app, ["serve", "--name", "mine", "--help"]).exit_code == 0
     assert RunRecord.read(path) is None

@@ -46,9 +46,10 @@ def serve(
         run_rank(settings, Bare(settings))
 
     from tprank.launcher.deployment import recorded
-    from tprank.launcher.supervisor import Supervisor
 
     with recorded(settings):
+        from tprank.launcher.supervisor import Supervisor  # an installation for clients fails here
+
         status = Supervisor(settings, Display(settings.quiet, foreground=True)).run()
     raise typer.Exit(status)
 

@@ -85,4 +85,12 @@ def serve(model: str | os.PathLike[str], **options: Any) -> Server:
 
     Unless it gets a `name` or an `endpoint_file`, it is private: only `server.endpoint_file` leads to it.
     """
-    return Server(Settings.from_options(model, **options))
+    try:
+        settings = Settings.from_options(model, **options)
+    except StartupError as error:
+        if options.get("name") or options.get("endpoint_file"):  # someone may be waiting for it
+            from tprank.launcher.deployment import record_refusal
+
+            record_refusal(options.get("name"), options.get("endpoint_file"), str(error))
+        raise
+    return Server(settings)
