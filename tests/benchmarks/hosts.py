@@ -102,6 +102,7 @@ def layouts(bed, report, rounds):
 
 def encryption(bed, report, rounds):
     ways = {"encrypted": "2 stages", "trusted": " ".join([*LAYOUTS["2 stages"], "--trusted-network"])}
+    assert [bed.client(layout).info()["encrypted_between_hosts"] for layout in ways.values()] == [True, False]
     for work in ("prefill", "64 clients", "decode"):
         pairs = 3 * rounds if work == "decode" else rounds
         got = alternate({way: partial(bed.run, work, layout, "1gbit") for way, layout in ways.items()}, pairs)
@@ -167,6 +168,7 @@ if __name__ == "__main__":
     parser.add_argument("sections", nargs="*", default=list(sections))
     parser.add_argument("--rounds", type=int, default=5)
     arguments, report = parser.parse_args(), Report()
+    subprocess.run([*TPRANK, "download", MODEL], stdout=subprocess.DEVNULL, check=True)  # the hosts are offline
     with Bed() as bed:
         for name in arguments.sections:
             sections[name](bed, report, arguments.rounds)

@@ -77,6 +77,7 @@ def test_four_ranks_on_two_hosts_have_one_hosts_bits_and_show_no_secret(serve_on
         assert places(server.wait_ready()) == [SECOND, SECOND, FIRST, FIRST]
         assert server.client.info()["collectives"] == "shared memory and mpi"
         assert tap.readable(server.client, tiny_model) == set()
+        wait_until(lambda: "traffic between hosts is encrypted" in server.log)
         assert undisturbed(server.client) == one_host
         assert not list(server.endpoint_file.parent.glob("*.handshake"))
 
@@ -86,6 +87,7 @@ def test_on_a_trusted_network_torch_gathers_through_gloo_and_every_secret_shows(
     with serve_on(f"{SECOND}:2\n{FIRST}:1\n", *options) as server:
         assert server.wait_ready().client.info()["collectives"] == "gloo"
         assert tap.readable(server.client, tiny_model) == EVERYTHING
+        wait_until(lambda: "traffic between hosts is not encrypted" in server.log)
         text = "Uneven shards, on two hosts."
         assert server.client.score(text).logprobs == pytest.approx(client.score(text).logprobs, abs=1e-3)
 

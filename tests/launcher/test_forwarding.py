@@ -23,6 +23,9 @@ SECRETS = {
     "https_proxy": "http://me:word@proxy:3128",
     "HTTP_PROXY": "me:word@proxy:3128",
     "MY_API_KEY": "c",
+    "HF_MIRROR_AUTH": "h",
+    "HF_MIRROR_PWD": "i",
+    "HF_STORAGE_CONNECTION_STRING": "j",
 }
 OTHERS = {"AWS_SECRET_ACCESS_KEY": "d", "DATABASE": "e", "SLURM_JWT": "f", "SLURM_EXPORT_ENV": "ALL,HF_TOKEN=a"}
 

@@ -35,7 +35,10 @@ _FOR_LAUNCHERS = (
 """What mpirun, srun, ssh and the MPI libraries read. MPICH and Slurm pass these on to the ranks as well."""
 
 # SLURM_EXPORT_ENV repeats the values in `sbatch --export=NAME=VALUE`. UCX_IB_PKEY and its kin are no secrets.
-_SECRET_NAME = re.compile(r"(^|_|API)(KEY|PASS|PAT)S?($|_)|TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|JWT|EXPORT_ENV")
+_SECRET_NAME = re.compile(
+    r"(^|_|API)(KEY|PASS|PAT)S?($|_)|_(AUTH|PWD)$|"
+    r"TOKEN|SECRET|PASSW|PASSPHRASE|CREDENTIAL|JWT|CONNECTION_STRING|EXPORT_ENV"
+)
 _URL_WITH_LOGIN = re.compile(r"://[^/\s]*@|^[^/\s:]+:[^/\s]*@")  # a proxy's may lack the scheme
 
 

@@ -11,6 +11,7 @@ from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import load_processor
 from tprank.frontend.service import RankHooks, Service
 from tprank.frontend.tokenizer import load_tokenizer
+from tprank.parallel.group import Group
 from tprank.protocol.listener import Listener
 from tprank.protocol.wire import Body
 from tprank.rank.control_channel import ControlChannel
@@ -50,7 +51,7 @@ def assemble(
     worker: Worker,
     folders: ModelFolders,
     hf_tokenizer: Any,
-    mpi: str,
+    group: Group,
     should_stop: Callable[[], bool],
 ) -> tuple[Service, Body]:
     """The service, and what it answers to `info`."""
@@ -66,7 +67,8 @@ def assemble(
         "fingerprint": fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels),
         "lora": lora and (settings.lora or settings.model),
         "draft": settings.draft,
-        "mpi": mpi,
+        "mpi": group.library,
+        "encrypted_between_hosts": group.is_sealed,
         "lost_hosts": control.lost_hosts,
         "vocab_size": capacity.vocab_size,
         "max_context": capacity.max_context,

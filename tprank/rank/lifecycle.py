@@ -167,9 +167,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
             lora if lora and vocabulary_files(lora) else folder, settings.trust_remote_code, control.progress
         )
         worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens, lora)
-        service, info = assemble(
-            settings, control, listener, worker, folders, early.result(), group.library, stop.is_set
-        )
+        service, info = assemble(settings, control, listener, worker, folders, early.result(), group, stop.is_set)
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
