@@ -163,7 +163,8 @@ def test_one_gateway_routes_by_model_and_outlives_a_deployment(tiny_server, enco
         bodies = [{"model": writer, "input": "a"}, {"input": "a"}, {"model": "absent", "input": "a"}]
         assert [fetch(*site, "/v1/embeddings", body)[0] for body in bodies] == [400, 400, 503]
         assert fetch(*site, "/health")[0] == 200
-        assert [metrics(*site)["replicas_ready", target.stem] for target in targets] == [1, 0, 1]
+        labels = [str(targets[0]), "absent", str(targets[2])]  # both servers' files are called endpoint.json
+        assert [metrics(*site)["replicas_ready", label] for label in labels] == [1, 0, 1]
 
         def allowed(origin):
             connection = http.client.HTTPConnection(urlsplit(site[0]).netloc, timeout=60)
