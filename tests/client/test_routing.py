@@ -34,7 +34,8 @@ class Scripted:
                 if operation in ("generate", "score", "embed"):
                     self.working.append(request_id)
                 elif operation != "cancel":
-                    self.listener.send(peer, request_id, {"type": "result", "ids": [self.index], "ranks": [self.index]})
+                    reply = {"type": "result", "ids": [self.index], "ranks": [self.index], "lost_hosts": []}
+                    self.listener.send(peer, request_id, reply)
             self.listener.flush()
 
     def close(self):

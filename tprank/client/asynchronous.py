@@ -18,13 +18,6 @@ class AsyncClient:
     def __init__(self, target: Target = None, timeout: float | None = None) -> None:
         self._session = Session(target, timeout)
 
-    @classmethod
-    def of_session(cls, session: Session) -> Self:
-        """A client whose requests go through a session that exists already."""
-        client = cls.__new__(cls)
-        client._session = session
-        return client
-
     def for_caller(self, name: str) -> Self:
         client = copy.copy(self)
         client._session = self._session.for_caller(name)
@@ -116,3 +109,10 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def client_of(session: Session) -> AsyncClient:
+    """A client whose requests go through a session that exists already."""
+    client = AsyncClient.__new__(AsyncClient)
+    client._session = session
+    return client

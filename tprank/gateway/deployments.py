@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tprank.client import discovery
-from tprank.client.asynchronous import AsyncClient
+from tprank.client.asynchronous import client_of
 from tprank.client.session import Session
 from tprank.errors import ServerUnavailable, TprankError
 from tprank.openai_api.responses import ApiError
@@ -53,7 +53,7 @@ class Connector:
         """The way to the deployment that serves `model`, and to no other that takes its place."""
         session = self._session.for_caller(share, identity)
         session.deployment = model.info["deployment"]
-        return Upstream(AsyncClient.of_session(session), model)
+        return Upstream(client_of(session), model)
 
     async def model(self) -> Model:
         """The model being served. Under load it is refreshed before anyone waits."""
