@@ -46,7 +46,7 @@ def polls_while_rank_0_is_away(group):
 
 def transports(group):
     names = [collectives.connect(group, [(4, 4)], native=native)[0].name for native in (True, False)]
-    with patch.object(collectives, "_free_shared_bytes", return_value=1 << 20):
+    with patch.object(collectives, "shared_memory_left", return_value=1 << 20):
         return [*names, collectives.connect(group, [(4, 4)], native=True)[0].name]
 
 

@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from tests.parallel.test_shares import write
+from tests.support import ROOT
+from tests.tiny import make_checkpoint
 from tprank.errors import StartupError
 from tprank.parallel import limits
 from tprank.parallel.requirements import require_rank_room, require_supervisor_room
@@ -80,3 +82,21 @@ def test_a_throttle_and_strict_overcommit_limit_memory(tmp_path):
     assert limits.available_memory(tmp_path) == 8000
     write(tmp_path, {"proc/sys/vm/overcommit_memory": 2})
     assert limits.available_memory(tmp_path) == 2048
+
+
+def test_a_model_is_served_under_a_small_address_space_by_an_account_without_a_home(tmp_path):
+    model = make_checkpoint(tmp_path / "model", "llama")
+    # Python imports this in every process, so each finds no entry for its user, as in a container.
+    (tmp_path / "sitecustomize.py").write_text("import pwd\npwd.getpwuid = lambda uid: {}[uid]\n")
+    unset = ("HOME", "USER", "LOGNAME", "TPRANK_STATE_DIR")
+    variables = {name: value for name, value in os.environ.items() if name not in unset}
+    variables["PYTHONPATH"] = os.pathsep.join([str(tmp_path), str(ROOT)])
+
+    def run(*arguments):
+        command = ["bash", "-c", 'ulimit -v 3000000 && exec "$@"', "bash", sys.executable, "-m", "tprank", *arguments]
+        return subprocess.run(command, capture_output=True, text=True, env=variables, timeout=120)
+
+    served = run("generate", "Hi", "--model", str(model), "-n", "2", "--threads", "1", "--max-tokens", "2")
+    assert served.returncode == 0, served.stderr
+    named = run("serve", str(model))
+    assert (named.returncode, "Traceback" in named.stderr, "set TPRANK_STATE_DIR" in named.stderr) == (1, False, True)

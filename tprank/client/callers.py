@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from tprank.errors import StartupError
 from tprank.protocol.endpoint import state_directory, write_private
 
 _SECRET_DIGITS = 64
@@ -35,7 +36,7 @@ def account_secret() -> bytes:
     """The secret that this account's programs share. Without a state directory to keep it in, it is the process's."""
     try:
         return _secret_in(state_directory() / ".cache-secret")
-    except RuntimeError:  # the account has no home folder
+    except StartupError:  # the account has no home folder
         return _secret_in(None)
 
 

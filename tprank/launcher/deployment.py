@@ -41,7 +41,7 @@ class Deployment:
         self._settings = settings
         name = _name(settings.name)
         self.path = endpoint_path(settings)
-        self.target = name if self.path == path_of(name) else str(self.path)
+        self.target = str(self.path) if settings.endpoint_file else name
         self.identity: dict[str, Any] = {}
         self.keys = None
         if settings.auth:
@@ -86,7 +86,8 @@ class Deployment:
                 self._open_http()
                 self.endpoint.write(self.path)
         except OSError as error:
-            raise StartupError(f"can't write the endpoint file {self.path}: {error.strerror}") from None
+            cure = "" if self._settings.endpoint_file else "; set TPRANK_STATE_DIR to a folder that you can write to"
+            raise StartupError(f"can't write the endpoint file {self.path}: {error.strerror}{cure}") from None
         threading.Thread(target=self._restore_file, name="tprank-endpoint", daemon=True).start()
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from tprank.launcher.environment import STOP_SIGNALS
 from tprank.launcher.plan import plan
 from tprank.launcher.preflight import require_servable
 from tprank.launcher.replica import SupervisedReplica
+from tprank.parallel.requirements import require_supervisor_room
 from tprank.protocol import requests, wire
 from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import check_admin
@@ -48,6 +49,7 @@ class Supervisor:
             signal.signal(number, signal.default_int_handler)
         with contextlib.ExitStack() as cleanup, contextlib.suppress(KeyboardInterrupt):
             launches = plan(self._settings)
+            require_supervisor_room(sum(launch.hosts.count("localhost") for launch in launches))
             with self._deployment.claim():
                 listener = self._listen()
                 cleanup.callback(listener.close)

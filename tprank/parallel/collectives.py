@@ -2,7 +2,6 @@
 
 import logging
 import math
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from itertools import accumulate
@@ -14,6 +13,7 @@ from mpi4py import MPI
 from tprank.batch import Floats, Ints
 from tprank.parallel.group import Group, cut
 from tprank.parallel.interface import Alone, Collectives
+from tprank.parallel.limits import SHARED_MOUNT, shared_memory_left
 from tprank.parallel.partition import ExpertPartition, Partition
 from tprank.parallel.rounding import ROUNDED_BYTES, Bytes, Rounding, decode, encode, row_bytes
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-SHARED_MOUNT = "/dev/shm"
 MPI_RESERVE = 8 << 20
 """Bytes of the mount to leave for each rank's own MPI buffers."""
 
@@ -193,11 +192,11 @@ def _sharers(group: Group, size: int) -> Group | None:
     together = node.Get_size() == host.size
     node.Free()
     # A window larger than its mount is created without complaint, and ends in a bus error when it is written.
-    free, needed = min(host.exchange(_free_shared_bytes())), size + host.size * MPI_RESERVE if host.size > 1 else 0
+    free, needed = min(host.exchange(shared_memory_left())), size + host.size * MPI_RESERVE if host.size > 1 else 0
     if together and free < needed and host.rank == 0:
         logger.warning(
             "%s has %d MB free but the ranks need %d MB, so they gather through MPI, which is slower; "
-            "enlarge it (docker run --shm-size)",
+            "enlarge it (docker run --shm-size), or raise `ulimit -f`",
             *(SHARED_MOUNT, free >> 20, needed >> 20),
         )
     return host if all(group.exchange(together and free >= needed)) else None
@@ -211,13 +210,6 @@ def _share(group: Group, host: Group, floats: int) -> tuple[Collectives[Floats],
     firsts = [group.hosts.index(name) for name in dict.fromkeys(group.hosts)]
     leaders = group.part([group.rank] if host.rank else firsts)
     return TwoLevels(within, None if host.rank else Messages(leaders), firsts), memory
-
-
-def _free_shared_bytes() -> int:
-    try:
-        return shutil.disk_usage(SHARED_MOUNT).free
-    except OSError:
-        return 0
 
 
 def _aligned(memory: Floats) -> Floats:

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from tprank.errors import ServerUnavailable, StartupError, Unauthorized
 from tprank.terminal import one_line
@@ -58,10 +58,10 @@ class ServerKeys(ClientKeys, frozen=True):
         try:
             if not path.exists():
                 write_private(path, cls.generate().model_dump_json(indent=2))
-            return cls.model_validate_json(path.read_bytes())
+            return cls.model_validate(json.loads(path.read_bytes()))
         except OSError as error:
             raise StartupError(f"can't use the key file {path}: {error.strerror}") from None
-        except ValidationError:
+        except (ValueError, RecursionError):
             raise StartupError(f"{path} is not a tprank key file; name a new path to have one made") from None
 
     def for_clients(self) -> ClientKeys:
@@ -130,7 +130,10 @@ class Endpoint(BaseModel):
 
 
 def state_directory() -> Path:
-    return Path(os.environ.get("TPRANK_STATE_DIR") or "~/.local/state/tprank").expanduser()
+    try:
+        return Path(os.environ.get("TPRANK_STATE_DIR") or "~/.local/state/tprank").expanduser()
+    except RuntimeError:
+        raise StartupError("this account has no home folder: set TPRANK_STATE_DIR to a folder of your own") from None
 
 
 def is_name(text: str) -> bool:

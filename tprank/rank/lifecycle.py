@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 from tprank import logs
 from tprank.errors import StartupError
 from tprank.launcher import environment, messages
+from tprank.parallel.limits import address_space_hint
+from tprank.parallel.requirements import require_rank_room
 from tprank.rank.control_channel import ControlChannel
 from tprank.rank.watchdog import Watchdog, fork_under_monitor
 from tprank.settings import Settings, about_draft
@@ -50,7 +52,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
     try:
         from tprank.parallel.group import Group, abort, library
     except (ImportError, RuntimeError) as error:
-        report(NO_MPI.format(error))
+        report(NO_MPI.format(error) + address_space_hint())
         os._exit(1)
     if "OMPI_COMM_WORLD_SIZE" in os.environ and "MPICH" in library():  # it would abort as it starts, naming no cure
         report(f"Open MPI's mpirun can't start the ranks of {library()}; {_OWN_MPIRUN}")
@@ -58,6 +60,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
 
     status = 1
     try:
+        require_rank_room(library())
         with _handshake(rank, control) as handshake:
             group = Group(settings.collectives, trusted_network=settings.trusted_network, handshake=handshake)
             pulse = control.pulse if rank == 0 else lambda: None
@@ -76,7 +79,7 @@ def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
         report(str(error))
     except Exception as error:
         log.exception("failed")
-        report(logs.cause(error))
+        report(logs.cause(error) + address_space_hint())
     else:
         sys.exit(0)
     sys.stderr.flush()

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from tprank.launcher.environment import die_with_parent
+from tprank.parallel.limits import address_space_hint
 
 _POLL_SECONDS = 0.05
 
@@ -38,7 +39,7 @@ def _monitor(child: int, launcher: int, stall_timeout: float, report: Callable[[
             os._exit(os.WEXITSTATUS(status))
         if pid and os.WIFSIGNALED(status):
             number = os.WTERMSIG(status)
-            hint = ", perhaps for lack of memory" if number == signal.SIGKILL else ""
+            hint = ", perhaps for lack of memory" if number == signal.SIGKILL else address_space_hint()
             report(f"killed by signal {number} ({signal.strsignal(number)}){hint}")
             os._exit(1)
         if pid:

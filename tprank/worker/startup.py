@@ -11,7 +11,7 @@ from tprank.kernels import dispatch
 from tprank.kernels.interface import STORAGE
 from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
-from tprank.parallel.limits import available_memory
+from tprank.parallel.limits import address_space, available_memory
 from tprank.settings import Activations, Settings, Weights
 from tprank.weights.formats.registry import format_of
 
@@ -170,10 +170,17 @@ def free_memories(group: Group, device: torch.device) -> list[tuple[str, int]]:
 
 
 def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, int, int]]:
-    """Each host's or GPU's name, its available memory, and the sum of its ranks' needs."""
+    """Each host's or GPU's name, its available memory, and the sum of its ranks' needs.
+
+    A rank that may map only so much (`ulimit -v`) is a memory of its own as well.
+    """
     memories: dict[str, list[tuple[int, int]]] = {}
     for (name, available), needed in zip(free_memories(group, device), group.exchange(need), strict=True):
         memories.setdefault(name, []).append((available, needed))
+    for rank, (limit, needed) in enumerate(group.exchange([address_space() if device == CPU else None, need])):
+        if limit:
+            name, available = limit
+            memories[f"rank {rank} under {name}"] = [(available, needed)]
     return [
         (name, min(available for available, _ in ranks), sum(needed for _, needed in ranks))
         for name, ranks in memories.items()
