@@ -15,7 +15,7 @@ from tests.support import ROOT, SMOLLM
 from tprank.protocol.requests import Parameters
 from tprank.settings import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize(

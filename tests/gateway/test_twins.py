@@ -15,12 +15,14 @@ from tprank.protocol import wire
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica
 from tprank.protocol.listener import Listener
+from tprank.version import __version__
 
 
 class Deployment:
     def __init__(self, path, **info):
         self.path, self.is_awake, self.fails, self.requests = path, True, False, 0
-        self.info = {"served_model_name": "m", "fingerprint": "base", "weights": "float32", "draining": False} | info
+        self.info = {"served_model_name": "m", "fingerprint": "base", "weights": "float32", "draining": False}
+        self.info |= {"version": __version__} | info
         self.info |= {"deployment": secrets.token_hex(8), "max_context": 64, "kv_cache_tokens": 64}
         self._listener, self._done = Listener(Address("127.0.0.1"), None), threading.Event()
         replica = Replica(address=str(self._listener.address), state="ready")
@@ -89,6 +91,14 @@ def test_one_name_for_two_sets_of_weights_is_refused_until_one_is_renamed(start,
     second.stop()
     start("second", served_model_name="tuned", **difference)
     assert (answer(http, "tuned"), answer(http), names(http)) == ("second", "first", ["m", "tuned"])
+
+
+def test_a_server_of_an_earlier_release_is_named_and_passed_over(start, http):
+    start("first", version="0.1.0")
+    refusal = http.post("/v1/completions", json={"model": "m", "prompt": "a"})
+    assert (refusal.status_code, "the server runs tprank 0.1.0" in refusal.text) == (503, True)
+    start("second", version="0.10.0")
+    assert wait_until(lambda: answer(http) == "second")
 
 
 def test_a_name_does_not_pass_to_other_weights_when_its_deployment_stops(start, http):

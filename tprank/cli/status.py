@@ -61,6 +61,7 @@ def _report(connect: str | None, wait: bool, timeout: float | None) -> dict[str,
         if not wait and READY not in states and discovery.are_alive([endpoint])[0]:
             return {"state": states[0], **known}
         info, stats = client.info(), client.stats()
+    discovery.require_release(info["version"])
     return {"state": "draining" if stats["draining"] else READY, **known, "info": info, "stats": stats}
 
 

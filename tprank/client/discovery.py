@@ -10,6 +10,7 @@ from tprank.client.link import Link
 from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, Endpoint, Replica, is_name, path_of, state_directory
+from tprank.version import __version__
 
 Target = str | os.PathLike[str] | Address | None
 
@@ -91,3 +92,10 @@ def only_deployment() -> Path:
     if len(live) > 1:
         raise ServerUnavailable(f"several servers are running; name one of: {', '.join(path.stem for path in live)}")
     return live[0]
+
+
+def require_release(server_version: str) -> None:
+    """Refuse a server of an earlier release, whose `info` lacks what `status` and the gateway read."""
+    theirs, ours = ([int(part) for part in version.split(".")[:2]] for version in (server_version, __version__))
+    if theirs < ours:
+        raise ServerUnavailable(f"the server runs tprank {server_version}, and this is {__version__}; restart it")

@@ -36,8 +36,7 @@ _TICK_SECONDS = 1.0
 STREAM_SECONDS = 0.03
 """The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
 
-_Salted = requests.Generate | requests.Score | requests.Choose
-_ForModel = _Salted | requests.Texts
+_ForModel = requests.Generate | requests.Score | requests.Choose | requests.Texts
 
 
 class Lane(Enum):
@@ -239,7 +238,7 @@ class Service:
         state.stream = isinstance(request, requests.Generate) and request.stream
         if isinstance(request, _ForModel) and request.timeout:
             state.deadline = state.arrived + request.timeout
-        reply.task.set_scope(state.cache_scope(request.cache_salt if isinstance(request, _Salted) else None))
+        reply.task.set_scope(state.cache_scope(request.cache_salt if isinstance(request, _ForModel) else None))
         self._requests.by_task[reply.task] = state
         self._engine.add(reply.task)
 

@@ -86,6 +86,7 @@ class Connector:
     async def _learn(self) -> Model:
         try:
             info = await asyncio.wrap_future(self._probe.ask("info"))
+            discovery.require_release(info["version"])
         except TprankError:
             self.is_down, self._learned = True, -math.inf
             raise
