@@ -94,8 +94,8 @@ def test_one_name_for_two_sets_of_weights_is_refused_until_one_is_renamed(start,
 
 
 def test_a_server_of_an_earlier_release_is_named_and_passed_over(start, http):
-    start("first", version="0.1.0")
-    refusal = http.post("/v1/completions", json={"model": "m", "prompt": "a"})
+    with TestClient(create_app([start("first", version="0.1.0").path], None, None)) as alone:
+        refusal = alone.post("/v1/completions", json={"model": "m", "prompt": "a"})
     assert (refusal.status_code, "the server runs tprank 0.1.0" in refusal.text) == (503, True)
     start("second", version="0.10.0")
     assert wait_until(lambda: answer(http) == "second")
