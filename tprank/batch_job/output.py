@@ -22,9 +22,7 @@ from pydantic_core import from_json
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import Privacy, replacement, writing
-from tprank.batch_job.openai_lines import Reply
-from tprank.batch_job.pinned_client import Outcome, Result
-from tprank.batch_job.rows import Kind, Row
+from tprank.batch_job.rows import Answer, Kind, Row
 from tprank.errors import TprankError
 from tprank.openai_api.responses import Json
 from tprank.terminal import say
@@ -82,19 +80,19 @@ def choices_of(record: Json) -> list[Json]:
     return openai_lines.response_choices(response) if response else record.get("choices", [])
 
 
-def format_line(row: Row, outcome: Outcome, identity: Identity) -> bytes:
-    """A row's output line. Nothing in it depends on when the row was answered, so `cached_tokens` is left out."""
+def format_line(row: Row, outcome: Answer | TprankError, identity: Identity) -> bytes:
+    """A row's output line. Nothing in it depends on when the row was answered."""
     row_digest = digest(row.canonical())
-    if isinstance(outcome, Reply) or (isinstance(outcome, TprankError) and row.kind is Kind.OPENAI):
+    if row.kind is Kind.OPENAI:
+        reply = openai_lines.Reply(outcome.fields, completions=[]) if isinstance(outcome, Answer) else outcome
         key = identity.parameters + identity.weights + row_digest
-        record = openai_lines.output_record(row, outcome, key) | {"row": row.number}
-    elif isinstance(outcome, TprankError):
+        record = openai_lines.output_record(row, reply, key) | {"row": row.number}
+    elif isinstance(outcome, Answer):
+        record = {"id": row.id, "row": row.number} | outcome.fields
+    else:
         error = {"type": type(outcome).__name__, "message": outcome.message, "field": outcome.field, "line": row.line}
         record = {"id": row.id, "row": row.number, "error": error}
-    else:
-        record = {"id": row.id, "row": row.number} | (outcome.fields if isinstance(outcome, Result) else vars(outcome))
-        record.pop("cached_tokens", None)
-    if row.images_digest is not None and not isinstance(outcome, TprankError):
+    if row.images_digest is not None and isinstance(outcome, Answer):
         record["images_digest"] = row.images_digest
     if row.metadata is not None:
         record["metadata"] = row.metadata

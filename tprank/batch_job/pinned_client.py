@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tprank.batch_job.openai_lines import LineRequest, Reply
 from tprank.batch_job.requests import AnyRequest, RowRequest
+from tprank.batch_job.rows import Answer
 from tprank.client.connection import Connection
 from tprank.client.discovery import Target
 from tprank.client.results import Completion, Score
@@ -15,15 +16,7 @@ from tprank.openai_api.routes import run_on_lane
 from tprank.openai_api.upstream import Model
 from tprank.protocol.wire import Body
 
-
-class Result(NamedTuple):
-    """The answer of any task but generate."""
-
-    fields: dict[str, Any]
-    prompt_tokens: int  # for the progress; a list's first answer has those of all its texts
-
-
-Outcome = Completion | Result | Reply | TprankError
+Outcome = Answer | TprankError
 
 
 class Sent(NamedTuple):
@@ -65,7 +58,7 @@ class PinnedClient:
         first, session, connection = requests[0], self._session, self._session.connection()
         if isinstance(first, LineRequest):
             answer = run_on_lane("lines", first.answer(session, self._model))
-            return Sent(answer, connection, 1, lambda reply: [reply])
+            return Sent(answer, connection, 1, lambda reply: [_responded(reply)])
         if first.pooling is None:
             return Sent(session.send(first.encoded), connection, 1, lambda reply: [_CONVERTERS[first.op](reply)])
         texts = [request.text for request in requests if isinstance(request, RowRequest)]
@@ -84,7 +77,7 @@ def _pooled(results: list[Any], prompt_tokens: int) -> list[Outcome]:
         else:
             # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
             fields = _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
-            outcomes.append(Result(fields, prompt_tokens))
+            outcomes.append(Answer(fields, prompt_tokens))
             prompt_tokens = 0
     return outcomes
 
@@ -93,17 +86,30 @@ def _labelled(scores: dict[str, float]) -> dict[str, Any]:
     return {"label": max(scores, key=scores.__getitem__), "scores": scores}
 
 
-def _chosen(reply: Body) -> Result:
-    return Result(_labelled(reply["scores"]) | {"prompt_tokens": reply["prompt_tokens"]}, reply["prompt_tokens"])
+def _chosen(reply: Body) -> Answer:
+    return Answer(_labelled(reply["scores"]) | {"prompt_tokens": reply["prompt_tokens"]}, reply["prompt_tokens"])
 
 
-def _scored(reply: Body) -> Result:
+def _scored(reply: Body) -> Answer:
     score = Score.from_reply(reply)
-    return Result(vars(score) | {"total": score.total}, len(score.token_ids))
+    return Answer(vars(score) | {"total": score.total}, len(score.token_ids))
 
 
-_CONVERTERS: dict[str, Callable[[Body], Outcome]] = {
-    "generate": Completion.from_reply,
-    "choose": _chosen,
-    "score": _scored,
-}
+def _generated(reply: Body) -> Answer:
+    """Nothing in a line depends on when its row was answered, so `cached_tokens` is left out."""
+    completion = Completion.from_reply(reply)
+    fields = {name: value for name, value in vars(completion).items() if name != "cached_tokens"}
+    return _counted(fields, completion.prompt_tokens, [completion])
+
+
+def _responded(reply: Reply) -> Answer:
+    return _counted(reply.body, reply.prompt_tokens, reply.completions)
+
+
+def _counted(fields: dict[str, Any], prompt_tokens: int, completions: list[Completion]) -> Answer:
+    new_tokens = sum(completion.completion_tokens for completion in completions)
+    is_cut_short = any(choice.finish_reason == "length" for completion in completions for choice in completion.choices)
+    return Answer(fields, prompt_tokens, new_tokens, is_cut_short)
+
+
+_CONVERTERS: dict[str, Callable[[Body], Answer]] = {"generate": _generated, "choose": _chosen, "score": _scored}

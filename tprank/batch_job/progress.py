@@ -10,10 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from tprank.batch_job.openai_lines import Reply
-from tprank.batch_job.pinned_client import Outcome
-from tprank.batch_job.rows import Row
-from tprank.client.results import Completion
+from tprank.batch_job.rows import Answer, Row
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
 
@@ -68,15 +65,13 @@ class JobProgress:
             speed = f"{self._speed(seconds):,.0f} a second"
             say(f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {tokens} ({speed})")
 
-    def count(self, row: Row, outcome: Outcome) -> None:
+    def count(self, row: Row, outcome: Answer | TprankError) -> None:
         self._rows += 1
-        if not isinstance(outcome, TprankError):
+        if isinstance(outcome, Answer):
             self.answered += 1
             self._prompt_tokens += outcome.prompt_tokens
-            parts = outcome.completions if isinstance(outcome, Reply) else [outcome]
-            written = [part for part in parts if isinstance(part, Completion)]
-            self._new_tokens += sum(part.completion_tokens for part in written)
-            self._cut_short += any(choice.finish_reason == "length" for part in written for choice in part.choices)
+            self._new_tokens += outcome.new_tokens
+            self._cut_short += outcome.is_cut_short
             return
         self.failed += 1
         self._errors += 1

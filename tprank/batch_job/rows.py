@@ -1,4 +1,4 @@
-"""What the readers of all input formats share: tables of cells, and the rows that become requests."""
+"""What the parts of a job share: tables of cells, the rows that become requests, and their answers."""
 
 import hashlib
 import json
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, BinaryIO, Protocol
+from typing import Any, BinaryIO, NamedTuple, Protocol
 
 from tprank.batch_job import migration
 from tprank.errors import InvalidRequest, TprankError
@@ -61,6 +61,15 @@ class Row:
             kind, (row_id, fields) = Kind.OPENAI, earlier
         content = [kind, self.number if row_id is None else row_id, fields, self.metadata]
         return _SORTED.encode([self.number, None if self.fault else content]).encode()
+
+
+class Answer(NamedTuple):
+    """The fields of a row's output line, or the body of OpenAI's response, and what the progress counts of it."""
+
+    fields: dict[str, Any]
+    prompt_tokens: int  # a list's first answer has those of all its texts
+    new_tokens: int = 0
+    is_cut_short: bool = False
 
 
 Record = tuple[int, Sequence[Any], InvalidRequest | None]
