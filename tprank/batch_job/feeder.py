@@ -8,13 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
-from functools import partial
 from typing import Any
 
-from tprank.batch_job.pinned_client import Outcome, PinnedClient, Sent
-from tprank.batch_job.requests import AnyRequest
-from tprank.batch_job.rows import Row
+from tprank.batch_job.pinned_client import PinnedClient, outcomes
+from tprank.batch_job.requests import RowRequest
+from tprank.batch_job.rows import Answer, Row
 from tprank.client import call_groups
+from tprank.client.connection import Connection
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
 from tprank.terminal import say
 
@@ -117,20 +117,19 @@ class Feeder:
         server: PinnedClient,
         pacing: Pacing,
         stop: StopSignals,
-        build: Callable[[Row], AnyRequest],
-        deliver: Callable[[Row, Outcome], None],
+        build: Callable[[Row], RowRequest],
+        deliver: Callable[[Row, Answer | TprankError], None],
         on_loss: Callable[[], None],
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
         self._build, self._deliver, self._on_loss = build, deliver, on_loss
-        self._requests: dict[int, AnyRequest] = {}  # of the rows that are ready, open or orphaned, by number
-        self._ready: deque[Row] = deque()
-        self._open: set[int] = set()
-        self._sent: dict[int, tuple[list[Row], Sent]] = {}  # by the number of the first row
+        self._ready: deque[RowRequest] = deque()
+        self._open: set[int] = set()  # the rows' numbers
+        self._sent: dict[Future[Any], tuple[list[RowRequest], Connection]] = {}  # by the reply that they wait for
         self._open_bytes = 0
         # Not a SimpleQueue: its `get` can block for ever when a signal's handler returns after the timeout.
-        self._settled: queue.Queue[int] = queue.Queue()
-        self._orphans: list[tuple[Row, TprankError]] = []
+        self._settled: queue.Queue[Future[Any]] = queue.Queue()
+        self._orphans: list[tuple[RowRequest, TprankError]] = []
 
     def run(self, rows: Iterator[Row], tick: Callable[[], None]) -> None:
         """Return when every row is delivered, or after a request to stop. Raises ServerLost."""
@@ -149,8 +148,8 @@ class Feeder:
                     self._settle(self._settled.get(timeout=_POLL_SECONDS))
                 tick()
         finally:
-            for _, sent in self._sent.values():
-                sent.future.cancel()
+            for reply in self._sent:
+                reply.cancel()
 
     def _fill(self, rows: Iterator[Row], tick: Callable[[], None]) -> bool:
         """Open as many rows as may be. True if none is left."""
@@ -160,13 +159,16 @@ class Feeder:
                     return True
                 tick()
                 continue
-            number = self._ready[0].number
-            if self._open_bytes > _OPEN_BYTES or not self._pacing.admits(number, self._open, self._server.replicas):
+            if self._open_bytes > _OPEN_BYTES:
+                break
+            replicas = len(self._server.connection().routes.replicas)
+            if not self._pacing.admits(self._ready[0].row.number, self._open, replicas):
                 break
             group = self._take(rows)
-            sent = self._server.send([self._requests[row.number] for row in group])
-            self._sent[number] = group, sent
-            sent.future.add_done_callback(partial(self._on_done, number))
+            connection = self._server.connection()
+            reply = self._server.send(group)
+            self._sent[reply] = group, connection
+            reply.add_done_callback(self._settled.put)
         return False
 
     def _prepare(self, rows: Iterator[Row]) -> bool:
@@ -174,54 +176,46 @@ class Feeder:
         if (row := next(rows, None)) is None:
             return False
         try:
-            self._requests[row.number] = self._build(row)
-            self._ready.append(row)
+            self._ready.append(self._build(row))
         except InvalidRequest as fault:
             self._deliver(row, fault)
         return True
 
-    def _take(self, rows: Iterator[Row]) -> list[Row]:
+    def _take(self, rows: Iterator[Row]) -> list[RowRequest]:
         """Open the first ready row, and the next ones if they can go in one list with it."""
-        group: list[Row] = []
+        group: list[RowRequest] = []
         while True:
-            row = self._ready.popleft()
-            request = self._requests[row.number]
-            group.append(row)
-            self._open.add(row.number)
+            request = self._ready.popleft()
+            group.append(request)
+            self._open.add(request.row.number)
             self._open_bytes += request.size
             is_full = len(group) == _LIST_TEXTS or self._open_bytes > _OPEN_BYTES
             if is_full or request.pooling is None or self._pacing.losses:
                 return group
             if not self._ready:
                 self._prepare(rows)
-            if not (self._ready and self._requests[self._ready[0].number].pooling == request.pooling):
+            if not (self._ready and self._ready[0].pooling == request.pooling):
                 return group
 
-    def _on_done(self, number: int, _future: Future[Any]) -> None:
-        self._settled.put(number)
-
-    def _settle(self, first: int) -> None:
-        group, sent = self._sent.pop(first)
+    def _settle(self, reply: Future[Any]) -> None:
+        group, connection = self._sent.pop(reply)
         refused = []
-        for row, outcome in zip(group, sent.outcomes(), strict=True):
-            self._open.remove(row.number)
-            self._open_bytes -= self._requests[row.number].size
+        for request, outcome in zip(group, outcomes(group, reply), strict=True):
+            self._open.remove(request.row.number)
+            self._open_bytes -= request.size
             if isinstance(outcome, Unauthorized):
                 raise outcome
             if isinstance(outcome, Overloaded):
-                refused.append(row)
-            elif isinstance(outcome, TprankError) and (
-                isinstance(outcome, ServerUnavailable) or not sent.connection.usable
-            ):
-                self._orphans.append((row, outcome))
+                refused.append(request)
+            elif isinstance(outcome, TprankError) and (isinstance(outcome, ServerUnavailable) or not connection.usable):
+                self._orphans.append((request, outcome))
             else:
-                self._finish(row, outcome)
+                self._finish(request.row, outcome)
         if refused:
             self._ready.extendleft(reversed(refused))
             self._pacing.overloaded(len(self._open), time.monotonic())
 
-    def _finish(self, row: Row, outcome: Outcome) -> None:
-        del self._requests[row.number]
+    def _finish(self, row: Row, outcome: Answer | TprankError) -> None:
         self._pacing.answered(row.number)
         self._deliver(row, outcome)
 
@@ -237,11 +231,12 @@ class Feeder:
         cause, is_gone = orphans[0][1], probe.exception() is not None
         if not is_gone and probe.result()["draining"]:
             raise ServerLost(cause)
-        for row, error in sorted(orphans, key=lambda orphan: -orphan[0].number):
-            if self._pacing.lost(row.number):
-                self._finish(row, ServerUnavailable(f"this row keeps crashing the server, even alone: {error}"))
+        for request, error in sorted(orphans, key=lambda orphan: -orphan[0].row.number):
+            if self._pacing.lost(request.row.number):
+                fault = ServerUnavailable(f"this row keeps crashing the server, even alone: {error}")
+                self._finish(request.row, fault)
             else:
-                self._ready.appendleft(row)
+                self._ready.appendleft(request)
         self._on_loss()
         if is_gone:
             raise ServerLost(cause)

@@ -11,10 +11,10 @@ from typing import Any, NoReturn
 from tprank.batch_job import migration, row_images
 from tprank.batch_job.feeder import Feeder, Pacing, ServerLost, StopSignals
 from tprank.batch_job.output import Identity, Manifest, Output, choices_of, digest, format_line, read_manifest, stamped
-from tprank.batch_job.pinned_client import Outcome, PinnedClient
+from tprank.batch_job.pinned_client import PinnedClient, outcomes
 from tprank.batch_job.progress import JobProgress
-from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, AnyRequest, RequestBuilder
-from tprank.batch_job.rows import Kind, Row, UsageError
+from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder, RowRequest, sample_row
+from tprank.batch_job.rows import Answer, Row, UsageError
 from tprank.batch_job.source import Source
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
@@ -201,11 +201,11 @@ class BatchJob:
             say(f"tprank: resuming: {self.progress.done:,} rows are done, and {self.progress.left:,} are left")
         stop.defer()
 
-        def deliver(row: Row, outcome: Outcome) -> None:
+        def deliver(row: Row, outcome: Answer | TprankError) -> None:
             self._output.append(row.number, format_line(row, outcome, identity))
             self.progress.count(row, outcome)
 
-        def build(row: Row) -> AnyRequest:
+        def build(row: Row) -> RowRequest:
             # The digest comes first, so that a file which changes in between counts as changed.
             row.images_digest = row_images.files_digest(row, self.builder.folder)
             return self.builder.build(row, info["chat_template"])
@@ -223,9 +223,8 @@ class BatchJob:
         if _JUDGED_BY_THE_MODEL.isdisjoint(flags := self.builder.flags):
             return
         short = {"max_tokens": 1, "min_tokens": 0} if self.builder.task == "generate" else {}
-        row = Row(1, 1, Kind.PLAIN, fields={"prompt": "a", **short})
-        request = replace(self.builder, system=None).build(row, info["chat_template"])
-        while isinstance(outcome := server.send([request]).outcomes()[0], Overloaded):
+        requests = [replace(self.builder, system=None).build(sample_row(**short), info["chat_template"])]
+        while isinstance(outcome := outcomes(requests, server.send(requests))[0], Overloaded):
             time.sleep(0.5)
         if isinstance(outcome, ServerUnavailable):
             raise ServerLost(outcome)

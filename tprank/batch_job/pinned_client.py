@@ -1,11 +1,11 @@
-"""A batch job's client: it sends rows to one deployment, and makes the replies into the fields of their lines."""
+"""A batch job's client: it sends rows to one deployment, and makes the replies into answers."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 from tprank.batch_job.openai_lines import LineRequest, Reply
-from tprank.batch_job.requests import AnyRequest, RowRequest
+from tprank.batch_job.requests import RowRequest
 from tprank.batch_job.rows import Answer
 from tprank.client.connection import Connection
 from tprank.client.discovery import Target
@@ -15,23 +15,6 @@ from tprank.errors import TprankError
 from tprank.openai_api.routes import run_on_lane
 from tprank.openai_api.upstream import Model
 from tprank.protocol.wire import Body
-
-Outcome = Answer | TprankError
-
-
-class Sent(NamedTuple):
-    """Rows on their way: one, or a list of texts."""
-
-    future: Future[Any]
-    connection: Connection
-    rows: int
-    convert: Callable[[Any], list[Outcome]]
-
-    def outcomes(self) -> list[Outcome]:
-        try:
-            return self.convert(self.future.result())
-        except TprankError as error:
-            return [error] * self.rows
 
 
 class PinnedClient:
@@ -46,40 +29,48 @@ class PinnedClient:
         self._model = Model(self.ask("info").result())
         return self._model.info
 
-    @property
-    def replicas(self) -> int:
-        return len(self._session.connection().routes.replicas)
+    def connection(self) -> Connection:
+        return self._session.connection()
 
     def ask(self, op: str) -> Future[Body]:
         return self._session.ask(op)
 
-    def send(self, requests: list[AnyRequest]) -> Sent:
-        """Send one request, or several that have the same `pooling`."""
-        first, session, connection = requests[0], self._session, self._session.connection()
-        if isinstance(first, LineRequest):
-            answer = run_on_lane("lines", first.answer(session, self._model))
-            return Sent(answer, connection, 1, lambda reply: [_responded(reply)])
+    def send(self, requests: list[RowRequest]) -> Future[Any]:
+        """Send one request, or several that have the same `pooling`. `outcomes` reads the reply."""
+        first = requests[0]
+        if isinstance(first.message, LineRequest):
+            return run_on_lane("lines", first.message.answer(self._session, self._model))
         if first.pooling is None:
-            return Sent(session.send(first.encoded), connection, 1, lambda reply: [_CONVERTERS[first.op](reply)])
-        texts = [request.text for request in requests if isinstance(request, RowRequest)]
-        future = session.encode(first.op, texts, keep_errors=True, with_usage=True, params=first.pooling)
-        return Sent(future, connection, len(texts), lambda found: _pooled(*found))
+            return self._session.send(first.message)
+        texts = [request.text for request in requests]
+        return self._session.encode(first.op, texts, keep_errors=True, with_usage=True, params=first.pooling)
 
     def close(self) -> None:
         self._session.close()
 
 
-def _pooled(results: list[Any], prompt_tokens: int) -> list[Outcome]:
-    outcomes: list[Outcome] = []
+def outcomes(requests: list[RowRequest], reply: Future[Any]) -> list[Answer | TprankError]:
+    """The answer or the error of each of the requests that were sent together. Waits for the reply."""
+    first = requests[0]
+    try:
+        if first.pooling is None:
+            return [_CONVERTERS[first.op](reply.result())]
+        return _pooled(*reply.result())
+    except TprankError as error:
+        return [error] * len(requests)
+
+
+def _pooled(results: list[Any], prompt_tokens: int) -> list[Answer | TprankError]:
+    found: list[Answer | TprankError] = []
     for result in results:
         if isinstance(result, TprankError):
-            outcomes.append(result)
+            found.append(result)
         else:
             # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
             fields = _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
-            outcomes.append(Answer(fields, prompt_tokens))
+            found.append(Answer(fields, prompt_tokens))
             prompt_tokens = 0
-    return outcomes
+    return found
 
 
 def _labelled(scores: dict[str, float]) -> dict[str, Any]:
@@ -112,4 +103,9 @@ def _counted(fields: dict[str, Any], prompt_tokens: int, completions: list[Compl
     return Answer(fields, prompt_tokens, new_tokens, is_cut_short)
 
 
-_CONVERTERS: dict[str, Callable[[Body], Answer]] = {"generate": _generated, "choose": _chosen, "score": _scored}
+_CONVERTERS: dict[str, Callable[[Any], Answer]] = {
+    "generate": _generated,
+    "choose": _chosen,
+    "score": _scored,
+    "line": _responded,
+}

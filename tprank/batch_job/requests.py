@@ -31,17 +31,15 @@ FIELDS = {
 class RowRequest(NamedTuple):
     """A row's request. A text to embed or classify may share a list with others that have the same `pooling`."""
 
-    op: str
-    encoded: encoding.Request
+    row: Row
+    op: str  # the task, or "line" for one of OpenAI's lines
+    message: encoding.Request | LineRequest
     text: Any = None
     pooling: dict[str, Any] | None = None  # the parameters
 
     @property
     def size(self) -> int:
-        return len(self.encoded.data)
-
-
-AnyRequest = RowRequest | LineRequest
+        return self.message.size if isinstance(self.message, LineRequest) else len(self.message.data)
 
 
 @dataclass(frozen=True)
@@ -74,10 +72,9 @@ class RequestBuilder:
             if name not in FIELDS[self.task]:
                 raise UsageError(f"doesn't go with {self.task_name}", option)
         try:
-            request = replace(self, raw=False)._request(
-                Row(1, 1, Kind.PLAIN, fields={"prompt": "a"}), has_template=True
-            )
-            requests.decode(request.encoded.data)
+            sample = replace(self, raw=False).build(sample_row(), has_template=True).message
+            assert isinstance(sample, encoding.Request)
+            requests.decode(sample.data)
         except InvalidRequest as error:
             raise UsageError(error.message, options.get(error.field or "", error.field)) from None
 
@@ -85,17 +82,14 @@ class RequestBuilder:
     def task_name(self) -> str:
         return "--labels" if self.task == "choose" else f"the task {self.task}"
 
-    def build(self, row: Row, has_template: bool) -> AnyRequest:
+    def build(self, row: Row, has_template: bool) -> RowRequest:
         """A row's request. Raises InvalidRequest if the row can't be sent."""
         if row.fault:
             raise row.fault
         if row.kind is Kind.OPENAI:
-            request = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
-            request.defaults.update(row_images.located(request.defaults, self.folder))
-            return request
-        return self._request(row, has_template)
-
-    def _request(self, row: Row, has_template: bool) -> RowRequest:
+            line = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
+            line.defaults.update(row_images.located(line.defaults, self.folder))
+            return RowRequest(row, "line", line)
         fields = self._fields(row)
         if fields.get("prompt") == "":
             raise InvalidRequest("is empty", "prompt")
@@ -105,16 +99,16 @@ class RequestBuilder:
             text = [fields.pop("prompt"), fields.pop("text_pair")] if "text_pair" in fields else fields.pop("prompt")
             if not isinstance(text, str | list):
                 raise InvalidRequest("should be a string or a list of token ids", "prompt")
-            return RowRequest(self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
+            return RowRequest(row, self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
         if self.takes_messages:
             self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
             fields |= row_images.located(fields, self.folder)
         if self.task == "generate":
             source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
-            return RowRequest(self.task, encoding.generation(source, fields, None))
+            return RowRequest(row, self.task, encoding.generation(source, fields, None))
         fields = images.attach(fields)
         files = fields.pop("images", None)
-        return RowRequest(self.task, encoding.encode(self.task, fields, None, files))
+        return RowRequest(row, self.task, encoding.encode(self.task, fields, None, files))
 
     def _fields(self, row: Row) -> dict[str, Any]:
         """The row's own fields, over the flags."""
@@ -143,6 +137,11 @@ class RequestBuilder:
                 raise InvalidRequest(RAW_WITH_SYSTEM, "prompt")
             if "messages" in fields:
                 fields["messages"] = with_system(fields["messages"], self.system)
+
+
+def sample_row(**fields: Any) -> Row:
+    """A row on which to try the flags."""
+    return Row(1, 1, Kind.PLAIN, fields={"prompt": "a", **fields})
 
 
 def _derived_seed(seed: int, row_id: str | int) -> int:
