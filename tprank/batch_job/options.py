@@ -1,9 +1,10 @@
-"""The options that say what a job asks of each row, read and checked. Each fault is a UsageError."""
+"""A job's options, read and checked. Each fault is a UsageError."""
 
 import csv
 import io
 import json
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,43 @@ from tprank import charset
 from tprank.batch_job.layout import Layout, Quoting, Template
 from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.rows import UsageError
+from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
 from tprank.protocol import limits
 from tprank.protocol.requests import quote
+from tprank.terminal import say
 
+_TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".xls", *WORKBOOK_SUFFIXES)
 _SPACE_BEFORE_COMMA = re.compile(r'("[^"]*")|\s+(?=,)')
 
 
+@dataclass(frozen=True)
+class Shard:
+    """Every `count`th row, starting with row `index` + 1."""
+
+    index: int = 0
+    count: int = 1
+
+    def __contains__(self, number: int) -> bool:
+        return (number - 1) % self.count == self.index
+
+    def __str__(self) -> str:
+        return f"{self.index}/{self.count}"
+
+    def size(self, rows: int) -> int:
+        return len(range(self.index, rows, self.count))
+
+
 @dataclass(frozen=True, kw_only=True)
-class TaskOptions:
+class JobOptions:
     """The options as they were typed. `params` has the request parameters among them."""
 
+    input_path: Path
+    output_path: Path
+    table: Path | None
+    shard: Shard
+    retry_errors: bool
+    input_format: Format | None
+    encoding: str | None
     params: dict[str, Any]
     raw: bool
     system: str | None
@@ -51,7 +79,7 @@ class TaskOptions:
         implied = "score" if self.continuation is not None else "classify" if self.text_pair is not None else None
         return self.task or implied
 
-    def builder(self, folder: Path) -> RequestBuilder:
+    def builder(self) -> RequestBuilder:
         """The checked builder. Without a given task, it has the first default one that takes the flags."""
         flags = self._flags()
         layout = Layout(
@@ -65,14 +93,29 @@ class TaskOptions:
             quoting=self.quoting,
         )
         task = self.given_task or next((task for task in DEFAULT_TASKS if flags.keys() <= FIELDS[task]), "generate")
-        builder = RequestBuilder(task, flags, self.raw, self.system, layout, folder)
+        builder = RequestBuilder(task, flags, self.raw, self.system, layout, self.input_path.parent)
         builder.check_flags()
         return builder
 
+    def check_paths(self) -> None:
+        """Refuse an output or a table that would harm the job's other files, or could not be written at the end."""
+        with suppress(OSError):
+            if self.output_path.samefile(self.input_path):
+                raise UsageError("is the same file as IN; choose another name", "OUT")
+        if self.output_path.suffix.lower() in _TABLE_SUFFIXES:
+            say("tprank: warning: OUT is JSON Lines whatever its name; for a table, add --table FILE.parquet or .csv")
+        if self.table is not None:
+            from tprank.batch_job.result_table import check_path
+
+            if self.shard.count > 1:
+                fault = "needs every row; join the shards' outputs with cat, and run it on that as OUT"
+                raise UsageError(fault, "table")
+            check_path(self.table, self.input_path, self.output_path)
+
     @property
-    def files(self) -> list[Path]:
-        """The files whose text the options take."""
-        return [path for path in (self.template_file, self._schema_file) if path is not None]
+    def inputs(self) -> list[Path]:
+        """IN, and the files whose text the options take."""
+        return [path for path in (self.input_path, self.template_file, self._schema_file) if path is not None]
 
     @property
     def _schema_file(self) -> Path | None:

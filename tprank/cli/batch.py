@@ -1,23 +1,19 @@
 """`tprank batch`."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from tprank.batch_job.feeder import Interrupted, ServerLost, StopSignals
-from tprank.batch_job.files import Privacy
-from tprank.batch_job.job import BatchJob, Shard
+from tprank.batch_job.job import run_job
 from tprank.batch_job.layout import Quoting
-from tprank.batch_job.options import TaskOptions
-from tprank.batch_job.output import Output
-from tprank.batch_job.pinned_client import PinnedClient
-from tprank.batch_job.requests import FIELDS, RequestBuilder
-from tprank.batch_job.rows import Kind, UsageError
-from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format, Source, open_source
+from tprank.batch_job.options import JobOptions, Shard
+from tprank.batch_job.requests import RequestBuilder
+from tprank.batch_job.rows import UsageError
+from tprank.batch_job.source import Format
 from tprank.cli.generate import Raw, System, require_writer, uses_template
 from tprank.cli.options import (
     Connect,
@@ -29,15 +25,11 @@ from tprank.cli.options import (
     server_flags,
 )
 from tprank.client.blocking import Client
-from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
-from tprank.protocol.requests import quote
+from tprank.errors import InvalidRequest
 from tprank.protocol.wire import Body
-from tprank.settings import Settings
-from tprank.terminal import one_line, say
+from tprank.terminal import one_line
 
-SOME_FAILED, UNFINISHED = 3, 75
-
-_TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".xls", *WORKBOOK_SUFFIXES)
+_SPELLINGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
 
 
 def _shard(text: str) -> Shard:
@@ -131,9 +123,14 @@ def batch(
 
     Exit status: 0 done, 1 failed, 2 bad usage, 3 some rows failed, 75 unfinished (signalled, or the server was lost).
     """
-    stop, job, table_is_due = StopSignals(), None, table is not None
-    shard = shard or Shard()
-    asked = TaskOptions(
+    asked = JobOptions(
+        input_path=input_path,
+        output_path=output_path,
+        table=table,
+        shard=shard or Shard(),
+        retry_errors=retry_errors,
+        input_format=input_format,
+        encoding=encoding,
         params=params,
         raw=raw,
         system=system,
@@ -154,61 +151,47 @@ def batch(
         json_schema=json_schema,
     )
     try:
-        with stop.listening(), _as_bad_usage(), ExitStack() as stack:
-            builder = asked.builder(input_path.parent)
-            settings = None if model is None or connect is not None else checked_settings(model, options)
-            if settings:
-                _check_grammar(builder.flags)
-            _check_paths(input_path, output_path, table, shard)
-
-            source = open_source(stack, input_path, builder.layout, encoding, input_format, output_path)
-            _announce(source, builder)
-            if table and source.has_pooling_lines:
-                raise UsageError("has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
-            privacy = Privacy([input_path, *asked.files])
-            output = stack.enter_context(
-                closing(Output(output_path, privacy, indexed_rows=source.rows if table else 0))
-            )
-            task_is_given = asked.given_task is not None or Kind.OPENAI in source.kinds
-            job = BatchJob(source, output, builder, task_is_given, shard, retry_errors)
-            launch = settings.model_dump(include={"weights", "kv_dtype"}) if settings else None
-            if not (job.finished and settings and job.came_from(_fingerprint(settings), launch)):
-                with _abandoning(output), endpoint_of(connect, model, options) as target:
-                    _serve(job, source, target, stop, launch)
-            if table and not job.progress.left:
-                from tprank.batch_job.result_table import write_table
-
-                stop.defer()
-                write_table(table, source, output, job.builder, stop.raise_if_overdue)
-                table_is_due = False
-    except Interrupted:
-        is_done = job and table and not job.progress.left
-        say(f"tprank: stopped before {f'{table} was written' if is_done else 'any row was sent'}")
-    except ServerLost as lost:
-        say(f"tprank: the server was lost: {one_line(str(lost))}")
-    if job is None:
-        raise typer.Exit(UNFINISHED)
-    say(f"tprank: {job.progress.summary(output_path)}")
-    raise typer.Exit(UNFINISHED if job.progress.left or table_is_due else SOME_FAILED if job.progress.failed else 0)
-
-
-@contextmanager
-def _as_bad_usage() -> Iterator[None]:
-    try:
-        yield
+        status = run_job(asked, _ServerOptions(connect, model, options))
     except UsageError as error:
-        flag = error.field and ("--choices" if error.field == "n" else f"--{error.field}".replace("_", "-"))
+        flag = error.field and _SPELLINGS.get(error.field, f"--{error.field}".replace("_", "-"))
         raise typer.BadParameter(one_line(error.message), param_hint=flag) from None
+    raise typer.Exit(status)
 
 
-@contextmanager
-def _abandoning(output: Output) -> Iterator[None]:
-    """Leave no empty output behind bad usage that only the server could show."""
-    try:
-        yield
-    except (UsageError, typer.BadParameter):
-        output.abandon()
-        raise
+@dataclass
+class _ServerOptions:
+    """--connect, or --model and its options, as a `JobServer`."""
+
+    connect: str | None
+    model: str | None
+    options: Options
+
+    def check_options(self, flags: Options) -> dict[str, Any] | None:
+        if self.model is None or self.connect is not None:
+            return None
+        self._settings = checked_settings(self.model, self.options)
+        _check_grammar(flags)
+        return self._settings.model_dump(include={"weights", "kv_dtype"})
+
+    def fingerprint(self) -> str:
+        from tprank.launcher.preflight import require_servable
+        from tprank.weights.checkpoint import fingerprint
+        from tprank.weights.hub import fetch_model
+
+        settings = self._settings
+        require_servable(settings.model, settings.revision, settings.trust_remote_code)
+        _, folder, lora = fetch_model(settings)
+        return fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels)
+
+    def endpoint(self) -> AbstractContextManager[str | None]:
+        return endpoint_of(self.connect, self.model, self.options)
+
+    def require_writer(self, info: Body) -> None:
+        require_writer(info)
+
+    def check_template(self, target: str | None, builder: RequestBuilder) -> None:
+        with Client(target) as client:
+            uses_template(client, builder.raw, builder.system)
 
 
 def _check_grammar(flags: Options) -> None:
@@ -220,83 +203,3 @@ def _check_grammar(flags: Options) -> None:
             check_form(flags.get("json_schema"), flags.get("regex"))
         except InvalidRequest as error:
             raise UsageError(error.message, error.field) from None
-
-
-def _check_paths(input_path: Path, output_path: Path, table: Path | None, shard: Shard) -> None:
-    with suppress(OSError):
-        if output_path.samefile(input_path):
-            raise typer.BadParameter("is the same file as IN; choose another name", param_hint="OUT")
-    if output_path.suffix.lower() in _TABLE_SUFFIXES:
-        say("tprank: warning: OUT is JSON Lines whatever its name; for a table, add --table FILE.parquet or .csv")
-    if table is not None:
-        from tprank.batch_job.result_table import check_path
-
-        if shard.count > 1:
-            raise UsageError("needs every row; join the shards' outputs with cat, and run it on that as OUT", "table")
-        check_path(table, input_path, output_path)
-
-
-def _announce(source: Source, builder: RequestBuilder) -> None:
-    """Say how the input was understood, and refuse arguments that don't go with it."""
-    if source.raw_line and builder.system is not None:
-        fault = f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead"
-        raise UsageError(fault, "system")
-    if Kind.OPENAI in source.kinds and builder.task != "generate":
-        raise UsageError(
-            "OpenAI batch lines say what they ask, so no option of another task than generate goes with them"
-        )
-    for note in source.notes:
-        say(f"tprank: {note}")
-    if source.raw_line and not builder.raw and builder.takes_messages:
-        say("tprank: a JSON row's `prompt` is sent as it is; `messages` go through the chat template")
-
-
-def _serve(job: BatchJob, source: Source, target: str | None, stop: StopSignals, launch: dict[str, Any] | None) -> None:
-    """Answer the rows that are left, if the model goes with the job. A finished job can do without a server."""
-    with closing(PinnedClient(target)) as server:
-        try:
-            info = server.greet()
-        except ServerUnavailable as error:
-            if not job.finished:
-                raise
-            say(f"tprank: no row is left, and the weights were not compared: {one_line(str(error))}")
-            return
-        job.adopt(info)
-        if job.finished:
-            return
-        _check_model(job.builder, source, info)
-        if source.is_plain and job.builder.takes_messages:
-            with Client(target) as client:
-                uses_template(client, job.builder.raw, job.builder.system)
-        job.run(server, info, stop, launch)
-
-
-def _check_model(builder: RequestBuilder, source: Source, info: Body) -> None:
-    """Refuse a job of which this model would fail every row."""
-    if source.has_pooling_lines:
-        return
-    if builder.task not in ("embed", "classify"):
-        require_writer(info)
-    elif builder.task not in info["serves"]:
-        raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
-    builder.check_flags()
-    if builder.layout.image_column is not None and not info.get("images"):
-        raise UsageError(f"needs a vision-language model, which {info['model']} is not", "image_column")
-    if source.is_plain and (unknown := sorted(source.fields - FIELDS[builder.task])):
-        fault = (
-            f"the column {quote(unknown[0])} of {source.path} is a parameter that doesn't go with {builder.task_name}"
-        )
-        raise UsageError(f"{fault}; rename it, or make the columns data with --template '{{prompt}}'", "task")
-    if not builder.takes_messages:
-        say(f"tprank: the task is {builder.task}")
-
-
-def _fingerprint(settings: Settings) -> str:
-    """The fingerprint that a private server would report, in a fraction of the time to start one."""
-    from tprank.launcher.preflight import require_servable
-    from tprank.weights.checkpoint import fingerprint
-    from tprank.weights.hub import fetch_model
-
-    require_servable(settings.model, settings.revision, settings.trust_remote_code)
-    _, folder, lora = fetch_model(settings)
-    return fingerprint(folder, settings.chat_template, lora, settings.max_image_pixels)
