@@ -85,15 +85,19 @@ class Layout:
                 raise no_prompt(place, columns)
             for name, count in names.items():
                 if name and count > 1:
-                    raise TprankError(f"{place}: two columns are named {quote(name)}; rename one")
+                    raise _named_twice(place, name)
 
     def check_named(self, place: str, columns: Sequence[str]) -> None:
         for name, option in self.named.items():
             if len(found := matching_columns(name, columns)) > 1:
-                raise TprankError(f"{place}: two columns are named {quote(name)}; rename one")
+                raise _named_twice(place, name)
             if not found:
                 advice = f"; {_LITERAL_BRACES}" if not re.fullmatch(r"[\w .-]+", name) else ""
                 raise UsageError(f"{place}: no column is named {quote(name)}; {listed(columns)}{advice}", option)
+
+
+def _named_twice(place: str, name: str) -> TprankError:
+    return TprankError(f"{place}: two columns are named {quote(name)}; rename one")
 
 
 def no_prompt(place: str, columns: Sequence[str], advice: str = "") -> TprankError:
