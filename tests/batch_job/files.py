@@ -20,11 +20,15 @@ def opened(path, layout=None, encoding=None, given_format=None):
         yield open_source(stack, Path(path), layout or Layout(), encoding, given_format, Path(f"{path}.absent"))
 
 
+def rows_of(source):
+    return list(source.select(lambda _: True))
+
+
 def read(path, template=None, **options):
     """An input's source and rows. The options are those of its layout."""
     templates = {"prompt": Template(template, "template")} if template else {}
     with opened(path, Layout(templates, **options)) as source:
-        return source, list(source)
+        return source, rows_of(source)
 
 
 def prompts_of(path, template, **options):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.batch_job.files import opened
+from tests.batch_job.files import opened, rows_of
 from tprank import TprankError
 from tprank.batch_job.rows import InputFile, Kind, Row
 from tprank.batch_job.text_file import ROW_CHARS
@@ -61,7 +61,7 @@ def read(tmp_path_factory):
     def read(name, content, encoding=None, given_format=None):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         with opened(folder / name, encoding=encoding, given_format=given_format) as source:
-            return source, list(source)
+            return source, rows_of(source)
 
     return read
 
@@ -342,7 +342,7 @@ def test_a_pipe_is_refused_and_a_change_is_noticed(tmp_path):
     with opened(tmp_path / "in.txt") as source:
         (tmp_path / "in.txt").write_text("another\n")
         with pytest.raises(TprankError, match="changed while"):
-            list(source)
+            rows_of(source)
 
 
 PROMPTS = st.lists(st.text(' ,;\t"\nab\\{[é😀\u2028\0', max_size=9).map("<{}>".format), min_size=1, max_size=5)

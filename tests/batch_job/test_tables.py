@@ -15,6 +15,7 @@ from tests.batch_job.files import (
     opened,
     prompts_of,
     read,
+    rows_of,
     write_csv,
     write_parquet,
     write_rows,
@@ -219,7 +220,7 @@ def test_a_parquet_file_that_is_replaced_is_noticed():
     with opened("in.parquet") as source:
         write_parquet("in.parquet", {"prompt": ["another"]})
         with pytest.raises(TprankError, match="changed while"):
-            list(source)
+            rows_of(source)
 
 
 def test_repeated_ids_are_counted_as_their_seeds_see_them():

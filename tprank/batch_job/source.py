@@ -36,7 +36,7 @@ _MOST_FIELDS = 100  # that are remembered; data may have a key of its own in eve
 
 
 class Source:
-    """The input's rows, to be iterated over one pass at a time.
+    """The input's rows, which `select` reads one pass at a time.
 
     `digest` covers what the rows say and not how they are saved. `fields` has the names that rows give values to, and
     `raw_line` is that of the first JSON `prompt`.
@@ -80,9 +80,6 @@ class Source:
     @property
     def is_plain(self) -> bool:
         return self._maker is not None
-
-    def __iter__(self) -> Iterator[Row]:
-        return self.select(lambda _: True)
 
     def select(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         """The rows whose numbers are wanted. An unreadable line gets an error in the format of its neighbours."""
