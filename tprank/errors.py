@@ -39,3 +39,7 @@ class Unauthorized(TprankError):
 
 class StartupError(TprankError):
     """A server could not start. The message gives the failing rank's cause."""
+
+
+class UsageError(TprankError):
+    """An option doesn't go with its input, the model or another option. `field` is its name, with underscores."""

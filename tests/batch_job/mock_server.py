@@ -21,6 +21,7 @@ INFO = {
     "kernels": "torch",
     "max_context": 64,
     "chat_template": False,
+    "images": None,
     "defaults": {},
     "ranks": [],
     "lost_hosts": [],

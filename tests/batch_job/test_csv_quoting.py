@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.batch_job.files import prompts_of, write_csv
 from tprank import TprankError
-from tprank.batch_job.rows import UsageError
+from tprank.errors import UsageError
 
 
 def write_as_spark(texts):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.batch_job.files import prompts_of, read, write_workbook
-from tprank.batch_job.rows import UsageError
+from tprank.errors import UsageError
 
 
 @pytest.fixture(params=["in.csv", "in.xlsx"])

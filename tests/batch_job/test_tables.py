@@ -22,7 +22,7 @@ from tests.batch_job.files import (
     write_workbook,
 )
 from tprank import TprankError
-from tprank.batch_job.rows import UsageError
+from tprank.errors import UsageError
 
 REVIEWS = {
     "Review ID": [7, 8, 9],

@@ -10,9 +10,9 @@ from itertools import islice, zip_longest
 
 from tprank.batch_job.header import HEADER_WITHIN, TopLine, find_header, no_header
 from tprank.batch_job.layout import Layout, Quoting
-from tprank.batch_job.rows import Record, UsageError
+from tprank.batch_job.rows import Record
 from tprank.batch_job.text_file import ROW_CHARS, TextFile
-from tprank.errors import InvalidRequest, TprankError
+from tprank.errors import InvalidRequest, TprankError, UsageError
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\udffd"  # in a table of one column, a comma is part of the cell

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 from tprank.batch_job.cells import plain_name
 from tprank.batch_job.layout import Layout, listed, no_prompt
-from tprank.batch_job.rows import UsageError
 from tprank.batch_job.table_rows import PARAMETERS
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 
 HEADER_WITHIN = 100
 """How many lines at a table's top are looked at, not counting blank ones."""

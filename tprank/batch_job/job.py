@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
-import typer
-
 from tprank.batch_job import row_images
 from tprank.batch_job.feeder import Feeder, Interrupted, Pacing, ServerLost, StopSignals
 from tprank.batch_job.files import Privacy
@@ -17,9 +15,10 @@ from tprank.batch_job.output import Output, format_line
 from tprank.batch_job.pinned_client import PinnedClient, outcomes
 from tprank.batch_job.requests import FIELDS, RequestBuilder, RowRequest, sample_row
 from tprank.batch_job.resume import JobState
-from tprank.batch_job.rows import Answer, Kind, Row, UsageError
+from tprank.batch_job.rows import Answer, Kind, Row
 from tprank.batch_job.source import Source, open_source
-from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError
+from tprank.client.abilities import require_writer, uses_template
+from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
 from tprank.protocol.requests import quote
 from tprank.protocol.wire import Body
 from tprank.terminal import one_line, say
@@ -44,12 +43,6 @@ class JobServer(Protocol):
 
     def endpoint(self) -> AbstractContextManager[str | None]:
         """The client's target. A private server lasts as long as the block."""
-
-    def require_writer(self, info: Body) -> None:
-        """Refuse a model that writes no text."""
-
-    def check_template(self, target: str | None, builder: RequestBuilder) -> None:
-        """Say if plain text goes through the chat template, and refuse --system if it doesn't."""
 
 
 def run_job(options: JobOptions, server: JobServer) -> int:
@@ -76,9 +69,9 @@ def run_job(options: JobOptions, server: JobServer) -> int:
                     if info is not None:
                         job.adopt(info)
                     if info is not None and not job.finished:
-                        _check_model(job, server, info)
+                        _check_model(job, info)
                         if source.is_plain and job.builder.takes_messages:
-                            server.check_template(target, job.builder)
+                            uses_template(info, job.builder.raw, job.builder.system)
                         if not job.has_answers:
                             _try_flags(job.builder, client, info)
                         _answer_rows(job, client, info, launch, stop)
@@ -125,7 +118,7 @@ def _abandoning(output: Output) -> Iterator[None]:
     """Leave no empty output behind bad usage that only the server could show."""
     try:
         yield
-    except (UsageError, typer.BadParameter):
+    except UsageError:
         output.abandon()
         raise
 
@@ -141,17 +134,17 @@ def _greet(client: PinnedClient, is_needed: bool) -> Body | None:
         return None
 
 
-def _check_model(job: JobState, server: JobServer, info: Body) -> None:
+def _check_model(job: JobState, info: Body) -> None:
     """Refuse a job of which this model would fail every row."""
     builder, source = job.builder, job.source
     if source.has_pooling_lines:
         return
     if builder.task not in ("embed", "classify"):
-        server.require_writer(info)
+        require_writer(info)
     elif builder.task not in info["serves"]:
         raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
     builder.check_flags()
-    if builder.layout.image_column is not None and not info.get("images"):
+    if builder.layout.image_column is not None and not info["images"]:
         raise UsageError(f"needs a vision-language model, which {info['model']} is not", "image_column")
     if source.is_plain and (unknown := sorted(source.fields - FIELDS[builder.task])):
         fault = (

@@ -8,8 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from tprank.batch_job.cells import matching_columns, plain_name
-from tprank.batch_job.rows import UsageError
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 
 Quoting = Literal["double", "backslash", "none"]

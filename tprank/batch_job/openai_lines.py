@@ -61,7 +61,6 @@ class LineRequest:
     defaults: dict[str, Any]
     system: str | None
     size: int
-    pooling = None  # it never shares a list with other rows
 
     @classmethod
     def of(cls, row: Row, flags: dict[str, Any], system: str | None) -> Self:
@@ -146,7 +145,7 @@ class _LineClient(AsyncClient):
         return replace(result, cached_tokens=0)
 
 
-def output_record(row: Row, outcome: Reply | TprankError, key: str) -> Json:
+def output_record(row: Row, outcome: Json | TprankError, key: str) -> Json:
     """A row's output line, up to tprank's own keys. `key` stands for the random parts of OpenAI's ids."""
     record = {"id": f"batch_req_{key}", "custom_id": str(row.id)}
     if isinstance(outcome, TprankError):
@@ -157,7 +156,7 @@ def output_record(row: Row, outcome: Reply | TprankError, key: str) -> Json:
             "line": row.line,
         }
         return record | {"response": None, "error": error}
-    body: Json = _keyed(outcome.body, key) | {name: 0 for name in ("created", "created_at") if name in outcome.body}
+    body: Json = _keyed(outcome, key) | {name: 0 for name in ("created", "created_at") if name in outcome}
     if "output" in body:
         body["output"] = [_keyed(item, f"{key}{number}") for number, item in enumerate(body["output"])]
     return record | {"response": {"status_code": 200, "request_id": f"req_{key}", "body": body}, "error": None}

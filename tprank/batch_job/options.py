@@ -12,8 +12,8 @@ from typing import Any
 from tprank import charset
 from tprank.batch_job.layout import Layout, Quoting, Template
 from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
-from tprank.batch_job.rows import UsageError
 from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
+from tprank.errors import UsageError
 from tprank.protocol import limits
 from tprank.protocol.requests import quote
 from tprank.terminal import say

@@ -84,7 +84,7 @@ def format_line(row: Row, outcome: Answer | TprankError, identity: Identity) -> 
     """A row's output line. Nothing in it depends on when the row was answered."""
     row_digest = digest(row.canonical())
     if row.kind is Kind.OPENAI:
-        reply = openai_lines.Reply(outcome.fields, completions=[]) if isinstance(outcome, Answer) else outcome
+        reply = outcome.fields if isinstance(outcome, Answer) else outcome
         key = identity.parameters + identity.weights + row_digest
         record = openai_lines.output_record(row, reply, key) | {"row": row.number}
     elif isinstance(outcome, Answer):

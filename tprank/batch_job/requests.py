@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 from tprank.batch_job import row_images
 from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import LineRequest
-from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Kind, Row, UsageError, with_system
+from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Kind, Row, with_system
 from tprank.client import encoding, images
-from tprank.errors import InvalidRequest
+from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
 from tprank.protocol.requests import quote, suggestion
 

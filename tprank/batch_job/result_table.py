@@ -19,9 +19,9 @@ from tprank.batch_job.output import Output
 from tprank.batch_job.parquet import ParquetTable, python_cells
 from tprank.batch_job.requests import RequestBuilder
 from tprank.batch_job.result_columns import chunks, result_columns
-from tprank.batch_job.rows import Table, UsageError
+from tprank.batch_job.rows import Table
 from tprank.batch_job.source import Source
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 from tprank.terminal import say
 

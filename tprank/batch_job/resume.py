@@ -11,9 +11,9 @@ from tprank.batch_job.options import JobOptions, Shard
 from tprank.batch_job.output import Identity, Manifest, Output, choices_of, digest, read_manifest, stamped
 from tprank.batch_job.progress import JobProgress
 from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
-from tprank.batch_job.rows import Kind, UsageError
+from tprank.batch_job.rows import Kind
 from tprank.batch_job.source import Source
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.protocol.wire import Body
 from tprank.terminal import say
 from tprank.version import __version__

@@ -20,10 +20,6 @@ ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
 
 
-class UsageError(TprankError):
-    """An option doesn't go with the input, the model or another option. `field` is its name, with underscores."""
-
-
 class Kind(StrEnum):
     PLAIN = "plain"  # from text, a table or a template; its prompt goes through the chat template
     JSON = "json"

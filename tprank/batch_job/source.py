@@ -16,10 +16,10 @@ from tprank.batch_job.csv_table import CsvTable, is_padded, top_lines
 from tprank.batch_job.layout import Layout, no_prompt
 from tprank.batch_job.openai_lines import POOLING_URLS
 from tprank.batch_job.output import read_manifest
-from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table, UsageError
+from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table
 from tprank.batch_job.table_rows import PromptRows, TemplateRows
 from tprank.batch_job.text_file import TextFile
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.terminal import say
 
 Format = Literal["json", "csv", "text"]

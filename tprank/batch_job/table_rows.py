@@ -8,8 +8,8 @@ from typing import Any
 
 from tprank.batch_job.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
 from tprank.batch_job.layout import Layout
-from tprank.batch_job.rows import Kind, Row, Table, UsageError
-from tprank.errors import InvalidRequest
+from tprank.batch_job.rows import Kind, Row, Table
+from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol.requests import Parameters, quote
 
 _HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise

@@ -14,9 +14,9 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, Shee
 from tprank.batch_job.cells import NoValue, cell_text, plain_name, whole
 from tprank.batch_job.header import HEADER_WITHIN, Header, TopLine, find_header, no_header
 from tprank.batch_job.layout import Layout, listed
-from tprank.batch_job.rows import InputFile, Record, UsageError
+from tprank.batch_job.rows import InputFile, Record
 from tprank.batch_job.xlsx_survey import SheetSurvey
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 
 _UNPACKED_BYTES = 2**30

@@ -11,10 +11,8 @@ import typer
 from tprank.batch_job.job import run_job
 from tprank.batch_job.layout import Quoting
 from tprank.batch_job.options import JobOptions, Shard
-from tprank.batch_job.requests import RequestBuilder
-from tprank.batch_job.rows import UsageError
 from tprank.batch_job.source import Format
-from tprank.cli.generate import Raw, System, require_writer, uses_template
+from tprank.cli.generate import Raw, System
 from tprank.cli.options import (
     Connect,
     Options,
@@ -24,12 +22,7 @@ from tprank.cli.options import (
     request_flags,
     server_flags,
 )
-from tprank.client.blocking import Client
-from tprank.errors import InvalidRequest
-from tprank.protocol.wire import Body
-from tprank.terminal import one_line
-
-_SPELLINGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
+from tprank.errors import InvalidRequest, UsageError
 
 
 def _shard(text: str) -> Shard:
@@ -150,12 +143,7 @@ def batch(
         chat_template_kwargs=chat_template_kwargs,
         json_schema=json_schema,
     )
-    try:
-        status = run_job(asked, _ServerOptions(connect, model, options))
-    except UsageError as error:
-        flag = error.field and _SPELLINGS.get(error.field, f"--{error.field}".replace("_", "-"))
-        raise typer.BadParameter(one_line(error.message), param_hint=flag) from None
-    raise typer.Exit(status)
+    raise typer.Exit(run_job(asked, _ServerOptions(connect, model, options)))
 
 
 @dataclass
@@ -185,13 +173,6 @@ class _ServerOptions:
 
     def endpoint(self) -> AbstractContextManager[str | None]:
         return endpoint_of(self.connect, self.model, self.options)
-
-    def require_writer(self, info: Body) -> None:
-        require_writer(info)
-
-    def check_template(self, target: str | None, builder: RequestBuilder) -> None:
-        with Client(target) as client:
-            uses_template(client, builder.raw, builder.system)
 
 
 def _check_grammar(flags: Options) -> None:

@@ -9,7 +9,9 @@ from typing import Any, get_type_hints
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from tprank.cli.options import bare_type
+from tprank.cli.options import bare_type, flag_of
+from tprank.errors import UsageError
+from tprank.terminal import one_line
 
 _ARGUMENTS, _UNGROUPED = "Arguments", "Options"
 
@@ -29,6 +31,13 @@ class GroupedCommand(TyperCommand):
             if not option.multiple and len(set(values)) > 1 and bare_type(types[str(option.name)]) in (str, Path):
                 raise typer.BadParameter("takes one value, and was given several", ctx, param_hint=option.opts[0])
         return rest
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except UsageError as error:
+            flag = error.field and flag_of(error.field)
+            raise typer.BadParameter(one_line(error.message), ctx, param_hint=flag) from None
 
     def values_in(self, args: list[str]) -> dict[TyperOption, list[str]]:
         """All the values that a command line gives each option, unchecked, and even if the line has faults."""

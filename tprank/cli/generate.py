@@ -10,6 +10,7 @@ import typer
 from tprank.cli import output
 from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
 from tprank.client import images
+from tprank.client.abilities import require_writer, uses_template
 from tprank.client.blocking import Client
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout
 from tprank.launcher.display import table
@@ -34,22 +35,6 @@ def opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def require_writer(info: dict[str, Any]) -> None:
-    if "generate" not in info["serves"]:
-        cause = "is an encoder, which" if info["kind"] == "encoder" else "has no LM head, and"
-        raise InvalidRequest(f"{info['model']} {cause} writes no text; it can {' and '.join(info['serves'])}")
-
-
-def uses_template(client: Client, raw: bool, system: str | None) -> bool:
-    """Whether plain text goes through the chat template. Tells the user if so."""
-    templated = not raw and bool(client.info()["chat_template"])
-    if system is not None and not templated:
-        raise typer.BadParameter("needs a chat template, and no --raw", param_hint="--system")
-    if templated:
-        say("tprank: using the model's chat template (--raw turns it off)")
-    return templated
-
-
 @server_flags(private=True)
 @request_flags()
 def generate(
@@ -72,7 +57,7 @@ def generate(
         raise InvalidRequest("is empty", "prompt")
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         messages = [*opening(system), {"role": "user", "content": prompt}]
-        templated = uses_template(client, raw, system)
+        templated = uses_template(client.info(), raw, system)
         if raw and image and (shown := client.info()["images"]) and shown["placeholder"] not in prompt:
             raise InvalidRequest(f"with --raw it needs {shown['placeholder']} in each image's place", "prompt")
         as_json = as_json or "logprobs" in params

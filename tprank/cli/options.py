@@ -12,7 +12,7 @@ import typer
 from pydantic import BaseModel
 
 from tprank.client import encoding
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.launcher.server import Server
 from tprank.protocol import requests
 from tprank.settings import Settings
@@ -127,8 +127,11 @@ def request_flags(*skip: str) -> Callable[[Command], Command]:
     return _flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
 
 
+_SPELLINGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
+
+
 def flag_of(field: str) -> str:
-    return "--choices" if field == "n" else "--" + field.replace("_", "-")
+    return _SPELLINGS.get(field, "--" + field.replace("_", "-"))
 
 
 @contextlib.contextmanager
@@ -161,10 +164,10 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     """The target of a client command: the one given, or a private server that lasts as long as the block."""
     if model is None:
         for name in options:
-            raise typer.BadParameter("is an option of a private server, and needs --model", param_hint=flag_of(name))
+            raise UsageError("is an option of a private server, and needs --model", name)
         yield connect
     elif connect is not None:
-        raise typer.BadParameter("give either --connect or --model")
+        raise UsageError("give either --connect or --model")
     else:
         with Server(checked_settings(model, options)) as server:
             yield str(server.endpoint_file)
