@@ -127,11 +127,11 @@ def request_flags(*skip: str) -> Callable[[Command], Command]:
     return _flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
 
 
-_SPELLINGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
+_FLAGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
 
 
 def flag_of(field: str) -> str:
-    return _SPELLINGS.get(field, "--" + field.replace("_", "-"))
+    return _FLAGS.get(field, "--" + field.replace("_", "-"))
 
 
 @contextlib.contextmanager
