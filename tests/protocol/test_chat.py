@@ -62,3 +62,9 @@ def test_empty_items_of_the_responses_api():
 def test_a_bad_message_is_refused_with_its_place(message, fault):
     with pytest.raises(InvalidRequest, match=f"^messages: item 0: {fault}"):
         from_the_client([message])
+
+
+@each_way
+def test_a_refusal_beside_a_content_reaches_the_template_too(read):
+    (message,) = read([{"role": "assistant", "content": "Here is a part.", "refusal": "The rest is private."}])
+    assert [part["text"] for part in message["content"]] == ["Here is a part.", "The rest is private."]

@@ -120,7 +120,7 @@ _OR_ADAPTER = (
     "gemma4",
     "gemma4_text",
 )
-"""Families that take the adapter, as they did in earlier releases, if their native declaration refuses the config.
+"""Families that take the adapter if their native declaration refuses the config.
 It can't serve recurrent layers, so with those the refusal stands."""
 
 _RECURRENT = {"linear_attention", "conv"}

@@ -128,9 +128,11 @@ class ChatMessage(MessageFields):
         An empty name, reasoning or list of calls is left out, since many templates ask only whether a field is there.
         """
         if isinstance(self.content, str):
-            parts = [{"type": "text", "text": self.content or self.refusal or ""}]
+            parts = [{"type": "text", "text": self.content}] if self.content else []
         else:
-            parts = [part.for_template() for part in self.content] or [{"type": "text", "text": self.refusal or ""}]
+            parts = [part.for_template() for part in self.content]
+        if self.refusal or not parts:
+            parts.append({"type": "text", "text": self.refusal or ""})
         optional = {key: getattr(self, key, None) for key in REASONING_KEYS} | {
             "name": self.name,
             "tool_calls": [call.for_template() for call in self.tool_calls],
