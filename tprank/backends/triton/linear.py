@@ -12,6 +12,9 @@ from tprank.kernels.triton.common import blocks
 from tprank.kernels.triton.matmul import Epilogue, Operand, matmul
 from tprank.kernels.triton.routing import ExpertLists
 
+_MOST_EXPERT_ROWS = 128
+"""Of a tile. Each expert's last tile is partly empty, so a taller one would waste more than it gains."""
+
 
 @dataclass(frozen=True)
 class Matmul:
@@ -29,7 +32,7 @@ class Matmul:
         matrices = min(len(weights), len(out)) if weights.ndim == 3 else 1
         rows = blocks(len(out), matrices)
         if experts:  # a busy expert gets far more visits than the mean
-            rows *= 2
+            rows = min(2 * rows, _MOST_EXPERT_ROWS)
         tile = self.tiles.matmul(rows, out.shape[1] * (2 if self.up else 1), weights.itemsize, matrices)
         matmul(out, x, self.first, self.up, self.epilogue, tile, experts)
 

@@ -9,11 +9,11 @@ from tprank.kernels.triton.common import blocks, padded
 from tprank.kernels.triton.matmul import Tile
 
 NARROW_TILES = (
-    (Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 2, 5)),
+    (Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 4, 5)),
     (Tile(64, 32, 256, 4, 4), Tile(32, 32, 256, 4, 5)),
-    (Tile(128, 64, 128, 4, 4), Tile(32, 64, 256, 4, 4)),
-    (Tile(128, 128, 64, 4, 4), Tile(64, 64, 128, 4, 5)),
-    (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 5), Tile(64, 64, 128, 4, 5)),
+    (Tile(128, 64, 128, 8, 4), Tile(32, 64, 128, 4, 6)),
+    (Tile(128, 128, 64, 8, 4), Tile(64, 64, 128, 4, 5)),
+    (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(64, 64, 128, 4, 5)),
 )
 """The tiles of 16-bit weights, by the rows of the first. Later ones are for too few outputs to fill a GPU."""
 

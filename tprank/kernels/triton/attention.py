@@ -12,7 +12,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tprank.kernels.triton.common import Pointer, Scalar, blocks, convert, dot, launch, padded, store, tanh
+from tprank.kernels.triton.common import (
+    ALL_REGISTERS,
+    Pointer,
+    Scalar,
+    blocks,
+    convert,
+    dot,
+    launch,
+    padded,
+    store,
+    tanh,
+)
 from tprank.kernels.triton.paging import (
     END_QUERY,
     FIRST_ITEM,
@@ -92,6 +103,7 @@ def attend(
         block_keys=tile.keys,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=ALL_REGISTERS,
     )
     block_dim = padded(dim)
     block_heads = max(1, _MERGED_VALUES // block_dim)

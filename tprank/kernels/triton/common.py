@@ -14,6 +14,9 @@ Scalar: TypeAlias = tl.tensor
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """Whether TRITON_INTERPRET=1 has the kernels run in NumPy, on the CPU."""
 
+ALL_REGISTERS = 255
+"""Of a thread. Unless it is offered them all, the assembler may spill a few to fit one more program."""
+
 _IDENTITY, _SILU, _GELU, _GELU_TANH, _RELU, _QUICK_GELU, _TANH, _SIGMOID, _RELU_SQUARED = (
     tl.constexpr(int(activation)) for activation in Activation
 )

@@ -12,7 +12,18 @@ import triton.language as tl
 from torch import Tensor
 
 from tprank.kernels.interface import Activation
-from tprank.kernels.triton.common import Pointer, Scalar, activate, blocks, convert, dot, launch, padded, store
+from tprank.kernels.triton.common import (
+    ALL_REGISTERS,
+    Pointer,
+    Scalar,
+    activate,
+    blocks,
+    convert,
+    dot,
+    launch,
+    padded,
+    store,
+)
 from tprank.kernels.triton.routing import ExpertLists
 
 
@@ -72,6 +83,7 @@ def matmul(
         block_inputs=tile.inputs,
         num_warps=tile.warps,
         num_stages=tile.stages,
+        maxnreg=ALL_REGISTERS,
     )
 
 
