@@ -33,7 +33,7 @@ def readings(data: bytes) -> dict[str, str]:
     names = _WITH_NULS if b"\0" in data else _ENCODINGS
     matches = from_bytes(data, cp_isolation=names, threshold=math.inf, preemptive_behaviour=False)
     found = {min(match.could_be_from_charset, key=names.index): match for match in matches}
-    if "utf_8" in found and names is _ENCODINGS:
+    if "utf_8" in found and (names is _ENCODINGS or not data.isascii()):  # ASCII with NULs may be UTF-16
         return {"utf_8": str(found["utf_8"])}
     plausible = (name for name in names if name in found and (found[name].bom or found[name].chaos < _MOST_CHAOS))
     return {name: str(found[name]) for name in plausible}
@@ -41,27 +41,30 @@ def readings(data: bytes) -> dict[str, str]:
 
 def encoding_of(file: BinaryIO) -> str:
     """Python's name for the encoding of a file. Raises UnknownEncoding unless its only reading is Unicode."""
-    texts = readings(_sample(file))
+    texts = readings(sample_of(file))
     if not texts:
         raise UnknownEncoding("is not text in UTF-8 or any other common encoding")
     first, *others = texts
     if others or not first.startswith("utf"):
-        raise UnknownEncoding(f"is not UTF-8, and could read {_excerpts(texts)}")
+        raise UnknownEncoding(f"is not UTF-8, and could read {excerpts(texts)}")
     return first.upper().replace("_", "-")
 
 
-def _sample(file: BinaryIO) -> bytes:
+def sample_of(file: BinaryIO) -> bytes:
     """The first part of a file that is not plain ASCII, or else its start. The library holds all that it is given."""
     pieces = iter(partial(file.read, _PIECE_BYTES), b"")
     start = next(pieces, b"")
     sample = next((piece for piece in pieces if not piece.isascii()), start) if start.isascii() else start
     sample += next(pieces, b"")
-    # In each of the encodings, a byte below "0" at the end of a group of four is the end of a character.
-    ends = (end for end in range(len(sample), _PIECE_BYTES, -4) if sample[end - 1] < ord("0"))
-    return sample[: next(ends, None)] if len(sample) == 2 * _PIECE_BYTES else sample
+    if len(sample) < 2 * _PIECE_BYTES:
+        return sample
+    # End between characters: always of UTF-8, whose continuation bytes are 10xxxxxx, and if possible of the others,
+    # in each of which a byte below "0" at the end of a group of four ends one.
+    ends = range(len(sample) - 1, _PIECE_BYTES, -1)
+    return sample[: max(ends, key=lambda end: (sample[end] >> 6 != 0b10, end % 4 == 0, sample[end - 1] < ord("0")))]
 
 
-def _excerpts(texts: dict[str, str]) -> str:
+def excerpts(texts: dict[str, str]) -> str:
     """A few words of each reading, from the line on which the most of them differ."""
     lines = zip(*(text.split("\n") for text in texts.values()), strict=False)
     telling = max(lines, key=lambda readings: (len(set(readings)), not readings[0].isascii()))

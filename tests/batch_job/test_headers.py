@@ -51,6 +51,51 @@ def test_of_two_lines_that_could_be_the_header_the_user_names_one(saved):
     assert prompts_of(name, "{review}", header_lines=(1, 1)) == ["author", "ann"]
 
 
+@pytest.mark.parametrize(
+    ("text", "row", "header"),
+    [
+        ("id,kind,body\n1,system,\n2,prompt,Hello\n3,reply,Hi\n4,prompt,Bye\n", 3, 1),
+        ("sender,kind,body\nann,image,\nbob,prompt,Hello\ndi,link,x\n", 3, 1),
+        ("Chat export\n\nid,kind,body\n1,prompt,Hello\n2,reply,Hi\n", 4, 3),
+        ("Chat export\nsender,kind,body\nbob,prompt,Hello\ndi,link,x\n", 3, 2),
+        ("sender,kind\n\nbob,prompt\n\ndi,link\n", 3, 1),
+        ("id,kind\n1,system\n\n2,prompt\n3,reply\n", 4, 1),
+        ("sender,kind\nann,image\n\nbob,prompt\ncy,prompt\n", 4, 1),
+        ("id,kind\n1,image\n2,prompt,a note\n3,link\n", 3, 1),
+        ("kind,body\nimage,a\nprompt,\nlink,b\n", 3, 1),
+        ("sender,kind,body\nann,prompt,stop\nbob,prompt,Hi\n", 2, 1),
+        ("key,kind,body\n1,prompt,id\n2,reply,Hi\n", 2, 1),
+    ],
+)
+@pytest.mark.parametrize("template", [None, "{prompt}"])
+def test_gaps_and_titles_do_not_make_a_row_the_header(saved, text, row, header, template):
+    with pytest.raises(UsageError, match=rf"line {row} .* a row under line {header}, .*--header-lines {row}"):
+        read(saved(text), template)
+
+
+@pytest.mark.parametrize(
+    "above",
+    ["Reviews\nAll of May\n", "Reviews\nExported,2024-05-01\n", "Title,Reviews\nAuthor,Ann\n\n", ",Scores\n\n"],
+)
+def test_titles_and_notes_above_the_header_are_skipped(saved, above):
+    assert prompts_of(saved(above + "text,label\ngood,pos\nbad,neg\n"), "{text}") == ["good", "bad"]
+
+
+def test_neither_a_sentence_with_commas_nor_a_line_of_groups_is_a_header():
+    Path("in.csv").write_text("Reviews\nRaw, unedited, complete\ntext,label\ngood,pos\n")
+    assert prompts_of("in.csv", "{text}") == ["good"]
+    Path("in.csv").write_text(",Sales,\nregion,2023,2024\nnorth,1,2\n")
+    assert prompts_of("in.csv", "{region}") == ["north"]
+
+
+@pytest.mark.parametrize("row", ["text,id,n/a", "id,text,n/a"])
+def test_a_row_does_not_displace_a_whole_header(saved, row):
+    name = saved(f"text,tag,count\nhello,a,\n{row}\nfoo,b,3\nbar,c,4\n")
+    with pytest.raises(UsageError, match=r"lines 1 and 3 could each be the header"):
+        read(name, "{text}")
+    assert prompts_of(name, "{text}", header_lines=(1, 1)) == ["hello", row.split(",")[0], "foo", "bar"]
+
+
 def test_a_row_does_not_stand_in_for_a_column_that_the_header_lacks(saved):
     name = saved("type,body\nimage,look\ntext,hello\nimage,bye\n")
     with pytest.raises(UsageError, match=r"line 3 .* looks like a row under line 1, where there are 'type', 'body'"):

@@ -13,13 +13,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.batch_job.files import opened, rows_of
-from tprank import TprankError
+from tprank import TprankError, charset
 from tprank.batch_job.rows import InputFile, Kind, Row
 from tprank.batch_job.text_file import ROW_CHARS
 
-TABLE = 'id,prompt,temperature,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
+TABLE = 'id,prompt,top_p,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
 TABLE_ROWS = [
-    ("a", {"prompt": "Café, “crème”", "temperature": 0.5}, {"Topic": "food"}),
+    ("a", {"prompt": "Café, “crème”", "top_p": 0.5}, {"Topic": "food"}),
     ("b", {"prompt": 'Two\nlines; "quoted"'}, {"Topic": "misc"}),
 ]
 OBJECTS = [{"id": "a", "prompt": "Café", "max_tokens": 3}, {"prompt": "Two\nlines", "metadata": {"k": [1]}}]
@@ -93,15 +93,15 @@ def test_how_a_file_is_saved_changes_neither_its_rows_nor_its_digest(read, name,
         ("in.csv", table("|")),
         ("in.csv", table(",", quoting=csv.QUOTE_ALL)),
         ("in.csv", "sep=:\n" + table(":")),
-        ("in.csv", TABLE.replace("id,prompt,temperature", "ID,Prompt ,Temperature")),
+        ("in.csv", TABLE.replace("id,prompt,top_p", "ID,Prompt ,Top P")),
         ("in.csv", 'My prompts,,,\n"Exported, by me",,,\n,,,\n' + TABLE),
         ("in.csv", "Prompt\n\n" + TABLE),
         ("in.csv", table(",", lineterminator=",,\n") + ",,,,,\n"),
-        ("in.csv", TABLE.replace("food\n", "food\n\ufeffid,prompt,temperature,Topic\n")),
+        ("in.csv", TABLE.replace("food\n", "food\n\ufeffid,prompt,top_p,Topic\n")),
         ("in.csv", f"```csv\n{TABLE}```\n"),
         (
             "in.csv",
-            'id, prompt, temperature, Topic\na, "Café, “crème”", 0.5, food\nb, "Two\nlines; ""quoted""", , misc',
+            'id, prompt, top_p, Topic\na, "Café, “crème”", 0.5, food\nb, "Two\nlines; ""quoted""", , misc',
         ),
         ("in.tsv", table("\t")),
         ("in.txt", table("\t")),
@@ -309,6 +309,30 @@ def test_unicode_is_read_however_long_or_odd(read, encoding, line):
     for start in ("a", "ab", "abc", "abcd"):  # so that a character lies across the end of what the library sees
         rows = read("in.txt", (start + f"\n{line}" * 4000).encode(encoding), given_format="text")[1]
         assert {row.fields["prompt"] for row in rows} == {start, line}
+
+
+@pytest.mark.parametrize("text", ["今天天气很好。", "😀", "я", "é好😀", "Привет\0 мир"])
+@pytest.mark.parametrize("start", [0, 2**15 - 2, 2**16 - 2])
+def test_utf8_without_a_break_is_known_wherever_the_sample_begins_and_ends(text, start):
+    for shift in range(4):
+        assert charset.encoding_of(io.BytesIO(b"a" * (start + shift) + text.encode() * 40_000)) == "UTF-8"
+
+
+@pytest.mark.parametrize(
+    ("cell", "value"),
+    [
+        ("yes|no", "yes|no"),
+        (" a| b", " a| b"),
+        ("[12]", "[12]"),
+        ("7", "7"),
+        ('"a"|"b"', '"a"|"b"'),
+        ('"\\\\d"', "\\d"),
+    ],
+)
+@pytest.mark.parametrize("name", ["regex", "cache_salt"])
+def test_a_text_parameter_is_its_cell_or_the_json_string_in_it(read, name, cell, value):
+    (row,) = read("in.csv", f'prompt,{name}\nHi,"{cell.replace(chr(34), chr(34) * 2)}"\n')[1]
+    assert row.fields == {"prompt": "Hi", name: value}
 
 
 def test_very_long_cells_are_read_and_an_endless_row_is_skipped(read):

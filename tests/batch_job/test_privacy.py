@@ -1,11 +1,12 @@
 """No file of a job can be read by somebody who can't read its inputs."""
 
 import os
+import struct
 from pathlib import Path
 
 import pytest
 
-from tests.batch_job.files import lines, write_parquet
+from tests.batch_job.files import lines, write_parquet, write_rows
 from tprank.batch_job.files import Privacy, replacement
 
 WRITTEN = ("out", "out.tprank", "table.csv")
@@ -58,6 +59,45 @@ def test_a_resume_narrows_the_files_that_it_writes(mocked):
     Path("in.txt").chmod(0o600)
     assert mocked("in.txt", "out", "--table", "table.csv").status == 0
     assert modes(*WRITTEN) == {0o600}
+
+
+def set_acl(path, user, group, others, kind="access"):
+    """Gives one other user, the owning group and others these permissions, as setfacl does."""
+    entries = [(0x01, 7, -1), (0x02, user, 54321), (0x04, group, -1), (0x10, user | group, -1), (0x20, others, -1)]
+    value = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *entry) for entry in entries)
+    os.setxattr(path, f"system.posix_acl_{kind}", value)
+
+
+@pytest.mark.parametrize(
+    ("acl", "expected"), [((5, 0, 0), 0o600), ((0, 5, 5), 0o600), ((5, 5, 0), 0o640), ((7, 5, 5), 0o644)]
+)
+@pytest.mark.parametrize("name", ["own/in.txt", "own"])
+def test_an_acl_counts_and_not_the_mode_that_it_shows_as(mocked, name, acl, expected):
+    Path("own").mkdir()
+    Path("own/in.txt").write_text("one\n")
+    set_acl(name, *acl)
+    assert mocked("own/in.txt", "out", "--table", "table.csv").status == 0
+    assert modes(*WRITTEN) == {expected}
+
+
+def test_an_acl_that_the_files_inherit_admits_nobody_new(mocked):
+    Path("in.txt").write_text("one\n")
+    Path("in.txt").chmod(0o640)
+    set_acl(".", 4, 4, 0, "default")
+    assert mocked("in.txt", "out", "--table", "table.csv").status == 0
+    assert modes(*WRITTEN) == {0o600}
+
+
+@pytest.mark.parametrize(("name", "mode", "expected"), [("scans/a.png", 0o600, 0o600), ("scans", 0o750, 0o640)])
+@pytest.mark.parametrize("path", ["scans/a.png", "~/scans/a.png"])
+def test_the_rows_image_files_are_inputs(mocked, monkeypatch, name, mode, expected, path):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    Path("scans").mkdir()
+    Path("scans/a.png").write_bytes(b"red")
+    Path(name).chmod(mode)
+    write_rows("in.jsonl", [{"prompt": "one", "images": image} for image in ("missing.png", "a\0", path)])
+    assert mocked("in.jsonl", "out", "--table", "table.csv").status == 3
+    assert modes(*WRITTEN) == {expected}
 
 
 def test_a_draft_is_private_from_its_start():

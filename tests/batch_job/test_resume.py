@@ -276,17 +276,25 @@ def test_a_private_server_is_not_started_for_a_finished_job(command, batch, tiny
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding"), [("£5\n€\n", "cp1252"), ("£5\n£6\n", "utf-16-le"), ("a\nb\udcff\n", "UTF-8")]
+    ("text", "encoding", "asks"),
+    [
+        ("body,by\n£5,Ann\n€,Bob\n", "cp1252", True),
+        ("body,by\none,René\ntwo,Bob\n", "cp1252", False),  # the job uses no cell that could read otherwise
+        ("body\n£5\n£6\n", "utf-16-le", False),
+        ("body\na\nb\udcff\n", "UTF-8", False),
+    ],
 )
-def test_a_job_resumes_in_the_encoding_that_it_began_with_whatever_the_guess(batch, text, encoding):
-    Path("in.txt").write_bytes(text.encode(encoding, "surrogateescape"))
-    begun = batch("in.txt", "out", *SAMPLED, "--encoding", encoding)
+def test_a_job_resumes_in_its_encoding_unless_another_code_page_gives_other_rows(batch, text, encoding, asks):
+    Path("in.csv").write_bytes(text.encode(encoding, "surrogateescape"))
+    job = ("in.csv", "out", *SAMPLED, "--template", "{body}")
+    begun = batch(*job, "--encoding", encoding)
     whole = lines("out")
-    Path("out").write_bytes(Path("out").read_bytes().splitlines(keepends=True)[0])
-    resumed = batch("in.txt", "out", *SAMPLED)
-    assert ("as it was when out was begun" in resumed.log) == (encoding == "cp1252")
-    assert resumed.status == begun.status
-    assert lines("out") == whole
+    Path("out").write_bytes(whole[0])
+    resumed = batch(*job)
+    if asks:
+        assert (resumed.status, "resume with --encoding cp1252" in resumed.log, lines("out")) == (1, True, whole[:1])
+        resumed = batch(*job, "--encoding", encoding)
+    assert (resumed.status, lines("out")) == (begun.status, whole)
 
 
 def test_deleting_the_output_forgets_its_encoding(batch):

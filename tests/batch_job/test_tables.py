@@ -15,6 +15,7 @@ from tests.batch_job.files import (
     opened,
     prompts_of,
     read,
+    records,
     rows_of,
     write_csv,
     write_parquet,
@@ -263,9 +264,39 @@ def test_empty_cells_wide_decimals_odd_keys_and_numbered_files():
 @pytest.mark.parametrize("heat", ["21.5", "-3"])
 def test_a_column_of_weather_is_not_the_sampling_temperature(heat):
     write_csv("in.csv", [["prompt", "Temperature"], ["Oslo", "1.5"], ["Rome", heat]])
-    with pytest.raises(UsageError, match=rf"has {heat} on line 3.*--template"):
+    with pytest.raises(UsageError, match=rf"has {heat} on line 3.*--parameter-columns"):
         read("in.csv")
     assert [row.fields for row in read("in.csv", "{prompt}")[1]] == [{"prompt": "Oslo"}, {"prompt": "Rome"}]
+    assert read("in.csv", parameter_columns=[])[1][1].metadata == {"Temperature": heat}
+    assert read("in.csv", parameter_columns=["temperature"])[1][1].fields["temperature"] == float(heat)
+
+
+@pytest.mark.parametrize("name", ["temperature", "stop", "n", "seed", "timeout"])
+def test_an_everyday_name_is_a_parameter_only_where_nothing_says_otherwise(name):
+    def fields(*others):
+        write_csv("in.csv", [["id", "prompt", name, *others], ["a", "Hi", "1", *"1" * len(others)]])
+        return read("in.csv")[1][0].fields
+
+    assert name in fields()
+    assert name in fields("max_tokens", "city")
+    for others in (["city"], ["images", "city"]):
+        with pytest.raises(UsageError, match=f"'{name}' could be .* --parameter-columns {name}"):
+            fields(*others)
+
+
+def test_an_option_says_exactly_which_columns_are_parameters(mocked):
+    write_csv("in.csv", [["prompt", "Seed", "stop", "city"], ["Hi", "3", "Main Street", "Oslo"]])
+    run = mocked("in.csv", "out")
+    assert (run.status, "--parameter-columns seed,stop" in run.log, Path("out").exists()) == (2, True, False)
+    for bad in (["city"], ["top_p"], ["seed", "--template", "{prompt}"]):
+        run = mocked("in.csv", "out", "--parameter-columns", *bad)
+        assert (run.status, "--parameter-columns" in run.log) == (2, True)
+    assert mocked("in.csv", "out", "--parameter-columns", "Seed").status == 0
+    assert mocked("in.csv", "data", "--parameter-columns", "").status == 0
+    (chosen,), (data,) = records("out"), records("data")
+    assert (chosen["seed"], chosen["metadata"]) == (3, {"stop": "Main Street", "city": "Oslo"})
+    assert (data["seed"] != 3, data["metadata"]) == (True, {"Seed": "3"} | chosen["metadata"])
+    assert mocked("in.csv", "out", "--parameter-columns", "").status == 1
 
 
 def test_pictures_inside_parquet_are_images_and_part_of_the_digest():

@@ -73,6 +73,18 @@ def test_a_far_stray_cell_is_named_before_the_sheet_is_allocated():
         read("in.xlsx")
 
 
+def test_beside_a_codebook_the_user_is_asked_for_the_sheet():
+    codebook = [["Column", "Meaning"], ["id", "Key"], ["body", "The review"]]
+    write_workbook("in.xlsx", Data=[["id", "body"], [1, "good"]], Codebook=codebook)
+    with pytest.raises(TprankError, match=r"choose among the sheets .* 'Data', 'Codebook'") as error:
+        read("in.xlsx", "{body}")
+    assert error.value.field == "sheet"
+    assert prompts_of("in.xlsx", "{body}", sheet="Data") == ["good"]
+    write_workbook("in.xlsx", Data=[["id", "review"], [1, "good"]], Codebook=codebook)
+    with pytest.raises(TprankError, match=r"sheet 'Codebook'.*looks like a row.*--sheet"):
+        read("in.xlsx", "{body}")
+
+
 def write_ods(*rows):
     """Each row is the XML of its cells."""
     spaces = " ".join(

@@ -5,6 +5,7 @@ batch job, `whole.jsonl` is the output of an undisturbed run. `half.jsonl`, with
 that: its first lines, and in a job whose name ends in `torn`, half of the next. A job whose name ends in `table` also
 has that run's `whole.parquet`. A job's model is the decoder, unless its `model.txt` names another of `conftest.py`.
 The jobs under `misread` are those whose rows the release got wrong, and `refusal.json` says how a resume ends.
+A job with a `question.json` resumes only with the arguments that are its `answer`.
 """
 
 import os

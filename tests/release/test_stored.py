@@ -114,7 +114,13 @@ def test_a_half_finished_job_resumes_with_the_rows_that_are_left(job, server):
     is_older = read_json(job / "half.jsonl.tprank")["server"]["version"] != tprank.__version__
     table = ["--table", job / "half.parquet"] if (job / "whole.parquet").exists() else []
     status = SOME_FAILED if any(record.get("error") for record in expected) else 0
-    run = batch(job, "--connect", server, *table, status=status)
+    answer = []
+    if (job / "question.json").exists():
+        question, stored = read_json(job / "question.json"), output.read_bytes()
+        assert question["says"] in batch(job, "--connect", server, status=question["status"]).stderr
+        assert output.read_bytes() == stored
+        answer = question["answer"]
+    run = batch(job, "--connect", server, *table, *answer, status=status)
     requests = 1 if model_of(job) == "encoder" else left  # an encoder's texts go out as one list
     assert requests_done(server) - before == requests > 0
     assert run.stderr.count("answers may differ") == is_older
@@ -133,6 +139,21 @@ def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(job, server)
     run = batch(job, "--connect", server, *refusal["arguments"], status=refusal["status"])
     assert refusal["says"] in run.stderr
     assert {path: path.read_bytes() for path in job.iterdir()} == before
+
+
+@on_jobs("*/misread/turkish")
+def test_a_job_in_a_guessed_code_page_stops_and_shows_the_readings(job, decoder):
+    before = (job / "half.jsonl").read_bytes()
+    message = batch(job, "--connect", decoder, status=1).stderr
+    for words in ("'teþekkürler' in cp1252", "'teşekkürler' in cp1254", "resume with --encoding cp1252"):
+        assert words in message
+    assert (job / "half.jsonl").read_bytes() == before
+
+
+@on_jobs("*/misread/weather")
+def test_a_job_that_samples_hotter_than_usual_resumes_once_its_column_is_named(job, decoder):
+    batch(job, "--connect", decoder, "--parameter-columns", "temperature", status=0)
+    assert_matches(records(job / "half.jsonl"), records(job / "whole.jsonl"))
 
 
 @on_jobs("0.1.0/batch/every-parameter")

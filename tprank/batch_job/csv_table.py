@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice, zip_longest
 
-from tprank.batch_job.header import HEADER_WITHIN, TopLine, find_header, no_header
+from tprank.batch_job.header import HEADER_WITHIN, TopLine, find_header, is_padded, no_header
 from tprank.batch_job.layout import Layout, Quoting
 from tprank.batch_job.rows import Record
 from tprank.batch_job.text_file import ROW_CHARS, TextFile
@@ -59,12 +59,6 @@ def _split(file: TextFile, start: int, delimiter: str, layout: Layout) -> Iterat
                 left -= 1
                 yield TopLine(number, start + reader.line_num - 1, cells)
             number = start + reader.line_num
-
-
-def is_padded(titles: Sequence[str]) -> bool:
-    """Whether the author puts spaces after the delimiters, which then aren't part of a cell."""
-    later = [title for title in titles[1:] if title]
-    return bool(later) and all(title.startswith(" ") for title in later)
 
 
 class CsvTable:

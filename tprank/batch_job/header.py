@@ -8,6 +8,7 @@ asked.
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
 
 from tprank.batch_job.cells import plain_name
@@ -19,6 +20,12 @@ HEADER_WITHIN = 100
 """How many lines at a table's top are looked at, not counting blank ones."""
 
 _FIGURE = re.compile(r"[-+.,:/ ]*[0-9][-+.,:/ 0-9]*")
+
+
+def is_padded(titles: Sequence[str]) -> bool:
+    """Whether the author puts spaces after the delimiters, which then aren't part of a cell."""
+    later = [title for title in titles[1:] if title]
+    return bool(later) and all(title.startswith(" ") for title in later)
 
 
 class TopLine(NamedTuple):
@@ -74,11 +81,10 @@ def find_header(place: str, top: Sequence[TopLine], layout: Layout) -> Header | 
 def _choose(place: str, top: Sequence[TopLine], found: list[int], layout: Layout) -> int:
     """Which of the lines that have the needed names is the header."""
     first = top[found[0]]
-    is_under_rows = found[0] > 0 and all(line.width >= first.width > 1 for line in top[: found[0]])
-    if is_under_rows and top[found[0] - 1].end + 1 == first.number and _known_names(first, layout) < 2:
+    if upper := _other_header(top[: found[0]], first, top[found[0] + 1 :], layout):
         raise UsageError(
-            f"{place}: line {first.number} has the columns' names, but looks like a row under line {top[0].number}, "
-            f"where {listed(top[0].cells)}; name one of those, or pass --header-lines {first.number}"
+            f"{place}: line {first.number} has the columns' names, but looks like a row under line {upper.number}, "
+            f"where {listed(upper.cells)}; name one of those, or pass --header-lines {first.number}"
         )
     for index in found[1:]:
         signs = _signs(first, top[found[0] + 1 : index], top[index], top[index + 1 :], layout)
@@ -92,6 +98,28 @@ def _choose(place: str, top: Sequence[TopLine], found: list[int], layout: Layout
     return found[0]
 
 
+def _other_header(above: Sequence[TopLine], line: TopLine, below: Sequence[TopLine], layout: Layout) -> TopLine | None:
+    """The line above of which `line`, though it has the needed names, could be a row. None if there are only titles."""
+    if not above or max(each.width for each in (line, *below[:1])) < 2:
+        return None
+    named = [column for column, cell in enumerate(line.cells) if plain_name(cell) in layout.needed]
+    has_rows_figures = any(line.figures & each.figures for each in (above[-1], *below[:1]))
+    repeats = any(each.cells != line.cells and all(each.cell(at) == line.cell(at) for at in named) for each in below)
+    is_like_rows = has_rows_figures or repeats
+    if _known_names(line, layout) > 1 and not is_like_rows:
+        return None
+    is_set_apart = line.number - above[-1].end > (below[0].number - line.end if below else 1)
+
+    def could_head(upper: TopLine) -> bool:
+        if is_like_rows:
+            return upper.width >= line.width or all(map(upper.cell, named))
+        is_sentence = is_padded(upper.cells) and not is_padded(line.cells)
+        is_dated = any(line.cell(column) for column in upper.figures - line.figures)
+        return upper.width >= line.width and not (is_set_apart or is_sentence or is_dated)
+
+    return max((each for each in above if each.width > 1 and could_head(each)), key=attrgetter("width"), default=None)
+
+
 def _signs(first: TopLine, between: Sequence[TopLine], later: TopLine, below: Sequence[TopLine], layout: Layout) -> int:
     """How many signs there are that `later` is the header, and `first` only a title."""
     if later.figures or later.cells == first.cells:
@@ -100,10 +128,10 @@ def _signs(first: TopLine, between: Sequence[TopLine], later: TopLine, below: Se
     starts_wider_rows = is_widest_yet and 2 * sum(line.width > first.width for line in below) > len(below)
     has_more_known_names = _known_names(later, layout) > _known_names(first, layout)
     columns = set().union(*(line.figures for line in below)).difference(*(line.figures for line in between))
-    tops_figures = any(
-        later.cell(column) and all(_FIGURE.fullmatch(line.cell(column) or "0") for line in below) for column in columns
-    )
-    return starts_wider_rows + has_more_known_names + tops_figures
+    topped = [at for at in columns if later.cell(at) and all(_FIGURE.fullmatch(line.cell(at) or "0") for line in below)]
+    if first.width >= later.width and {plain_name(first.cell(at)) for at in topped} - {"", *layout.needed}:
+        return 1  # `first` has a title for those figures too, so `later` may be a row that says "n/a" there
+    return starts_wider_rows + has_more_known_names + bool(topped)
 
 
 def _known_names(line: TopLine, layout: Layout) -> int:

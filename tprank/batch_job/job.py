@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, Protocol
 
 from tprank.batch_job import row_images
@@ -58,7 +59,8 @@ def run_job(options: JobOptions, server: JobServer) -> int:
                 stack, options.input_path, builder.layout, options.encoding, options.input_format, options.output_path
             )
             _check_input(source, builder, options)
-            output = Output(options.output_path, Privacy(options.inputs), source.rows if options.table else 0)
+            privacy = Privacy(chain(options.inputs, source.image_files()))
+            output = Output(options.output_path, privacy, source.rows if options.table else 0)
             stack.callback(output.close)
             job = JobState(source, output, builder, options)
 
@@ -150,7 +152,7 @@ def _check_model(job: JobState, info: Body) -> None:
         fault = (
             f"the column {quote(unknown[0])} of {source.path} is a parameter that doesn't go with {builder.task_name}"
         )
-        raise UsageError(f"{fault}; rename it, or make the columns data with --template '{{prompt}}'", "task")
+        raise UsageError(f"{fault}; if it is data, leave it out of --parameter-columns", "task")
     if not builder.takes_messages:
         say(f"tprank: the task is {builder.task}")
 

@@ -50,6 +50,7 @@ class Layout:
     header_lines: tuple[int, int] | None = None  # the first and the last
     column_names: list[str] | None = None
     quoting: Quoting | None = None
+    parameter_columns: list[str] | None = None  # None leaves it to their names
 
     @cached_property
     def template_columns(self) -> list[str]:

@@ -63,6 +63,7 @@ class JobOptions:
     header_lines: str | None
     column_names: str | None
     quoting: Quoting | None
+    parameter_columns: str | None
     task: str | None
     labels: str | None
     prompt_name: str | None
@@ -91,6 +92,7 @@ class JobOptions:
             header_lines=None if self.header_lines is None else _header_lines(self.header_lines),
             column_names=None if self.column_names is None else _csv_line(self.column_names, "column_names"),
             quoting=self.quoting,
+            parameter_columns=self._parameter_columns(),
         )
         task = self.given_task or next((task for task in DEFAULT_TASKS if flags.keys() <= FIELDS[task]), "generate")
         builder = RequestBuilder(task, flags, self.raw, self.system, layout, self.input_path.parent)
@@ -131,6 +133,14 @@ class JobOptions:
             "prompt_name": self.prompt_name,
         }
         return self.params | {name: value for name, value in flags.items() if value is not None}
+
+    def _parameter_columns(self) -> list[str] | None:
+        if self.parameter_columns is None:
+            return None
+        names = _csv_line(self.parameter_columns, "parameter_columns")
+        if names and (self.template is not None or self.template_file is not None):
+            raise UsageError("doesn't go with a template, which makes every column data", "parameter_columns")
+        return names
 
     def _templates(self) -> dict[str, Template]:
         templates = {}

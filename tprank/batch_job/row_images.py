@@ -18,20 +18,27 @@ def located(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     return _with_paths(fields, lambda path: _from_folder(folder, path))
 
 
-def files_digest(row: Row, folder: Path) -> str | None:
-    """A digest of what the row's image files hold now. None if it names none, or one can't be read."""
+def files(row: Row, folder: Path) -> list[Path]:
+    """The row's image files."""
+    if row.kind is Kind.PLAIN and "images" not in row.fields:
+        return []
     fields = row.fields.get("body") if row.kind is Kind.OPENAI else row.fields
     paths: list[str] = []
     _with_paths(fields if isinstance(fields, dict) else {}, paths.append)
+    return [_from_folder(folder, path) for path in paths]
+
+
+def files_digest(row: Row, folder: Path) -> str | None:
+    """A digest of what the row's image files hold now. None if it names none, or one can't be read."""
     try:
-        digests = [hashlib.sha256(images.read(_from_folder(folder, path))).digest() for path in paths]
+        digests = [hashlib.sha256(images.read(path)).digest() for path in files(row, folder)]
     except ValueError:
         return None
     return hashlib.sha256(b"".join(digests)).hexdigest()[:_DIGITS] if digests else None
 
 
 def _from_folder(folder: Path, path: str) -> Path:
-    return Path(path) if path.startswith("~/") else folder / path
+    return Path.home() / path[2:].lstrip("/") if path.startswith("~/") else folder / path
 
 
 def _with_paths(fields: dict[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The input as rows. It is read once in full before any request is sent, so that a fault in it is found early."""
 
 import hashlib
+import os
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -11,8 +12,10 @@ from typing import Literal
 
 import numpy as np
 
-from tprank.batch_job import json_rows, migration
-from tprank.batch_job.csv_table import CsvTable, is_padded, top_lines
+from tprank import charset
+from tprank.batch_job import json_rows, migration, row_images
+from tprank.batch_job.csv_table import CsvTable, top_lines
+from tprank.batch_job.header import is_padded
 from tprank.batch_job.layout import Layout, no_prompt
 from tprank.batch_job.openai_lines import POOLING_URLS
 from tprank.batch_job.output import read_manifest
@@ -20,7 +23,6 @@ from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table
 from tprank.batch_job.table_rows import PromptRows, TemplateRows
 from tprank.batch_job.text_file import TextFile
 from tprank.errors import TprankError, UsageError
-from tprank.terminal import say
 
 Format = Literal["json", "csv", "text"]
 
@@ -28,6 +30,7 @@ WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".ods")
 _SUFFIXES: dict[str, Format] = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".csv": "csv", ".tsv": "csv"}
 _OPTION_FORMATS = {
     "sheet": (["workbook"], "a workbook"),
+    "parameter_columns": (["csv", "workbook", "parquet"], "CSV, a workbook or Parquet"),
     "quoting": (["csv"], "CSV"),
     **dict.fromkeys(["header_lines", "column_names"], (["csv", "workbook"], "CSV or a workbook")),
 }
@@ -54,6 +57,7 @@ class Source:
         self.kinds: set[Kind] = set()
         self.fields: set[str] = set()
         self.has_pooling_lines = False  # OpenAI's lines that ask for no text
+        self._has_image_files = False
         digest, ids = hashlib.sha256(), array("q")
         for row in self._read(lambda _: True):
             self.rows += 1
@@ -63,6 +67,7 @@ class Source:
             if not row.fault:
                 self.kinds.add(row.kind)
                 self.has_pooling_lines |= row.kind is Kind.OPENAI and row.fields.get("url") in POOLING_URLS
+                self._has_image_files = self._has_image_files or bool(row_images.files(row, path.parent))
                 if len(self.fields) < _MOST_FIELDS:
                     self.fields.update(row.fields)
             if row.kind is Kind.JSON and "prompt" in row.fields:
@@ -85,6 +90,11 @@ class Source:
         """The rows whose numbers are wanted. An unreadable line gets an error in the format of its neighbours."""
         for row in self._read(wanted):
             yield replace(row, kind=Kind.OPENAI) if row.fault and self.kinds == {Kind.OPENAI} else row
+
+    def image_files(self) -> Iterator[Path]:
+        """The files that the rows name, of those that are there."""
+        for row in self._read(lambda _: True) if self._has_image_files else ():
+            yield from filter(os.path.isfile, row_images.files(row, self.path.parent))
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         if self._maker is None:
@@ -131,7 +141,7 @@ _READERS: dict[Format, Callable[[TextFile, Layout], Table]] = {
 def open_source(
     stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
 ) -> Source:
-    """The input. A job that resumes keeps the encoding that gives the rows which it began with."""
+    """The input. A job that resumes keeps its encoding, unless that is a code page and another gives other rows."""
     file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
     is_workbook = file is not None and not given and _is_workbook(file)
     if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):
@@ -151,15 +161,23 @@ def open_source(
         _check_options(path, layout, text_format)
         return Source(path, _READERS[text_format](text, layout), layout)
 
+    def gives(digest: str, encoding: str) -> Source | None:
+        with suppress(TprankError):
+            if (source := read(encoding)).digest == digest:
+                return source
+        return None
+
     if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
         for candidate in migration.GUESSED_ENCODINGS:
-            with suppress(TprankError):
-                if (source := read(candidate)).digest == manifest.input:
-                    if candidate == migration.GUESSED_CODE_PAGE:
-                        cure = "if it is in another encoding, start over with --encoding"
-                        kept = f"{path} is read as {candidate}, as it was when {output} was begun"
-                        say(f"tprank: warning: {kept}; {cure}")
-                    return source
+            if source := gives(manifest.input, candidate):
+                texts = TextFile(file, candidate).readings() if candidate == migration.GUESSED_CODE_PAGE else {}
+                if not all(gives(manifest.input, other) for other in texts):
+                    raise TprankError(
+                        f"{output} was begun with {path} taken for {candidate}, but that could read "
+                        f"{charset.excerpts(texts)}; if {candidate} is right, resume with --encoding {candidate}; "
+                        "if not, delete the output and start over with the right --encoding"
+                    )
+                return source
     return read(encoding)
 
 

@@ -4,15 +4,17 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from tprank.batch_job.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
-from tprank.batch_job.layout import Layout
+from tprank.batch_job.layout import Layout, listed
 from tprank.batch_job.rows import Kind, Row, Table
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol.requests import Parameters, quote
 
 _HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise
+_EVERYDAY = {"temperature", "stop", "n", "seed", "timeout"}  # names that users' own data has too
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
 _NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
@@ -53,7 +55,7 @@ class TemplateRows:
 
 
 class PromptRows:
-    """Rows from a `prompt` column. A column that is named for a parameter sets it, and the others are metadata."""
+    """Rows from a `prompt` column. Some columns set the parameters that they are named for; others are metadata."""
 
     def __init__(self, table: Table, layout: Layout) -> None:
         self._titles = table.columns
@@ -66,6 +68,9 @@ class PromptRows:
             for column, title in enumerate(self._titles)
             if column != self._images and (column != self._id or plain_name(title) in self._texts)
         ]
+        self._others = [name for _, name in self._names if name not in self._texts]
+        self._is_told = layout.parameter_columns is not None
+        self._parameters = _parameter_columns(self._others, layout.parameter_columns)
 
     def row(self, number: int, line: int, cells: Sequence[Any]) -> Row:
         row, metadata = Row(number, line, Kind.PLAIN), {}
@@ -78,9 +83,9 @@ class PromptRows:
                     if isinstance(cell, list | dict):
                         raise InvalidRequest("should be text; give messages and token ids as JSON Lines", name)
                     row.fields[name] = text if (text := prompt_text(cell, name)).strip() else ""
-                elif name == "images" and not isinstance(cell, str):
+                elif name == "images" and name in self._parameters and not isinstance(cell, str):
                     row.fields |= {name: images} if (images := cell_images(cell)) else {}
-                elif name in PARAMETERS:
+                elif name in self._parameters:
                     text = cell if type(cell) is str else prompt_text(cell, name)
                     row.fields |= {name: _parameter(name, text)} if text.strip(" ") else {}
                 elif not isinstance(cell, bytes | list | dict):
@@ -91,21 +96,38 @@ class PromptRows:
                 row.fields["images"] = images
         except InvalidRequest as fault:
             return Row(number, line, Kind.PLAIN, row.given_id, fault=fault)
-        if not 0 <= row.fields.get("temperature", 0) <= _HOTTEST:
+        if not self._is_told and not 0 <= row.fields.get("temperature", 0) <= _HOTTEST:
             raise UsageError(
                 f"the column 'temperature' would set the sampling, but it has {row.fields['temperature']:g} on line "
-                f"{line}, which is not from 0 to {_HOTTEST}; if it is your own data, rename it or pass "
-                "--template '{prompt}'"
+                f"{line}, which is not from 0 to {_HOTTEST}; {_choice(self._parameters)}"
             )
         row.metadata = metadata or None
         return row
 
     def notes(self) -> Iterator[str]:
-        names = [name for _, name in self._names if name and name not in self._texts]
-        if parameters := [name for name in names if name in PARAMETERS]:
-            yield f"these columns set request parameters: {', '.join(parameters)}"
-        if others := [quote(name) for name in names if name not in PARAMETERS]:
+        if self._parameters:
+            yield f"these columns set request parameters: {', '.join(self._parameters)}"
+        if others := [quote(name) for name in self._others if name and name not in self._parameters]:
             yield f"these columns are only copied to metadata: {', '.join(others)}"
+
+
+def _parameter_columns(names: list[str], given: list[str] | None) -> list[str]:
+    """Which of these columns set parameters: the given ones, or else those with such names, if that leaves no doubt."""
+    named = [name for name in names if name in PARAMETERS]
+    if given is not None:
+        for title in given:
+            if plain_name(title) not in named:
+                fault = f"{quote(title)} is not among the columns that have a parameter's name; {listed(named)}"
+                raise UsageError(fault, "parameter_columns")
+        return [name for name in named if name in map(plain_name, given)]
+    telling = [name for name in named if name != "images"]
+    if telling and _EVERYDAY.issuperset(telling) and len(named) < len(names):
+        raise UsageError(f"{', '.join(map(quote, telling))} could be request parameters or your data; {_choice(named)}")
+    return named
+
+
+def _choice(names: list[str]) -> str:
+    return f"name the columns that are parameters, as in --parameter-columns {','.join(names)}, or pass '' for none"
 
 
 def _number(text: str) -> float:
@@ -145,7 +167,15 @@ def _strings(text: str) -> Any:
     return _json(text) if text.startswith('["') else text
 
 
-_READERS: dict[str, Callable[[str], Any]] = {"integer": _whole, "number": _number, "boolean": _truth}
+def _string(text: str) -> str | None:
+    """A cell as it is, unless it is a JSON string or null."""
+    with suppress(ValueError):
+        if isinstance(value := _json(text), str | None):
+            return value
+    return text
+
+
+_READERS: dict[str, Callable[[str], Any]] = {"integer": _whole, "number": _number, "boolean": _truth, "string": _string}
 _SPECIAL: dict[str, Callable[[str], Any]] = {
     "stop": _strings,
     "stop_token_ids": lambda text: _json(text) if text.startswith("[") else [_whole(text)],
@@ -161,6 +191,7 @@ PARAMETERS: dict[str, Callable[[str], Any]] = {
 def _parameter(name: str, cell: str) -> Any:
     """A cell as a request parameter. A spreadsheet has only text, and spells numbers as its locale does."""
     try:
-        return PARAMETERS[name](cell if name == "stop" else cell.strip())
+        read = PARAMETERS[name]
+        return read(cell if name == "stop" or read is _string else cell.strip())
     except ValueError as error:
         raise InvalidRequest(f"{quote(cell)} {error}", name) from None

@@ -76,6 +76,11 @@ class TextFile:
             )
         return None
 
+    def readings(self) -> dict[str, str]:
+        """The texts that a part of the file plausibly is, by encoding."""
+        with self._unpacked() as data:
+            return charset.readings(charset.sample_of(data))
+
     @contextlib.contextmanager
     def _unpacked(self) -> Iterator[BinaryIO]:
         """The file's bytes from their start."""

@@ -143,20 +143,27 @@ def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tu
         raise UsageError(f"{file.path} has no sheet {quote(layout.sheet)}; {there}", "sheet")
     archive = zipfile.ZipFile(file.from_start()) if file.head.startswith(b"PK") else None
     is_xlsx = archive is not None and "xl/workbook.xml" in archive.namelist()
-    found, others = [], []
+    found: list[tuple[_Sheet, Header | UsageError]] = []  # with the question about its header, if that is in doubt
+    others = []
     for name in names:
         sheet = _Sheet(file, book, archive if is_xlsx else None, name)
         top = sheet.top_lines(layout)
-        if top and (header := find_header(sheet.place, top, layout)):
-            found.append((sheet, header))
-        else:
-            others += [(f"sheet {quote(name)}, line {line.number}", line.cells) for line in top]
+        try:
+            if top and (header := find_header(sheet.place, top, layout)):
+                found.append((sheet, header))
+            else:
+                others += [(f"sheet {quote(name)}, line {line.number}", line.cells) for line in top]
+        except UsageError as doubt:
+            found.append((sheet, doubt))
     if len(found) > 1:
         there = listed([sheet.name for sheet, _ in found])
         raise UsageError(f"has to choose among the sheets of {file.path} that have the columns; {there}", "sheet")
     if not found:
         raise no_header(str(file.path), others, layout)
-    return found[0]
+    sheet, outcome = found[0]
+    if isinstance(outcome, UsageError):
+        raise UsageError(outcome.message + ("; --sheet names another sheet" if others else ""))
+    return sheet, outcome
 
 
 def _check_size(file: InputFile) -> None:

@@ -84,6 +84,9 @@ def batch(
     column_names: Annotated[
         str | None, _option("Input", "A,B,...", "The columns of a table that has no header.")
     ] = None,
+    parameter_columns: Annotated[
+        str | None, _option("Input", "NAMES", "The columns that set parameters; '' for none. Default: by their names.")
+    ] = None,
     quoting: Annotated[
         Quoting | None, _option("Input", None, "How CSV has a quote inside a cell. Default: whichever fits the file.")
     ] = None,
@@ -137,6 +140,7 @@ def batch(
         header_lines=header_lines,
         column_names=column_names,
         quoting=quoting,
+        parameter_columns=parameter_columns,
         task=task,
         labels=labels,
         prompt_name=prompt_name,
