@@ -276,25 +276,30 @@ def test_a_private_server_is_not_started_for_a_finished_job(command, batch, tiny
 
 
 @pytest.mark.parametrize(
-    ("text", "encoding", "asks"),
+    ("text", "encoding", "warns"),
     [
-        ("body,by\n£5,Ann\n€,Bob\n", "cp1252", True),
+        ("body,by\nTrès bon,Ann\nÉté,Bob\n", "cp1252", True),
         ("body,by\none,René\ntwo,Bob\n", "cp1252", False),  # the job uses no cell that could read otherwise
         ("body\n£5\n£6\n", "utf-16-le", False),
         ("body\na\nb\udcff\n", "UTF-8", False),
     ],
 )
-def test_a_job_resumes_in_its_encoding_unless_another_code_page_gives_other_rows(batch, text, encoding, asks):
+def test_a_job_resumes_in_its_encoding_and_warns_if_another_gives_other_rows(batch, text, encoding, warns):
     Path("in.csv").write_bytes(text.encode(encoding, "surrogateescape"))
     job = ("in.csv", "out", *SAMPLED, "--template", "{body}")
     begun = batch(*job, "--encoding", encoding)
     whole = lines("out")
     Path("out").write_bytes(whole[0])
     resumed = batch(*job)
-    if asks:
-        assert (resumed.status, "resume with --encoding cp1252" in resumed.log, lines("out")) == (1, True, whole[:1])
-        resumed = batch(*job, "--encoding", encoding)
-    assert (resumed.status, lines("out")) == (begun.status, whole)
+    assert (resumed.status, lines("out"), "if cp1252 is wrong" in resumed.log) == (begun.status, whole, warns)
+
+
+def test_a_job_that_was_plainly_misread_is_refused(batch):
+    Path("in.txt").write_text("\n".join(["Очень хороший товар", "Спасибо за доставку"]), "cp1251")
+    batch("in.txt", "out", *SAMPLED, "--encoding", "cp1252")
+    Path("out").write_bytes(first := lines("out")[0])
+    resumed = batch("in.txt", "out", *SAMPLED)
+    assert (resumed.status, "in cp1251" in resumed.log, lines("out")) == (1, True, [first])
 
 
 def test_deleting_the_output_forgets_its_encoding(batch):

@@ -114,13 +114,7 @@ def test_a_half_finished_job_resumes_with_the_rows_that_are_left(job, server):
     is_older = read_json(job / "half.jsonl.tprank")["server"]["version"] != tprank.__version__
     table = ["--table", job / "half.parquet"] if (job / "whole.parquet").exists() else []
     status = SOME_FAILED if any(record.get("error") for record in expected) else 0
-    answer = []
-    if (job / "question.json").exists():
-        question, stored = read_json(job / "question.json"), output.read_bytes()
-        assert question["says"] in batch(job, "--connect", server, status=question["status"]).stderr
-        assert output.read_bytes() == stored
-        answer = question["answer"]
-    run = batch(job, "--connect", server, *table, *answer, status=status)
+    run = batch(job, "--connect", server, *table, status=status)
     requests = 1 if model_of(job) == "encoder" else left  # an encoder's texts go out as one list
     assert requests_done(server) - before == requests > 0
     assert run.stderr.count("answers may differ") == is_older
@@ -142,12 +136,10 @@ def test_a_job_whose_rows_were_misread_is_refused_and_left_as_it_is(job, server)
 
 
 @on_jobs("*/misread/turkish")
-def test_a_job_in_a_guessed_code_page_stops_and_shows_the_readings(job, decoder):
-    before = (job / "half.jsonl").read_bytes()
-    message = batch(job, "--connect", decoder, status=1).stderr
-    for words in ("'teþekkürler' in cp1252", "'teşekkürler' in cp1254", "resume with --encoding cp1252"):
+def test_a_job_in_a_doubtful_code_page_shows_the_readings(job, decoder):
+    message = batch(job, "--connect", decoder, status=0).stderr
+    for words in ("'teþekkürler' in cp1252", "'teşekkürler' in cp1254", "if cp1252 is wrong, delete the output"):
         assert words in message
-    assert (job / "half.jsonl").read_bytes() == before
 
 
 @on_jobs("*/misread/weather")

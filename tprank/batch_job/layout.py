@@ -51,6 +51,7 @@ class Layout:
     column_names: list[str] | None = None
     quoting: Quoting | None = None
     parameter_columns: list[str] | None = None  # None leaves it to their names
+    is_begun: bool = False  # the output has lines, whose digests show whether the columns are read as they were
 
     @cached_property
     def template_columns(self) -> list[str]:

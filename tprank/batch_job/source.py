@@ -23,6 +23,7 @@ from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table
 from tprank.batch_job.table_rows import PromptRows, TemplateRows
 from tprank.batch_job.text_file import TextFile
 from tprank.errors import TprankError, UsageError
+from tprank.terminal import say
 
 Format = Literal["json", "csv", "text"]
 
@@ -141,7 +142,9 @@ _READERS: dict[Format, Callable[[TextFile, Layout], Table]] = {
 def open_source(
     stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
 ) -> Source:
-    """The input. A job that resumes keeps its encoding, unless that is a code page and another gives other rows."""
+    """The input. A job that resumes is read as it was begun, unless that is plainly a misreading."""
+    is_begun = output.is_file() and output.stat().st_size > 0
+    layout = replace(layout, is_begun=is_begun)
     file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
     is_workbook = file is not None and not given and _is_workbook(file)
     if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):
@@ -167,18 +170,23 @@ def open_source(
                 return source
         return None
 
-    if not encoding and output.is_file() and output.stat().st_size and (manifest := read_manifest(output)):
+    if not encoding and is_begun and (manifest := read_manifest(output)):
         for candidate in migration.GUESSED_ENCODINGS:
             if source := gives(manifest.input, candidate):
                 texts = TextFile(file, candidate).readings() if candidate == migration.GUESSED_CODE_PAGE else {}
                 if not all(gives(manifest.input, other) for other in texts):
-                    raise TprankError(
-                        f"{output} was begun with {path} taken for {candidate}, but that could read "
-                        f"{charset.excerpts(texts)}; if {candidate} is right, resume with --encoding {candidate}; "
-                        "if not, delete the output and start over with the right --encoding"
-                    )
+                    _doubt_code_page(path, output, candidate, texts)
                 return source
     return read(encoding)
+
+
+def _doubt_code_page(path: Path, output: Path, taken: str, texts: dict[str, str]) -> None:
+    """Show a begun job's other readings, and refuse it if its own is not among the plausible ones."""
+    doubt = f"{output} was begun with {path} taken for {taken}, and that could read {charset.excerpts(texts)}"
+    cure = "delete the output and start over with the right --encoding"
+    if taken not in texts:
+        raise TprankError(f"{doubt}; {cure}, or resume with --encoding {taken}")
+    say(f"tprank: warning: {doubt}; if {taken} is wrong, {cure}")
 
 
 def _check_options(path: Path, layout: Layout, file_format: str) -> None:

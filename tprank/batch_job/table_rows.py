@@ -70,7 +70,7 @@ class PromptRows:
         ]
         self._others = [name for _, name in self._names if name not in self._texts]
         self._is_told = layout.parameter_columns is not None
-        self._parameters = _parameter_columns(self._others, layout.parameter_columns)
+        self._parameters = _parameter_columns(self._others, layout)
 
     def row(self, number: int, line: int, cells: Sequence[Any]) -> Row:
         row, metadata = Row(number, line, Kind.PLAIN), {}
@@ -111,9 +111,9 @@ class PromptRows:
             yield f"these columns are only copied to metadata: {', '.join(others)}"
 
 
-def _parameter_columns(names: list[str], given: list[str] | None) -> list[str]:
+def _parameter_columns(names: list[str], layout: Layout) -> list[str]:
     """Which of these columns set parameters: the given ones, or else those with such names, if that leaves no doubt."""
-    named = [name for name in names if name in PARAMETERS]
+    named, given = [name for name in names if name in PARAMETERS], layout.parameter_columns
     if given is not None:
         for title in given:
             if plain_name(title) not in named:
@@ -121,7 +121,7 @@ def _parameter_columns(names: list[str], given: list[str] | None) -> list[str]:
                 raise UsageError(fault, "parameter_columns")
         return [name for name in named if name in map(plain_name, given)]
     telling = [name for name in named if name != "images"]
-    if telling and _EVERYDAY.issuperset(telling) and len(named) < len(names):
+    if telling and _EVERYDAY.issuperset(telling) and len(named) < len(names) and not layout.is_begun:
         raise UsageError(f"{', '.join(map(quote, telling))} could be request parameters or your data; {_choice(named)}")
     return named
 
