@@ -104,11 +104,15 @@ def cached_over_http(tiny_server, prompt):
         ({"user": "ann"}, {"prompt_cache_key": "ann"}, 0),
         ({"cache_salt": "k"}, {"prompt_cache_key": "k"}, 0),
         ({"user": "ann", "cache_salt": "k"}, {"user": "bob", "cache_salt": "k", "address": "192.0.2.2"}, HIT),
-        ({"cache_salt": "k", "echo": True, "logprobs": 1}, {}, 0),
     ],
 )
 def test_the_gateways_scopes(cached_over_http, first, second, expected):
     assert (cached_over_http(**first), cached_over_http(**second)) == (0, expected)
+
+
+def test_an_echo_is_scored_in_the_scope_of_its_salt(cached_over_http):
+    assert cached_over_http(cache_salt="k", echo=True, logprobs=1) == HIT  # the answer finds what its own echo cached
+    assert cached_over_http() == 0
 
 
 def test_a_users_scope_is_the_same_on_each_of_their_shares(cached_over_http, prompt):
