@@ -6,7 +6,7 @@ import psutil
 import torch
 
 import tprank
-from tests.benchmarks.report import processor
+from benchmarks.report import processor
 
 if __name__ == "__main__":
     for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):

@@ -41,9 +41,9 @@ step "Machine" python -m tests.gpu.machine
 step "Kernels, models and servers" env OMP_NUM_THREADS=1 python -m pytest --quiet --tb=short -p no:cacheprovider \
   --numprocesses $((cores < 12 ? cores : 12)) --dist worksteal -m "$marks" \
   tests/gpu/test_{servers,triton_models,triton_kernels,torch_backend}.py "$@"
-step "Speed" python -m tests.benchmarks.gpu "${rehearsal[@]}"
+step "Speed" python -m benchmarks.gpu "${rehearsal[@]}"
 if ((cores >= 8 || ${#rehearsal[@]})); then
-  step "The CPU kernels on many cores" python -m tests.benchmarks.cores "${rehearsal[@]}"
+  step "The CPU kernels on many cores" python -m benchmarks.cores "${rehearsal[@]}"
 fi
 
 printf '\n%d steps failed, of a run of %d s.\n' ${#failed[@]} $SECONDS | tee -a "$report"

@@ -2,7 +2,7 @@
 
 Needs `pip install sentence-transformers`.
 
-python -m tests.benchmarks.embeddings [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...]
+python -m benchmarks.embeddings [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...]
 """
 
 import argparse
@@ -13,8 +13,8 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 import tprank
-from tests.benchmarks.report import Report, alternate, fastest, per_second
-from tests.benchmarks.sentences import sentences
+from benchmarks.report import Report, alternate, fastest, per_second
+from benchmarks.sentences import sentences
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 BATCH_SIZES = (8, 16, 32, 64, 128)

@@ -1,6 +1,6 @@
 """transformers and CTranslate2 on 2 threads, turn about with tprank. Needs `pip install ctranslate2`.
 
-python -m tests.benchmarks.others [ROUNDS]
+python -m benchmarks.others [ROUNDS]
 """
 
 import statistics
@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import tprank
-from tests.benchmarks.report import MODEL, alternate
+from benchmarks.report import MODEL, alternate
 from tprank.client import measure
 from tprank.weights.hub import fetch
 

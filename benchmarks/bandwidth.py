@@ -1,6 +1,6 @@
 """The weights that one stream's decode reads a second, through the client, over a bare loop's bytes on the same cores.
 
-python -m tests.benchmarks.bandwidth [dense] [mixtures]
+python -m benchmarks.bandwidth [dense] [mixtures]
 """
 
 import ctypes
@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tprank
-from tests.benchmarks.report import LARGE_MODEL, Report, alternate, per_second
-from tests.benchmarks.shapes import GPT_OSS_20B, LLAMA_3_8B, QWEN_3_30B_A3B, random_llama, random_model
+from benchmarks.report import LARGE_MODEL, Report, alternate, per_second
+from benchmarks.shapes import GPT_OSS_20B, LLAMA_3_8B, QWEN_3_30B_A3B, random_llama, random_model
 from tprank.client import measure
 from tprank.models.registry import declare
 from tprank.weights.formats.registry import format_of

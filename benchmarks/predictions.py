@@ -1,6 +1,6 @@
 """`tprank plan`'s predictions beside measurements, and its cost model applied to two large models on assumed hardware.
 
-python -m tests.benchmarks.predictions [WEIGHTS ...]
+python -m benchmarks.predictions [WEIGHTS ...]
 """
 
 import json
@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import tprank
-from tests.benchmarks.report import MODEL
+from benchmarks.report import MODEL
 from tests.support import cli
 from tprank.client import measure
 from tprank.planner import costs

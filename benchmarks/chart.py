@@ -1,6 +1,6 @@
 """Draws docs/speed.svg from the first table of docs/benchmarks.md. Needs `pip install matplotlib`.
 
-python -m tests.benchmarks.chart
+python -m benchmarks.chart
 """
 
 import re

@@ -1,6 +1,6 @@
 """SmolVLM describes 10 distinct pictures in one call: 2 ranks against transformers on 2 threads, both in float32.
 
-python -m tests.benchmarks.images [--longest-edge PIXELS] [--rounds N]
+python -m benchmarks.images [--longest-edge PIXELS] [--rounds N]
 """
 
 import argparse
@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tprank
-from tests.benchmarks.report import Report, alternate, fastest, per_second
+from benchmarks.report import Report, alternate, fastest, per_second
 from tests.models.vision import conversation
 from tests.pictures import drawing, smolvlm
 

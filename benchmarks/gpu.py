@@ -2,7 +2,7 @@
 
 The model is a random Llama in bfloat16: 8B, or 1B on a GPU of under 70 GB, which couldn't hold every side's copy.
 
-python -m tests.benchmarks.gpu [--compile] [--rehearse]
+python -m benchmarks.gpu [--compile] [--rehearse]
 """
 
 import argparse
@@ -18,8 +18,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tprank
-from tests.benchmarks.report import alternate, median_ratio, per_second, print_table
-from tests.benchmarks.shapes import LLAMA_3_1B, LLAMA_3_8B, random_model
+from benchmarks.report import alternate, median_ratio, per_second, print_table
+from benchmarks.shapes import LLAMA_3_1B, LLAMA_3_8B, random_model
 from tests.tiny import CONFIGS
 
 _LLAMA_3 = {"model_type": "llama", "vocab_size": 128_256, "max_position_embeddings": 16_384}

@@ -2,7 +2,7 @@
 
 Each must decode with one rank's bits, and no rank may take much more memory than its share while it loads.
 
-python -m tests.benchmarks.published CONFIG_FILE ...
+python -m benchmarks.published CONFIG_FILE ...
 """
 
 import json
@@ -14,9 +14,9 @@ import tempfile
 from pathlib import Path
 
 import tprank
-from tests.benchmarks.ranks import imports_bytes, peak_private_bytes
-from tests.benchmarks.report import Report
-from tests.benchmarks.shapes import random_model
+from benchmarks.ranks import imports_bytes, peak_private_bytes
+from benchmarks.report import Report
+from benchmarks.shapes import random_model
 from tests.pictures import noise
 from tests.support import TPRANK
 

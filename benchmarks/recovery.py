@@ -1,6 +1,6 @@
 """How fast failures are noticed and mended, and what a second replica adds.
 
-    python -m tests.benchmarks.recovery [SECTION ...]
+    python -m benchmarks.recovery [SECTION ...]
 
 Needs two cores to itself. Exits 1 if a target is missed.
 """

@@ -1,14 +1,14 @@
 """64 streams that sample from 152,000 tokens at temperature 1, over greedy ones, with the shapes of Qwen2.5-0.5B.
 
-python -m tests.benchmarks.sampling
+python -m benchmarks.sampling
 """
 
 import tempfile
 from functools import partial
 
 import tprank
-from tests.benchmarks.report import Report, alternate, per_second
-from tests.benchmarks.shapes import QWEN_2_5_500M, random_llama
+from benchmarks.report import Report, alternate, per_second
+from benchmarks.shapes import QWEN_2_5_500M, random_llama
 
 STREAMS, TOKENS = 64, 8
 SETTINGS = {

@@ -1,6 +1,6 @@
 """Four random layers with Qwen3.5-27B's shapes, of which three are gated delta nets, on 2 ranks.
 
-python -m tests.benchmarks.hybrids [--rounds N] [--weights FORMAT ...]
+python -m benchmarks.hybrids [--rounds N] [--weights FORMAT ...]
 """
 
 import argparse
@@ -11,9 +11,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tprank
-from tests.benchmarks.bandwidth import bare_loop, bytes_a_token
-from tests.benchmarks.report import Report, alternate, fastest, per_second
-from tests.benchmarks.shapes import QWEN_3_5_27B, random_model
+from benchmarks.bandwidth import bare_loop, bytes_a_token
+from benchmarks.report import Report, alternate, fastest, per_second
+from benchmarks.shapes import QWEN_3_5_27B, random_model
 from tprank.client import measure
 
 VOCABULARY, PREFILL, CHAT = 4096, 256, 2000

@@ -1,6 +1,6 @@
 """How much int8 and int4 raise the perplexity over 16 bits, beside llama.cpp's Q8_0 and Q4_0.
 
-python -m tests.benchmarks.perplexity PEER_FOLDER
+python -m benchmarks.perplexity PEER_FOLDER
 
 Both sides get the same tokens in the same windows, and score the second half of each, as llama-perplexity does.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import tprank
-from tests.benchmarks.report import MODEL, Report
+from benchmarks.report import MODEL, Report
 
 WINDOW = 512
 TOPICS = ("objects", "execmodel", "exceptions", "truth", "naming", "comparisons", "import", "types")

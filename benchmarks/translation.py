@@ -2,7 +2,7 @@
 
 Needs `pip install ctranslate2`.
 
-python -m tests.benchmarks.translation
+python -m benchmarks.translation
 """
 
 import sys
@@ -14,8 +14,8 @@ import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import tprank
-from tests.benchmarks.report import Report, alternate, fastest, per_second
-from tests.benchmarks.sentences import sentences
+from benchmarks.report import Report, alternate, fastest, per_second
+from benchmarks.sentences import sentences
 from tprank.weights.hub import fetch
 
 T5 = "google-t5/t5-small"

@@ -1,6 +1,6 @@
 """What a draft model saves one stream of ordinary chat, and what it costs 16 clients.
 
-python -m tests.benchmarks.draft [WEIGHTS ...]
+python -m benchmarks.draft [WEIGHTS ...]
 """
 
 import sys
@@ -9,7 +9,7 @@ from functools import partial
 from itertools import cycle
 
 import tprank
-from tests.benchmarks.report import LARGE_MODEL, Report, alternate
+from benchmarks.report import LARGE_MODEL, Report, alternate
 from tprank.client import measure
 
 TARGET, DRAFT = LARGE_MODEL, "HuggingFaceTB/SmolLM2-135M-Instruct"

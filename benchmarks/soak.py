@@ -1,6 +1,6 @@
 """20,000 mixed requests from 64 clients on a tiny model, with random cancels, killed clients and bad input.
 
-python -m tests.benchmarks.soak [REQUESTS]
+python -m benchmarks.soak [REQUESTS]
 """
 
 import multiprocessing
@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import psutil
 
 import tprank
-from tests.benchmarks.report import Report
+from benchmarks.report import Report
 from tests.service.workload import mixed_calls, run_call
 from tests.support import ENDLESS, is_idle, wait_until
 from tests.tiny import make_checkpoint

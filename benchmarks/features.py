@@ -1,6 +1,6 @@
 """What sampling, beams, a schema, a flood of bad requests and a long prompt cost, and what caching and guessing save.
 
-python -m tests.benchmarks.features [SECTION ...]
+python -m benchmarks.features [SECTION ...]
 """
 
 import itertools
@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate, per_second
+from benchmarks.report import MODEL, Report, alternate, per_second
 from tests.support import Wire
 from tprank.client import measure
 

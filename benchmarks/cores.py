@@ -2,7 +2,7 @@
 
 Needs no network.
 
-python -m tests.benchmarks.cores [--rehearse]
+python -m benchmarks.cores [--rehearse]
 """
 
 import argparse
@@ -15,8 +15,8 @@ from functools import partial
 import psutil
 
 import tprank
-from tests.benchmarks.report import alternate, print_table, processor
-from tests.benchmarks.shapes import LLAMA_3_1B, random_llama
+from benchmarks.report import alternate, print_table, processor
+from benchmarks.shapes import LLAMA_3_1B, random_llama
 from tests.tiny import CONFIGS
 from tprank.client import measure
 

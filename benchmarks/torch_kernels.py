@@ -1,6 +1,6 @@
 """`--kernels torch` on 2 ranks with 16 clients, against transformers' batched `generate` on 2 threads, in float32.
 
-python -m tests.benchmarks.torch_kernels
+python -m benchmarks.torch_kernels
 """
 
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate, per_second
+from benchmarks.report import MODEL, Report, alternate, per_second
 from tprank.client import measure
 from tprank.weights.hub import fetch
 

@@ -1,6 +1,6 @@
 """Two hosts of a core each against one, over links of several speeds. Needs root.
 
-python -m tests.benchmarks.hosts [--rounds N] [layouts] [encryption] [gathers] [balance] [plan]
+python -m benchmarks.hosts [--rounds N] [layouts] [encryption] [gathers] [balance] [plan]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate
+from benchmarks.report import MODEL, Report, alternate
 from tests.cluster.beds import ADDRESSES, output, two_hosts
 from tests.launcher.harness import serving
 from tests.support import TPRANK

@@ -1,6 +1,6 @@
 """What HTTP costs, and how many streams it holds. The load comes from the official openai package.
 
-python -m tests.benchmarks.gateway [ROUNDS]
+python -m benchmarks.gateway [ROUNDS]
 """
 
 import asyncio
@@ -11,7 +11,7 @@ from functools import partial
 import openai
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate
+from benchmarks.report import MODEL, Report, alternate
 from tests.frontend.chat_formats import FAMILIES
 from tests.support import ANY_PORT
 from tprank.frontend.chat.formats import HERMES, THINK

@@ -1,6 +1,6 @@
 """tprank on 2 ranks, through the client, against the faster of llama.cpp and ik_llama.cpp on 2 threads at its best.
 
-python -m tests.benchmarks.peers PEER_FOLDER [--ik FOLDER] [--model MODEL] [--weights ...] [--works ...]
+python -m benchmarks.peers PEER_FOLDER [--ik FOLDER] [--model MODEL] [--weights ...] [--works ...]
 """
 
 import argparse
@@ -9,8 +9,8 @@ import time
 from functools import partial
 
 import tprank
-from tests.benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp, at_their_best, named
-from tests.benchmarks.report import MODEL, Report, alternate
+from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp, at_their_best, named
+from benchmarks.report import MODEL, Report, alternate
 from tprank.client import measure
 
 PEER_FILES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}

@@ -1,6 +1,6 @@
 """What a second rank gains, and what a rank costs in memory and when idle.
 
-python -m tests.benchmarks.ranks
+python -m benchmarks.ranks
 """
 
 import subprocess
@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate
+from benchmarks.report import MODEL, Report, alternate
 from tprank.client import measure
 from tprank.weights.hub import fetch
 

@@ -1,6 +1,6 @@
 """Batch jobs on tables: a million rows and their resume, embedding beside the client, and labels beside one token.
 
-python -m tests.benchmarks.tables [--only scale|embed|labels] [--rows N] [--texts N] [--prompts N] [--rounds N]
+python -m benchmarks.tables [--only scale|embed|labels] [--rows N] [--texts N] [--prompts N] [--rounds N]
 """
 
 import argparse
@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tprank
-from tests.benchmarks.report import MODEL, Report, alternate, per_second
-from tests.benchmarks.sentences import sentences
+from benchmarks.report import MODEL, Report, alternate, per_second
+from benchmarks.sentences import sentences
 from tests.models.encoders import make_encoder
 from tests.support import TPRANK
 from tests.tiny import make_checkpoint

@@ -1,13 +1,13 @@
 """The seconds from `tprank.serve` to a first token on 2 ranks, with the files in the page cache: 1.7B over 135M.
 
-python -m tests.benchmarks.start
+python -m benchmarks.start
 """
 
 import time
 from functools import partial
 
 import tprank
-from tests.benchmarks.report import LARGE_MODEL, Report, alternate
+from benchmarks.report import LARGE_MODEL, Report, alternate
 from tprank.settings import DEFAULT_MODEL
 
 
