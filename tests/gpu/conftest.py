@@ -8,4 +8,4 @@ from tprank.backends.torch import gpus
 
 @pytest.fixture(scope="session")
 def device():
-    return gpus.take_gpu(0) if torch.cuda.is_available() else torch.device("cpu")
+    return torch.device(gpus.take_gpu(0).name if torch.cuda.is_available() else "cpu")

@@ -109,6 +109,6 @@ def test_beams_give_transformers_tokens_natively_and_on_the_adapter(device, tmp_
 
 @pytest.mark.gpu
 def test_running_out_of_memory_is_one_line(tmp_path):
-    device = gpus.take_gpu(0)
-    with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(device):
-        load(make_checkpoint(tmp_path, "llama"), device, torch.float32, blocks=2**26)
+    gpu = gpus.take_gpu(0)
+    with pytest.raises(StartupError, match="ran out of memory at load"), gpu.loading():
+        load(make_checkpoint(tmp_path, "llama"), torch.device(gpu.name), torch.float32, blocks=2**26)

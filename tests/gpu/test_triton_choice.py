@@ -3,10 +3,10 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from tests.gpu.alone import MODELS
 from tests.tiny import CONFIGS, make_checkpoint
+from tprank.backends.device import take_device
 from tprank.backends.triton import self_check
 from tprank.errors import StartupError
 from tprank.models.registry import declare
@@ -46,7 +46,14 @@ def choose(device, tiny_model, monkeypatch):
         group = SimpleNamespace(rank=0, exchange=lambda mine: [mine, other_rank])
         settings = Settings(model="model", kernels=kernels)
         return choose_triton(
-            group, settings, device, declare(tiny_model)[2], None, torch.bfloat16, "bfloat16", **options
+            group,
+            settings,
+            take_device(device.type, 0),
+            declare(tiny_model)[2],
+            None,
+            "bfloat16",
+            "bfloat16",
+            **options,
         )
 
     return choose

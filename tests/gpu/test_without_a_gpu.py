@@ -123,31 +123,31 @@ def test_a_rank_takes_the_gpu_of_its_local_rank_among_those_that_it_sees(monkeyp
     monkeypatch.setattr(torch, "ones", lambda *_, device: torch.zeros(1))
     for visible, expected in [(4, [0, 1, 2]), (2, [0, 1, 0]), (1, [0, 0, 0])]:
         monkeypatch.setattr(gpus, "count_gpus", lambda visible=visible: visible)
-        assert [gpus.take_gpu(rank).index for rank in range(3)] == expected
+        assert [gpus.take_gpu(rank).name for rank in range(3)] == [f"cuda:{index}" for index in expected]
 
 
 @pytest.mark.parametrize(
     ("name", "generation", "weights", "expected"),
     [
-        ("llama", 8, "float16", torch.float16),
-        ("llama", 8, "int4", torch.bfloat16),
-        ("llama", 7, "bfloat16", torch.float16),
-        ("flan", 8, "float16", torch.bfloat16),
-        ("gemma3_text", 7, "int8", torch.float32),
+        ("llama", 8, "float16", "float16"),
+        ("llama", 8, "int4", "bfloat16"),
+        ("llama", 7, "bfloat16", "float16"),
+        ("flan", 8, "float16", "bfloat16"),
+        ("gemma3_text", 7, "int8", "float32"),
     ],
 )
 def test_no_model_known_to_overflow_computes_in_float16(monkeypatch, tmp_path, name, generation, weights, expected):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
     MODELS[name](tmp_path)
-    assert gpus.compute_dtype(torch.device("cuda"), weights, declare(tmp_path)[2].outgrows_float16) == expected
+    assert gpus.Gpu(0).compute_dtype(weights, declare(tmp_path)[2].outgrows_float16) == expected
 
 
 def test_the_cache_is_sized_from_the_gpus_free_memory(monkeypatch):
     group = SimpleNamespace(host="node", size=1, barrier=lambda: None, exchange=lambda value: [value])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (16_000_000, 80_000_000))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(uuid="f00"))
-    assert startup.cache_blocks(group, 1000, None, device=torch.device("cuda")) == 700
+    assert startup.cache_blocks(group, 1000, None, device=gpus.Gpu(0)) == 700
     with pytest.raises(StartupError, match=r"20\.0 MB on GPU f00 of node, which has 16\.0 MB available: add GPUs"):
-        startup.require_memory(group, 20_000_000, torch.device("cuda"))
-    with pytest.raises(StartupError, match="ran out of memory at load"), gpus.loading(torch.device("cuda")):
+        startup.require_memory(group, 20_000_000, gpus.Gpu(0))
+    with pytest.raises(StartupError, match="ran out of memory at load"), gpus.Gpu(0).loading():
         raise torch.OutOfMemoryError

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from tprank.kernels import _native, dispatch, reference
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
-from tprank.kernels.tensors import as_array, widen
+from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
 FUSED_DIGEST = "1c65b1ba4cfdb6c8b58d6a98962c9f6dd7b7c2e5e7841642a1ed171e7d615d8e"

@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from tprank.backends.device import Device
 from tprank.batch import Batch
 from tprank.engine.sampler import RowNeed
 from tprank.errors import StartupError
@@ -20,7 +21,6 @@ from tprank.kernels import audit, dispatch
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
-from tprank.worker import startup
 from tprank.worker import worker as worker_module
 from tprank.worker.meter import Meter
 from tprank.worker.worker import Worker
@@ -109,7 +109,7 @@ def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cach
             host = hosts[Group().rank]
             patches.enter_context(patch("socket.gethostname", return_value=host))
         if memory:
-            patches.enter_context(patch.object(startup, "available_memory", return_value=memory[host]))
+            patches.enter_context(patch.object(Device, "free_memory", return_value=memory[host]))
         group, placement = Group(settings.collectives), Placement((0,), threads)
         return Worker(group, Path(folder), settings, placement, lambda *_: None, draft, earlier_cache_tokens, lora)
 
@@ -172,7 +172,7 @@ def start_ups(rank, last, folders):
     return {
         "context": outcome(max_context=513),
         "cache": outcome(kv_cache_tokens=10**9),
-        "memory": outcome(patch.object(startup, "available_memory", return_value=1000)),
+        "memory": outcome(patch.object(Device, "free_memory", return_value=1000)),
         "unbuilt": outcome(patch.object(dispatch, "native_sets", dict), kernels="native"),
         "one unbuilt": outcome(patch.object(dispatch, "native_sets", dict) if last else None),
         "one older processor": outcome(patch.object(dispatch, "native_sets", portable.copy) if last else None),
@@ -196,7 +196,7 @@ def bytes_read(folder):
 
 
 def default_blocks(folder):
-    with patch.object(startup, "available_memory", return_value=40 << 20):
+    with patch.object(Device, "free_memory", return_value=40 << 20):
         return start(folder, kv_cache_tokens=None).capacity.kv_blocks
 
 

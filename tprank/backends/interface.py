@@ -12,7 +12,6 @@ from itertools import pairwise
 from typing import Generic, NamedTuple, Protocol, Self
 
 import numpy as np
-import torch
 from typing_extensions import TypeVar
 
 from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints, Outputs
@@ -270,7 +269,6 @@ class GroupedLinear(ABC, Generic[B]):
 
 
 class Backend(ABC, Generic[B]):
-    device: torch.device
     panel: int  # outputs that cost a matmul no more than one does
     weight_bytes: int  # of the matrices that were loaded so far
 
@@ -288,14 +286,6 @@ class Backend(ABC, Generic[B]):
     def outputs(self, x: B) -> Outputs:
         """A step's result, once it is computed: on the host, unless the backend can sample where it is."""
         return self.download(x)
-
-    @abstractmethod
-    def from_torch(self, tensor: torch.Tensor) -> B:
-        """A tensor on `device` as a buffer. They share memory if the tensor is contiguous and of the buffers' type."""
-
-    @abstractmethod
-    def to_torch(self, x: B) -> torch.Tensor:
-        """A tensor that shares the buffer's memory."""
 
     @abstractmethod
     def copy(self, out: B, x: B) -> None: ...

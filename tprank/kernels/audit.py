@@ -14,8 +14,8 @@ import numpy as np
 
 from tprank.batch import Floats, Ints
 from tprank.kernels import reference
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Kernels, Visits
-from tprank.kernels.tensors import widen
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
 RECURRENT = ("convolve", "scan")

@@ -6,8 +6,8 @@ from enum import Enum
 import numpy as np
 
 from tprank.batch import Floats, Ints
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import GROUP, ZERO_STEPS, Stored
-from tprank.kernels.tensors import widen
 
 
 class Coding(Enum):

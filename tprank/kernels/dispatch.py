@@ -15,8 +15,9 @@ from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.kernels.codes import Codes, Coding
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, Visits
-from tprank.kernels.tensors import as_array, widen
+from tprank.kernels.tensors import as_array
 
 TORCH = "torch"
 
@@ -61,6 +62,10 @@ def self_check(name: str) -> str | None:
 def rounder() -> Kernels:
     """The quickest to quantise weights. All give the same codes."""
     return next((kernels for name, kernels in native_sets().items() if not self_check(name)), reference)
+
+
+def is_native(kernels: Kernels) -> bool:
+    return kernels in native_sets().values()
 
 
 def start(name: str, threads: int) -> Kernels:

@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from tprank.batch import Floats, Ints
 from tprank.kernels.codes import Codes, Coding
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import (
     GROUP,
     LARGEST_WEIGHT,
@@ -26,7 +27,7 @@ from tprank.kernels.interface import (
     groups_for,
     panels_for,
 )
-from tprank.kernels.tensors import ACTIVATIONS, as_tensor, expert_chooser, gated_result, widen
+from tprank.kernels.tensors import ACTIVATIONS, as_tensor, expert_chooser, gated_result
 
 WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""

@@ -64,10 +64,3 @@ def as_tensor(array: Stored) -> torch.Tensor:
 
 def as_array(tensor: torch.Tensor) -> Stored:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
-
-
-def widen(array: Stored) -> Stored:
-    """The values as float32."""
-    if array.dtype == np.uint16:
-        return (array.astype(np.uint32) << 16).view(np.float32)
-    return array.astype(np.float32, copy=False)

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from tprank.backends.interface import AttentionParams, Buffer, CacheLayout, CacheView, Projection
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
 from tprank.layers.linear import ColumnParallelLinear, fused_linear
 from tprank.layers.norm import NormSpec, build_norm, reading

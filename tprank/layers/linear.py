@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from tprank.backends.interface import Buffer, Projection
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import widen
 from tprank.layers.context import ParallelContext
 from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.registry import common_format

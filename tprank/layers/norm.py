@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tprank.backends.interface import Backend, Projection
-from tprank.kernels.tensors import widen
+from tprank.kernels.dtypes import widen
 from tprank.weights.matrix import Matrix
 from tprank.weights.tensors import Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from tprank.backends.interface import Buffer, Filters, ScanParams, StateLayout
 from tprank.batch import Floats, Indices
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import widen
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
 from tprank.layers.linear import ColumnParallelLinear, fused_linear
 from tprank.layers.norm import NormSpec, build_norm, reading

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tprank.errors import StartupError
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import MAX_EXPERTS, Activation, Router
-from tprank.kernels.tensors import widen
 from tprank.layers.context import MixerSpec
 from tprank.layers.mlp import MlpSpec
 from tprank.layers.moe import Experts, MoESpec

@@ -9,8 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from tprank.errors import StartupError
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import STORAGE
-from tprank.kernels.tensors import widen
 from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import brings_code, has_native_code, read_fields, text_fields

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from tprank.kernels import dispatch
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import STORAGE
-from tprank.kernels.tensors import as_tensor, widen
+from tprank.kernels.tensors import as_tensor
 from tprank.models import multimodal, registry
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import KIMI, has_native_code, parse, read_fields

@@ -14,8 +14,8 @@ import numpy as np
 from tprank.batch import Floats
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import PANEL, STORAGE, Activation
-from tprank.kernels.tensors import widen
 from tprank.weights.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from tprank.weights.tensors import Tensor, read_tensors
 

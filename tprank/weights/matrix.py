@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tprank.batch import Floats
 from tprank.errors import StartupError
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Stored
-from tprank.kernels.tensors import widen
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.formats.awq_gptq import AwqWeight, ByInputWeight, GptqWeight
 from tprank.weights.formats.published import PublishedWeight

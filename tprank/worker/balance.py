@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
+from tprank.backends.device import Device
 from tprank.errors import StartupError
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, groups_for
 from tprank.models.blueprint import Blueprint
@@ -22,7 +22,7 @@ _ROWS, _WIDTH, _PANELS = 32, 2048, 512
 
 
 def stages_of(
-    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: torch.device
+    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: Device
 ) -> list[Stage]:
     """All ranks call it together, and get the same."""
     cut = blueprint.staging
@@ -45,7 +45,7 @@ def stages_of(
 
 
 def _measured_shares(
-    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: torch.device
+    group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: Device
 ) -> list[float]:
     sizes = startup.weight_bytes(blueprint, settings.weights)
     work: Callable[[], object]
@@ -70,8 +70,11 @@ def _calls_a_second(group: Group, work: Callable[[], object]) -> float:
     return calls / seconds
 
 
-def _torch_matmul(device: torch.device) -> Callable[[], object]:
-    x, weights = torch.ones(_ROWS, _WIDTH, device=device), torch.ones(_WIDTH, _PANELS * PANEL, device=device)
+def _torch_matmul(device: Device) -> Callable[[], object]:
+    import torch
+
+    x = torch.ones(_ROWS, _WIDTH, device=device.name)
+    weights = torch.ones(_WIDTH, _PANELS * PANEL, device=device.name)
     return lambda: (x @ weights)[0, 0].item()
 
 

@@ -8,18 +8,15 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import torch
-
+from tprank.backends.device import CPU, has_idle_gpu, take_device
 from tprank.backends.interface import Backend
 from tprank.backends.native.backend import NativeBackend
 from tprank.backends.native.recorder import Recorder
-from tprank.backends.torch import gpus
-from tprank.backends.torch.backend import TorchBackend
 from tprank.batch import Capacity
 from tprank.engine.logits import NUMPY, LogitKernels
 from tprank.engine.speculation.ngram import MOST_SEQUENCES
 from tprank.errors import StartupError
-from tprank.kernels import dispatch, reference
+from tprank.kernels import dispatch
 from tprank.layers.context import LOGITS, BufferRows, ParallelContext
 from tprank.models.blueprint import Blueprint
 from tprank.models.registry import declare
@@ -87,16 +84,18 @@ class Part(NamedTuple):
 class Loader:
     def __init__(self, group: Group, settings: Settings, placement: Placement) -> None:
         self._group, self._settings, self._placement = group, settings, placement
-        self.device = gpus.take_gpu(placement.local_rank) if settings.device == "cuda" else startup.CPU
-        if settings.device == "auto" and group.rank == 0 and gpus.has_idle_gpu():
+        self.device = take_device(settings.device, placement.local_rank)
+        if settings.device == "auto" and group.rank == 0 and has_idle_gpu():
             logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
         self._kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
         self.logit_kernels: LogitKernels = self.kernels or NUMPY
         if self.kernels is None:
             self._rounder = dispatch.rounder()
-            if settings.may_use_triton and self._rounder is not reference:
+            if settings.may_use_triton and dispatch.is_native(self._rounder):
                 self.logit_kernels = self._rounder
+            import torch
+
             torch.set_num_threads(placement.threads)
 
     def capacity(self, blueprint: Blueprint) -> Capacity:
@@ -122,13 +121,12 @@ class Loader:
         need = shares[stage.rank] * startup.weight_bytes(blueprint, wanted).total() if blueprint else 0
         startup.require_memory(group, int(need) + 4 * (blueprint.other_weights if blueprint else 0), device)
         weights = startup.weights_name(startup.weight_bytes(whole, wanted), wanted)
-        dtype = gpus.compute_dtype(device, weights, whole.outgrows_float16)
-        activations = str(dtype).removeprefix("torch.")
-        if device == startup.CPU:
+        activations = dtype = device.compute_dtype(weights, whole.outgrows_float16)
+        if device == CPU:
             activations = startup.choose_activations(self._settings.activations, self._kernels_name, weights)
         kv_dtype = str(self._settings.kv_dtype)
         if kv_dtype == "auto":
-            kv_dtype = "float16" if device == startup.CPU and weights != "float32" else activations
+            kv_dtype = "float16" if device == CPU and weights != "float32" else activations
         triton = None
         if self._settings.may_use_triton:
             lack = uncovered(whole, capacity, wanted)
@@ -154,10 +152,10 @@ class Loader:
         return Shard(runner, name, rounding, *formats, collectives.name, size, size * blueprint.streamed_share)
 
     def _connect(
-        self, stage: Group, backend: Backend[Any], rows: BufferRows, dtype: torch.dtype
+        self, stage: Group, backend: Backend[Any], rows: BufferRows, dtype: str
     ) -> tuple[Collectives[Any], dict[tuple[str, int], Any]]:
         """The stage's transport, and its gathered buffers."""
-        wider = {key: count for key, count in rows.items() if key[0] == LOGITS and dtype != torch.float32}
+        wider = {key: count for key, count in rows.items() if key[0] == LOGITS and dtype != "float32"}
         alike = {key: count for key, count in rows.items() if key not in wider}
         collectives, buffers = connect(
             stage,
@@ -175,14 +173,16 @@ class Loader:
             if isinstance(self.kernels, ModuleType) and (stage.size == 1 or isinstance(collectives, SharedMemory)):
                 backend.recorder = Recorder(self._group.beat)
             return
+        from tprank.backends.torch.backend import TorchBackend
+
         stays_on_gpus = stage.size == 1 or (collectives.name == "nccl" and len(set(stage.hosts)) == 1)
-        if isinstance(backend, TorchBackend) and self.device != startup.CPU and stays_on_gpus:
+        if isinstance(backend, TorchBackend) and self.device != CPU and stays_on_gpus:
             backend.record_steps()
 
     def warm_up(self, shard: Shard | None, width: int) -> None:
         """On a GPU, compile the shard's kernels and record its steps. `width` is that of a later stage's input."""
         is_sound = True
-        if shard and shard.kernels == TRITON and self.device != startup.CPU:
+        if shard and shard.kernels == TRITON and self.device != CPU:
             from tprank.backends.triton.tiles import BUCKETS
 
             is_sound = compile_and_record(shard.runner, width, BUCKETS)
@@ -214,7 +214,7 @@ class Loader:
     def allocate_caches(self, target: Shard, draft: Shard | None, earlier_tokens: int) -> None:
         """`earlier_tokens` is the size of the cache that a replica had before it lost a host, or 0."""
         group, replicas, blocks = self._group, self._placement.replicas, 0
-        sharers = replicas if self.device == startup.CPU else gpus.sharers(replicas, group.size)
+        sharers = self.device.sharers(replicas, group.size)
         if groups := len(target.runner.capacity.cache_groups):
             size = target.kv_bytes_per_token_with(draft)
             pools = groups * max(group.exchange(len(draft.runner.capacity.cache_groups) if draft else 1))
@@ -227,13 +227,16 @@ class Loader:
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
 
-    def _backend(
-        self, weights: Weights, activations: str, dtype: torch.dtype, triton: "Checked | None"
-    ) -> Backend[Any]:
+    def _backend(self, weights: Weights, activations: str, dtype: str, triton: "Checked | None") -> Backend[Any]:
+        if self.kernels:
+            return NativeBackend(self.kernels, weights, activations)
+        import torch
+
+        from tprank.backends.torch.backend import TorchBackend
+
+        device = torch.device(self.device.name)
         if triton:
             from tprank.backends.triton.backend import TritonBackend
 
-            return TritonBackend(self.device, dtype, weights, self._rounder, triton.tiles)
-        if self.kernels:
-            return NativeBackend(self.kernels, weights, activations)
-        return TorchBackend(self.device, dtype, weights, self._rounder)
+            return TritonBackend(device, getattr(torch, dtype), weights, self._rounder, triton.tiles)
+        return TorchBackend(device, getattr(torch, dtype), weights, self._rounder)

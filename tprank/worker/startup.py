@@ -3,15 +3,14 @@
 import logging
 from collections import Counter
 
-import torch
-
+from tprank.backends.device import CPU, Device
 from tprank.batch import BLOCK_TOKENS
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.kernels.interface import STORAGE
 from tprank.models.blueprint import Blueprint
 from tprank.parallel.group import Group
-from tprank.parallel.limits import address_space, available_memory
+from tprank.parallel.limits import address_space
 from tprank.settings import Activations, Settings, Weights
 from tprank.weights.formats.registry import format_of
 
@@ -26,8 +25,6 @@ CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
 """The KV cache's share of the memory that the weights leave. On a GPU the rest is for a step's own tensors."""
 
 MOST_CACHE_SHARE = 0.8
-
-CPU = torch.device("cpu")
 
 MAX_BLOCKS = 2**31 // BLOCK_TOKENS - 1  # slots are 32-bit
 
@@ -102,7 +99,7 @@ def weights_name(sizes: Counter[str], wanted: Weights) -> str:
     return max(sizes, key=lambda form: (form not in _EXACT_ACTIVATIONS, form not in STORAGE, sizes[form]))
 
 
-def require_memory(group: Group, weight_bytes: int, device: torch.device = CPU) -> None:
+def require_memory(group: Group, weight_bytes: int, device: Device = CPU) -> None:
     """Refuse to start unless each host or GPU can hold its ranks' weights. `weight_bytes` is this rank's."""
     for host, available, needed in _memories(group, weight_bytes, device):
         if needed > available:
@@ -117,7 +114,7 @@ def cache_blocks(
     bytes_per_token: int,
     tokens: int | None,
     replicas: int = 1,
-    device: torch.device = CPU,
+    device: Device = CPU,
     groups: int = 1,
     promised: int = 0,
 ) -> int:
@@ -144,7 +141,7 @@ def cache_blocks(
     return blocks
 
 
-def state_slots(group: Group, state_bytes: int, replicas: int = 1, device: torch.device = CPU) -> int:
+def state_slots(group: Group, state_bytes: int, replicas: int = 1, device: Device = CPU) -> int:
     """How many recurrent states every host can spare. `state_bytes` is this rank's part of one."""
     slots = MAX_BLOCKS
     for host, available, size in _memories(group, state_bytes, device):
@@ -156,20 +153,17 @@ def state_slots(group: Group, state_bytes: int, replicas: int = 1, device: torch
     return slots
 
 
-def shares_gpu(group: Group, device: torch.device) -> bool:
-    return device != CPU and len(set(group.exchange(_memory_name(group, device)))) < group.size
+def shares_gpu(group: Group, device: Device) -> bool:
+    return device != CPU and len(set(group.exchange(device.memory_name(group.host)))) < group.size
 
 
-def free_memories(group: Group, device: torch.device) -> list[tuple[str, int]]:
+def free_memories(group: Group, device: Device) -> list[tuple[str, int]]:
     """The name of each rank's host or GPU, and its available memory."""
     group.barrier()  # so that no rank measures while another still loads
-    if device != CPU:
-        torch.cuda.empty_cache()
-    free = available_memory() if device == CPU else torch.cuda.mem_get_info(device)[0]
-    return group.exchange([_memory_name(group, device), free])
+    return group.exchange([device.memory_name(group.host), device.free_memory()])
 
 
-def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, int, int]]:
+def _memories(group: Group, need: int, device: Device) -> list[tuple[str, int, int]]:
     """Each host's or GPU's name, its available memory, and the sum of its ranks' needs.
 
     A rank that may map only so much (`ulimit -v`) is a memory of its own as well.
@@ -185,11 +179,6 @@ def _memories(group: Group, need: int, device: torch.device) -> list[tuple[str, 
         (name, min(available for available, _ in ranks), sum(needed for _, needed in ranks))
         for name, ranks in memories.items()
     ]
-
-
-def _memory_name(group: Group, device: torch.device) -> str:
-    """Under Slurm's binding every rank's GPU has index 0, so only the UUID tells them apart."""
-    return group.host if device == CPU else f"GPU {torch.cuda.get_device_properties(device).uuid} of {group.host}"
 
 
 def _size(count: int) -> str:

@@ -4,8 +4,7 @@ import logging
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-import torch
-
+from tprank.backends.device import Device
 from tprank.batch import Capacity
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
@@ -39,10 +38,10 @@ def uncovered(blueprint: Blueprint, capacity: Capacity, weights: Weights) -> str
 def choose_triton(
     group: Group,
     settings: Settings,
-    device: torch.device,
+    device: Device,
     blueprint: Blueprint,
     lack: str | None,
-    dtype: torch.dtype,
+    dtype: str,
     kv_dtype: str,
     *,
     is_draft: bool = False,
@@ -73,12 +72,14 @@ def choose_triton(
     return None
 
 
-def _checked(device: torch.device, blueprint: Blueprint, dtype: torch.dtype, kv_dtype: str) -> "Checked | str":
+def _checked(device: Device, blueprint: Blueprint, dtype: str, kv_dtype: str) -> "Checked | str":
     """This rank's kernels, or why it has none."""
     if find_spec("triton") is None:
         return "Triton is not installed (pip install triton)"
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] < 8:
-        return f"the GPU ({torch.cuda.get_device_name(device)}) is older than Ampere"
+    import torch
+
+    if device.type == "cuda" and torch.cuda.get_device_capability(device.name)[0] < 8:
+        return f"the GPU ({torch.cuda.get_device_name(device.name)}) is older than Ampere"
     from tprank.backends.triton.self_check import KernelFault, Needs, check
     from tprank.kernels.triton.common import INTERPRETED
 
@@ -86,7 +87,8 @@ def _checked(device: torch.device, blueprint: Blueprint, dtype: torch.dtype, kv_
         return "they need either --device cuda or TRITON_INTERPRET=1, and not both"
     heads = frozenset((shape.dim, shape.latent) for shape in blueprint.heads)
     try:
-        return check(device, Needs(dtype, kv_dtype, heads, bool(blueprint.replicated), blueprint.vocab_size))
+        needs = Needs(getattr(torch, dtype), kv_dtype, heads, bool(blueprint.replicated), blueprint.vocab_size)
+        return check(torch.device(device.name), needs)
     except KernelFault as fault:
         return str(fault)
     except Exception as error:  # Triton has many ways to fail: no C compiler, a full cache, too little shared memory

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tprank.backends.torch import gpus
 from tprank.batch import Batch
 from tprank.engine.device_sampler import reduce_outputs
 from tprank.engine.sampler import Results, RowNeed, reduce_rows
@@ -71,7 +70,7 @@ class Worker:
         capacity = loader.capacity(blueprint)
         self.writes, self.pools = blueprint.writes, blueprint.pools
         declared = loader.declare_draft(draft_folder, blueprint, capacity) if draft_folder else None
-        with gpus.loading(loader.device):
+        with loader.device.loading():
             self._stages = stages = stages_of(group, settings, blueprint, loader.kernels, loader.device)
             self._stage = stage = next(stage for stage in stages if group.rank in stage.ranks)
             ranks, is_first, staging = group.part(stage.ranks), stage is stages[0], blueprint.staging
@@ -112,7 +111,7 @@ class Worker:
             "rank": group.rank,
             "host": group.host,
             "pid": os.getpid(),
-            "device": str(loader.device),
+            "device": loader.device.name,
             "kernels": shard.kernels,
             "threads": placement.threads,
             "cores": placement.cores,

@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import cast
 
 import numpy as np
-import torch
 
 from tprank.backends.interface import Backend, CacheLayout, CacheView, Expert, Projection, StateLayout, StateView
 from tprank.backends.native.kv_cache import NativeCache, page_shapes
@@ -25,7 +24,6 @@ from tprank.weights.memory import Arena
 class NativeBackend(Backend[Floats]):
     """`activations` is what bfloat16 weights multiply: "float32" or "bfloat16"."""
 
-    device = torch.device("cpu")
     panel = PANEL
 
     def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32") -> None:
@@ -42,12 +40,6 @@ class NativeBackend(Backend[Floats]):
 
     def download(self, x: Floats) -> Floats:
         return x
-
-    def from_torch(self, tensor: torch.Tensor) -> Floats:
-        return tensor.contiguous().numpy()
-
-    def to_torch(self, x: Floats) -> torch.Tensor:
-        return torch.from_numpy(x)
 
     def recorded_rows(self, rows: int, decodes: bool) -> int | None:
         return rows if self.recorder and decodes else None

@@ -82,12 +82,6 @@ class TorchBackend(Backend[Tensor]):
     def download(self, x: Tensor) -> Floats:
         return to_host(x).float().numpy()
 
-    def from_torch(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self.dtype) if tensor.is_floating_point() else tensor
-
-    def to_torch(self, x: Tensor) -> Tensor:
-        return x
-
     def copy(self, out: Tensor, x: Tensor) -> None:
         out.copy_(x)
 

@@ -7,11 +7,46 @@ from collections.abc import Iterator
 
 import torch
 
+from tprank.backends.device import Device
 from tprank.errors import StartupError
 from tprank.terminal import first_line
 
 
-def take_gpu(local_rank: int) -> torch.device:
+class Gpu(Device):
+    type = "cuda"
+
+    def __init__(self, index: int) -> None:
+        self.name = f"cuda:{index}"
+
+    def memory_name(self, host: str) -> str:
+        """Under Slurm's binding every rank's GPU has index 0, so only the UUID tells them apart."""
+        return f"GPU {torch.cuda.get_device_properties(self.name).uuid} of {host}"
+
+    def free_memory(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.name)[0]
+
+    def sharers(self, replicas: int, ranks: int) -> int:
+        return min(replicas, -(-replicas * ranks // count_gpus()))
+
+    def compute_dtype(self, weights: str, outgrows_float16: bool) -> str:
+        """A GPU computes in the type of float weights. Beside integers it prefers bfloat16, which can't overflow."""
+        if weights == "float32":
+            return weights
+        if torch.cuda.get_device_capability(self.name)[0] < 8:  # no bfloat16
+            return "float32" if outgrows_float16 else "float16"
+        return "float16" if weights == "float16" and not outgrows_float16 else "bfloat16"
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            cure = "add GPUs, or lower --weights, --kv-cache-tokens or --max-batch-tokens"
+            raise StartupError(f"{self.name} ran out of memory at load: {cure}") from error
+
+
+def take_gpu(local_rank: int) -> Gpu:
     """CUDA counts only the GPUs that CUDA_VISIBLE_DEVICES or Slurm's binding leaves; with too few, ranks share them."""
     device = torch.device("cuda", local_rank % count_gpus())
     try:
@@ -19,7 +54,7 @@ def take_gpu(local_rank: int) -> torch.device:
         torch.ones(1, device=device).sum().item()
     except RuntimeError as error:
         raise StartupError(f"--device cuda can't use GPU {device.index}: {first_line(error)}") from error
-    return device
+    return Gpu(device.index)
 
 
 def count_gpus() -> int:
@@ -34,31 +69,3 @@ def count_gpus() -> int:
         cause = "the driver shows none" if visible is None else f"CUDA_VISIBLE_DEVICES is {visible!r}"
         raise StartupError(f"--device cuda finds no GPU: {first_line(caught[0].message) if caught else cause}")
     return count
-
-
-def sharers(replicas: int, ranks: int) -> int:
-    """At most how many of a host's replicas have a rank on one GPU."""
-    return min(replicas, -(-replicas * ranks // count_gpus()))
-
-
-def has_idle_gpu() -> bool:
-    return torch.backends.cuda.is_built() and torch.cuda.device_count() > 0
-
-
-def compute_dtype(device: torch.device, weights: str, outgrows_float16: bool) -> torch.dtype:
-    """A GPU computes in the type of float weights. Beside integers it prefers bfloat16, which can't overflow."""
-    if device.type == "cpu" or weights == "float32":
-        return torch.float32
-    if torch.cuda.get_device_capability(device)[0] < 8:  # no bfloat16
-        return torch.float32 if outgrows_float16 else torch.float16
-    return torch.float16 if weights == "float16" and not outgrows_float16 else torch.bfloat16
-
-
-@contextlib.contextmanager
-def loading(device: torch.device) -> Iterator[None]:
-    try:
-        yield
-    except torch.OutOfMemoryError as error:
-        raise StartupError(
-            f"{device} ran out of memory at load: add GPUs, or lower --weights, --kv-cache-tokens or --max-batch-tokens"
-        ) from error

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Router
-from tprank.kernels.tensors import widen
 from tprank.layers.context import MixerSpec
 from tprank.layers.latent_attention import LatentAttentionSpec
 from tprank.models import options

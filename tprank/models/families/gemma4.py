@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Router
-from tprank.kernels.tensors import widen
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.mlp_and_moe import MlpAndMoESpec
 from tprank.layers.moe import MoESpec

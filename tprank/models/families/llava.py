@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 
 from tprank.batch import Floats, Ints
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import widen
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt

@@ -1,7 +1,7 @@
 """MiniMax-M2: norms over all queries and all keys, rope on the start of each head, and a biased sigmoid router."""
 
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Router
-from tprank.kernels.tensors import widen
 from tprank.layers.moe import MoESpec
 from tprank.models import options
 from tprank.models.builder import moe

@@ -8,8 +8,8 @@ from functools import cache, partial
 import numpy as np
 
 from tprank.batch import Floats
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
-from tprank.kernels.tensors import widen
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.rotary import Rope
 from tprank.models import options

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Floats
-from tprank.kernels.tensors import widen
+from tprank.kernels.dtypes import widen
 from tprank.weights.checkpoint import Checkpoint
 
 Vector = NDArray[Any]

@@ -23,7 +23,7 @@ from tprank.backends.interface import (
     StateView,
 )
 from tprank.batch import BLOCK_TOKENS, Ints
-from tprank.kernels.tensors import widen
+from tprank.kernels.dtypes import widen
 from tprank.layers.attention import HeadShape
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, ParallelContext
 from tprank.layers.norm import build_norm

@@ -13,6 +13,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tprank.backends.interface import AttentionParams, Buffer, CacheLayout, CacheView
+from tprank.models.transformers_backend.buffers import from_torch, to_torch
 from tprank.models.transformers_backend.stock import Unfit
 from tprank.models.transformers_backend.swaps import Gatherer
 from tprank.parallel.partition import HeadShare
@@ -80,17 +81,17 @@ class PagedAttention:
             return (functional.pad(part, spare) if any(spare) else part).transpose(0, 1)
 
         parts = mine(query, share.heads, count), *(mine(each, share.kv_heads, layout.heads) for each in (key, value))
-        qkv = ctx.backend.from_torch(torch.cat(parts, dim=1).flatten(1))
+        qkv = from_torch(ctx.backend, torch.cat(parts, dim=1).flatten(1))
         out = ctx.backend.empty(rows, count * layout.dim)
         cache.store(layer, qkv, None)
         params = AttentionParams[Buffer](share.group, share.heads.start % share.group, scale, window, softcap)
         if sinks is not None:
             own = sinks.view(1, heads)[:, share.heads.start : share.heads.stop]
-            params = replace(params, sinks=ctx.backend.from_torch(own.detach()))
+            params = replace(params, sinks=from_torch(ctx.backend, own.detach()))
         cache.attend(layer, out, qkv[:, : count * layout.dim], params)
         if width < layout.dim:
-            padded = ctx.backend.to_torch(out).view(rows, count, layout.dim)
-            out = ctx.backend.from_torch(padded[..., :width].flatten(1))
+            padded = to_torch(out).view(rows, count, layout.dim)
+            out = from_torch(ctx.backend, padded[..., :width].flatten(1))
         return self._gather(out, ctx.partition(heads * width, unit=width)).view(1, rows, heads, width)
 
 

@@ -22,6 +22,7 @@ from tprank.models.blueprint import Blueprint
 from tprank.models.options import Config
 from tprank.models.transformers_backend import stock, swaps
 from tprank.models.transformers_backend.attention import PagedAttention
+from tprank.models.transformers_backend.buffers import device_of, from_torch
 from tprank.models.transformers_backend.sources import Sources
 from tprank.models.transformers_backend.stock import Unfit
 from tprank.weights import tensors
@@ -129,7 +130,7 @@ class Adapted:
         self._ctx, self._module, self._logits = ctx, plan.module, ctx.gathered[LOGITS, plan.head[1].outputs]
         self._vocab_size = ctx.capacity.vocab_size
         self._gather = gather = swaps.Gatherer(ctx, [ctx.gathered[turn, widest] for turn in _TURNS])
-        device = ctx.backend.device
+        device = device_of(ctx.backend)
         find = self._module.get_submodule
         for name, runs in plan.whole.items():
             owner, _, part = name.rpartition(".")
@@ -162,7 +163,9 @@ class Adapted:
         backend, (cache,) = self._ctx.backend, caches.kv
         self._attention.begin(cache.view(AttentionMetadata.causal(batch.positions, batch.starts, batch.block_tables)))
         self._wanted = batch.logit_rows if len(batch.logit_rows) else np.zeros(1, np.int32)
-        return backend.from_torch(self._run(batch.tokens, batch.positions)[: len(batch.logit_rows), : self._vocab_size])
+        return from_torch(
+            backend, self._run(batch.tokens, batch.positions)[: len(batch.logit_rows), : self._vocab_size]
+        )
 
     @torch.no_grad()
     def _run(self, tokens: Ints, positions: Ints) -> Tensor:
@@ -174,8 +177,8 @@ class Adapted:
     def _score(self, x: Tensor) -> Tensor:
         """The head, on the wanted rows alone. Only rank 0's result means anything."""
         logits = self._logits[: len(self._wanted)]
-        self._head.logits(logits, self._ctx.backend.from_torch(x[0, self._indices(self._wanted)]))
+        self._head.logits(logits, from_torch(self._ctx.backend, x[0, self._indices(self._wanted)]))
         return self._gather.own_copy(logits)[None]
 
     def _indices(self, values: Ints) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._ctx.backend.device)
+        return torch.tensor(values, dtype=torch.int64, device=device_of(self._ctx.backend))

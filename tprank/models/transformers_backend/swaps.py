@@ -12,6 +12,7 @@ from tprank.kernels.interface import Activation
 from tprank.layers.context import ParallelContext
 from tprank.layers.embedding import VocabParallelEmbedding
 from tprank.layers.moe import Experts, alike, require_fusable
+from tprank.models.transformers_backend.buffers import from_torch, to_torch
 from tprank.parallel.partition import Partition
 from tprank.weights.matrix import Matrix
 
@@ -20,14 +21,14 @@ class Gatherer:
     """Gathers any shape through two buffers in turn: while one is written, a slower rank may still read the other."""
 
     def __init__(self, ctx: ParallelContext, buffers: list[Buffer]) -> None:
-        flat = [ctx.backend.to_torch(buffer).view(-1) for buffer in buffers]
+        flat = [to_torch(buffer).view(-1) for buffer in buffers]
         self.ctx, self._buffers, self._size = ctx, cycle(flat), len(flat[0])
 
     def buffer(self, rows: int, width: int) -> Buffer:
-        return self.ctx.backend.from_torch(next(self._buffers)[: rows * width].view(rows, width))
+        return from_torch(self.ctx.backend, next(self._buffers)[: rows * width].view(rows, width))
 
     def own_copy(self, buffer: Buffer) -> Tensor:
-        return self.ctx.backend.to_torch(buffer).to(torch.float32, copy=True)
+        return to_torch(buffer).to(torch.float32, copy=True)
 
     def __call__(self, mine: Buffer, columns: Partition) -> Tensor:
         width, pieces = columns.bounds[-1], []
@@ -49,7 +50,7 @@ def linear(gather: Gatherer, matrix: Matrix) -> Callable[[Tensor], Tensor]:
         if not len(rows):  # an expert that nobody chose
             return x.new_empty(shape)
         mine = ctx.backend.empty(len(rows), width)
-        project(mine, ctx.backend.from_torch(rows))
+        project(mine, from_torch(ctx.backend, rows))
         return gather(mine, columns).view(shape)
 
     return forward
@@ -72,10 +73,10 @@ def moe(gather: Gatherer, matrices: Experts, activation: Activation) -> Callable
     down = backend.grouped_linear(alike([downs], outer.of(ctx.rank)))
 
     def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        routing = backend.assign(backend.from_torch(top_k_index), backend.from_torch(top_k_weights), len(ups))
+        routing = backend.assign(from_torch(backend, top_k_index), from_torch(backend, top_k_weights), len(ups))
         hidden, results = (backend.empty(top_k_index.numel(), side.sizes[ctx.rank]) for side in (inner, outer))
-        gate_up(hidden, backend.from_torch(hidden_states), routing)
-        down(results, backend.from_torch(gather(hidden, inner)), routing)
+        gate_up(hidden, from_torch(backend, hidden_states), routing)
+        down(results, from_torch(backend, gather(hidden, inner)), routing)
         backend.weighted_sum(out := backend.empty(len(hidden_states), outer.sizes[ctx.rank]), results, routing.weights)
         return gather(out, outer)
 

@@ -10,8 +10,8 @@ import numpy as np
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.codes import Codes, Coding
+from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Kernels, Stored, groups_for
-from tprank.kernels.tensors import widen
 from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.interface import Arrangement, Panels, Table, WeightFormat
 from tprank.weights.formats.published import PublishedWeight

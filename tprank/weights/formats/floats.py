@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from tprank.batch import Floats
 from tprank.errors import StartupError
 from tprank.kernels.codes import to_pairs
+from tprank.kernels.dtypes import convert, widen
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored
-from tprank.kernels.tensors import as_array, as_tensor, widen
 from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.interface import Arrangement, Panels, Table, WeightFormat
 from tprank.weights.matrix import Matrix
@@ -46,12 +45,12 @@ class FloatFormat(WeightFormat):
             if values.dtype == STORAGE[self.name]:
                 yield chunk, values
                 continue
-            converted = as_tensor(values).to(getattr(torch, self.name))
-            if self.name == "float16" and converted.isinf().any():
+            converted = convert(values, self.name)
+            if self.name == "float16" and np.isinf(converted).any():
                 raise StartupError(
                     f"{matrix.weight.name} has values too large for float16: use --weights bfloat16 or float32"
                 )
-            yield chunk, as_array(converted)
+            yield chunk, converted
 
     def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> Panels:
         places, count, inputs, bias = arrangement

@@ -1,0 +1,50 @@
+"""Where a rank computes. This is the host; a GPU is `tprank.backends.torch.gpus.Gpu`."""
+
+import contextlib
+from pathlib import Path
+
+from tprank.parallel.limits import available_memory
+
+
+class Device:
+    type = "cpu"
+    name = "cpu"  # as torch names it
+
+    def memory_name(self, host: str) -> str:
+        """A name that is the same for all ranks that share this memory."""
+        return host
+
+    def free_memory(self) -> int:
+        return available_memory()
+
+    def sharers(self, replicas: int, ranks: int) -> int:
+        """At most how many of a host's replicas have a rank in this memory."""
+        return replicas
+
+    def compute_dtype(self, weights: str, outgrows_float16: bool) -> str:
+        """The type of the buffers between operations."""
+        return "float32"
+
+    def loading(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which running out of memory is a `StartupError`."""
+        return contextlib.nullcontext()
+
+
+CPU = Device()
+
+
+def take_device(wanted: str, local_rank: int) -> Device:
+    if wanted != "cuda":
+        return CPU
+    from tprank.backends.torch.gpus import take_gpu
+
+    return take_gpu(local_rank)
+
+
+def has_idle_gpu() -> bool:
+    """torch takes seconds to import, so it is asked only on a host that has a GPU's driver."""
+    if not any(Path("/dev", driver).exists() for driver in ("nvidiactl", "kfd", "dxg")):
+        return False
+    import torch
+
+    return torch.backends.cuda.is_built() and torch.cuda.device_count() > 0
