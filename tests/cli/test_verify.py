@@ -11,12 +11,13 @@ from tests.models import encoder_decoders, encoders
 from tests.models.oracle import PROMPTS, assert_near
 from tests.published import Packer
 from tests.tiny import CONFIGS, make_checkpoint
-from tprank.cli import app, verify
-from tprank.cli.replay import replayed_values
+from tprank.cli import app
 from tprank.errors import TprankError
-from tprank.kernels import audit, dispatch
-from tprank.models.reference import reference_values
+from tprank.kernels import dispatch
 from tprank.settings import Settings
+from tprank.verify import audit, checks
+from tprank.verify.reference import reference_values
+from tprank.verify.replay import replayed_values
 from tprank.weights.formats.coded import CodedFormat
 
 RANKS, REPLAY = "2 ranks against 1", "the server against its replay"
@@ -34,9 +35,9 @@ def claims(result, verdict):
 @pytest.fixture(scope="module")
 def sound(tiny_model):
     """The command's result, and what its last server answered."""
-    runs, run = [], verify._run
+    runs, run = [], checks._run
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(verify, "_run", lambda *given: runs.append(run(*given)) or runs[-1])
+        patch.setattr(checks, "_run", lambda *given: runs.append(run(*given)) or runs[-1])
         return invoke(tiny_model, "--stages", "2", "--balance", "3,1"), runs[-1]
 
 
@@ -45,7 +46,7 @@ def failures(sound, tiny_model, monkeypatch):
     """The claims that fail when both servers answer as before, but for `changes`."""
 
     def find(*flags, **changes):
-        monkeypatch.setattr(verify, "_run", lambda *_: replace(sound[1], **changes))
+        monkeypatch.setattr(checks, "_run", lambda *_: replace(sound[1], **changes))
         result = invoke(tiny_model, *flags)
         assert result.exit_code == 1
         return claims(result, "FAILED") or result.exception
@@ -107,7 +108,7 @@ def test_a_tolerance_that_is_given_bounds_the_servers_own_values(failures):
 
 
 def test_integer_kernels_that_this_host_lacks_are_not_passed_unchecked(sound, failures):
-    error = failures(formats=verify.Formats(sound[1].formats.info | {"kernels": "native-other"}))
+    error = failures(formats=checks.Formats(sound[1].formats.info | {"kernels": "native-other"}))
     assert isinstance(error, TprankError)
     assert "lacks the ranks' native-other kernels" in str(error)
 

@@ -12,7 +12,7 @@ from tests.models.served import answer
 from tprank.backends.torch.backend import TorchBackend
 from tprank.engine.engine import LocalExecutor
 from tprank.kernels import dispatch
-from tprank.kernels.audit import relative_error
+from tprank.kernels.reference import relative_error
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
 

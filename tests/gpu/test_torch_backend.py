@@ -15,7 +15,7 @@ from tprank.backends.torch import linear as torch_linear
 from tprank.backends.torch.backend import TorchBackend
 from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
+from tprank.verify.reference import reference_model
 from tprank.worker.warm_up import first_tokens
 
 NARROW = {torch.float16: 0.025, torch.bfloat16: 0.125}

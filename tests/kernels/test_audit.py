@@ -10,10 +10,11 @@ from tests.scaled import Fp8
 from tests.tiny import make_checkpoint
 from tests.worker.job import make_batch
 from tprank.backends.native.backend import NativeBackend
-from tprank.kernels import audit, dispatch, reference
+from tprank.kernels import dispatch, reference
 from tprank.kernels.interface import Activation
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
+from tprank.verify import audit
 
 SETS = dispatch.native_sets()
 
@@ -74,7 +75,7 @@ def test_a_key_that_is_stored_one_step_off_is_found(logits):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_value_that_is_not_finite_is_never_near(value):
     odd, plain = np.float32([[1, value]]), np.ones((1, 2), np.float32)
-    assert {audit.relative_error(*pair) for pair in [(odd, plain), (plain, odd), (odd, odd)]} == {np.inf}
+    assert {reference.relative_error(*pair) for pair in [(odd, plain), (plain, odd), (odd, odd)]} == {np.inf}
 
 
 def test_rounding_moves_an_activation_by_half_a_step_at_most_and_unrounded_kernels_not_at_all():

@@ -7,8 +7,8 @@ from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_ne
 from tests.published import Packer
 from tests.scaled import ROUTERS
 from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, make_checkpoint
-from tprank.models.reference import reference_model
 from tprank.models.registry import DECODERS
+from tprank.verify.reference import reference_model
 
 NEW_FALCON = {"new_decoder_architecture": True, "num_attention_heads": 10, "hidden_size": 80, "num_kv_heads": 2}
 GEMMA_ROPES = {

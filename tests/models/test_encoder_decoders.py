@@ -14,7 +14,7 @@ from tests.models.oracle import PROMPTS, TORCH_PATHS, WITHOUT_ROUNDING, assert_n
 from tests.models.served import generate, score
 from tests.tiny import edit_json
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
+from tprank.verify.reference import reference_model
 from tprank.weights.hub import fetch
 
 ENDS = [1, *range(100, 130)]  # so many that answers end at different lengths

@@ -10,7 +10,7 @@ from tests.models.oracle import TORCH_PATHS, WITHOUT_ROUNDING, assert_near
 from tests.models.served import classify, embed, rows
 from tests.tiny import edit_json
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
+from tprank.verify.reference import reference_model
 from tprank.weights.hub import fetch
 
 TEXTS = ["A", "The Quick brown fox.", "0123456789," * 13, "a <pad> [PAD] b"]

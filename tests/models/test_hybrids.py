@@ -15,9 +15,9 @@ from tprank.engine.engine import Engine, LocalExecutor
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
-from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
+from tprank.verify.reference import reference_model
 
 KINDS = ("qwen3_5_text", "nemotron_h", "lfm2", "gemma4_text")
 """A family for each kind of recurrent layer, and one with shared keys and values."""

@@ -12,9 +12,9 @@ from tests.models.oracle import SCORES, WITHOUT_ROUNDING, assert_near, load, sco
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.settings import Settings
+from tprank.verify.reference import reference_model
 from tprank.weights.checkpoint import fingerprint
 from tprank.weights.hub import fetch_model
 

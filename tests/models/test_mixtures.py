@@ -17,8 +17,8 @@ from tests.support import ROOT
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
 from tprank.frontend.tokenizer import load_tokenizer
-from tprank.models.reference import reference_model
 from tprank.models.registry import check_config, declare
+from tprank.verify.reference import reference_model
 
 WHOLE_GROUPS = {"hidden_size": 64, "moe_intermediate_size": 32, "kv_lora_rank": 32}
 BLOCKS = Fp8((16, 32))

@@ -9,7 +9,7 @@ from tests.models.oracle import SCORES, assert_near, load, scores
 from tests.models.served import generate
 from tests.models.test_omissions import warnings
 from tests.tiny import CONFIGS, make_tokenizer, randomised
-from tprank.models.reference import reference_model
+from tprank.verify.reference import reference_model
 
 _TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 MULTIMODAL = {

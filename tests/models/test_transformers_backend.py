@@ -8,8 +8,8 @@ from tests.models.served import generate
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
 from tprank.models.registry import declare
+from tprank.verify.reference import reference_model
 
 LLAMA = CONFIGS["llama"]
 GPTJ = {"n_embd": 64, "n_head": 4, "n_layer": 2, "rotary_dim": 8, "n_positions": 512}

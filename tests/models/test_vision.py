@@ -15,7 +15,7 @@ from tprank.engine.encoder_cache import EncoderCache
 from tprank.engine.scheduler import ScheduledChunk
 from tprank.engine.sequence import Sequence, Tile
 from tprank.errors import StartupError
-from tprank.models.reference import reference_model
+from tprank.verify.reference import reference_model
 
 
 @pytest.mark.parametrize("name", MODELS)

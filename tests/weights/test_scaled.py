@@ -10,7 +10,7 @@ from tests.weights.test_quantised import KERNELS, PICKED, pieces, random_weight
 from tprank.backends.native.backend import NativeBackend
 from tprank.backends.torch.backend import TorchBackend
 from tprank.errors import StartupError
-from tprank.kernels import audit
+from tprank.verify import audit
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.formats.registry import format_of
 from tprank.weights.matrix import Matrix

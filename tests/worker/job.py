@@ -17,10 +17,11 @@ from tprank.backends.device import Device
 from tprank.batch import Batch
 from tprank.engine.sampler import RowNeed
 from tprank.errors import StartupError
-from tprank.kernels import audit, dispatch
+from tprank.kernels import dispatch
 from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
+from tprank.verify import audit
 from tprank.worker import worker as worker_module
 from tprank.worker.meter import Meter
 from tprank.worker.worker import Worker

@@ -20,11 +20,12 @@ from tests.worker.job import alone
 from tprank.backends.native.backend import NativeBackend
 from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
-from tprank.kernels import audit, dispatch
+from tprank.kernels import dispatch
 from tprank.launcher.messages import identity_of, require_identity
-from tprank.models.reference import reference_model
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
+from tprank.verify import audit
+from tprank.verify.reference import reference_model
 from tprank.worker.startup import choose_activations
 from tprank.worker.warm_up import first_tokens
 
@@ -55,7 +56,7 @@ CHECKS = {
     for name in ROUNDING
     for wrapper, options in {"audited": {}, "unrounded": EXACT_CACHE}.items()
 }
-"""Runs on two ranks only. tprank.kernels.audit says why a model that rounds needs them."""
+"""Runs on two ranks only. tprank.verify.audit says why a model that rounds needs them."""
 
 
 class Jobs:

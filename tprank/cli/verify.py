@@ -1,80 +1,11 @@
 """`tprank verify`."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-import tprank
 from tprank.cli import output
 from tprank.cli.options import Options, checked_settings, server_flags
-from tprank.errors import TprankError
-from tprank.settings import Settings
-from tprank.terminal import say
-
-PROMPTS = [
-    "The capital of France is",
-    "def fibonacci(n):\n    ",
-    "Über den Wolken, 雲の上, 🌤 and then",
-    "It had rained for three days, and the river, which nobody in the village had ever seen above the second step of "
-    "the mill, was now carrying fences, hen houses and somebody's piano towards the sea. The miller said",
-]
-
-TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.5}
-"""The largest difference in a token's log-probability, by the narrowest float type that activations pass through."""
-
-
-@dataclass(frozen=True)
-class Formats:
-    """What a server rounds, and so what can be asked of its results."""
-
-    info: dict[str, Any]
-
-    @property
-    def native_kernels(self) -> bool:
-        return self.info["kernels"] not in ("torch", "triton")
-
-    @property
-    def same_bits(self) -> bool:
-        """Whether results are independent of the ranks and the batches."""
-        return bool(self.info["kernels"] != "torch" and self.info["path"] == "native")
-
-    @property
-    def rounds_activations(self) -> bool:
-        return self.native_kernels and self.info["activations"] != "float32"
-
-    @property
-    def kv_dtype(self) -> str:
-        return str(self.info["kv_dtype"]) if self.info["kv_cache_tokens"] else "float32"
-
-    @property
-    def tolerance(self) -> float:
-        """The tolerance that the float types alone call for."""
-        on_gpu = TOLERANCES[self.info["activations"]] if self.info["device"] == "cuda" else 0
-        return max(on_gpu, TOLERANCES[self.kv_dtype])
-
-    @property
-    def own_tolerance(self) -> float:
-        """Between two runs of tprank. Those that round activations are given the same batches, and round alike."""
-        return TOLERANCES["float32"] if self.same_bits or self.rounds_activations else self.tolerance
-
-    @property
-    def pools(self) -> bool:
-        return "embed" in self.info["serves"]
-
-    @property
-    def noun(self) -> str:
-        return "values" if self.pools else "log-probabilities"
-
-
-@dataclass(frozen=True)
-class Run:
-    """One server's results."""
-
-    formats: Formats
-    prompts: list[list[int]]
-    answers: list[list[int]]  # empty, of a model that embeds
-    values: list[float]  # log-probabilities; or embeddings, and a classifier's logits
 
 
 @server_flags("replicas", "name", "endpoint_file", "bind", "quiet")
@@ -87,125 +18,12 @@ def verify(
     reference: Annotated[bool, typer.Option(help="Compare with transformers, which needs 4 bytes a weight.")] = True,
 ) -> None:
     """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
-    sharded = checked_settings(model, {"quiet": True} | options)
-    if not (sharded.ranks or sharded.hostfile or sharded.shares):
-        sharded = sharded.model_copy(update={"ranks": max(2, sharded.stages)})
-    many = _run(sharded, prompt or PROMPTS, tokens)
-    unsharded = sharded.model_copy(update={"ranks": 1, "stages": 1, "balance": "even"})
-    one = _run(unsharded, prompt or PROMPTS, tokens, many.answers)
-    passed = _against_one_rank(many, one)
-    if reference:
-        passed &= _against_transformers(sharded, many, tolerance)
-    raise typer.Exit(0 if passed else 1)
+    from tprank.verify.checks import PROMPTS, verdicts
 
-
-def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[int]] | None = None) -> Run:
-    """Where bits may differ, a near-tie may go either way. The server then scores the `answers` of an earlier run."""
-    say(f"tprank: running {'unsharded' if settings.ranks == 1 else 'sharded'}")
-    with tprank.Server(settings) as server, server.client() as client:
-        formats, prompts = Formats(client.info()), [client.tokenize(text) for text in texts]
-        if formats.pools:
-            return Run(formats, prompts, [[] for _ in prompts], _encoded(client, prompts))
-        if answers is None or formats.same_bits:
-            answers, values = _generated(client, prompts, tokens)
-            # Rounded activations amplify a last bit, so only runs of the very same batches can be compared.
-            if formats.same_bits or not formats.rounds_activations:
-                return Run(formats, prompts, answers, values)
-        return Run(formats, prompts, answers, _scored(client, prompts, answers))
-
-
-def _encoded(client: "tprank.Client", prompts: list[list[int]]) -> list[float]:
-    values: list[float] = []
-    for prompt in prompts:
-        values += client.embed(prompt).tolist()
-        values += client.classify(prompt, logits=True).values() if "classify" in client.info()["serves"] else ()
-    return values
-
-
-def _generated(client: "tprank.Client", prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], list[float]]:
-    answers = client.generate(prompts, max_tokens=tokens, temperature=0, num_beams=1, ignore_eos=True, logprobs=0)
-    values: list[float] = []
-    for prompt, answer in zip(prompts, answers, strict=True):
-        values += client.score(prompt).logprobs if client.info()["kind"] == "decoder" else []
-        values += answer.logprobs or []
-    return [answer.token_ids for answer in answers], values
-
-
-def _scored(client: "tprank.Client", prompts: list[list[int]], answers: list[list[int]]) -> list[float]:
-    is_decoder = client.info()["kind"] == "decoder"
-    pairs = zip(prompts, answers, strict=True)
-    scores = [client.score(prompt + answer) if is_decoder else client.score(prompt, answer) for prompt, answer in pairs]
-    return [value for score in scores for value in score.logprobs]
-
-
-def _against_one_rank(many: Run, one: Run) -> bool:
-    claim, noun = f"{len(many.formats.info['ranks'])} ranks against 1", many.formats.noun
-    if not many.formats.same_bits:
-        return _compare(claim, noun, many.values, one.values, many.formats.own_tolerance)
-    if many.answers != one.answers:
-        return _verdict(False, f"{claim}: the generated tokens differ")
-    same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
-    return _verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {noun} have the same bits")
-
-
-def _against_transformers(settings: Settings, run: Run, tolerance: float | None) -> bool:
-    from tprank.kernels.dispatch import native_sets
-    from tprank.models.reference import reference_values
-
-    formats, name = run.formats, run.formats.info["kernels"]
-    if tolerance is None and formats.rounds_activations and name not in native_sets():
-        raise TprankError(
-            f"this host lacks the ranks' {name} kernels, so it can't check their layers: run verify on one of the "
-            "ranks' hosts, or give --tolerance"
-        )
-    say("tprank: running transformers in float32")
-    expected, passed = reference_values(settings, run.prompts, run.answers), True
-    if name in native_sets() and (formats.rounds_activations or formats.kv_dtype != "float32"):
-        passed = _layer_by_layer(settings, run, expected, max(TOLERANCES["float32"], tolerance or 0))
-    if tolerance is None and formats.rounds_activations:
-        largest = max(_differences(run.values, expected))
-        output.write(f"        rounding the activations moves the {formats.noun} by at most {largest:.2g}")
-        return passed
-    limit = formats.tolerance if tolerance is None else tolerance
-    return _compare("against transformers", formats.noun, run.values, expected, limit) and passed
-
-
-def _layer_by_layer(settings: Settings, run: Run, expected: list[float], limit: float) -> bool:
-    """Three tight checks that lead from the server's values to transformers'. tprank.kernels.audit says why."""
-    say("tprank: running each layer beside its torch reference")
-    from tprank.cli.replay import replayed_values
-    from tprank.kernels import audit, dispatch
-
-    formats, info = run.formats, run.formats.info
-    kernels = dispatch.start(info["kernels"], 1)
-    requests = info["max_batch_tokens"], run.prompts, run.answers
-    settings = settings.model_copy(update={"activations": info["activations"]})
-    record = audit.Audit(kernels)
-    audited = replayed_values(settings, record.kernels, formats.kv_dtype, *requests)
-    unrounded = replayed_values(settings, audit.unrounded(kernels), "float32", *requests)
-    worst, error = max(record.errors.items(), key=lambda pair: pair[1])
-    verdicts = [
-        _compare("the server against its replay", formats.noun, run.values, audited, formats.own_tolerance),
-        _verdict(
-            error <= audit.TOLERANCE,
-            f"layer by layer against torch: {record.calls} results differ by at most {error:.2g} of their size, "
-            f"in {worst} (tolerance {audit.TOLERANCE:g})",
-        ),
-        _compare("against transformers without rounding", formats.noun, unrounded, expected, limit),
-    ]
-    return all(verdicts)
-
-
-def _compare(claim: str, noun: str, values: list[float], expected: list[float], limit: float) -> bool:
-    differences = _differences(values, expected)
-    text = f"{claim}: {len(expected)} {noun} differ by at most {max(differences):.2g} (tolerance {limit:g})"
-    return _verdict(all(difference <= limit for difference in differences), text)
-
-
-def _differences(values: list[float], expected: list[float]) -> list[float]:
-    return [abs(a - b) for a, b in zip(values, expected, strict=True)]
-
-
-def _verdict(passed: bool, text: str) -> bool:
-    output.write(f"{'ok    ' if passed else 'FAILED'}  {text}")
-    return passed
+    settings = checked_settings(model, {"quiet": True} | options)
+    has_failed = False
+    for passed, text in verdicts(settings, prompt or PROMPTS, tokens, reference, tolerance):
+        label = {True: "ok", False: "FAILED", None: ""}[passed]
+        output.write(f"{label:6}  {text}")
+        has_failed |= passed is False
+    raise typer.Exit(1 if has_failed else 0)

@@ -33,6 +33,16 @@ WIDENED_PANELS = 32
 """Panels that are widened to float32 at a time, so that no copy of a whole matrix is made."""
 
 
+def relative_error(actual: Floats, expected: Floats) -> float:
+    """The largest error of any value, as a share of its own size plus its row's root mean square. NaN is infinite."""
+    if not expected.size:
+        return 0.0
+    size = np.abs(expected, dtype=np.float64)
+    with np.errstate(invalid="ignore"):
+        scale = size + np.sqrt(np.square(size).mean(-1, keepdims=True)) + np.finfo(np.float32).tiny
+        return float(np.nan_to_num((np.abs(actual - expected) / scale).max(), nan=np.inf, posinf=np.inf))
+
+
 def matmul(
     out: Floats,
     x: Floats,

@@ -17,8 +17,8 @@ from tprank.backends.triton.cases import WHOLE, AttentionCase, ByHeadCase, Case,
 from tprank.backends.triton.tiles import Tiles
 from tprank.batch import Draw, Floats
 from tprank.kernels import reference
-from tprank.kernels.audit import relative_error
 from tprank.kernels.interface import Activation, Router
+from tprank.kernels.reference import relative_error
 from tprank.kernels.triton.matmul import Epilogue, Operand, matmul
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.005, torch.bfloat16: 0.04}

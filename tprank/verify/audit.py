@@ -16,6 +16,7 @@ from tprank.batch import Floats, Ints
 from tprank.kernels import reference
 from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Kernels, Visits
+from tprank.kernels.reference import relative_error
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
 RECURRENT = ("convolve", "scan")
@@ -34,16 +35,6 @@ FORWARD_KERNELS = (
 
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
-
-
-def relative_error(actual: Floats, expected: Floats) -> float:
-    """The largest error of any value, as a share of its own size plus its row's root mean square. NaN is infinite."""
-    if not expected.size:
-        return 0.0
-    size = np.abs(expected, dtype=np.float64)
-    with np.errstate(invalid="ignore"):
-        scale = size + np.sqrt(np.square(size).mean(-1, keepdims=True)) + np.finfo(np.float32).tiny
-        return float(np.nan_to_num((np.abs(actual - expected) / scale).max(), nan=np.inf, posinf=np.inf))
 
 
 class Audit:
