@@ -46,7 +46,7 @@ class Blueprint:
     matrices: list[Matrix]  # every one, once
     buffers: Callable[[Capacity], BufferRows]  # the gathered ones
     build: Callable[[ParallelContext], Model]
-    path: Literal["native", "adapter"] = "native"
+    path: Literal["native", "adapter"] = "native"  # `info()["path"]` calls the transformers backend "adapter"
     stretches_to: int = 0  # a longer context than `max_context`, which --max-context may ask for
     outgrows_float16: bool = False  # its activations are known to pass 65,504
     fit: Callable[[Capacity], Capacity] = lambda capacity: capacity  # from a decoder's capacity to this model's
@@ -55,9 +55,9 @@ class Blueprint:
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
     staging: Staging | None = None
     heads: frozenset[HeadShape] = frozenset()  # of a native decoder's attention
-    writes: bool = True  # it has an LM head, whose logits begin each row of its output
+    has_lm_head: bool = True  # its logits begin each row of its output
     pools: bool = False  # it embeds or classifies, from the final states that end each row of its output
-    unpooled: str = ""  # why it doesn't, though its files ask for that
+    pooling_refusal: str = ""  # why it doesn't, though its files ask for that
 
     @property
     def context_limit(self) -> int:

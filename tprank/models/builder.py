@@ -37,7 +37,7 @@ class SpecBuilder:
     offset: float = 0.0  # added to a norm's weight
     bias: bool = False  # of linear layers
     transposed: bool = False
-    delicate: bool = False
+    min_bits: int = 4
 
     def norm(self, name: str, size: int = 0) -> NormSpec:
         size = size or self.width
@@ -55,7 +55,7 @@ class SpecBuilder:
     def linear(self, name: str, outputs: int = 0, inputs: int = 0, *, bias: bool | None = None) -> Matrix:
         shape = outputs or self.width, inputs or self.width
         found = Matrix.find(self.checkpoint, name, *shape, self.bias if bias is None else bias, self.transposed)
-        return replace(found, delicate=self.delicate)
+        return replace(found, min_bits=self.min_bits)
 
     def fused(self, name: str, heads: int, kv_heads: int, dim: int, groups: int = 1) -> Qkv:
         """One matrix of `groups` runs, each with its share of the query heads, then of the keys, then of the values."""
@@ -98,7 +98,7 @@ class SpecBuilder:
         return self.head(name, entries)
 
     def head(self, name: str, entries: int) -> Matrix:
-        return replace(Matrix.find(self.checkpoint, name, entries, self.width), delicate=True)
+        return replace(Matrix.find(self.checkpoint, name, entries, self.width), min_bits=8)
 
     def embedding_and_head(self, config: Config, name: str, head_name: str = "lm_head") -> tuple[Matrix, Matrix]:
         """One object twice if they are tied. Either may stand in for the other, and two that differ are not tied."""

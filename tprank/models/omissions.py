@@ -115,7 +115,7 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
     if (folder / ADAPTER_CONFIG).exists():
         yield f"{ADAPTER_CONFIG} is not applied, since no adapter's weights lie beside it"
     if not blueprint.pools and (folder / MODULES).exists():
-        cause = blueprint.unpooled or "only encoders and native decoders of text embed"
+        cause = blueprint.pooling_refusal or "only encoders and native decoders of text embed"
         yield f"{MODULES} is not applied, so this {fields['model_type']} model only writes text: {cause}"
     if code := _ignored_code(fields, trust_remote_code):
         cure = "; --trust-remote-code runs it" if brings_code(fields) else ""

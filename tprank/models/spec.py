@@ -155,7 +155,7 @@ class DecoderSpec:
     project_out: Matrix | None = None  # between the transformer and the LM head
     softcap: float | None = None  # of the logits
     per_layer: PerLayerEmbeddingSpec | None = None
-    writes: bool = True  # otherwise the checkpoint has no LM head, and `lm_head` is the embedding's table
+    has_lm_head: bool = True  # otherwise `lm_head` is the embedding's table
     pools: bool = False
 
     def tables(self) -> list[Matrix]:

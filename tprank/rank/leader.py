@@ -56,7 +56,7 @@ def assemble(
 ) -> tuple[Service, Body]:
     """The service, and what it answers to `info`."""
     capacity, (named, folder, lora) = worker.capacity, folders
-    processor = load_processor(folder, capacity, hf_tokenizer, settings, writes=worker.writes, pools=worker.pools)
+    processor = load_processor(folder, capacity, hf_tokenizer, settings, writes=worker.has_lm_head, pools=worker.pools)
     engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation, worker.draft_model())
     info = worker.description | {
         "version": __version__,

@@ -85,7 +85,7 @@ def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = Fal
 
 
 def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
-    if not blueprint.writes:
+    if not blueprint.has_lm_head:
         has_head = classifies(config.architectures)
         return transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
     if blueprint.kind == "encoder-decoder":
@@ -106,7 +106,9 @@ def _held_state(family: str, checkpoint: Checkpoint, blueprint: Blueprint, wante
         weight, turned = _place_of(matrix, state, family, checkpoint)
         # A tied table may be stored under several names.
         copies = [
-            other for other in state.values() if matrix.delicate and other.shape == weight.shape and other.equal(weight)
+            other
+            for other in state.values()
+            if matrix.min_bits == 8 and other.shape == weight.shape and other.equal(weight)
         ]
         for chunk, values in format_of(matrix, wanted).dequantise(matrix, dispatch.rounder()):
             for copy in copies or [weight]:

@@ -196,7 +196,7 @@ class Loader:
         """A draft model for this model and its capacity, before either is loaded."""
         if model.kind != "decoder":
             raise StartupError(f"needs a decoder to guess for, and this model is an {model.kind}", "draft")
-        if not model.writes:
+        if not model.has_lm_head:
             raise StartupError("needs a model that writes text", "draft")
         if 0 not in target.cache_groups:
             cure = f"use --max-context {min(target.cache_groups)} or less"
@@ -205,7 +205,7 @@ class Loader:
             _, checkpoint, blueprint = declare(folder)
         startup.require_same(self._group, "draft model", checkpoint.fingerprint())
         capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
-        if blueprint.kind != "decoder" or capacity.tiles or not blueprint.writes:
+        if blueprint.kind != "decoder" or capacity.tiles or not blueprint.has_lm_head:
             raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")
         if capacity.state_slots:
             raise StartupError(f"can't have recurrent layers, as {self._settings.draft} does", "draft")

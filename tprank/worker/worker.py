@@ -68,7 +68,7 @@ class Worker:
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)
         capacity = loader.capacity(blueprint)
-        self.writes, self.pools = blueprint.writes, blueprint.pools
+        self.has_lm_head, self.pools = blueprint.has_lm_head, blueprint.pools
         declared = loader.declare_draft(draft_folder, blueprint, capacity) if draft_folder else None
         with loader.device.loading():
             self._stages = stages = stages_of(group, settings, blueprint, loader.kernels, loader.device)

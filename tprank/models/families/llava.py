@@ -50,7 +50,7 @@ def merging_order(down: int, across: int, factor: int) -> Ints:
 
 
 def tower_builder(vision: Config, checkpoint: Checkpoint) -> SpecBuilder:
-    return SpecBuilder(checkpoint, vision.hidden_size, vision.layer_norm_eps, centered=True, bias=True, delicate=True)
+    return SpecBuilder(checkpoint, vision.hidden_size, vision.layer_norm_eps, centered=True, bias=True, min_bits=8)
 
 
 def vision_tower(config: Config, checkpoint: Checkpoint, layers: int, *, clip: bool) -> VisionTowerSpec:

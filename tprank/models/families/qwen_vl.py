@@ -61,7 +61,7 @@ def tower(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     fields = "patch_size", "temporal_patch_size", "spatial_merge_size", "depth", "num_position_embeddings"
     patch, frames, factor, depth, entries = (options.count(vision, field) for field in fields)
     width, heads = vision.hidden_size, vision.num_heads
-    builder = SpecBuilder(checkpoint, width, 1e-6, centered=True, bias=True, delicate=True)
+    builder = SpecBuilder(checkpoint, width, 1e-6, centered=True, bias=True, min_bits=8)
     dim, activation = options.head_dim(width, heads, "num_heads"), options.activation(vision, "hidden_act")
     rope = _axial_rope(vision, dim)
 

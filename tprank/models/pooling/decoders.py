@@ -25,12 +25,12 @@ def blueprint(
     if not is_classifier and (config.tie_word_embeddings or any(map(checkpoint.has_weight, ("lm_head", "embed_out")))):
         spec = declare(config, checkpoint)
         hindrance = _hindrance(config, checkpoint, spec)
-        return replace(decoder.blueprint(replace(spec, pools=not hindrance)), unpooled=hindrance)
+        return replace(decoder.blueprint(replace(spec, pools=not hindrance)), pooling_refusal=hindrance)
     headless = copy.copy(config)
     headless.tie_word_embeddings = True
     spec = declare(headless, checkpoint)
     _require_plain_states(spec)
-    return decoder.blueprint(replace(spec, writes=False, pools=True))
+    return decoder.blueprint(replace(spec, has_lm_head=False, pools=True))
 
 
 def _hindrance(config: Config, checkpoint: Checkpoint, spec: DecoderSpec) -> str:

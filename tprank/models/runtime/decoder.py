@@ -30,7 +30,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
     whole = spec.transformer
     body, is_first = (whole.cut(stage), stage.start == 0) if stage else (whole, True)
     moes = body.moes
-    read_shares = {table: 0.0 for table in spec.tables() if table is not spec.lm_head or not spec.writes}
+    read_shares = {table: 0.0 for table in spec.tables() if table is not spec.lm_head or not spec.has_lm_head}
     for moe in moes:
         read_shares |= dict.fromkeys(moe.routed, moe.top_k / len(moe.experts.ups))
     a_layer = weights_read(body.matrices(), read_shares) / len(body.layers)
@@ -38,7 +38,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
     def buffers(capacity: Capacity) -> BufferRows:
         widths = {LOGITS: spec.lm_head.outputs} | ({"head input": spec.lm_head.inputs} if spec.project_out else {})
         rows, own = capacity.max_batch_tokens, BufferRows(dict.fromkeys(widths.items(), capacity.max_logit_rows))
-        ends = embedding_buffers(spec.embedding, rows) | (own if spec.writes else BufferRows())
+        ends = embedding_buffers(spec.embedding, rows) | (own if spec.has_lm_head else BufferRows())
         ends |= spec.per_layer.buffers(rows) if spec.per_layer else BufferRows()
         return transformer_buffers(body, rows) | (ends if is_first else BufferRows())
 
@@ -67,7 +67,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
             cut=partial(blueprint, spec),
         ),
         heads=frozenset(attention.shape for attention in whole.attentions),
-        writes=spec.writes,
+        has_lm_head=spec.has_lm_head,
         pools=spec.pools,
     )
 
@@ -126,7 +126,7 @@ class Decoder(DecoderLayers):
     def __init__(self, ctx: ParallelContext, spec: DecoderSpec, stage: range | None = None) -> None:
         super().__init__(ctx, spec, stage)
         self._vocab_size, self._head_width = spec.lm_head.outputs, spec.lm_head.inputs
-        self._writes, self._pools, self._softcap = spec.writes, spec.pools, spec.softcap
+        self._writes, self._pools, self._softcap = spec.has_lm_head, spec.pools, spec.softcap
         self._project_out = ColumnParallelLinear(ctx, spec.project_out) if spec.project_out else None
         self._lm_head = VocabParallelEmbedding(ctx, spec.lm_head, spec.softcap or 0.0)
         is_tied = spec.embedding.tokens is spec.lm_head

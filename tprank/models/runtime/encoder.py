@@ -34,7 +34,7 @@ def blueprint(spec: EncoderSpec) -> Blueprint:
         fit=_fit,
         buffers=buffers,
         build=lambda ctx: Encoder(ctx, spec),
-        writes=False,
+        has_lm_head=False,
         pools=True,
     )
 

@@ -79,11 +79,11 @@ def _plan(model: Any, checkpoint: Checkpoint, called: Collection[str]) -> Plan:
     first, last = model.get_input_embeddings(), model.get_output_embeddings()
     if not (isinstance(first, nn.Embedding) and isinstance(last, nn.Linear) and stock.kind_of(names[last]) in called):
         raise Unfit("it doesn't begin with one embedding and end with one linear head")
-    embedding = replace(sources.matrix(names[first], first.num_embeddings, first.embedding_dim), delicate=True)
+    embedding = replace(sources.matrix(names[first], first.num_embeddings, first.embedding_dim), min_bits=8)
     if not isinstance(embedding.weight, tensors.Tensor):
         raise Unfit("its embedding is quantised")
     head = sources.matrix(names[last], last.out_features, last.in_features, bias=last.bias is not None)
-    head = replace(head, delicate=True)
+    head = replace(head, min_bits=8)
     if sources.are_tied(names[last], names[first]) and (head.weight == embedding.weight or head.equals(embedding)):
         embedding = head
     plan = Plan(model, sources, (names[first], embedding), (names[last], head))

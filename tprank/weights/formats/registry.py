@@ -28,22 +28,22 @@ TYPICAL: dict[str, WeightFormat] = FORMATS | {
 
 
 def format_of(matrix: Matrix, wanted: Weights) -> WeightFormat:
-    """Published codes are never rounded to as many bits again, and delicate matrices keep at least 8."""
+    """Published codes are never rounded to as many bits again, and no matrix gets fewer than its `min_bits`."""
     weight = matrix.weight
     if matrix.precise and wanted not in STORAGE:
         return FORMATS.get(weight.dtype, FORMATS["float32"])
-    if isinstance(weight, PublishedWeight) and keeps(weight.grid.coding, wanted, delicate=matrix.delicate):
+    if isinstance(weight, PublishedWeight) and keeps(weight.grid.coding, wanted, min_bits=matrix.min_bits):
         order = b"" if weight.order is None else weight.order.tobytes()
         return PublishedFormat(weight.dtype, weight.grid.coding, weight.span, weight.scale_type, order)
     if wanted == "auto":
         return FORMATS[weight.dtype]
-    return FORMATS["int8" if wanted == "int4" and matrix.delicate else wanted]
+    return FORMATS["int8" if wanted == "int4" and matrix.min_bits > 4 else wanted]
 
 
-def keeps(coding: Coding, wanted: Weights, *, delicate: bool = False) -> bool:
+def keeps(coding: Coding, wanted: Weights, *, min_bits: int = 4) -> bool:
     """Whether `--weights wanted` leaves such published codes as they are."""
     if coding is Coding.INT8:
-        return wanted in ("auto", "int8") or (wanted == "int4" and delicate)
+        return wanted in ("auto", "int8") or (wanted == "int4" and min_bits > 4)
     return wanted == "auto" or (wanted == "int4" and coding.bits == 4)
 
 
