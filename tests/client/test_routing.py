@@ -10,7 +10,7 @@ import tprank
 from tests.support import wait_until
 from tprank.client import link
 from tprank.client.connection import CALLER_WINDOW
-from tprank.frontend.requests import RequestState
+from tprank.frontend.request_table import RequestState
 from tprank.protocol import wire
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica

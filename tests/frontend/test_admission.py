@@ -11,7 +11,7 @@ from tests.support import Wire, is_idle, wait_until
 from tprank.batch import Capacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.requests import memory_of
+from tprank.frontend.request_table import memory_of
 from tprank.frontend.tokenizer import load_tokenizer
 from tprank.protocol import limits, requests, wire
 

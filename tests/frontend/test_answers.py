@@ -16,7 +16,7 @@ from tests.frontend.chat_formats import (
     written,
 )
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.json_schema import types_of
+from tprank.protocol.schemas import types_of
 
 STOPS = {"type": "array", "items": {"$ref": "#/$defs/stop"}, "maxItems": 2}
 STOP = {

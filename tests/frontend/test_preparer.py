@@ -1,5 +1,5 @@
 from tests.support import wait_until
-from tprank.frontend.requests import Preparer, RequestState
+from tprank.frontend.request_table import Preparer, RequestState
 
 
 def test_clients_take_turns_and_a_discarded_request_is_skipped():

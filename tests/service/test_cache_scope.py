@@ -10,7 +10,7 @@ import pytest
 from tests.gateway.test_http import fetch
 from tests.support import Wire
 from tprank.client.callers import account_secret
-from tprank.frontend.requests import RequestState
+from tprank.frontend.request_table import RequestState
 from tprank.protocol import limits, wire
 
 HIT = 32

@@ -99,8 +99,8 @@ class LineRequest:
 
 def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, Any]) -> dict[str, Any]:
     """The flags that this body leaves room for, under its route's names."""
-    has_form = fields.keys() & {*_FORMS, "response_format", "text"}
-    dropped = {*_FORMS} if has_form or fields.get("tool_choice") not in (None, "auto", "none") else set()
+    has_schema = fields.keys() & {*_FORMS, "response_format", "text"}
+    dropped = {*_FORMS} if has_schema or fields.get("tool_choice") not in (None, "auto", "none") else set()
     if kind is ResponsesBody:
         dropped |= {"n", "logprobs", "max_tokens", "truncate"}
         flags = flags | {"max_output_tokens": flags.get("max_tokens"), "truncation": flags.get("truncate") and "auto"}

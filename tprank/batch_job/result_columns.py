@@ -11,6 +11,7 @@ from tprank.batch_job.arrow_columns import TypeInference
 from tprank.batch_job.output import Output, choices_of
 from tprank.batch_job.requests import RequestBuilder
 from tprank.openai_api.responses import Json
+from tprank.protocol.schemas import properties_of
 
 T = TypeVar("T")
 
@@ -83,7 +84,7 @@ def _generated(builder: RequestBuilder, asked: set[str], output: Output) -> list
 def _answer_fields(schema: Json, output: Output) -> list[ResultColumn]:
     """A column for each of the schema's top-level fields, of a type that holds what the model wrote there."""
     inferences: dict[str, TypeInference] = {}
-    for name, inner in _properties(schema, schema, set()):
+    for name, inner in properties_of(schema, schema, set()):
         declared = inner.get("type") if isinstance(inner, dict) else None
         kinds = declared if isinstance(declared, list) else [declared]
         inferences.setdefault(name, TypeInference()).observe([_SAMPLES.get(str(kind)) for kind in kinds])
@@ -107,17 +108,3 @@ def _answer(record: Json) -> Json:
         record["answer"] = answer if isinstance(answer, dict) else {}
     found: Json = record["answer"]
     return found
-
-
-def _properties(schema: Any, root: Json, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """The fields that an object of this schema may have, in any of its forms, each with its own schema."""
-    if not isinstance(schema, dict) or id(schema) in seen:
-        return
-    seen.add(id(schema))
-    yield from schema.get("properties", {}).items()
-    forms = [form for keyword in ("allOf", "anyOf", "oneOf") for form in schema.get(keyword, ())]
-    match str(schema.get("$ref")).split("/"):
-        case ["#", "$defs" | "definitions" as group, name]:
-            forms.append(root.get(group, {}).get(name))
-    for form in forms:
-        yield from _properties(form, root, seen)

@@ -182,9 +182,9 @@ class _ServerOptions:
 def _check_grammar(flags: Options) -> None:
     """Find most bad grammars before a private server spends minutes on loading. The server finds the rest."""
     if flags.keys() & {"regex", "json_schema"}:
-        from tprank.frontend.grammars import check_form
+        from tprank.frontend.structured_output import check_grammar
 
         try:
-            check_form(flags.get("json_schema"), flags.get("regex"))
+            check_grammar(flags.get("json_schema"), flags.get("regex"))
         except InvalidRequest as error:
             raise UsageError(error.message, error.field) from None

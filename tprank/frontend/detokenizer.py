@@ -2,33 +2,18 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Protocol, Self
+from typing import Self
 
 from tprank.engine.sampler import Allowed
 from tprank.engine.tasks.generate import Guide
+from tprank.frontend.chat.layout import CALLS, CONTENT, REASONING
+from tprank.frontend.chat.splitter import Role, Splitter
 from tprank.frontend.tokenizer import ModelTokenizer
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _CHARACTER_BYTES = 4
 _TIDIED = " n'vr"  # transformers drops the space before punctuation, n't, 've and the like; those begin with these
 _SEARCHED_RUN = 64  # in a longer run of byte tokens, stop strings are looked for only at its end
-
-
-class Lookahead(Protocol):
-    """Finds where an answer begins, for the `stops` that apply only from there on."""
-
-    stops: frozenset[str]
-    has_begun: bool
-
-    @property
-    def tail(self) -> int:
-        """How many of the text's last characters are of the answer or, until that has begun, may turn out to be."""
-
-    def push(self, token: int) -> None: ...
-
-    def close(self) -> None: ...
-
-    def fork(self) -> Self: ...
 
 
 @dataclass
@@ -48,7 +33,7 @@ class Detokenizer:
     verbatim: bool = False  # whether to leave spaces that the tokenizer would tidy away
     kept: frozenset[int] = frozenset()  # the special tokens that the text shows
     masked: tuple[str, ...] = ()  # names of kept tokens that the user doesn't get, so no stop string lies in them
-    lookahead: Lookahead | None = None
+    lookahead: "ThinkingLookahead | None" = None
     _pending: tuple[int, ...] = ()
     _skip: int = 0  # characters of the pending tokens that have passed already
     _held: str = ""
@@ -199,3 +184,48 @@ def _partial_match(text: str, stop: str) -> int:
     while (start := text.find(stop[0], start)) >= 0 and not stop.startswith(text[start:]):
         start += 1
     return start
+
+
+@dataclass
+class ThinkingLookahead:
+    """Finds where a model's thinking ends and its answer begins, for the `stops` that apply only from there on.
+
+    It reads each token before the text does, with the markers that the text may lack.
+    """
+
+    stops: frozenset[str]
+    _text: Detokenizer  # with no stop strings
+    _splitter: Splitter
+    has_begun: bool = False
+    _start: int | None = None  # of the answer, or of white space that will be its start unless thinking follows
+    _has_thought: bool = False
+
+    @property
+    def tail(self) -> int:
+        """How many of the text's last characters are of the answer or, until that has begun, may turn out to be."""
+        return self._text.length - (max(self._splitter.position, 0) if self._start is None else self._start)
+
+    def push(self, token: int) -> None:
+        self._text.push(token)
+        self._read(is_last=False)
+
+    def close(self) -> None:
+        self._text.close()
+        self._read(is_last=True)
+
+    def fork(self) -> Self:
+        return replace(self, _text=self._text.fork(), _splitter=self._splitter.fork())
+
+    def _read(self, is_last: bool) -> None:
+        written = self._text.take()
+        for region, role, start, text in () if self.has_begun else self._splitter.push(written, is_last=is_last):
+            if region == REASONING:
+                self._start, self._has_thought = None, True
+            elif region == CALLS or (region == CONTENT and role is Role.TEXT):
+                kept = text.lstrip() if self._has_thought else text
+                if self._start is None and kept:
+                    self._start = start + len(text) - len(kept)
+                if kept.strip():
+                    self.has_begun = True
+                    return
+        self.has_begun |= is_last and self._start is not None

@@ -86,7 +86,7 @@ class ImageProcessor:
             edge = min(processor.size.longest_edge, math.isqrt(pixels) // side * side)
             processor.size, processor.do_resize = replace(processor.size, longest_edge=edge), True
 
-    def expand(self, ids: list[int], files: list[bytes], truncate: bool) -> "Illustrated":
+    def expand(self, ids: list[int], files: list[bytes], truncate: bool) -> "MultimodalPrompt":
         """The prompt with each of its placeholders replaced by the ids of an image."""
         if len(files) > limits.IMAGES:
             raise InvalidRequest(f"there are {len(files):,}; the limit is {limits.IMAGES}", "images")
@@ -114,7 +114,7 @@ class ImageProcessor:
             pictures.append((len(ids) - position - 1, picture))
             ids[position : position + 1] = picture.ids
             length += len(picture.ids)
-        return Illustrated(ids, pictures[::-1], self._tokenizer.bos_id)
+        return MultimodalPrompt(ids, pictures[::-1], self._tokenizer.bos_id)
 
     def _picture(self, image: Image.Image) -> Picture:
         """Raises ValueError."""
@@ -168,7 +168,7 @@ class ImageProcessor:
 
 
 @dataclass(frozen=True)
-class Illustrated:
+class MultimodalPrompt:
     """A prompt with its images."""
 
     ids: list[int]

@@ -7,21 +7,20 @@ from typing import Any, Self
 
 from tprank.batch import SPARE_STATES, Capacity
 from tprank.engine.sampler import Rules, SamplingParams
-from tprank.engine.sequence import Limit, Source, Task
+from tprank.engine.sequence import Placements, Source, Task
 from tprank.engine.tasks.beam_search import BeamSearchTask
 from tprank.engine.tasks.choose import ChooseTask
 from tprank.engine.tasks.generate import GenerateTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.chat.answers import Answers, Parsing, read_response_template
 from tprank.frontend.chat.formats import THINK
+from tprank.frontend.chat.output_format import ChatOutputFormat, Parsing, read_response_template
 from tprank.frontend.chat.template import ChatTemplate, read_chat_template
-from tprank.frontend.chat.thinking import ThinkingLookahead
-from tprank.frontend.detokenizer import Detokenizer, StopStringGuide
+from tprank.frontend.detokenizer import Detokenizer, StopStringGuide, ThinkingLookahead
 from tprank.frontend.generation_config import GenerationConfig
-from tprank.frontend.images import Illustrated, ImageProcessor
+from tprank.frontend.images import ImageProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
-from tprank.frontend.prompts import Given, LengthLimits, PromptEncoder
+from tprank.frontend.prompts import Given, LengthLimits, ModelInput, PromptEncoder
 from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreReply
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer
@@ -38,7 +37,7 @@ class InputProcessor:
 
     tokenizer: ModelTokenizer
     template: ChatTemplate
-    answers: Answers
+    output_format: ChatOutputFormat
     defaults: GenerationConfig
     capacity: Capacity
     prompts: PromptEncoder
@@ -68,15 +67,15 @@ class InputProcessor:
         template = ChatTemplate(hf_tokenizer, tokenizer.escapes, images.placeholder if images else None, own)
         if template.exists and not capacity.max_source_tokens:  # an encoder-decoder's template is of its source
             defaults = defaults.ending_at(_turn_ends(template, hf_tokenizer, tokenizer, defaults.eos_ids))
-        answers = Answers.of(template, own, tokenizer)
+        output_format = ChatOutputFormat.of(template, own, tokenizer)
         return cls(
             tokenizer,
             template,
-            answers,
+            output_format,
             defaults,
             capacity,
             PromptEncoder(tokenizer, capacity.max_context),
-            GrammarCompiler(tokenizer, defaults.eos_ids, answers.grammar),
+            GrammarCompiler(tokenizer, defaults.eos_ids, output_format.grammar),
             images,
         )
 
@@ -85,7 +84,7 @@ class InputProcessor:
         return {
             "serves": ["generate", "score", *(self.pooling.serves if self.pooling else ())],
             "chat_template": self.template.exists,
-            **self.answers.describe(),
+            **self.output_format.describe(),
             "images": self.images.describe() if self.images else None,
             "defaults": self.defaults.describe(),
             **(self.pooling.describe_results() if self.pooling else {}),
@@ -102,35 +101,13 @@ class InputProcessor:
 
     def generation(self, client: Hashable, request: Generate, guide: Guide | None = None) -> GenerateReply:
         """A generate request's task and reply. `guide` is its grammar, if that has been compiled already."""
-        self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
-        self.tokenizer.check(list(request.logit_bias), "logit_bias")
-        for ids in request.resume:
-            self.tokenizer.check(ids, "resume")
         beams = self.defaults.beams(request)
-        if request.resume and (beams > 1 or len(request.resume) > request.n):
-            raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
-
-        request = self.template.posed(request)
-        field, given, prompt, source, shown = self._input(request)
-        parsing = self.answers.parsing(request, given) if field == "messages" and isinstance(given, str) else None
-        if beams > 1 and 0 < (states := self.capacity.state_slots) < beams + SPARE_STATES:
-            raise InvalidRequest(
-                f"needs {beams + SPARE_STATES} recurrent states; this server has {states}", "num_beams"
-            )
-        here = LengthLimits(self.capacity, beams, len(source.tokens) if source else 0)
-        lengths = here.as_first(request)
-        least = request.max_tokens or request.min_tokens or 1
-        if request.truncate:
-            # With no limit stated, leave the answer what it would get by default, up to half of the room.
-            wanted = request.max_tokens or max(least, self.defaults.max_tokens(request, 0, (1 + lengths.after(1)) // 2))
-            prompt = lengths.truncated(prompt, wanted, self.tokenizer.bos_id)
-        prompt, tiles = shown.locate_tiles(prompt) if shown else (prompt, ())
-        if least > (left := lengths.after(len(prompt))):
-            raise lengths.too_long(
-                len(prompt), least, field if left < 1 else "max_tokens" if request.max_tokens else "min_tokens"
-            )
-
-        max_tokens = request.max_tokens or self.defaults.max_tokens(request, len(prompt), left)
+        self._check(request, beams)
+        request = self.template.as_chat(request)
+        given = self._input(request)
+        parsing = None if request.messages is None else self.output_format.parsing(request, str(given.content))
+        lengths = given.limits(self.capacity, beams)
+        prompt, tiles, max_tokens = self._fit(request, given, lengths.as_first(request))
         guide = guide or self.grammars.compile(request)
         params, text = self._sampling(request, prompt, max_tokens, guided=guide is not None)
         text.lookahead = parsing and self._lookahead(request, text, parsing)
@@ -140,11 +117,34 @@ class InputProcessor:
             task = BeamSearchTask(client, prompt, params, StopStringGuide(text, guide) if text.stops else guide)
         else:
             task = GenerateTask(client, prompt, params, request.resume, guide)
-        if (room := here.after(len(prompt))) < max_tokens:
-            task.limit = Limit(len(prompt) + room, here.outgrown(len(prompt) + max_tokens))
-            if room < 1 or any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
-                raise task.limit.error
-        return GenerateReply(task.given(tiles, source), params, text, request, parsing)
+        lengths.enforce(task, len(prompt), max_tokens)
+        return GenerateReply(task.given(tiles, given.source), params, text, request, parsing)
+
+    def _check(self, request: Generate, beams: int) -> None:
+        """Refuse token ids and beams that this model or this server can't take."""
+        self.tokenizer.check(request.stop_token_ids, "stop_token_ids")
+        self.tokenizer.check(list(request.logit_bias), "logit_bias")
+        for ids in request.resume:
+            self.tokenizer.check(ids, "resume")
+        if request.resume and (beams > 1 or len(request.resume) > request.n):
+            raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
+        needed, slots = beams + SPARE_STATES, self.capacity.state_slots
+        if beams > 1 and 0 < slots < needed:
+            raise InvalidRequest(f"needs {needed} recurrent states; this server has {slots}", "num_beams")
+
+    def _fit(self, request: Generate, given: ModelInput, lengths: LengthLimits) -> tuple[list[int], Placements, int]:
+        """The prompt as far as it fits, its images' tiles, and the most new tokens."""
+        prompt, least = given.ids, request.max_tokens or request.min_tokens or 1
+        if request.truncate:
+            # With no limit stated, leave the answer what it would get by default, up to half of the room.
+            wanted = request.max_tokens or max(least, self.defaults.max_tokens(request, 0, (1 + lengths.after(1)) // 2))
+            prompt = lengths.truncated(prompt, wanted, self.tokenizer.bos_id)
+        prompt, tiles = given.with_tiles(prompt)
+        left = lengths.after(len(prompt))
+        if least > left:
+            field = given.field if left < 1 else "max_tokens" if request.max_tokens else "min_tokens"
+            raise lengths.too_long(len(prompt), least, field)
+        return prompt, tiles, request.max_tokens or self.defaults.max_tokens(request, len(prompt), left)
 
     def _sampling(
         self, request: Generate, prompt: list[int], max_tokens: int, guided: bool
@@ -169,7 +169,7 @@ class InputProcessor:
     def _turn_end_text(self, request: Generate) -> tuple[str, ...]:
         """The ordinary text with which the template ends a turn, as a stop string, unless a grammar ends the answer."""
         end_text = self.template.traits.marks.end_text
-        is_free = not (request.has_form or request.tool_policy.is_required or request.ignore_eos)
+        is_free = not (request.has_schema or request.tool_policy.is_required or request.ignore_eos)
         return (end_text,) if end_text and request.messages and is_free and not self.capacity.max_source_tokens else ()
 
     def _lookahead(self, request: Generate, text: Detokenizer, parsing: Parsing) -> ThinkingLookahead | None:
@@ -191,12 +191,12 @@ class InputProcessor:
         if self.capacity.max_source_tokens:
             return False
         if request.messages is not None:
-            return request.goes_on
+            return request.continues_message
         return not (request.skip_special_tokens and self.tokenizer.visible.isdisjoint(prompt))
 
     def scoring(self, client: Hashable, request: Score) -> ScoreReply:
-        context, source = self._read(request.prompt, "prompt", request.truncate, special=True)
-        lengths, bos_id = LengthLimits(self.capacity, 1, len(source.tokens) if source else 0), self.tokenizer.bos_id
+        given = self._read(request.prompt, "prompt", request.truncate, special=True)
+        context, source, lengths, bos_id = given.ids, given.source, given.limits(self.capacity), self.tokenizer.bos_id
         if request.continuation is None:
             if source:
                 raise InvalidRequest("is required: an encoder-decoder scores a target, given a source", "continuation")
@@ -216,53 +216,52 @@ class InputProcessor:
     def choosing(self, client: Hashable, choice: Choose) -> ChooseReply:
         if not (endings := sorted(self.defaults.eos_ids)):
             raise InvalidRequest("this model has no end-of-sequence token, so no answer is whole; use score", "op")
-        request = self.template.posed(choice.as_generation())
-        field, text, prompt, source, shown = self._input(request)
+        request = self.template.as_chat(choice.as_generation())
+        given = self._input(request)
+        prompt, source = given.ids, given.source
         before = request.prompt if isinstance(request.prompt, str) and not source else None
-        if request.messages is not None and not source and str(text)[-1:].isspace():
+        if request.messages is not None and not source and str(given.content)[-1:].isspace():
             before = "\n"  # so that SentencePiece puts no space in front of a label
         labels: dict[tuple[int, ...], str] = {}
         for label in choice.labels:
             if (ids := tuple(self.prompts.label(label, before))) in labels:
                 raise InvalidRequest(f"{quote(label)} has the same tokens as {quote(labels[ids])}", "labels")
             labels[ids] = label
-        lengths = LengthLimits(self.capacity, 1, len(source.tokens) if source else 0)
-        longest = max(map(len, labels))
+        lengths, longest = given.limits(self.capacity), max(map(len, labels))
         if request.truncate:
             prompt = lengths.as_first(request).truncated(prompt, longest, self.tokenizer.bos_id)
-        prompt, tiles = shown.locate_tiles(prompt) if shown else (prompt, ())
+        prompt, tiles = given.with_tiles(prompt)
         if longest > (left := lengths.after(len(prompt))):
-            raise lengths.too_long(len(prompt) + longest, 0, field if left < 1 else "labels")
+            raise lengths.too_long(len(prompt) + longest, 0, given.field if left < 1 else "labels")
         task = ChooseTask(client, prompt, list(map(list, labels)), endings).given(tiles, source)
         return ChooseReply(task, {label: len(ids) for ids, label in labels.items()})
 
-    def _input(self, request: Generate) -> tuple[str, Given, list[int], Source | None, Illustrated | None]:
-        """The prompt's field, text and ids, an encoder's source, and the prompt with its images."""
-        field, given, special = self._prompt(request)
-        prompt, source = self._read(given, field, request.truncate and not request.images, special)
-        shown = self.images.expand(prompt, request.images, request.truncate) if self.images and request.images else None
-        return field, given, shown.ids if shown else prompt, source, shown
-
-    def _prompt(self, request: Generate) -> tuple[str, str | list[int], bool]:
-        """The prompt's field, its text or ids, and whether the tokenizer is to add its special tokens."""
+    def _input(self, request: Generate) -> ModelInput:
+        """The raw prompt or the rendered messages, with a run of tokens in each image's place."""
+        truncate = request.truncate and not request.images
         if request.prompt is not None and request.messages is None:
             for name in request.model_fields_set & _OF_A_CHAT:
                 raise InvalidRequest("goes with messages, not with a raw prompt", name)
             if "parse_special_tokens" in request.model_fields_set and not request.parse_special_tokens:
                 raise InvalidRequest("can be false only with messages; a raw prompt is parsed", "parse_special_tokens")
-            return "prompt", request.prompt, True
-        if request.prompt is None and request.messages is not None:
+            given = self._read(request.prompt, "prompt", truncate, special=True)
+        elif request.prompt is None and request.messages is not None:
             # A processor's template leaves BOS to the tokenizer, and an encoder needs its EOS.
-            return "messages", self.template.render(request), bool(self.images or self.capacity.max_source_tokens)
-        raise InvalidRequest("give either a prompt or messages", "prompt")
+            special = bool(self.images or self.capacity.max_source_tokens)
+            given = self._read(self.template.render(request), "messages", truncate, special)
+        else:
+            raise InvalidRequest("give either a prompt or messages", "prompt")
+        if not (self.images and request.images):
+            return given
+        expanded = self.images.expand(given.ids, request.images, request.truncate)
+        return replace(given, ids=expanded.ids, images=expanded)
 
-    def _read(
-        self, given: str | list[int], field: str, truncate: bool, special: bool
-    ) -> tuple[list[int], Source | None]:
-        """The decoder's first tokens, and what the encoder reads if there is one."""
+    def _read(self, given: Given, field: str, truncate: bool, special: bool) -> ModelInput:
+        """Tokenise a prompt. `special` says whether the tokenizer is to add its special tokens."""
         if self.defaults.start_id is None:
-            return self.prompts.prompt(given, field, truncate, special), None
-        return [self.defaults.start_id], Source(tuple(self.prompts.source(given, field, truncate)))
+            return ModelInput(field, given, self.prompts.prompt(given, field, truncate, special), None)
+        source = Source(tuple(self.prompts.source(given, field, truncate)))
+        return ModelInput(field, given, [self.defaults.start_id], source)
 
 
 def _turn_ends(

@@ -3,18 +3,13 @@
 import math
 import re
 from collections.abc import Iterator
-from functools import reduce
 from itertools import permutations
-from types import NoneType
 from typing import Any
-from urllib.parse import unquote
 
 from tprank.errors import InvalidRequest
 from tprank.protocol.requests import quote
+from tprank.protocol.schemas import ANNOTATIONS, SCALARS, Schema, admits, referent, resolved
 
-Schema = dict[str, Any]
-
-_ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "readOnly", "writeOnly"}
 _ONLY_FOR = {
     "object": {"propertyNames", "dependentRequired", "dependentSchemas", "dependencies", "unevaluatedProperties"},
     "array": {"uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"},
@@ -29,7 +24,6 @@ _NEEDS = {
 _EVALUATING = {"$ref", "$dynamicRef", "allOf", "anyOf", "oneOf", "if", "dependentSchemas", "dependencies", "contains"}
 """Keywords by which other schemas may evaluate a value's properties or items."""
 
-_SCALARS = {str: ["string"], int: ["integer", "number"], float: ["number"], bool: ["boolean"], NoneType: ["null"]}
 _MOST_ARRANGEMENTS = 200  # of one length
 
 _DECIMAL_START = r"^(?!^[-+.]*$)[+-]?0*"
@@ -46,7 +40,7 @@ def _rewrite(keyword: str, schema: Schema, root: Schema) -> list[Any] | None:
         case "pattern", str(pattern) if pattern.startswith(_DECIMAL_START):
             return _decimal(pattern)
         case "propertyNames", names:
-            return _property_names(_resolved(names, root), schema.get("patternProperties"))
+            return _property_names(resolved(names, root), schema.get("patternProperties"))
         case "uniqueItems", True:
             return _unique_items(schema, root)
         case "dependentRequired" | "dependentSchemas" | "dependencies", dict(dependants):
@@ -66,7 +60,7 @@ def _rewrite(keyword: str, schema: Schema, root: Schema) -> list[Any] | None:
 
 def _is_idle(keyword: str, schema: Schema) -> bool:
     """Whether the keyword restricts nothing where it stands."""
-    if any(keyword in keywords and not _admits(schema, kind) for kind, keywords in _ONLY_FOR.items()):
+    if any(keyword in keywords and not admits(schema, kind) for kind, keywords in _ONLY_FOR.items()):
         return True
     if keyword in _NEEDS and not schema.keys() & _NEEDS[keyword]:
         return True
@@ -86,7 +80,7 @@ def _is_idle(keyword: str, schema: Schema) -> bool:
 
 
 def _allows_all(schema: Any) -> bool:
-    return schema is True or (isinstance(schema, dict) and schema.keys() <= _ANNOTATIONS)
+    return schema is True or (isinstance(schema, dict) and schema.keys() <= ANNOTATIONS)
 
 
 def _decimal(pattern: str) -> list[Any]:
@@ -112,7 +106,7 @@ def _property_names(names: Any, patterns: Any) -> list[Any] | None:
         return None
     if (values := _values(names)) is not None:
         return [only(properties={name: True for name in values if isinstance(name, str)})]
-    rules = {keyword: names[keyword] for keyword in names.keys() - _ANNOTATIONS - {"type"}}
+    rules = {keyword: names[keyword] for keyword in names.keys() - ANNOTATIONS - {"type"}}
     if rules.get("format") in _IDLE_FORMATS:
         del rules["format"]
     match rules:
@@ -131,8 +125,8 @@ def _property_names(names: Any, patterns: Any) -> list[Any] | None:
 
 def _unique_items(schema: Schema, root: Schema) -> list[Any] | None:
     """Every arrangement of the items, if those are a few scalars."""
-    values, longest = _values(_resolved(schema.get("items"), root)), schema.get("maxItems")
-    if values is None or not all(type(value) in _SCALARS for value in values):
+    values, longest = _values(resolved(schema.get("items"), root)), schema.get("maxItems")
+    if values is None or not all(type(value) in SCALARS for value in values):
         return None
     if len(set(values)) != len(set(map(repr, values))):  # JSON and Python disagree on 1, 1.0 and true
         return None
@@ -149,7 +143,7 @@ def _values(schema: Any) -> list[Any] | None:
     """The values of a schema that only lists them, as an enum, a const or a union of those."""
     if not isinstance(schema, dict):
         return None
-    match [(keyword, schema[keyword]) for keyword in schema.keys() - _ANNOTATIONS - {"type"}]:
+    match [(keyword, schema[keyword]) for keyword in schema.keys() - ANNOTATIONS - {"type"}]:
         case [("const", value)]:
             values = [value]
         case [("enum", list(values))]:
@@ -161,74 +155,17 @@ def _values(schema: Any) -> list[Any] | None:
         case _:
             return None
     # An integer may be written as 1.0, so only the other scalars can be told by their Python type.
-    return [v for v in values if type(v) is float or _admits(schema, *_SCALARS.get(type(v), ("array", "object")))]
-
-
-def _admits(schema: Schema, *kinds: str) -> bool:
-    """Whether the schema's `type` allows a value of any of these kinds."""
-    types = schema.get("type")
-    return not types or any(kind in (types if isinstance(types, list) else [types]) for kind in kinds)
+    return [v for v in values if type(v) is float or admits(schema, *SCALARS.get(type(v), ("array", "object")))]
 
 
 def _tagged(form: Any, tag: str, root: Schema) -> Any:
     """A form of a discriminated union, with its tag required. pydantic leaves out one with a default, yet needs it."""
-    match _resolved(form, root):
+    match resolved(form, root):
         case {"required": list(required)} if tag in required:
             return form
     if isinstance(form, dict) and isinstance(required := form.get("required", []), list):
         return form | {"required": [*required, tag]}
     return form
-
-
-def _resolved(schema: Any, root: Schema) -> Any:
-    """What a lone reference into the document leads to; any other schema as it is."""
-    match schema:
-        case {"$ref": str(target), **others} if target.startswith("#/") and others.keys() <= _ANNOTATIONS:
-            try:
-                return reduce(lambda at, step: at[int(step) if isinstance(at, list) else step], _steps(target), root)
-            except (LookupError, TypeError, ValueError):
-                return schema
-    return schema
-
-
-def types_of(schema: Any, root: Schema) -> set[str]:
-    """The JSON types that a schema names, itself or in its forms; none if it says nothing of them."""
-    types, waiting, seen = set[str](), [schema], set[int]()
-    while waiting:
-        if not isinstance(form := _resolved(waiting.pop(), root), dict) or id(form) in seen:
-            continue
-        seen.add(id(form))
-        if isinstance(named := form.get("type"), str | list):
-            types |= {named} if isinstance(named, str) else {kind for kind in named if isinstance(kind, str)}
-        elif isinstance(values := [form["const"]] if "const" in form else form.get("enum"), list):
-            types |= {_SCALARS.get(type(one), ["array" if isinstance(one, list) else "object"])[0] for one in values}
-        else:
-            waiting += (
-                one for key in ("anyOf", "oneOf", "allOf") if isinstance(form.get(key), list) for one in form[key]
-            )
-    return types
-
-
-def may_have(schema: Any, name: str) -> bool:
-    """False if the schema plainly allows no object with this property."""
-    if not isinstance(form := _resolved(schema, schema), dict):
-        return True
-    is_closed = form.get("additionalProperties") is False and "patternProperties" not in form
-    return _admits(form, "object") and not (is_closed and name not in (form.get("properties") or ()))
-
-
-def is_any_string(schema: Any, root: Schema) -> bool:
-    """Whether a schema is one of the plain ways to allow every string."""
-    if not isinstance(schema := _resolved(schema, root), dict):
-        return schema is True
-    keywords = schema.keys() - _ANNOTATIONS
-    if keywords == {"anyOf"} and isinstance(schema["anyOf"], list):
-        return {"type": "string"} in schema["anyOf"]
-    return not keywords or (keywords == {"type"} and "string" in types_of(schema, root))
-
-
-def _steps(pointer: str) -> Iterator[str]:
-    return (step.replace("~1", "/").replace("~0", "~") for step in unquote(pointer).split("/")[1:])
 
 
 _EXACT = 2**53
@@ -308,7 +245,7 @@ def _subschemas(schema: Schema, place: str, root: Schema) -> Iterator[tuple[str,
     for keyword, value in schema.items():
         match keyword, value:
             case "$ref", str():
-                yield value, _resolved({"$ref": value}, root)
+                yield value, referent(value, root)
             case "properties" | "patternProperties", dict():
                 yield from ((f"{place}/{keyword}/{name}", inner) for name, inner in value.items())
             case "allOf" | "anyOf" | "oneOf" | "prefixItems", list():

@@ -12,6 +12,7 @@ from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.errors import InvalidRequest, StartupError, TprankError
 from tprank.frontend.pooling_template import InputTemplate
+from tprank.frontend.prompts import beyond_context
 from tprank.frontend.replies import PoolingReply
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.models.omissions import unserved_head
@@ -154,9 +155,7 @@ class Framer:
         return text
 
     def _too_long(self, size: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{size} don't fit the context of {self.limit:,} tokens; shorten it, or pass truncate", "texts"
-        )
+        return beyond_context(size, self.limit, "texts")
 
 
 def _shares(lengths: list[int], budget: int) -> list[int]:

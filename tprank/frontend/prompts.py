@@ -7,7 +7,9 @@ from typing import Literal, Self
 
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.kv_cache import blocks_for
+from tprank.engine.sequence import Limit, Placements, Source, Task
 from tprank.errors import InvalidRequest
+from tprank.frontend.images import MultimodalPrompt
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.protocol.requests import Generate, Score
 
@@ -32,11 +34,18 @@ class LengthLimits:
             return self
         return replace(self, capacity=replace(self.capacity, kv_blocks=blocks_for(request.first_cache_tokens)))
 
-    def outgrown(self, length: int) -> InvalidRequest:
-        return InvalidRequest(
-            f"this request was accepted for up to {length:,} tokens, and has outgrown the KV cache of "
-            f"{self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens of the replica that resumed it"
+    def enforce(self, task: Task, prompt_length: int, new_tokens: int) -> None:
+        """Make a task that a larger replica accepted fail once it outgrows this one's KV cache."""
+        room = self.after(prompt_length)
+        if room >= new_tokens:
+            return
+        error = InvalidRequest(
+            f"this request was accepted for up to {prompt_length + new_tokens:,} tokens, and has outgrown the KV cache "
+            f"of {self.capacity.kv_blocks * BLOCK_TOKENS:,} tokens of the replica that resumed it"
         )
+        task.limit = Limit(prompt_length + room, error)
+        if room < 1 or any(len(sequence.tokens) > task.limit.length for sequence in task.sequences):
+            raise error
 
     def truncated(self, prompt: list[int], new_tokens: int, bos_id: int | None) -> list[int]:
         """The prompt's end that leaves room for `new_tokens`, keeping its BOS; all of it if no end does."""
@@ -63,7 +72,27 @@ Given = str | list[int]
 
 
 @dataclass(frozen=True)
+class ModelInput:
+    """A request's prompt, tokenised but not yet truncated."""
+
+    field: str
+    content: Given  # the raw prompt, or the messages as the chat template renders them
+    ids: list[int]  # the decoder's
+    source: Source | None  # what an encoder-decoder's encoder reads
+    images: MultimodalPrompt | None = None
+
+    def limits(self, capacity: Capacity, beams: int = 1) -> LengthLimits:
+        return LengthLimits(capacity, beams, len(self.source.tokens) if self.source else 0)
+
+    def with_tiles(self, kept: list[int]) -> tuple[list[int], Placements]:
+        """The prompt and its images' tiles, given what truncation has left of `ids`."""
+        return self.images.locate_tiles(kept) if self.images else (kept, ())
+
+
+@dataclass(frozen=True)
 class PromptEncoder:
+    """Tokenises prompts, and refuses one that is far too long before that takes much time."""
+
     tokenizer: ModelTokenizer
     max_context: int
 
@@ -77,7 +106,7 @@ class PromptEncoder:
         if len(ids) <= self.max_context:
             return ids
         if not truncate:
-            raise self._too_long(f"{len(ids):,} tokens of input", field)
+            raise beyond_context(f"{len(ids):,} tokens of input", self.max_context, field)
         closing = [] if ids[-1] in self.tokenizer.visible else ids[-1:]
         return ids[: self.max_context - len(closing)] + closing
 
@@ -102,18 +131,17 @@ class PromptEncoder:
         ids = given
         if isinstance(ids, str):
             if len(ids) > self.max_context * self.tokenizer.longest_token and keep is None:
-                raise self._too_long(f"{len(ids):,} characters", field)
+                raise beyond_context(f"{len(ids):,} characters", self.max_context, field)
             with blaming(field):
                 text = self.tokenizer.clip(ids, self.max_context, keep_end=keep == "end")
                 if len(text) < len(ids) and keep is None:
-                    raise self._too_long(f"{len(ids):,} characters", field)
+                    raise beyond_context(f"{len(ids):,} characters", self.max_context, field)
                 ids = encode(text)
         if not given or not ids:
             raise InvalidRequest("is empty", field)
         self.tokenizer.check(ids, field)
         return ids
 
-    def _too_long(self, size: str, field: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"{size} don't fit the context of {self.max_context:,} tokens; shorten it, or pass truncate", field
-        )
+
+def beyond_context(size: str, context: int, field: str) -> InvalidRequest:
+    return InvalidRequest(f"{size} don't fit the context of {context:,} tokens; shorten it, or pass truncate", field)

@@ -12,9 +12,8 @@ from tprank.engine.engine import TaskUpdate
 from tprank.engine.sampler import SamplingParams, Token
 from tprank.engine.sequence import Output, Task
 from tprank.errors import InvalidRequest, TprankError
-from tprank.frontend.chat.answers import Parsing
+from tprank.frontend.chat.output_format import Parsing
 from tprank.frontend.chat.parser import AnswerParser, Stretch, text_of
-from tprank.frontend.content_tokens import ContentTokens
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.models.pooling.pooler import softmax
 from tprank.protocol.requests import Generate
@@ -46,6 +45,34 @@ class Reply:
 
     def _add(self, output: Output) -> None:
         raise NotImplementedError
+
+
+class ContentTokens:
+    """Tells which of a choice's unsent tokens wrote its content, and not reasoning, calls, markup or a stop string."""
+
+    def __init__(self) -> None:
+        self._places: list[range] = []  # in the choice's text
+        self._length = 0
+
+    def add(self, length: int, has_text: bool) -> None:
+        """Note a token, after which the text has this length. One that completes no character is of the next."""
+        self._places.append(range(self._length, max(length, self._length + 1) if has_text else self._length))
+        self._length = max(self._length, length)
+
+    def are_known(self, decided: int, content_end: int) -> bool:
+        """Whether each token has text that is known to be content, or only text that is known not to be."""
+        last = next((place for place in reversed(self._places) if place), None)
+        return last is None or last.stop <= decided or last.start < content_end
+
+    def take(self, content: list[Stretch]) -> list[bool]:
+        """For each token since the last call, whether it wrote any of this content."""
+        places, self._places = self._places, []
+        waiting, flags = [stretch for stretch in reversed(content) if stretch.text], []
+        for place in places:
+            while waiting and waiting[-1].end <= place.start:
+                waiting.pop()
+            flags.append(bool(place and waiting and waiting[-1].start < place.stop))
+        return flags
 
 
 @dataclass
@@ -84,14 +111,14 @@ class GenerateReply(Reply):
     ) -> None:
         """Resumed tokens are detokenized again, and not reported again."""
         super().__init__(task)
-        self._params, self._choices = params, [_Choice(text.fork()) for _ in range(params.n)]
-        self._parsing, self._reasoning_tokens = parsing, 0
-        for choice in self._choices if parsing else ():
-            assert parsing
-            choice.parser = parsing.new_parser()
-            choice.marked = None if parsing.markers <= text.kept else text.showing(parsing.markers)
-        for choice in self._choices if request.content_logprobs and params.logprobs is not None else ():
-            choice.content_tokens = ContentTokens()
+        self._params, self._parsing, self._reasoning_tokens = params, parsing, 0
+        self._choices = [_Choice(text.fork()) for _ in range(params.n)]
+        for choice in self._choices:
+            if parsing:
+                choice.parser = parsing.new_parser()
+                choice.marked = None if parsing.markers <= text.kept else text.showing(parsing.markers)
+            if request.content_logprobs and params.logprobs is not None:
+                choice.content_tokens = ContentTokens()
         for number in self.update(TaskUpdate(task.take_outputs(), done=self.done)):
             task.finish_choice(number)
         for number, (choice, ids) in enumerate(zip(self._choices, request.resume, strict=False)):

@@ -15,7 +15,7 @@ from tprank.frontend.bottleneck import speed_report
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import Reply
-from tprank.frontend.requests import Preparer, RequestState, RequestTable, memory_of
+from tprank.frontend.request_table import Preparer, RequestState, RequestTable, memory_of
 from tprank.frontend.stats import Outcome, RequestStats
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request

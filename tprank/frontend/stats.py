@@ -6,7 +6,7 @@ from collections import Counter
 from typing import Literal
 
 from tprank.errors import TprankError
-from tprank.frontend.requests import RequestState
+from tprank.frontend.request_table import RequestState
 from tprank.protocol import histogram
 from tprank.protocol.wire import Body
 

@@ -5,24 +5,67 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from types import SimpleNamespace
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from tprank.engine.sampler import Allowed
 from tprank.errors import InvalidRequest
-from tprank.frontend.grammars import Grammar, explained, form_grammar
-from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.json_schema import tightened
 from tprank.protocol import limits
 from tprank.protocol.requests import Generate
 
+if TYPE_CHECKING:  # `tprank batch` checks grammars without loading transformers
+    from tprank.frontend.tokenizer import ModelTokenizer
+
+Grammar = dict[str, Any]
 _WORK = LLParserLimits(verbose_errors=False)
 """llguidance's defaults. They bound a compilation at a few seconds, and a mask at about 15 ms but for forced text."""
 _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, max_grammar_size=20_000)
 """Limits that the schemas of ordinary programs meet. A larger grammar fails them within tens of milliseconds."""
 
 _SPELLED_BYTES = 1024
+
+
+def output_grammar(json_schema: Any, regex: str | None) -> tuple[str, Grammar]:
+    """The name of the field that is given, and its grammar."""
+    if regex is None:
+        return "json_schema", schema_grammar(json_schema)
+    if json_schema is not None:
+        raise InvalidRequest("give either this or a JSON schema", "regex")
+    return "regex", json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]
+
+
+def schema_grammar(schema: Any) -> Grammar:
+    try:
+        size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False))
+    except (TypeError, ValueError):
+        raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
+    if size > limits.SCHEMA_CHARS:
+        raise InvalidRequest(f"has {size:,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
+    # With free white space, a model that is stuck can write it for ever.
+    spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    text = LLMatcher.grammar_from_json_schema(json.dumps(tightened(schema)), overrides=spacing)
+    grammar: Grammar = json.loads(text)["grammars"][0]
+    return grammar
+
+
+def check_grammar(json_schema: Any, regex: str | None) -> None:
+    """Raises most of the errors that compiling the grammar for a model would."""
+    field, grammar = output_grammar(json_schema, regex)
+    if fault := LLMatcher.validate_grammar(json.dumps({"grammars": [grammar]})):
+        raise InvalidRequest(explained(fault), field)
+
+
+def explained(error: str) -> str:
+    """An error of llguidance's, as a message about the request's field."""
+    if "NoExtensionBias" in error or "forced bytes" in error:
+        return "calls for text that this model has no tokens for, or for none at all"
+    if "coerce_one_of" in error:
+        return "has a oneOf whose forms may overlap, which can't be told token by token; use anyOf"
+    cause = " ".join(error.replace("<non-verbose/>", "").split())[:300]
+    return f"can't be followed: {cause!r}"
 
 
 class Composed(NamedTuple):
@@ -80,7 +123,7 @@ class GrammarCompiler:
 
     def __init__(
         self,
-        tokenizer: ModelTokenizer,
+        tokenizer: "ModelTokenizer",
         eos_ids: frozenset[int],
         compose: Callable[[Generate], Composed | None] = lambda _: None,
     ) -> None:
@@ -102,8 +145,8 @@ class GrammarCompiler:
 
     def _compile(self, request: Generate, work: LLParserLimits) -> Guide:
         composed, is_call = self._compose(request), request.tool_policy.is_required
-        if request.has_form and not is_call:
-            field, form = form_grammar(request.json_schema, request.regex)
+        if request.has_schema and not is_call:
+            field, form = output_grammar(request.json_schema, request.regex)
             guide = self._guide(request, field, Composed([form], frozenset()), work)  # so that its faults have its name
             if composed is None:
                 return guide
@@ -137,7 +180,7 @@ class GrammarCompiler:
 class _Speller(SimpleNamespace):
     """The model's tokenizer as llguidance takes it. It has an end token of its own: a request says which ones stop."""
 
-    def __init__(self, tokenizer: ModelTokenizer, pieces: list[bytes]) -> None:
+    def __init__(self, tokenizer: "ModelTokenizer", pieces: list[bytes]) -> None:
         end = len(pieces)
         super().__init__(tokens=[*pieces, b"<end>"], eos_token_id=end, bos_token_id=None, special_token_ids=[end])
         self._tokenizer, self._pieces = tokenizer, pieces

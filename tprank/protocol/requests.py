@@ -139,16 +139,16 @@ class Generate(Parameters):
         return ToolPolicy.of(self.tools, self.tool_choice)
 
     @property
-    def has_form(self) -> bool:
+    def has_schema(self) -> bool:
         """Whether the answer must fit a schema or a regular expression."""
         return self.json_schema is not None or self.regex is not None
 
     @property
     def has_grammar(self) -> bool:
-        return self.has_form or self.tool_policy.needs_grammar
+        return self.has_schema or self.tool_policy.needs_grammar
 
     @property
-    def goes_on(self) -> bool:
+    def continues_message(self) -> bool:
         """Whether the answer continues the last message, rather than beginning a new turn."""
         return bool(self.continue_final_message or self.chat_template_kwargs.get("continue_final_message"))
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from tprank.errors import InvalidRequest
 from tprank.frontend.chat.formats import HERMES, CallFormat, ReasoningFormat, Tags, bare_heads
-from tprank.frontend.grammars import Grammar, schema_grammar
-from tprank.frontend.json_schema import is_any_string, types_of
+from tprank.frontend.structured_output import Grammar, schema_grammar
+from tprank.protocol.schemas import is_any_string, types_of
 from tprank.protocol.tools import Function, ToolPolicy
 
 _JSON_PIECE = re.compile(r'"(?:\\.|[^"\\])*"|[:,] |.')

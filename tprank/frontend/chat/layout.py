@@ -14,8 +14,8 @@ from transformers.utils.chat_parsing import ResponseParser, parse_response
 
 from tprank.frontend.chat.formats import THINK, CallFormat, Field, ReasoningFormat
 from tprank.frontend.chat.splitter import Delimiter, Region, Role, Span, Splitter
-from tprank.frontend.json_schema import types_of
 from tprank.protocol.chat import REASONING_KEYS
+from tprank.protocol.schemas import types_of
 from tprank.protocol.tools import Function, function_of
 
 CONTENT, REASONING, CALLS = "content", "reasoning", "tool_calls"
@@ -54,7 +54,7 @@ class WrittenCall(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class AnswerLayout:
     fields: dict[str, Field]  # all but those of the calls
     call_fields: tuple[Field, ...] = ()
     call_openings: tuple[Delimiter, ...] = ()  # of the first call, or of the section that has them all
@@ -98,7 +98,7 @@ class Layout:
             return self
         return replace(self, fields=self.fields | {REASONING: form.field})
 
-    def with_calls_of(self, other: "Layout") -> Self:
+    def with_calls_of(self, other: "AnswerLayout") -> Self:
         return replace(self, call_fields=other.call_fields, call_openings=other.call_openings, markup=other.markup)
 
     def splitter(self, prompt: str) -> Splitter:

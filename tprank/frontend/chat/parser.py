@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from tprank.frontend.chat.layout import CALLS, CONTENT, REASONING, Layout, WrittenCall
+from tprank.frontend.chat.layout import CALLS, CONTENT, REASONING, AnswerLayout, WrittenCall
 from tprank.frontend.chat.splitter import Role, Span, Splitter
 from tprank.protocol.tools import Function, function_of, parse_arguments
 
@@ -16,7 +16,7 @@ _GAP = re.compile(r"[\s;]*")
 _OF_A_CALL = {"name", "type", "id"}
 
 
-class Call(NamedTuple):
+class ParsedCall(NamedTuple):
     name: str
     arguments: str  # JSON
 
@@ -76,7 +76,7 @@ class AnswerParser:
     def __init__(
         self,
         splitter: Splitter,
-        layouts: tuple[Layout, ...],
+        layouts: tuple[AnswerLayout, ...],
         functions: tuple[Function, ...],
         *,
         takes_bare: bool,
@@ -114,7 +114,7 @@ class AnswerParser:
         if plain := "".join(pieces):
             self._add_content(self._length - len(plain), plain)
 
-    def close(self, is_whole: bool = True) -> list[Call]:
+    def close(self, is_whole: bool = True) -> list[ParsedCall]:
         """The calls. Unless all are of known functions there are none, and their text is content.
 
         An answer `is_whole` if the model ended it, and no limit or stop string did.
@@ -157,15 +157,15 @@ class AnswerParser:
         else:
             self._content.add(start, text)
 
-    def _bare_calls(self, text: str) -> list[Call] | None:
+    def _bare_calls(self, text: str) -> list[ParsedCall] | None:
         try:
             return self._checked(list(_json_values(text))) if text.lstrip("\n").startswith(self._heads) else None
         except (RecursionError, ValueError):
             return None
 
-    def _read(self, parts: Iterable[Span | WrittenCall], is_whole: bool) -> tuple[list[Call], list[Span]] | None:
+    def _read(self, parts: Iterable[Span | WrittenCall], is_whole: bool) -> tuple[list[ParsedCall], list[Span]] | None:
         """The calls and the other spans; None if there is a bad call, or no call. A last one that is cut is content."""
-        calls, spans, has_read = list[Call](), [], False
+        calls, spans, has_read = list[ParsedCall](), [], False
         for part in parts:
             if isinstance(part, Span):
                 spans.append(part)
@@ -180,7 +180,7 @@ class AnswerParser:
                 spans.append(Span(CONTENT, Role.TEXT, part.start, part.text))
         return (calls, spans) if has_read else None
 
-    def _checked(self, values: Iterable[Any]) -> list[Call] | None:
+    def _checked(self, values: Iterable[Any]) -> list[ParsedCall] | None:
         """The calls in these values, each of which is a call or a list of them; None unless all are good."""
         names, calls = {function.name for function in self._functions}, []
         for function in (function_of(call) for value in values for call in _listed(value)):
@@ -192,7 +192,7 @@ class AnswerParser:
                 return None
             try:
                 text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-                calls.append(Call(function["name"], text.encode().decode()))  # JSON can spell a lone surrogate
+                calls.append(ParsedCall(function["name"], text.encode().decode()))  # JSON can spell a lone surrogate
             except (RecursionError, ValueError):
                 return None
         return calls

@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from tprank.frontend.chat.formats import CALL_FORMATS, HERMES, REASONING_FORMATS, THINK, CallFormat, ReasoningFormat
-from tprank.frontend.chat.layout import Layout
+from tprank.frontend.chat.layout import AnswerLayout
 from tprank.frontend.chat.parser import AnswerParser
 from tprank.frontend.chat.turn_marks import Gaps, TurnMarks
 from tprank.protocol.chat import REASONING_KEYS
+from tprank.protocol.requests import ReasoningEffort
 from tprank.protocol.tools import ToolPolicy
 
 Message = dict[str, Any]
@@ -28,6 +29,9 @@ _USER = {"role": "user", "content": _QUESTION}
 _ASSISTANT = {"role": "assistant", "content": _ANSWER}
 _THINKING_TAGS = re.compile(rf"(<[^<>]*think[^<>]*>)\s*{_THOUGHT}\s*(<[^<>]*think[^<>]*>)", re.IGNORECASE)
 _CALL_TOKEN = re.compile(r"(tool|function)\W?_?call", re.IGNORECASE)
+_EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
+_USUAL_EFFORTS = ("low", "medium", "high")
+_EFFORT_SPELLINGS = {"none": ("none", "no_think")}
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,7 @@ class TemplateTraits:
     marks: TurnMarks = field(default_factory=TurnMarks)
 
     @classmethod
-    def probe(cls, render: Render, vocabulary: list[str], own: Layout | None) -> Self:
+    def probe(cls, render: Render, vocabulary: list[str], own: AnswerLayout | None) -> Self:
         """`vocabulary` has the tokenizer's added tokens, and `own` is the model's response template."""
         answered = [_USER, _ASSISTANT, _USER]
         offered = render([_USER], tools=_TOOLS)
@@ -209,7 +213,7 @@ def _turn_marks(
 
 def _reads_back(form: CallFormat, rendered: str, vocabulary: list[str]) -> bool:
     """Whether the format has the template's own call: its parser reads it, and its grammar would begin it alike."""
-    head, layout = form.first + form.head("probe_tool"), Layout.of(None, form)
+    head, layout = form.first + form.head("probe_tool"), AnswerLayout.of(None, form)
     if form.openings:
         start = min((at for opening in form.openings if (at := rendered.find(opening)) >= 0), default=-1)
         opened = (opening + head[: head.index("probe_tool")] + "probe_tool" for opening in form.openings)
@@ -228,3 +232,27 @@ def _reads_back(form: CallFormat, rendered: str, vocabulary: list[str]) -> bool:
         if [(name, json.loads(text)) for name, text in parser.close()] == [("probe_tool", _ARGUMENTS)]:
             return True
     return False
+
+
+def effort_variables(source: str, accepts: Callable[..., object]) -> dict[str, dict[str, Any]]:
+    """For each `reasoning_effort`, the variables that ask for the template's nearest level; of two, the higher.
+
+    It has the usual levels and those that its `source` names, unless it refuses them. `accepts` tries some variables.
+    """
+    names = {
+        level: name
+        for level in _EFFORTS
+        for name in _EFFORT_SPELLINGS.get(level, (level,))
+        if (level in _USUAL_EFFORTS or re.search(f"""['"]{name}['"]""", source)) and accepts(**_asking_for(level, name))
+    }
+
+    def nearest(wanted: str) -> str:
+        levels = (level for level in reversed(names) if level != "none" or wanted == "none")
+        found = min(levels, key=lambda level: abs(_EFFORTS.index(level) - _EFFORTS.index(wanted)), default=wanted)
+        return names.get(found, found)
+
+    return {level: _asking_for(level, nearest(level)) for level in _EFFORTS}
+
+
+def _asking_for(level: str, name: str) -> dict[str, Any]:
+    return {"reasoning_effort": name} | dict.fromkeys(("enable_thinking", "thinking"), level != "none")

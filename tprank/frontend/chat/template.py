@@ -8,9 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tprank.errors import InvalidRequest, StartupError
-from tprank.frontend.chat.efforts import effort_variables
-from tprank.frontend.chat.layout import Layout
-from tprank.frontend.chat.probe import Message, TemplateTraits
+from tprank.frontend.chat.layout import AnswerLayout
+from tprank.frontend.chat.probe import Message, TemplateTraits, effort_variables
 from tprank.frontend.chat.turn_marks import LONGEST_GAP
 from tprank.frontend.chat.turns import Preambles, adapted, described
 from tprank.frontend.escapes import EscapedText, Escapes
@@ -44,7 +43,7 @@ class ChatTemplate:
     """A model's Jinja template, which renders a request's messages, tools and variables."""
 
     def __init__(
-        self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None, own: Layout | None = None
+        self, hf_tokenizer: Any, escapes: Escapes, placeholder: str | None = None, own: AnswerLayout | None = None
     ) -> None:
         """`placeholder` stands for an image, if the model takes any. `own` is the model's response template."""
         self._hf_tokenizer = hf_tokenizer
@@ -84,7 +83,7 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and raises whatever its input provokes
             raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
 
-    def posed(self, request: Generate) -> Generate:
+    def as_chat(self, request: Generate) -> Generate:
         """The request, with a raw prompt that has images but no placeholders made into one user turn."""
         if not request.images:
             return request
@@ -122,13 +121,13 @@ class ChatTemplate:
         if not request.parse_special_tokens:
             messages = [self._escaped(message, places_are_typed) for message in messages]
             tools, variables = _map_strings([tools, variables], self._guarded)
-        turn = {"continue_final_message": True} if request.goes_on else {"add_generation_prompt": True}
+        turn = {"continue_final_message": True} if request.continues_message else {"add_generation_prompt": True}
         effort = self._efforts[request.reasoning_effort] if request.reasoning_effort else {}
         options, preambles = {"tools": tools} | turn | effort | variables, Preambles(self.traits)
         messages = list(preambles.taken_from(messages))
         self._require_shown_roles(messages, options)
         text = preambles.put_into(self._apply(messages, options))
-        if request.reasoning_effort == "none" and not request.goes_on:
+        if request.reasoning_effort == "none" and not request.continues_message:
             text += self._without_thinking(text)
         if request.parse_special_tokens:
             return text

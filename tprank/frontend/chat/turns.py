@@ -10,8 +10,8 @@ from typing import Any
 from tprank.errors import InvalidRequest
 from tprank.frontend.chat.formats import HERMES, CallFormat
 from tprank.frontend.chat.probe import Message, TemplateTraits
-from tprank.frontend.json_schema import types_of
 from tprank.protocol.chat import REASONING_KEYS
+from tprank.protocol.schemas import types_of
 from tprank.protocol.tools import function_of
 
 _EXAMPLES = {"string": "...", "integer": 0, "number": 0, "boolean": True, "array": [], "object": {}}

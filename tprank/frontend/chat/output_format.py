@@ -1,4 +1,4 @@
-"""What a model's answers look like, and from that each chat's parser and grammar."""
+"""How a chat model writes its reasoning and tool calls, and from that each request's parser and grammar."""
 
 import hashlib
 import json
@@ -11,26 +11,25 @@ from typing import Any, NamedTuple, Self
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.chat.formats import BARE, HERMES, THINK, CallFormat, bare_heads
 from tprank.frontend.chat.grammar import AnswerGrammar, Thinking
-from tprank.frontend.chat.layout import Layout
-from tprank.frontend.chat.parser import AnswerParser, Call
+from tprank.frontend.chat.layout import AnswerLayout
+from tprank.frontend.chat.parser import AnswerParser, ParsedCall
 from tprank.frontend.chat.splitter import Splitter
 from tprank.frontend.chat.template import ChatTemplate
-from tprank.frontend.grammars import form_grammar
-from tprank.frontend.json_schema import may_have
-from tprank.frontend.structured_output import Composed
+from tprank.frontend.structured_output import Composed, output_grammar
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import Generate
+from tprank.protocol.schemas import may_have
 from tprank.protocol.tools import Function
 from tprank.protocol.wire import Body
 
-_layout = cache(Layout.of)
+_layout = cache(AnswerLayout.of)
 
 
-def read_response_template(hf_tokenizer: Any, path: Path | None) -> Layout | None:
+def read_response_template(hf_tokenizer: Any, path: Path | None) -> AnswerLayout | None:
     """The one in that file, or else the tokenizer's own."""
     try:
         given = json.loads(path.read_bytes()) if path else getattr(hf_tokenizer, "response_template", None)
-        return None if given is None else Layout.given(given)
+        return None if given is None else AnswerLayout.given(given)
     except (OSError, ValueError) as error:
         raise StartupError(f"can't use {path or 'the tokenizer'}'s response template: {error}") from None
 
@@ -45,7 +44,7 @@ class Parsing(NamedTuple):
     key: bytes  # of the calls' ids
     text_is_content: bool  # as under a schema, whose promise is about the text
 
-    def identified(self, calls: list[Call], seed: int, choice: int) -> list[Body]:
+    def identified(self, calls: list[ParsedCall], seed: int, choice: int) -> list[Body]:
         """With ids that any replica would give them. Mistral's templates take nine letters and digits only."""
 
         def id_of(number: int) -> str:
@@ -55,13 +54,15 @@ class Parsing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Answers:
+class ChatOutputFormat:
+    """A model's output format, as its chat template and its response template describe it."""
+
     template: ChatTemplate
-    own: Layout | None  # the model's response template
+    own: AnswerLayout | None  # the model's response template
     markers: frozenset[int]
 
     @classmethod
-    def of(cls, template: ChatTemplate, own: Layout | None, tokenizer: ModelTokenizer) -> Self:
+    def of(cls, template: ChatTemplate, own: AnswerLayout | None, tokenizer: ModelTokenizer) -> Self:
         traits = template.traits
         own = own and own.with_reasoning(traits.reasoning)
         formats = [traits.calls, traits.reasoning or THINK, HERMES, own and (own.fields, own.call_fields)]
@@ -78,7 +79,7 @@ class Answers:
 
     def grammar(self, request: Generate) -> Composed | None:
         """That of a chat's whole answer, unless its schema or regular expression is all there is to it."""
-        request = self.template.posed(request)
+        request = self.template.as_chat(request)
         if request.messages is None:
             return None
         policy, thinking = request.tool_policy, self._thinking(request, self.template.render(request))
@@ -88,8 +89,8 @@ class Answers:
             return None
         if not policy.is_required and any(function.is_held for function in policy.functions):
             self._check_strict(request)
-        has_content = request.has_form and not policy.is_required
-        content = form_grammar(request.json_schema, request.regex)[1] if has_content else None
+        has_content = request.has_schema and not policy.is_required
+        content = output_grammar(request.json_schema, request.regex)[1] if has_content else None
         try:
             reasoning, several = self.template.traits.reasoning, request.parallel_tool_calls
             parts = AnswerGrammar().build(reasoning, thinking, self._written_calls, policy, content, several)
@@ -107,7 +108,7 @@ class Answers:
                 'that describes them, or send tool_choice "required", which holds the call to a form that it can',
                 "tools",
             )
-        if request.has_form and not (is_composed or policy.functions):
+        if request.has_schema and not (is_composed or policy.functions):
             return None
         if not (policy.functions or traits.reasoning or self.own):
             return None
@@ -123,7 +124,7 @@ class Answers:
         options: dict[str, Any] = {
             "takes_bare": not (is_composed and self._written_calls.openings),
             "heads": tuple(heads) if is_composed else ("",),
-            "is_held": is_composed and request.has_form,
+            "is_held": is_composed and request.has_schema,
         }
         return Parsing(
             new_parser=partial(AnswerParser, splitter, tuple(layouts), policy.functions, **options),
@@ -131,7 +132,7 @@ class Answers:
             markers=self.markers,
             most_calls=None if request.parallel_tool_calls else 1,
             key=hashlib.sha256(prompt.encode(errors="replace")).digest(),
-            text_is_content=is_composed and request.has_form and not policy.is_required,
+            text_is_content=is_composed and request.has_schema and not policy.is_required,
         )
 
     def _check_strict(self, request: Generate) -> None:
@@ -154,7 +155,7 @@ class Answers:
         form = self.template.traits.reasoning
         if form is None:
             return Thinking.OVER
-        if request.goes_on:
+        if request.continues_message:
             own = str(request.messages[-1].content) if request.messages else ""
             return Thinking.BEGUN if own.rfind(form.opening) > own.rfind(form.closing) else Thinking.OVER
         end = str(prompt)[-100:].rstrip()
