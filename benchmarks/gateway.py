@@ -15,7 +15,7 @@ from benchmarks.report import MODEL, Report, alternate
 from tests.frontend.chat_formats import FAMILIES
 from tests.support import ANY_PORT
 from tprank.frontend.chat.formats import HERMES, THINK
-from tprank.frontend.chat.parser import AnswerParser, Layout
+from tprank.frontend.chat.parser import AnswerLayout, AnswerParser
 from tprank.protocol.tools import ToolPolicy
 
 TOOLS = [{"type": "function", "function": {"name": "save", "parameters": {"properties": {"text": {"type": "string"}}}}}]
@@ -48,7 +48,7 @@ def parsing_seconds(tokens):
     words, family = "a <b" * (tokens // 3), FAMILIES["hermes"]
     text = family.thought % words + words + family.calls(("save", {"text": words}))
     parser = AnswerParser(
-        Layout.of(THINK, HERMES), "", ToolPolicy.of(TOOLS, "auto").functions, takes_bare=True, is_held=False
+        AnswerLayout.of(THINK, HERMES), "", ToolPolicy.of(TOOLS, "auto").functions, takes_bare=True, is_held=False
     )
     start = time.perf_counter()
     for at in range(0, len(text), 4):

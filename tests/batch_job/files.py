@@ -9,15 +9,15 @@ import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tprank.batch_job.layout import Layout, Template
-from tprank.batch_job.source import open_source
+from tprank.batch_job.readers.layout import InputLayout, Template
+from tprank.batch_job.source import open_input
 
 
 @contextmanager
 def opened(path, layout=None, encoding=None, given_format=None):
     """An input as the source of a new job."""
     with ExitStack() as stack:
-        yield open_source(stack, Path(path), layout or Layout(), encoding, given_format, Path(f"{path}.absent"))
+        yield open_input(stack, Path(path), layout or InputLayout(), encoding, given_format, Path(f"{path}.absent"))
 
 
 def rows_of(source):
@@ -27,7 +27,7 @@ def rows_of(source):
 def read(path, template=None, **options):
     """An input's source and rows. The options are those of its layout."""
     templates = {"prompt": Template(template, "template")} if template else {}
-    with opened(path, Layout(templates, **options)) as source:
+    with opened(path, InputLayout(templates, **options)) as source:
         return source, rows_of(source)
 
 

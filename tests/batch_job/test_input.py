@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 
 from tests.batch_job.files import opened, rows_of
 from tprank import TprankError, charset
-from tprank.batch_job.rows import InputFile, Kind, Row
-from tprank.batch_job.text_file import ROW_CHARS
+from tprank.batch_job.readers.table import InputFile
+from tprank.batch_job.readers.text_file import ROW_CHARS
+from tprank.batch_job.rows import Kind, Row
 
 TABLE = 'id,prompt,top_p,Topic\na,"Café, “crème”",0.5,food\nb,"Two\nlines; ""quoted""",,misc\n'
 TABLE_ROWS = [

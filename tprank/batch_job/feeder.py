@@ -10,12 +10,17 @@ from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
 from typing import Any
 
-from tprank.batch_job.pinned_client import PinnedClient, outcomes
-from tprank.batch_job.requests import RowRequest
+from tprank.batch_job.openai_lines import LineRequest
+from tprank.batch_job.row_requests import RowRequest
 from tprank.batch_job.rows import Answer, Row
-from tprank.client import call_groups
+from tprank.client import call_groups, encoding, texts
 from tprank.client.connection import Connection
+from tprank.client.results import Completion, Score
+from tprank.client.session import Session
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
+from tprank.openai_api.routes import run_on_lane
+from tprank.openai_api.upstream import ServedModel
+from tprank.protocol.wire import Body
 from tprank.terminal import say
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's warning of the time limit
@@ -24,7 +29,6 @@ _DRAIN_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 _PAUSES = (0.02, 2.0)
 _OPEN_BYTES = 64 * 2**20
-_LIST_TEXTS = 32  # to embed or classify: a quarter of a window, so that the server has more when a list is done
 _GROUP_SIZES = (math.inf, 16, 1, 1)
 """How many rows may be open beside and including one that has seen so many losses of the server. Nobody knows which of
 the open rows caused a loss, if any did, so they go on in ever smaller groups. One that outlasts this is the cause."""
@@ -105,6 +109,25 @@ class Pacing:
         return self.losses[number] >= len(_GROUP_SIZES)
 
 
+class JobSession(Session):
+    """A session with one deployment. Another that takes its name may serve other weights, so no request reaches it."""
+
+    def greet(self) -> Body:
+        """Settle on the deployment that is there now, and return its `info`."""
+        self.deployment = self.ask("hello").result()["deployment"]
+        self._model = ServedModel(self.ask("info").result())
+        return self._model.info
+
+    def submit(self, group: list[RowRequest]) -> Future[Any]:
+        """Send one row's request, or the texts of several that have the same `pooling`. `outcomes` reads the reply."""
+        first = group[0]
+        if isinstance(first.message, LineRequest):
+            return run_on_lane("lines", first.message.answer(self, self._model))
+        if first.pooling is None:
+            return self.send(first.message)
+        return self.send(encoding.encode(first.op, first.pooling | {"texts": [each.text for each in group]}))
+
+
 class ServerLost(Exception):
     """The server is gone. The rows that were open are unanswered, not failed."""
 
@@ -114,7 +137,7 @@ class Feeder:
 
     def __init__(
         self,
-        server: PinnedClient,
+        server: JobSession,
         pacing: Pacing,
         stop: StopSignals,
         build: Callable[[Row], RowRequest],
@@ -166,7 +189,7 @@ class Feeder:
                 break
             group = self._take(rows)
             connection = self._server.connection()
-            reply = self._server.send(group)
+            reply = self._server.submit(group)
             self._sent[reply] = group, connection
             reply.add_done_callback(self._settled.put)
         return False
@@ -182,20 +205,17 @@ class Feeder:
         return True
 
     def _take(self, rows: Iterator[Row]) -> list[RowRequest]:
-        """Open the first ready row, and the next ones if they can go in one list with it."""
-        group: list[RowRequest] = []
-        while True:
-            request = self._ready.popleft()
-            group.append(request)
-            self._open.add(request.row.number)
-            self._open_bytes += request.size
-            is_full = len(group) == _LIST_TEXTS or self._open_bytes > _OPEN_BYTES
-            if is_full or request.pooling is None or self._pacing.losses:
-                return group
+        """Open the first ready row, and the next ones if they can share its request."""
+        group = [self._ready.popleft()]
+        while group[0].pooling is not None and not self._pacing.losses:
             if not self._ready:
                 self._prepare(rows)
-            if not (self._ready and self._ready[0].pooling == request.pooling):
-                return group
+            if not (self._ready and self._ready[0].joins(group)):
+                break
+            group.append(self._ready.popleft())
+        self._open.update(request.row.number for request in group)
+        self._open_bytes += sum(request.size for request in group)
+        return group
 
     def _settle(self, reply: Future[Any]) -> None:
         group, connection = self._sent.pop(reply)
@@ -240,3 +260,41 @@ class Feeder:
         self._on_loss()
         if is_gone:
             raise ServerLost(cause)
+
+
+def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Answer | TprankError]:
+    """The answer or the error of each of the rows that were sent together. Waits for the reply."""
+    try:
+        body = reply.result()
+    except TprankError as error:
+        return [error] * len(group)
+    match group[0].op:
+        case "line":
+            return [body]
+        case "generate":
+            completion = Completion.from_reply(body)
+            # Nothing in a line may depend on when its row was answered.
+            fields = {name: value for name, value in vars(completion).items() if name != "cached_tokens"}
+            return [Answer.generated(fields, completion.prompt_tokens, [completion])]
+        case "choose":
+            return [Answer(_labelled(body["scores"]) | {"prompt_tokens": body["prompt_tokens"]}, body["prompt_tokens"])]
+        case "score":
+            score = Score.from_reply(body)
+            return [Answer(vars(score) | {"total": score.total}, len(score.token_ids))]
+    return list(_pooled(body))
+
+
+def _pooled(reply: Body) -> Iterator[Answer | TprankError]:
+    prompt_tokens = reply["prompt_tokens"]
+    for result in texts.results_in(reply):
+        if isinstance(result, TprankError):
+            yield result
+        else:
+            # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
+            fields = _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
+            yield Answer(fields, prompt_tokens)
+            prompt_tokens = 0
+
+
+def _labelled(scores: dict[str, float]) -> dict[str, Any]:
+    return {"label": max(scores, key=scores.__getitem__), "scores": scores}

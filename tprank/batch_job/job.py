@@ -8,16 +8,14 @@ from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
-from tprank.batch_job import row_images
-from tprank.batch_job.feeder import Feeder, Interrupted, Pacing, ServerLost, StopSignals
+from tprank.batch_job.feeder import Feeder, Interrupted, JobSession, Pacing, ServerLost, StopSignals, outcomes
 from tprank.batch_job.files import Privacy
 from tprank.batch_job.options import JobOptions
-from tprank.batch_job.output import Output, format_line
-from tprank.batch_job.pinned_client import PinnedClient, outcomes
-from tprank.batch_job.requests import FIELDS, RequestBuilder, RowRequest, sample_row
+from tprank.batch_job.output import OutputFile, format_line
 from tprank.batch_job.resume import JobState
-from tprank.batch_job.rows import Answer, Kind, Row
-from tprank.batch_job.source import Source, open_source
+from tprank.batch_job.row_requests import FIELDS, RequestBuilder, RowRequest, sample_row
+from tprank.batch_job.rows import Answer, Kind, Row, images_digest
+from tprank.batch_job.source import InputRows, open_input
 from tprank.client.abilities import require_writer, uses_template
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
 from tprank.protocol.requests import quote
@@ -55,18 +53,18 @@ def run_job(options: JobOptions, server: JobServer) -> int:
             builder = options.builder()
             launch = server.check_options(builder.flags)
             options.check_paths()
-            source = open_source(
-                stack, options.input_path, builder.layout, options.encoding, options.input_format, options.output_path
+            source = open_input(
+                stack, options.input_path, builder.layout, options.encoding, options.format, options.output_path
             )
             _check_input(source, builder, options)
             privacy = Privacy(chain(options.inputs, source.image_files()))
-            output = Output(options.output_path, privacy, source.rows if options.table else 0)
+            output = OutputFile(options.output_path, privacy, source.rows if options.table else 0)
             stack.callback(output.close)
             job = JobState(source, output, builder, options)
 
             needs_no_server = job.finished and launch is not None and job.came_from(server.fingerprint(), launch)
             if not needs_no_server:
-                with _abandoning(output), server.endpoint() as target, closing(PinnedClient(target)) as client:
+                with _abandoning(output), server.endpoint() as target, closing(JobSession(target, None)) as client:
                     info = _greet(client, is_needed=not job.finished)
                     if info is not None:
                         job.adopt(info)
@@ -98,7 +96,7 @@ def run_job(options: JobOptions, server: JobServer) -> int:
     return SOME_FAILED if job.progress.failed else 0
 
 
-def _check_input(source: Source, builder: RequestBuilder, options: JobOptions) -> None:
+def _check_input(source: InputRows, builder: RequestBuilder, options: JobOptions) -> None:
     """Say how the input was understood, and refuse arguments that don't go with it."""
     if source.raw_line and builder.system is not None:
         fault = f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead"
@@ -116,7 +114,7 @@ def _check_input(source: Source, builder: RequestBuilder, options: JobOptions) -
 
 
 @contextmanager
-def _abandoning(output: Output) -> Iterator[None]:
+def _abandoning(output: OutputFile) -> Iterator[None]:
     """Leave no empty output behind bad usage that only the server could show."""
     try:
         yield
@@ -125,7 +123,7 @@ def _abandoning(output: Output) -> Iterator[None]:
         raise
 
 
-def _greet(client: PinnedClient, is_needed: bool) -> Body | None:
+def _greet(client: JobSession, is_needed: bool) -> Body | None:
     """The server's `info`. None if it isn't there, and the job can do without it."""
     try:
         return client.greet()
@@ -157,13 +155,13 @@ def _check_model(job: JobState, info: Body) -> None:
         say(f"tprank: the task is {builder.task}")
 
 
-def _try_flags(builder: RequestBuilder, client: PinnedClient, info: Body) -> None:
+def _try_flags(builder: RequestBuilder, client: JobSession, info: Body) -> None:
     """Send one short request with the flags, and raise UsageError if the server blames one of them."""
     if _JUDGED_BY_THE_MODEL.isdisjoint(builder.flags):
         return
     short = {"max_tokens": 1, "min_tokens": 0} if builder.task == "generate" else {}
     requests = [replace(builder, system=None).build(sample_row(**short), info["chat_template"])]
-    while isinstance(outcome := outcomes(requests, client.send(requests))[0], Overloaded):
+    while isinstance(outcome := outcomes(requests, client.submit(requests))[0], Overloaded):
         time.sleep(0.5)
     if isinstance(outcome, ServerUnavailable):
         raise ServerLost(outcome)
@@ -174,7 +172,7 @@ def _try_flags(builder: RequestBuilder, client: PinnedClient, info: Body) -> Non
 
 
 def _answer_rows(
-    job: JobState, client: PinnedClient, info: Body, launch: dict[str, Any] | None, stop: StopSignals
+    job: JobState, client: JobSession, info: Body, launch: dict[str, Any] | None, stop: StopSignals
 ) -> None:
     """Make each row that is left a request, and its answer a line, until `stop` is asked. Raises ServerLost."""
     output, progress = job.output, job.progress
@@ -185,7 +183,7 @@ def _answer_rows(
 
     def build(row: Row) -> RowRequest:
         # The digest comes first, so that a file which changes in between counts as changed.
-        row.images_digest = row_images.files_digest(row, job.builder.folder)
+        row.images_digest = images_digest(row, job.builder.folder)
         return job.builder.build(row, info["chat_template"])
 
     def deliver(row: Row, outcome: Answer | TprankError) -> None:

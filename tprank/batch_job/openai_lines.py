@@ -1,11 +1,11 @@
 """OpenAI's batch lines: which rows are such, how the gateway's own handlers answer them, and their output lines."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import Field
 
-from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Row, with_system
+from tprank.batch_job.rows import RAW_WITH_SYSTEM, Answer, Row, with_system
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.results import Completion
 from tprank.client.session import Session
@@ -14,8 +14,8 @@ from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, validate
 from tprank.openai_api.responses import ApiError, Json
 from tprank.openai_api.routes import POSTS
-from tprank.openai_api.upstream import Model, Upstream
-from tprank.protocol.requests import Generate, quote
+from tprank.openai_api.upstream import ServedModel, Upstream
+from tprank.protocol.requests import ALIASES, Generate, quote
 
 POOLING_URLS = ("/v1/embeddings", "/v1/rerank")
 _URLS = [url for url in POSTS if url.startswith("/v1/")]
@@ -38,18 +38,6 @@ class _LineChatBody(ChatBody):
 
     def conversation(self) -> list[dict[str, Any]]:
         return self.messages
-
-
-class Reply(NamedTuple):
-    """A line's answer, and for the progress the generations that went into it."""
-
-    body: Json
-    completions: list[Completion]
-
-    @property
-    def prompt_tokens(self) -> int:
-        usage = self.body["usage"]
-        return int(usage.get("prompt_tokens", usage.get("input_tokens")))
 
 
 @dataclass(frozen=True)
@@ -87,14 +75,15 @@ class LineRequest:
         beyond = {name: value for name, value in silent.items() if name not in kind.model_fields} | beyond
         return cls(url, _validated(kind, fields), beyond, system, len(row.canonical()))
 
-    async def answer(self, session: Session, model: Model) -> Reply:
+    async def answer(self, session: Session, model: ServedModel) -> Answer:
         if key := self.body.prompt_cache_key:  # such lines take their turns together, and have a cache scope a key
             session = session.for_caller("prompt_cache_key", repr(("batch", key)))
         client = _LineClient(session, self.defaults, self.system)
         with self.body.naming_errors():
             body = await POSTS[self.url][1](Upstream(client, model), self.body)
         assert isinstance(body, dict)
-        return Reply(body, client.completions)
+        usage = body["usage"]
+        return Answer.generated(body, usage.get("prompt_tokens", usage.get("input_tokens")), client.completions)
 
 
 def _applying(flags: dict[str, Any], kind: type[RequestBody], fields: dict[str, Any]) -> dict[str, Any]:
@@ -121,7 +110,8 @@ class _LineClient(AsyncClient):
     """Adds a line's `defaults` and --system to a handler's calls. Its answers don't tell what the cache held."""
 
     def __init__(self, session: Session, defaults: dict[str, Any], system: str | None) -> None:
-        self._session, self._defaults, self._system = session, defaults, system
+        super().__init__(session)
+        self._defaults, self._system = defaults, system
         self.completions: list[Completion] = []
 
     async def generate(self, prompt: Any, **params: Any) -> Any:

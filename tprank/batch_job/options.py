@@ -7,11 +7,13 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
 
 from tprank import charset
-from tprank.batch_job.layout import Layout, Quoting, Template
-from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
+from tprank.batch_job.readers.layout import InputLayout, Quoting, Template
+from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
 from tprank.errors import UsageError
 from tprank.protocol import limits
@@ -23,7 +25,7 @@ _SPACE_BEFORE_COMMA = re.compile(r'("[^"]*")|\s+(?=,)')
 
 
 @dataclass(frozen=True)
-class Shard:
+class RowShard:
     """Every `count`th row, starting with row `index` + 1."""
 
     index: int = 0
@@ -39,36 +41,48 @@ class Shard:
         return len(range(self.index, rows, self.count))
 
 
-@dataclass(frozen=True, kw_only=True)
-class JobOptions:
-    """The options as they were typed. `params` has the request parameters among them."""
+def _option(metavar: str | None, description: str) -> Any:
+    return Field(None, title=metavar, description=description)
+
+
+class JobOptions(BaseModel, frozen=True):
+    """The options as they were typed. Those with a description become the flags of `tprank batch`."""
 
     input_path: Path
     output_path: Path
-    table: Path | None
-    shard: Shard
-    retry_errors: bool
-    input_format: Format | None
-    encoding: str | None
-    params: dict[str, Any]
+    params: dict[str, Any]  # the request parameters
+    shard: RowShard
     raw: bool
     system: str | None
-    template: str | None
-    template_file: Path | None
-    continuation: str | None
-    text_pair: str | None
-    id_column: str | None
-    image_column: str | None
-    sheet: str | None
-    header_lines: str | None
-    column_names: str | None
-    quoting: Quoting | None
-    parameter_columns: str | None
-    task: str | None
-    labels: str | None
-    prompt_name: str | None
-    chat_template_kwargs: str | None
-    json_schema: str | None
+
+    table: Path | None = _option("FILE", "At the end, write IN's columns and the results to this .parquet or .csv.")
+    retry_errors: bool = Field(False, description="Redo the rows that failed. They may have been corrected in IN.")
+
+    template: str | None = _option("TEXT", "Make each prompt from this text, with {column} for a cell.")
+    template_file: Path | None = _option("FILE", "Read --template from this file.")
+    id_column: str | None = _option("NAME", "Take the rows' ids from this column. Default: id, else their numbers.")
+    image_column: str | None = _option("NAME", "Take images, or their paths from IN's folder, from this column.")
+    sheet: str | None = _option("NAME", "Read this sheet of a workbook. Default: the one with the needed columns.")
+    header_lines: str | None = _option("N|N-M", "Take this line, or these lines, as the header. Default: detected.")
+    column_names: str | None = _option("A,B,...", "Name the columns of a table that has no header.")
+    parameter_columns: str | None = _option(
+        "NAMES", "Take request parameters from these columns, or with '' from none. Default: by their names."
+    )
+    quoting: Quoting | None = _option(None, "Say how the CSV escapes a quote inside a cell. Default: detected.")
+    format: Format | None = _option(None, "Read text in this format. Default: by its name, else by its first lines.")
+    encoding: str | None = _option("NAME", "Read text in this encoding. Default: UTF-8, UTF-16 or UTF-32.")
+
+    task: Literal["generate", "embed", "classify", "score"] | None = _option(
+        None, "Run this task. Default: the one of generate, classify and embed that the model is for."
+    )
+    labels: str | None = _option("A,B,...", "Answer with each of these labels' probability.")
+    continuation: str | None = _option("TEXT", "Score the text of this template after the prompt.")
+    text_pair: str | None = _option("TEXT", "Classify the prompt paired with the text of this template.")
+    prompt_name: str | None = _option("NAME", "Put this one of an embedding model's prompts before each text.")
+    chat_template_kwargs: str | None = _option(
+        "JSON", 'Set the chat template\'s variables: {"enable_thinking": false}.'
+    )
+    json_schema: str | None = _option("JSON|FILE", "Answer with JSON that fits this schema.")
 
     @property
     def given_task(self) -> str | None:
@@ -82,8 +96,13 @@ class JobOptions:
 
     def builder(self) -> RequestBuilder:
         """The checked builder. Without a given task, it has the first default one that takes the flags."""
+        try:
+            "a".encode(self.encoding or "utf-8")
+        except (LookupError, ValueError):
+            fault = "this is not a known encoding; some are utf-8, utf-16, cp1251 and shift_jis"
+            raise UsageError(fault, "encoding") from None
         flags = self._flags()
-        layout = Layout(
+        layout = InputLayout(
             templates=self._templates(),
             id_column=self.id_column,
             image_column=self.image_column,

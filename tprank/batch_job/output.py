@@ -131,7 +131,7 @@ def read_manifest(output: Path) -> Manifest | None:
         ) from None
 
 
-class Output:
+class OutputFile:
     """The output file. Opening it changes nothing in it, and keeps other runs out until it is closed.
 
     It notes where the lines of the first `indexed_rows` rows begin, for `records`.

@@ -6,13 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tprank.batch_job import migration, row_images
-from tprank.batch_job.options import JobOptions, Shard
-from tprank.batch_job.output import Identity, Manifest, Output, choices_of, digest, read_manifest, stamped
+from tprank.batch_job import migration
+from tprank.batch_job.options import JobOptions, RowShard
+from tprank.batch_job.output import Identity, Manifest, OutputFile, choices_of, digest, read_manifest, stamped
 from tprank.batch_job.progress import JobProgress
-from tprank.batch_job.requests import DEFAULT_TASKS, FIELDS, RequestBuilder
-from tprank.batch_job.rows import Kind
-from tprank.batch_job.source import Source
+from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
+from tprank.batch_job.rows import Kind, images_digest
+from tprank.batch_job.source import InputRows
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.wire import Body
 from tprank.terminal import say
@@ -27,7 +27,9 @@ _CIRCUMSTANCES = ("version", "kernels", "activations", "max_context", "path")
 class History:
     """What earlier runs have left in the output. The answers of the `stale` rows count as failures."""
 
-    def __init__(self, output: Output, rows: int, shard: Shard, begun: bool, stale: Collection[int] = ()) -> None:
+    def __init__(
+        self, output: OutputFile, rows: int, shard: RowShard, begun: bool, stale: Collection[int] = ()
+    ) -> None:
         self.states = states = bytearray(rows + 1)  # by row number; 0 for a row without a line
         self.identity: Identity | None = None
         self.cut_short = 0
@@ -66,16 +68,16 @@ class History:
     def has_answers(self) -> bool:
         return bool(self.answered) or self._overshoots
 
-    def answers_fit(self, source: Source) -> bool:
+    def answers_fit(self, source: InputRows) -> bool:
         """Whether every row that has an answer is, in this input, as it was when it got it."""
         rows = source.select(lambda number: self.states[number] == _ANSWERED)
         return sum(int(digest(row.canonical()), 16) for row in rows) == self._answered_sum and not self._overshoots
 
-    def with_changed_images(self, source: Source, folder: Path) -> set[int]:
+    def with_changed_images(self, source: InputRows, folder: Path) -> set[int]:
         """The answered rows whose image files hold something else now. A file that is gone says nothing of that."""
         recorded = self._image_digests
         rows = source.select(lambda number: recorded[number] != 0) if recorded else ()
-        current = ((row.number, row_images.files_digest(row, folder)) for row in rows)
+        current = ((row.number, images_digest(row, folder)) for row in rows)
         return {number for number, now in current if now is not None and int(now, 16) != recorded[number]}
 
 
@@ -85,7 +87,7 @@ class JobState:
     Unless the options or the input give the task, the builder's is only a guess until `adopt` has seen the model.
     """
 
-    def __init__(self, source: Source, output: Output, builder: RequestBuilder, options: JobOptions) -> None:
+    def __init__(self, source: InputRows, output: OutputFile, builder: RequestBuilder, options: JobOptions) -> None:
         shard, retry_errors = options.shard, options.retry_errors
         self.source, self.output, self.builder = source, output, builder
         self._shard, self._retry_errors = shard, retry_errors

@@ -1,23 +1,24 @@
-"""What the parts of a job share: tables of cells, the rows that become requests, and their answers."""
+"""The input's rows, the image files that they name, and their answers."""
 
 import hashlib
 import json
-import os
-import stat
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol
+from typing import Any, NamedTuple, Self
 
 from tprank.batch_job import migration
-from tprank.errors import InvalidRequest, TprankError
+from tprank.client import images
+from tprank.client.results import Completion
+from tprank.errors import InvalidRequest
 
-_UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
 _SORTED = json.JSONEncoder(sort_keys=True, default=lambda image: {"sha256": hashlib.sha256(image).hexdigest()})
 
-ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
+_NOT_A_PATH = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_IMAGE_DIGEST_DIGITS = 16
 
 
 class Kind(StrEnum):
@@ -67,69 +68,10 @@ class Answer(NamedTuple):
     new_tokens: int = 0
     is_cut_short: bool = False
 
-
-Record = tuple[int, Sequence[Any], InvalidRequest | None]
-"""A table's row: its line, its cells, and why they can't be trusted, if they can't. A cell that it lacks is None."""
-
-
-class Table(Protocol):
-    """An input as named columns. A column without a title has an empty name, and two may have the same."""
-
-    format_name: str
-
-    @property
-    def columns(self) -> list[str]: ...
-
-    def records(self, columns: Sequence[int]) -> Iterator[Record]:
-        """Every row, with the cells of these columns."""
-
-    def notes(self) -> Iterator[str]:
-        """Notes on what a user could expect to be read otherwise."""
-
-
-class InputFile:
-    """A file that can be read many times over, and notices if it changes meanwhile."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        try:
-            if not stat.S_ISREG(path.stat().st_mode):
-                raise TprankError(f"{path} is not a regular file; a job that can resume has to read its input again")
-            self._file = path.open("rb")
-        except OSError as error:
-            raise TprankError(f"can't read {path}: {error.strerror}") from None
-        self._version = self._current_version()
-        self.size = self._version[0]
-        self.head = os.pread(self._file.fileno(), 16, 0)
-
-    def from_start(self) -> BinaryIO:
-        """A reader for one pass. Passes share the position, so only the newest may go on."""
-        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
-        return open(self._file.fileno(), "rb", closefd=False)
-
-    def require_unchanged(self) -> None:
-        if self._current_version() != self._version:
-            raise changed(self.path)
-
-    def close(self) -> None:
-        self._file.close()
-
-    def _current_version(self) -> tuple[int, int]:
-        status = os.fstat(self._file.fileno())
-        return status.st_size, status.st_mtime_ns
-
-
-def changed(path: Path) -> TprankError:
-    return TprankError(f"{path} changed while it was being read; run the command again")
-
-
-def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
-    """Refuse a small file that would take hours, or all memory, to read."""
-    if unpacked > max(_UNPACKED_BYTES, _UNPACKED_RATIO * packed):
-        raise TprankError(
-            f"{path} unpacks to more than {_UNPACKED_BYTES // 2**20} MiB and {_UNPACKED_RATIO} times its size, "
-            "which is the limit; if that is right, save it without compression"
-        )
+    @classmethod
+    def generated(cls, fields: dict[str, Any], prompt_tokens: int, completions: list[Completion]) -> Self:
+        reasons = [choice.finish_reason for completion in completions for choice in completion.choices]
+        return cls(fields, prompt_tokens, sum(each.completion_tokens for each in completions), "length" in reasons)
 
 
 def with_system(messages: Any, system: str | None) -> Any:
@@ -138,3 +80,53 @@ def with_system(messages: Any, system: str | None) -> Any:
         case [{"role": role}, *_] if system is not None and role != "system":
             return [{"role": "system", "content": system}, *messages]
     return messages
+
+
+def with_image_paths(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The request's `images` and `messages`, where it has them, with paths that start from `folder`."""
+    return _with_paths(fields, lambda path: _from_folder(folder, path))
+
+
+def image_files(row: Row, folder: Path) -> list[Path]:
+    """The row's image files. Their paths start from `folder`, which holds the input."""
+    if row.kind is Kind.PLAIN and "images" not in row.fields:
+        return []
+    fields = row.fields.get("body") if row.kind is Kind.OPENAI else row.fields
+    paths: list[str] = []
+    _with_paths(fields if isinstance(fields, dict) else {}, paths.append)
+    return [_from_folder(folder, path) for path in paths]
+
+
+def images_digest(row: Row, folder: Path) -> str | None:
+    """A digest of what the row's image files hold now. None if it names none, or one can't be read."""
+    try:
+        digests = [hashlib.sha256(images.read(path)).digest() for path in image_files(row, folder)]
+    except ValueError:
+        return None
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:_IMAGE_DIGEST_DIGITS] if digests else None
+
+
+def _from_folder(folder: Path, path: str) -> Path:
+    return Path.home() / path[2:].lstrip("/") if path.startswith("~/") else folder / path
+
+
+def _with_paths(fields: dict[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
+    """The request's `images` and `messages`, with `change` applied to each path in them."""
+
+    def source(given: Any) -> Any:
+        return change(given) if isinstance(given, str) and not _NOT_A_PATH.match(given) else given
+
+    def item(given: Any) -> Any:
+        match given:
+            case {"type": "image"}:
+                return given | {key: source(given[key]) for key in ("image", "url", "path") if key in given}
+            case {"role": _, "content": list(parts)}:
+                return given | {"content": list(map(item, parts))}
+        return given
+
+    changed = {}
+    if (sources := fields.get("images")) is not None:
+        changed["images"] = list(map(source, sources if isinstance(sources, list) else [sources]))
+    if isinstance(fields.get("messages"), list):
+        changed["messages"] = list(map(item, fields["messages"]))
+    return changed

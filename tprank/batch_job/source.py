@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,15 +13,17 @@ from typing import Literal
 import numpy as np
 
 from tprank import charset
-from tprank.batch_job import json_rows, migration, row_images
-from tprank.batch_job.csv_table import CsvTable, top_lines
-from tprank.batch_job.header import is_padded
-from tprank.batch_job.layout import Layout, no_prompt
+from tprank.batch_job import migration
 from tprank.batch_job.openai_lines import POOLING_URLS
 from tprank.batch_job.output import read_manifest
-from tprank.batch_job.rows import InputFile, Kind, Record, Row, Table
-from tprank.batch_job.table_rows import PromptRows, TemplateRows
-from tprank.batch_job.text_file import TextFile
+from tprank.batch_job.readers.csv_table import CsvTable, top_lines
+from tprank.batch_job.readers.header import is_padded
+from tprank.batch_job.readers.json_rows import JsonTable
+from tprank.batch_job.readers.layout import InputLayout, no_prompt
+from tprank.batch_job.readers.table import InputFile, Table
+from tprank.batch_job.readers.table_rows import PromptRows, TemplateRows
+from tprank.batch_job.readers.text_file import TextFile, TextTable
+from tprank.batch_job.rows import Kind, Row, image_files
 from tprank.errors import TprankError, UsageError
 from tprank.terminal import say
 
@@ -39,19 +41,19 @@ _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 _MOST_FIELDS = 100  # that are remembered; data may have a key of its own in every row
 
 
-class Source:
+class InputRows:
     """The input's rows, which `select` reads one pass at a time.
 
     `digest` covers what the rows say and not how they are saved. `fields` has the names that rows give values to, and
     `raw_line` is that of the first JSON `prompt`.
     """
 
-    def __init__(self, path: Path, table: Table, layout: Layout) -> None:
+    def __init__(self, path: Path, table: Table, layout: InputLayout) -> None:
         self.path, self.table = path, table
         self._maker: TemplateRows | PromptRows | None = None  # none for JSON requests
         if layout.templates:
             self._maker = TemplateRows(table, layout)
-        elif not isinstance(table, json_rows.JsonTable):
+        elif not isinstance(table, JsonTable):
             self._maker = PromptRows(table, layout)
         self.rows = 0
         self.raw_line: int | None = None
@@ -68,7 +70,7 @@ class Source:
             if not row.fault:
                 self.kinds.add(row.kind)
                 self.has_pooling_lines |= row.kind is Kind.OPENAI and row.fields.get("url") in POOLING_URLS
-                self._has_image_files = self._has_image_files or bool(row_images.files(row, path.parent))
+                self._has_image_files = self._has_image_files or bool(image_files(row, path.parent))
                 if len(self.fields) < _MOST_FIELDS:
                     self.fields.update(row.fields)
             if row.kind is Kind.JSON and "prompt" in row.fields:
@@ -95,11 +97,11 @@ class Source:
     def image_files(self) -> Iterator[Path]:
         """The files that the rows name, of those that are there."""
         for row in self._read(lambda _: True) if self._has_image_files else ():
-            yield from filter(os.path.isfile, row_images.files(row, self.path.parent))
+            yield from filter(os.path.isfile, image_files(row, self.path.parent))
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         if self._maker is None:
-            assert isinstance(self.table, json_rows.JsonTable)
+            assert isinstance(self.table, JsonTable)
             yield from self.table.requests(wanted)
             return
         for number, (line, cells, fault) in enumerate(self.table.records(self._maker.columns), 1):
@@ -114,57 +116,39 @@ def _repeats(hashes: "array[int]") -> int:
     return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
 
 
-class _TextTable:
-    """Plain text as a table, whose one column has each line that isn't blank."""
-
-    format_name = "text, a prompt a line"
-
-    def __init__(self, file: TextFile, layout: Layout) -> None:
-        self._file, self.columns = file, ["prompt"]
-        layout.check_named(f"{file.path}, read as plain text (--format names another format)", self.columns)
-
-    def records(self, columns: Sequence[int]) -> Iterator[Record]:
-        for line, text in self._file.lines():
-            if text.strip():
-                yield line, [text.rstrip()] * len(columns), self._file.fault(text)
-
-    def notes(self) -> Iterator[str]:
-        yield from ()
-
-
-_READERS: dict[Format, Callable[[TextFile, Layout], Table]] = {
-    "json": json_rows.JsonTable,
+_READERS: dict[Format, Callable[[TextFile, InputLayout], Table]] = {
+    "json": JsonTable,
     "csv": CsvTable,
-    "text": _TextTable,
+    "text": TextTable,
 }
 
 
-def open_source(
-    stack: ExitStack, path: Path, layout: Layout, encoding: str | None, given: Format | None, output: Path
-) -> Source:
+def open_input(
+    stack: ExitStack, path: Path, layout: InputLayout, encoding: str | None, given: Format | None, output: Path
+) -> InputRows:
     """The input. A job that resumes is read as it was begun, unless that is plainly a misreading."""
     is_begun = output.is_file() and output.stat().st_size > 0
     layout = replace(layout, is_begun=is_begun)
     file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
     is_workbook = file is not None and not given and _is_workbook(file)
     if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):
-        from tprank.batch_job.parquet import ParquetTable
+        from tprank.batch_job.readers.parquet import ParquetTable
 
         _check_options(path, layout, "parquet")
-        return Source(path, ParquetTable(path, layout), layout)
+        return InputRows(path, ParquetTable(path, layout), layout)
     if is_workbook:
-        from tprank.batch_job.workbook import SheetTable
+        from tprank.batch_job.readers.workbook import SheetTable
 
         _check_options(path, layout, "workbook")
-        return Source(path, SheetTable(file, layout), layout)
+        return InputRows(path, SheetTable(file, layout), layout)
 
-    def read(encoding: str | None) -> Source:
+    def read(encoding: str | None) -> InputRows:
         text = TextFile(file, encoding)
         text_format = given or _SUFFIXES.get(text.suffix) or _format_of(text, layout)
         _check_options(path, layout, text_format)
-        return Source(path, _READERS[text_format](text, layout), layout)
+        return InputRows(path, _READERS[text_format](text, layout), layout)
 
-    def gives(digest: str, encoding: str) -> Source | None:
+    def gives(digest: str, encoding: str) -> InputRows | None:
         with suppress(TprankError):
             if (source := read(encoding)).digest == digest:
                 return source
@@ -189,7 +173,7 @@ def _doubt_code_page(path: Path, output: Path, taken: str, texts: dict[str, str]
     say(f"tprank: warning: {doubt}; if {taken} is wrong, {cure}")
 
 
-def _check_options(path: Path, layout: Layout, file_format: str) -> None:
+def _check_options(path: Path, layout: InputLayout, file_format: str) -> None:
     """Refuse an option that says how to read another format."""
     for option, (formats, description) in _OPTION_FORMATS.items():
         if getattr(layout, option) is not None and file_format not in formats:
@@ -201,7 +185,7 @@ def _is_workbook(file: InputFile) -> bool:
     return file.head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or file.path.suffix.lower() in WORKBOOK_SUFFIXES
 
 
-def _format_of(file: TextFile, layout: Layout) -> Format:
+def _format_of(file: TextFile, layout: InputLayout) -> Format:
     """The format of a file whose name doesn't say. Excel saves tables as .txt, and people do the same with JSON."""
     start = ""
     for piece in file.pieces(1024):

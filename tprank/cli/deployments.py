@@ -9,7 +9,7 @@ from tprank.cli import output
 from tprank.cli.options import Connect, Name, target_of
 from tprank.client import discovery
 from tprank.client.blocking import Client
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.launcher.display import table
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import READY, Endpoint, state_directory
@@ -44,7 +44,7 @@ def endpoint(
     location = discovery.find(connect)
     if api_key:
         if export:
-            raise typer.BadParameter("give either --export or --api-key")
+            raise UsageError("give either --export or --api-key")
         if not (key := discovery.read(location).api_key):
             raise TprankError("this deployment made no key: it takes the one that it was started with")
         output.write(key)
@@ -55,7 +55,7 @@ def endpoint(
         output.write(str(location))
         return
     if not _may_replace(export, location):
-        raise typer.BadParameter(f"{export} exists, and is not an earlier export", param_hint="--export")
+        raise UsageError(f"{export} exists, and is not an earlier export", "export")
     copy = discovery.read(location)
     copy.admin_token = None
     for replica in copy.replicas:

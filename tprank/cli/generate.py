@@ -12,7 +12,7 @@ from tprank.cli.options import Connect, Options, PrivateModel, check_params, end
 from tprank.client import images
 from tprank.client.abilities import require_writer, uses_template
 from tprank.client.blocking import Client
-from tprank.errors import InvalidRequest, Overloaded, RequestTimeout
+from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, UsageError
 from tprank.launcher.display import table
 from tprank.terminal import say
 
@@ -28,7 +28,7 @@ def read_images(names: list[str] | None) -> list[bytes]:
     try:
         return [images.read(name) for name in names or []]
     except ValueError as error:
-        raise typer.BadParameter(str(error), param_hint="--image") from None
+        raise UsageError(str(error), "image") from None
 
 
 def opening(system: str | None) -> list[dict[str, Any]]:

@@ -78,20 +78,22 @@ def bare_type(annotation: Any) -> Any:
     return list[bare_type(arguments[0])] if origin is list else annotation  # type: ignore[misc]
 
 
-def _flags(
-    argument: str, model: type[BaseModel], groups: dict[str, str], skip: Collection[str]
+def model_flags(
+    argument: str, model: type[BaseModel], groups: dict[str, str], skip: Collection[str] = ()
 ) -> Callable[[Command], Command]:
-    """Add a flag for each of `model`'s fields. The command gets those that were given in its `argument`."""
-    fields = {name: field for name, field in model.model_fields.items() if name not in skip}
+    """Add a flag for each of `model`'s described fields. The command gets those that were given in its `argument`."""
+    fields = {name: field for name, field in model.model_fields.items() if field.description and name not in skip}
+    as_text = {name for name in fields.keys() & _AS_TEXT.keys() if bare_type(fields[name].annotation) is not str}
     title = ""
     group_of = {name: (title := groups.get(name, title)) for name in model.model_fields}
     added = []
     for name, field in fields.items():
-        kind = _AS_TEXT[name][0] if name in _AS_TEXT else bare_type(field.annotation)
+        kind = _AS_TEXT[name][0] if name in as_text else bare_type(field.annotation)
         flag = "--" + name.replace("_", "-")
         spellings = _SPELLINGS.get(name, [f"{flag}/--no-{flag[2:]}" if field.default is True else flag])
         default = f" Default: {'on' if field.default is True else field.default}." if field.default else ""
-        option = typer.Option(*spellings, help=f"{field.description}{default}", rich_help_panel=group_of[name])
+        text = f"{field.description}{default}"
+        option = typer.Option(*spellings, help=text, metavar=field.title, rich_help_panel=group_of[name])
         annotation: Any = Annotated[kind | None, option]
         added.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 
@@ -99,11 +101,11 @@ def _flags(
         @functools.wraps(command)
         def run(**values: Any) -> None:
             given = {name: value for name in fields if (value := values.pop(name)) not in (None, [])}
-            for name in given.keys() & _AS_TEXT.keys():
+            for name in given.keys() & as_text:
                 try:
                     given[name] = _AS_TEXT[name][1](given[name])
                 except ValueError as error:
-                    raise typer.BadParameter(f"is not JSON: {error}", param_hint=flag_of(name)) from None
+                    raise UsageError(f"is not JSON: {error}", name) from None
             command(**values, **{argument: given})
 
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != argument]
@@ -120,11 +122,11 @@ def server_flags(*skip: str, http: bool = False, private: bool = False) -> Calla
     groups = {name: f"{title}, with --model" if private else title for name, title in _SERVER_GROUPS.items()}
     of_http = () if http else ("http", "api_key", "http_no_auth", "served_model_name", "cors_origin")
     of_requests = ("truncate",) if private else ()  # a client's command has its own
-    return _flags("options", Settings, groups, {"model", *of_http, *of_requests, *skip})
+    return model_flags("options", Settings, groups, {"model", *of_http, *of_requests, *skip})
 
 
 def request_flags(*skip: str) -> Callable[[Command], Command]:
-    return _flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
+    return model_flags("params", requests.Parameters, _REQUEST_GROUPS, skip)
 
 
 _FLAGS = {"n": "--choices", "OUT": "OUT"}  # any other field is named like its flag
@@ -135,27 +137,27 @@ def flag_of(field: str) -> str:
 
 
 @contextlib.contextmanager
-def _as_usage() -> Iterator[None]:
+def as_usage_error() -> Iterator[None]:
     try:
         yield
     except TprankError as error:
-        raise typer.BadParameter(error.message, param_hint=error.field and flag_of(error.field)) from None
+        raise UsageError(error.message, error.field) from None
 
 
 def target_of(name: str | None, connect: str | None) -> str | None:
     if name is not None and connect is not None:
-        raise typer.BadParameter("give either NAME or --connect")
+        raise UsageError("give either NAME or --connect")
     return connect if name is None else name
 
 
 def checked_settings(model: str, options: Options) -> Settings:
-    with _as_usage():
+    with as_usage_error():
         return Settings.from_options(model, **options)
 
 
 def check_params(params: Options) -> None:
     """Find bad flags before a server is started for them."""
-    with _as_usage():
+    with as_usage_error():
         requests.decode(encoding.generation({"prompt": "."}, params, None).data)
 
 

@@ -14,6 +14,7 @@ import tprank
 from tprank.cli import output
 from tprank.cli.options import Options, checked_settings, server_flags
 from tprank.client import discovery
+from tprank.errors import UsageError
 from tprank.launcher import environment
 from tprank.launcher.display import Display
 from tprank.launcher.gateway import base_url, given_key, listen
@@ -42,7 +43,7 @@ def serve(
         from tprank.rank.lifecycle import run_rank
 
         if settings.replicas > 1 or settings.hostfile or settings.launcher_args:
-            raise typer.BadParameter("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")
+            raise UsageError("--replicas, --hostfile and --launcher-args need tprank to start the ranks itself")
         run_rank(settings, Bare(settings))
 
     from tprank.launcher.deployment import recorded
@@ -70,14 +71,14 @@ def gateway(
     origins = checked_settings("any", options | {"cors_origin": cors_origin}).cors_origin
     location, *others = dict.fromkeys(map(discovery.find, connect)) if connect else [discovery.find(None)]
     if others and served_model_name:
-        raise typer.BadParameter("names one model, and there are several", param_hint="--served-model-name")
+        raise UsageError("names one model, and there are several", "served_model_name")
     key, note = given_key(api_key), "it takes the key that you gave"
     if http_no_auth:
         key, note = None, "it is open to anyone who reaches it"
     elif not key:
         key, note = discovery.read(location).api_key, "`tprank endpoint --api-key` prints its key"
         if not key:
-            raise typer.BadParameter("the target has no API key: set TPRANK_API_KEY, or pass --http-no-auth")
+            raise UsageError("the target has no API key: set TPRANK_API_KEY, or pass --http-no-auth")
     listener = listen(http)
 
     from tprank.gateway import server

@@ -11,7 +11,7 @@ from tprank.cli.readings import ANSWER_SECONDS, QUANTILES, UNAVAILABLE, quantile
 from tprank.cli.watch import LATENCY_LABELS, duration, wait_ready, watch
 from tprank.client import discovery
 from tprank.client.blocking import Client
-from tprank.errors import TprankError
+from tprank.errors import TprankError, UsageError
 from tprank.launcher.display import describe, table
 from tprank.protocol.endpoint import READY
 
@@ -31,11 +31,11 @@ def status(
     """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
     target, job_id = target_of(name, connect), None if job is None else str(job)
     if job is not None and not wait:
-        raise typer.BadParameter("needs --wait", param_hint="--job")
+        raise UsageError("needs --wait", "job")
     if interval is not None and not watching:
-        raise typer.BadParameter("needs --watch", param_hint="--interval")
+        raise UsageError("needs --watch", "interval")
     if interval is not None and not 0.05 <= interval <= 3600:
-        raise typer.BadParameter("should be from 0.05 to 3600 seconds", param_hint="--interval")
+        raise UsageError("should be from 0.05 to 3600 seconds", "interval")
     if watching:
         raise typer.Exit(0 if watch(target, wait, job_id, timeout, interval or 1.0, as_json) else 1)
     try:

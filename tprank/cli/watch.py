@@ -149,14 +149,14 @@ class Dashboard:
         if self.reading is None:
             return
         width, height = options.max_width, options.height or options.size.height
-        lines = _Layout(console, width, "#=." if options.ascii_only else "█▒·").screen(self.reading, height)
+        lines = _Screen(console, width, "#=." if options.ascii_only else "█▒·").screen(self.reading, height)
         for text in lines:
             text.truncate(width, overflow="crop" if options.ascii_only else "ellipsis")
         yield Text("\n", no_wrap=True).join(lines[:height])
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Screen:
     console: Console
     width: int
     glyphs: str  # busy, waiting and free; they differ without colour too

@@ -15,8 +15,8 @@ from tprank.client.streams import AsyncStream
 class AsyncClient:
     """A client for asyncio. It is tied to no event loop, and is as safe across threads, fork and pickle as Client."""
 
-    def __init__(self, target: Target = None, timeout: float | None = None) -> None:
-        self._session = Session(target, timeout)
+    def __init__(self, target: Target | Session = None, timeout: float | None = None) -> None:
+        self._session = target if isinstance(target, Session) else Session(target, timeout)
 
     def for_caller(self, name: str) -> Self:
         client = copy.copy(self)
@@ -60,13 +60,12 @@ class AsyncClient:
     async def embed(
         self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
     ) -> Any:
-        return await asyncio.wrap_future(self._session.encode("embed", texts, return_exceptions, return_usage, params))
+        return await asyncio.wrap_future(self._session.pool("embed", texts, return_exceptions, return_usage, params))
 
     async def classify(
         self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
     ) -> Any:
-        future = self._session.encode("classify", texts, return_exceptions, return_usage, params)
-        return await asyncio.wrap_future(future)
+        return await asyncio.wrap_future(self._session.pool("classify", texts, return_exceptions, return_usage, params))
 
     async def rerank(
         self,
@@ -109,10 +108,3 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def client_of(session: Session) -> AsyncClient:
-    """A client whose requests go through a session that exists already."""
-    client = AsyncClient.__new__(AsyncClient)
-    client._session = session
-    return client

@@ -95,13 +95,13 @@ class Client:
         With `return_exceptions` a list gives a list of vectors and errors. With `return_usage` the result comes in a
         pair with the number of tokens that were read.
         """
-        return _wait(self._session.encode("embed", texts, return_exceptions, return_usage, params))
+        return _wait(self._session.pool("embed", texts, return_exceptions, return_usage, params))
 
     def classify(
         self, texts: Text | Texts, *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
     ) -> Any:
         """`{label: probability}` for a text or a `(text, text)` pair, or for each of a list of them."""
-        return _wait(self._session.encode("classify", texts, return_exceptions, return_usage, params))
+        return _wait(self._session.pool("classify", texts, return_exceptions, return_usage, params))
 
     def rerank(
         self,

@@ -1,6 +1,7 @@
 """Calls as futures: one, a list that paces itself, or one to each replica. Both clients are built on these."""
 
 import contextlib
+import copy
 import math
 import time
 from collections import Counter, deque
@@ -26,13 +27,7 @@ LIST_WINDOW = 128
 class CallGroup:
     """Calls that end in one future. Cancelling the future cancels them. With `deployment`, they reach no other."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        begin: Callable[["CallGroup"], None],
-        caller: Caller,
-        deployment: object = None,
-    ) -> None:
+    def __init__(self, connection: Connection, begin: "Begin", caller: Caller, deployment: object = None) -> None:
         self.future: Future[Any] = Future()
         self.connection = connection
         self._caller, self._deployment = caller, deployment
@@ -75,6 +70,10 @@ class CallGroup:
             self.connection.cancel(self._calls.pop())
 
 
+Begin = Callable[[CallGroup], None]
+"""Starts a group's calls, on the connection's thread."""
+
+
 def single(group: CallGroup, request: Request, convert: Callable[[Body], Any], **options: Any) -> None:
     group.start(request, lambda reply: group.settle(convert(reply) if isinstance(reply, dict) else reply), **options)
 
@@ -97,36 +96,57 @@ class Window:
 
 
 class Pacer:
-    """Feeds a list to the server a window at a time."""
+    """Feeds a list to the server a window of items at a time. A request carries one item, or several texts.
 
-    def __init__(self, items: list[Request | TprankError], convert: Callable[[Body], Any], keep_errors: bool) -> None:
-        self._results: list[Any] = list(items)
-        self._todo = deque(index for index, item in enumerate(items) if isinstance(item, Request))
-        self._convert = convert
-        self._keep_errors = keep_errors
+    `read` gives the results in a reply, of which any may be an error. `finish` makes the call's value of them all.
+    """
+
+    def __init__(
+        self, count: int, read: Callable[[Body], list[Any]], keep_errors: bool, finish: Callable[[Any], Any] = list
+    ) -> None:
+        self._read, self._keep_errors, self._finish = read, keep_errors, finish
+        self._results: list[Any] = [None] * count
+        self._todo: deque[tuple[range, Request]] = deque()
+        self._open_items = 0
         self._window = Window()
+
+    def add(self, indices: range, request: Request) -> None:
+        self._todo.append((indices, request))
+
+    def refuse(self, index: int, error: TprankError) -> None:
+        """Record the error of an item that can't be sent, or raise it if errors end the call."""
+        error.index, self._results[index] = index, error
+        if not self._keep_errors:
+            raise error
 
     def fill(self, group: CallGroup) -> None:
         window = self._window.size(len(group.connection.routes.replicas))
-        while self._todo and group.open < window:
-            index = self._todo.popleft()
-            group.start(self._results[index], partial(self._done, group, index, alone=window == 1))
+        while self._todo and self._open_items < window:
+            indices, request = self._todo.popleft()
+            self._open_items += len(indices)
+            group.start(request, partial(self._done, group, indices, request, alone=window == 1))
         if not group.open:
-            group.settle(self._results)
+            group.settle(self._finish(self._results))
 
-    def _done(self, group: CallGroup, index: int, outcome: Outcome, alone: bool) -> None:
+    def _done(self, group: CallGroup, indices: range, request: Request, outcome: Outcome, alone: bool) -> None:
+        self._open_items -= len(indices)
+        if isinstance(outcome, Overloaded) and not alone:
+            self._todo.appendleft((indices, request))
+            self._window.narrow(self._open_items)
+            self.fill(group)
+            return
         if isinstance(outcome, dict):
-            self._results[index] = self._convert(outcome)
+            results = self._read(outcome)
             self._window.widen()
-        elif isinstance(outcome, Overloaded) and not alone:
-            self._todo.appendleft(index)
-            self._window.narrow(group.open)
-        else:
-            outcome.index = index
-            self._results[index] = outcome
-            if not self._keep_errors:
-                group.settle(outcome)
-                return
+        else:  # the request of an empty list can fail too
+            results = [copy.copy(outcome) for _ in indices or [0]]
+        for index, result in enumerate(results, indices.start):
+            if isinstance(result, TprankError):
+                result.index = index
+                if not self._keep_errors:
+                    group.settle(result)
+                    return
+        self._results[indices.start : indices.stop] = results[: len(indices)]
         self.fill(group)
 
 

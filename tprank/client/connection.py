@@ -1,6 +1,7 @@
 """The one thread that owns a process's sockets. Other threads only post to it, so a client can be shared freely."""
 
 import contextlib
+import copy
 import itertools
 import os
 import queue
@@ -143,7 +144,7 @@ class Connection:
         self._run_commands()
         while self._open:
             for call in list(self._open):
-                self._finish(call, _copy(self._end or ServerUnavailable("the client was closed")))
+                self._finish(call, copy.copy(self._end or ServerUnavailable("the client was closed")))
         self.routes.close()
         self._bell.close()
         self._ear.close()
@@ -194,7 +195,7 @@ class Connection:
             route = self._route_for(call, now)
             if isinstance(route, TprankError):
                 lost = call.deployment is not None
-                self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else _copy(route))
+                self._finish(call, ServerUnavailable(f"the server went away: {route}") if lost else copy.copy(route))
             elif route and len(route.calls) >= self._open_limit(caller, sent):
                 call.waiting_since = now
                 break
@@ -240,8 +241,3 @@ class Connection:
         call.request_id = wire.request_id(call.caller.turns, scope, number)
         route.calls[call.request_id] = call
         route.link.send(call.request_id, call.data(route.reports("kv_cache_tokens")))
-
-
-def _copy(error: TprankError) -> TprankError:
-    """A copy of the error, so that each caller raises an exception of its own."""
-    return type(error)(error.message, error.field)

@@ -36,24 +36,28 @@ def encode(
     return Request(data, timeout, runs_model=op in _FOR_THE_MODEL)
 
 
+def with_images(op: str, fields: Mapping[str, Any], timeout: float | None) -> Request:
+    """A request whose fields may give images, in any of the client's forms."""
+    fields = images.attach(fields)
+    files = fields.pop("images", None)
+    return encode(op, fields, timeout, files)
+
+
 def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: float | None) -> Request:
     """A `generate` request. The client picks the seed, so that any replica can carry on with a broken one."""
     for name in _RESERVED:
         if name in params:
             raise InvalidRequest("is not a generation parameter", name)
     seed = secrets.randbits(53) if params.get("seed") is None else params["seed"]
-    fields = images.attach({**params, **source, "seed": seed})
-    files = fields.pop("images", None)
-    return encode("generate", fields, timeout, files)
+    return with_images("generate", {**params, **source, "seed": seed}, timeout)
 
 
 def choice(given: Any, labels: Any, params: Mapping[str, Any], timeout: float | None) -> Request:
     """A `choose` request, for a prompt or a conversation."""
     for name in params.keys() & _RESERVED:
         raise InvalidRequest("is not a parameter of choose", name)
-    fields = images.attach({**params, "messages" if is_conversation(given) else "prompt": given, "labels": labels})
-    files = fields.pop("images", None)
-    return encode("choose", fields, timeout, files)
+    field = "messages" if is_conversation(given) else "prompt"
+    return with_images("choose", {**params, field: given, "labels": labels}, timeout)
 
 
 def is_conversation(given: Any) -> bool:

@@ -12,13 +12,12 @@ from functools import partial
 from operator import itemgetter
 from typing import Any, Self
 
-from tprank.client import call_groups, discovery, encoding
+from tprank.client import call_groups, discovery, encoding, texts
 from tprank.client.callers import Caller, digest_of
 from tprank.client.connection import Connection
 from tprank.client.encoding import Request
 from tprank.client.results import Completion, Score
 from tprank.client.run_monitor import RunMonitor
-from tprank.client.texts import PoolingCall, PoolingGroup, reranking
 from tprank.errors import InvalidRequest, ServerUnavailable, TprankError
 from tprank.protocol.wire import Body
 
@@ -68,7 +67,7 @@ class Session:
         if self._connection:
             self._connection.close()
 
-    def _run(self, begin: Callable[[call_groups.CallGroup], None]) -> Future[Any]:
+    def _run(self, begin: call_groups.Begin) -> Future[Any]:
         return call_groups.CallGroup(self.connection(), begin, self.caller, self.deployment).future
 
     def _one(self, request: Request, convert: Callable[[Body], Any]) -> Future[Any]:
@@ -77,16 +76,13 @@ class Session:
     def _many(
         self, encode: Callable[[Any], Request], inputs: list[Any], convert: Callable[[Body], Any], keep_errors: bool
     ) -> Future[Any]:
-        items: list[Request | TprankError] = []
+        pacer = call_groups.Pacer(len(inputs), lambda reply: [convert(reply)], keep_errors)
         for index, given in enumerate(inputs):
             try:
-                items.append(encode(given))
+                pacer.add(range(index, index + 1), encode(given))
             except InvalidRequest as error:
-                error.index = index
-                if not keep_errors:
-                    raise
-                items.append(error)
-        return self._run(call_groups.Pacer(items, convert, keep_errors).fill)
+                pacer.refuse(index, error)
+        return self._run(pacer.fill)
 
     def generate(self, field: str, given: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:
         def encode(item: Any) -> Request:
@@ -126,17 +122,13 @@ class Session:
             return self._one(encode(given), itemgetter("scores"))
         return self._many(encode, several, itemgetter("scores"), keep_errors)
 
-    def encode(
-        self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]
-    ) -> Future[Any]:
-        asked = PoolingCall(op, given, params, self.timeout, keep_errors, with_usage)
-        return PoolingGroup(self.connection(), asked, self.caller, self.deployment).future
+    def pool(self, op: str, given: Any, keep_errors: bool, with_usage: bool, params: Mapping[str, Any]) -> Future[Any]:
+        return self._run(texts.pooling(op, given, params, self.timeout, keep_errors, with_usage))
 
     def rerank(
         self, query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
-        asked = reranking(query, documents, top_n, with_usage, params, self.timeout)
-        return PoolingGroup(self.connection(), asked, self.caller, self.deployment).future
+        return self._run(texts.reranking(query, documents, top_n, with_usage, params, self.timeout))
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))
@@ -157,14 +149,10 @@ class Session:
         return self.send(encoding.encode(op, {}, self.timeout))
 
     def info(self) -> Future[Body]:
-        return self._run(
-            partial(call_groups.ask_replicas, op="info", timeout=self.timeout, merge=call_groups.merge_info)
-        )
+        return self._run(lambda group: call_groups.ask_replicas(group, "info", self.timeout, call_groups.merge_info))
 
     def stats(self) -> Future[Body]:
-        return self._run(
-            partial(call_groups.ask_replicas, op="stats", timeout=self.timeout, merge=call_groups.merge_stats)
-        )
+        return self._run(lambda group: call_groups.ask_replicas(group, "stats", self.timeout, call_groups.merge_stats))
 
     def wait_ready(
         self, timeout: float | None, slurm_job: str | None = None, tell: Callable[[str], None] = lambda _: None

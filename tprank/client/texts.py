@@ -1,121 +1,88 @@
 """`embed` and `classify`: a list of texts travels in pieces, as a request for each would cost a tenth of the speed."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tprank.client import call_groups, encoding
-from tprank.client.callers import Caller
-from tprank.client.connection import Connection
 from tprank.client.encoding import Request
-from tprank.client.routes import Outcome
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol import wire
+from tprank.protocol.wire import Body
 
 _PIECE_TEXTS = 16
 _PIECE_LENGTH = 2048  # characters or ids: about a step's work, so that replicas share a list evenly
 
 
-@dataclass(frozen=True)
-class PoolingCall:
-    """One call of `embed` or `classify`."""
+def pooling(
+    op: str,
+    given: Any,
+    params: Mapping[str, Any],
+    timeout: float | None,
+    keep_errors: bool,
+    with_usage: bool,
+    arrange: Callable[[Any], Any] = lambda results: results,
+) -> call_groups.Begin:
+    """A call of `embed` or `classify`. `arrange` makes its value of the results, and may give an error."""
+    for name in params.keys() & {"op", "texts"}:
+        raise InvalidRequest(f"is not a parameter of {op}", name)
+    texts = _several(given, pairs=op == "classify")
+    replies: list[Body] = []
 
-    op: str
-    given: Any
-    params: Mapping[str, Any]
-    timeout: float | None
-    keep_errors: bool
-    with_usage: bool
-    finish: Callable[[Any], Any] = lambda results: results  # may give a TprankError
+    def encode(piece: list[Any]) -> Request:
+        return encoding.encode(op, {**params, "texts": piece}, timeout)
 
+    def read(reply: Body) -> list[Any]:
+        replies.append(reply)
+        return results_in(reply)
 
-class PoolingGroup(call_groups.CallGroup):
-    """A list of texts, paced like any list. Its window, errors and results count texts rather than requests."""
+    def finish(results: Any) -> Any:
+        if texts is None:
+            results = results[0]
+        elif op == "embed" and not keep_errors:
+            results = np.array(results, np.float32).reshape(len(results), replies[0]["dimensions"])
+        value = arrange(results)
+        if isinstance(value, TprankError) or not with_usage:
+            return value
+        return value, sum(reply["prompt_tokens"] for reply in replies)
 
-    def __init__(self, connection: Connection, asked: PoolingCall, caller: Caller, deployment: object) -> None:
-        for name in asked.params.keys() & {"op", "texts"}:
-            raise InvalidRequest(f"is not a parameter of {asked.op}", name)
-        several = _several(asked.given, pairs=asked.op == "classify")
-        self._asked, self._single = asked, several is None
-        self._keep_errors = asked.keep_errors and not self._single
-        self._open_texts = 0
-        texts = [asked.given] if several is None else several
-        self._pieces = [piece for indices in _cut(texts) for piece in self._encode(texts, indices)]
-        self._indices = {id(request): indices for indices, request in self._pieces}
-        pacer = call_groups.Pacer([request for _, request in self._pieces], lambda reply: reply, self._keep_errors)
-        super().__init__(connection, pacer.fill, caller, deployment)
-
-    def _encode(self, texts: list[Any], indices: range) -> Iterator[tuple[range, Request | TprankError]]:
-        fields = {**self._asked.params, "texts": texts[indices.start : indices.stop]}
+    if texts is None:
+        return partial(call_groups.single, request=encode([given]), convert=lambda reply: finish(read(reply)))
+    pacer = call_groups.Pacer(len(texts), read, keep_errors, finish)
+    pieces = deque(_cut(texts))
+    while pieces:
+        indices = pieces.popleft()
         try:
-            yield indices, encoding.encode(self._asked.op, fields, self._asked.timeout)
+            pacer.add(indices, encode(texts[indices.start : indices.stop]))
         except InvalidRequest as error:
             if error.field != "texts":
                 raise
-            if len(indices) > 1:
-                for index in indices:
-                    yield from self._encode(texts, range(index, index + 1))
-            elif self._keep_errors:
-                yield indices, error
-            else:
-                raise self._indexed(error, indices.start) from None
+            if len(indices) == 1:
+                pacer.refuse(indices.start, error)
+            else:  # each text goes alone, so that only the bad ones fail
+                pieces.extendleft(range(index, index + 1) for index in reversed(indices))
+    return pacer.fill
 
-    @property
-    def open(self) -> int:
-        return self._open_texts
 
-    def start(self, request: Request, then: Callable[[Outcome], None], **options: Any) -> None:
-        self._open_texts += len(self._indices[id(request)]) or 1
-        super().start(request, partial(self._receive, self._indices[id(request)], then), **options)
+def results_in(reply: Body) -> list[Any]:
+    """Each text's embedding, its scores by label, or its error."""
 
-    def _receive(self, indices: range, then: Callable[[Outcome], None], outcome: Outcome) -> None:
-        self._open_texts -= len(indices) or 1
-        if isinstance(outcome, dict) and not self._keep_errors:
-            for index, result in zip(indices, outcome["results"], strict=True):
-                if isinstance(result, dict):
-                    super().settle(self._indexed(wire.error_from(result), index))
-                    return
-        then(outcome)
+    def result(sent: Any) -> Any:
+        if isinstance(sent, dict):
+            return wire.error_from(sent)
+        if "labels" in reply:
+            return dict(zip(reply["labels"], sent, strict=True))
+        return np.frombuffer(sent, "<f4").astype(np.float32)
 
-    def settle(self, value: Any) -> None:
-        """End the future with the pacer's outcome: each piece's reply or error, or the error that ended the list."""
-        if not isinstance(value, TprankError):
-            value = self._assemble(value)
-        elif value.index is not None:
-            value = self._indexed(value, self._pieces[value.index][0].start)
-        super().settle(value)
-
-    def _assemble(self, outcomes: list[Outcome]) -> Any:
-        results: Any = []
-        for (indices, _), outcome in zip(self._pieces, outcomes, strict=True):
-            for offset, index in enumerate(indices):
-                result = outcome["results"][offset] if isinstance(outcome, dict) else wire.error_body(outcome)
-                if isinstance(result, dict):
-                    results.append(self._indexed(wire.error_from(result), index))
-                elif isinstance(outcome, dict) and "labels" in outcome:
-                    results.append(dict(zip(outcome["labels"], result, strict=True)))
-                else:
-                    results.append(np.frombuffer(result, "<f4").astype(np.float32))
-        replies = [outcome for outcome in outcomes if isinstance(outcome, dict)]
-        if self._single:
-            results = results[0]
-        elif self._asked.op == "embed" and not self._keep_errors:
-            results = np.array(results, np.float32).reshape(len(results), replies[0]["dimensions"])
-        if isinstance(results := self._asked.finish(results), TprankError):
-            return results
-        return (results, sum(reply["prompt_tokens"] for reply in replies)) if self._asked.with_usage else results
-
-    def _indexed(self, error: TprankError, index: int) -> TprankError:
-        error.index = None if self._single else index
-        return error
+    return list(map(result, reply["results"]))
 
 
 def reranking(
     query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any], timeout: float | None
-) -> PoolingCall:
+) -> call_groups.Begin:
     """`classify` for the query beside each document."""
     documents = documents.tolist() if hasattr(documents, "tolist") else documents
     if not isinstance(query, str):
@@ -131,7 +98,7 @@ def reranking(
         scores = (list(result.values())[-1] for result in results)
         return sorted(enumerate(scores), key=lambda pair: -pair[1])[:top_n]
 
-    return PoolingCall("classify", [(query, each) for each in documents], params, timeout, False, with_usage, ranked)
+    return pooling("classify", [(query, each) for each in documents], params, timeout, False, with_usage, ranked)
 
 
 def _several(given: Any, *, pairs: bool) -> list[Any] | None:
@@ -142,15 +109,18 @@ def _several(given: Any, *, pairs: bool) -> list[Any] | None:
     return encoding.several(given, InvalidRequest(fault, "texts"))
 
 
+def fits_piece(texts: list[Any]) -> bool:
+    """Whether these texts may travel in one request."""
+    return len(texts) <= _PIECE_TEXTS and sum(map(_length, texts)) <= _PIECE_LENGTH
+
+
 def _cut(texts: list[Any]) -> Iterator[range]:
     """The pieces of a list, and at least one: only the server knows how wide an empty array is."""
-    start = length = 0
-    for index, text in enumerate(texts):
-        size = _length(text)
-        if index - start == _PIECE_TEXTS or (index > start and length + size > _PIECE_LENGTH):
+    start = 0
+    for index in range(1, len(texts)):
+        if not fits_piece(texts[start : index + 1]):
             yield range(start, index)
-            start, length = index, 0
-        length += size
+            start = index
     yield range(start, len(texts))
 
 

@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from tprank.client import discovery
-from tprank.client.asynchronous import client_of
+from tprank.client.asynchronous import AsyncClient
 from tprank.client.session import Session
 from tprank.errors import ServerUnavailable, TprankError
 from tprank.openai_api.responses import ApiError
-from tprank.openai_api.upstream import Model, Upstream
+from tprank.openai_api.upstream import ServedModel, Upstream
 from tprank.protocol.endpoint import READY
 from tprank.protocol.requests import quote
 from tprank.protocol.wire import Body
@@ -32,9 +32,9 @@ class Connector:
     def __init__(self, target: Path | str, name: str | None, label: str) -> None:
         self._session, self._probe = Session(target, None), Session(target, None)
         self._name, self.label = name, label
-        self.last_model: Model | None = None  # it stays known after the deployment has stopped
+        self.last_model: ServedModel | None = None  # it stays known after the deployment has stopped
         self.is_down = False  # whether the last question found it gone or draining
-        self._refresh: asyncio.Task[Model] | None = None
+        self._refresh: asyncio.Task[ServedModel] | None = None
         self._asked = self._learned = -math.inf
         self.restarts = 0
 
@@ -49,20 +49,20 @@ class Connector:
         is_asking = self._refresh is not None and not self._refresh.done()
         return is_asking and time.monotonic() - self._asked >= _OTHERS_SECONDS
 
-    def upstream(self, model: Model, share: str, identity: str) -> Upstream:
+    def upstream(self, model: ServedModel, share: str, identity: str) -> Upstream:
         """The way to the deployment that serves `model`, and to no other that takes its place."""
         session = self._session.for_caller(share, identity)
         session.deployment = model.info["deployment"]
-        return Upstream(client_of(session), model)
+        return Upstream(AsyncClient(session), model)
 
-    async def model(self) -> Model:
+    async def model(self) -> ServedModel:
         """The model being served. Under load it is refreshed before anyone waits."""
         self.refresh()
         if self.last_model and self._is_fresh():
             return self.last_model
         return await asyncio.shield(self.refresh(age=0))
 
-    def refresh(self, age: float = _FRESH_SECONDS / 3) -> asyncio.Task[Model]:
+    def refresh(self, age: float = _FRESH_SECONDS / 3) -> asyncio.Task[ServedModel]:
         """The latest question about the model, which is a new one if the last was answered and is older than `age`."""
         if self._refresh is None or (self._refresh.done() and time.monotonic() - self._asked >= age):
             self._asked, self._refresh = time.monotonic(), asyncio.create_task(self._learn())
@@ -75,7 +75,7 @@ class Connector:
         if not self._is_fresh():
             await asyncio.wait([question], timeout=max(0, self._asked + _OTHERS_SECONDS - time.monotonic()))
 
-    async def has_left(self, model: Model) -> bool:
+    async def has_left(self, model: ServedModel) -> bool:
         """Whether the deployment that served `model` has stopped, is draining, or has been replaced."""
         await asyncio.wait([self.refresh(age=0)], timeout=_OTHERS_SECONDS)
         return self.is_down or self.last_model is not model
@@ -83,7 +83,7 @@ class Connector:
     def _is_fresh(self) -> bool:
         return time.monotonic() - self._learned <= _FRESH_SECONDS
 
-    async def _learn(self) -> Model:
+    async def _learn(self) -> ServedModel:
         try:
             info = await asyncio.wrap_future(self._probe.ask("info"))
             discovery.require_release(info["version"])
@@ -92,7 +92,7 @@ class Connector:
             raise
         info["model"] = self._name or info["served_model_name"]
         if self.last_model is None or self.last_model.info["deployment"] != info["deployment"]:
-            self.last_model = Model(info)
+            self.last_model = ServedModel(info)
         self.last_model.info, self.is_down, self._learned = info, info["draining"], time.monotonic()
         return self.last_model
 
@@ -133,7 +133,7 @@ class Deployments:
         ]
         self._answered: dict[str, tuple[str, str]] = {}  # the weights that each name last stood for
 
-    async def find(self, name: str | None) -> tuple[Connector, Model]:
+    async def find(self, name: str | None) -> tuple[Connector, ServedModel]:
         """The deployment that is to answer for this name, and its model."""
         only = self.connectors[0] if len(self.connectors) == 1 else None
         if name is None and not only:
@@ -150,11 +150,11 @@ class Deployments:
         raise ApiError(404, message, "model", "model_not_found")
 
     async def run(
-        self, name: str | None, work: Callable[[Connector, Model], Awaitable[None]], has_begun: Callable[[], bool]
+        self, name: str | None, work: Callable[[Connector, ServedModel], Awaitable[None]], has_begun: Callable[[], bool]
     ) -> None:
         """Do a request's work. If its deployment leaves before the response has begun, a twin or successor does it."""
         connector, model = await self.find(name)
-        tried: list[Model] = []
+        tried: list[ServedModel] = []
         while True:
             try:
                 await work(connector, model)
@@ -168,11 +168,11 @@ class Deployments:
                 if any(model is earlier for earlier in tried):
                     raise
 
-    async def models(self) -> list[Model]:
+    async def models(self) -> list[ServedModel]:
         """The models of the deployments that answer, one for each name."""
         if len(self.connectors) == 1:
             return [await self.connectors[0].model()]
-        by_name: dict[str, Model] = {}
+        by_name: dict[str, ServedModel] = {}
         for model in filter(None, await asyncio.gather(*(self._soon(each.model()) for each in self.connectors))):
             by_name.setdefault(model.info["model"], model)
         return list(by_name.values())
@@ -203,7 +203,7 @@ class Deployments:
     def _named(self, name: str | None) -> list[Connector]:
         return [connector for connector in self.connectors if connector.last_name == name]
 
-    def _check_twins(self, model: Model) -> None:
+    def _check_twins(self, model: ServedModel) -> None:
         """Refuse a name that stands for two sets of weights.
 
         A deployment that has stopped still counts if the name has answered from its weights, or its users would get

@@ -16,7 +16,7 @@ from tprank.openai_api import json_text
 from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
 from tprank.openai_api.responses import ApiError, Events, Json
 from tprank.openai_api.routes import Handler, run_on_lane
-from tprank.openai_api.upstream import Model
+from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.requests import Parameters
 
 T = TypeVar("T")
@@ -67,7 +67,7 @@ class Dispatcher:
             has_begun = True
             await send(message)
 
-        async def respond_from(connector: Connector, model: Model) -> None:
+        async def respond_from(connector: Connector, model: ServedModel) -> None:
             answer = await _run(lane, handler(connector.upstream(model, share, _identity(address, body)), body))
             await (_send_whole(answer, noted) if isinstance(answer, dict) else _send_events(answer, noted))
 

@@ -27,7 +27,7 @@ from tprank.gateway.metrics import exposition
 from tprank.openai_api.requests import RequestBody
 from tprank.openai_api.responses import ApiError, Json
 from tprank.openai_api.routes import POSTS, Handler
-from tprank.openai_api.upstream import Model
+from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.requests import quote
 from tprank.version import __version__
 
@@ -72,7 +72,7 @@ def create_app(
     if origins:  # outside the guard: a browser asks its leave without the key, and must be able to read a refusal
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
 
-    def card(model: Model) -> Json:
+    def card(model: ServedModel) -> Json:
         heading = {"id": model.info["model"], "object": "model", "created": started, "owned_by": "tprank"}
         return heading | {"max_model_len": model.longest}
 

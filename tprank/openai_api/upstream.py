@@ -9,7 +9,7 @@ from tprank.protocol.wire import Body
 
 
 @dataclass
-class Model:
+class ServedModel:
     """What has been learned of the model that is being served."""
 
     info: Body
@@ -32,7 +32,7 @@ class Upstream:
     """The deployment as one request uses it, on any event loop."""
 
     client: AsyncClient
-    model: Model
+    model: ServedModel
 
     async def pieces(self, ids: Iterable[int]) -> dict[int, bytes | str]:
         """The pieces of at least these tokens, by id."""

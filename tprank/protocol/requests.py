@@ -233,7 +233,8 @@ _OPERATIONS = {
     kind.__name__.lower(): kind
     for kind in (Generate, Score, Choose, Embed, Classify, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel)
 }
-_ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
+"""transformers' spellings of two parameters."""
 
 
 def quote(name: object) -> str:
@@ -257,7 +258,7 @@ def parse(body: wire.Body) -> Message:
     kind = _OPERATIONS.get(operation) if isinstance(operation, str) else None
     if kind is None:
         raise InvalidRequest(f"should be one of {', '.join(_OPERATIONS)}", "op")
-    for alias, name in _ALIASES.items():
+    for alias, name in ALIASES.items():
         if kind is Generate and alias in fields:
             if name in fields:
                 raise InvalidRequest(f"means the same as {name}; give one of them", alias)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
-from tprank.batch_job.cells import matching_columns, plain_name
+from tprank.batch_job.readers.cells import matching_columns, plain_name
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 
@@ -39,7 +39,7 @@ class Template:
 
 
 @dataclass(frozen=True)
-class Layout:
+class InputLayout:
     """How the input's columns make a row. Without templates, a table has a `prompt` column."""
 
     templates: dict[str, Template] = field(default_factory=dict)  # by the field that each fills

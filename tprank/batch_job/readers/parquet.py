@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tprank.batch_job.layout import Layout
-from tprank.batch_job.rows import Record, changed, check_unpacked
+from tprank.batch_job.readers.layout import InputLayout
+from tprank.batch_job.readers.table import Record, Table, changed, check_unpacked
 from tprank.errors import TprankError
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
@@ -21,12 +21,12 @@ _SAMPLE_ROWS = 16
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
-class ParquetTable:
+class ParquetTable(Table):
     """The rows of the files, in their paths' natural order. A subfolder named `key=value` adds the column `key`."""
 
     format_name = "Parquet"
 
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Path, layout: InputLayout) -> None:
         self._path = path
         self._versions: dict[Path, tuple[int, int]] = {}
         files = _files(path) if path.is_dir() else [path]

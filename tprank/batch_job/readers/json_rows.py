@@ -8,11 +8,12 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, NoReturn
 
-from tprank.batch_job.cells import cell_images, matching_columns, whole
-from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import is_openai
-from tprank.batch_job.rows import Kind, Record, Row
-from tprank.batch_job.text_file import ROW_CHARS, TextFile
+from tprank.batch_job.readers.cells import cell_images, matching_columns, whole
+from tprank.batch_job.readers.layout import InputLayout
+from tprank.batch_job.readers.table import Record, Table
+from tprank.batch_job.readers.text_file import ROW_CHARS, TextFile
+from tprank.batch_job.rows import Kind, Row
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol.requests import quote
@@ -22,12 +23,12 @@ _BETWEEN = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*+")
 """What may stand between rows: commas, comments, and the fence of a block that was copied from Markdown."""
 
 
-class JsonTable:
+class JsonTable(Table):
     """JSON objects, as requests or as data. The columns are the keys that any of them has."""
 
     format_name = "JSON"
 
-    def __init__(self, file: TextFile, layout: Layout) -> None:
+    def __init__(self, file: TextFile, layout: InputLayout) -> None:
         self._file = file
         if layout.named:
             if not self.columns:
@@ -56,9 +57,6 @@ class JsonTable:
         for number, (line, text) in enumerate(_texts(self._file), 1):
             if wanted(number):
                 yield _row(self._file, self._id_key, self._image_key, number, line, text)
-
-    def notes(self) -> Iterator[str]:
-        yield from ()
 
     def _objects(self) -> Iterator[tuple[int, dict[str, Any], InvalidRequest | None]]:
         for line, text in _texts(self._file):

@@ -5,14 +5,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tprank.batch_job import row_images
-from tprank.batch_job.layout import Layout
 from tprank.batch_job.openai_lines import LineRequest
-from tprank.batch_job.rows import ALIASES, RAW_WITH_SYSTEM, Kind, Row, with_system
-from tprank.client import encoding, images
+from tprank.batch_job.readers.layout import InputLayout
+from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, with_image_paths, with_system
+from tprank.client import encoding, texts
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
-from tprank.protocol.requests import quote, suggestion
+from tprank.protocol.requests import ALIASES, quote, suggestion
 
 DEFAULT_TASKS = ("generate", "classify", "embed")
 """Without --task, a job does the first of these that the model serves."""
@@ -41,6 +40,10 @@ class RowRequest(NamedTuple):
     def size(self) -> int:
         return self.message.size if isinstance(self.message, LineRequest) else len(self.message.data)
 
+    def joins(self, group: list["RowRequest"]) -> bool:
+        """Whether this text to embed or classify can travel in one request with those."""
+        return self.pooling == group[0].pooling and texts.fits_piece([each.text for each in (*group, self)])
+
 
 @dataclass(frozen=True)
 class RequestBuilder:
@@ -50,7 +53,7 @@ class RequestBuilder:
     flags: dict[str, Any] = field(default_factory=dict)
     raw: bool = False
     system: str | None = None
-    layout: Layout = field(default_factory=Layout)
+    layout: InputLayout = field(default_factory=InputLayout)
     folder: Path = Path()
 
     @property
@@ -88,7 +91,7 @@ class RequestBuilder:
             raise row.fault
         if row.kind is Kind.OPENAI:
             line = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
-            line.defaults.update(row_images.located(line.defaults, self.folder))
+            line.defaults.update(with_image_paths(line.defaults, self.folder))
             return RowRequest(row, "line", line)
         fields = self._fields(row)
         if fields.get("prompt") == "":
@@ -102,13 +105,11 @@ class RequestBuilder:
             return RowRequest(row, self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
         if self.takes_messages:
             self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
-            fields |= row_images.located(fields, self.folder)
+            fields |= with_image_paths(fields, self.folder)
         if self.task == "generate":
             source: dict[str, Any] = {name: fields.pop(name) for name in ("prompt", "messages") if name in fields}
             return RowRequest(row, self.task, encoding.generation(source, fields, None))
-        fields = images.attach(fields)
-        files = fields.pop("images", None)
-        return RowRequest(row, self.task, encoding.encode(self.task, fields, None, files))
+        return RowRequest(row, self.task, encoding.with_images(self.task, fields, None))
 
     def _fields(self, row: Row) -> dict[str, Any]:
         """The row's own fields, over the flags."""

@@ -5,11 +5,12 @@ import contextlib
 import gzip
 import io
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO, cast
 
 from tprank import charset
-from tprank.batch_job.rows import InputFile, check_unpacked
+from tprank.batch_job.readers.layout import InputLayout
+from tprank.batch_job.readers.table import InputFile, Record, Table, check_unpacked
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol import limits
 
@@ -117,3 +118,18 @@ class TextFile:
         except charset.UnknownEncoding as error:
             cure = "name its encoding with --encoding; with utf-8, only the rows that are damaged fail"
             raise TprankError(f"{self.path} {error}; {cure}") from None
+
+
+class TextTable(Table):
+    """Plain text as a table, whose one column has each line that isn't blank."""
+
+    format_name = "text, a prompt a line"
+
+    def __init__(self, file: TextFile, layout: InputLayout) -> None:
+        self._file, self.columns = file, ["prompt"]
+        layout.check_named(f"{file.path}, read as plain text (--format names another format)", self.columns)
+
+    def records(self, columns: Sequence[int]) -> Iterator[Record]:
+        for line, text in self._file.lines():
+            if text.strip():
+                yield line, [text.rstrip()] * len(columns), self._file.fault(text)

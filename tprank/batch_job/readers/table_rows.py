@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tprank.batch_job.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
-from tprank.batch_job.layout import Layout, listed
-from tprank.batch_job.rows import Kind, Row, Table
+from tprank.batch_job.readers.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
+from tprank.batch_job.readers.layout import InputLayout, listed
+from tprank.batch_job.readers.table import Table
+from tprank.batch_job.rows import Kind, Row
 from tprank.errors import InvalidRequest, UsageError
-from tprank.protocol.requests import Parameters, quote
+from tprank.protocol.requests import ALIASES, Parameters, quote
 
 _HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise
 _EVERYDAY = {"temperature", "stop", "n", "seed", "timeout"}  # names that users' own data has too
@@ -23,7 +24,7 @@ _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}[.,][0-9]{3}")
 class TemplateRows:
     """Rows whose text is a template's. Only the columns that it names are read, and they are only ever text."""
 
-    def __init__(self, table: Table, layout: Layout) -> None:
+    def __init__(self, table: Table, layout: InputLayout) -> None:
         self._names = layout.template_columns
         self._fills = [(field, template.filler(self._names)) for field, template in layout.templates.items()]
         self._has_images = layout.image_column is not None
@@ -57,7 +58,7 @@ class TemplateRows:
 class PromptRows:
     """Rows from a `prompt` column. Some columns set the parameters that they are named for; others are metadata."""
 
-    def __init__(self, table: Table, layout: Layout) -> None:
+    def __init__(self, table: Table, layout: InputLayout) -> None:
         self._titles = table.columns
         self.columns = list(range(len(self._titles)))
         self._id = find_column(layout.id_column or "id", self._titles)
@@ -111,7 +112,7 @@ class PromptRows:
             yield f"these columns are only copied to metadata: {', '.join(others)}"
 
 
-def _parameter_columns(names: list[str], layout: Layout) -> list[str]:
+def _parameter_columns(names: list[str], layout: InputLayout) -> list[str]:
     """Which of these columns set parameters: the given ones, or else those with such names, if that leaves no doubt."""
     named, given = [name for name in names if name in PARAMETERS], layout.parameter_columns
     if given is not None:
@@ -185,7 +186,8 @@ _SPECIAL: dict[str, Callable[[str], Any]] = {
 PARAMETERS: dict[str, Callable[[str], Any]] = {
     name: _SPECIAL.get(name) or _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
     for name, schema in Parameters.model_json_schema()["properties"].items()
-} | {"max_new_tokens": _whole, "min_new_tokens": _whole, "images": _strings}
+}
+PARAMETERS |= {alias: PARAMETERS[name] for alias, name in ALIASES.items()} | {"images": _strings}
 
 
 def _parameter(name: str, cell: str) -> Any:

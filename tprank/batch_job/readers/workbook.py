@@ -1,26 +1,31 @@
 """A workbook's sheet as a table. calamine holds the whole sheet in memory."""
 
 import contextlib
+import posixpath
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
+from xml.etree import ElementTree
 from xml.etree.ElementTree import ParseError
+from xml.parsers import expat
 from xml.parsers.expat import ExpatError
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
-from tprank.batch_job.cells import NoValue, cell_text, plain_name, whole
-from tprank.batch_job.header import HEADER_WITHIN, Header, TopLine, find_header, no_header
-from tprank.batch_job.layout import Layout, listed
-from tprank.batch_job.rows import InputFile, Record
-from tprank.batch_job.xlsx_survey import SheetSurvey
+from tprank.batch_job.readers.cells import NoValue, cell_text, plain_name, whole
+from tprank.batch_job.readers.header import HEADER_WITHIN, Header, TopLine, find_header, no_header
+from tprank.batch_job.readers.layout import InputLayout, listed
+from tprank.batch_job.readers.table import InputFile, Record, Table
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 
 _UNPACKED_BYTES = 2**30
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, ParseError, ExpatError, KeyError)
+_FREE_AREA, _AREA_A_CELL = 2**22, 20  # calamine takes 32 bytes for each place in the rectangle
+_NOT_CALCULATED = "a formula that was saved without its value; open the workbook in a spreadsheet, and save it again"
+_DIGITS = "0123456789"
 
 
 class _Sheet:
@@ -31,7 +36,7 @@ class _Sheet:
         self._without_value: dict[int, dict[int, NoValue]] = {}
         self._is_surveyed = archive is not None
         if archive:
-            survey = SheetSurvey(archive, name)
+            survey = _SheetSurvey(archive, name)
             if stray := survey.stray_cells:
                 raise TprankError(
                     f"{self.place} is nearly empty, but reaches as far as {' and '.join(stray)}; "
@@ -40,7 +45,7 @@ class _Sheet:
             self._without_value = survey.without_value
         self._values = book.get_sheet_by_name(name)
 
-    def top_lines(self, layout: Layout) -> list[TopLine]:
+    def top_lines(self, layout: InputLayout) -> list[TopLine]:
         lines = islice(self._lines(layout.header_lines[0] - 1 if layout.header_lines else 0), HEADER_WITHIN)
         return [TopLine(line, line, [cell_text(cell).strip() for cell in cells]) for line, cells in lines]
 
@@ -85,12 +90,12 @@ class _Sheet:
                 yield line, cells
 
 
-class SheetTable:
+class SheetTable(Table):
     """The sheet that --sheet names, or else the only visible one that has the needed columns."""
 
     format_name = "a workbook"
 
-    def __init__(self, file: InputFile, layout: Layout) -> None:
+    def __init__(self, file: InputFile, layout: InputLayout) -> None:
         with _reading(file):
             _check_size(file)
             with CalamineWorkbook.from_filelike(file.from_start()) as book:
@@ -134,7 +139,7 @@ def _value(cell: Any) -> Any:
     return None if cell == "" else cell
 
 
-def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: Layout) -> tuple[_Sheet, Header]:
+def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: InputLayout) -> tuple[_Sheet, Header]:
     worksheets = [about for about in book.sheets_metadata if about.typ == SheetTypeEnum.WorkSheet]
     if layout.sheet is None:
         names = [about.name for about in worksheets if about.visible == SheetVisibleEnum.Visible]
@@ -184,3 +189,98 @@ def _reading(file: InputFile) -> Iterator[None]:
         yield
     except (*_DAMAGE, OSError, RuntimeError, ValueError) as error:
         raise TprankError(f"can't read {file.path} as a workbook: {error}") from None
+
+
+class _SheetSurvey:
+    """One pass over an .xlsx sheet's XML, for what calamine doesn't tell.
+
+    calamine gives an error, and a formula that was never calculated, as an empty cell: `without_value` has those, by
+    line and column. It also allocates the whole rectangle around a sheet's cells, so that has to be known beforehand.
+    """
+
+    def __init__(self, archive: zipfile.ZipFile, name: str) -> None:
+        self.without_value: dict[int, dict[int, NoValue]] = {}
+        self._cells = self._line = self._column = 0
+        self._lowest = self._rightmost = (0, 0)  # each a line and a column
+        self._type: str | None = None
+        self._texts: dict[str, str] = {}  # of the open cell's formula and value
+        self._element = ""
+        book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
+        # XlsxWriter, and so pandas, stores 0 for every formula, and asks the spreadsheet to calculate them.
+        self._has_placeholders = any(each.get("fullCalcOnLoad") in ("1", "true") for each in book.iterfind("{*}calcPr"))
+        parser = expat.ParserCreate()
+        parser.buffer_text = True
+        parser.StartElementHandler, parser.EndElementHandler = self._start, self._end
+        parser.CharacterDataHandler = self._characters
+        with archive.open(_part(archive, book, name)) as part:
+            parser.ParseFile(part)
+
+    @property
+    def stray_cells(self) -> list[str]:
+        """The outermost cells, if the rectangle that they span is far larger than the cells in it."""
+        if self._lowest[0] * (self._rightmost[1] + 1) <= max(_FREE_AREA, _AREA_A_CELL * self._cells):
+            return []
+        return [_cell_name(*place) for place in dict.fromkeys([self._lowest, self._rightmost])]
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._element = element = tag.rpartition(":")[2]
+        if element == "c":
+            self._type, self._texts = attributes.get("t"), {}
+            place = attributes.get("r")
+            self._column = _column_number(place.rstrip(_DIGITS)) if place else self._column + 1
+        elif element == "row":
+            self._line, self._column = int(attributes.get("r", self._line + 1)), -1
+        elif element in ("f", "v", "is"):
+            self._texts[element] = ""
+
+    def _characters(self, text: str) -> None:
+        if self._element in ("f", "v"):
+            self._texts[self._element] += text
+
+    def _end(self, tag: str) -> None:
+        self._element = ""
+        if not self._texts or tag.rpartition(":")[2] != "c":
+            return
+        self._cells += 1
+        if self._line > self._lowest[0]:
+            self._lowest = self._line, self._column
+        if self._column >= self._rightmost[1]:
+            self._rightmost = self._line, self._column
+        if cell := self._without_value():
+            self.without_value.setdefault(self._line, {})[self._column] = cell
+
+    def _without_value(self) -> NoValue | None:
+        value = self._texts.get("v")
+        if self._type == "e" and value:
+            return NoValue(value, f"the error {value}; correct the cell, or clear it")
+        if "f" not in self._texts or "is" in self._texts or (self._type == "str" and value is not None):
+            return None
+        if not value or (value == "0" and self._has_placeholders):
+            return NoValue(f"={self._texts['f']}", _NOT_CALCULATED)
+        return None
+
+
+def _cell_name(line: int, column: int) -> str:
+    """A cell's place as a spreadsheet shows it. Lines count from 1, and columns from 0."""
+    letters = ""
+    while column >= 0:
+        column, letter = column // 26 - 1, column % 26
+        letters = chr(ord("A") + letter) + letters
+    return f"{letters}{line}"
+
+
+def _column_number(letters: str) -> int:
+    number = 0
+    for letter in letters.upper():
+        number = 26 * number + ord(letter) - ord("A") + 1
+    return number - 1
+
+
+def _part(archive: zipfile.ZipFile, book: ElementTree.Element, name: str) -> str:
+    """The archive's member that holds a sheet. Raises KeyError if there is none."""
+    sheet = {each.get("name"): each for each in book.iterfind("{*}sheets/{*}sheet")}[name]
+    attributes = {key.rpartition("}")[2]: value for key, value in sheet.items()}
+    relations = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
+    target = {each.get("Id"): each.get("Target", "") for each in relations}[attributes["id"]]
+    members = {member.lower(): member for member in archive.namelist()}
+    return members[posixpath.normpath(posixpath.join("/xl", target)).lstrip("/").lower()]

@@ -8,10 +8,10 @@ from contextlib import suppress
 from functools import cached_property
 from itertools import islice, zip_longest
 
-from tprank.batch_job.header import HEADER_WITHIN, TopLine, find_header, is_padded, no_header
-from tprank.batch_job.layout import Layout, Quoting
-from tprank.batch_job.rows import Record
-from tprank.batch_job.text_file import ROW_CHARS, TextFile
+from tprank.batch_job.readers.header import HEADER_WITHIN, TopLine, find_header, is_padded, no_header
+from tprank.batch_job.readers.layout import InputLayout, Quoting
+from tprank.batch_job.readers.table import Record, Table
+from tprank.batch_job.readers.text_file import ROW_CHARS, TextFile
 from tprank.errors import InvalidRequest, TprankError, UsageError
 
 _DELIMITERS = ",;\t|"
@@ -25,7 +25,7 @@ _QUOTE_ADVICE = (
 )
 
 
-def top_lines(file: TextFile, layout: Layout) -> tuple[str, list[TopLine]]:
+def top_lines(file: TextFile, layout: InputLayout) -> tuple[str, list[TopLine]]:
     """The delimiter that gives the needed columns soonest, or else the most cells, and the top lines split by it."""
     csv.field_size_limit(max(csv.field_size_limit(), ROW_CHARS))
     start, delimiters = layout.header_lines[0] if layout.header_lines else 1, _DELIMITERS
@@ -49,7 +49,7 @@ def top_lines(file: TextFile, layout: Layout) -> tuple[str, list[TopLine]]:
     return delimiter, list(_split(file, start, delimiter, layout))
 
 
-def _split(file: TextFile, start: int, delimiter: str, layout: Layout) -> Iterator[TopLine]:
+def _split(file: TextFile, start: int, delimiter: str, layout: InputLayout) -> Iterator[TopLine]:
     texts = (text for _, text in islice(file.lines(), start - 1, start + _TOP_FILE_LINES))
     reader = csv.reader(texts, delimiter=delimiter, quotechar=None if layout.quoting == "none" else '"')
     number, left = start, HEADER_WITHIN
@@ -61,12 +61,12 @@ def _split(file: TextFile, start: int, delimiter: str, layout: Layout) -> Iterat
             number = start + reader.line_num
 
 
-class CsvTable:
+class CsvTable(Table):
     """A CSV file's cells, which are all text."""
 
     format_name = "CSV"
 
-    def __init__(self, file: TextFile, layout: Layout) -> None:
+    def __init__(self, file: TextFile, layout: InputLayout) -> None:
         delimiter, top = top_lines(file, layout)
         header = find_header(str(file.path), top, layout)
         if header is None:

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
-from tprank.batch_job.cells import plain_name
-from tprank.batch_job.layout import Layout, listed, no_prompt
-from tprank.batch_job.table_rows import PARAMETERS
+from tprank.batch_job.readers.cells import plain_name
+from tprank.batch_job.readers.layout import InputLayout, listed, no_prompt
+from tprank.batch_job.readers.table_rows import PARAMETERS
 from tprank.errors import TprankError, UsageError
 
 HEADER_WITHIN = 100
@@ -59,7 +59,7 @@ class Header:
     notes: list[str]
 
 
-def find_header(place: str, top: Sequence[TopLine], layout: Layout) -> Header | None:
+def find_header(place: str, top: Sequence[TopLine], layout: InputLayout) -> Header | None:
     """The header, or None if no line has the columns. With --header-lines, `top` starts at the first of those."""
     if layout.column_names is not None:
         return Header(1, layout.header_lines[1] if layout.header_lines else 0, layout.column_names, [])
@@ -78,7 +78,7 @@ def find_header(place: str, top: Sequence[TopLine], layout: Layout) -> Header | 
     return Header(line.number, end, line.cells, notes)
 
 
-def _choose(place: str, top: Sequence[TopLine], found: list[int], layout: Layout) -> int:
+def _choose(place: str, top: Sequence[TopLine], found: list[int], layout: InputLayout) -> int:
     """Which of the lines that have the needed names is the header."""
     first = top[found[0]]
     if upper := _other_header(top[: found[0]], first, top[found[0] + 1 :], layout):
@@ -98,7 +98,9 @@ def _choose(place: str, top: Sequence[TopLine], found: list[int], layout: Layout
     return found[0]
 
 
-def _other_header(above: Sequence[TopLine], line: TopLine, below: Sequence[TopLine], layout: Layout) -> TopLine | None:
+def _other_header(
+    above: Sequence[TopLine], line: TopLine, below: Sequence[TopLine], layout: InputLayout
+) -> TopLine | None:
     """The line above of which `line`, though it has the needed names, could be a row. None if there are only titles."""
     if not above or max(each.width for each in (line, *below[:1])) < 2:
         return None
@@ -120,7 +122,9 @@ def _other_header(above: Sequence[TopLine], line: TopLine, below: Sequence[TopLi
     return max((each for each in above if each.width > 1 and could_head(each)), key=attrgetter("width"), default=None)
 
 
-def _signs(first: TopLine, between: Sequence[TopLine], later: TopLine, below: Sequence[TopLine], layout: Layout) -> int:
+def _signs(
+    first: TopLine, between: Sequence[TopLine], later: TopLine, below: Sequence[TopLine], layout: InputLayout
+) -> int:
     """How many signs there are that `later` is the header, and `first` only a title."""
     if later.figures or later.cells == first.cells:
         return 0
@@ -134,7 +138,7 @@ def _signs(first: TopLine, between: Sequence[TopLine], later: TopLine, below: Se
     return starts_wider_rows + has_more_known_names + bool(topped)
 
 
-def _known_names(line: TopLine, layout: Layout) -> int:
+def _known_names(line: TopLine, layout: InputLayout) -> int:
     """How many of a line's cells name a column that the job would use."""
     known = {"id", *layout.needed, *(() if layout.templates else PARAMETERS)}
     return len(known.intersection(map(plain_name, line.cells)))
@@ -147,7 +151,9 @@ def _is_survey_heading(header: TopLine, line: TopLine) -> bool:
     return line.cell(0).startswith('{"ImportId":') or (header.cell(0), line.cell(0)) == ("StartDate", "Start Date")
 
 
-def no_header(path: str, top: Sequence[tuple[str, Sequence[str]]], layout: Layout, advice: str = "") -> TprankError:
+def no_header(
+    path: str, top: Sequence[tuple[str, Sequence[str]]], layout: InputLayout, advice: str = ""
+) -> TprankError:
     """The error for a table none of whose `top` lines is the header. It gives the likeliest, and its place."""
     if not top:
         return TprankError(f"{path} has no rows")

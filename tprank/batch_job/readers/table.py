@@ -1,0 +1,74 @@
+"""What every reader gives, and the file that it reads from."""
+
+import os
+import stat
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from tprank.errors import InvalidRequest, TprankError
+
+_UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
+Record = tuple[int, Sequence[Any], InvalidRequest | None]
+"""A table's row: its line, its cells, and why they can't be trusted, if they can't. A cell that it lacks is None."""
+
+
+class Table(ABC):
+    """An input as named columns. A column without a title has an empty name, and two may have the same."""
+
+    format_name: str
+    columns: list[str]
+
+    @abstractmethod
+    def records(self, columns: Sequence[int]) -> Iterator[Record]:
+        """Every row, with the cells of these columns."""
+
+    def notes(self) -> Iterator[str]:
+        """Notes on what a user could expect to be read otherwise."""
+        yield from ()
+
+
+class InputFile:
+    """A file that can be read many times over, and notices if it changes meanwhile."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise TprankError(f"{path} is not a regular file; a job that can resume has to read its input again")
+            self._file = path.open("rb")
+        except OSError as error:
+            raise TprankError(f"can't read {path}: {error.strerror}") from None
+        self._version = self._current_version()
+        self.size = self._version[0]
+        self.head = os.pread(self._file.fileno(), 16, 0)
+
+    def from_start(self) -> BinaryIO:
+        """A reader for one pass. Passes share the position, so only the newest may go on."""
+        os.lseek(self._file.fileno(), 0, os.SEEK_SET)
+        return open(self._file.fileno(), "rb", closefd=False)
+
+    def require_unchanged(self) -> None:
+        if self._current_version() != self._version:
+            raise changed(self.path)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _current_version(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+
+def changed(path: Path) -> TprankError:
+    return TprankError(f"{path} changed while it was being read; run the command again")
+
+
+def check_unpacked(path: Path, packed: int, unpacked: int) -> None:
+    """Refuse a small file that would take hours, or all memory, to read."""
+    if unpacked > max(_UNPACKED_BYTES, _UNPACKED_RATIO * packed):
+        raise TprankError(
+            f"{path} unpacks to more than {_UNPACKED_BYTES // 2**20} MiB and {_UNPACKED_RATIO} times its size, "
+            "which is the limit; if that is right, save it without compression"
+        )
