@@ -14,8 +14,8 @@ from pydantic import ValidationError
 
 from tprank.errors import InvalidRequest
 from tprank.openai_api import json_text
-from tprank.openai_api.requests import ChatBody, CompletionBody, EmbeddingBody, parse
-from tprank.openai_api.responses import ApiError
+from tprank.openai_api.bodies import ChatBody, CompletionBody, EmbeddingBody, parse
+from tprank.openai_api.errors import ApiError
 
 HELLO = {"role": "user", "content": "Hello"}
 LEAST = {ChatBody: {"messages": [HELLO]}, CompletionBody: {"prompt": "a"}, EmbeddingBody: {"input": "a"}}

@@ -3,8 +3,8 @@
 import pytest
 
 from tprank.errors import InvalidRequest
+from tprank.openai_api.bodies import ChatBody, validate
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.requests import ChatBody, validate
 from tprank.protocol import requests
 
 NOTHING = [{"type": "text", "text": ""}]

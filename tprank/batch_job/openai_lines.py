@@ -10,9 +10,10 @@ from tprank.client.asynchronous import AsyncClient
 from tprank.client.results import Completion
 from tprank.client.session import Session
 from tprank.errors import InvalidRequest, TprankError
+from tprank.openai_api.bodies import ChatBody, GenerationBody, RequestBody, validate
+from tprank.openai_api.errors import ApiError
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.requests import ChatBody, GenerationBody, RequestBody, validate
-from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.responses import Json
 from tprank.openai_api.routes import POSTS
 from tprank.openai_api.upstream import ServedModel, Upstream
 from tprank.protocol.requests import ALIASES, Generate, quote

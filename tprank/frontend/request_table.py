@@ -12,7 +12,8 @@ from tprank.engine.sequence import Task
 from tprank.errors import InvalidRequest, Overloaded
 from tprank.frontend.replies import Reply
 from tprank.protocol import limits
-from tprank.protocol.requests import Generate, Message
+from tprank.protocol.fields import Message
+from tprank.protocol.requests import Generate
 from tprank.protocol.wire import Body, caller_of, split_scope
 
 _SHARE_OF_BUSY_CLIENTS = 7 / 8

@@ -13,7 +13,7 @@ from tprank.client import discovery
 from tprank.client.asynchronous import AsyncClient
 from tprank.client.session import Session
 from tprank.errors import ServerUnavailable, TprankError
-from tprank.openai_api.responses import ApiError
+from tprank.openai_api.errors import ApiError
 from tprank.openai_api.upstream import ServedModel, Upstream
 from tprank.protocol.endpoint import READY
 from tprank.protocol.requests import quote

@@ -13,8 +13,9 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tprank.gateway.deployments import Connector, Deployments
 from tprank.openai_api import json_text
-from tprank.openai_api.requests import NOT_AN_OBJECT, RequestBody, parse
-from tprank.openai_api.responses import ApiError, Events, Json
+from tprank.openai_api.bodies import NOT_AN_OBJECT, RequestBody, parse
+from tprank.openai_api.errors import ApiError
+from tprank.openai_api.responses import Events, Json
 from tprank.openai_api.routes import Handler, run_on_lane
 from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.requests import Parameters

@@ -14,7 +14,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tprank.errors import TprankError
 from tprank.gateway.dispatch import STREAM_HEADERS, body_message
-from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.errors import ApiError
+from tprank.openai_api.responses import Json
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,13 @@ from prometheus_client.utils import floatToGoString
 
 Stats = dict[str, Any]
 
+Sources = list[tuple[list[str], Stats]]  # each with its labels' values
 Table = dict[str, tuple[type[Counter] | type[Gauge], str, str]]  # a key of `stats`: its metric's kind, name and help
 
+_OF_A_DEPLOYMENT: Table = {
+    "ready": (Gauge, "replicas_ready", "Replicas that answered."),
+    "restarts": (Counter, "restarts", "Restarts of failed replicas."),
+}
 _OF_A_REPLICA: Table = {
     "running": (Gauge, "requests_running", "Requests that the engine is working on."),
     "waiting": (Gauge, "requests_waiting", "Requests in the queue."),
@@ -52,49 +57,33 @@ _HISTOGRAMS = {
 
 def exposition(deployments: dict[str, tuple[Stats | None, int]]) -> tuple[bytes, str]:
     """The body and content type of /metrics, from each deployment's restarts, and its `stats` if a replica answers."""
-    readings = {
-        name: _Reading(stats["replicas"] if stats else [], restarts) for name, (stats, restarts) in deployments.items()
-    }
-    return generate_latest(
-        _Several(readings) if len(readings) > 1 else next(iter(readings.values()))
-    ), CONTENT_TYPE_LATEST
-
-
-@dataclass
-class _Several(Collector):
-    """Every series also has its deployment as a label."""
-
-    readings: dict[str, "_Reading"]
-
-    def collect(self) -> Iterator[Metric]:
-        for families in zip(*(reading.collect() for reading in self.readings.values()), strict=True):
-            families[0].samples = [
-                sample._replace(labels={"deployment": name, **sample.labels})
-                for name, family in zip(self.readings, families, strict=True)
-                for sample in family.samples
-            ]
-            yield families[0]
+    return generate_latest(_Reading(deployments)), CONTENT_TYPE_LATEST
 
 
 @dataclass
 class _Reading(Collector):
-    replicas: list[Stats]
-    restarts: int
+    """With several deployments, every series also has its own as a label."""
+
+    deployments: dict[str, tuple[Stats | None, int]]
 
     def collect(self) -> Iterator[Metric]:
-        yield Gauge("tprank_replicas_ready", "Replicas that answered.", len(self.replicas))
-        yield Counter("tprank_restarts", "Restarts of failed replicas.", self.restarts)
-        replicas = [([str(replica["replica"])], replica) for replica in self.replicas]
-        ranks = [
-            ([*labels, str(rank["rank"]), rank["host"]], rank) for labels, one in replicas for rank in one["ranks"]
-        ]
-        yield from _numbers(_OF_A_REPLICA, ["replica"], replicas)
-        yield from _numbers(_OF_A_RANK, ["replica", "rank", "host"], ranks)
-        yield from _outcomes(replicas)
-        yield from _histograms(replicas)
+        is_labelled = len(self.deployments) > 1
+        deployments, replicas, ranks = Sources(), Sources(), Sources()
+        for name, (stats, restarts) in self.deployments.items():
+            labels, answered = [name] if is_labelled else [], stats["replicas"] if stats else []
+            deployments.append((labels, {"ready": len(answered), "restarts": restarts}))
+            replicas += [([*labels, str(replica["replica"])], replica) for replica in answered]
+        for labels, replica in replicas:
+            ranks += [([*labels, str(rank["rank"]), rank["host"]], rank) for rank in replica["ranks"]]
+        names = ["deployment"] if is_labelled else []
+        yield from _numbers(_OF_A_DEPLOYMENT, names, deployments)
+        yield from _numbers(_OF_A_REPLICA, [*names, "replica"], replicas)
+        yield from _numbers(_OF_A_RANK, [*names, "replica", "rank", "host"], ranks)
+        yield from _outcomes([*names, "replica"], replicas)
+        yield from _histograms([*names, "replica"], replicas)
 
 
-def _numbers(table: Table, label_names: list[str], sources: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
+def _numbers(table: Table, label_names: list[str], sources: Sources) -> Iterator[Metric]:
     for key, (kind, name, text) in table.items():
         family = kind(f"tprank_{name}", text, labels=label_names)
         for labels, source in sources:
@@ -102,9 +91,9 @@ def _numbers(table: Table, label_names: list[str], sources: list[tuple[list[str]
         yield family
 
 
-def _outcomes(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
-    ended = Counter("tprank_requests", "Requests that have ended.", labels=["replica", "outcome"])
-    errors = Counter("tprank_request_errors", "Failed requests, by their error.", labels=["replica", "error"])
+def _outcomes(label_names: list[str], replicas: Sources) -> Iterator[Metric]:
+    ended = Counter("tprank_requests", "Requests that have ended.", labels=[*label_names, "outcome"])
+    errors = Counter("tprank_request_errors", "Failed requests, by their error.", labels=[*label_names, "error"])
     for labels, replica in replicas:
         for outcome in ("done", "failed", "cancelled"):
             ended.add_metric([*labels, outcome], replica[f"requests_{outcome}"])
@@ -113,9 +102,9 @@ def _outcomes(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
     yield from (ended, errors)
 
 
-def _histograms(replicas: list[tuple[list[str], Stats]]) -> Iterator[Metric]:
+def _histograms(label_names: list[str], replicas: Sources) -> Iterator[Metric]:
     for key, (name, text) in _HISTOGRAMS.items():
-        family = HistogramMetricFamily(f"tprank_{name}", text, labels=["replica"])
+        family = HistogramMetricFamily(f"tprank_{name}", text, labels=label_names)
         for labels, replica in replicas:
             histogram = replica[key]
             bounds = [*map(floatToGoString, histogram["bounds"]), "+Inf"]

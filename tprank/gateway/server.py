@@ -24,8 +24,9 @@ from tprank.gateway.deployments import Deployments
 from tprank.gateway.dispatch import Dispatcher
 from tprank.gateway.guard import Guard, json_response
 from tprank.gateway.metrics import exposition
-from tprank.openai_api.requests import RequestBody
-from tprank.openai_api.responses import ApiError, Json
+from tprank.openai_api.bodies import RequestBody
+from tprank.openai_api.errors import ApiError
+from tprank.openai_api.responses import Json
 from tprank.openai_api.routes import POSTS, Handler
 from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.requests import quote

@@ -11,17 +11,20 @@ from typing import Any
 from tprank.client.results import Choice, Chunk
 from tprank.client.streams import AsyncStream
 from tprank.errors import InvalidRequest, TprankError
-from tprank.openai_api.answers import answer_tokens, chat_choice, chat_reply, scored_ids, scored_tokens
+from tprank.openai_api.bodies import ChatBody, CompletionBody
 from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.output_items import ResponseBuilder
-from tprank.openai_api.requests import ChatBody, CompletionBody
 from tprank.openai_api.responses import (
     Events,
     Json,
     ScoredToken,
+    answer_tokens,
+    chat_choice,
     choice_entry,
     completion_logprobs,
     heading,
+    scored_ids,
+    scored_tokens,
     usage,
 )
 from tprank.openai_api.upstream import Upstream
@@ -31,7 +34,9 @@ async def chat(upstream: Upstream, body: ChatBody) -> Json | Events:
     if body.stream:
         return _chat_events(upstream, body, upstream.client.stream_chat(body.conversation(), **body.params()))
     result = await upstream.client.chat(body.conversation(), **body.params())
-    return chat_reply(body, result, await upstream.pieces(scored_ids(result.choices)), upstream.model.info["model"])
+    pieces = await upstream.pieces(scored_ids(result.choices))
+    choices = [chat_choice(body, choice, pieces) for choice in result.choices]
+    return heading("chat.completion", upstream.model.info["model"]) | {"choices": choices, "usage": usage([result])}
 
 
 async def _chat_events(upstream: Upstream, body: ChatBody, stream: AsyncStream) -> Events:

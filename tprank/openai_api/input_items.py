@@ -4,11 +4,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, Tag
 
-from tprank.openai_api.fields import Lenient, Strict
-from tprank.openai_api.requests import MOST_TOOLS, Function, RequestBody, ToolMode
+from tprank.openai_api.bodies import MOST_TOOLS, Function, RequestBody, SchemaFormat, ToolMode
 from tprank.openai_api.responses import Json
 from tprank.protocol.chat import RefusalPart
-from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
+from tprank.protocol.fields import (
+    Lenient,
+    Strict,
+    TextOrList,
+    Unsupported,
+    choice_form,
+    forms,
+    only,
+    part_form,
+    type_name,
+)
 from tprank.protocol.requests import CacheSalt, ReasoningEffort, quote
 
 
@@ -55,16 +64,12 @@ Part = Annotated[
     Annotated[Text, Tag("[text]")] | Annotated[Image, Tag("[input_image]")] | Annotated[Refusal, Tag("[refusal]")],
     forms(_part_kind, "a map whose type is 'input_text', 'output_text', 'input_image' or 'refusal'"),
 ]
-Content = Annotated[
-    Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
-    forms(type_name, "a string or a list of parts"),
-]
 
 
 class MessageItem(Lenient):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Content
+    content: TextOrList[Part]
 
 
 class CallItem(Lenient):
@@ -77,7 +82,7 @@ class CallItem(Lenient):
 class ResultItem(Lenient):
     type: Literal["function_call_output"]
     call_id: str
-    output: Content = ""
+    output: TextOrList[Part] = ""
 
 
 class ReasoningItem(Lenient):
@@ -112,7 +117,7 @@ Tools = Annotated[
 ]
 
 
-class AllowedChoice(Strict):
+class FlatAllowedChoice(Strict):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: Tools
@@ -125,17 +130,13 @@ class TextFormat(Strict):
     type: Literal["text", "json_object"]
 
 
-class SchemaFormat(Strict):
+class TypedSchemaFormat(SchemaFormat):
     type: Literal["json_schema"]
-    schema_: dict[str, Any] = Field(alias="schema")
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None
 
 
 class TextOptions(Strict):
     format: Annotated[
-        Annotated[TextFormat, Tag("[other]")] | Annotated[SchemaFormat, Tag("[schema]")],
+        Annotated[TextFormat, Tag("[other]")] | Annotated[TypedSchemaFormat, Tag("[schema]")],
         forms(lambda value: "schema" if part_form(value) == "json_schema" else "other", "a format"),
     ] = TextFormat(type="text")
     verbosity: Annotated[str, only("medium")] = "medium"
@@ -159,7 +160,7 @@ class ResponsesBody(RequestBody):
     tool_choice: Annotated[
         Annotated[ToolMode, Tag("[str]")]
         | Annotated[FunctionTool, Tag("[function]")]
-        | Annotated[AllowedChoice, Tag("[allowed_tools]")],
+        | Annotated[FlatAllowedChoice, Tag("[allowed_tools]")],
         forms(choice_form, "'none', 'auto', 'required', a function or allowed_tools"),
     ] = "auto"
     parallel_tool_calls: bool = True

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tprank.openai_api.responses import ApiError
+from tprank.openai_api.errors import ApiError
 
 MOST_OBJECTS = 2**20
 """A body's strings, lists and maps. Each takes some 60 bytes of memory, though it can be written in two."""

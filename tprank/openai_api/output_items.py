@@ -6,9 +6,8 @@ from collections.abc import Iterator
 from itertools import count
 
 from tprank.client.results import Chunk, Completion, ToolCall
-from tprank.openai_api.answers import arguments_of
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.responses import Json
+from tprank.openai_api.responses import Json, arguments_of
 
 _ECHOED = {"instructions", "tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p", "max_output_tokens"}
 _KINDS: dict[str, tuple[str, Json, Json, Json]] = {
@@ -34,10 +33,10 @@ class ResponseBuilder:
             "object": "response",
             "created_at": int(time.time()),
             "model": model,
+            "status": "in_progress",
+            "store": False,
+            **dict.fromkeys(("error", "incomplete_details", "usage")),
         }
-        self._fields |= {"status": "in_progress", "store": False} | dict.fromkeys(
-            ("error", "incomplete_details", "usage")
-        )
         self._numbers = count()
         self._kind: str | None = None  # of the text that is open
         self._id, self._text = "", list[str]()
@@ -93,19 +92,19 @@ class ResponseBuilder:
         yield self._event("content_part.added", part={"type": kind, "text": "", **part}, **self._place())
 
     def _close(self, status: str) -> Iterator[Json]:
-        if kind := self._kind:
-            (_, item, part, further), text, self._kind = _KINDS[kind], "".join(self._text), None
-            yield self._event(f"{kind}.done", text=text, **self._place(), **further)
-            yield self._event(
-                "content_part.done", part=(whole := {"type": kind, "text": text, **part}), **self._place()
-            )
-            yield self._done(item | {"id": self._id, "status": status, "content": [whole]})
+        kind, self._kind = self._kind, None
+        if kind is None:
+            return
+        _, item, part, further = _KINDS[kind]
+        text = "".join(self._text)
+        whole = {"type": kind, "text": text, **part}
+        yield self._event(f"{kind}.done", text=text, **self._place(), **further)
+        yield self._event("content_part.done", part=whole, **self._place())
+        yield self._done(item | {"id": self._id, "status": status, "content": [whole]})
 
     def _add_call(self, call: ToolCall) -> Iterator[Json]:
-        item, arguments = (
-            {"type": "function_call", "id": _id("fc"), "call_id": call.id, "name": call.name},
-            arguments_of(call),
-        )
+        item = {"type": "function_call", "id": _id("fc"), "call_id": call.id, "name": call.name}
+        arguments = arguments_of(call)
         place = {"item_id": item["id"], "output_index": len(self._items)}
         opened = item | {"arguments": "", "status": "in_progress"}
         yield self._event("output_item.added", output_index=len(self._items), item=opened)

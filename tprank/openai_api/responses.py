@@ -1,39 +1,23 @@
-"""OpenAI's responses: completions, their log-probabilities, and errors."""
+"""OpenAI's responses: the client's results as choices, their log-probabilities, and errors."""
 
-import re
+import json
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
-from tprank.client.results import Choice, Chunk, Completion
-from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError, Unauthorized
+from tprank.client.results import Choice, Chunk, Completion, Score, ToolCall
+from tprank.openai_api.bodies import ChatBody, GenerationBody
+from tprank.protocol.wire import Body
 
 Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 Piece = bytes | str
 """A token's bytes, or a special token's name."""
 
-_STATUS = {InvalidRequest: 400, RequestTimeout: 408, Overloaded: 429, ServerUnavailable: 503, Unauthorized: 502}
-_ERROR_TYPES = {401: "authentication_error", 408: "timeout_error", 429: "rate_limit_error"}
-_TOO_LONG = re.compile("don't fit the (context|KV cache)")
-
-
-class ApiError(Exception):
-    """An error with OpenAI's body, status code and headers."""
-
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        self.status = status
-        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
-        self.headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(status, {})
-
-    @classmethod
-    def of(cls, error: TprankError) -> Self:
-        item = "" if error.index is None else f"item {error.index}: "
-        code = "context_length_exceeded" if _TOO_LONG.search(error.message) else None
-        return cls(_STATUS.get(type(error), 500), f"{item}{error}", error.field, code)
+Pieces = Mapping[int, Piece]
 
 
 def heading(kind: str, model: str) -> Json:
@@ -110,3 +94,58 @@ def _characters(token: ScoredToken, text: str, at: int) -> int:
         return len(piece) * (text.startswith(piece, at) if token.in_text is None else token.in_text)
     is_dropped = piece.startswith(b" ") and text[at : at + 1] not in (" ", "")
     return sum(byte & 0xC0 != 0x80 for byte in piece) - is_dropped
+
+
+def scored_ids(results: Sequence[Choice | Score]) -> list[int]:
+    """The tokens whose pieces these results' log-probabilities need."""
+    scored = [result for result in results if result.logprobs is not None]
+    others = (token for result in scored for top in result.top_logprobs or () for token, _ in top)
+    return [*(token for result in scored for token in result.token_ids), *others]
+
+
+def scored_tokens(result: Choice | Score, pieces: Pieces) -> list[ScoredToken]:
+    each = zip(result.token_ids, result.logprobs or (), result.top_logprobs or (), strict=False)
+    return [
+        ScoredToken(pieces[token], logprob, [(pieces[other], value) for other, value in top])
+        for token, logprob, top in each
+        if logprob is not None  # it is None outside a chat's content
+    ]
+
+
+def answer_tokens(body: GenerationBody, choice: Choice, pieces: Pieces, info: Body) -> list[ScoredToken]:
+    """The tokens of a completion or of a chunk, each special one with whether the text has it."""
+    tokens = scored_tokens(choice, pieces)
+    for index, token in enumerate(tokens):
+        if isinstance(name := token.piece, str):
+            in_text = not body.skip_special_tokens
+            if choice.finish_reason and index == len(tokens) - 1:
+                in_text &= choice.text.endswith(name) and not _was_stopped(body, choice, info)
+            tokens[index] = token._replace(in_text=in_text)
+    return tokens
+
+
+def _was_stopped(body: GenerationBody, choice: Choice, info: Body) -> bool:
+    """Whether a stop token or a stop string ended the answer. The token that completes a regex stays in the text."""
+    eos = () if body.ignore_eos else info["defaults"].get("eos_token_ids", ())
+    is_stop_token = choice.token_ids[-1] in (*eos, *body.stop_token_ids)
+    return is_stop_token or (choice.finish_reason == "stop" and body.regex is None)
+
+
+def arguments_of(call: ToolCall) -> str:
+    return json.dumps(call.arguments, ensure_ascii=False)
+
+
+def chat_choice(body: ChatBody, choice: Choice, pieces: Pieces) -> Json:
+    """One of `choices`: with a `delta` if the body asks for a stream. Clients know reasoning by two names."""
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments_of(call)}}
+        | ({"index": index} if body.stream else {})
+        for index, call in enumerate(choice.tool_calls)
+    ]
+    parts = {"content": choice.content, "reasoning": choice.reasoning, "reasoning_content": choice.reasoning}
+    given = {name: value for name, value in (parts | {"tool_calls": calls}).items() if value}
+    whole = {"role": "assistant", "content": None if calls else "", "refusal": None} | given
+    logprobs = None if choice.logprobs is None else chat_logprobs(scored_tokens(choice, pieces))
+    if calls and choice.finish_reason == "stop":
+        choice = replace(choice, finish_reason="tool_calls")
+    return choice_entry(choice, {"delta": given} if body.stream else {"message": whole}, logprobs)

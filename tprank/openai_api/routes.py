@@ -8,8 +8,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from tprank.openai_api import generation, texts
-from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.requests import (
+from tprank.openai_api.bodies import (
     ChatBody,
     CompletionBody,
     DetokenizeBody,
@@ -18,6 +17,7 @@ from tprank.openai_api.requests import (
     RerankBody,
     TokenizeBody,
 )
+from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.responses import Events, Json
 from tprank.openai_api.upstream import Upstream
 

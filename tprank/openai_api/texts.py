@@ -1,11 +1,11 @@
 """The handlers that write no text: embeddings, reranking, and the tokenizer's."""
 
 import asyncio
+import base64
 import secrets
 
 from tprank.errors import InvalidRequest
-from tprank.openai_api.answers import embeddings_reply
-from tprank.openai_api.requests import DetokenizeBody, EmbeddingBody, RerankBody, TokenizeBody
+from tprank.openai_api.bodies import DetokenizeBody, EmbeddingBody, RerankBody, TokenizeBody
 from tprank.openai_api.responses import Json
 from tprank.openai_api.upstream import Upstream
 
@@ -38,7 +38,11 @@ async def embed(upstream: Upstream, body: EmbeddingBody) -> Json:
     if "embedding_dimensions" in info and not isinstance(body.prompts[0], str):
         await _refuse_foreign_ids(upstream, body.prompts)
     vectors, tokens = await upstream.client.embed(body.prompts, return_usage=True, **body.params())
-    return embeddings_reply(body, vectors, tokens, info["model"])
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "model": info["model"], "data": data, "usage": usage}
 
 
 async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> None:

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, Tag, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, Tag, model_validator
 
-from tprank.protocol.fields import Unsupported, forms, part_form, shallow, type_name
+from tprank.protocol.fields import Lenient, TextOrList, Unsupported, forms, part_form, shallow
 from tprank.protocol.tools import parse_arguments
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
@@ -12,20 +12,7 @@ REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _NEED_CONTENT = ("system", "developer", "user")
 
 
-class _Map(BaseModel):
-    """A map in which a null is the same as no field. Programs send replies back with what their library has added."""
-
-    model_config = ConfigDict(strict=True, frozen=True, extra="ignore")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            return fields
-        return {name: value for name, value in fields.items() if value is not None}
-
-
-class TextPart(_Map):
+class TextPart(Lenient):
     type: Literal["text"]
     text: str
     untrusted: bool = False  # special tokens stay text here, whatever the role
@@ -34,7 +21,7 @@ class TextPart(_Map):
         return self.model_dump()
 
 
-class RefusalPart(_Map):
+class RefusalPart(Lenient):
     type: Literal["refusal"]
     refusal: str
 
@@ -42,7 +29,7 @@ class RefusalPart(_Map):
         return {"type": "text", "text": self.refusal}
 
 
-class ImagePlace(_Map):
+class ImagePlace(Lenient):
     """The place of one of the request's `images`."""
 
     type: Literal["image"]
@@ -58,12 +45,12 @@ class ImagePlace(_Map):
         return {"type": "image"}
 
 
-class CalledFunction(_Map):
+class CalledFunction(Lenient):
     name: str = Field(min_length=1)
     arguments: Any = ""  # a map, or its JSON
 
 
-class ToolCall(_Map):
+class ToolCall(Lenient):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -80,7 +67,7 @@ class ToolCall(_Map):
         return self.model_dump(include={"id", "type"}, exclude_none=True) | {"function": function}
 
 
-class MessageFields(_Map):
+class MessageFields(Lenient):
     """A message but for its content, whose images are data URLs over HTTP and places on the wire."""
 
     role: str = Field(min_length=1)
@@ -103,10 +90,6 @@ Part = Annotated[
         "a map whose type is 'text', 'image' or 'refusal'",
     ),
 ]
-Content = Annotated[
-    Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
-    forms(type_name, "a string or a list of parts"),
-]
 
 
 class ChatMessage(MessageFields):
@@ -114,7 +97,7 @@ class ChatMessage(MessageFields):
 
     model_config = ConfigDict(extra="allow")
 
-    content: Content = ""
+    content: TextOrList[Part] = ""
 
     @model_validator(mode="after")
     def _require_content(self) -> Self:

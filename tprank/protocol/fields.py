@@ -5,12 +5,65 @@ chooses its form before it looks inside.
 """
 
 import json
+import re
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Discriminator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    ValidationError,
+    model_validator,
+)
 
 from tprank.protocol import limits
+
+
+class Message(BaseModel):
+    """A request, or a map in one. It takes no unknown field, and converts no value."""
+
+    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Strict(Message):
+    """A map of OpenAI's, in which a null is the same as no field. Only the first unknown field is reported."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls_and_all_but_one_unknown(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        given = {name: value for name, value in fields.items() if value is not None}
+        if cls.model_config["extra"] != "forbid":
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        known.add(next((name for name in given if name not in known), ""))
+        return {name: value for name, value in given.items() if name in known}
+
+
+class Lenient(Strict):
+    """A map that may have unknown fields: programs send our replies back with whatever their library has added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def first_fault(error: ValidationError) -> tuple[list[str | int], str]:
+    """The path to the first fault, and what is wrong there. It never quotes the input, which may be huge."""
+    fault = error.errors(include_url=False, include_input=False)[0]
+    path = [part for part in fault["loc"] if not str(part).startswith("[")]  # not a union's form
+    match fault["type"]:
+        case "missing":
+            return path, "this field is required"
+        case "extra_forbidden":
+            return path, "this is not a parameter that tprank has"
+        case "too_long":
+            return path, f"the list has more than the limit of {fault['ctx']['max_length']:,} items"
+    message = fault["msg"].removeprefix("Value error, ")
+    return path, re.sub(r"^(Input|String|List|Value) ", "the value ", message)
 
 
 def shallow(value: Any) -> Any:
@@ -30,7 +83,9 @@ def shallow(value: Any) -> Any:
 
 def forms(choose: Callable[[Any], object], otherwise: str) -> Discriminator:
     return Discriminator(
-        lambda value: f"[{choose(value)}]", custom_error_type="form", custom_error_message=f"should be {otherwise}"
+        lambda value: f"[{choose(value)}]",
+        custom_error_type="form",
+        custom_error_message=f"the value should be {otherwise}",
     )
 
 
@@ -60,3 +115,8 @@ def only(*neutral: object) -> BeforeValidator:
 
 
 Unsupported = Annotated[None, only()]
+P = TypeVar("P")
+TextOrList = Annotated[
+    Annotated[str, Tag("[str]")] | Annotated[list[P], Field(fail_fast=True), Tag("[list]")],
+    forms(type_name, "a string or a list of parts"),
+]

@@ -6,10 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
-    Discriminator,
     Field,
     Tag,
     ValidationError,
@@ -18,7 +15,7 @@ from pydantic import (
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 from tprank.protocol.chat import Conversation
-from tprank.protocol.fields import shallow
+from tprank.protocol.fields import Message, first_fault, forms, shallow, type_name
 from tprank.protocol.tools import ToolPolicy
 
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
@@ -42,16 +39,10 @@ def _early_stopping(value: Any) -> Any:
     return value
 
 
-def _text_or_ids(value: Any) -> str | None:
-    return "[text]" if isinstance(value, str) else "[ids]" if isinstance(value, list) else None
-
-
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Prompt = Annotated[
-    Annotated[str, Tag("[text]")] | Annotated[TokenIds, Tag("[ids]")],
-    Discriminator(
-        _text_or_ids, custom_error_type="prompt", custom_error_message="should be a string or a list of token ids"
-    ),
+    Annotated[str, Tag("[str]")] | Annotated[TokenIds, Tag("[list]")],
+    forms(type_name, "a string or a list of token ids"),
 ]
 Maps = Annotated[list[dict[str, Any]], Field(fail_fast=True), AfterValidator(shallow)]
 StopStrings = Annotated[
@@ -67,10 +58,6 @@ ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "
 CacheSalt = Annotated[str, Field(min_length=1, max_length=1024)] | None
 CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
 """The KV cache of the replica that a request was sent to first, which decided its default length and its truncation."""
-
-
-class Message(BaseModel):
-    model_config = ConfigDict(strict=True, frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Parameters(Message):
@@ -127,7 +114,7 @@ class Generate(Parameters):
     parallel_tool_calls: bool = True
     reasoning_effort: ReasoningEffort | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = Field({})
     images: list[bytes] = Field([], fail_fast=True)  # image files, in the order of their places in the prompt
     content_logprobs: bool = False  # the tokens that are no part of the content have None as their logprob
     stream: bool = False
@@ -167,7 +154,7 @@ class Choose(Message):
     labels: list[Annotated[str, Field(min_length=1)]] = Field(min_length=1, max_length=limits.LABELS, fail_fast=True)
     prompt: Prompt | None = None
     messages: Conversation | None = None
-    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = Field({})
     images: list[bytes] = Field([], fail_fast=True)
     parse_special_tokens: bool = False
     first_cache_tokens: CacheTokens = None
@@ -275,12 +262,7 @@ def parse(body: wire.Body) -> Message:
 
 
 def explain(error: ValidationError) -> tuple[str, str]:
-    """The first fault and its field, without the input, which may be huge."""
-    fault = error.errors(include_url=False, include_input=False)[0]
-    field, *path = fault["loc"] or ("",)
-    message = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-    if fault["type"] == "missing":
-        message = "is required"
-    places = [f"item {part}" if isinstance(part, int) else part[:40] for part in path]
-    named = [place for place in places if not place.startswith("[")]  # not a union's form
-    return ": ".join([*named, message]), str(field)
+    """The first fault's message and its field."""
+    path, message = first_fault(error)
+    places = [f"item {part}" if isinstance(part, int) else part[:40] for part in path[1:]]
+    return ": ".join([*places, message]), str(path[0]) if path else ""

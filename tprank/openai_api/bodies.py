@@ -8,12 +8,23 @@ from pydantic import Field, Tag, ValidationError
 
 from tprank.errors import InvalidRequest, TprankError
 from tprank.openai_api import json_text
-from tprank.openai_api.fields import Lenient, Strict
-from tprank.openai_api.responses import ApiError
+from tprank.openai_api.errors import ApiError
 from tprank.protocol import limits
 from tprank.protocol.chat import MessageFields, RefusalPart, TextPart
-from tprank.protocol.fields import Unsupported, choice_form, forms, only, part_form, type_name
+from tprank.protocol.fields import (
+    Lenient,
+    Strict,
+    TextOrList,
+    Unsupported,
+    choice_form,
+    first_fault,
+    forms,
+    only,
+    part_form,
+    type_name,
+)
 from tprank.protocol.requests import CacheSalt, Parameters, ReasoningEffort, quote
+from tprank.protocol.tools import ToolPolicy
 
 MOST_TOOLS = 128
 MOST_PROMPTS = 2048
@@ -23,7 +34,6 @@ PARAMETER_BYTES = 64 * 2**20
 NOT_AN_OBJECT = "the body should be a JSON object, sent with Content-Type: application/json"
 
 _NAME_CHARS = 1024
-_FAULTS = {"missing": "is required", "extra_forbidden": "is not a parameter that tprank has"}
 
 
 def _input_form(value: Any) -> str:
@@ -167,17 +177,13 @@ Part = Annotated[
     | Annotated[RefusalPart, Tag("[refusal]")],
     forms(part_form, "a map whose type is 'text', 'image_url' or 'refusal'"),
 ]
-Content = Annotated[
-    Annotated[str, Tag("[str]")] | Annotated[list[Part], Field(fail_fast=True), Tag("[list]")],
-    forms(type_name, "a string or a list of parts"),
-]
 
 
 class HttpMessage(MessageFields):
     """A message in OpenAI's own forms. The client's other forms of an image would have the gateway read its files."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content | None = None
+    content: TextOrList[Part] | None = None
 
 
 class Function(Strict):
@@ -234,23 +240,17 @@ class ChatBody(GenerationBody):
     moderation: Unsupported = None
     web_search_options: Unsupported = None
 
-    @property
-    def forces_call(self) -> bool:
-        choice = self.tool_choice
-        return (
-            choice.allowed_tools.mode == "required"
-            if isinstance(choice, AllowedChoice)
-            else choice not in ("none", "auto")
-        )
-
     def conversation(self) -> list[dict[str, Any]]:
         """The messages, as the client takes them."""
         return [message.model_dump(exclude_unset=True) for message in self.messages]
 
     def params(self) -> dict[str, Any]:
-        if self.forces_call and self.model_fields_set & {"json_schema", "regex"}:
+        of_a_chat = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"}
+        chat = self.model_dump(include=of_a_chat, exclude_none=True, exclude_defaults=True)
+        has_schema = self.model_fields_set & {"json_schema", "regex"}
+        if has_schema and ToolPolicy.of(chat.get("tools"), chat.get("tool_choice", "auto")).is_required:
             raise InvalidRequest("holds the answer to a call, so it can't go with json_schema or regex", "tool_choice")
-        params = super().params()
+        params = super().params() | chat
         if self.max_completion_tokens:
             params["max_tokens"] = self.max_completion_tokens
         if self.top_logprobs:
@@ -259,8 +259,6 @@ class ChatBody(GenerationBody):
             params["logprobs"] = self.top_logprobs
         if self.logprobs is not None:
             params["content_logprobs"] = True
-        of_a_chat = {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort", "continue_final_message"}
-        params |= self.model_dump(include=of_a_chat, exclude_none=True, exclude_defaults=True)
         return params | ({"chat_template_kwargs": self.chat_template_kwargs} if self.chat_template_kwargs else {})
 
 
@@ -346,11 +344,6 @@ def validate(kind: type[B], fields: Any) -> B:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        fault = error.errors(include_url=False, include_input=False)[0]
-    path = [str(part) for part in fault["loc"]]
-    if fault["type"] == "too_long":
-        message = f"has more than the limit of {fault['ctx']['max_length']:,} items"
-    else:
-        message = _FAULTS.get(fault["type"], fault["msg"].removeprefix("Value error, ").removeprefix("Input "))
-    name = ".".join(quote(part).strip("'") for part in path if not part.startswith("["))  # not a union's form
-    raise ApiError(400, f"{name}: {message}" if name else message, path[0][:40] if path else None)
+        path, message = first_fault(error)
+    place = ".".join(quote(str(part)).strip("'") for part in path)
+    raise ApiError(400, f"{place}: {message}" if place else message, str(path[0])[:40] if path else None)
