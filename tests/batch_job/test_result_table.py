@@ -42,7 +42,7 @@ def test_parquet_keeps_its_types_order_and_names(mocked, monkeypatch):
     assert table.drop_columns(given.column_names).to_pydict() == {
         "tprank_tprank_text": ["A", "B", None, "D", "E"],
         "finish_reason": ["stop", "stop", None, "stop", "stop"],
-        "error": [None, None, "prompt: is empty", None, None],
+        "error": [None, None, "prompt: the prompt is empty", None, None],
     }
 
 

@@ -245,7 +245,7 @@ def test_an_edited_output_is_refused_with_the_line(batch):
         (b"a note\n", "line 2: tprank batch didn't write this"),
         (b"a note", "line 2: tprank batch didn't write this"),
         (first, "line 2: row 1 is answered a second time"),
-        (lines("other")[1], "line 2: this is another job's"),
+        (lines("other")[1], "line 2: this line is another job's"),
         (first.replace(b'"tprank": "1.', b'"tprank": "2.'), "upgrade tprank"),
     ]:
         Path("out").write_bytes(first + added)

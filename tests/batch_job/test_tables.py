@@ -148,7 +148,7 @@ def test_a_sheet_is_chosen_only_where_one_fits():
     write_workbook(
         "in.xlsx", May=[["Review"], ["Year", 2024], ["n", "review"], [1, "a"]], June=[["review"], ["b"], ["review"]]
     )
-    with pytest.raises(UsageError, match=r"choose among the sheets .* 'May', 'June'"):
+    with pytest.raises(UsageError, match=r"several sheets .* 'May', 'June'"):
         read("in.xlsx", "{review}")
     with pytest.raises(UsageError, match="no sheet 'July'; there are 'May', 'June'"):
         read("in.xlsx", "{review}", sheet="July")

@@ -76,7 +76,7 @@ def test_a_far_stray_cell_is_named_before_the_sheet_is_allocated():
 def test_beside_a_codebook_the_user_is_asked_for_the_sheet():
     codebook = [["Column", "Meaning"], ["id", "Key"], ["body", "The review"]]
     write_workbook("in.xlsx", Data=[["id", "body"], [1, "good"]], Codebook=codebook)
-    with pytest.raises(TprankError, match=r"choose among the sheets .* 'Data', 'Codebook'") as error:
+    with pytest.raises(TprankError, match=r"several sheets .* 'Data', 'Codebook'") as error:
         read("in.xlsx", "{body}")
     assert error.value.field == "sheet"
     assert prompts_of("in.xlsx", "{body}", sheet="Data") == ["good"]

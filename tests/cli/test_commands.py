@@ -53,7 +53,7 @@ def test_a_terminal_gets_no_control_characters_from_the_model(connect, client):
         (["generate", "a", "--top-p", 2], 2, "--top-p"),
         (["generate", "a", "--logit-bias", "{"], 2, "--logit-bias"),
         (["generate", "a", "--ranks", 2], 2, "needs --model"),
-        (["generate", ""], 1, "prompt: is empty"),
+        (["generate", ""], 1, "prompt: the prompt is empty"),
         (["generate", "a"], 1, "no server is running"),
         (["stop", "one", "--connect", "other"], 2, "either NAME or --connect"),
         (["status", "--job", 7], 2, "needs --wait"),

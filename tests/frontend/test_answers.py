@@ -176,7 +176,7 @@ def test_a_response_template_of_the_users_own(load, tmp_path):
     answer = written(processor, 'or @go{};)) Well @go{"count": 1};', tools=TOOLS)
     assert parts(answer) == ("or @go{};", "Well", [("go", {"count": 1})])
     assert len(written(processor, "So))", tools=TOOLS, tool_choice="required", max_tokens=2000).tool_calls) == 1
-    with pytest.raises(InvalidRequest, match="no grammar can hold"):
+    with pytest.raises(InvalidRequest, match="no grammar can constrain"):
         written(processor, "", tools=STRICT)
     path.write_text('{"fields": {}}')
     with pytest.raises(StartupError, match=r"own\.json.*non-empty"):

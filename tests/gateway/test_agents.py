@@ -104,8 +104,8 @@ def test_structured_output_and_images(api, vision_server):
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "previous_response_id: needs stored state"),
-        ({"conversation": "conv_1", "stream": True}, "conversation: needs stored state"),
+        ({"previous_response_id": "resp_1"}, "previous_response_id: this field needs stored state"),
+        ({"conversation": "conv_1", "stream": True}, "conversation: this field needs stored state"),
         ({"tools": [{"type": "web_search"}]}, "web_search.* is not a tool"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "an item_reference needs stored state"),
         ({"background": True}, "background"),

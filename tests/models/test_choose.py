@@ -73,7 +73,7 @@ def test_an_encoder_decoder(ranks, tmp_path):
 def test_bad_labels_are_refused(ranks, tmp_path):
     faults = {
         "has the same tokens as 'a'": choose(["a", "b", "a"], prompt="x"),
-        "item 1: String should have at least 1": choose(["a", ""], prompt="x"),
+        "item 1: the value should have at least 1": choose(["a", ""], prompt="x"),
         "don't fit the context": choose(["0" * 20], prompt=[5] * 500),
         "give either a prompt or messages": choose(),
     }

@@ -46,7 +46,7 @@ def test_one_without_a_head_pools_every_token_however_it_is_chunked_or_preempted
     assert served.replies == ranks.on(3, tmp_path, requests, requests, stages=2, kv_cache_tokens=160).replies
     assert_near(rows(served.replies[0]), mean_states(tmp_path, TEXTS))
     assert_near(rows(ranks.on(2, tmp_path, requests, kernels="torch").replies[0]), mean_states(tmp_path, TEXTS))
-    assert "has no LM head, and writes no text; it can embed" in served.errors[2]
+    assert "has no LM head, and generates no text; it can embed" in served.errors[2]
     assert (
         "don't fit the context of 64"
         in ranks.on(1, tmp_path, requests, kv_cache_tokens=64).replies[0]["results"][2]["message"]

@@ -76,7 +76,7 @@ def test_fields_that_change_the_answer_are_refused_by_name(kind, name, value):
 
 
 def test_best_of_must_not_choose():
-    with pytest.raises(InvalidRequest, match="best_of: can only be 1 or n"):
+    with pytest.raises(InvalidRequest, match="best_of: the value can only be 1 or n"):
         body_of(CompletionBody, best_of=3, n=2).params()
 
 
@@ -84,7 +84,10 @@ def test_best_of_must_not_choose():
 @pytest.mark.parametrize(("kind", "name"), [(CompletionBody, "prompt"), (EmbeddingBody, "input")])
 def test_too_many_prompts_are_told_the_limit(kind, name, item):
     assert len(body_of(kind, **{name: [item] * 2048}).prompts) == 2048
-    assert refusal_of(kind, **{name: [item] * 2049})["message"] == f"{name}: has more than the limit of 2,048 items"
+    assert (
+        refusal_of(kind, **{name: [item] * 2049})["message"]
+        == f"{name}: the list has more than the limit of 2,048 items"
+    )
 
 
 def test_a_list_cannot_multiply_large_parameters():

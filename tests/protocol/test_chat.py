@@ -50,13 +50,19 @@ def test_empty_items_of_the_responses_api():
 @pytest.mark.parametrize(
     ("message", "fault"),
     [
-        ({"content": "Hi"}, "role: is required"),
-        ({"role": "user"}, "a user message needs a content"),
-        ({"role": "user", "content": 7}, "content: should be a string or a list of parts"),
-        ({"role": "user", "content": [{"type": "input_audio"}]}, "content: item 0: should be a map whose type is"),
+        ({"content": "Hi"}, "role: this field is required"),
+        ({"role": "user"}, "a user message needs content"),
+        ({"role": "user", "content": 7}, "content: the value should be a string or a list of parts"),
+        (
+            {"role": "user", "content": [{"type": "input_audio"}]},
+            "content: item 0: the value should be a map whose type is",
+        ),
         ({"role": "user", "content": [{"type": "image", "path": "a.png"}]}, "content: item 0: the server opens no"),
-        ({"role": "assistant", "tool_calls": [{"function": {}}]}, "tool_calls: item 0: function: name: is required"),
-        ({"role": "assistant", "function_call": {"name": "now"}}, "function_call: would change the answer"),
+        (
+            {"role": "assistant", "tool_calls": [{"function": {}}]},
+            "tool_calls: item 0: function: name: this field is required",
+        ),
+        ({"role": "assistant", "function_call": {"name": "now"}}, "function_call: this field would change the answer"),
     ],
 )
 def test_a_bad_message_is_refused_with_its_place(message, fault):

@@ -16,7 +16,7 @@ from tprank.batch_job.resume import JobState
 from tprank.batch_job.row_requests import FIELDS, RequestBuilder, RowRequest, sample_row
 from tprank.batch_job.rows import Answer, Kind, Row, images_digest
 from tprank.batch_job.source import InputRows, open_input
-from tprank.client.abilities import require_writer, uses_template
+from tprank.client.abilities import require_generation, uses_template
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
 from tprank.protocol.requests import quote
 from tprank.protocol.wire import Body
@@ -99,18 +99,23 @@ def run_job(options: JobOptions, server: JobServer) -> int:
 def _check_input(source: InputRows, builder: RequestBuilder, options: JobOptions) -> None:
     """Say how the input was understood, and refuse arguments that don't go with it."""
     if source.raw_line and builder.system is not None:
-        fault = f"can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` instead"
+        fault = (
+            f"a system message can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` "
+            "instead"
+        )
         raise UsageError(fault, "system")
     if Kind.OPENAI in source.kinds and builder.task != "generate":
         raise UsageError(
-            "OpenAI batch lines say what they ask, so no option of another task than generate goes with them"
+            "OpenAI batch lines name their own task, so they can't take the options of another task than generate"
         )
     for note in source.notes:
         say(f"tprank: {note}")
     if source.raw_line and not builder.raw and builder.takes_messages:
         say("tprank: a JSON row's `prompt` is sent as it is; `messages` go through the chat template")
     if options.table and source.has_pooling_lines:
-        raise UsageError("has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
+        raise UsageError(
+            "the table has no columns for OpenAI's embedding and reranking lines; read them from OUT", "table"
+        )
 
 
 @contextmanager
@@ -140,12 +145,12 @@ def _check_model(job: JobState, info: Body) -> None:
     if source.has_pooling_lines:
         return
     if builder.task not in ("embed", "classify"):
-        require_writer(info)
+        require_generation(info)
     elif builder.task not in info["serves"]:
         raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
     builder.check_flags()
     if builder.layout.image_column is not None and not info["images"]:
-        raise UsageError(f"needs a vision-language model, which {info['model']} is not", "image_column")
+        raise UsageError(f"an image column needs a vision-language model, which {info['model']} is not", "image_column")
     if source.is_plain and (unknown := sorted(source.fields - FIELDS[builder.task])):
         fault = (
             f"the column {quote(unknown[0])} of {source.path} is a parameter that doesn't go with {builder.task_name}"

@@ -58,13 +58,13 @@ class LineRequest:
                 raise InvalidRequest(f"the row has {quote(name)}; parameters go in body, and your own data in metadata")
         url, given = row.fields.get("url"), row.fields.get("body")
         if row.fields.get("method", "POST") != "POST":
-            raise InvalidRequest("should be POST", "method")
+            raise InvalidRequest("the method should be POST", "method")
         if url not in _URLS:
-            raise InvalidRequest(f"should be one of {', '.join(_URLS)}", "url")
+            raise InvalidRequest(f"the url should be one of {', '.join(_URLS)}", "url")
         if not isinstance(given, dict):
-            raise InvalidRequest("should be a JSON object", "body")
+            raise InvalidRequest("the body should be a JSON object", "body")
         if given.get("stream") is True:
-            raise InvalidRequest("can't be true in a batch line; leave it out", "stream")
+            raise InvalidRequest("a batch line can't be streamed; leave this field out", "stream")
         kind = _LineChatBody if POSTS[url][0] is ChatBody else POSTS[url][0]
         fields = {name: value for name, value in given.items() if value is not None and name != "model"}
         beyond: dict[str, Any] = {}

@@ -75,10 +75,10 @@ class JobOptions(BaseModel, frozen=True):
     task: Literal["generate", "embed", "classify", "score"] | None = _option(
         None, "Run this task. Default: the one of generate, classify and embed that the model is for."
     )
-    labels: str | None = _option("A,B,...", "Answer with each of these labels' probability.")
+    labels: str | None = _option("A,B,...", "Answer with the probability of each of these labels.")
     continuation: str | None = _option("TEXT", "Score the text of this template after the prompt.")
     text_pair: str | None = _option("TEXT", "Classify the prompt paired with the text of this template.")
-    prompt_name: str | None = _option("NAME", "Put this one of an embedding model's prompts before each text.")
+    prompt_name: str | None = _option("NAME", "Prefix each text with the embedding model's prompt of this name.")
     chat_template_kwargs: str | None = _option(
         "JSON", 'Set the chat template\'s variables: {"enable_thinking": false}.'
     )
@@ -89,7 +89,10 @@ class JobOptions(BaseModel, frozen=True):
         """The task that the options name or imply. Otherwise the model decides."""
         if self.labels is not None:
             if self.task not in (None, "generate"):
-                raise UsageError(f"are answers for a model that writes text, and don't go with {self.task}", "labels")
+                raise UsageError(
+                    f"labels are answers for a model that generates text, and don't go with the task {self.task}",
+                    "labels",
+                )
             return "choose"
         implied = "score" if self.continuation is not None else "classify" if self.text_pair is not None else None
         return self.task or implied
@@ -122,14 +125,17 @@ class JobOptions(BaseModel, frozen=True):
         """Refuse an output or a table that would harm the job's other files, or could not be written at the end."""
         with suppress(OSError):
             if self.output_path.samefile(self.input_path):
-                raise UsageError("is the same file as IN; choose another name", "OUT")
+                raise UsageError("the output is the same file as IN; choose another name", "OUT")
         if self.output_path.suffix.lower() in _TABLE_SUFFIXES:
             say("tprank: warning: OUT is JSON Lines whatever its name; for a table, add --table FILE.parquet or .csv")
         if self.table is not None:
             from tprank.batch_job.result_table import check_path
 
             if self.shard.count > 1:
-                fault = "needs every row; join the shards' outputs with cat, and run it on that as OUT"
+                fault = (
+                    "the table needs every row; join the shards' outputs with cat, and run the job again with that "
+                    "as OUT"
+                )
                 raise UsageError(fault, "table")
             check_path(self.table, self.input_path, self.output_path)
 
@@ -158,14 +164,16 @@ class JobOptions(BaseModel, frozen=True):
             return None
         names = _csv_line(self.parameter_columns, "parameter_columns")
         if names and (self.template is not None or self.template_file is not None):
-            raise UsageError("doesn't go with a template, which makes every column data", "parameter_columns")
+            raise UsageError(
+                "this option doesn't go with a template, which makes every column data", "parameter_columns"
+            )
         return names
 
     def _templates(self) -> dict[str, Template]:
         templates = {}
         if self.template is not None:
             if self.template_file is not None:
-                raise UsageError("give either this or --template", "template_file")
+                raise UsageError("give either --template-file or --template", "template_file")
             templates["prompt"] = Template(self.template, "template")
         elif self.template_file is not None:  # an editor ends the last line, which its user doesn't see
             templates["prompt"] = Template(
@@ -174,10 +182,10 @@ class JobOptions(BaseModel, frozen=True):
         for name, text in {"continuation": self.continuation, "text_pair": self.text_pair}.items():
             if text is not None:
                 if not templates:
-                    raise UsageError("goes with --template", name)
+                    raise UsageError("this option goes with --template, which is missing", name)
                 templates[name] = Template(text, name)
         if templates and self.image_column is None and not any(each.columns for each in templates.values()):
-            fault = "names no column, so every row would get the same prompt; {column} is a cell"
+            fault = "the template names no column, so every row would get the same prompt; {column} is a cell"
             raise UsageError(fault, templates["prompt"].option)
         return templates
 
@@ -202,16 +210,18 @@ def _json_object(text: str | None, option: str) -> dict[str, Any] | None:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"is not JSON: {error}", option) from None
+        raise UsageError(f"the value is not JSON: {error}", option) from None
     if not isinstance(value, dict):
-        raise UsageError("should be a JSON object", option)
+        raise UsageError("the value should be a JSON object", option)
     return value
 
 
 def _header_lines(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"([1-9][0-9]{0,8})(?:-([0-9]{1,9}))?", text)
     if not found or int(found[2] or found[1]) < int(found[1]):
-        raise UsageError("should be a line's number, such as 3, or the first and the last, such as 1-2", "header_lines")
+        raise UsageError(
+            "the value should be a line's number, such as 3, or the first and the last, such as 1-2", "header_lines"
+        )
     return int(found[1]), int(found[2] or found[1])
 
 
@@ -220,14 +230,14 @@ def _csv_line(text: str, option: str) -> list[str]:
     try:
         return next(csv.reader([_SPACE_BEFORE_COMMA.sub(r"\1", text.strip())], skipinitialspace=True, strict=True))
     except csv.Error as error:
-        raise UsageError(f"should be a line of CSV: {error}", option) from None
+        raise UsageError(f"the value should be a line of CSV: {error}", option) from None
 
 
 def _labels(text: str) -> list[str]:
     labels = _csv_line(text, "labels")
     if len(labels) < 2 or "" in labels:
-        raise UsageError("should be two or more texts with commas between them, such as yes,no", "labels")
+        raise UsageError("the value should be two or more texts with commas between them, such as yes,no", "labels")
     for label in labels:
         if labels.count(label) > 1:
-            raise UsageError(f"has {quote(label)} twice", "labels")
+            raise UsageError(f"the list has {quote(label)} twice", "labels")
     return labels

@@ -53,12 +53,13 @@ _MISFITS = (pa.ArrowException, OverflowError, UnicodeError, RecursionError)
 def check_path(path: Path, input_path: Path, output_path: Path) -> None:
     """Refuse, before any row is sent, a table that could not be written at the end, or would harm the job's files."""
     if path.suffix.lower() not in _WRITERS:
-        raise UsageError(f"should end in {' or '.join(_WRITERS)}", "table")
+        raise UsageError(f"the file's name should end in {' or '.join(_WRITERS)}", "table")
     real = Path(os.path.realpath(path))
     for name, other in {"IN": input_path, "OUT": output_path}.items():
         if real.is_relative_to(os.path.realpath(other)):
             raise UsageError(
-                f"{'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another", "table"
+                f"the table {'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another path",
+                "table",
             )
     with writing(path):
         if real.exists() and not real.is_file():

@@ -45,7 +45,7 @@ class History:
             if stamp is None:
                 stamp, self.identity = line.stamp, line.identity
             if line.stamp != stamp:
-                raise refusal("this is another job's line than those above; give each job its own file")
+                raise refusal("this line is another job's than those above; give each job its own file")
             if line.row not in shard:
                 raise refusal(f"row {line.row} isn't in shard {shard}; give each shard its own output")
             if line.row > rows:
@@ -143,7 +143,9 @@ class JobState:
         if not tasks:
             raise TprankError(f"{info['model']} does none of a batch job's tasks: it can't {', '.join(DEFAULT_TASKS)}")
         if (head := info.get("unserved_head")) and not self._earlier:
-            raise UsageError(f"is needed, since tprank doesn't serve {head}; --task embed gives embeddings", "task")
+            raise UsageError(
+                f"a task is needed, since tprank doesn't serve {head}; --task embed gives embeddings", "task"
+            )
         if not {"generate", "embed"} <= set(tasks):
             return tasks[0]
         asked = {*self.builder.flags, *self.source.fields, *(() if self.builder.system is None else ["messages"])}
@@ -151,7 +153,7 @@ class JobState:
         if self._earlier or not fitting:
             return self.builder.task
         if len(fitting) > 1:
-            raise UsageError(f"is needed, since {info['model']} can both generate and embed", "task")
+            raise UsageError(f"a task is needed, since {info['model']} can both generate and embed", "task")
         return fitting[0]
 
     def _weights(self, info: Body) -> dict[str, Any]:

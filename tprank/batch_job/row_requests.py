@@ -73,7 +73,7 @@ class RequestBuilder:
         options |= {} if self.layout.image_column is None else {"images": "image_column"}
         for name, option in options.items():
             if name not in FIELDS[self.task]:
-                raise UsageError(f"doesn't go with {self.task_name}", option)
+                raise UsageError(f"this option doesn't go with {self.task_name}", option)
         try:
             sample = replace(self, raw=False).build(sample_row(), has_template=True).message
             assert isinstance(sample, encoding.Request)
@@ -95,13 +95,13 @@ class RequestBuilder:
             return RowRequest(row, "line", line)
         fields = self._fields(row)
         if fields.get("prompt") == "":
-            raise InvalidRequest("is empty", "prompt")
+            raise InvalidRequest("the prompt is empty", "prompt")
         if self.task in ("embed", "classify"):
             if "prompt" not in fields:
-                raise InvalidRequest("is required", "prompt")
+                raise InvalidRequest("a prompt is required", "prompt")
             text = [fields.pop("prompt"), fields.pop("text_pair")] if "text_pair" in fields else fields.pop("prompt")
             if not isinstance(text, str | list):
-                raise InvalidRequest("should be a string or a list of token ids", "prompt")
+                raise InvalidRequest("the prompt should be a string or a list of token ids", "prompt")
             return RowRequest(row, self.task, encoding.encode(self.task, fields | {"texts": [text]}), text, fields)
         if self.takes_messages:
             self._converse(fields, as_turn=row.kind is Kind.PLAIN and has_template and not self.raw)
@@ -119,7 +119,7 @@ class RequestBuilder:
                 advice = suggestion(name.lower(), sorted({*known, "id", "metadata"}))
                 advice = advice or '; put your own data under "metadata", or use --template'
                 of_task = "" if self.task == "generate" else f" of {self.task_name}"
-                raise InvalidRequest(f"is not a parameter{of_task}{advice}", quote(name)[1:-1])
+                raise InvalidRequest(f"this is not a parameter{of_task}{advice}", quote(name)[1:-1])
         overridden = {ALIASES.get(name, name) for name in own}
         fields = {name: value for name, value in self.flags.items() if name not in overridden}
         if self.task == "generate":

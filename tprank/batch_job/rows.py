@@ -16,7 +16,7 @@ from tprank.errors import InvalidRequest
 
 _SORTED = json.JSONEncoder(sort_keys=True, default=lambda image: {"sha256": hashlib.sha256(image).hexdigest()})
 
-RAW_WITH_SYSTEM = "is raw text, which can't take --system; give messages instead"
+RAW_WITH_SYSTEM = "the prompt is raw text, which can't take --system; give messages instead"
 _NOT_A_PATH = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _IMAGE_DIGEST_DIGITS = 16
 

@@ -177,7 +177,7 @@ def _check_options(path: Path, layout: InputLayout, file_format: str) -> None:
     """Refuse an option that says how to read another format."""
     for option, (formats, description) in _OPTION_FORMATS.items():
         if getattr(layout, option) is not None and file_format not in formats:
-            raise UsageError(f"goes with {description}, which {path} is not", option)
+            raise UsageError(f"this option goes with {description}, which {path} is not", option)
 
 
 def _is_workbook(file: InputFile) -> bool:

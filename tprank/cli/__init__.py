@@ -87,7 +87,7 @@ def _show_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Serve a Hugging Face model across MPI ranks, with the same bits on any number of them."""
+    """Serve a Hugging Face model across MPI ranks, with deterministic output at any tensor-parallel size."""
 
 
 def main() -> None:

@@ -29,7 +29,7 @@ _GROUPS = {"template": "Input", "task": "Task", "json_schema": "Structured outpu
 def _shard(text: str) -> RowShard:
     found = re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)
     if not found or int(found[1]) >= int(found[2]):
-        raise typer.BadParameter("should be I/N with I from 0 to N-1, such as 0/4")
+        raise typer.BadParameter("the value should be I/N with I from 0 to N-1, such as 0/4")
     return RowShard(int(found[1]), int(found[2]))
 
 
@@ -39,9 +39,14 @@ def _shard(text: str) -> RowShard:
 def batch(
     input_path: Annotated[
         Path,
-        typer.Argument(metavar="IN", help="Parquet, a workbook, CSV, JSON Lines, OpenAI batch lines or plain text."),
+        typer.Argument(
+            metavar="IN", help="Read the rows from this Parquet, workbook, CSV, JSON Lines, OpenAI batch or text file."
+        ),
     ],
-    output_path: Annotated[Path, typer.Argument(metavar="OUT", help="JSON Lines. If it exists, the job resumes.")],
+    output_path: Annotated[
+        Path,
+        typer.Argument(metavar="OUT", help="Write the answers to this JSON Lines file. If it exists, the job resumes."),
+    ],
     job: Options,
     params: Options,
     options: Options,
@@ -49,7 +54,9 @@ def batch(
     model: PrivateModel = None,
     shard: Annotated[
         RowShard | None,
-        typer.Option(parser=_shard, metavar="I/N", help="Answer every Nth row; I is from 0 to N-1."),
+        typer.Option(
+            parser=_shard, metavar="I/N", help="Answer only every Nth row, starting with row I+1. I is from 0 to N-1."
+        ),
     ] = None,
     raw: Raw = False,
     system: System = None,

@@ -20,14 +20,16 @@ def bench(
     options: Options,
     connect: Connect = None,
     model: PrivateModel = None,
-    clients: Annotated[int, typer.Option(min=1, max=256, help="Clients at once.")] = 16,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each client's prompt.")] = 128,
-    new_tokens: Annotated[int, typer.Option(min=1, help="Tokens in each answer.")] = 64,
-    prefill_tokens: Annotated[int, typer.Option(min=1, help="Tokens in the prefill's prompt.")] = 256,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    clients: Annotated[int, typer.Option(min=1, max=256, help="Run this many concurrent clients.")] = 16,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Give each client a prompt of this many tokens.")] = 128,
+    new_tokens: Annotated[int, typer.Option(min=1, help="Generate this many tokens for each request.")] = 64,
+    prefill_tokens: Annotated[
+        int, typer.Option(min=1, help="Measure prefill with a prompt of this many tokens.")
+    ] = 256,
+    repeats: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Measure a deployment's decoding, prefill and throughput, through the client."""
+    """Measure a deployment's decode speed, prefill speed and throughput, as a client sees them."""
     with endpoint_of(connect, model, options) as target, contextlib.ExitStack() as stack:
         crowd = [stack.enter_context(Client(target)) for _ in range(clients)]
         client = crowd[0]

@@ -29,7 +29,9 @@ class GroupedCommand(TyperCommand):
         for option, values in given.items():
             # A number or a choice may override an earlier one, as a wrapper script needs. A second text looks added.
             if not option.multiple and len(set(values)) > 1 and bare_type(types[str(option.name)]) in (str, Path):
-                raise typer.BadParameter("takes one value, and was given several", ctx, param_hint=option.opts[0])
+                raise typer.BadParameter(
+                    "this option takes one value, and was given several", ctx, param_hint=option.opts[0]
+                )
         return rest
 
     def invoke(self, ctx: Any) -> Any:

@@ -30,7 +30,7 @@ def list_deployments() -> None:
     if rows:
         output.write(table([["NAME", "STATE", "MODEL", "ADDRESS"], *(list(map(one_line, row)) for row in rows)]))
     else:
-        say(f"tprank: no deployments in {state_directory()}")
+        say(f"tprank: there are no deployments in {state_directory()}")
 
 
 def endpoint(
@@ -38,7 +38,7 @@ def endpoint(
     export: Annotated[
         Path | None, typer.Option(help="Write a credential that can use the server but not stop it.")
     ] = None,
-    api_key: Annotated[bool, typer.Option("--api-key", help="Print the key that was made for HTTP.")] = False,
+    api_key: Annotated[bool, typer.Option("--api-key", help="Print the API key that was generated for HTTP.")] = False,
 ) -> None:
     """Print the path of a deployment's endpoint file, or export a copy for someone else."""
     location = discovery.find(connect)
@@ -46,7 +46,7 @@ def endpoint(
         if export:
             raise UsageError("give either --export or --api-key")
         if not (key := discovery.read(location).api_key):
-            raise TprankError("this deployment made no key: it takes the one that it was started with")
+            raise TprankError("this deployment generated no API key; it takes the one that it was started with")
         output.write(key)
         return
     with Client(location) as client:

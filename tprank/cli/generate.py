@@ -10,17 +10,17 @@ import typer
 from tprank.cli import output
 from tprank.cli.options import Connect, Options, PrivateModel, check_params, endpoint_of, request_flags, server_flags
 from tprank.client import images
-from tprank.client.abilities import require_writer, uses_template
+from tprank.client.abilities import require_generation, uses_template
 from tprank.client.blocking import Client
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, UsageError
 from tprank.launcher.display import table
 from tprank.terminal import say
 
 Raw = Annotated[bool, typer.Option("--raw", help="Don't use the model's chat template.")]
-System = Annotated[str | None, typer.Option(help="A system message.")]
+System = Annotated[str | None, typer.Option(help="Put this system message first.")]
 Images = Annotated[
     list[str] | None,
-    typer.Option("--image", metavar="FILE", help="An image for a vision-language model to look at. Repeatable."),
+    typer.Option("--image", metavar="FILE", help="Show a vision-language model this image. Repeatable."),
 ]
 
 
@@ -38,7 +38,7 @@ def opening(system: str | None) -> list[dict[str, Any]]:
 @server_flags(private=True)
 @request_flags()
 def generate(
-    prompt: Annotated[str, typer.Argument(help="The prompt; - reads it from stdin.")],
+    prompt: Annotated[str, typer.Argument(help="Answer this prompt; - reads it from stdin.")],
     params: Options,
     options: Options,
     connect: Connect = None,
@@ -54,12 +54,12 @@ def generate(
     if prompt == "-":
         prompt = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape")
     if not prompt:
-        raise InvalidRequest("is empty", "prompt")
+        raise InvalidRequest("the prompt is empty", "prompt")
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         messages = [*opening(system), {"role": "user", "content": prompt}]
         templated = uses_template(client.info(), raw, system)
         if raw and image and (shown := client.info()["images"]) and shown["placeholder"] not in prompt:
-            raise InvalidRequest(f"with --raw it needs {shown['placeholder']} in each image's place", "prompt")
+            raise InvalidRequest(f"with --raw, the prompt needs {shown['placeholder']} in each image's place", "prompt")
         as_json = as_json or "logprobs" in params
         beams = params.get("num_beams", client.info()["defaults"].get("num_beams", 1))
         if not as_json and params.get("n", 1) == beams == 1:
@@ -84,12 +84,12 @@ def chat(
     system: System = None,
     image: Images = None,
 ) -> None:
-    """Hold a conversation, a line a turn. /help lists its commands."""
+    """Hold a conversation, in which each line is a turn. /help lists its commands."""
     check_params(params)
     shown = read_images(image)  # these go with the next line
     with endpoint_of(connect, model, options) as target, Client(target) as client:
         info = client.info()
-        require_writer(info)
+        require_generation(info)
         if not info["chat_template"]:
             raise InvalidRequest(f"{info['model']} has no chat template; serve it with --chat-template")
         if shown and not info["images"]:

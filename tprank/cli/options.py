@@ -24,11 +24,13 @@ Connect = Annotated[
     str | None,
     typer.Option(
         metavar="TARGET",
-        help="A deployment's name, its endpoint file, or a --no-auth address. Default: TPRANK_CONNECT, "
-        "else the only one running.",
+        help="Use the deployment with this name, endpoint file or --no-auth address. Default: TPRANK_CONNECT, else "
+        "the only one running.",
     ),
 ]
-Name = Annotated[str | None, typer.Argument(metavar="NAME", help="The same as --connect NAME.", show_default=False)]
+Name = Annotated[
+    str | None, typer.Argument(metavar="NAME", help="This is the same as --connect NAME.", show_default=False)
+]
 PrivateModel = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="Start a private server of this model, for this command alone."),
@@ -39,7 +41,7 @@ _SERVER_GROUPS = {
     "model": "Model",
     "ranks": "Ranks and hosts",
     "weights": "Formats and memory",
-    "speculation": "Speculation",
+    "speculation": "Speculative decoding",
     "device": "Compute",
     "bind": "Access",
     "http": "HTTP",
@@ -105,7 +107,7 @@ def model_flags(
                 try:
                     given[name] = _AS_TEXT[name][1](given[name])
                 except ValueError as error:
-                    raise UsageError(f"is not JSON: {error}", name) from None
+                    raise UsageError(f"the value is not JSON: {error}", name) from None
             command(**values, **{argument: given})
 
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != argument]
@@ -166,7 +168,7 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     """The target of a client command: the one given, or a private server that lasts as long as the block."""
     if model is None:
         for name in options:
-            raise UsageError("is an option of a private server, and needs --model", name)
+            raise UsageError("this is an option of a private server, and needs --model", name)
         yield connect
     elif connect is not None:
         raise UsageError("give either --connect or --model")

@@ -25,9 +25,9 @@ _OPTIONS = (
 
 @server_flags(*(name for name in Settings.model_fields if name not in _OPTIONS))
 def plan(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder. Its weights are not needed.")],
+    model: Annotated[str, typer.Argument(help="Plan for this hub id or folder. Its weights are not needed.")],
     options: Options,
-    streams: Annotated[int, typer.Option(min=1, help="Concurrent requests to plan throughput for.")] = 16,
+    streams: Annotated[int, typer.Option(min=1, help="Plan throughput for this many concurrent requests.")] = 16,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure the hosts, check that the model fits, and print the fastest layout for each kind of load."""
@@ -112,7 +112,7 @@ def _text(report: dict[str, Any], streams: int) -> str:
     if report["gather_microseconds"]:
         network = report["network_gb_per_second"]
         way = f"across hosts, which exchange {network:.2f} GB/s" if network else "within the host"
-        lines.append(f"  A gather takes {report['gather_microseconds']:.1f} µs {way}.")
+        lines.append(f"  An all-gather takes {report['gather_microseconds']:.1f} µs {way}.")
     lines.append(f"\nThe model fits: {report['weight_gb']:.2f} GB in {report['weights']}.")
     for aim in filter(report.__contains__, ("latency", "throughput", "long_prompts")):
         advice, unit = report[aim], "stream" if "long_prompts" in report else "text"

@@ -31,7 +31,8 @@ QUESTIONS = [
 
 @server_flags(http=True)
 def serve(
-    options: Options, model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL
+    options: Options,
+    model: Annotated[str, typer.Argument(help="Serve the model with this hub id, or in this folder.")] = DEFAULT_MODEL,
 ) -> None:
     """Start a model's ranks and supervise them.
 
@@ -56,22 +57,28 @@ def serve(
 
 
 def gateway(
-    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Where to listen.")],
+    http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Listen on this address.")],
     connect: Annotated[
         list[str] | None,
-        typer.Option(metavar="TARGET", help="A deployment. Repeatable: requests then go by their model."),
+        typer.Option(
+            metavar="TARGET", help="Serve this deployment. Repeatable: requests are then routed by their model."
+        ),
     ] = None,
-    api_key: Annotated[str | None, typer.Option(help="Default: TPRANK_API_KEY, else the endpoint file's.")] = None,
-    http_no_auth: Annotated[bool, typer.Option("--http-no-auth", help="Let anyone who reaches it use it.")] = False,
-    served_model_name: Annotated[str | None, typer.Option(help="The model's name. Default: the deployment's.")] = None,
-    cors_origin: Annotated[list[str] | None, typer.Option(help="A web origin that may call it. Repeatable.")] = None,
+    api_key: Annotated[
+        str | None, typer.Option(help="Require this key. Default: TPRANK_API_KEY, else the endpoint file's.")
+    ] = None,
+    http_no_auth: Annotated[bool, typer.Option("--http-no-auth", help="Require no API key.")] = False,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="Use this model name. Default: the deployment's.")
+    ] = None,
+    cors_origin: Annotated[list[str] | None, typer.Option(help="Allow this web origin (CORS). Repeatable.")] = None,
 ) -> None:
     """Serve OpenAI's API in front of one running deployment, or several."""
     options = {"http": http, "api_key": api_key, "http_no_auth": http_no_auth, "served_model_name": served_model_name}
     origins = checked_settings("any", options | {"cors_origin": cors_origin}).cors_origin
     location, *others = dict.fromkeys(map(discovery.find, connect)) if connect else [discovery.find(None)]
     if others and served_model_name:
-        raise UsageError("names one model, and there are several", "served_model_name")
+        raise UsageError("this option names one model, and there are several deployments", "served_model_name")
     key, note = given_key(api_key), "it takes the key that you gave"
     if http_no_auth:
         key, note = None, "it is open to anyone who reaches it"
@@ -88,7 +95,9 @@ def gateway(
     server.serve(listener, server.create_app(targets, key, served_model_name, origins))
 
 
-def demo(model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = DEFAULT_MODEL) -> None:
+def demo(
+    model: Annotated[str, typer.Argument(help="Run the model with this hub id, or in this folder.")] = DEFAULT_MODEL,
+) -> None:
     """Start 2 ranks, stream the answers to several requests at once, and stop."""
     answers = dict.fromkeys(QUESTIONS, "")
 
@@ -118,8 +127,8 @@ def demo(model: Annotated[str, typer.Argument(help="A hub id or a folder.")] = D
 
 
 def download(
-    model: Annotated[str, typer.Argument(help="A hub id.")],
-    revision: Annotated[str, typer.Option(help="The model's branch, tag or commit.")] = "main",
+    model: Annotated[str, typer.Argument(help="Fetch the model with this hub id.")],
+    revision: Annotated[str, typer.Option(help="Fetch this branch, tag or commit.")] = "main",
     trust_remote_code: Annotated[
         bool, typer.Option("--trust-remote-code", help="Fetch the model's Python code too. It is not run.")
     ] = False,

@@ -21,21 +21,23 @@ def status(
     connect: Connect = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until it is ready, or has failed.")] = False,
     job: Annotated[
-        int | None, typer.Option(min=1, metavar="ID", help="The Slurm job that is to start it; --wait ends with it.")
+        int | None, typer.Option(min=1, metavar="ID", help="End --wait when this Slurm job, which starts it, ends.")
     ] = None,
-    timeout: Annotated[float | None, typer.Option(min=0, help="The most seconds to wait or watch.")] = None,
+    timeout: Annotated[float | None, typer.Option(min=0, help="Wait or watch for at most this many seconds.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     watching: Annotated[bool, typer.Option("--watch", help="Keep showing its load, until Ctrl-C.")] = False,
-    interval: Annotated[float | None, typer.Option(help="Seconds between --watch's readings. Default: 1.")] = None,
+    interval: Annotated[
+        float | None, typer.Option(help="Take --watch's readings this many seconds apart. Default: 1.")
+    ] = None,
 ) -> None:
     """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
     target, job_id = target_of(name, connect), None if job is None else str(job)
     if job is not None and not wait:
-        raise UsageError("needs --wait", "job")
+        raise UsageError("this option needs --wait", "job")
     if interval is not None and not watching:
-        raise UsageError("needs --watch", "interval")
+        raise UsageError("this option needs --watch", "interval")
     if interval is not None and not 0.05 <= interval <= 3600:
-        raise UsageError("should be from 0.05 to 3600 seconds", "interval")
+        raise UsageError("the interval should be from 0.05 to 3600 seconds", "interval")
     if watching:
         raise typer.Exit(0 if watch(target, wait, job_id, timeout, interval or 1.0, as_json) else 1)
     try:
@@ -83,7 +85,7 @@ def _text(report: dict[str, Any]) -> str:
         f"  tokens    {stats['tokens_generated']:,} generated, {stats['tokens_from_cache']:,} from the prefix cache\n"
         f"  KV cache  {stats['kv_tokens_used']:,} of {stats['kv_tokens_total']:,} tokens in use, "
         f"{stats['preemptions']:,} preemptions\n"
-        f"  guesses   {stats['tokens_accepted']:,} of {stats['tokens_drafted']:,} were right\n"
+        f"  drafts    {stats['tokens_accepted']:,} of {stats['tokens_drafted']:,} tokens accepted\n"
         f"  steps     {stats['steps']:,}\n\n" + "\n\n".join([*_latencies(stats), *map(_speed, stats["replicas"])])
     )
 

@@ -10,14 +10,16 @@ from tprank.cli.options import Options, checked_settings, server_flags
 
 @server_flags("replicas", "name", "endpoint_file", "bind", "quiet")
 def verify(
-    model: Annotated[str, typer.Argument(help="A hub id or a folder.")],
+    model: Annotated[str, typer.Argument(help="Check the model with this hub id, or in this folder.")],
     options: Options,
     prompt: Annotated[list[str] | None, typer.Option(help="Use this prompt rather than ours. Repeatable.")] = None,
-    tokens: Annotated[int, typer.Option(min=1, help="New tokens for each prompt.")] = 16,
-    tolerance: Annotated[float | None, typer.Option(min=0, help="Against transformers. Default: by format.")] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="Generate this many tokens for each prompt.")] = 16,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, help="Allow this difference from transformers. Default: by format.")
+    ] = None,
     reference: Annotated[bool, typer.Option(help="Compare with transformers, which needs 4 bytes a weight.")] = True,
 ) -> None:
-    """Compare N ranks with one, bit for bit, and with transformers. Exits 1 if they differ."""
+    """Check that N ranks give bitwise-identical output to one, and agree with transformers. Exits 1 if not."""
     from tprank.verify.checks import PROMPTS, verdicts
 
     settings = checked_settings(model, {"quiet": True} | options)

@@ -178,7 +178,7 @@ class Connection:
             if now > call.deadline:
                 self._finish(call, RequestTimeout(f"the request was not done after {call.request.timeout:g} s"))
             elif call.is_optional and call.replica is not None and self.routes.is_silent(call.replica, now):
-                self._finish(call, RequestTimeout(f"replica {call.replica} is silent"))
+                self._finish(call, RequestTimeout(f"replica {call.replica} doesn't answer"))
 
     def _dispatch(self, now: float) -> None:
         """Send the waiting calls that the limits allow, first of the callers that have the least under way."""

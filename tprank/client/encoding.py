@@ -47,7 +47,7 @@ def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: fl
     """A `generate` request. The client picks the seed, so that any replica can carry on with a broken one."""
     for name in _RESERVED:
         if name in params:
-            raise InvalidRequest("is not a generation parameter", name)
+            raise InvalidRequest("this is not a generation parameter", name)
     seed = secrets.randbits(53) if params.get("seed") is None else params["seed"]
     return with_images("generate", {**params, **source, "seed": seed}, timeout)
 
@@ -55,7 +55,7 @@ def generation(source: Mapping[str, Any], params: Mapping[str, Any], timeout: fl
 def choice(given: Any, labels: Any, params: Mapping[str, Any], timeout: float | None) -> Request:
     """A `choose` request, for a prompt or a conversation."""
     for name in params.keys() & _RESERVED:
-        raise InvalidRequest("is not a parameter of choose", name)
+        raise InvalidRequest("this is not a parameter of choose", name)
     field = "messages" if is_conversation(given) else "prompt"
     return with_images("choose", {**params, field: given, "labels": labels}, timeout)
 
@@ -68,7 +68,7 @@ def check_timeout(timeout: Any) -> float | None:
     if timeout is None:
         return None
     if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < float("inf"):
-        raise InvalidRequest("should be a finite number of seconds above 0", "timeout")
+        raise InvalidRequest("the timeout should be a finite number of seconds above 0", "timeout")
     return float(timeout)
 
 
@@ -103,16 +103,18 @@ def _plain(value: Any, field: str, depth: int) -> Any:
         return value
     if isinstance(value, int):
         if not -(2**63) <= value < 2**64:
-            raise InvalidRequest("holds an integer of more than 64 bits", field)
+            raise InvalidRequest("the value holds an integer of more than 64 bits", field)
         return value
     if isinstance(value, str):
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            raise InvalidRequest(f"is not valid Unicode: a lone surrogate at character {error.start}", field) from None
+            raise InvalidRequest(
+                f"the text is not valid Unicode: it has a lone surrogate at character {error.start}", field
+            ) from None
         return value
     if depth > limits.NESTING:
-        raise InvalidRequest(f"is nested more than {limits.NESTING} deep", field)
+        raise InvalidRequest(f"the value is nested more than {limits.NESTING} deep", field)
     if hasattr(value, "tolist"):  # NumPy and torch
         return _plain(value.tolist(), field, depth + 1)
     if isinstance(value, Mapping):
@@ -123,7 +125,7 @@ def _plain(value: Any, field: str, depth: int) -> Any:
     if isinstance(value, list | tuple | set | frozenset | range):
         _check_length(len(value), limits.LIST_ITEMS, field)
         return _items(value, field, depth + 1)
-    raise InvalidRequest(f"can't hold a value of type {type(value).__name__}", field)
+    raise InvalidRequest(f"a request can't hold a value of type {type(value).__name__}", field)
 
 
 def _items(values: Iterable[Any], field: str, depth: int) -> list[Any]:
@@ -133,10 +135,10 @@ def _items(values: Iterable[Any], field: str, depth: int) -> list[Any]:
 def _key(key: Any, field: str) -> str:
     plain = _plain(key, field, limits.NESTING)
     if isinstance(plain, bool) or not isinstance(plain, int | str):
-        raise InvalidRequest(f"can't have a key of type {type(key).__name__}", field)
+        raise InvalidRequest(f"a map can't have a key of type {type(key).__name__}", field)
     return str(plain)
 
 
 def _check_length(length: int, limit: int, field: str) -> None:
     if length > limit:
-        raise InvalidRequest(f"has {length:,} items; the limit is {limit:,}", field)
+        raise InvalidRequest(f"the value has {length:,} items; the limit is {limit:,}", field)

@@ -57,7 +57,7 @@ def attach(fields: Mapping[str, Any]) -> dict[str, Any]:
             sources.append(found)
         sources += spare
     if len(sources) > limits.IMAGES:
-        raise InvalidRequest(f"there are {len(sources):,}; the limit is {limits.IMAGES}", "images")
+        raise InvalidRequest(f"there are {len(sources):,} images; the limit is {limits.IMAGES}", "images")
     files: list[bytes] = []
     for source, field, where in sources:
         try:
@@ -161,7 +161,7 @@ def _from_pixels(source: Any) -> bytes:
             raise ValueError("an array should be uint8, of shape [height, width] or [height, width, 3 or 4]")
         source = Image.fromarray(source)
     if not isinstance(source, Image.Image):
-        raise ValueError(f"should be a PIL image, a path, bytes or a data URL, not {type(source).__name__}")
+        raise ValueError(f"an image should be a PIL image, a path, bytes or a data URL, not {type(source).__name__}")
     image = pixels.flatten(source)
     content = image.tobytes()
     digest = hashlib.sha256(repr(image.size).encode() + content).digest()

@@ -108,11 +108,11 @@ class Link:
                 case zmq.EVENT_CLOSED | zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED:
                     self._lost()
         if not (self.failure or self.shaken) and time.monotonic() - self.opened > HANDSHAKE_SECONDS:
-            self.failure = ServerUnavailable(f"no answer from {self.address} in {HANDSHAKE_SECONDS:g} s")
+            self.failure = ServerUnavailable(f"there was no answer from {self.address} in {HANDSHAKE_SECONDS:g} s")
 
     def _lost(self) -> None:
         if self.shaken:
-            self.failure = ServerUnavailable(f"lost the connection to {self.address}")
+            self.failure = ServerUnavailable(f"the client lost the connection to {self.address}")
         elif not self._accepted:
             self.failure = ServerUnavailable(f"no server is listening at {self.address}")
         elif self._has_keys:

@@ -48,7 +48,7 @@ class Session:
     def for_caller(self, name: str, identity: str | None = None) -> Self:
         """This session for a caller with turns of its own. Its cache scope goes by `identity`, else by its name."""
         if not isinstance(name, str):
-            raise InvalidRequest(f"should be a string, not {type(name).__name__}", "name")
+            raise InvalidRequest(f"a caller's name should be a string, not {type(name).__name__}", "name")
         session = copy.copy(self)
         session._lender = self._lender or self
         session.caller = Caller(digest_of(name), digest_of(name if identity is None else identity))
@@ -101,10 +101,10 @@ class Session:
             return encoding.encode("score", {**params, "prompt": pair[0], "continuation": pair[1]}, self.timeout)
 
         if "op" in params:
-            raise InvalidRequest("is not a parameter of score", "op")
+            raise InvalidRequest("this is not a parameter of score", "op")
         prompts, endings = encoding.several_prompts(prompt), encoding.several_prompts(continuation, "continuation")
         if endings == [] and prompts is None:
-            raise InvalidRequest("is empty", "continuation")
+            raise InvalidRequest("the continuation is empty", "continuation")
         if prompts is None:
             if endings is None:
                 return self._one(encode((prompt, continuation)), Score.from_reply)
@@ -112,7 +112,7 @@ class Session:
         elif endings is None:
             endings = [continuation] * len(prompts)
         if len(prompts) != len(endings):
-            raise InvalidRequest(f"there are {len(endings)} for {len(prompts)} prompts", "continuation")
+            raise InvalidRequest(f"there are {len(endings)} continuations for {len(prompts)} prompts", "continuation")
         return self._many(encode, list(zip(prompts, endings, strict=True)), Score.from_reply, keep_errors)
 
     def choose(self, given: Any, labels: Any, keep_errors: bool, params: Mapping[str, Any]) -> Future[Any]:

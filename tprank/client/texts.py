@@ -28,7 +28,7 @@ def pooling(
 ) -> call_groups.Begin:
     """A call of `embed` or `classify`. `arrange` makes its value of the results, and may give an error."""
     for name in params.keys() & {"op", "texts"}:
-        raise InvalidRequest(f"is not a parameter of {op}", name)
+        raise InvalidRequest(f"this is not a parameter of {op}", name)
     texts = _several(given, pairs=op == "classify")
     replies: list[Body] = []
 
@@ -86,11 +86,11 @@ def reranking(
     """`classify` for the query beside each document."""
     documents = documents.tolist() if hasattr(documents, "tolist") else documents
     if not isinstance(query, str):
-        raise InvalidRequest("should be a string", "query")
+        raise InvalidRequest("the query should be a string", "query")
     if not isinstance(documents, list | tuple) or not all(isinstance(each, str) for each in documents):
-        raise InvalidRequest("should be a list of strings", "documents")
+        raise InvalidRequest("the documents should be a list of strings", "documents")
     if top_n is not None and (type(top_n) is not int or top_n < 1):
-        raise InvalidRequest("should be a whole number of 1 or more", "top_n")
+        raise InvalidRequest("the value should be a whole number of 1 or more", "top_n")
 
     def ranked(results: list[dict[str, float]]) -> list[tuple[int, float]] | TprankError:
         if results and len(results[0]) > 2:

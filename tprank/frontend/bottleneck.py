@@ -84,8 +84,8 @@ def _slow_gathers(stage: list[Body]) -> Diagnosis | None:
         return None
     if spans_hosts:
         return "a slow link", (
-            f"A slow link: ranks on different hosts wait at least {waiting:.0%} of a step for gathers; give each host "
-            "a stage with --stages, or a copy of the model with --replicas."
+            f"A slow link: ranks on different hosts wait at least {waiting:.0%} of a step for all-gathers; give each "
+            "host a pipeline stage with --stages, or a copy of the model with --replicas."
         )
     return "too few cores", (
         f"Too few cores: every rank waits at least {waiting:.0%} of a step; other replicas or processes share their "

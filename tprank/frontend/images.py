@@ -74,7 +74,7 @@ class ImageProcessor:
         """Have the processor scale images to no more than this, and than the tower has room for."""
         processor, side = self._processor, self._tiles.side
         if (_kind(processor) in _ANY_SIZE) != self._tiles.mrope:
-            raise ValueError(f"it is {_kind(processor)}'s")
+            raise ValueError(f"a {_kind(processor)} processor and this vision encoder disagree on dynamic resolution")
         if self._tiles.mrope:
             self._most_pixels = min(processor.size.longest_edge, self._tiles.squares * side**2)
             if self._most_pixels < min(pixels or math.inf, processor.size.longest_edge) - side**2:
@@ -89,11 +89,13 @@ class ImageProcessor:
     def expand(self, ids: list[int], files: list[bytes], truncate: bool) -> "MultimodalPrompt":
         """The prompt with each of its placeholders replaced by the ids of an image."""
         if len(files) > limits.IMAGES:
-            raise InvalidRequest(f"there are {len(files):,}; the limit is {limits.IMAGES}", "images")
+            raise InvalidRequest(f"there are {len(files):,} images; the limit is {limits.IMAGES}", "images")
         positions = [position for position, token in enumerate(ids) if token == self._tiles.placeholder]
         if len(positions) != len(files):
             found = f"{len(positions)} {self.placeholder}"
-            raise InvalidRequest(f"there are {len(files)}, but the prompt has {found}; it needs one an image", "images")
+            raise InvalidRequest(
+                f"there are {len(files)} images, but the prompt has {found}; it needs one for each image", "images"
+            )
         ids, length = list(ids), 0
         pictures: list[tuple[int, Picture]] = []
         seen: dict[bytes, Picture] = {}
@@ -102,8 +104,8 @@ class ImageProcessor:
                 if truncate:  # it would drop the others anyway
                     break
                 raise InvalidRequest(
-                    f"the last {len(pictures)} take {length:,} tokens, and the context holds {self._max_context:,}; "
-                    "send fewer",
+                    f"the last {len(pictures)} images take {length:,} tokens, and the context holds "
+                    f"{self._max_context:,}; send fewer",
                     "images",
                 )
             file, position = files[index], positions[index]
@@ -134,7 +136,7 @@ class ImageProcessor:
         else:
             if self._processor.do_pad and max(image.size) ** 2 > limits.IMAGE_PIXELS:
                 raise ValueError(
-                    f"this model pads it to a square, which passes the limit of {limits.IMAGE_PIXELS:,} pixels"
+                    f"this model pads the image to a square, which exceeds the limit of {limits.IMAGE_PIXELS:,} pixels"
                 )
             squares, text = self._processor([image], **unscaled)["pixel_values"], run
         ids = self._tokenizer.encode(text, special=False)
@@ -154,7 +156,7 @@ class ImageProcessor:
             height, width = smart_resize(image.height, image.width, self._tiles.side, least, self._most_pixels)
             if height * width <= self._most_pixels:
                 return image.resize((width, height), self._processor.resample)
-        raise ValueError(f"it is too long and thin to fit in {self._most_pixels:,} pixels (--max-image-pixels)")
+        raise ValueError(f"the image is too long and thin to fit in {self._most_pixels:,} pixels (--max-image-pixels)")
 
     def _tile(self, pixels: Any) -> Tile:
         """Requests that are open together share the memory of a tile that they all have."""
@@ -185,7 +187,7 @@ class MultimodalPrompt:
             else:
                 tail = min(tail, after)
         if not whole:
-            raise InvalidRequest("truncation would leave none of them; shorten the text after the last", "images")
+            raise InvalidRequest("truncation would leave none of the images; shorten the text after the last", "images")
         prompt = head + self.ids[-tail:]
         return prompt, tuple(
             (len(prompt) - after - len(picture.ids) + start, tile)
@@ -207,7 +209,7 @@ def _load(folder: Path) -> tuple[Any, Any]:
         raise StartupError(f"can't load the image processor in {folder}: {one_line(str(error))}") from None
     if _kind(processor) not in _SPLITTING + _WHOLE + _ANY_SIZE:
         known = ", ".join(_SPLITTING + _WHOLE + _ANY_SIZE)
-        raise StartupError(f"{folder} has the image processor {_kind(processor)}; tprank has those of {known}")
+        raise StartupError(f"{folder} has the image processor {_kind(processor)}; tprank supports those of {known}")
     return processor, settings.get("chat_template")
 
 

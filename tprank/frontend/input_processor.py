@@ -94,7 +94,9 @@ class InputProcessor:
         if isinstance(request, Texts):
             if self.pooling:
                 return self.pooling.process(client, request)
-            raise InvalidRequest(f"this model writes text; to {type(request).__name__.lower()}, serve an encoder", "op")
+            raise InvalidRequest(
+                f"this model generates text; to {type(request).__name__.lower()}, serve an encoder", "op"
+            )
         if isinstance(request, Choose):
             return self.choosing(client, request)
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
@@ -127,10 +129,12 @@ class InputProcessor:
         for ids in request.resume:
             self.tokenizer.check(ids, "resume")
         if request.resume and (beams > 1 or len(request.resume) > request.n):
-            raise InvalidRequest("takes at most one list of ids a choice, and no beams", "resume")
+            raise InvalidRequest("resuming takes at most one list of ids for each choice, and no beams", "resume")
         needed, slots = beams + SPARE_STATES, self.capacity.state_slots
         if beams > 1 and 0 < slots < needed:
-            raise InvalidRequest(f"needs {needed} recurrent states; this server has {slots}", "num_beams")
+            raise InvalidRequest(
+                f"this beam search needs {needed} recurrent states; this server has {slots}", "num_beams"
+            )
 
     def _fit(self, request: Generate, given: ModelInput, lengths: LengthLimits) -> tuple[list[int], Placements, int]:
         """The prompt as far as it fits, its images' tiles, and the most new tokens."""
@@ -151,7 +155,7 @@ class InputProcessor:
     ) -> tuple[SamplingParams, Detokenizer]:
         params = self.defaults.params(request, len(prompt), max_tokens)
         if request.resume and params.temperature and request.seed is None:
-            raise InvalidRequest("is needed to resume a sample", "seed")
+            raise InvalidRequest("a seed is needed to resume a sample", "seed")
         stops, kept = self.defaults.stops(request), self._kept_special_tokens(request)
         named = {self.tokenizer.special[stop] for stop in stops if stop in self.tokenizer.special}
         if guided and not request.skip_special_tokens:
@@ -199,7 +203,9 @@ class InputProcessor:
         context, source, lengths, bos_id = given.ids, given.source, given.limits(self.capacity), self.tokenizer.bos_id
         if request.continuation is None:
             if source:
-                raise InvalidRequest("is required: an encoder-decoder scores a target, given a source", "continuation")
+                raise InvalidRequest(
+                    "a continuation is required: an encoder-decoder scores a target, given a source", "continuation"
+                )
             if request.truncate:
                 context = lengths.as_first(request).truncated(context, 0, bos_id)
             context, targets, field = context[:1], context[1:], "prompt"
@@ -215,7 +221,7 @@ class InputProcessor:
 
     def choosing(self, client: Hashable, choice: Choose) -> ChooseReply:
         if not (endings := sorted(self.defaults.eos_ids)):
-            raise InvalidRequest("this model has no end-of-sequence token, so no answer is whole; use score", "op")
+            raise InvalidRequest("this model has no end-of-sequence token to end a label with; use score", "op")
         request = self.template.as_chat(choice.as_generation())
         given = self._input(request)
         prompt, source = given.ids, given.source
@@ -241,9 +247,12 @@ class InputProcessor:
         truncate = request.truncate and not request.images
         if request.prompt is not None and request.messages is None:
             for name in request.model_fields_set & _OF_A_CHAT:
-                raise InvalidRequest("goes with messages, not with a raw prompt", name)
+                raise InvalidRequest("this parameter goes with messages, not with a raw prompt", name)
             if "parse_special_tokens" in request.model_fields_set and not request.parse_special_tokens:
-                raise InvalidRequest("can be false only with messages; a raw prompt is parsed", "parse_special_tokens")
+                raise InvalidRequest(
+                    "this can be false only with messages; a raw prompt's special tokens are always parsed",
+                    "parse_special_tokens",
+                )
             given = self._read(request.prompt, "prompt", truncate, special=True)
         elif request.prompt is None and request.messages is not None:
             # A processor's template leaves BOS to the tokenizer, and an encoder needs its EOS.
@@ -280,7 +289,10 @@ def load_processor(
 ) -> InputProcessor | PoolingInputProcessor:
     """The processor of a model that writes text, pools, or does both."""
     if settings.truncate and not pools:
-        raise StartupError("is for models that embed or classify; a request for text passes its own", "truncate")
+        raise StartupError(
+            "this option is for models that embed or classify; a request to generate passes its own truncate",
+            "truncate",
+        )
     pooling = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context) if pools else None
     pooling = pooling and replace(pooling, truncates=settings.truncate)
     if pooling and not writes:

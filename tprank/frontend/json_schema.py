@@ -297,6 +297,6 @@ def _exact(keyword: str, value: Any) -> Any:
             _exact(keyword, item)
     elif type(value) in (int, float) and abs(value) >= _EXACT:
         raise InvalidRequest(
-            f"its {keyword} has {value}, and numbers are exact only below 2**53; use a string", "json_schema"
+            f"the schema's {keyword} has {value}, and numbers are exact only below 2**53; use a string", "json_schema"
         )
     return value

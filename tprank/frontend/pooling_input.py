@@ -23,7 +23,7 @@ from tprank.protocol.requests import Choose, Classify, Embed, Generate, Score, T
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
 
-_NO_PAIRS = "should be a string or a list of token ids; only classify takes pairs"
+_NO_PAIRS = "a text should be a string or a list of token ids; only classify takes pairs"
 _WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters
 
 
@@ -78,12 +78,14 @@ class Framer:
         parts: Any = [given] if isinstance(given, str) else given
         kinds = set(map(type, parts)) if isinstance(parts, list) else {None}
         if not (kinds <= {int} or (kinds == {str} and (isinstance(given, str) or len(parts) == 2))):
-            raise InvalidRequest("should be a string, a list of token ids or, to classify, a pair of strings", "texts")
+            raise InvalidRequest(
+                "a text should be a string, a list of token ids or, to classify, a pair of strings", "texts"
+            )
         if not parts or "" in parts:
-            raise InvalidRequest("is empty", "texts")
+            raise InvalidRequest("the text is empty", "texts")
         text = self._of_ids(parts, truncate) if kinds == {int} else self._of_strings(parts, prompt, truncate)
         if not text.tokens:
-            raise InvalidRequest("is empty", "texts")
+            raise InvalidRequest("the text is empty", "texts")
         self.tokenizer.check(text.tokens, "texts")
         return text
 
@@ -133,7 +135,7 @@ class Framer:
     def _framed(self, strings: list[str], prompt: str, truncate: bool) -> PoolingSequence:
         frame = self.single if len(strings) == 1 else self.pair
         if frame is None:
-            raise InvalidRequest("is a pair, for which this model and its tokenizer have no form", "texts")
+            raise InvalidRequest("this model and its tokenizer can't encode a pair of texts", "texts")
         clipped = [
             self._clip(string, truncate, keep_end=self.keeps_end) for string in (prompt + strings[0], *strings[1:])
         ]
@@ -227,12 +229,12 @@ class PoolingInputProcessor:
     def process(self, client: Hashable, request: Generate | Score | Choose | Texts) -> PoolingReply:
         if not isinstance(request, Texts):
             cause = "has no LM head, and" if self.is_causal else "is an encoder, which"
-            raise InvalidRequest(f"this model {cause} writes no text; it can {' and '.join(self.serves)}", "op")
+            raise InvalidRequest(f"this model {cause} generates no text; it can {' and '.join(self.serves)}", "op")
         about: Body
         if isinstance(request, Embed):
             read = self.usage.embedding
             if (request.dimensions or 0) > read.width:
-                raise InvalidRequest(f"this model's embeddings have {read.width}", "dimensions")
+                raise InvalidRequest(f"this model's embeddings have only {read.width} dimensions", "dimensions")
             read = read.cut(request.dimensions or read.width)
             about = {"dimensions": read.width}
         elif self.classifier and isinstance(request, Classify):

@@ -103,4 +103,4 @@ class InputTemplate:
         try:
             return str(self.hf_tokenizer.apply_chat_template(messages, **options))
         except Exception as error:  # a template is a program, and raises whatever its input provokes
-            raise ValueError(f"the model's chat template refused it: {str(error)[:200]!r}") from None
+            raise ValueError(f"the model's chat template refused the text: {str(error)[:200]!r}") from None

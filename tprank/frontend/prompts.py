@@ -138,7 +138,7 @@ class PromptEncoder:
                     raise beyond_context(f"{len(ids):,} characters", self.max_context, field)
                 ids = encode(text)
         if not given or not ids:
-            raise InvalidRequest("is empty", field)
+            raise InvalidRequest("the value is empty", field)
         self.tokenizer.check(ids, field)
         return ids
 

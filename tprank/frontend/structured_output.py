@@ -33,7 +33,7 @@ def output_grammar(json_schema: Any, regex: str | None) -> tuple[str, Grammar]:
     if regex is None:
         return "json_schema", schema_grammar(json_schema)
     if json_schema is not None:
-        raise InvalidRequest("give either this or a JSON schema", "regex")
+        raise InvalidRequest("give either a regex or a JSON schema", "regex")
     return "regex", json.loads(LLMatcher.grammar_from_regex(regex))["grammars"][0]
 
 
@@ -41,9 +41,9 @@ def schema_grammar(schema: Any) -> Grammar:
     try:
         size = len(json.dumps(schema, allow_nan=False, ensure_ascii=False))
     except (TypeError, ValueError):
-        raise InvalidRequest("holds a value that JSON doesn't have", "json_schema") from None
+        raise InvalidRequest("the schema holds a value that JSON doesn't have", "json_schema") from None
     if size > limits.SCHEMA_CHARS:
-        raise InvalidRequest(f"has {size:,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
+        raise InvalidRequest(f"the schema has {size:,} characters; the limit is {limits.SCHEMA_CHARS:,}", "json_schema")
     # With free white space, a model that is stuck can write it for ever.
     spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     text = LLMatcher.grammar_from_json_schema(json.dumps(tightened(schema)), overrides=spacing)
@@ -61,11 +61,11 @@ def check_grammar(json_schema: Any, regex: str | None) -> None:
 def explained(error: str) -> str:
     """An error of llguidance's, as a message about the request's field."""
     if "NoExtensionBias" in error or "forced bytes" in error:
-        return "calls for text that this model has no tokens for, or for none at all"
+        return "the grammar calls for text that this model has no tokens for, or for none at all"
     if "coerce_one_of" in error:
-        return "has a oneOf whose forms may overlap, which can't be told token by token; use anyOf"
+        return "the schema has a oneOf whose forms may overlap, which can't be enforced token by token; use anyOf"
     cause = " ".join(error.replace("<non-verbose/>", "").split())[:300]
-    return f"can't be followed: {cause!r}"
+    return f"llguidance can't enforce the grammar: {cause!r}"
 
 
 class Composed(NamedTuple):
@@ -91,8 +91,8 @@ class Guide:
         # Every rank waits while each choice walks to the end of its forced text.
         if (forced := len(self.matcher.compute_ff_bytes())) * self.choices > limits.FORCED_BYTES:
             raise InvalidRequest(
-                f"leaves no choice of {forced:,} bytes in a row; the limit is {limits.FORCED_BYTES:,}, "
-                "divided among the choices or beams",
+                f"the grammar forces {forced:,} consecutive bytes; the limit is {limits.FORCED_BYTES:,}, divided "
+                "among the choices or beams",
                 self.field,
             )
         allowed = np.unpackbits(bits, count=self.vocab_size, bitorder="little").view(np.bool_)
@@ -110,7 +110,7 @@ class Guide:
     def for_request(self, stop_ids: frozenset[int], choices: int) -> Self:
         guide = replace(self, stop_ids=tuple(stop_ids), choices=choices)
         if not guide.allowed().any():
-            raise InvalidRequest("allows no text that this model can write", self.field)
+            raise InvalidRequest("the grammar allows no text that this model can write", self.field)
         return guide
 
     def _check(self) -> None:
@@ -151,13 +151,13 @@ class GrammarCompiler:
             if composed is None:
                 return guide
         if composed is None:
-            raise InvalidRequest("goes with messages, not with a raw prompt", "tools")
+            raise InvalidRequest("tools go with messages, not with a raw prompt", "tools")
         return self._guide(request, "tools" if request.tool_policy.functions else field, composed, work)
 
     def _guide(self, request: Generate, field: str, composed: Composed, work: LLParserLimits) -> Guide:
         if not self._tokenizer.piecewise:
             raise InvalidRequest(
-                "this model's tokens change with their neighbours, so no grammar can steer them", field
+                "this model's tokens decode differently by context, so it can't do structured output", field
             )
         named = composed.markers if request.skip_special_tokens else frozenset(self._tokenizer.special.values())
         grammar = json.dumps({"grammars": composed.parts})

@@ -137,7 +137,7 @@ class Deployments:
         """The deployment that is to answer for this name, and its model."""
         only = self.connectors[0] if len(self.connectors) == 1 else None
         if name is None and not only:
-            raise ApiError(400, "model: is required, since this server has several", "model")
+            raise ApiError(400, "model: a model's name is required, since this server has several", "model")
         if connector := only or await self._best(name):
             model = await connector.model()
             if name in (None, model.info["model"]):

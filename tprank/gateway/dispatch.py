@@ -54,7 +54,7 @@ class Dispatcher:
         try:
             data = await request.body()
         except ClientDisconnect:
-            raise ApiError(400, "the connection was closed within the body") from None
+            raise ApiError(400, "the connection was closed before the body's end") from None
         return _WatchedResponse(partial(self._work, request.client.host if request.client else "", data, kind, handler))
 
     async def _work(self, address: str, data: bytes, kind: type[B], handler: Handler[B], send: Send) -> None:

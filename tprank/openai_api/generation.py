@@ -88,7 +88,7 @@ async def complete(upstream: Upstream, body: CompletionBody) -> Json | Events:
     client, head = upstream.client, heading("text_completion", upstream.model.info["model"])
     prompts, params = body.prompts, body.params()
     if body.max_tokens == 0 and (body.stream or not body.echo):
-        raise InvalidRequest("can be 0 only with echo, and without stream", "max_tokens")
+        raise InvalidRequest("the value can be 0 only with echo, and without stream", "max_tokens")
     echoes = await _echoes(upstream, body) if body.echo else [_Echo()] * len(prompts)
     if body.stream:
         return _completion_events(upstream, body, head, [client.stream(one, **params) for one in prompts], echoes)
@@ -114,7 +114,7 @@ async def _ids(upstream: Upstream, prompts: list[Any]) -> list[list[int]]:
 
 async def _echoes(upstream: Upstream, body: CompletionBody) -> list[_Echo]:
     if body.truncate:
-        raise InvalidRequest("can't go with truncate", "echo")
+        raise InvalidRequest("an echo can't go with truncate", "echo")
     client, prompts, skip = upstream.client, body.prompts, body.skip_special_tokens
     texts = [one if isinstance(one, str) else await client.detokenize(one, skip_special_tokens=skip) for one in prompts]
     if body.logprobs is None:

@@ -22,7 +22,7 @@ from tprank.protocol.requests import CacheSalt, ReasoningEffort, quote
 
 
 def _stored(value: Any) -> None:
-    raise ValueError("needs stored state, and tprank stores none; send the whole conversation as input")
+    raise ValueError("this field needs stored state, and tprank stores none; send the whole conversation as input")
 
 
 def _function_only(tool: Any) -> Any:

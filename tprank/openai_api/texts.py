@@ -52,7 +52,9 @@ async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> Non
         if not 0 <= min(ids) <= max(ids) < size:
             raise _foreign(index, f"the vocabulary has the ids 0 to {size - 1:,}")
         if len(ids) < len(before + after) or ids[: len(before)] + ids[len(ids) - len(after) :] != before + after:
-            raise _foreign(index, f"that one frames a text as [{', '.join(map(str, [*before, '...', *after]))}]")
+            raise _foreign(
+                index, f"it puts special tokens round a text, as in [{', '.join(map(str, [*before, '...', *after]))}]"
+            )
     if before or after:
         return
 
@@ -62,7 +64,7 @@ async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> Non
 
     for index, (ids, own) in enumerate(zip(texts, await asyncio.gather(*map(respelled, texts)), strict=True)):
         if ids != own:
-            raise _foreign(index, "that one splits their text in another way")
+            raise _foreign(index, "it splits their text in another way")
 
 
 def _foreign(index: int, reason: str) -> InvalidRequest:

@@ -102,7 +102,7 @@ class ChatMessage(MessageFields):
     @model_validator(mode="after")
     def _require_content(self) -> Self:
         if self.role in _NEED_CONTENT and "content" not in self.model_fields_set:
-            raise ValueError(f"a {self.role} message needs a content")
+            raise ValueError(f"a {self.role} message needs content")
         return self
 
     def for_template(self) -> dict[str, Any]:

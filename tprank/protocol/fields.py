@@ -77,7 +77,7 @@ def shallow(value: Any) -> Any:
             if isinstance(child, dict | list)
         ]
     if level:
-        raise ValueError(f"is nested more than {limits.NESTING} deep")
+        raise ValueError(f"the value is nested more than {limits.NESTING} deep")
     return value
 
 
@@ -108,7 +108,7 @@ def only(*neutral: object) -> BeforeValidator:
     def check(value: Any) -> Any:
         if value not in neutral:
             cure = f", or send {' or '.join(map(json.dumps, neutral))}" if neutral else ""
-            raise ValueError(f"would change the answer, and tprank doesn't support that; leave it out{cure}")
+            raise ValueError(f"this field would change the answer, and tprank doesn't support that; leave it out{cure}")
         return value
 
     return BeforeValidator(check)

@@ -40,12 +40,16 @@ def decode(file: bytes) -> Image.Image:
     except UnidentifiedImageError:
         if file.startswith(tuple(TiffImagePlugin.PREFIXES)):
             raise ValueError(
-                "is a TIFF file that is cut short, or whose samples Pillow can't read, such as colours in floats or "
-                "many channels; save it as an 8-bit PNG"
+                "the image is a TIFF file that is cut short, or whose samples Pillow can't read, such as colours in "
+                "floats or many channels; save it as an 8-bit PNG"
             ) from None
-        raise ValueError(f"is not an image file of a known format ({', '.join(FORMATS)}); convert it to one") from None
+        raise ValueError(
+            f"the file is not an image file of a known format ({', '.join(FORMATS)}); convert it to one"
+        ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ValueError(f"has more than the limit of {limits.IMAGE_PIXELS:,} pixels; scale it down") from None
+        raise ValueError(
+            f"the image has more than the limit of {limits.IMAGE_PIXELS:,} pixels; scale it down"
+        ) from None
     except Exception as error:
         raise _damaged(error) from None
     return flatten(image)
@@ -65,7 +69,7 @@ def flatten(image: Image.Image) -> Image.Image:
     try:
         shown = _on_page(shown, image.info)
     except (OSError, TypeError, ValueError) as error:
-        raise ValueError(f"its mode, {image.mode}, can't be turned into RGB: {str(error)[:100]!r}") from None
+        raise ValueError(f"the image's mode, {image.mode}, can't be converted to RGB: {str(error)[:100]!r}") from None
     if isinstance(image, TiffImageFile):
         shown = _square_pixels(shown, image)
     return shown if turn is None else shown.transpose(turn)
@@ -73,10 +77,13 @@ def flatten(image: Image.Image) -> Image.Image:
 
 def _check_size(width: int, height: int) -> None:
     if width * height > limits.IMAGE_PIXELS:
-        raise ValueError(f"has {width:,} by {height:,} pixels; the limit is {limits.IMAGE_PIXELS:,}; scale it down")
+        raise ValueError(
+            f"the image has {width:,} by {height:,} pixels; the limit is {limits.IMAGE_PIXELS:,}; scale it down"
+        )
     if not 0 < max(width, height) <= limits.IMAGE_ASPECT * min(width, height):
         raise ValueError(
-            f"has {width:,} by {height:,} pixels; one side may be at most {limits.IMAGE_ASPECT} times the other"
+            f"the image has {width:,} by {height:,} pixels; one side may be at most {limits.IMAGE_ASPECT} times the "
+            "other"
         )
 
 
@@ -89,16 +96,20 @@ def _reading() -> Iterator[None]:
 
 
 def _damaged(error: Exception) -> ValueError:
-    return ValueError(f"is damaged or cut short: {str(error)[:100]!r}")
+    return ValueError(f"the image is damaged or cut short: {str(error)[:100]!r}")
 
 
 def _require_one_picture(image: Image.Image) -> None:
     """Refuses a file of which the model would see only a part, unless the caller has moved to a frame of it."""
     if isinstance(image, TiffImageFile):
         if 0 in image.tag_v2.get(TiffImagePlugin.EXTRASAMPLES, ()):
-            raise ValueError("has further channels beside its colours, which the model can't see; save it as RGB")
+            raise ValueError(
+                "the image has further channels beside its colours, which the model can't see; save it as RGB"
+            )
         if _is_preview(image) and not image.tell():
-            raise ValueError("begins with a preview, as a camera's raw file does; export the photo as JPEG or PNG")
+            raise ValueError(
+                "the image begins with a preview, as a camera's raw file does; export the photo as JPEG or PNG"
+            )
     # The further frames of a camera's JPEG (MPO) are previews, gain maps or the other eye's view of the same picture.
     if image.format == "MPO" or image.tell():
         return
@@ -106,8 +117,8 @@ def _require_one_picture(image: Image.Image) -> None:
         has_more = _has_more_pages(image) if isinstance(image, TiffImageFile) else _is_animated(image)
     if has_more:
         raise ValueError(
-            "has several pages or frames, and the model would see only the first; send each one that it should see "
-            "as an image of its own (PIL.ImageSequence.all_frames gives them)"
+            "the image has several pages or frames, and the model would see only the first; send each one that it "
+            "should see as an image of its own (PIL.ImageSequence.all_frames gives them)"
         )
 
 
@@ -145,7 +156,9 @@ def _eight_bits(image: Image.Image, is_narrowed: bool) -> Image.Image:
     """
     if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
         if is_narrowed and np.asarray(image.convert("RGB")).max() < 256 * _LEAST_RANGE and not _is_mask(image):
-            raise ValueError(f"its 16-bit values are all below 4,096, and would be nearly black; {_TO_EIGHT_BITS}")
+            raise ValueError(
+                f"the image's 16-bit values are all below 4,096, and would be nearly black; {_TO_EIGHT_BITS}"
+            )
         return image
     values = np.asarray(image)
     darkest, lightest = values.min(), values.max()
@@ -155,10 +168,11 @@ def _eight_bits(image: Image.Image, is_narrowed: bool) -> Image.Image:
     whites = {"F": (1, 255, 65535), "I": (255, 65535)}.get(image.mode, (stated,))
     white = next((white for white in whites if darkest >= 0 and lightest <= white), None)
     if white is None:
-        raise ValueError(f"its values, {darkest:g} to {lightest:g}, are no shades of grey; {_TO_EIGHT_BITS}")
+        raise ValueError(f"the image's values, {darkest:g} to {lightest:g}, are no shades of grey; {_TO_EIGHT_BITS}")
     if 0 < lightest < white * _LEAST_RANGE:
         raise ValueError(
-            f"its values, {darkest:g} to {lightest:g}, would be nearly black where white is {white:,}; {_TO_EIGHT_BITS}"
+            f"the image's values, {darkest:g} to {lightest:g}, would be nearly black where white is {white:,}; "
+            f"{_TO_EIGHT_BITS}"
         )
     grey = np.rint(values * np.float32(255 / white)).astype(np.uint8)
     if tags.get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits

@@ -24,7 +24,7 @@ TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 def _bias_by_id(value: Any) -> dict[int, float]:
     if not isinstance(value, dict):
-        raise ValueError("should be a map from token ids to numbers")
+        raise ValueError("the value should be a map from token ids to numbers")
     for key, bias in value.items():
         if not (isinstance(key, str) and key.isascii() and key.isdigit() and len(key) < 10):
             raise ValueError(f"the key {quote(key)} is not a token id")
@@ -35,7 +35,7 @@ def _bias_by_id(value: Any) -> dict[int, float]:
 
 def _early_stopping(value: Any) -> Any:
     if not isinstance(value, bool) and value != "never":
-        raise ValueError("should be true, false or 'never'")
+        raise ValueError("the value should be true, false or 'never'")
     return value
 
 
@@ -63,30 +63,55 @@ CacheTokens = Annotated[int, Field(ge=1, le=2**31)] | None
 class Parameters(Message):
     """How to generate. None leaves the choice to the model's generation_config.json."""
 
-    max_tokens: int | None = Field(None, ge=1, description="The most new tokens.")
-    min_tokens: int | None = Field(None, ge=0, description="Ban the stop tokens until there are this many.")
-    temperature: float | None = Field(None, ge=0, description="0 is greedy; above 0 samples.")
-    top_k: int | None = Field(None, ge=-1, description="Sample from the likeliest K tokens; 0 is off.")
-    top_p: float | None = Field(None, ge=0, le=1, description="Sample from the likeliest tokens of this total mass.")
-    min_p: float | None = Field(None, ge=0, le=1, description="Drop tokens below this share of the likeliest.")
-    do_sample: bool | None = Field(None, description="Sample or not, whatever the model's default.")
-    seed: int | None = Field(None, description="The same seed gives the same sample.")
-    n: int = Field(1, ge=1, le=limits.CHOICES, description="How many answers.")
-    stop: StopStrings = Field([], description="End before this text. Repeatable.")
-    stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS, description="End at this id. Repeatable.")
+    max_tokens: int | None = Field(None, ge=1, description="Generate at most this many tokens.")
+    min_tokens: int | None = Field(None, ge=0, description="Ban stop tokens until this many tokens are generated.")
+    temperature: float | None = Field(None, ge=0, description="Sample at this temperature; 0 is greedy decoding.")
+    top_k: int | None = Field(None, ge=-1, description="Sample from the K likeliest tokens; 0 turns this off.")
+    top_p: float | None = Field(
+        None,
+        ge=0,
+        le=1,
+        description="Sample from the likeliest tokens whose probabilities add up to P (nucleus sampling).",
+    )
+    min_p: float | None = Field(
+        None, ge=0, le=1, description="Drop tokens whose probability is below this fraction of the top token's."
+    )
+    do_sample: bool | None = Field(None, description="Sample or decode greedily, whatever the model's default.")
+    seed: int | None = Field(None, description="Seed the sampler. The same seed gives the same output.")
+    n: int = Field(1, ge=1, le=limits.CHOICES, description="Generate this many choices.")
+    stop: StopStrings = Field([], description="Stop before this string. Repeatable.")
+    stop_token_ids: TokenIds = Field(
+        [], max_length=limits.STOP_TOKEN_IDS, description="Stop at this token. Repeatable."
+    )
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
-    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3, description="Above 1 discourages tokens seen.")
-    presence_penalty: float = Field(0.0, ge=-100, le=100, description="Subtracted from tokens generated before.")
-    frequency_penalty: float = Field(0.0, ge=-100, le=100, description="The same, for each time.")
-    no_repeat_ngram_size: int | None = Field(None, ge=0, le=limits.NGRAM_SIZE, description="Repeat no such n-gram.")
+    repetition_penalty: float | None = Field(
+        None,
+        ge=1e-3,
+        le=1e3,
+        description="Penalise the tokens of the prompt and the output by this factor; 1 turns this off.",
+    )
+    presence_penalty: float = Field(
+        0.0, ge=-100, le=100, description="Subtract this from the logit of each token that was generated before."
+    )
+    frequency_penalty: float = Field(
+        0.0, ge=-100, le=100, description="Subtract this from a token's logit for each time that it was generated."
+    )
+    no_repeat_ngram_size: int | None = Field(
+        None, ge=0, le=limits.NGRAM_SIZE, description="Never repeat an n-gram of this size."
+    )
     logit_bias: Annotated[dict[int, float], BeforeValidator(_bias_by_id)] = Field(
-        {}, description='Added to logits, by token id: {"13": -100}.'
+        {}, description='Add to the logits of these token ids: {"13": -100}.'
     )
     logprobs: Alternatives = Field(None, description="Report log-probabilities, with this many alternatives.")
-    num_beams: int | None = Field(None, ge=1, le=limits.BEAMS, description="Beam search of this width.")
-    length_penalty: float | None = Field(None, ge=-10, le=10, description="Above 0 favours longer beams.")
+    num_beams: int | None = Field(None, ge=1, le=limits.BEAMS, description="Run beam search with this many beams.")
+    length_penalty: float | None = Field(
+        None,
+        ge=-10,
+        le=10,
+        description="Divide a beam's score by its length to this power; above 0 favours longer beams.",
+    )
     early_stopping: Annotated[bool | Literal["never"], BeforeValidator(_early_stopping)] | None = Field(
-        None, description="When a beam search ends, as in transformers."
+        None, description="Decide when beam search ends, as in transformers."
     )
     json_schema: Annotated[dict[str, Any], AfterValidator(shallow)] | None = Field(
         None, description="Answer with JSON that fits this schema."
@@ -95,13 +120,13 @@ class Parameters(Message):
         None,
         min_length=1,
         max_length=limits.REGEX_CHARS,
-        description="Answer with text that this regular expression matches whole.",
+        description="Answer with text that matches this regular expression.",
     )
     skip_special_tokens: bool = Field(True, description="Leave special tokens out of the answer's text.")
     parse_special_tokens: bool = Field(
         False, description="Take a special token's name in a user's or a tool's message as that token, not as text."
     )
-    truncate: bool = Field(False, description="Cut a prompt that is too long, rather than refusing it.")
+    truncate: bool = Field(False, description="Truncate a prompt that is too long, rather than refuse it.")
     cache_salt: CacheSalt = Field(None, description="Share the prefix cache only with requests that have this salt.")
     timeout: float | None = Field(None, gt=0, description="Give up after this many seconds.")
 
@@ -244,17 +269,17 @@ def parse(body: wire.Body) -> Message:
     operation = fields.pop("op", None)
     kind = _OPERATIONS.get(operation) if isinstance(operation, str) else None
     if kind is None:
-        raise InvalidRequest(f"should be one of {', '.join(_OPERATIONS)}", "op")
+        raise InvalidRequest(f"the operation should be one of {', '.join(_OPERATIONS)}", "op")
     for alias, name in ALIASES.items():
         if kind is Generate and alias in fields:
             if name in fields:
-                raise InvalidRequest(f"means the same as {name}; give one of them", alias)
+                raise InvalidRequest(f"this parameter means the same as {name}; give one of them", alias)
             fields[name] = fields.pop(alias)
     known = kind.model_fields
     for name in fields:
         if name not in known:
             field = quote(name).strip("'") if isinstance(name, str) else None
-            raise InvalidRequest(f"is not a parameter of {operation}{suggestion(name, known)}", field)
+            raise InvalidRequest(f"this is not a parameter of {operation}{suggestion(name, known)}", field)
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

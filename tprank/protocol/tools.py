@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from tprank.errors import InvalidRequest
 from tprank.protocol.fields import shallow
 
-_FORMS = "should be 'none', 'auto', 'required', a function, or allowed_tools"
+_FORMS = "the value should be 'none', 'auto', 'required', a function, or allowed_tools"
 
 
 class Function(NamedTuple):
@@ -27,7 +27,7 @@ class ToolPolicy(NamedTuple):
             return cls()
         known = {function["name"]: function for function in map(function_of, tools or ()) if function}
         if (names is not None and not set(names) <= known.keys()) or (mode == "required" and not (names or known)):
-            raise InvalidRequest("asks for a call, but tools has no such function", "tool_choice")
+            raise InvalidRequest("the choice asks for a call, but tools has no such function", "tool_choice")
         functions = (
             Function(name, _schema(function), mode == "required" or function.get("strict") is True)
             for name, function in known.items()

@@ -139,7 +139,7 @@ def _against_one_rank(many: Run, one: Run) -> Verdict:
     if many.answers != one.answers:
         return Verdict(False, f"{claim}: the generated tokens differ")
     same = sum(a == b for a, b in zip(many.values, one.values, strict=True))
-    return Verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {noun} have the same bits")
+    return Verdict(same == len(one.values), f"{claim}: {same} of {len(one.values)} {noun} are bitwise identical")
 
 
 def _against_transformers(settings: Settings, run: Run, tolerance: float | None) -> Iterator[Verdict]:

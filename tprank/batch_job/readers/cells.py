@@ -125,4 +125,4 @@ def _image(item: Any) -> str | bytes | None:
             return item
         case {"bytes": bytes() | None as content, "path": str() | None as path}:  # a Hugging Face dataset's Image
             return content or path
-    raise InvalidRequest("should be an image file's path or content, or a list of those", "images")
+    raise InvalidRequest("the cell should be an image file's path or content, or a list of those", "images")

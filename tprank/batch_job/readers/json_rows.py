@@ -96,7 +96,7 @@ def _row(file: TextFile, id_key: str, image_key: str | None, number: int, line: 
 def _take_id(fields: dict[str, Any], name: str) -> str | int | None:
     value: str | int | None = fields.pop(name, None)
     if type(value) not in (str, int, type(None)):
-        raise InvalidRequest("should be a string or a whole number", name)
+        raise InvalidRequest("the id should be a string or a whole number", name)
     if isinstance(value, str) and not value.isascii():
         encode("", {name: value})
     return value
@@ -196,7 +196,7 @@ class _Buffer:
                 length = error.pos - self._at
                 if not self._extend():
                     self.advance(length)
-                    self.fail(f"not valid JSON: {_cause(error)}; correct it, or write an object a line")
+                    self.fail(f"the row is not valid JSON: {_cause(error)}; correct it, or write an object a line")
             else:
                 length = end - self._at
                 if end < len(self._text) or not self._extend():  # a number may go on in the next piece

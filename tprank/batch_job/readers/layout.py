@@ -28,10 +28,10 @@ class Template:
             if mark[1] and mark[1].strip():
                 self.columns.append(mark[1])
             elif mark[0] not in ("{{", "}}"):
-                fault = f"has {quote(mark[0])} at character {mark.start() + 1}, which names no column"
+                fault = f"the template has {quote(mark[0])} at character {mark.start() + 1}, which names no column"
                 raise UsageError(f"{fault}; {{column}} is a cell, and {_LITERAL_BRACES}", option)
         if re.search("[\ud800-\udfff]", text):
-            raise UsageError("is not valid UTF-8", option)
+            raise UsageError("the template is not valid UTF-8", option)
 
     def filler(self, columns: list[str]) -> Callable[..., str]:
         """A function of these columns' texts, which puts each in its places as it is."""

@@ -47,7 +47,7 @@ class ParquetTable(Table):
 
     def notes(self) -> Iterator[str]:
         if self._path.is_dir():
-            yield f"they are those of {len(self._versions):,} Parquet file{'s' * (len(self._versions) != 1)}"
+            yield f"they come from {len(self._versions):,} Parquet file{'s' * (len(self._versions) != 1)}"
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
         names, line = [self.columns[column] for column in columns], 1

@@ -82,7 +82,7 @@ class PromptRows:
                 cell = cells[column]
                 if name in self._texts:
                     if isinstance(cell, list | dict):
-                        raise InvalidRequest("should be text; give messages and token ids as JSON Lines", name)
+                        raise InvalidRequest("the cell should be text; give messages and token ids as JSON Lines", name)
                     row.fields[name] = text if (text := prompt_text(cell, name)).strip() else ""
                 elif name == "images" and name in self._parameters and not isinstance(cell, str):
                     row.fields |= {name: images} if (images := cell_images(cell)) else {}

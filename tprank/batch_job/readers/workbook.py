@@ -113,7 +113,7 @@ class SheetTable(Table):
 
     def notes(self) -> Iterator[str]:
         if not self._is_alone:
-            yield f"they are those of the sheet {quote(self._sheet.name)} (--sheet names another)"
+            yield f"they come from the sheet {quote(self._sheet.name)} (--sheet names another)"
         yield from self._header.notes
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
@@ -162,7 +162,7 @@ def _choose_sheet(file: InputFile, book: CalamineWorkbook, layout: InputLayout) 
             found.append((sheet, doubt))
     if len(found) > 1:
         there = listed([sheet.name for sheet, _ in found])
-        raise UsageError(f"has to choose among the sheets of {file.path} that have the columns; {there}", "sheet")
+        raise UsageError(f"several sheets of {file.path} have the columns, so name one; {there}", "sheet")
     if not found:
         raise no_header(str(file.path), others, layout)
     sheet, outcome = found[0]

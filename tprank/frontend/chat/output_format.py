@@ -84,7 +84,9 @@ class ChatOutputFormat:
             return None
         policy, thinking = request.tool_policy, self._thinking(request, self.template.render(request))
         if policy.is_required and request.regex is not None:
-            raise InvalidRequest("holds the answer to a call, so it can't go with regex", "tool_choice")
+            raise InvalidRequest(
+                "a required tool call fixes the answer's form, so it can't go with regex", "tool_choice"
+            )
         if not self._composes(request, thinking):
             return None
         if not policy.is_required and any(function.is_held for function in policy.functions):
@@ -104,8 +106,8 @@ class ChatOutputFormat:
         is_composed = request.has_grammar and self._composes(request, thinking)
         if policy.functions and not (traits.calls or self._own_has_calls or policy.is_required):
             raise InvalidRequest(
-                "this model writes its calls in a form that tprank can't parse; serve it with a --response-template "
-                'that describes them, or send tool_choice "required", which holds the call to a form that it can',
+                "tprank can't parse this model's tool calls; serve it with a --response-template that describes "
+                'them, or send tool_choice "required", which constrains the call to a format that tprank can parse',
                 "tools",
             )
         if request.has_schema and not (is_composed or policy.functions):
@@ -137,13 +139,13 @@ class ChatOutputFormat:
 
     def _check_strict(self, request: Generate) -> None:
         """Refuse strict tools where a call could get past the grammar as content."""
-        cure = "send them without strict, or require a call"
+        cure = "send the tools without strict, or require a call"
         if request.json_schema is None:
             if self._own_has_calls and not self._own_reads_calls:
-                raise InvalidRequest(f"no grammar can hold this response template's calls; {cure}", "tools")
+                raise InvalidRequest(f"no grammar can constrain this response template's tool calls; {cure}", "tools")
         elif not self._written_calls.openings and may_have(request.json_schema, "parameters"):
             fault = "this model's calls are bare JSON, which would fit the answer's schema too"
-            raise InvalidRequest(f"{fault}; give that additionalProperties: false, {cure}", "tools")
+            raise InvalidRequest(f"{fault}; give that schema additionalProperties: false, {cure}", "tools")
 
     def _composes(self, request: Generate, thinking: Thinking) -> bool:
         """Beside tools, a regular expression is of the whole answer."""

@@ -81,7 +81,7 @@ class ChatTemplate:
         try:
             return str(self._hf_tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except Exception as error:  # a template is a program, and raises whatever its input provokes
-            raise InvalidRequest(f"the chat template refused them: {str(error)[:200]!r}", "messages") from None
+            raise InvalidRequest(f"the chat template refused the messages: {str(error)[:200]!r}", "messages") from None
 
     def as_chat(self, request: Generate) -> Generate:
         """The request, with a raw prompt that has images but no placeholders made into one user turn."""
@@ -94,7 +94,7 @@ class ChatTemplate:
             return request
         if not self.exists:
             raise InvalidRequest(
-                f"needs {self._placeholder} in each image's place: there is no chat template", "prompt"
+                f"the prompt needs {self._placeholder} in each image's place: there is no chat template", "prompt"
             )
         return request.model_copy(update={"prompt": None, "messages": [ChatMessage(role="user", content=text)]})
 
@@ -105,7 +105,7 @@ class ChatTemplate:
                 "this model has no chat template; send a raw prompt, or serve it with --chat-template", "messages"
             )
         if not request.messages:
-            raise InvalidRequest("is empty", "messages")
+            raise InvalidRequest("the conversation is empty", "messages")
         for name in self._reserved.intersection(request.chat_template_kwargs):
             raise InvalidRequest(f"{name} is not a template variable", "chat_template_kwargs")
         messages = [message.for_template() for message in request.messages]
@@ -249,7 +249,7 @@ def _place_images(messages: list[dict[str, Any]], count: int, placeholder: str |
     parts = [part for message in messages for part in message["content"]]
     wanted = sum(part["type"] == "image" for part in parts)
     if wanted > count or 0 < wanted < count:
-        raise InvalidRequest(f"there are {count}, but the messages have {wanted} image parts", "images")
+        raise InvalidRequest(f"there are {count} images, but the messages have {wanted} image parts", "images")
     if wanted or not count or placeholder is None:
         return False
     asked = (part for message in messages if message["role"] not in _MODEL_ROLES for part in message["content"])
@@ -268,4 +268,4 @@ def _joined(parts: list[dict[str, Any]], placeholder: str | None) -> str:
 def _require_only_text(messages: list[Message]) -> None:
     for index, message in enumerate(messages):
         if any(part["type"] == "image" for part in message["content"]):
-            raise InvalidRequest(f"item {index}: this model takes only text, not a part 'image'", "messages")
+            raise InvalidRequest(f"item {index}: this model takes only text, and the message has an image", "messages")

@@ -193,7 +193,7 @@ def _instruction(tools: list[Message], traits: TemplateTraits) -> str:
     functions = [function for tool in tools if "function" in tool and (function := function_of(tool))]
     if len(functions) < len(tools):
         raise InvalidRequest(
-            "each needs a 'function' with a 'name': the chat template has no place for others", "tools"
+            "each tool needs a 'function' with a 'name': the chat template has no place for other tools", "tools"
         )
     schema = functions[0].get("parameters")
     properties = schema.get("properties") if isinstance(schema, dict) else None
@@ -209,4 +209,4 @@ def _as_json(value: Any, field: str) -> str:
     try:
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     except TypeError:
-        raise InvalidRequest("holds a value that JSON doesn't have", field) from None
+        raise InvalidRequest("this field holds a value that JSON doesn't have", field) from None
