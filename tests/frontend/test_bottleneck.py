@@ -1,6 +1,6 @@
 import pytest
 
-from tprank.frontend.bottleneck import speed_report
+from tprank.frontend.stats import speed_report
 from tprank.worker.meter import Meter
 
 

@@ -99,10 +99,7 @@ def run_job(options: JobOptions, server: JobServer) -> int:
 def _check_input(source: InputRows, builder: RequestBuilder, options: JobOptions) -> None:
     """Say how the input was understood, and refuse arguments that don't go with it."""
     if source.raw_line and builder.system is not None:
-        fault = (
-            f"a system message can't go with the raw `prompt` of line {source.raw_line}; give that row `messages` "
-            "instead"
-        )
+        fault = f"the raw `prompt` of line {source.raw_line} takes no system message; give that row `messages`"
         raise UsageError(fault, "system")
     if Kind.OPENAI in source.kinds and builder.task != "generate":
         raise UsageError(
@@ -113,9 +110,7 @@ def _check_input(source: InputRows, builder: RequestBuilder, options: JobOptions
     if source.raw_line and not builder.raw and builder.takes_messages:
         say("tprank: a JSON row's `prompt` is sent as it is; `messages` go through the chat template")
     if options.table and source.has_pooling_lines:
-        raise UsageError(
-            "the table has no columns for OpenAI's embedding and reranking lines; read them from OUT", "table"
-        )
+        raise UsageError("the table has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
 
 
 @contextmanager

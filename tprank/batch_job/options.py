@@ -89,10 +89,7 @@ class JobOptions(BaseModel, frozen=True):
         """The task that the options name or imply. Otherwise the model decides."""
         if self.labels is not None:
             if self.task not in (None, "generate"):
-                raise UsageError(
-                    f"labels are answers for a model that generates text, and don't go with the task {self.task}",
-                    "labels",
-                )
+                raise UsageError(f"labels are generated answers, and don't go with the task {self.task}", "labels")
             return "choose"
         implied = "score" if self.continuation is not None else "classify" if self.text_pair is not None else None
         return self.task or implied
@@ -132,10 +129,7 @@ class JobOptions(BaseModel, frozen=True):
             from tprank.batch_job.result_table import check_path
 
             if self.shard.count > 1:
-                fault = (
-                    "the table needs every row; join the shards' outputs with cat, and run the job again with that "
-                    "as OUT"
-                )
+                fault = "the table needs every row; join the shards' outputs with cat, and rerun with that as OUT"
                 raise UsageError(fault, "table")
             check_path(self.table, self.input_path, self.output_path)
 
@@ -164,9 +158,7 @@ class JobOptions(BaseModel, frozen=True):
             return None
         names = _csv_line(self.parameter_columns, "parameter_columns")
         if names and (self.template is not None or self.template_file is not None):
-            raise UsageError(
-                "this option doesn't go with a template, which makes every column data", "parameter_columns"
-            )
+            raise UsageError("a template makes every column data, so leave this option out", "parameter_columns")
         return names
 
     def _templates(self) -> dict[str, Template]:
@@ -219,9 +211,7 @@ def _json_object(text: str | None, option: str) -> dict[str, Any] | None:
 def _header_lines(text: str) -> tuple[int, int]:
     found = re.fullmatch(r"([1-9][0-9]{0,8})(?:-([0-9]{1,9}))?", text)
     if not found or int(found[2] or found[1]) < int(found[1]):
-        raise UsageError(
-            "the value should be a line's number, such as 3, or the first and the last, such as 1-2", "header_lines"
-        )
+        raise UsageError("the value should be a line's number, such as 3, or a range, such as 1-2", "header_lines")
     return int(found[1]), int(found[2] or found[1])
 
 

@@ -1,4 +1,4 @@
-"""--table: the input's columns beside the results, in the input's order, as Parquet or CSV."""
+"""The file of --table: the input's columns beside the results, in the input's order, as Parquet or CSV."""
 
 import csv
 import io
@@ -58,8 +58,7 @@ def check_path(path: Path, input_path: Path, output_path: Path) -> None:
     for name, other in {"IN": input_path, "OUT": output_path}.items():
         if real.is_relative_to(os.path.realpath(other)):
             raise UsageError(
-                f"the table {'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another path",
-                "table",
+                f"the table {'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another", "table"
             )
     with writing(path):
         if real.exists() and not real.is_file():

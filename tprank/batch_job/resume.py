@@ -143,9 +143,7 @@ class JobState:
         if not tasks:
             raise TprankError(f"{info['model']} does none of a batch job's tasks: it can't {', '.join(DEFAULT_TASKS)}")
         if (head := info.get("unserved_head")) and not self._earlier:
-            raise UsageError(
-                f"a task is needed, since tprank doesn't serve {head}; --task embed gives embeddings", "task"
-            )
+            raise UsageError(f"a task is needed, since tprank doesn't serve {head}; --task embed embeds", "task")
         if not {"generate", "embed"} <= set(tasks):
             return tasks[0]
         asked = {*self.builder.flags, *self.source.fields, *(() if self.builder.system is None else ["messages"])}

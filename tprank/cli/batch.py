@@ -39,14 +39,9 @@ def _shard(text: str) -> RowShard:
 def batch(
     input_path: Annotated[
         Path,
-        typer.Argument(
-            metavar="IN", help="Read the rows from this Parquet, workbook, CSV, JSON Lines, OpenAI batch or text file."
-        ),
+        typer.Argument(metavar="IN", help="Read this Parquet, workbook, CSV, JSON Lines, OpenAI batch or text file."),
     ],
-    output_path: Annotated[
-        Path,
-        typer.Argument(metavar="OUT", help="Write the answers to this JSON Lines file. If it exists, the job resumes."),
-    ],
+    output_path: Annotated[Path, typer.Argument(metavar="OUT", help="Write this JSON Lines file, or resume it.")],
     job: Options,
     params: Options,
     options: Options,
@@ -54,9 +49,7 @@ def batch(
     model: PrivateModel = None,
     shard: Annotated[
         RowShard | None,
-        typer.Option(
-            parser=_shard, metavar="I/N", help="Answer only every Nth row, starting with row I+1. I is from 0 to N-1."
-        ),
+        typer.Option(parser=_shard, metavar="I/N", help="Answer every Nth row from row I+1; I is from 0 to N-1."),
     ] = None,
     raw: Raw = False,
     system: System = None,

@@ -23,9 +23,7 @@ def bench(
     clients: Annotated[int, typer.Option(min=1, max=256, help="Run this many concurrent clients.")] = 16,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Give each client a prompt of this many tokens.")] = 128,
     new_tokens: Annotated[int, typer.Option(min=1, help="Generate this many tokens for each request.")] = 64,
-    prefill_tokens: Annotated[
-        int, typer.Option(min=1, help="Measure prefill with a prompt of this many tokens.")
-    ] = 256,
+    prefill_tokens: Annotated[int, typer.Option(min=1, help="Measure prefill with this many tokens.")] = 256,
     repeats: Annotated[int, typer.Option(min=1, help="Report the median of this many runs.")] = 3,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:

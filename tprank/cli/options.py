@@ -28,9 +28,7 @@ Connect = Annotated[
         "the only one running.",
     ),
 ]
-Name = Annotated[
-    str | None, typer.Argument(metavar="NAME", help="This is the same as --connect NAME.", show_default=False)
-]
+Name = Annotated[str | None, typer.Argument(metavar="NAME", help="This means --connect NAME.", show_default=False)]
 PrivateModel = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="Start a private server of this model, for this command alone."),

@@ -152,10 +152,7 @@ def readings(location: Path | Address, interval: float) -> Generator[Reading, No
             elif fault:
                 state, note = UNAVAILABLE, fault
             elif silence > _SILENT_SECONDS:
-                state, note = (
-                    "silent",
-                    f"there has been no answer for {silence:.0f} s: a step is long, or a rank has stalled",
-                )
+                state, note = ("silent", f"no answer came for {silence:.0f} s: a step is long, or a rank stalled")
             else:
                 state, note = "connecting" if stats is None else "draining" if stats["draining"] else READY, ""
             yield Reading(model, state, note, states, restarts, stats, recent)

@@ -31,8 +31,7 @@ QUESTIONS = [
 
 @server_flags(http=True)
 def serve(
-    options: Options,
-    model: Annotated[str, typer.Argument(help="Serve the model with this hub id, or in this folder.")] = DEFAULT_MODEL,
+    options: Options, model: Annotated[str, typer.Argument(help="Serve this hub id or folder.")] = DEFAULT_MODEL
 ) -> None:
     """Start a model's ranks and supervise them.
 
@@ -60,9 +59,7 @@ def gateway(
     http: Annotated[str, typer.Option(metavar="HOST:PORT", help="Listen on this address.")],
     connect: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="TARGET", help="Serve this deployment. Repeatable: requests are then routed by their model."
-        ),
+        typer.Option(metavar="TARGET", help="Serve this deployment. Repeatable: requests are routed by model."),
     ] = None,
     api_key: Annotated[
         str | None, typer.Option(help="Require this key. Default: TPRANK_API_KEY, else the endpoint file's.")
@@ -95,9 +92,7 @@ def gateway(
     server.serve(listener, server.create_app(targets, key, served_model_name, origins))
 
 
-def demo(
-    model: Annotated[str, typer.Argument(help="Run the model with this hub id, or in this folder.")] = DEFAULT_MODEL,
-) -> None:
+def demo(model: Annotated[str, typer.Argument(help="Run this hub id or folder.")] = DEFAULT_MODEL) -> None:
     """Start 2 ranks, stream the answers to several requests at once, and stop."""
     answers = dict.fromkeys(QUESTIONS, "")
 

@@ -26,9 +26,7 @@ def status(
     timeout: Annotated[float | None, typer.Option(min=0, help="Wait or watch for at most this many seconds.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     watching: Annotated[bool, typer.Option("--watch", help="Keep showing its load, until Ctrl-C.")] = False,
-    interval: Annotated[
-        float | None, typer.Option(help="Take --watch's readings this many seconds apart. Default: 1.")
-    ] = None,
+    interval: Annotated[float | None, typer.Option(help="Refresh --watch every N seconds. Default: 1.")] = None,
 ) -> None:
     """Show a deployment's model, ranks and load. Exits 0 only when it is ready."""
     target, job_id = target_of(name, connect), None if job is None else str(job)

@@ -110,7 +110,7 @@ def _plain(value: Any, field: str, depth: int) -> Any:
             value.encode()
         except UnicodeEncodeError as error:
             raise InvalidRequest(
-                f"the text is not valid Unicode: it has a lone surrogate at character {error.start}", field
+                f"the text is not valid Unicode: a lone surrogate is at character {error.start}", field
             ) from None
         return value
     if depth > limits.NESTING:

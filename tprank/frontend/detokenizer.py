@@ -43,7 +43,7 @@ class Detokenizer:
 
     @property
     def length(self) -> int:
-        """That of the text so far, released or not, up to its last whole character."""
+        """The length of the text so far, released or not, up to its last whole character."""
         return self._passed + len(self._unreleased().rstrip(_INCOMPLETE) if self._pending else self._held)
 
     def shows(self, token: int) -> bool:

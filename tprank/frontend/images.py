@@ -93,9 +93,7 @@ class ImageProcessor:
         positions = [position for position, token in enumerate(ids) if token == self._tiles.placeholder]
         if len(positions) != len(files):
             found = f"{len(positions)} {self.placeholder}"
-            raise InvalidRequest(
-                f"there are {len(files)} images, but the prompt has {found}; it needs one for each image", "images"
-            )
+            raise InvalidRequest(f"there are {len(files)} images, but the prompt has {found}; each needs one", "images")
         ids, length = list(ids), 0
         pictures: list[tuple[int, Picture]] = []
         seen: dict[bytes, Picture] = {}
@@ -119,7 +117,7 @@ class ImageProcessor:
         return MultimodalPrompt(ids, pictures[::-1], self._tokenizer.bos_id)
 
     def _picture(self, image: Image.Image) -> Picture:
-        """Raises ValueError."""
+        """An image's tokens and tiles. Raises ValueError."""
         if self._tiles.mrope:
             tile = self._tile(np.asarray(self._scaled(image.convert("RGB"))).transpose(2, 0, 1))
             return Picture([self._tiles.placeholder] * tile.tokens, ((0, tile),))
@@ -147,7 +145,7 @@ class ImageProcessor:
         return Picture(ids, tuple(zip(starts, map(self._tile, squares), strict=True)))
 
     def _scaled(self, image: Image.Image) -> Image.Image:
-        """To the nearest whole squares, within the least and the most pixels."""
+        """The image scaled to the nearest whole squares, within the least and the most pixels."""
         from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
         if not self._processor.do_resize:

@@ -94,9 +94,7 @@ class InputProcessor:
         if isinstance(request, Texts):
             if self.pooling:
                 return self.pooling.process(client, request)
-            raise InvalidRequest(
-                f"this model generates text; to {type(request).__name__.lower()}, serve an encoder", "op"
-            )
+            raise InvalidRequest(f"this model generates; to {type(request).__name__.lower()}, serve an encoder", "op")
         if isinstance(request, Choose):
             return self.choosing(client, request)
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)
@@ -132,9 +130,7 @@ class InputProcessor:
             raise InvalidRequest("resuming takes at most one list of ids for each choice, and no beams", "resume")
         needed, slots = beams + SPARE_STATES, self.capacity.state_slots
         if beams > 1 and 0 < slots < needed:
-            raise InvalidRequest(
-                f"this beam search needs {needed} recurrent states; this server has {slots}", "num_beams"
-            )
+            raise InvalidRequest(f"the beams need {needed} recurrent states; this server has {slots}", "num_beams")
 
     def _fit(self, request: Generate, given: ModelInput, lengths: LengthLimits) -> tuple[list[int], Placements, int]:
         """The prompt as far as it fits, its images' tiles, and the most new tokens."""
@@ -203,9 +199,7 @@ class InputProcessor:
         context, source, lengths, bos_id = given.ids, given.source, given.limits(self.capacity), self.tokenizer.bos_id
         if request.continuation is None:
             if source:
-                raise InvalidRequest(
-                    "a continuation is required: an encoder-decoder scores a target, given a source", "continuation"
-                )
+                raise InvalidRequest("an encoder-decoder needs a continuation: the target to score", "continuation")
             if request.truncate:
                 context = lengths.as_first(request).truncated(context, 0, bos_id)
             context, targets, field = context[:1], context[1:], "prompt"
@@ -249,10 +243,7 @@ class InputProcessor:
             for name in request.model_fields_set & _OF_A_CHAT:
                 raise InvalidRequest("this parameter goes with messages, not with a raw prompt", name)
             if "parse_special_tokens" in request.model_fields_set and not request.parse_special_tokens:
-                raise InvalidRequest(
-                    "this can be false only with messages; a raw prompt's special tokens are always parsed",
-                    "parse_special_tokens",
-                )
+                raise InvalidRequest("a raw prompt's special tokens are always parsed", "parse_special_tokens")
             given = self._read(request.prompt, "prompt", truncate, special=True)
         elif request.prompt is None and request.messages is not None:
             # A processor's template leaves BOS to the tokenizer, and an encoder needs its EOS.
@@ -289,10 +280,7 @@ def load_processor(
 ) -> InputProcessor | PoolingInputProcessor:
     """The processor of a model that writes text, pools, or does both."""
     if settings.truncate and not pools:
-        raise StartupError(
-            "this option is for models that embed or classify; a request to generate passes its own truncate",
-            "truncate",
-        )
+        raise StartupError("this option is for models that embed or classify; set it on each request", "truncate")
     pooling = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context) if pools else None
     pooling = pooling and replace(pooling, truncates=settings.truncate)
     if pooling and not writes:

@@ -11,12 +11,11 @@ from typing import NamedTuple
 from tprank.engine.encoder_cache import pixel_bytes
 from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
-from tprank.frontend.bottleneck import speed_report
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import Reply
 from tprank.frontend.request_table import Preparer, RequestState, RequestTable, memory_of
-from tprank.frontend.stats import Outcome, RequestStats
+from tprank.frontend.stats import Outcome, RequestStats, speed_report
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
 from tprank.protocol import limits, requests, wire

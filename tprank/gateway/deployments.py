@@ -178,7 +178,7 @@ class Deployments:
         return list(by_name.values())
 
     async def takes_requests(self) -> bool:
-        """Whether any does."""
+        """Whether any deployment takes requests."""
         asked = [asyncio.ensure_future(connector.takes_requests()) for connector in self.connectors]
         for answer in asyncio.as_completed(asked):
             if await answer:

@@ -126,9 +126,7 @@ class GenerationBody(RequestBody, Parameters):
         """The parameters that were given, as the client takes them."""
         params = {name: getattr(self, name) for name in self.model_fields_set & Parameters.model_fields.keys()}
         if (shape := self.response_format) and (shape.type == "json_schema") != bool(shape.json_schema):
-            raise InvalidRequest(
-                "the format needs a json_schema if that is its type, and takes none otherwise", "response_format"
-            )
+            raise InvalidRequest("the format has a json_schema if, and only if, that is its type", "response_format")
         if shape and shape.type != "text":
             if params.keys() & {"json_schema", "regex"}:
                 raise InvalidRequest("give only one of response_format, json_schema and regex", "response_format")
@@ -151,9 +149,7 @@ class CompletionBody(GenerationBody):
 
     def params(self) -> dict[str, Any]:
         if self.best_of not in (1, self.n):
-            raise InvalidRequest(
-                "the value can only be 1 or n, since tprank returns every answer that it samples", "best_of"
-            )
+            raise InvalidRequest("the value can only be 1 or n, since tprank returns every sample", "best_of")
         params, count = super().params(), len(self.prompts)
         if count > 1 and count * (size := sum(map(len, json_text.pieces(params)))) > PARAMETER_BYTES:
             raise InvalidRequest(
@@ -253,9 +249,7 @@ class ChatBody(GenerationBody):
         chat = self.model_dump(include=of_a_chat, exclude_none=True, exclude_defaults=True)
         has_schema = self.model_fields_set & {"json_schema", "regex"}
         if has_schema and ToolPolicy.of(chat.get("tools"), chat.get("tool_choice", "auto")).is_required:
-            raise InvalidRequest(
-                "a required tool call fixes the answer's form, so it can't go with json_schema or regex", "tool_choice"
-            )
+            raise InvalidRequest("a required tool call can't go with json_schema or regex", "tool_choice")
         params = super().params() | chat
         if self.max_completion_tokens:
             params["max_tokens"] = self.max_completion_tokens

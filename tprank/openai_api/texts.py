@@ -52,9 +52,7 @@ async def _refuse_foreign_ids(upstream: Upstream, texts: list[list[int]]) -> Non
         if not 0 <= min(ids) <= max(ids) < size:
             raise _foreign(index, f"the vocabulary has the ids 0 to {size - 1:,}")
         if len(ids) < len(before + after) or ids[: len(before)] + ids[len(ids) - len(after) :] != before + after:
-            raise _foreign(
-                index, f"it puts special tokens round a text, as in [{', '.join(map(str, [*before, '...', *after]))}]"
-            )
+            raise _foreign(index, f"it encodes a text as [{', '.join(map(str, [*before, '...', *after]))}]")
     if before or after:
         return
 

@@ -44,7 +44,7 @@ def decode(file: bytes) -> Image.Image:
                 "floats or many channels; save it as an 8-bit PNG"
             ) from None
         raise ValueError(
-            f"the file is not an image file of a known format ({', '.join(FORMATS)}); convert it to one"
+            f"this is not an image file of a known format ({', '.join(FORMATS)}); convert it to one"
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(
@@ -56,7 +56,7 @@ def decode(file: bytes) -> Image.Image:
 
 
 def flatten(image: Image.Image) -> Image.Image:
-    """The same for an image that Pillow holds. Raises only ValueError. The result may be `image` itself."""
+    """The picture in an image that Pillow holds. Raises only ValueError. The result may be `image` itself."""
     _check_size(*image.size)
     _require_one_picture(image)
     is_narrowed = any(re.search(r";16[BLN]", str(tile[3])) for tile in getattr(image, "tile", ()))
@@ -76,15 +76,11 @@ def flatten(image: Image.Image) -> Image.Image:
 
 
 def _check_size(width: int, height: int) -> None:
+    size = f"the image has {width:,} by {height:,} pixels"
     if width * height > limits.IMAGE_PIXELS:
-        raise ValueError(
-            f"the image has {width:,} by {height:,} pixels; the limit is {limits.IMAGE_PIXELS:,}; scale it down"
-        )
+        raise ValueError(f"{size}; the limit is {limits.IMAGE_PIXELS:,}; scale it down")
     if not 0 < max(width, height) <= limits.IMAGE_ASPECT * min(width, height):
-        raise ValueError(
-            f"the image has {width:,} by {height:,} pixels; one side may be at most {limits.IMAGE_ASPECT} times the "
-            "other"
-        )
+        raise ValueError(f"{size}; one side may be at most {limits.IMAGE_ASPECT} times the other")
 
 
 @contextlib.contextmanager
@@ -103,13 +99,9 @@ def _require_one_picture(image: Image.Image) -> None:
     """Refuses a file of which the model would see only a part, unless the caller has moved to a frame of it."""
     if isinstance(image, TiffImageFile):
         if 0 in image.tag_v2.get(TiffImagePlugin.EXTRASAMPLES, ()):
-            raise ValueError(
-                "the image has further channels beside its colours, which the model can't see; save it as RGB"
-            )
+            raise ValueError("the image has further channels, which the model can't see; save it as RGB")
         if _is_preview(image) and not image.tell():
-            raise ValueError(
-                "the image begins with a preview, as a camera's raw file does; export the photo as JPEG or PNG"
-            )
+            raise ValueError("the file begins with a preview, as a camera's raw file does; export it as JPEG or PNG")
     # The further frames of a camera's JPEG (MPO) are previews, gain maps or the other eye's view of the same picture.
     if image.format == "MPO" or image.tell():
         return

@@ -67,49 +67,30 @@ class Parameters(Message):
     min_tokens: int | None = Field(None, ge=0, description="Ban stop tokens until this many tokens are generated.")
     temperature: float | None = Field(None, ge=0, description="Sample at this temperature; 0 is greedy decoding.")
     top_k: int | None = Field(None, ge=-1, description="Sample from the K likeliest tokens; 0 turns this off.")
-    top_p: float | None = Field(
-        None,
-        ge=0,
-        le=1,
-        description="Sample from the likeliest tokens whose probabilities add up to P (nucleus sampling).",
-    )
+    top_p: float | None = Field(None, ge=0, le=1, description="Use nucleus sampling with this probability mass.")
     min_p: float | None = Field(
-        None, ge=0, le=1, description="Drop tokens whose probability is below this fraction of the top token's."
+        None, ge=0, le=1, description="Drop tokens below this fraction of the top token's probability."
     )
     do_sample: bool | None = Field(None, description="Sample or decode greedily, whatever the model's default.")
     seed: int | None = Field(None, description="Seed the sampler. The same seed gives the same output.")
     n: int = Field(1, ge=1, le=limits.CHOICES, description="Generate this many choices.")
     stop: StopStrings = Field([], description="Stop before this string. Repeatable.")
-    stop_token_ids: TokenIds = Field(
-        [], max_length=limits.STOP_TOKEN_IDS, description="Stop at this token. Repeatable."
-    )
+    stop_token_ids: TokenIds = Field([], max_length=limits.STOP_TOKEN_IDS, description="Stop at this id. Repeatable.")
     ignore_eos: bool = Field(False, description="Go on past the model's end-of-sequence tokens.")
-    repetition_penalty: float | None = Field(
-        None,
-        ge=1e-3,
-        le=1e3,
-        description="Penalise the tokens of the prompt and the output by this factor; 1 turns this off.",
-    )
-    presence_penalty: float = Field(
-        0.0, ge=-100, le=100, description="Subtract this from the logit of each token that was generated before."
-    )
+    repetition_penalty: float | None = Field(None, ge=1e-3, le=1e3, description="Penalise repeats by this factor.")
+    presence_penalty: float = Field(0.0, ge=-100, le=100, description="Subtract this from generated tokens' logits.")
     frequency_penalty: float = Field(
-        0.0, ge=-100, le=100, description="Subtract this from a token's logit for each time that it was generated."
+        0.0, ge=-100, le=100, description="Subtract this for each time that a token was generated."
     )
     no_repeat_ngram_size: int | None = Field(
-        None, ge=0, le=limits.NGRAM_SIZE, description="Never repeat an n-gram of this size."
+        None, ge=0, le=limits.NGRAM_SIZE, description="Repeat no n-gram of this size."
     )
     logit_bias: Annotated[dict[int, float], BeforeValidator(_bias_by_id)] = Field(
         {}, description='Add to the logits of these token ids: {"13": -100}.'
     )
     logprobs: Alternatives = Field(None, description="Report log-probabilities, with this many alternatives.")
     num_beams: int | None = Field(None, ge=1, le=limits.BEAMS, description="Run beam search with this many beams.")
-    length_penalty: float | None = Field(
-        None,
-        ge=-10,
-        le=10,
-        description="Divide a beam's score by its length to this power; above 0 favours longer beams.",
-    )
+    length_penalty: float | None = Field(None, ge=-10, le=10, description="Favour longer beams, if above 0.")
     early_stopping: Annotated[bool | Literal["never"], BeforeValidator(_early_stopping)] | None = Field(
         None, description="Decide when beam search ends, as in transformers."
     )

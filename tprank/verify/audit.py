@@ -38,7 +38,7 @@ TOLERANCE = 1e-3
 
 
 class Audit:
-    """An audit. Its `kernels` give the `audited` ones' results, and repeat each call with the reference."""
+    """Checks kernels: its `kernels` give the `audited` ones' results, and compare each with the reference."""
 
     def __init__(self, audited: Kernels) -> None:
         self.calls = 0

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from tprank.protocol.tools import parse_arguments
 
 Field = dict[str, Any]
-"""Of a response template of transformers'."""
+"""A field of a response template of transformers'."""
 
 
 class ReasoningFormat(NamedTuple):
@@ -157,6 +157,11 @@ def _invoking(name: str, section: str, prefix: str = "", says_type: bool = False
     )
 
 
+def _listing(name: str, openings: tuple[str, ...], fields: tuple[Field, ...], closing: str = "") -> CallFormat:
+    """A format whose calls are one JSON list."""
+    return CallFormat(name, openings, _JSON_HEAD, "}", ", ", fields, first="[", last=f"]{closing}")
+
+
 def _deepseek(name: str) -> str:
     return "<{0}tool{1}{2}{0}>".format("\N{FULLWIDTH VERTICAL LINE}", _BLOCK, name.replace(" ", _BLOCK))
 
@@ -167,6 +172,7 @@ _CALLS_BEGIN, _CALL_BEGIN, _SEP, _CALL_END, _CALLS_END = map(
 )
 _JSON_HEAD = '{"name": "%s", "arguments": '
 _TAGGED_JSON = _json(r"<tool_call>(?=\s*[\[{])", "</tool_call>")
+_GRANITE = _json(r"<\|tool_call\|>", r"(?=<\|tool_call\|>)")
 _MISTRAL_CALL = r"\[TOOL_CALLS\]\s*(?P<name>[^\s\[]+)\s*(?:\[CALL_ID\]\w*)?\[ARGS\]"
 _MISTRAL_NEXT = r"(?=\[TOOL_CALLS\])"
 _MISTRAL = (_json(r"\[TOOL_CALLS\](?=\s*\[)", _MISTRAL_NEXT), _named(_MISTRAL_CALL, _MISTRAL_NEXT))
@@ -219,18 +225,9 @@ CALL_FORMATS = (
             ),
         ),
     ),
-    CallFormat(
-        "granite",
-        openings=("<|tool_call|>", "<tool_call>"),
-        first="[",
-        before=_JSON_HEAD,
-        after="}",
-        between=", ",
-        last="]",
-        fields=(_json(r"<\|tool_call\|>", r"(?=<\|tool_call\|>)"), _TAGGED_JSON),
-    ),
+    _listing("granite", ("<|tool_call|>", "<tool_call>"), (_GRANITE, _TAGGED_JSON)),
     CallFormat("mistral", ("[TOOL_CALLS]",), "%s[ARGS]", "", "[TOOL_CALLS]", _MISTRAL, markup=("[CALL_ID]",)),
-    CallFormat("mistral_list", ("[TOOL_CALLS]",), _JSON_HEAD, "}", ", ", _MISTRAL, first="[", last="]"),
+    _listing("mistral_list", ("[TOOL_CALLS]",), _MISTRAL),
     CallFormat(
         "gemma4",
         openings=("<|tool_call>",),
@@ -316,16 +313,7 @@ CALL_FORMATS = (
             | {"content": "python-call-list"},
         ),
     ),
-    CallFormat(
-        "nemotron",
-        openings=("<TOOLCALL>",),
-        first="[",
-        before=_JSON_HEAD,
-        after="}",
-        between=", ",
-        last="]</TOOLCALL>",
-        fields=(_json("<TOOLCALL>", "</TOOLCALL>"),),
-    ),
+    _listing("nemotron", ("<TOOLCALL>",), (_json("<TOOLCALL>", "</TOOLCALL>"),), closing="</TOOLCALL>"),
     BARE,
 )
 

@@ -76,7 +76,7 @@ class AnswerLayout:
 
     @classmethod
     def given(cls, template: dict[str, Any]) -> Self:
-        """From a model's own response template. Raises ValueError."""
+        """The layout of a model's own response template. Raises ValueError."""
         ResponseParser(template, prefix="")
         fields = dict(template["fields"])
         calls = fields.pop(CALLS, {})
@@ -85,7 +85,7 @@ class AnswerLayout:
 
     @property
     def reasoning(self) -> ReasoningFormat | None:
-        """If its reasoning lies between two fixed texts."""
+        """The reasoning's format, if that lies between two fixed texts."""
         for name in REASONING_KEYS:
             match self.fields.get(name):
                 case {"open": str(opening), "close": str(closing)}:
@@ -93,7 +93,7 @@ class AnswerLayout:
         return None
 
     def with_reasoning(self, form: ReasoningFormat | None) -> Self:
-        """With a field for the model's reasoning, if it had none."""
+        """This layout with a field for the model's reasoning, if it had none."""
         if form is None or self.fields.keys() & REASONING_KEYS:
             return self
         return replace(self, fields=self.fields | {REASONING: form.field})
@@ -177,7 +177,7 @@ def _region(name: str, field: Field) -> Region:
 
 
 def _delimiters(field: Field, key: str) -> tuple[Delimiter, ...]:
-    """Those that a response template gives as a text, as several, or as a regular expression."""
+    """The delimiters that a response template gives as a text, as several, or as a regular expression."""
     if pattern := field.get(f"{key}_pattern"):
         return (Delimiter.matching(pattern),)
     literals = field.get(key, ())

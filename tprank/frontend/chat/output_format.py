@@ -26,7 +26,7 @@ _layout = cache(AnswerLayout.of)
 
 
 def read_response_template(hf_tokenizer: Any, path: Path | None) -> AnswerLayout | None:
-    """The one in that file, or else the tokenizer's own."""
+    """The response template in that file, or else the tokenizer's own."""
     try:
         given = json.loads(path.read_bytes()) if path else getattr(hf_tokenizer, "response_template", None)
         return None if given is None else AnswerLayout.given(given)
@@ -45,7 +45,7 @@ class Parsing(NamedTuple):
     text_is_content: bool  # as under a schema, whose promise is about the text
 
     def identified(self, calls: list[ParsedCall], seed: int, choice: int) -> list[Body]:
-        """With ids that any replica would give them. Mistral's templates take nine letters and digits only."""
+        """The calls, with ids that any replica would give. Mistral's templates take nine letters and digits only."""
 
         def id_of(number: int) -> str:
             return hashlib.sha256(self.key + f"{seed} {choice} {number}".encode()).hexdigest()[:9]
@@ -78,15 +78,13 @@ class ChatOutputFormat:
         }
 
     def grammar(self, request: Generate) -> Composed | None:
-        """That of a chat's whole answer, unless its schema or regular expression is all there is to it."""
+        """The grammar of a chat's whole answer, unless its schema or regular expression is all there is to it."""
         request = self.template.as_chat(request)
         if request.messages is None:
             return None
         policy, thinking = request.tool_policy, self._thinking(request, self.template.render(request))
         if policy.is_required and request.regex is not None:
-            raise InvalidRequest(
-                "a required tool call fixes the answer's form, so it can't go with regex", "tool_choice"
-            )
+            raise InvalidRequest("a required tool call can't go with regex", "tool_choice")
         if not self._composes(request, thinking):
             return None
         if not policy.is_required and any(function.is_held for function in policy.functions):
@@ -101,7 +99,7 @@ class ChatOutputFormat:
         return Composed(parts, self.markers)
 
     def parsing(self, request: Generate, prompt: str) -> Parsing | None:
-        """None if all of the answer is content."""
+        """How to parse the request's answers; None if all of an answer is content."""
         traits, policy, thinking = self.template.traits, request.tool_policy, self._thinking(request, prompt)
         is_composed = request.has_grammar and self._composes(request, thinking)
         if policy.functions and not (traits.calls or self._own_has_calls or policy.is_required):
@@ -148,7 +146,7 @@ class ChatOutputFormat:
             raise InvalidRequest(f"{fault}; give that schema additionalProperties: false, {cure}", "tools")
 
     def _composes(self, request: Generate, thinking: Thinking) -> bool:
-        """Beside tools, a regular expression is of the whole answer."""
+        """Whether the grammar has more to it than the schema. Beside tools, a regex is of the whole answer."""
         if request.tool_policy.functions:
             return request.regex is None
         return thinking is not Thinking.OVER

@@ -36,7 +36,7 @@ _EFFORT_SPELLINGS = {"none": ("none", "no_think")}
 
 @dataclass(frozen=True)
 class TemplateTraits:
-    """The defaults leave a conversation as it is."""
+    """What a chat template can show of a conversation. The defaults leave a conversation as it is."""
 
     shows_tools: bool = True
     shows_calls: bool = True

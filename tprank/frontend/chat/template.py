@@ -231,7 +231,7 @@ def _roles_of_one_text(hf_tokenizer: Any) -> set[str]:
 
 
 def _with_one_text(message: Message) -> Message:
-    """With its text parts joined, in the place of the first."""
+    """The message with its text parts joined, in the place of the first."""
     parts = message["content"]
     texts = [part for part in parts if "text" in part]
     if len(texts) < 2:

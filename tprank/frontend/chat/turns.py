@@ -20,7 +20,7 @@ _RESULT_TAGS = ("<tool_response>", "</tool_response>")
 
 
 def adapted(messages: list[Message], tools: list[Message], traits: TemplateTraits) -> list[Message]:
-    """The messages are as `ChatMessage.for_template` gives them."""
+    """The messages, which are as `ChatMessage.for_template` gives them, in turns that the template shows."""
     turns = _with_system_turns([_with_reasoning(message, traits) for message in messages], traits)
     if tools or any(turn.get("tool_calls") for turn in turns):
         if traits.shows_calls and not traits.shows_several_calls:
@@ -39,7 +39,7 @@ def adapted(messages: list[Message], tools: list[Message], traits: TemplateTrait
 
 
 def described(tools: list[Message], traits: TemplateTraits) -> list[Message]:
-    """With no null fields, and with the optional ones that some templates can't do without."""
+    """The tools with no null fields, and with the optional ones that some templates can't do without."""
 
     def filled(function: Message) -> Message:
         function = {name: value for name, value in function.items() if value is not None}
@@ -138,7 +138,7 @@ def _one_call_a_turn(turns: list[Message]) -> Iterator[Message]:
 
 
 def _with_naming_ids(turns: list[Message], form: str) -> Iterator[Message]:
-    """With ids that have the function's name and the call's number in them, as Kimi's templates need."""
+    """The turns with ids that have the function's name and the call's number in them, as Kimi's templates need."""
     ids: dict[str | None, str] = {}
     numbers = count()
     for turn in turns:
@@ -152,7 +152,7 @@ def _with_naming_ids(turns: list[Message], form: str) -> Iterator[Message]:
 
 
 def _with_calls(turns: list[Message], traits: TemplateTraits) -> Iterator[Message]:
-    """With their arguments as text for a template that needs that, or spelled out for one that shows no calls."""
+    """The turns, with calls' arguments as text if the template needs that, or spelled out if it shows no calls."""
     earlier = 0
     for turn in turns:
         calls = turn.get("tool_calls")
@@ -171,7 +171,7 @@ def _with_calls(turns: list[Message], traits: TemplateTraits) -> Iterator[Messag
 
 
 def _as_user_turns(turns: list[Message], role: str, before: str, after: str) -> list[Message]:
-    """With the turns of this role made the user's, and joined to the user's own beside them."""
+    """The turns, with those of this role made the user's, and joined to the user's own beside them."""
     joined: list[Message] = []
     was_changed = False
     for turn in turns:
