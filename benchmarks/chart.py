@@ -1,4 +1,4 @@
-"""Draws docs/speed.svg from the first table of docs/benchmarks.md. Needs `pip install matplotlib`.
+"""Draws docs/speed.svg from the table of Zen 3 in docs/benchmarks.md. Needs `pip install matplotlib`.
 
 python -m benchmarks.chart
 """

@@ -117,72 +117,159 @@ class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = Field(min_length=1)
-    revision: str = Field("main", description="The model's branch, tag or commit on the hub.")
-    lora: str | None = Field(None, min_length=1, description="A PEFT LoRA adapter, merged as the model loads.")
-    trust_remote_code: bool = Field(False, description="Run the Python code that the model's folder brings.")
-    chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's template.")
-    response_template: File | None = Field(None, description="A JSON file that says how to parse reasoning and calls.")
-    truncate: bool = Field(False, description="Cut over-long texts to embed, classify or rerank, by default.")
+    revision: str = Field("main", description="The model's branch, tag or commit on the Hugging Face Hub.")
+    lora: str | None = Field(
+        None, min_length=1, description="A PEFT LoRA adapter to merge into the model as it loads: a folder or a hub id."
+    )
+    trust_remote_code: bool = Field(False, description="Run the Python code that comes with the model.")
+    chat_template: File | None = Field(None, description="A Jinja file to use in place of the model's chat template.")
+    response_template: File | None = Field(
+        None, description="A JSON file that says how to parse reasoning and tool calls."
+    )
+    truncate: bool = Field(
+        False, description="Truncate over-long texts to embed, classify or rerank, unless a request says otherwise."
+    )
 
-    ranks: int | None = Field(None, ge=1, le=4096, description="MPI ranks a replica.")
-    replicas: int = Field(1, ge=1, le=1024, description="Independent copies of the model.")
-    stages: int = Field(1, ge=1, le=4096, description="Pipeline stages, among which a replica's ranks are dealt.")
+    ranks: int | None = Field(
+        None,
+        ge=1,
+        le=4096,
+        description="MPI ranks per replica: the tensor-parallel size times --stages. Any number works. Default: the "
+        "hostfile's slots or the Slurm job's tasks, else one per NUMA node.",
+    )
+    replicas: int = Field(
+        1, ge=1, le=1024, description="The number of independent copies of the model (data parallelism)."
+    )
+    stages: int = Field(
+        1, ge=1, le=4096, description="The number of pipeline stages, which divide a replica's ranks among them."
+    )
     balance: Annotated[str, BeforeValidator(_balance)] = Field(
-        "even", description="The ranks' shares of the model: even, speed (measured at start-up), or A,B,..."
+        "even",
+        description="Each rank's share of the model: even, speed (measured at start-up), or a number per rank, such "
+        "as 3,1.",
     )
-    threads: int | None = Field(None, ge=1, le=256, description="Threads a rank. Default: its share of the cores.")
-    hostfile: File | None = Field(None, description="Hosts to run on, in MPICH's or Open MPI's syntax.")
-    launcher: Launcher = Field("auto", description="What starts the ranks; external means this process is one.")
-    launcher_args: Annotated[str, AfterValidator(_shell_words)] = Field("", description="Passed to mpirun or srun.")
+    threads: int | None = Field(
+        None, ge=1, le=256, description="Threads per rank. Default: the rank's share of the host's cores."
+    )
+    hostfile: File | None = Field(
+        None, description="A file that lists the hosts to run on, in MPICH's or Open MPI's syntax."
+    )
+    launcher: Launcher = Field(
+        "auto", description="The program that starts the ranks. With external, this process is itself one rank."
+    )
+    launcher_args: Annotated[str, AfterValidator(_shell_words)] = Field(
+        "", description="Extra arguments for mpirun or srun."
+    )
     forward_env: Annotated[list[Annotated[str, AfterValidator(_variable)]], BeforeValidator(_listed)] = Field(
-        [], description="The name of one more environment variable for the ranks. Repeatable."
+        [], description="The name of one more environment variable to pass to ranks on other hosts. Repeatable."
     )
-    trusted_network: bool = Field(False, description="Don't encrypt traffic between hosts; allow NCCL and gloo there.")
+    trusted_network: bool = Field(
+        False, description="Don't encrypt traffic between hosts, and allow NCCL and gloo there."
+    )
 
-    weights: Weights = Field("auto", description="The weights' format; auto is as the checkpoint stores them.")
+    weights: Weights = Field(
+        "auto", description="The weights' dtype. int8 and int4 quantise them at load, and auto keeps the checkpoint's."
+    )
     activations: Activations = Field(
         "auto", description="The activations' dtype in matmuls with bfloat16 weights; auto is bfloat16."
     )
-    kv_dtype: KvDtype = Field("auto", description="The KV cache's format.")
-    max_context: int | None = Field(None, ge=2, description="The longest sequence. Default: the model's.")
-    max_batch_tokens: int | None = Field(None, ge=1, le=65536, description="The most tokens in one step.")
-    max_image_pixels: int | None = Field(None, ge=1, le=2**26, description="Scale larger images down to this.")
-    kv_cache_tokens: int | None = Field(None, ge=1, description="Default: up to a quarter of the available memory.")
-    prefix_cache: bool = Field(True, description="Reuse the KV of prompts seen before.")
-    speculation: bool = Field(True, description="Guess tokens from earlier text; the output is the same.")
-    draft: str | None = Field(None, min_length=1, description="A smaller model that guesses; the output is the same.")
-    draft_weights: Weights | None = Field(None, description="The draft model's format. Default: int8.")
-    device: Device = Field("auto", description="Where the ranks compute; auto is the CPU. cuda is experimental.")
-    kernels: Kernels = Field(
-        "auto", description="native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not."
+    kv_dtype: KvDtype = Field(
+        "auto", description="The KV cache's dtype; auto is float32 with float32 weights, and otherwise float16."
     )
-    collectives: Collectives = Field("auto", description="Gather through MPI or torch.distributed, never memory.")
+    max_context: int | None = Field(
+        None,
+        ge=2,
+        description="The most tokens in a prompt and its answer together. Default: the model's context length.",
+    )
+    max_batch_tokens: int | None = Field(
+        None,
+        ge=1,
+        le=65536,
+        description="The most tokens in one step; longer prompts use chunked prefill. Default: 256, or 2048 on a GPU.",
+    )
+    max_image_pixels: int | None = Field(
+        None,
+        ge=1,
+        le=2**26,
+        description="Scale larger images down to this many pixels. Default: the model's limit, and at most 2097152 "
+        "for Qwen.",
+    )
+    kv_cache_tokens: int | None = Field(
+        None, ge=1, description="The KV cache's size in tokens. Default: up to a quarter of the available memory."
+    )
+    prefix_cache: bool = Field(
+        True, description="Prefix caching: reuse the KV cache of earlier prompts that start the same way."
+    )
+    speculation: bool = Field(True, description="N-gram speculative decoding. It never changes the output.")
+    draft: str | None = Field(
+        None, min_length=1, description="A smaller draft model for speculative decoding. It never changes the output."
+    )
+    draft_weights: Weights | None = Field(
+        None, description="The dtype of the draft model's weights. Default: int8 on the native kernels, else as stored."
+    )
+    device: Device = Field(
+        "auto", description="The device that the ranks compute on; auto is the CPU. cuda is experimental."
+    )
+    kernels: Kernels = Field(
+        "auto",
+        description="The kernels to use. native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not.",
+    )
+    collectives: Collectives = Field(
+        "auto",
+        description="The all-gather transport: MPI or torch.distributed. On CPUs, auto uses shared memory within a "
+        "host.",
+    )
 
-    bind: Annotated[str, AfterValidator(_address)] | None = Field(None, description="tcp://HOST:PORT or ipc://PATH.")
-    advertise: Annotated[str, AfterValidator(_host)] | None = Field(None, description="The host that clients dial.")
-    name: Annotated[str, AfterValidator(_name)] | None = Field(None, description="The name that clients connect to.")
-    endpoint_file: File | None = Field(None, description="Default: NAME.json in the state directory.")
-    key_file: File | None = Field(None, description="Keep the keys in this file, and reuse them.")
-    auth: bool = Field(True, description="Encrypt, and admit only clients that have the endpoint file.")
-    max_requests: int = Field(8192, ge=1, description="Open requests a replica; more are answered Overloaded.")
+    bind: Annotated[str, AfterValidator(_address)] | None = Field(
+        None, description="The address for tprank's clients, as tcp://HOST:PORT or ipc://PATH. Default: a free port."
+    )
+    advertise: Annotated[str, AfterValidator(_host)] | None = Field(
+        None, description="The host name or address that clients should connect to."
+    )
+    name: Annotated[str, AfterValidator(_name)] | None = Field(
+        None, description="The deployment's name, which clients connect to. Default: default, or job-JOBID under Slurm."
+    )
+    endpoint_file: File | None = Field(
+        None, description="Where to write the address and keys for clients. Default: NAME.json in the state directory."
+    )
+    key_file: File | None = Field(None, description="Keep the keys in this file, and reuse them at the next start.")
+    auth: bool = Field(
+        True, description="Encrypt clients' traffic, and admit only clients that have the endpoint file."
+    )
+    max_requests: int = Field(
+        8192, ge=1, description="The most open requests per replica; further ones get an Overloaded error."
+    )
 
     http: Annotated[str, AfterValidator(http_address)] | None = Field(
-        None, description="Serve OpenAI's API on HOST:PORT."
+        None, description="Serve the OpenAI-compatible API on HOST:PORT."
     )
     # Settings travel as the arguments of child processes, which anyone on the host can read.
     api_key: Annotated[str, AfterValidator(check_api_key)] | None = Field(
-        None, exclude=True, repr=False, description="For HTTP. Default: TPRANK_API_KEY, else one in the endpoint file."
+        None,
+        exclude=True,
+        repr=False,
+        description="The API key for HTTP. Default: TPRANK_API_KEY, else a new key in the endpoint file.",
     )
-    http_no_auth: bool = Field(False, description="Let anyone who reaches the HTTP port use the model.")
-    served_model_name: str | None = Field(None, min_length=1, description="The model's name at every gateway.")
+    http_no_auth: bool = Field(
+        False, description="Ask for no API key, so that anyone who reaches the HTTP port can use the model."
+    )
+    served_model_name: str | None = Field(
+        None, min_length=1, description="The model's name in the HTTP API, at every gateway. Default: MODEL."
+    )
     cors_origin: Annotated[list[Annotated[str, AfterValidator(_origin)]], BeforeValidator(_listed)] = Field(
-        [], description="A web origin that may call the gateway, such as https://example.org. Repeatable."
+        [], description="A web origin that may call the HTTP API, such as https://example.org. Repeatable."
     )
 
-    restarts: int = Field(3, ge=0, description="Restarts in a row of a failed replica; a healthy minute resets it.")
+    restarts: int = Field(
+        3, ge=0, description="How many times in a row to restart a failed replica. A healthy minute resets the count."
+    )
     stall_timeout: float = Field(20, ge=3, description="Seconds without progress after which a rank counts as dead.")
-    drain_timeout: float = Field(30, ge=0, description="Seconds that open requests get to finish at a stop.")
-    log_requests: bool = Field(False, description="Log each request's id, outcome, sizes and times; never its text.")
+    drain_timeout: float = Field(
+        30, ge=0, description="Seconds that open requests get to finish when the server is stopped."
+    )
+    log_requests: bool = Field(
+        False, description="Log each request's id, outcome, sizes and times, but never its text."
+    )
     quiet: bool = Field(False, description="Show only warnings and errors.")
 
     @property

@@ -11,7 +11,7 @@ SAMPLED = ("--max-tokens", 6, "--temperature", 1)
 
 
 def seed_of(seed, row_id):
-    """As docs/batch.md defines it."""
+    """As docs/reference/batch-output.md defines it."""
     return int(hashlib.sha256(f"{seed}:{row_id}".encode()).hexdigest()[:16], 16) >> 11
 
 

@@ -107,7 +107,7 @@ def test_without_the_keys_nothing_is_served(tiny_server, client, tmp_path, stran
 
 
 def test_the_client_in_the_protocol_docs_generates_text(tiny_server, client):
-    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/protocol.md").read_text(), re.DOTALL)
+    (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/protocol.md").read_text(), re.DOTALL)
     assert "tprank" not in re.findall(r"^(?:import|from) (\w+)", program, re.MULTILINE)
     run = subprocess.run([sys.executable, "-c", program, tiny_server.endpoint_file], capture_output=True, timeout=60)
     assert run.stdout.decode() == client.generate("Once upon a time", max_tokens=32).text + "\n", run.stderr

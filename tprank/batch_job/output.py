@@ -1,6 +1,7 @@
 """The output file, which is also the record of what is done. Whenever the process dies, it can be resumed.
 
-Its lines and its manifest are stored formats: every release must read what any earlier one wrote. See docs/batch.md.
+Its lines and its manifest are stored formats: every release must read what any earlier one wrote.
+See docs/reference/batch-output.md.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""Frames and bodies. A message is [VERSION, request id, msgpack map]; docs/protocol.md is the reference."""
+"""Frames and bodies. A message is [VERSION, request id, msgpack map]; docs/reference/protocol.md is the reference."""
 
 import re
 from collections.abc import Sized
