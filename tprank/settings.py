@@ -46,13 +46,13 @@ def _host(text: str) -> str:
 
 def _name(text: str) -> str:
     if not is_name(text):
-        raise ValueError("should be letters, digits, '_', '-' and '.', and not end in .json")
+        raise ValueError("the value should be letters, digits, '_', '-' and '.', and not end in .json")
     return text
 
 
 def _variable(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", text):
-        raise ValueError("should be the name of an environment variable, without its value")
+        raise ValueError("give the name of an environment variable, without its value")
     return text
 
 
@@ -68,12 +68,12 @@ def _balance(given: object) -> str:
     with suppress(TypeError, ValueError):
         if (shares := [float(word) for word in words]) and all(1e-6 <= share <= 1e6 for share in shares):
             return ",".join(f"{share:g}" for share in shares)
-    raise ValueError(f"should be even, speed, or a positive number for each rank, such as 3,1; not {given!r}")
+    raise ValueError(f"the value should be even, speed, or a positive number for each rank, such as 3,1; not {given!r}")
 
 
 def _origin(text: str) -> str:
     if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#*]+/?", text, re.IGNORECASE):
-        raise ValueError(f"should be a scheme and a host, such as https://example.org, or *; not {text!r}")
+        raise ValueError(f"the value should be a scheme and a host, such as https://example.org, or *; not {text!r}")
     return text.removesuffix("/").lower()
 
 
@@ -85,13 +85,13 @@ def http_address(text: str) -> str:
     try:
         address = Address.parse(f"tcp://{text}")
     except ValueError:
-        raise ValueError(f"should be HOST:PORT, such as 127.0.0.1:8000, not {text!r}") from None
+        raise ValueError(f"the value should be HOST:PORT, such as 127.0.0.1:8000, not {text!r}") from None
     return f"{address.host}:{address.port}"
 
 
 def check_api_key(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
-        raise ValueError("should be printable ASCII without spaces, as it goes in a header")
+        raise ValueError("the value should be printable ASCII without spaces, as it goes in a header")
     return text
 
 
@@ -294,10 +294,10 @@ class Settings(BaseModel):
             if name.startswith("no_") and name[3:] in cls.model_fields:
                 name, value = name[3:], not value
             if name in _ALIASES and value is not None and options.get(_ALIASES[name]) not in (None, value):
-                raise StartupError(f"means the same as {_ALIASES[name]}; give one of them", name)
+                raise StartupError(f"this option means the same as {_ALIASES[name]}; give one of them", name)
             name = _ALIASES.get(name, name)
             if name not in cls.model_fields:
-                raise StartupError(f"is not an option of serve{suggestion(name, cls.model_fields)}", name)
+                raise StartupError(f"this is not an option of serve{suggestion(name, cls.model_fields)}", name)
             if value is not None:
                 fields[name] = value
         for name in ("model", "draft", "lora"):
@@ -310,23 +310,23 @@ class Settings(BaseModel):
             raise StartupError(*explain(error)) from None
         if settings.ranks and settings.stages > settings.ranks:
             raise StartupError(
-                f"is {settings.stages}, but each stage needs a rank, and -n is {settings.ranks}", "stages"
+                f"there are {settings.stages} stages, but each stage needs a rank, and -n is {settings.ranks}", "stages"
             )
         if settings.ranks and settings.shares and len(settings.shares) != settings.ranks:
-            raise StartupError(f"has {len(settings.shares)} shares for {settings.ranks} ranks", "balance")
+            raise StartupError(f"there are {len(settings.shares)} shares for {settings.ranks} ranks", "balance")
         if settings.draft and not settings.speculation:
-            raise StartupError("has no use with --no-speculation", "draft")
+            raise StartupError("this option has no use with --no-speculation", "draft")
         if settings.draft_weights and not settings.draft:
-            raise StartupError("has no use without --draft", "draft_weights")
+            raise StartupError("this option has no use without --draft", "draft_weights")
         if settings.activations != "auto" and settings.device == "cuda":
-            raise StartupError("has no use with --device cuda, where --weights decides", "activations")
+            raise StartupError("this option has no use with --device cuda, where --weights decides", "activations")
         if settings.key_file and not settings.auth:
-            raise StartupError("has no use without authentication", "key_file")
+            raise StartupError("this option has no use without authentication", "key_file")
         for name in ("api_key", "http_no_auth", "cors_origin"):
             if getattr(settings, name) and not settings.http:
-                raise StartupError("has no use without --http", name)
+                raise StartupError("this option has no use without --http", name)
         if settings.api_key and settings.http_no_auth:
-            raise StartupError("has no use with --http-no-auth", "api_key")
+            raise StartupError("this option has no use with --http-no-auth", "api_key")
         if settings.device == "cuda" and settings.kernels == "native":
             raise StartupError("the native kernels run only on CPUs; leave this out with --device cuda", "kernels")
         if settings.kernels == "triton" and settings.device != "cuda" and not os.environ.get("TRITON_INTERPRET"):

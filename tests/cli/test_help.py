@@ -92,5 +92,5 @@ def test_a_number_or_a_choice_overrides_an_earlier_one_and_a_list_grows():
 
 
 def test_two_spellings_of_an_option_must_agree():
-    with pytest.raises(StartupError, match="tensor_parallel_size: means the same as ranks"):
+    with pytest.raises(StartupError, match="tensor_parallel_size: this option means the same as ranks"):
         Settings.from_options("any", ranks=2, tensor_parallel_size=4)

@@ -88,7 +88,7 @@ def test_a_bad_option_of_a_named_server_in_python_ends_the_wait(path):
     assert any_monitor.ending() is None
     with pytest.raises(tprank.StartupError):
         tprank.serve("any", name="mine", wieghts="int8")
-    assert "wieghts: is not an option" in monitor.ending()
+    assert "wieghts: this is not an option" in monitor.ending()
 
 
 def test_neither_help_nor_a_rivals_usage_error_leaves_a_record(path, tiny_server):

@@ -164,7 +164,9 @@ def test_what_can_not_be_staged_is_refused_by_name(ranks, tmp_path):
 
 @pytest.mark.parametrize("balance", ["", "fast", "1,0", "1,-2", "1,nan", "1;2", "inf", []], ids=repr)
 def test_shares_are_positive_numbers(balance):
-    with pytest.raises(StartupError, match="balance: should be even, speed, or a positive number for each rank"):
+    with pytest.raises(
+        StartupError, match="balance: the value should be even, speed, or a positive number for each rank"
+    ):
         Settings.from_options("model", balance=balance)
 
 
