@@ -9,9 +9,10 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
 from tests.tiny import make_tokenizer
-from tprank.models.config import KIMI
-from tprank.models.registry import TOWERS, read_config
+from tprank.models.config import KIMI, parse
+from tprank.models.families import types_of
 from tprank.weights.schemes import read_scheme
+from tprank.weights.source import open_source
 
 LLAMA_3_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_3_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -43,13 +44,13 @@ def random_model(folder, fields):
     """The model that these fields of a config.json describe: in its quantisation, or else in bfloat16."""
     folder = Path(folder)
     (folder / "config.json").write_text(json.dumps(fields))
-    config = read_config(folder)
+    config = parse(open_source(folder), trust_remote_code=False)
     is_kimi = fields["model_type"] in KIMI
     with torch.device("meta"):
         model = (
             AutoModelForImageTextToText if "text_config" in fields and not is_kimi else AutoModelForCausalLM
         ).from_config(config)
-    if config.model_type in TOWERS:
+    if config.model_type in types_of("vision-language"):
         Qwen2VLImageProcessorPil(patch_size=config.vision_config.patch_size).save_pretrained(folder)
     scheme, files = read_scheme(fields), {}
     prefix = "language_model." if "text_config" in fields and is_kimi else ""

@@ -23,6 +23,7 @@ settings.load_profile("seeded")
 def _private_state(tmp_path_factory):
     os.environ["HF_MODULES_CACHE"] = str(tmp_path_factory.mktemp("modules"))
     os.environ["TPRANK_STATE_DIR"] = str(tmp_path_factory.mktemp("state"))
+    os.environ["TPRANK_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("TPRANK_CONNECT", None)
 
 

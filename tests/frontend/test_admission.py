@@ -12,7 +12,7 @@ from tprank.batch import Capacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.request_table import memory_of
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.protocol import limits, requests, wire
 
 CAPACITY = Capacity(301, 8192, 4000, 256, 128)

@@ -8,7 +8,8 @@ from tests.models.vision import MODELS
 from tests.pictures import file_of, make_vision_model, noise
 from tprank.batch import TileCapacity
 from tprank.frontend.images import ImageProcessor
-from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 
 PLACEHOLDER = 301
 

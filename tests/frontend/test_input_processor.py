@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import Split
 from tprank.batch import Capacity
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.protocol import requests
 
 HELLO = [{"role": "user", "content": "Hello"}]

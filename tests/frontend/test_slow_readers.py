@@ -11,7 +11,7 @@ from tprank.batch import Capacity
 from tprank.engine.engine import Engine, LocalExecutor
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.service import RankHooks, Service
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.protocol import limits
 from tprank.protocol.address import Address
 from tprank.protocol.endpoint import Endpoint, Replica

@@ -23,7 +23,8 @@ from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.frontend.input_processor import InputProcessor
-from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.protocol.requests import Generate
 from tprank.weights.hub import fetch
 

@@ -13,7 +13,8 @@ from transformers import AutoTokenizer, BartTokenizer, MarianTokenizer, PreTrain
 from tests.frontend.test_detokenizer import run
 from tests.tiny import make_tokenizer
 from tprank.frontend.detokenizer import Detokenizer
-from tprank.frontend.tokenizer import ModelTokenizer, load_tokenizer
+from tprank.frontend.tokenizer import ModelTokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.weights.hub import fetch
 
 ENGLISH = ["I do n't know , they 've gone .", "We 're here ! It 's a ' test ' , is it ?", "the cat sat on the mat"]

@@ -357,5 +357,6 @@ def test_a_lookup_writes_the_rows_of_its_own_entries(kernels, rng, dtype):
 def test_every_set_with_a_fused_multiply_add_gives_these_very_bits():
     """Hosts of unlike processors share a model on the strength of this."""
     digests = {name: dispatch.digest(kernels) for name, kernels in SETS.items()}
-    assert digests.pop("portable") != FUSED_DIGEST
+    assert digests.pop("portable") == dispatch.PORTABLE_DIGEST != FUSED_DIGEST
     assert digests == dict.fromkeys(digests, FUSED_DIGEST)
+    assert dispatch.FUSED_DIGEST == FUSED_DIGEST

@@ -8,10 +8,11 @@ from tprank.client.results import Completion
 from tprank.engine.engine import Engine
 from tprank.errors import TprankError
 from tprank.frontend.input_processor import load_processor
-from tprank.frontend.tokenizer import load_tokenizer
-from tprank.models.registry import ENCODERS, read_config
+from tprank.frontend.tokenizer_loading import load_tokenizer
+from tprank.models.families import types_of
 from tprank.protocol import requests, wire
 from tprank.settings import Settings
+from tprank.weights.source import open_source
 
 
 @dataclass
@@ -43,8 +44,8 @@ class Served:
 def answer(executor, capacity, folder, options, rounds):
     """The requests of a round share their steps, and a round begins when the one before has ended."""
     trust = options.get("trust_remote_code", False)
-    is_encoder = read_config(folder, trust).model_type in ENCODERS
-    uses = {"writes": getattr(executor, "writes", not is_encoder), "pools": getattr(executor, "pools", is_encoder)}
+    is_encoder = open_source(folder).fields["model_type"] in types_of("encoder")
+    uses = {"writes": getattr(executor, "has_lm_head", not is_encoder), "pools": getattr(executor, "pools", is_encoder)}
     settings = Settings(model=str(folder), max_context=options.get("max_context"))
     processor = load_processor(folder, capacity, load_tokenizer(folder, trust), settings, **uses)
     draft = executor.draft_model() if options.get("draft") else None

@@ -19,8 +19,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from tests.parallel.jobs import run_job
 from tprank.errors import StartupError
 from tprank.models import transformers_backend
-from tprank.models.registry import check_config, declare, read_config
+from tprank.models.config import parse
+from tprank.models.registry import check_config, declare
 from tprank.models.transformers_backend import miniature, stock
+from tprank.weights.source import open_source
 
 PROMPTS = [np.random.default_rng(length).integers(3, 290, size=length).tolist() for length in (75, 32, 9)]
 TOLERANCE = 1e-3
@@ -134,7 +136,7 @@ def config_of(model, root):
         return AutoConfig.for_model(model, **MISSING.get(model, {}) | PUBLISHED.get(model, {}))
     shutil.copy(model, root / "config.json")
     check_config(root)
-    return read_config(root)
+    return parse(open_source(root), trust_remote_code=False)
 
 
 def sweep(models, root):

@@ -7,7 +7,7 @@ from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_ne
 from tests.published import Packer
 from tests.scaled import ROUTERS
 from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, make_checkpoint
-from tprank.models.registry import DECODERS
+from tprank.models.families import types_of
 from tprank.verify.reference import reference_model
 
 NEW_FALCON = {"new_decoder_architecture": True, "num_attention_heads": 10, "hidden_size": 80, "num_kv_heads": 2}
@@ -46,7 +46,7 @@ VARIANTS = [
 
 
 def test_every_native_decoder_has_a_tiny_model():
-    assert set(CONFIGS) == set(DECODERS)
+    assert set(CONFIGS) == set(types_of("decoder"))
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)

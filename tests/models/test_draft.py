@@ -8,7 +8,7 @@ from tests.models.oracle import PROMPTS
 from tests.models.served import generate
 from tests.tiny import make_checkpoint, make_target_and_draft
 from tprank.errors import StartupError
-from tprank.frontend.tokenizer import require_same_tokens
+from tprank.frontend.tokenizer_loading import require_same_tokens
 from tprank.settings import Settings
 
 COMMON = {"max_tokens": 50, "min_tokens": 50, "logprobs": 1}

@@ -16,7 +16,7 @@ from tests.scaled import Compressed, Fp8, Mxfp4, kimis
 from tests.support import ROOT
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.models.registry import check_config, declare
 from tprank.verify.reference import reference_model
 

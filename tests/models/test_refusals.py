@@ -11,7 +11,7 @@ from tests.published import Packer
 from tests.tiny import edit_json, make_checkpoint
 from tests.worker.cases import split_in_shards
 from tprank.errors import StartupError
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.models.registry import check_config, declare
 
 UP = "model.layers.1.mlp.up_proj.weight"

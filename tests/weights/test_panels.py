@@ -14,6 +14,7 @@ from tprank.weights.formats.interface import arrange
 from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
+from tprank.weights.source import open_source
 
 
 def held(panels, outputs, inputs):
@@ -25,7 +26,7 @@ def held(panels, outputs, inputs):
 
 def stored(folder, weight, *, name="layer", transposed=False):
     save_file({f"{name}.weight": weight.T.contiguous() if transposed else weight}, folder / "model.safetensors")
-    return Matrix.find(Checkpoint(folder), name, *weight.shape, transposed=transposed)
+    return Matrix.find(Checkpoint(open_source(folder)), name, *weight.shape, transposed=transposed)
 
 
 @pytest.mark.parametrize("transposed", [False, True])

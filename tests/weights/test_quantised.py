@@ -17,6 +17,7 @@ from tprank.weights.formats.registry import FORMATS, format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 from tprank.weights.schemes import read_scheme
+from tprank.weights.source import open_source
 
 KERNELS = next(iter(_native.instruction_sets().values()))
 PICKED = [*range(30, 45), 1, 2, 9]
@@ -25,7 +26,7 @@ PICKED = [*range(30, 45), 1, 2, 9]
 def find(folder, tensors, shape, packer=None):
     save_file(tensors, folder / "model.safetensors")
     scheme = read_scheme({"quantization_config": packer.config()}) if packer else None
-    return Matrix.find(Checkpoint(folder, scheme), "layer", *shape)
+    return Matrix.find(Checkpoint(open_source(folder), scheme), "layer", *shape)
 
 
 def random_weight(outputs, inputs):

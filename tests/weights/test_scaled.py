@@ -15,6 +15,7 @@ from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.formats.registry import format_of
 from tprank.weights.matrix import Matrix
 from tprank.weights.schemes import read_scheme
+from tprank.weights.source import open_source
 
 SHAPE = 50, 192
 FLOATS = {"type": "float", "num_bits": 8}
@@ -51,7 +52,7 @@ WRITERS = {
 
 def checkpoint(folder, tensors, config):
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    return Checkpoint(folder, read_scheme({"quantization_config": config}))
+    return Checkpoint(open_source(folder), read_scheme({"quantization_config": config}))
 
 
 def held_by_both_backends(matrices, wanted):

@@ -9,6 +9,7 @@ from tests.published import Packer
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.matrix import Matrix
 from tprank.weights.schemes import read_scheme
+from tprank.weights.source import open_source
 
 ZEROS = [8, 0, 7, 9, 15, 0, 0, 0]
 WHOLE_WORD, EACH_NIBBLE, AS_THEY_ARE = 0xEEFE85F7, 0xFFFE86F7, 0x000F9708
@@ -16,7 +17,7 @@ WHOLE_WORD, EACH_NIBBLE, AS_THEY_ARE = 0xEEFE85F7, 0xFFFE86F7, 0x000F9708
 
 def weight(folder, tensors, fields, outputs, inputs):
     save_file(tensors, folder / "model.safetensors")
-    checkpoint = Checkpoint(folder, read_scheme({"quantization_config": fields}))
+    checkpoint = Checkpoint(open_source(folder), read_scheme({"quantization_config": fields}))
     return Matrix.find(checkpoint, "layer", outputs, inputs).weight
 
 

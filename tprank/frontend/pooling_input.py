@@ -15,13 +15,14 @@ from tprank.frontend.pooling_template import InputTemplate
 from tprank.frontend.prompts import beyond_context
 from tprank.frontend.replies import PoolingReply
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
+from tprank.models import registry
 from tprank.models.omissions import unserved_head
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
-from tprank.models.registry import declare, read_config
 from tprank.protocol.requests import Choose, Classify, Embed, Generate, Score, Texts, quote
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.source import open_source
 
 _NO_PAIRS = "a text should be a string or a list of token ids; only classify takes pairs"
 _WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters
@@ -183,7 +184,7 @@ class PoolingInputProcessor:
     @classmethod
     def load(cls, folder: Path, capacity: Capacity, hf_tokenizer: Any, max_context: int | None) -> Self:
         """The checkpoint may ask for shorter texts than the model can take, and `max_context` overrules it."""
-        config = read_config(folder)
+        config = registry.native_config(folder)
         usage = SentenceTransformersConfig.read(folder, config.hidden_size)
         if usage.lower_case:
             _lower_case(hf_tokenizer)
@@ -201,11 +202,11 @@ class PoolingInputProcessor:
             limit = min(limit, capacity.kv_blocks * BLOCK_TOKENS)
         if limit <= single.specials:
             raise StartupError(f"a context of {limit} leaves no room beside {single.specials} special tokens")
-        classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
+        classifier = read_classifier(config, Checkpoint(open_source(folder)), usage.score_activation)
         template = InputTemplate.load(folder, usage, hf_tokenizer, tokenizer, classifies=classifier is not None)
         keeps_end = hf_tokenizer.truncation_side == "left"
         framer = Framer(tokenizer, single, pair if fits(pair, 2) else None, limit, keeps_end, template)
-        head = None if is_causal else unserved_head(*declare(folder)[1:])
+        head = None if is_causal else unserved_head(*registry.redeclare(folder)[1:])
         return cls(framer, usage, classifier, tokenizer, config.hidden_size, is_causal, head)
 
     @property

@@ -4,23 +4,16 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, Self
 
 from tokenizers import Tokenizer, models
-from transformers import AutoTokenizer, PreTrainedConfig
 
 from tprank.errors import InvalidRequest, StartupError
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.frontend.tokenizer_backends import PythonBackend, RustBackend, raw_bytes
-from tprank.models.config import KIMI, read_fields
 from tprank.protocol import limits
 from tprank.protocol.requests import Detokenize, Tokenize
 from tprank.protocol.wire import Body
-from tprank.settings import about_draft
-from tprank.terminal import one_line
-from tprank.weights.files import is_lfs_pointer, read_json, vocabulary_files
-from tprank.weights.hub import holds_adapter
 
 _LEAST_PIECES = 16
 _WINDOW_CHARS = 2**15  # a tokenizer takes some hundred bytes of memory a character
@@ -174,44 +167,6 @@ class ModelTokenizer:
 _TOKENIZE_CHARS = 4 * limits.LIST_ITEMS
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
-    # transformers reads the model's config to choose a class, and can't read Kimi's without running its code.
-    config = PreTrainedConfig() if not holds_adapter(folder) and read_fields(folder)["model_type"] in KIMI else None
-    try:
-        options = {"fix_mistral_regex": True} if _may_need_mistral_regex(folder) else {}
-        return AutoTokenizer.from_pretrained(
-            folder, config=config, local_files_only=True, trust_remote_code=trust_remote_code, **options
-        )
-    except Exception as error:  # transformers has no one error for this
-        raise StartupError(f"can't load the tokenizer in {folder}: {_load_failure(folder, error)}") from None
-
-
-def _may_need_mistral_regex(folder: Path) -> bool:
-    """Whether the tokenizer is Mistral's Tekken, which was published with a pattern that splits text unlike Mistral's.
-
-    transformers would fix every large tokenizer beside an older Mistral's config, and so spoil any other. Tekken is
-    known by its unused control tokens. A tokenizer whose config says whether to fix it is left as that says.
-    """
-    vocabulary, config = folder / "tokenizer.json", folder / "tokenizer_config.json"
-    if not vocabulary.is_file() or b'"<SPECIAL_' not in vocabulary.read_bytes():
-        return False
-    return not config.is_file() or "fix_mistral_regex" not in read_json(config)
-
-
-def _load_failure(folder: Path, error: Exception) -> str:
-    """transformers blames a missing or unreadable vocabulary on sentencepiece, which is installed."""
-    if "trust_remote_code" in str(error):
-        return "it brings code of its own; read that, then pass --trust-remote-code"
-    if not (paths := vocabulary_files(folder)):
-        return "the folder has no tokenizer files, such as tokenizer.json; save the model's tokenizer beside it"
-    if pointer := next(filter(is_lfs_pointer, paths), None):
-        return f"{pointer.name} is only a Git LFS pointer; run `git lfs pull` in its folder"
-    if "Couldn't instantiate the backend tokenizer" in str(error):
-        names = ", ".join(path.name for path in paths)
-        return f"transformers can't build this model's tokenizer from {names}; save its tokenizer.json beside it"
-    return one_line(str(error))
-
-
 def answer_tokenizer_request(tokenizer: ModelTokenizer, request: Tokenize | Detokenize) -> Body:
     if isinstance(request, Detokenize):
         tokenizer.check(request.ids, "ids")
@@ -230,13 +185,3 @@ def blaming(field: str) -> Iterator[None]:
         yield
     except ValueError as error:
         raise InvalidRequest(str(error), field) from None
-
-
-def require_same_tokens(folder: Path, draft: Path, trust_remote_code: bool) -> None:
-    """Refuse a draft model whose ids mean other tokens, and which would only slow the server down."""
-    ours = load_tokenizer(folder, trust_remote_code).get_vocab()
-    with about_draft():
-        theirs = load_tokenizer(draft, False).get_vocab()
-    if (same := len(ours.items() & theirs.items())) < 0.95 * len(ours):
-        cause = f"shares only {same:,} of the model's {len(ours):,} tokens; choose a smaller model of the same family"
-        raise StartupError(cause, "draft")

@@ -2,24 +2,26 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
-import torch
 
 from tprank import settings
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
-from tprank.kernels import reference
 from tprank.kernels.codes import Codes, Coding
-from tprank.kernels.dtypes import widen
+from tprank.kernels.dtypes import convert, widen
 from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, Visits
-from tprank.kernels.tensors import as_array
 
 TORCH = "torch"
+
+FUSED_DIGEST = "1c65b1ba4cfdb6c8b58d6a98962c9f6dd7b7c2e5e7841642a1ed171e7d615d8e"
+PORTABLE_DIGEST = "c16e0f232fd15ba3693944e84036f99ed6d2d9f14809a92bebfc20531c6af2fa"
+"""The `digest` of sound kernels, with and without a fused multiply-add. The tests compare those with the reference."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"
 
@@ -49,9 +51,14 @@ def candidates(wanted: settings.Kernels) -> list[str]:
 
 
 def self_check(name: str) -> str | None:
-    """Which of the kernels called `name` differs from its reference here, if any does."""
-    if name == TORCH:
+    """Which of the kernels called `name` differs from its reference here, if any does.
+
+    Kernels that give a pinned digest are known to be sound. Only others need the reference, and so torch.
+    """
+    if name == TORCH or digest(native_sets()[name]) in (FUSED_DIGEST, PORTABLE_DIGEST):
         return None
+    import torch
+
     torch.set_num_threads(1)
     # oneDNN may multiply float32 in bfloat16, and the references would then be the ones at fault.
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
@@ -61,7 +68,12 @@ def self_check(name: str) -> str | None:
 @cache
 def rounder() -> Kernels:
     """The quickest to quantise weights. All give the same codes."""
-    return next((kernels for name, kernels in native_sets().items() if not self_check(name)), reference)
+    for name, kernels in native_sets().items():
+        if not self_check(name):
+            return kernels
+    from tprank.kernels import reference
+
+    return reference
 
 
 def is_native(kernels: Kernels) -> bool:
@@ -70,9 +82,13 @@ def is_native(kernels: Kernels) -> bool:
 
 def start(name: str, threads: int) -> Kernels:
     """The native kernels called `name`, on `threads` threads."""
-    torch.set_num_threads(1)  # its idle threads would spin on the pool's cores
     from tprank.kernels import _native
 
+    # Should the model need torch, torch's idle threads must not spin on the pool's cores.
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)
+    else:
+        os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     try:
         _native.set_threads(threads)
     except OSError as error:
@@ -88,6 +104,8 @@ def faulty_kernel(kernels: Kernels) -> str | None:
 
     A set may first meet its processor, or its compiler, on a user's machine.
     """
+    from tprank.kernels import reference
+
     for name, arguments in _calls():
         actual, expected = _result(kernels, name, arguments), _result(reference, name, arguments)
         if not (np.abs(actual - expected) <= TOLERANCE * (1 + np.abs(expected))).all():
@@ -111,7 +129,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     rng = np.random.default_rng(0)
 
     def normal(*shape: int, dtype: str = "float32") -> Stored:
-        return as_array(torch.from_numpy(rng.standard_normal(shape, np.float32)).to(getattr(torch, dtype)))
+        return convert(rng.standard_normal(shape, np.float32), dtype)
 
     def ints(*values: int) -> Ints:
         return np.array(values, np.int32)

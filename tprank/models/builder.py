@@ -1,12 +1,10 @@
 """Builds specs from the modules of a checkpoint."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from tprank.batch import Floats, Indices
 from tprank.errors import StartupError
 from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import MAX_EXPERTS, Activation, Router
@@ -46,10 +44,10 @@ class SpecBuilder:
         return NormSpec(weight, self.epsilon, bias, self.centered, self.offset)
 
     def unit_norm(self, size: int) -> NormSpec:
-        """One without weights."""
+        """A norm that has no weights in the checkpoint."""
         ones = np.ones(size, np.float32)
         return NormSpec(
-            LoadedTensor("", self.checkpoint.folder, 0, ones.nbytes, "float32", (size,), ones), self.epsilon
+            LoadedTensor("", self.checkpoint.source.path, 0, ones.nbytes, "float32", (size,), ones), self.epsilon
         )
 
     def linear(self, name: str, outputs: int = 0, inputs: int = 0, *, bias: bool | None = None) -> Matrix:
@@ -88,10 +86,17 @@ class SpecBuilder:
         """A layer of plain branches, each given as its norm's name within the layer, and its mixer."""
         return LayerSpec([BranchSpec(self.norm(f"{name}.{norm}"), mixer) for norm, mixer in branches], parallel)
 
-    def bucketed_bias(self, name: str, buckets: int, heads: int, bucket_of: Callable[[Tensor], Tensor]) -> PositionBias:
-        """A learned bias for each head and bucket of distances."""
-        weight = widen(self.checkpoint.tensor(f"{name}.weight", buckets, heads).read())
-        return PositionBias(lambda length: weight[bucket_of(torch.arange(1 - length, length)).numpy()].T, relative=True)
+    def bucketed_bias(self, name: str, buckets: int, heads: int, by_distance: Indices) -> PositionBias:
+        """A learned bias for each head and bucket of distances.
+
+        `by_distance` has the buckets of the distances from -n to n. Longer ones share those of its ends.
+        """
+        weight, reach = widen(self.checkpoint.tensor(f"{name}.weight", buckets, heads).read()), len(by_distance) // 2
+
+        def table(length: int) -> Floats:
+            return weight[by_distance.take(reach + np.arange(1 - length, length), mode="clip")].T
+
+        return PositionBias(table, relative=True)
 
     def table(self, name: str, entries: int) -> Matrix:
         require_plain_table(self.checkpoint, name)

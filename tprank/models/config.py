@@ -1,6 +1,7 @@
 """A model's config, as transformers reads it: with its defaults, and from the layouts of older releases."""
 
 import contextlib
+import copy
 import fcntl
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,8 @@ from typing import Any
 from tprank.errors import StartupError
 from tprank.models.options import Config, refuse
 from tprank.terminal import one_line
-from tprank.weights.files import CONFIG, foreign_format, names_in, read_json, require_model
+from tprank.weights.files import CONFIG
+from tprank.weights.source import ModelSource
 
 _SIZES = (
     "vocab_size",
@@ -31,15 +33,6 @@ _NATIVE_CODE = (
 """Published model code that tprank has natively, and never runs. Kimi needs --trust-remote-code for its tokenizer."""
 
 
-def read_fields(folder: Path) -> dict[str, Any]:
-    names = names_in(folder)
-    require_model(str(folder), names)
-    fields = read_json(folder / CONFIG)
-    if not isinstance(fields.get("model_type"), str):
-        raise foreign_format(str(folder), names) or StartupError(f"{folder / CONFIG} names no model_type")
-    return fields
-
-
 def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields of the language model's config."""
     return fields["text_config"] if isinstance(fields.get("text_config"), dict) else fields
@@ -58,9 +51,10 @@ def _causal_code(fields: dict[str, Any]) -> str | None:
     return str(classes["AutoModelForCausalLM"]).rpartition("--")[2] if "AutoModelForCausalLM" in classes else None
 
 
-def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Config:
+def parse(source: ModelSource, trust_remote_code: bool) -> Config:
     from transformers import CONFIG_MAPPING, AutoConfig, __version__
 
+    folder, fields = source.path, source.fields
     trust_remote_code &= not has_native_code(fields)
     family = None if trust_remote_code and brings_code(fields) else KIMI.get(fields["model_type"])
     if (family or fields["model_type"]) not in CONFIG_MAPPING and not (trust_remote_code and brings_code(fields)):
@@ -71,7 +65,7 @@ def parse(folder: Path, fields: dict[str, Any], trust_remote_code: bool) -> Conf
     try:
         if family:
             fields = text_fields(fields) | {"model_type": family}
-            config = CONFIG_MAPPING[family].from_dict(fields)
+            config = CONFIG_MAPPING[family].from_dict(copy.deepcopy(fields))
         else:
             with importing(trust_remote_code):
                 config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)

@@ -5,18 +5,23 @@ from pathlib import Path
 from typing import NoReturn
 
 from tprank.errors import StartupError
+from tprank.models.config import parse
 from tprank.models.options import Config
 from tprank.models.pooling.pooler import normalise
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.terminal import one_line
 from tprank.weights.files import CONFIG, MODULES, read_json
+from tprank.weights.source import ModelSource
 
 
-def require_same_settings(lora: Path, base: Path, config: Config) -> None:
-    """Refuses an adapter that was trained with another rope or pooling than the base model with this config has."""
+def require_same_settings(lora: Path, base: ModelSource, trust_remote_code: bool) -> None:
+    """Refuses an adapter that was trained with another rope or pooling than the base model has."""
+    if not ((lora / CONFIG).exists() or (lora / MODULES).exists()):
+        return
+    config = parse(base, trust_remote_code)
     if (lora / CONFIG).exists() and _trained_rope(lora, config) != _rope(config):
         _refuse(lora, f"its {CONFIG} has other rope parameters than the base model's")
-    if (lora / MODULES).exists() and not _pool_alike(lora, base, config.get_text_config().hidden_size):
+    if (lora / MODULES).exists() and not _pool_alike(lora, base.path, config.get_text_config().hidden_size):
         _refuse(lora, f"its {MODULES} and the files beside it make embeddings in another way than the base model's")
 
 

@@ -13,7 +13,7 @@ from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import STORAGE
 from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import brings_code, has_native_code, read_fields, text_fields
+from tprank.models.config import brings_code, has_native_code, text_fields
 from tprank.models.options import refuse
 from tprank.models.pooling import classifier
 from tprank.weights.checkpoint import Checkpoint
@@ -34,10 +34,16 @@ _PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_mod
 _NAMES_SHOWN = 4
 
 
-def refuse_ignored_settings(fields: dict[str, Any], pools: bool, trust_remote_code: bool) -> None:
-    """Refuses a config that asks for what neither tprank nor transformers' own classes compute."""
+def knows_code(fields: dict[str, Any], trust_remote_code: bool) -> bool:
+    """Whether the config names model code that won't run, and transformers has a class of the same name."""
     import transformers
 
+    code = _ignored_code(fields, trust_remote_code)
+    return code is not None and code.rpartition(".")[2] in dir(transformers)
+
+
+def refuse_ignored_settings(fields: dict[str, Any], pools: bool, trust_remote_code: bool, is_known: bool) -> None:
+    """Refuses a config that asks for what neither tprank nor transformers computes. `is_known` is `knows_code`."""
     if trust_remote_code and brings_code(fields):
         return
     if sparse := fields.get(_SPARSE) or text_fields(fields).get(_SPARSE):
@@ -46,7 +52,7 @@ def refuse_ignored_settings(fields: dict[str, Any], pools: bool, trust_remote_co
     # Models that transformers took in still name their first code. But an embedder's own code often keeps the name of
     # a decoder's class, and makes its attention bidirectional.
     embeds = pools and not classifier.classifies(fields.get("architectures"))
-    if code and (embeds or code.rpartition(".")[2] not in dir(transformers)):
+    if code and (embeds or not is_known):
         can_run = brings_code(fields) and not pools
         cure = "read it, then pass --trust-remote-code" if can_run else "tprank can't run it"
         raise StartupError(
@@ -60,8 +66,8 @@ def refuse_unused_weights(checkpoint: Checkpoint, fields: dict[str, Any]) -> Non
     unused = _unused_tensors(checkpoint, fields)
     if factor := next((name for name in unused if ".lora_" in name), None):
         raise StartupError(
-            f"{checkpoint.folder} has a PEFT adapter ({factor}) among its weights, so tprank would serve the untuned "
-            "base model: give --lora a folder of the adapter alone, or merge it with merge_and_unload()"
+            f"{checkpoint.source.path} has a PEFT adapter ({factor}) among its weights, so tprank would serve "
+            "the untuned base model: give --lora a folder of the adapter alone, or merge it with merge_and_unload()"
         )
     used = checkpoint.stored.keys() - {tensor.name for tensor in checkpoint.unused()}
     served_parts = set(map(_part, used)) - {""}
@@ -88,9 +94,13 @@ def within_plain_attention(blueprint: Blueprint, fields: dict[str, Any]) -> Blue
 
 def unserved_head(checkpoint: Checkpoint, blueprint: Blueprint) -> str | None:
     """A description of the head that an encoder was saved with and is served without, unless it is an embedder too."""
-    fields = read_fields(checkpoint.folder)
+    fields = checkpoint.source.fields
     architectures = fields.get("architectures") or []
-    if blueprint.kind != "encoder" or classifier.classifies(architectures) or (checkpoint.folder / MODULES).exists():
+    if (
+        blueprint.kind != "encoder"
+        or classifier.classifies(architectures)
+        or (checkpoint.source.path / MODULES).exists()
+    ):
         return None
     unused = _unused_tensors(checkpoint, fields)
     if not unused:
@@ -100,7 +110,7 @@ def unserved_head(checkpoint: Checkpoint, blueprint: Blueprint) -> str | None:
 
 def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: bool) -> Iterator[str]:
     """A warning for each, once `blueprint` has been declared from `checkpoint`."""
-    folder, fields = checkpoint.folder, read_fields(checkpoint.folder)
+    folder, fields = checkpoint.source.path, checkpoint.source.fields
     unused = _unused_tensors(checkpoint, fields)
     for pattern, warning in _unread_parts(checkpoint, fields).items():
         if len(others := [name for name in unused if not re.search(pattern, name)]) < len(unused):

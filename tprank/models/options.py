@@ -3,14 +3,15 @@
 import math
 from typing import Any, NoReturn
 
-import torch
+import numpy as np
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation
 from tprank.layers.rotary import Rope
+from tprank.models.resolved import ROPE_TYPES, table
 
 Config = Any
-"""A transformers config: its fields depend on the family."""
+"""A `ResolvedConfig`, or on the transformers backend a config of transformers'. Its fields depend on the family."""
 
 ACTIVATIONS = {
     "silu": Activation.SILU,
@@ -122,32 +123,45 @@ def require_no_window(config: Config) -> None:
 
 def rope(config: Config, head_dim: int, *, partial: bool = False, layer_type: str | None = None) -> Rope:
     """The config's rope. `partial` says that the family can turn only the start of each head."""
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = parameters.get("rope_type")
-    if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
-        refuse("rope_type", kind, f"it has default, {', '.join(ROPE_INIT_FUNCTIONS)}")
+    scaled_kinds: list[str] = table(config, ROPE_TYPES)
+    if kind != "default" and kind not in scaled_kinds:
+        refuse("rope_type", kind, f"it has default, {', '.join(scaled_kinds)}")
     if kind != "proportional" and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         if not partial:
-            refuse("partial_rotary_factor", fraction, f"{config.model_type} models turn whole heads")
+            refuse("partial_rotary_factor", fraction, f"{config.model_type} doesn't support partial RoPE")
         if not 0 < (turned := int(head_dim * fraction)) <= head_dim or turned % 2:
-            refuse("partial_rotary_factor", fraction, f"of {head_dim} dimensions it must turn whole pairs")
+            refuse(
+                "partial_rotary_factor", fraction, f"RoPE must rotate an even number of a head's {head_dim} dimensions"
+            )
         head_dim = turned
     if head_dim % 2:
-        refuse("head_dim", head_dim, "rope turns pairs of dimensions")
+        refuse("head_dim", head_dim, "RoPE needs an even number of dimensions")
     if getattr(config, "rope_interleaved", False):
         refuse("rope_interleaved", True, f"{config.model_type} models pair a head's first half with its second")
-    try:
-        if kind == "default":
-            frequencies, scale = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim), 1.0
-        else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        refuse("rope_parameters", parameters, f"{type(error).__name__}: {error}")
-    if frequencies.shape != (head_dim // 2,) or not frequencies.isfinite().all():
+    found: list[Any] | str
+    if kind == "default":
+        found = table(config, f"rope {layer_type} of {head_dim}", lambda: _plain_rope(parameters, head_dim))
+    else:
+        found = table(config, f"rope {layer_type}")
+    if isinstance(found, str):
+        refuse("rope_parameters", parameters, found)
+    frequencies, scale = found
+    if frequencies.shape != (head_dim // 2,) or not np.isfinite(frequencies).all():
         refuse("rope_parameters", parameters, f"they don't give {head_dim // 2} finite frequencies")
-    return Rope(frequencies.float().numpy(), float(scale))
+    return Rope(frequencies, scale)
+
+
+def _plain_rope(parameters: dict[str, Any], head_dim: int) -> list[Any] | str:
+    """The frequencies and scale, or an error. NumPy's powers differ from torch's in some last bits."""
+    import torch
+
+    try:
+        frequencies = 1.0 / parameters["rope_theta"] ** (torch.arange(0, head_dim, 2) / head_dim)
+    except (ArithmeticError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        return f"{type(error).__name__}: {error}"
+    return [frequencies.float().numpy(), 1.0]
 
 
 def rope_context(config: Config, stated: int | None = None) -> tuple[int, int]:

@@ -27,7 +27,7 @@ _PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER = 600e-6, 100e-6, 40e-6
 _ROUNDING_A_VALUE = 3e-9
 _ATTENTION_EFFICIENCY = 0.7  # of the float matmul's rate
 _CONTEXT = 128
-_RANK_BYTES = 500e6  # torch, transformers and buffers
+_RANK_BYTES = 150e6  # libraries and buffers; rank 0 has more of them, and the others fewer
 _LEAST_CACHE_TOKENS = 2048
 _WORTH_IT = 1.02  # what a layout must gain over a simpler one
 

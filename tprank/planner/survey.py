@@ -6,86 +6,85 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModel, AutoModelForCausalLM
-
 from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.plan import plan
-from tprank.models.config import read_fields
+from tprank.models import registry
+from tprank.models.families import FAMILIES, Family
 from tprank.models.multimodal import language_config
-from tprank.models.registry import DECODERS, ENCODERS, read_config
+from tprank.models.options import Config
 from tprank.planner.costs import BYTES_A_WEIGHT, Cluster, Interconnect, Shape, Slot
 from tprank.settings import Settings
+from tprank.weights.checkpoint import BlankCheckpoint
 from tprank.weights.formats.registry import keeps
 from tprank.weights.hub import fetch, fetch_model
-from tprank.weights.schemes import read_scheme
+from tprank.weights.schemes import Scheme, read_scheme
+from tprank.weights.source import ModelSource, open_source
 
 _PROBE_SECONDS = 600
-_ATTENDING = ("full_attention", "sliding_attention")
 _BARRIER = Interconnect(latency=1e-6, bytes_a_second=float("inf"))  # within a host, when only the network was measured
 
 
 def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     """A model's sizes, from its config alone: nobody should download a model to learn that it doesn't fit."""
-    config = language_config(read_config(folder := folder or fetch_model(settings, partial(fetch, weights=False)).base))
-    config = (
-        config.text_config if config.model_type.startswith("qwen3_5") and hasattr(config, "text_config") else config
-    )
-    is_encoder = config.model_type in ENCODERS and not getattr(config, "is_decoder", False)
-    if not (is_encoder or config.model_type in DECODERS) or settings.uses_torch:
-        raise StartupError(
-            "plan knows the costs of the native decoders and encoders, on the native kernels; for this "
-            f"{config.model_type} model, serve it with a few rank counts and measure"
-        )
-    stored, scheme = str(config.dtype or "float32").removeprefix("torch."), read_scheme(read_fields(folder))
-    weights: str = stored if settings.weights == "auto" else settings.weights
-    table_weights = "int8" if weights == "int4" else weights
-    if scheme and scheme.grids and keeps(scheme.grids[0].coding, settings.weights):
-        weights = scheme.grids[0].coding.value
-        table_weights = "bfloat16" if config.dtype is None and settings.weights == "auto" else table_weights
-    if table_weights not in BYTES_A_WEIGHT:
-        raise StartupError(f"the model's config gives its type as {stored}; choose one with --weights")
-    auto_class: Any = AutoModel if is_encoder else AutoModelForCausalLM
-    with torch.device("meta"):
-        model = auto_class.from_config(config)
-    head = None if is_encoder else model.get_output_embeddings().weight
-    embeddings = {module.weight for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    tables, head_size = (
-        sum(each.numel() for each in embeddings if each is not head),
-        0 if head is None else head.numel(),
-    )
-    named = dict(model.named_parameters()) | {
-        name: each for name, each in model.state_dict().items() if name.endswith(("correction_bias", "layer_scalar"))
-    }
-    body = {name: weight for name, weight in named.items() if weight not in embeddings and weight is not head}
-    experts = {name: weight for name, weight in body.items() if weight.ndim == 3 and "conv" not in name}
-    visited = getattr(config, "top_k_experts", None) or getattr(config, "num_experts_per_tok", 1)
-    top_k, count = (visited, len(next(iter(experts.values())))) if experts else (1, 1)
-    downs = [weight[0].numel() // config.hidden_size for name, weight in experts.items() if name.endswith("down_proj")]
-    heads, first = config.num_attention_heads, config.per_layer_config[0]
-    head_dim = getattr(first, "head_dim", None) or config.hidden_size // heads
-    latent = config.kv_lora_rank + config.qk_rope_head_dim if hasattr(config, "kv_lora_rank") else 0
-    kv_width = latent // 2 or getattr(first, "num_key_value_heads", heads) * head_dim
-    kinds = getattr(config, "layer_types", None) or _ATTENDING
-    dense = (name for name in body if name not in experts and settings.weights == "auto")
-    unconverted = [name for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))]
+    source = open_source(folder or fetch_model(settings, partial(fetch, weights=False)).base)
+    config, family = _costed_part(source, settings)
+    blank, scheme = BlankCheckpoint(source), read_scheme(source.fields)
+    spec = family.decoder(config, blank) if family.decoder else None
+    matrices = spec.matrices() if spec else family.blueprint(config, blank).matrices
+    ends = {matrix.weight.name for matrix in matrices if matrix.min_bits > 4}  # the tables and the LM head
+    body = {name: size for name, size in blank.sizes.items() if name not in ends}
+    head = blank.sizes[spec.lm_head.weight.name] if spec else 0
+    moes = spec.transformer.moes if spec else []
+    experts = [matrix for moe in moes for side in moe.experts for matrix in side]
+    dense = [name for name in body if ".experts." not in name and settings.weights == "auto"]
+    heads = [attention.shape for attention in spec.transformer.attentions] if spec else []
+    kv_width = sum(each.dim // 2 if each.latent else each.kv_heads * each.dim for each in heads)
+    weights, table_weights = _formats(settings, config.dtype, scheme)
     return Shape(
         weights=weights,
         layers=config.num_hidden_layers,
         width=config.hidden_size,
-        hidden=top_k * max(downs or [weight.shape[-1] for weight in body.values() if weight.ndim == 2]),
-        kv_width=0 if is_encoder else kv_width * sum(kind in _ATTENDING for kind in kinds) // len(kinds),
-        body=sum(weight.numel() for weight in body.values()),
-        head=head_size,
-        tables=tables,
+        hidden=moes[0].top_k * experts[0].outputs if moes else max(matrix.inputs for matrix in matrices),
+        kv_width=kv_width // config.num_hidden_layers,
+        body=sum(body.values()),
+        head=head,
+        tables=sum(blank.sizes[name] for name in ends) - head,
         table_weights=table_weights,
-        expert_weights=sum(weight.numel() for weight in experts.values()),
-        experts=count,
-        top_k=top_k,
-        unconverted=sum(body[name].numel() for name in unconverted),
-        latent_width=heads * latent,
+        expert_weights=sum(matrix.outputs * matrix.inputs for matrix in experts),
+        experts=len(moes[0].experts.ups) if moes else 1,
+        top_k=moes[0].top_k if moes else 1,
+        unconverted=sum(body[name] for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))),
+        latent_width=max((each.heads * each.dim for each in heads if each.latent), default=0),
     )
+
+
+def _costed_part(source: ModelSource, settings: Settings) -> tuple[Config, Family]:
+    """The config and the family of the decoder or encoder whose steps are costed."""
+    resolved = registry.recall_or_resolve(source)
+    if resolved and not settings.uses_torch:
+        config = language_config(resolved.config)
+        if config.model_type in ("qwen3_5", "qwen3_5_moe"):
+            config = config.text_config
+        family = FAMILIES.get(config.model_type)
+        if family and family.kind in ("decoder", "encoder"):
+            return config, family
+    raise StartupError(
+        "plan knows the costs of the native decoders and encoders, on the native kernels; for this "
+        f"{source.fields['model_type']} model, serve it with a few rank counts and measure"
+    )
+
+
+def _formats(settings: Settings, dtype: str | None, scheme: Scheme | None) -> tuple[str, str]:
+    """The format of the layers' weights, and that of the tables and the LM head."""
+    weights: str = (dtype or "float32") if settings.weights == "auto" else settings.weights
+    table_weights = "int8" if weights == "int4" else weights
+    if scheme and scheme.grids and keeps(scheme.grids[0].coding, settings.weights):
+        weights = scheme.grids[0].coding.value
+        table_weights = "bfloat16" if dtype is None and settings.weights == "auto" else table_weights
+    if table_weights not in BYTES_A_WEIGHT:
+        raise StartupError(f"the model's config gives its type as {dtype}; choose one with --weights")
+    return weights, table_weights
 
 
 def survey(settings: Settings, shape: Shape) -> tuple[Cluster, str]:

@@ -10,7 +10,7 @@ from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import load_processor
 from tprank.frontend.service import RankHooks, Service
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.parallel.group import Group
 from tprank.protocol.listener import Listener
 from tprank.protocol.wire import Body

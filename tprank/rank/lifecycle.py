@@ -145,7 +145,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     with about_draft():
         draft = fetch_together(group, settings.draft) if settings.draft else None
     if draft and group.rank == 0:
-        from tprank.frontend.tokenizer import require_same_tokens
+        from tprank.frontend.tokenizer_loading import require_same_tokens
 
         require_same_tokens(folder, draft, settings.trust_remote_code)
     placement = place(group, settings.threads, control.core_share)

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 from tprank.errors import StartupError
-from tprank.frontend.tokenizer import load_tokenizer
+from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.launcher.preflight import REFUSED
 from tprank.models.registry import check_config
 

@@ -13,7 +13,7 @@ from tprank.kernels.interface import STORAGE
 from tprank.kernels.tensors import as_tensor
 from tprank.models import multimodal, registry
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import KIMI, has_native_code, parse, read_fields
+from tprank.models.config import KIMI, has_native_code, parse
 from tprank.models.pooling.classifier import classifies
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.transformers_backend.stock import PLAIN, quiet
@@ -23,6 +23,7 @@ from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.formats.registry import format_of
 from tprank.weights.hub import fetch_model
 from tprank.weights.matrix import Matrix, Rows
+from tprank.weights.source import open_source
 
 State = dict[str, torch.Tensor]
 
@@ -60,8 +61,8 @@ def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
 def reference_model(folder: Path, wanted: Weights, trust_remote_code: bool = False, lora: Path | None = None) -> Any:
     """The model in float32, with the values that tprank holds for `--weights wanted`."""
     family, checkpoint, blueprint = registry.declare(folder, trust_remote_code, lora)
-    config = parse(folder, fields := read_fields(folder), trust_remote_code)
-    trust_remote_code &= not has_native_code(fields)
+    config = parse(source := open_source(folder), trust_remote_code)
+    trust_remote_code &= not has_native_code(source.fields)
     is_alone = blueprint.path == "native" and family in (*KIMI, *multimodal.TYPES)
     config = multimodal.language_config(config) if is_alone else config
     kind = _auto_class(family, config, blueprint)

@@ -14,11 +14,12 @@ from tprank.frontend.generation_config import GenerationConfig
 from tprank.kernels.interface import Kernels
 from tprank.models.pooling.classifier import read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
-from tprank.models.registry import declare, read_config
+from tprank.models.registry import declare, native_config
 from tprank.models.runtime.model_runner import ModelRunner
 from tprank.settings import Settings
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.hub import fetch_model
+from tprank.weights.source import open_source
 
 Tokens = list[list[int]]
 
@@ -61,9 +62,9 @@ def _scored(model: ModelRunner, folder: Path, prompts: Tokens, answers: Tokens) 
 
 
 def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
-    config = read_config(folder)
+    config = native_config(folder)
     usage = SentenceTransformersConfig.read(folder, config.hidden_size)
-    classifier = read_classifier(config, Checkpoint(folder), usage.score_activation)
+    classifier = read_classifier(config, Checkpoint(open_source(folder)), usage.score_activation)
     values: list[float] = []
     for prompt in prompts:
         (output,) = _outputs(model, PoolingTask(0, {0: PoolingSequence(prompt)}, config.hidden_size))

@@ -19,14 +19,12 @@ from tprank.weights.files import (
     CONFIG,
     OTHER_FILES,
     module_files,
-    names_in,
-    no_weights,
-    read_json,
     weight_files,
 )
 from tprank.weights.lora import merged
 from tprank.weights.schemes import Scheme
-from tprank.weights.tensors import EXPONENTS, FP8, READABLE, LoadedTensor, Tensor, read_tensors
+from tprank.weights.source import ModelSource, open_source
+from tprank.weights.tensors import EXPONENTS, FP8, READABLE, LoadedTensor, Tensor
 
 QUANTISED_MARKS = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 """A quantised module has one of these tensors."""
@@ -35,19 +33,17 @@ _OLD_NAMES = {r"LayerNorm\.gamma$": "LayerNorm.weight", r"LayerNorm\.beta$": "La
 
 
 class Checkpoint:
-    """The tensors of a model's folder, and how they are quantised if they are. Each knows its name as stored."""
+    """The tensors of a model, and how they are quantised if they are. Each knows its name as stored."""
 
-    def __init__(self, folder: Path, scheme: Scheme | None = None, lora: Path | None = None) -> None:
-        self.folder = folder
+    def __init__(self, source: ModelSource, scheme: Scheme | None = None, lora: Path | None = None) -> None:
+        self.source = source
         self.scheme = scheme
-        if not (files := weight_files(folder)):
-            raise no_weights(str(folder), names_in(folder))
-        self.stored = {tensor.name: tensor for name in files for tensor in read_tensors(folder / name)}
+        self.stored = {tensor.name: tensor for tensor in source.tensors()}
         self._used: set[str] = set()  # shared with its renamed views
         if lora:
             if scheme:
                 raise StartupError(f"can't be merged into {scheme.method} weights: use the 16-bit base model", "lora")
-            original, self.stored = self.stored, merged(self.stored, read_json(folder / CONFIG)["model_type"], lora)
+            original, self.stored = self.stored, merged(self.stored, source.fields["model_type"], lora)
             self._used |= self.stored.keys() - original.keys()  # a head that an encoder has no use for
         self._tensors = {rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}
 
@@ -107,7 +103,7 @@ class Checkpoint:
         """The tensor `name`, which must be there, of this shape and of one of these types."""
         tensor = self.find(name)
         if tensor is None:
-            raise StartupError(f"{self.folder} lacks the tensor {name}, which its {CONFIG} calls for")
+            raise StartupError(f"{self.source.path} lacks the tensor {name}, which its {CONFIG} calls for")
         if tensor.dtype not in dtypes:
             raise StartupError(f"{name} is stored as {tensor.dtype}, where tprank reads {', '.join(dtypes)}")
         if tensor.shape != shape:
@@ -119,7 +115,7 @@ class Checkpoint:
 
     def fingerprint(self) -> str:
         """A digest of the config and a sample of each tensor: enough to tell a model from its fine-tunes."""
-        digest = hashlib.sha256((self.folder / CONFIG).read_bytes())
+        digest = hashlib.sha256(self.source.config_contents()[0])
         for name, tensor in sorted(self.stored.items()):
             digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.sample())
         return digest.hexdigest()[:12]
@@ -128,14 +124,16 @@ class Checkpoint:
 class BlankCheckpoint(Checkpoint):
     """Stands in for weights that are not downloaded yet: it has every required tensor, as zeros that take no memory."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.scheme, self.stored, self._tensors, self._used = folder, None, {}, {}, set()
+    def __init__(self, source: ModelSource) -> None:
+        self.source, self.scheme, self.stored, self._tensors, self._used = source, None, {}, {}, set()
+        self.sizes: dict[str, int] = {}  # the weights in each tensor that was required
 
     def require(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
         if not all(isinstance(size, int) and size >= 0 for size in shape):
             raise StartupError(f"config.json gives {name} the impossible shape {list(shape)}")
         zeros = np.broadcast_to(np.float32(0), shape)
-        return LoadedTensor(name, self.folder, 0, zeros.nbytes, "float32", shape, zeros)
+        self.sizes[name] = zeros.size
+        return LoadedTensor(name, self.source.path, 0, zeros.nbytes, "float32", shape, zeros)
 
 
 def rewrite(name: str, rules: Mapping[str, str]) -> str:
@@ -160,7 +158,7 @@ def fingerprint(
     if sum(path.stat().st_size for path in weights) <= _WHOLE_BYTES:
         paths += weights
     paths += [lora / name for name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMMON_FILES, *OTHER_FILES)] if lora else []
-    digest = hashlib.sha256(f"{Checkpoint(folder).fingerprint()}{image_pixels or ''}".encode())
+    digest = hashlib.sha256(f"{Checkpoint(open_source(folder)).fingerprint()}{image_pixels or ''}".encode())
     for path in filter(Path.exists, paths):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()[:16]

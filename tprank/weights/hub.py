@@ -1,39 +1,24 @@
-"""From a model's name to a folder on this host. Imports neither MPI nor torch."""
+"""From a model's name to a folder on this host. Only a rank that asks the hub imports its client."""
 
-import errno
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from huggingface_hub import constants, errors
-
 from tprank.errors import StartupError
 from tprank.settings import Settings
-from tprank.terminal import first_line
 from tprank.weights.files import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    COMMON_FILES,
     CONFIG,
-    GENERATION_CONFIG,
-    MODULES,
-    OTHER_FILES,
-    RARE_FILES,
-    VOCABULARY_FILES,
-    adapter_weights,
     foreign_format,
     inner_folder,
     is_adapter,
-    module_files,
     names_in,
-    no_weights,
     read_json,
     require_model,
     weight_files,
     weights_or_index,
 )
-from tprank.weights.snapshot import Snapshot
 
 if TYPE_CHECKING:
     from tprank.parallel.group import Group
@@ -51,12 +36,9 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
         raise error
     if path.exists() or model.startswith(("/", ".", "~")):
         raise StartupError(f"{model} is not a folder: give a model's folder or its hub id, such as owner/name")
-    try:
-        return _download(Snapshot.open(model, revision), weights, code)
-    except StartupError:
-        raise
-    except Exception as fault:  # the hub's client lets its HTTP library's errors through
-        raise StartupError(_explain(fault, model, revision)) from fault
+    from tprank.weights.snapshot import download
+
+    return download(model, revision, weights, code)
 
 
 class ModelFolders(NamedTuple):
@@ -103,6 +85,8 @@ def fetch_preview(model: str, revision: str = "main", *, code: bool = False) -> 
     """A folder with all but the weights of `model`, if `fetch` has weights to download; otherwise None."""
     if Path(model).expanduser().is_dir():
         return None
+    from tprank.weights.snapshot import Snapshot
+
     folder = fetch(model, revision, weights=False, code=code)
     listed = Snapshot.open(model, folder.name).names
     first = weights_or_index(listed)
@@ -133,56 +117,3 @@ def fetch_together(group: "Group", model: str, revision: str = "main", *, code: 
     first = Path(in_turn(group.rank == 0, lambda: fetch(model, revision, code=code))[0])
     commit = first.name  # a snapshot's folder is its commit
     return Path(in_turn(group.rank == leader, lambda: fetch(model, commit, code=code))[leader])
-
-
-def _download(snapshot: Snapshot, weights: bool, code: bool) -> Path:
-    """Fetches the files that tprank reads. The small ones come first, since they name the others."""
-    model, folder, listed = snapshot.model, snapshot.folder, snapshot.names
-    if not is_adapter(listed):
-        require_model(model, listed)
-    snapshot.fetch_matching(COMMON_FILES + OTHER_FILES + RARE_FILES + (["*.py", *VOCABULARY_FILES] if code else []))
-    if is_adapter(listed):
-        snapshot.fetch([adapter_weights(listed) or ADAPTER_WEIGHTS[0], *module_files(folder)])
-        return folder
-    snapshot.require_known(_deciding_file(folder))
-    if not weights:
-        return folder
-    first = weights_or_index(listed)
-    if first is None:
-        raise no_weights(model, listed)
-    snapshot.fetch([first])
-    names = weight_files(folder)
-    snapshot.fetch(names + module_files(folder))
-    if missing := [name for name in names if not (folder / name).exists()]:
-        raise StartupError(f"{model} has no {missing[0]}, which its index lists")
-    return folder
-
-
-def _deciding_file(folder: Path) -> str:
-    """The optional file that decides this model's answers, and that transformers may have left out of its cache."""
-    saved_as = map(str, read_json(folder / CONFIG).get("architectures") or ())
-    writes = any(name.endswith(("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")) for name in saved_as)
-    return GENERATION_CONFIG if writes else MODULES
-
-
-def _explain(error: Exception, model: str, revision: str) -> str:
-    match error:
-        case errors.GatedRepoError():
-            return f"{model} is gated: accept its terms on its hub page, then set HF_TOKEN or run `hf auth login`"
-        case errors.RevisionNotFoundError():
-            return f"{model} has no revision {revision!r}: give a branch, a tag or a commit"
-        case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return (
-                f"{model} is neither a folder nor a model on the hub: check the name, or set HF_TOKEN if it is private"
-            )
-        case errors.LocalEntryNotFoundError() | errors.OfflineModeIsEnabled():
-            return (
-                f"{model} is not in the cache, and the hub is out of reach or doesn't offer it: check the name, or "
-                f"run `tprank download {model}` on a host with a network and share its HF_HOME"
-            )
-        case OSError(errno=errno.ENOENT | errno.EACCES | errno.EROFS | errno.ENOSPC | errno.EDQUOT | errno.EFBIG):
-            return (
-                f"can't download {model} into {constants.HF_HUB_CACHE}: {error.strerror}; set HF_HOME to a folder "
-                "that you can write to, with room for the model under your quota and `ulimit -f`"
-            )
-    return f"can't download {model}: {type(error).__name__}: {first_line(error)}"

@@ -28,7 +28,7 @@ def stages_of(
     cut = blueprint.staging
     if settings.stages > 1:
         if cut is None:
-            what = f"an {blueprint.kind}" if blueprint.path == "native" else "on the adapter"
+            what = f"an {blueprint.kind}" if blueprint.path == "native" else "on the transformers backend"
             raise StartupError(f"needs a decoder of a native family, and this model is {what}", "stages")
         for count, what in ((group.size, "ranks"), (cut.layers, "layers")):
             if settings.stages > count:

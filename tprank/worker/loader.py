@@ -19,7 +19,6 @@ from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.layers.context import LOGITS, BufferRows, ParallelContext
 from tprank.models.blueprint import Blueprint
-from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner, capacity_of
 from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
@@ -202,8 +201,7 @@ class Loader:
             cure = f"use --max-context {min(target.cache_groups)} or less"
             raise StartupError(f"needs a model in which some layer sees the whole context; {cure}", "draft")
         with about_draft():
-            _, checkpoint, blueprint = declare(folder)
-        startup.require_same(self._group, "draft model", checkpoint.fingerprint())
+            blueprint = startup.declare_together(self._group, folder, what="draft model").blueprint
         capacity = capacity_of(blueprint, min(target.max_context, blueprint.context_limit), target.max_batch_tokens)
         if blueprint.kind != "decoder" or capacity.tiles or not blueprint.has_lm_head:
             raise StartupError(f"must be a decoder of text alone, which {self._settings.draft} is not", "draft")

@@ -1,18 +1,24 @@
 """What the ranks settle together at start-up. All call each function, and all get the same answer or error."""
 
+import hashlib
 import logging
 from collections import Counter
+from pathlib import Path
 
 from tprank.backends.device import CPU, Device
 from tprank.batch import BLOCK_TOKENS
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.kernels.interface import STORAGE
+from tprank.models import lora_folder, registry
 from tprank.models.blueprint import Blueprint
+from tprank.models.registry import Declared
+from tprank.models.resolved import ResolvedModel
 from tprank.parallel.group import Group
 from tprank.parallel.limits import address_space
 from tprank.settings import Activations, Settings, Weights
 from tprank.weights.formats.registry import format_of
+from tprank.weights.source import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +44,34 @@ def require_same(group: Group, what: str, value: object) -> None:
                 f"all ranks need the same {what}, but rank 0 on {first_host} has {first} and rank {rank} on {host} "
                 f"has {other}"
             )
+
+
+def declare_together(
+    group: Group, folder: Path, trust_remote_code: bool = False, lora: Path | None = None, what: str = "checkpoint"
+) -> Declared:
+    """The model, as rank 0 resolves it. For a native family the other ranks then need no torch and no transformers."""
+    source = open_source(folder)
+    config = hashlib.sha256(repr(source.fields).encode(errors="replace")).hexdigest()[:12]
+    require_same(group, f"config of the {what}", config)
+    declared = packed = refusal = None
+    if group.rank == 0:
+        try:
+            resolved = registry.recall_or_resolve(source, trust_remote_code)
+            if resolved:
+                declared = registry.declare_resolved(source, resolved, trust_remote_code, lora)
+                registry.remember(source, trust_remote_code, resolved)
+                packed = resolved.pack()
+            if lora:
+                lora_folder.require_same_settings(lora, source, trust_remote_code)
+        except StartupError as error:
+            refusal = [error.message, error.field]
+    packed, refusal = group.exchange([packed, refusal])[0]
+    if refusal:
+        raise StartupError(*refusal)
+    if declared is None:
+        declared = registry.declare_resolved(source, packed and ResolvedModel.unpack(packed), trust_remote_code, lora)
+    require_same(group, what, declared.checkpoint.fingerprint())
+    return declared
 
 
 def choose_kernels(group: Group, settings: Settings) -> str:

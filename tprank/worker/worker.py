@@ -15,7 +15,6 @@ from tprank.engine.device_sampler import reduce_outputs
 from tprank.engine.sampler import Results, RowNeed, reduce_rows
 from tprank.engine.speculation.draft_model import DraftModel
 from tprank.models.omissions import omissions
-from tprank.models.registry import declare
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Alone
 from tprank.parallel.placement import Placement
@@ -63,8 +62,7 @@ class Worker:
         loader = Loader(group, settings, placement)
         self._logit_kernels = loader.logit_kernels
 
-        family, checkpoint, blueprint = declare(folder, settings.trust_remote_code, lora)
-        startup.require_same(group, "checkpoint", checkpoint.fingerprint())
+        family, checkpoint, blueprint = startup.declare_together(group, folder, settings.trust_remote_code, lora)
         for omission in omissions(checkpoint, blueprint, settings.trust_remote_code) if group.rank == 0 else ():
             logger.warning("%s", omission)
         capacity = loader.capacity(blueprint)

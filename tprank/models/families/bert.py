@@ -1,15 +1,18 @@
 """BERT and its kin: learned positions, post-norm layers and a bias on every layer. They differ mostly in names."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
+from tprank.models.resolved import table
 from tprank.models.spec import EncoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
+
+_MPNET_REACH = 128  # longer distances are all in one bucket
 
 
 class Names(NamedTuple):
@@ -50,12 +53,17 @@ def mpnet(config: Config, checkpoint: Checkpoint) -> EncoderSpec:
     buckets = config.relative_attention_num_buckets
     if buckets < 32:
         options.refuse("relative_attention_num_buckets", buckets, "MPNet uses 32")
-    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
-
     builder, name = SpecBuilder(checkpoint, config.hidden_size, 0), "mpnet.encoder.relative_attention_bias"
-    bias = builder.bucketed_bias(name, buckets, config.num_attention_heads, MPNetEncoder.relative_position_bucket)
+    bias = builder.bucketed_bias(name, buckets, config.num_attention_heads, table(config, "buckets", _mpnet_buckets))
     names = Names(projections=("attn.q", "attn.k", "attn.v", "attn.o"), attention_norm="attention.LayerNorm")
     return _counting_from(1, _declare(config, checkpoint, "mpnet", names, config.layer_norm_eps, bias))
+
+
+def _mpnet_buckets() -> Any:
+    import torch
+    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
+
+    return MPNetEncoder.relative_position_bucket(torch.arange(-_MPNET_REACH, _MPNET_REACH + 1)).numpy()
 
 
 def _counting_from(padding_id: int | None, spec: EncoderSpec) -> EncoderSpec:

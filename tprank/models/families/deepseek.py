@@ -34,7 +34,7 @@ def after_dense(config: Config) -> list[bool]:
 
 
 def routes_otherwise(fields: dict[str, Any]) -> bool:
-    """Whether the adapter would be wrong, since transformers ignores these fields."""
+    """Whether the transformers backend would be wrong, since transformers ignores these fields."""
     return any(fields.get(field) not in (value, None) for field, value in _ROUTING.items())
 
 

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 from tprank.batch import Floats
+from tprank.kernels.dtypes import convert, widen
+from tprank.kernels.interface import Stored
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
@@ -58,8 +59,11 @@ def _falcon_norms(config: Config) -> tuple[str, str]:
 def _coarse_alibi(heads: int, dim: int) -> Callable[[int], Floats]:
     """Falcon multiplies slopes and positions in bfloat16, whatever the model's type, and scales the result too."""
 
+    def rounded(values: Stored) -> Floats:
+        return widen(convert(values, "bfloat16"))
+
     def table(length: int) -> Floats:
-        products = torch.from_numpy(alibi_slopes(heads)).bfloat16()[:, None] * torch.arange(length)
-        return np.asarray(products.float().numpy() * np.float32(dim**-0.5))
+        products = rounded(alibi_slopes(heads))[:, None] * rounded(np.arange(length))
+        return rounded(products) * np.float32(dim**-0.5)
 
     return table

@@ -22,7 +22,7 @@ _BY_LAYER = {"head_dim", "num_key_value_heads"}
 def gemma4_text(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
     if config.use_bidirectional_attention == "all":
         options.refuse("use_bidirectional_attention", "all", "its attention is causal")
-    if others := {field for own in config.to_dict().get("per_layer_config", {}).values() for field in own} - _BY_LAYER:
+    if others := {field for own in config.per_layer_config.values() for field in own} - _BY_LAYER:
         options.refuse("per_layer_config", min(others), "only the heads may differ from layer to layer")
     modules = SpecBuilder(checkpoint, config.hidden_size, config.rms_norm_eps)
     layers = [_layer(config, modules, number, each) for number, each in enumerate(_attentions(config, modules))]
@@ -47,7 +47,7 @@ def _attentions(config: Config, modules: SpecBuilder) -> list[AttentionSpec]:
     ropes: dict[tuple[str, int], Rope] = {}
     attentions: list[AttentionSpec] = []
     for number, (kind, window) in enumerate(zip(kinds, options.windows(config), strict=True)):
-        name, own = f"model.layers.{number}.self_attn", config.per_layer_config[number]
+        name, own = f"model.layers.{number}.self_attn", config.layer_configs[number] if config.layer_configs else config
         dim, width = own.head_dim, config.num_attention_heads * own.head_dim
         query, output = modules.linear(f"{name}.q_proj", width), modules.linear(f"{name}.o_proj", inputs=width)
         query_norm = modules.norm(f"{name}.q_norm", dim)

@@ -78,7 +78,7 @@ class LlamaBuilder:
         return modules.mlp(f"{layer}.mlp", "up_proj", "down_proj", inner, activation, "gate_proj")
 
     def expert(self, name: str, inner: int) -> MlpSpec:
-        """A shared one."""
+        """The MLP of a shared expert."""
         activation = options.activation(self.config, "hidden_act")
         return self.modules.mlp(name, "up_proj", "down_proj", inner, activation, "gate_proj")
 

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from torch import Tensor
-
 from tprank.layers.attention import AttentionSpec
 from tprank.layers.context import MixerSpec
 from tprank.layers.rotary import PositionBias
 from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.options import Config
+from tprank.models.resolved import table
 from tprank.models.spec import (
     UNBOUNDED,
     DecoderSpec,
@@ -60,10 +59,15 @@ def _bias(config: Config, builder: SpecBuilder, side: str) -> PositionBias:
     buckets, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
     builder.checkpoint.dismiss(r"EncDecAttention\.relative_attention_bias")  # the first checkpoints have one, unused
 
-    def bucket_of(distances: Tensor) -> Any:
+    if reach <= buckets // 2:
+        options.refuse("relative_attention_max_distance", reach, f"it must be more than half of the {buckets} buckets")
+
+    def by_distance() -> Any:
+        import torch
         from transformers.models.t5.modeling_t5 import T5Attention
 
-        return T5Attention._relative_position_bucket(distances, side == "encoder", buckets, reach)
+        distances = torch.arange(-reach, reach + 1)
+        return T5Attention._relative_position_bucket(distances, side == "encoder", buckets, reach).numpy()
 
     name = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
-    return builder.bucketed_bias(name, buckets, config.num_heads, bucket_of)
+    return builder.bucketed_bias(name, buckets, config.num_heads, table(config, f"{side} buckets", by_distance))

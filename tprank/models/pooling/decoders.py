@@ -20,7 +20,7 @@ def blueprint(
 ) -> Blueprint:
     """A classifier's head or sentence-transformers' files make it pool. It writes as long as it has an LM head."""
     is_classifier = classifies(config.architectures)
-    if not (is_classifier or (checkpoint.folder / MODULES).exists()):
+    if not (is_classifier or (checkpoint.source.path / MODULES).exists()):
         return decoder.blueprint(declare(config, checkpoint))
     if not is_classifier and (config.tie_word_embeddings or any(map(checkpoint.has_weight, ("lm_head", "embed_out")))):
         spec = declare(config, checkpoint)
@@ -37,7 +37,7 @@ def _hindrance(config: Config, checkpoint: Checkpoint, spec: DecoderSpec) -> str
     """What keeps a model that writes from embedding too, if anything."""
     try:
         _require_plain_states(spec)
-        usage = SentenceTransformersConfig.read(checkpoint.folder, config.hidden_size)
+        usage = SentenceTransformersConfig.read(checkpoint.source.path, config.hidden_size)
     except StartupError as error:
         return str(error)
     if usage.prompted == "classify":

@@ -12,6 +12,7 @@ from tprank.models.pooling import pooler
 from tprank.models.pooling.pooler import Dense, LayerNorm, Pooler, Stage
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import CONFIG, MODULES, SENTENCE_CONFIGS, read_json
+from tprank.weights.source import open_source
 
 MODEL_FILE = "config_sentence_transformers.json"
 
@@ -231,7 +232,7 @@ def _embedding(folder: Path, modules: list[tuple[str, Path]], width: int) -> Poo
                 _parse(_OnEmbedding, inner / CONFIG)
             stages.append(pooler.normalise)
         elif kind == "LayerNorm":
-            tensors = Checkpoint(inner)
+            tensors = Checkpoint(open_source(inner))
             weight, bias = (pooler.read_floats(tensors, f"norm.{name}", width) for name in ("weight", "bias"))
             stages.append(LayerNorm(weight, bias))
         elif kind != "Dropout":
@@ -261,7 +262,7 @@ def _dense(folder: Path, width: int) -> Dense:
     if activation is None:
         reason = f"it has torch's {', '.join(_ACTIVATIONS)}"
         _refuse(folder / CONFIG, f"activation_function = {config.activation_function!r}", reason)
-    checkpoint, shape = Checkpoint(folder), (config.out_features, width)
+    checkpoint, shape = Checkpoint(open_source(folder)), (config.out_features, width)
     dense = Dense.read(checkpoint, "linear", shape, activation, config.bias)
     if not config.use_residual:
         return dense

@@ -31,6 +31,7 @@ from tprank.models.transformers_backend.model import declare
 from tprank.models.transformers_backend.stock import Unfit
 from tprank.terminal import one_line
 from tprank.weights.checkpoint import Checkpoint
+from tprank.weights.source import open_source
 
 TOLERANCE = 1e-3
 """The most that a logit may differ, as a share of the logits' spread."""
@@ -131,7 +132,7 @@ def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
 
     with tempfile.TemporaryDirectory(prefix="tprank-") as folder:
         model.save_pretrained(folder)
-        blueprint = declare(model.config, Checkpoint(Path(folder)), trust_remote_code, called)
+        blueprint = declare(model.config, Checkpoint(open_source(Path(folder))), trust_remote_code, called)
         backend = TorchBackend(torch.device("cpu"), torch.float32, "float32", reference)
         runner = ModelRunner.alone(blueprint, backend, "float32", 8)
     require(partial(_stock_logits, model, probes[0], range(length)), whole, "it doesn't count positions from 0")
