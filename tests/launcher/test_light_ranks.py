@@ -28,7 +28,8 @@ def test_only_rank_0_imports_transformers_and_only_its_first_start_imports_torch
         client, chat = server.wait_ready().client, [{"role": "user", "content": "Hi"}]
         first = client.chat(chat, **params)
         assert set(imports.read_text().splitlines()) == {"0 torch", "0 transformers"}
-        assert psutil.Process(victim := rank_pid(client, 1)).memory_info().rss < 80e6
+        victim = rank_pid(client, 1)
+        assert psutil.Process(victim).memory_info().rss < 80e6
 
         imports.unlink()
         kill(victim)

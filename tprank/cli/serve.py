@@ -39,7 +39,7 @@ def serve(
     """
     settings = checked_settings(model, options)
     if settings.launcher == "external" or (settings.launcher == "auto" and environment.is_rank()):
-        from tprank.rank.control_channel import Bare
+        from tprank.rank.bare import Bare
         from tprank.rank.lifecycle import run_rank
 
         if settings.replicas > 1 or settings.hostfile or settings.launcher_args:

@@ -4,12 +4,12 @@ import math
 import shlex
 import sys
 from itertools import groupby
-from typing import Any
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+from typing import TYPE_CHECKING, Any
 
 from tprank.terminal import say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 
 class Display:
@@ -39,6 +39,9 @@ class Display:
                 self.note(f"loading weights: {25 * quarter}%")
             return
         if self._bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
             columns = TextColumn("loading weights"), BarColumn(), TaskProgressColumn()
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True)
             self._bar.add_task("")

@@ -4,7 +4,6 @@ import re
 from collections import Counter
 from pathlib import Path
 
-from tprank import charset
 from tprank.errors import StartupError
 
 _FORMS = "HOST, HOST:SLOTS or HOST slots=SLOTS, or a comment that starts with #"
@@ -36,6 +35,8 @@ def _lines(path: Path) -> list[tuple[int, str]]:
         data = path.read_bytes()
     except OSError as error:
         raise StartupError(f"can't read the hostfile {path}: {error.strerror}") from None
+    from tprank import charset  # a start without a hostfile has no need of charset-normalizer
+
     text = next(iter(charset.readings(data).values()), None)  # hosts have ASCII names, so any code page will do
     if text is None:
         raise StartupError(f"the hostfile {path} is not text in a common encoding; save it as UTF-8")

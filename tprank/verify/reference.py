@@ -14,6 +14,7 @@ from tprank.kernels.tensors import as_tensor
 from tprank.models import multimodal, registry
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import KIMI, has_native_code, parse
+from tprank.models.families import types_of
 from tprank.models.pooling.classifier import classifies
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.transformers_backend.stock import PLAIN, quiet
@@ -91,7 +92,7 @@ def _auto_class(family: str, config: Any, blueprint: Blueprint) -> Any:
         return transformers.AutoModelForSequenceClassification if has_head else transformers.AutoModel
     if blueprint.kind == "encoder-decoder":
         return transformers.AutoModelForSeq2SeqLM
-    has_tower = blueprint.path == "native" and family in registry.TOWERS
+    has_tower = blueprint.path == "native" and family in types_of("vision-language")
     return transformers.AutoModelForImageTextToText if has_tower else transformers.AutoModelForCausalLM
 
 
