@@ -110,13 +110,13 @@ class Sources:
     def _stacks(self, name: str, count: int) -> list[list[str]]:
         converter = self._converters.get(name)
         if converter is None:
-            raise StartupError(f"{self._stored.folder} lacks the tensors of {name}")
+            raise StartupError(f"{self._stored.source.path} lacks the tensors of {name}")
         steps = [type(step).__name__ for step in converter.operations]
         if steps not in _STACKING or [step.dim for step in converter.operations] != [0, 1][: len(steps)]:
             raise self._rearranged(name)
         runs = [self._pieces[name][pattern] for pattern in converter.source_patterns]
         if any(len(run) != count for run in runs):
-            raise StartupError(f"{self._stored.folder} doesn't have {count} experts for {name}")
+            raise StartupError(f"{self._stored.source.path} doesn't have {count} experts for {name}")
         return runs
 
     def _rearranged(self, name: str) -> Unfit:
