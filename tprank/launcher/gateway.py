@@ -24,7 +24,7 @@ def given_key(key: str | None) -> str | None:
     try:
         return key or (check_api_key(found) if (found := os.environ.get(API_KEY_VARIABLE)) else None)
     except ValueError as error:
-        raise StartupError(f"{API_KEY_VARIABLE} {error}") from None
+        raise StartupError(f"{API_KEY_VARIABLE}: {error}") from None
 
 
 def listen(http: str) -> socket.socket:
