@@ -1,5 +1,6 @@
 """The supervisor behind `tprank.serve`. Arguments: the settings as JSON, the caller's pid, and a folder to remove."""
 
+import gc
 import os
 import shutil
 import signal
@@ -29,4 +30,5 @@ except StartupError as error:
 finally:
     if scratch:
         shutil.rmtree(scratch, ignore_errors=True)
+gc.freeze()  # the caller waits for this process, which need not collect its modules
 sys.exit(status)

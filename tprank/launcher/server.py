@@ -5,14 +5,16 @@ import os
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from tprank.client.blocking import Client
 from tprank.errors import StartupError
 from tprank.launcher import environment, messages
 from tprank.launcher.gateway import given_key
 from tprank.protocol.endpoint import Endpoint
 from tprank.settings import API_KEY_VARIABLE, Settings
+
+if TYPE_CHECKING:
+    from tprank.client.blocking import Client
 
 
 class Server:
@@ -63,7 +65,9 @@ class Server:
         """The supervisor's process id."""
         return self._process.pid
 
-    def client(self, timeout: float | None = None) -> Client:
+    def client(self, timeout: float | None = None) -> "Client":
+        from tprank.client.blocking import Client  # the server starts sooner without it
+
         return Client(self.endpoint_file, timeout)
 
     def stop(self) -> None:

@@ -1,10 +1,12 @@
 """The process that owns a deployment: it starts the replicas, restarts those that fail, and drains them at the end."""
 
 import contextlib
+import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import zmq
@@ -22,7 +24,7 @@ from tprank.protocol.address import ANY_INTERFACE, Address
 from tprank.protocol.endpoint import check_admin
 from tprank.protocol.listener import Listener
 from tprank.settings import Settings, about_draft
-from tprank.weights.hub import fetch, fetch_model
+from tprank.weights.hub import cached_weights, fetch, fetch_model
 
 
 class Supervisor:
@@ -55,7 +57,7 @@ class Supervisor:
                 cleanup.callback(listener.close)
                 cleanup.callback(self._deployment.release)
             cleanup.callback(self._display.close)
-            settings = self._fetch()
+            settings = self._fetch(is_local=all(set(launch.hosts) == {"localhost"} for launch in launches))
             for number in STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
             self._display.note(f"starting {settings.replicas} x {launches[0].ranks} ranks of {settings.model}")
@@ -64,7 +66,7 @@ class Supervisor:
                 for index, launch in enumerate(launches)
             ]
             cleanup.callback(self._kill_all)
-            self._supervise(listener)
+            self._supervise(listener, cleanup.enter_context(_signal_pipe()))
             return 0 if self._stop_asked else 1
         return 0
 
@@ -81,7 +83,7 @@ class Supervisor:
         deployment.endpoint.supervisor = deployment.public(listener.address)
         return listener
 
-    def _fetch(self) -> Settings:
+    def _fetch(self, *, is_local: bool) -> Settings:
         """Download here, where the user can watch, and pin the commit so that a restart serves the same weights."""
         settings = self._settings
         if settings.draft and not Path(settings.draft).is_dir():
@@ -89,11 +91,13 @@ class Supervisor:
             with about_draft():
                 require_servable(settings.draft, "main", trust_remote_code=False)
                 fetch(settings.draft)
-        folder = fetch_model(settings, self._fetch_one).named
+        folder = fetch_model(settings, partial(self._fetch_one, is_local=is_local)).named
         return settings if Path(settings.model).is_dir() else settings.model_copy(update={"revision": folder.name})
 
-    def _fetch_one(self, model: str, revision: str, *, code: bool) -> Path:
+    def _fetch_one(self, model: str, revision: str, *, code: bool, is_local: bool) -> Path:
         if not Path(model).is_dir():
+            if is_local and (folder := cached_weights(model, revision)):
+                return folder  # rank 0 fetches any small file that is missing, with the same network and cache
             self._display.note(f"fetching {model}")
             require_servable(model, revision, code)
         return fetch(model, revision, code=code)
@@ -102,7 +106,7 @@ class Supervisor:
         self._stop_asked = True
         self._interrupts += number == signal.SIGINT
 
-    def _supervise(self, listener: Listener) -> None:
+    def _supervise(self, listener: Listener, signals: int) -> None:
         announced = draining = False
         while not all(replica.finished for replica in self._replicas):
             for replica in self._replicas:
@@ -123,16 +127,19 @@ class Supervisor:
                 self._display.stopping()
                 for replica in self._replicas:
                     replica.stop(drain=True)
-            self._sleep(listener)
+            self._sleep(listener, signals)
 
-    def _sleep(self, listener: Listener) -> None:
+    def _sleep(self, listener: Listener, signals: int) -> None:
         poller = zmq.Poller()
         poller.register(listener.socket, zmq.POLLIN)
+        poller.register(signals, zmq.POLLIN)
         jobs = [replica.job for replica in self._replicas]
         for job in jobs:
             if job and not job.at_end:
                 poller.register(job.fileno(), zmq.POLLIN)
-        poller.poll(250 if all(job and not job.at_end and not job.killed_at for job in jobs) else 20)
+        is_calm = all(job and not job.at_end and not job.killed_at for job in jobs)
+        if signals in dict(poller.poll(250 if is_calm else 20)):
+            os.read(signals, 256)
 
     def _announce(self) -> None:
         deployment = self._deployment
@@ -167,3 +174,17 @@ class Supervisor:
             time.sleep(0.02)
             for replica in self._replicas:
                 replica.attend()
+
+
+@contextlib.contextmanager
+def _signal_pipe() -> Iterator[int]:
+    """A file that becomes readable with each signal, since ZeroMQ's poll sleeps on through one."""
+    reading, writing = os.pipe()
+    os.set_blocking(writing, False)
+    earlier = signal.set_wakeup_fd(writing)
+    try:
+        yield reading
+    finally:
+        signal.set_wakeup_fd(earlier)
+        os.close(reading)
+        os.close(writing)

@@ -23,10 +23,10 @@ from tprank.worker.worker import Worker
 
 
 class EarlyTokenizer:
-    """Loads the tokenizer on a thread while the weights load.
+    """Imports transformers and loads the tokenizer on a thread, while the weights load.
 
-    It begins after the first layer. Until then the main thread imports from transformers, whose lazy modules are for
-    one thread at a time.
+    It begins after the first layer. Until then the other ranks wait for this one, and the main thread may import from
+    transformers, whose lazy modules are for one thread at a time.
     """
 
     def __init__(self, folder: Path, trust_remote_code: bool, progress: Callable[[int, int], None]) -> None:

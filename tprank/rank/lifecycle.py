@@ -33,10 +33,13 @@ _OWN_MPIRUN = "use that library's own mpirun, or point MPI4PY_LIBMPI at this mpi
 # UCX's own 8 KB segments make a prompt's gathers between hosts take twice as long.
 _TCP_SEGMENTS = {"UCX_TCP_TX_SEG_SIZE": "64k", "UCX_TCP_RX_SEG_SIZE": "256k"}
 
+_STARTING_GC_THRESHOLD, _GC_THRESHOLD = 200_000, gc.get_threshold()[0]  # imports make many objects and little garbage
+
 _REPORT_SECONDS = 0.1  # a launcher drops output that is still on its way when the job ends
 
 
 def run_rank(settings: Settings, control: ControlChannel) -> NoReturn:
+    gc.set_threshold(_STARTING_GC_THRESHOLD)
     rank = environment.launched_rank()
     logs.configure(f"rank {rank}")
 
@@ -127,7 +130,6 @@ def _check_gathers(group: "Group", settings: Settings, control: ControlChannel) 
 
 
 def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog: Watchdog) -> None:
-    gc.disable()  # the imports make a million objects and little garbage
     from tprank.launcher.preflight import require_servable
     from tprank.parallel.placement import place
     from tprank.weights.files import vocabulary_files
@@ -157,8 +159,6 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
         warn_of_faster_layout(group, settings, folder, placement)
 
-    gc.freeze()
-    gc.enable()
     if listener is None:
         worker = Worker(group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens, lora)
         _await_ranks(group, watchdog)
@@ -185,5 +185,6 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
 def _await_ranks(group: "Group", watchdog: Watchdog) -> None:
     gc.freeze()  # a full collection of what the imports left behind would pause every stream
+    gc.set_threshold(_GC_THRESHOLD)
     group.exchange(None)
     watchdog.armed = True

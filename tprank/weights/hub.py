@@ -1,5 +1,6 @@
 """From a model's name to a folder on this host. Only a rank that asks the hub imports its client."""
 
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,23 @@ def fetch(model: str, revision: str = "main", *, weights: bool = True, code: boo
     from tprank.weights.snapshot import download
 
     return download(model, revision, weights, code)
+
+
+def cached_weights(model: str, revision: str) -> Path | None:
+    """The folder of a hub model whose weights are all in the cache, found without the hub's client, a slow import.
+
+    Other files may be missing, so it is no substitute for `fetch` where the model is loaded.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repository = Path(HF_HUB_CACHE, "--".join(["models", *model.split("/")]))
+    reference = repository / "refs" / revision
+    with contextlib.suppress(OSError, StartupError, ValueError):
+        folder = repository / "snapshots" / (reference.read_text() if reference.exists() else revision)
+        names = weight_files(folder)
+        if names and all((folder / name).exists() for name in [CONFIG, *names]):
+            return folder
+    return None
 
 
 class ModelFolders(NamedTuple):

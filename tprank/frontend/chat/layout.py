@@ -10,8 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from transformers.utils.chat_parsing import ResponseParser, parse_response
-
 from tprank.frontend.chat.formats import THINK, CallFormat, Field, ReasoningFormat
 from tprank.frontend.chat.splitter import Delimiter, Region, Role, Span, Splitter
 from tprank.protocol.chat import REASONING_KEYS
@@ -77,6 +75,8 @@ class AnswerLayout:
     @classmethod
     def given(cls, template: dict[str, Any]) -> Self:
         """The layout of a model's own response template. Raises ValueError."""
+        from transformers.utils.chat_parsing import ResponseParser
+
         ResponseParser(template, prefix="")
         fields = dict(template["fields"])
         calls = fields.pop(CALLS, {})
@@ -151,6 +151,8 @@ def _leading(text: str) -> Delimiter:
 
 def _parsed(text: str, field: Field, tools: list[Any] | None = None) -> Any:
     """What transformers makes of a text that is one such field; None if it can't read that."""
+    from transformers.utils.chat_parsing import parse_response  # late, so that weights load during the import
+
     template = {"start_anchor_pattern": r"\A", "fields": {CALLS: field}}
     try:
         return parse_response(text, template, prefix="", tools=tools).get(CALLS, [])
