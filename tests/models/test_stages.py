@@ -153,7 +153,12 @@ def test_what_can_not_be_staged_is_refused_by_name(ranks, tmp_path):
     for count, folder, options, cause in [
         (2, encoder_decoders.make(tmp_path / "t5", "t5"), {"stages": 2}, "stages: .* is an encoder-decoder"),
         (2, make_encoder(tmp_path / "bert"), {"stages": 2}, "stages: .* is an encoder$"),
-        (2, make_checkpoint(tmp_path / "olmo", "olmo", **small), {"stages": 2}, "stages: .* is on the adapter"),
+        (
+            2,
+            make_checkpoint(tmp_path / "olmo", "olmo", **small),
+            {"stages": 2},
+            "stages: .* is on the transformers backend",
+        ),
         (3, llama, {"stages": 3}, "stages: is 3, but there are only 2 layers"),
         (1, llama, {"stages": 2}, "stages: is 2, but"),
         (2, llama, {"balance": "1,2,3"}, "balance: has 3 shares for 2 ranks"),

@@ -77,6 +77,14 @@ def test_only_what_is_needed_is_downloaded_and_a_broken_download_is_finished(mon
         (snapshot / "two.safetensors").unlink()
 
 
+def test_cached_weights_are_found_without_the_client_only_if_they_are_whole(monkeypatch, snapshot):
+    cache(snapshot, NEEDED)
+    assert [hub.cached_weights("owner/name", revision) for revision in ("main", COMMIT)] == [snapshot] * 2
+    assert hub.cached_weights("owner/name", "other") is hub.cached_weights("owner/other", "main") is None
+    (snapshot / "two.safetensors").unlink()
+    assert hub.cached_weights("owner/name", "main") is None
+
+
 def test_torchs_file_is_downloaded_only_for_want_of_safetensors(monkeypatch, snapshot):
     offer(monkeypatch, snapshot, {"config.json": "{}"} | UNNEEDED)
     assert {path.name for path in hub.fetch("owner/name", "main").iterdir()} == {"config.json", "pytorch_model.bin"}

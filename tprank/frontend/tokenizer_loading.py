@@ -58,8 +58,8 @@ def require_same_tokens(folder: Path, draft: Path, trust_remote_code: bool) -> N
     with about_draft():
         theirs = load_tokenizer(draft, False).get_vocab()
     if (same := len(ours.items() & theirs.items())) < 0.95 * len(ours):
-        cause = f"shares only {same:,} of the model's {len(ours):,} tokens; choose a smaller model of the same family"
-        raise StartupError(cause, "draft")
+        cause = f"the draft model shares only {same:,} of the model's {len(ours):,} tokens"
+        raise StartupError(f"{cause}; choose a smaller model of the same family", "draft")
 
 
 def _cache_entry(folder: Path) -> Path | None:
@@ -81,6 +81,7 @@ def _save(tokenizer: Any, entry: Path) -> None:
     with contextlib.suppress(Exception):  # transformers can't save every tokenizer that it loads
         if _behaves_generically(type(tokenizer)):
             tokenizer.save_pretrained(entry / _SAVED)
+            tokenizer.backend_tokenizer.save(str(entry / _SAVED / "tokenizer.json"), pretty=False)  # it loads sooner
             if _same_state(_load_generic(entry / _SAVED), tokenizer):
                 return
     shutil.rmtree(entry / _SAVED, ignore_errors=True)

@@ -49,7 +49,7 @@ def count(config: Config, field: str, least: int = 1) -> int:
 def activation(config: Config, field: str) -> Activation:
     name = getattr(config, field)
     if name not in ACTIVATIONS:
-        refuse(field, name, f"it has {', '.join(ACTIVATIONS)}")
+        refuse(field, name, f"it supports {', '.join(ACTIVATIONS)}")
     return ACTIVATIONS[name]
 
 
@@ -84,7 +84,7 @@ def windows(config: Config, *, by_layer: bool = True) -> list[int | None]:
         return [window] * config.num_hidden_layers
     for kind in kinds:
         if kind not in ("full_attention", "sliding_attention"):
-            refuse("layer_types", kind, "it has full_attention and sliding_attention")
+            refuse("layer_types", kind, "it supports full_attention and sliding_attention")
         if kind == "sliding_attention" and window is None:
             refuse("layer_types", kind, "no sliding_window is in force")
     found = [window if kind == "sliding_attention" else None for kind in kinds]
@@ -127,7 +127,7 @@ def rope(config: Config, head_dim: int, *, partial: bool = False, layer_type: st
     kind = parameters.get("rope_type")
     scaled_kinds: list[str] = table(config, ROPE_TYPES)
     if kind != "default" and kind not in scaled_kinds:
-        refuse("rope_type", kind, f"it has default, {', '.join(scaled_kinds)}")
+        refuse("rope_type", kind, f"it supports default, {', '.join(scaled_kinds)}")
     if kind != "proportional" and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         if not partial:
             refuse("partial_rotary_factor", fraction, f"{config.model_type} doesn't support partial RoPE")

@@ -55,7 +55,7 @@ def declare_resolved(
         checkpoint = Checkpoint(source, read_scheme(fields), lora)
         blueprint, knows_code = make_blueprint(checkpoint), omissions.knows_code(fields, trust_remote_code)
     if lora and classifies(fields.get("architectures")):
-        raise StartupError("can't be merged into a classifier: use PEFT's merge_and_unload()", "lora")
+        raise StartupError("an adapter can't be merged into a classifier: use PEFT's merge_and_unload()", "lora")
     omissions.refuse_ignored_settings(fields, blueprint.pools, trust_remote_code, knows_code)
     omissions.refuse_unused_weights(checkpoint, fields)
     return Declared(fields["model_type"], checkpoint, omissions.within_plain_attention(blueprint, fields))

@@ -16,6 +16,8 @@ CPUS = Path("/sys/devices/system/cpu")
 
 _OTHER_TASKS = 16  # threads that start after the ranks are placed: rank 0's, a gateway's and a client's
 
+_CAN_BIND = hasattr(os, "sched_setaffinity")
+
 
 @dataclass(frozen=True)
 class Placement:
@@ -25,14 +27,24 @@ class Placement:
     local_rank: int = 0  # among the ranks of all of them on this host
 
 
+def allowed_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if _CAN_BIND else range(os.cpu_count() or 1))
+
+
+def bind_thread(cores: list[int]) -> None:
+    """Let the calling thread run on these cores, if the system allows."""
+    if _CAN_BIND:
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, cores)
+
+
 def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -> Placement:
     """Bind this rank to its share of the cores, and choose its thread count. All ranks call it together.
 
     Ranks with the same host and affinity mask divide that mask; one that its launcher has bound keeps what it was
     given. `slot` = (i, n) makes this job the i-th of n replicas on the same cores.
     """
-    can_bind = hasattr(os, "sched_setaffinity")
-    mask = sorted(os.sched_getaffinity(0) if can_bind else range(os.cpu_count() or 1))
+    mask = allowed_cores()
     everyone = group.exchange([group.host, mask])
     sharers = [rank for rank, entry in enumerate(everyone) if entry == [group.host, mask]]
     neighbours = sum(host == group.host for host, _ in everyone)
@@ -45,7 +57,7 @@ def place(group: "Group", threads: int | None, slot: tuple[int, int] = (0, 1)) -
         threads=threads,
         quota=min(cpu_quota(), spare_tasks) / (replicas * neighbours),
     )
-    if can_bind:
+    if _CAN_BIND:
         # Affinity belongs to a thread, and MPI or the socket may have started some already.
         for thread in Path("/proc/self/task").iterdir():
             with contextlib.suppress(ProcessLookupError):

@@ -12,6 +12,7 @@ from tprank.frontend.input_processor import load_processor
 from tprank.frontend.service import RankHooks, Service
 from tprank.frontend.tokenizer_loading import load_tokenizer
 from tprank.parallel.group import Group
+from tprank.parallel.placement import bind_thread
 from tprank.protocol.listener import Listener
 from tprank.protocol.wire import Body
 from tprank.rank.control_channel import ControlChannel
@@ -29,14 +30,18 @@ class EarlyTokenizer:
     transformers, whose lazy modules are for one thread at a time.
     """
 
-    def __init__(self, folder: Path, trust_remote_code: bool, progress: Callable[[int, int], None]) -> None:
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, progress: Callable[[int, int], None], cores: list[int]
+    ) -> None:
+        """The thread may run on any of `cores`, since this rank's own are busy with the weights."""
         self._load, self._progress = partial(load_tokenizer, folder, trust_remote_code), progress
+        self._cores = cores
         self._loading: Future[Any] | None = None
 
     def on_layer(self, done: int, total: int) -> None:
         self._progress(done, total)
         if self._loading is None:
-            pool = ThreadPoolExecutor(1, "tprank-tokenizer")
+            pool = ThreadPoolExecutor(1, "tprank-tokenizer", partial(bind_thread, self._cores))
             self._loading = pool.submit(self._load)
             pool.shutdown(wait=False)
 

@@ -131,7 +131,7 @@ def _check_gathers(group: "Group", settings: Settings, control: ControlChannel) 
 
 def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog: Watchdog) -> None:
     from tprank.launcher.preflight import require_servable
-    from tprank.parallel.placement import place
+    from tprank.parallel.placement import allowed_cores, place
     from tprank.weights.files import vocabulary_files
     from tprank.weights.hub import fetch_model, fetch_together
 
@@ -150,6 +150,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
         from tprank.frontend.tokenizer_loading import require_same_tokens
 
         require_same_tokens(folder, draft, settings.trust_remote_code)
+    job_cores = allowed_cores()
     placement = place(group, settings.threads, control.core_share)
 
     from tprank.worker.worker import Worker
@@ -166,15 +167,15 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     else:
         from tprank.rank.leader import EarlyTokenizer, assemble
 
+        sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
         early = EarlyTokenizer(
-            lora if lora and vocabulary_files(lora) else folder, settings.trust_remote_code, control.progress
+            lora if lora and vocabulary_files(lora) else folder, settings.trust_remote_code, control.progress, job_cores
         )
         worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens, lora)
         service, info = assemble(settings, control, listener, worker, folders, early.result(), group, stop.is_set)
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
-        sys.setswitchinterval(0.0005)  # every rank waits while another thread of this one holds the GIL
         control.ready(info)
         service.run()
         worker.stop()

@@ -42,7 +42,8 @@ class Checkpoint:
         self._used: set[str] = set()  # shared with its renamed views
         if lora:
             if scheme:
-                raise StartupError(f"can't be merged into {scheme.method} weights: use the 16-bit base model", "lora")
+                cause = f"an adapter can't be merged into {scheme.method} weights: use the 16-bit base model"
+                raise StartupError(cause, "lora")
             original, self.stored = self.stored, merged(self.stored, source.fields["model_type"], lora)
             self._used |= self.stored.keys() - original.keys()  # a head that an encoder has no use for
         self._tensors = {rewrite(name, _OLD_NAMES): tensor for name, tensor in self.stored.items()}

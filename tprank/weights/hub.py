@@ -75,10 +75,10 @@ def fetch_model(settings: Settings, get: Callable[..., Path] = fetch) -> ModelFo
             cause = f"{settings.lora} has no {ADAPTER_CONFIG}"
             if inner := inner_folder(names_in(lora)):
                 cause += f": give one of the folders in it, such as {inner}"
-            raise StartupError(f"must be a PEFT adapter, but {cause}", "lora")
+            raise StartupError(f"this must be a PEFT adapter, but {cause}", "lora")
         return ModelFolders(named, named, lora)
     if settings.lora:
-        raise StartupError(f"takes one adapter, and {settings.model} is one already", "lora")
+        raise StartupError(f"a server takes one adapter, and {settings.model} is one already", "lora")
     config = read_json(named / ADAPTER_CONFIG)
     cure = f"serve the 16-bit base model, and pass --lora {settings.model}"
     if not (base := config.get("base_model_name_or_path")):

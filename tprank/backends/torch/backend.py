@@ -52,7 +52,7 @@ class TorchBackend(Backend[Tensor]):
         self._weights, self._rounder = weights, rounder
         self._constants: dict[int, tuple[Floats, Tensor]] = {}
         # On Hopper and Blackwell torch sends masked attention to cuDNN, which builds a plan for every new length and is
-        # reported to corrupt outputs. The switch is the process's, so it covers an adapted module's own calls too.
+        # reported to corrupt outputs. The switch is the process's, so it covers the transformers backend's calls too.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def record_steps(self) -> None:

@@ -49,7 +49,7 @@ Kind = Literal["decoder", "language model", "encoder", "encoder-decoder", "visio
 
 UNSUPPORTED = {
     "add_cross_attention": "this family has no encoder to attend to",
-    "attention_chunk_size": "it has no chunked attention",
+    "attention_chunk_size": "it doesn't support chunked attention",
     "per_layer_config": "all layers must share one config",
     "pruned_heads": "all layers must have the same heads",
 }

@@ -30,7 +30,7 @@ class Names(NamedTuple):
 
 def bert(config: Config, checkpoint: Checkpoint, base: str = "bert") -> EncoderSpec:
     if (kind := getattr(config, "position_embedding_type", None)) not in (None, "absolute"):
-        options.refuse("position_embedding_type", kind, "it has absolute positions")
+        options.refuse("position_embedding_type", kind, "it supports absolute positions")
     name = f"{base}.embeddings.token_type_embeddings"
     types = SpecBuilder(checkpoint, config.hidden_size, config.layer_norm_eps).table(name, config.type_vocab_size)
     return replace(_declare(config, checkpoint, base, Names(), config.layer_norm_eps), types=types)

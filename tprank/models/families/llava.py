@@ -28,7 +28,7 @@ NAMES = {
 def llava(config: Config, checkpoint: Checkpoint) -> VisionTowerSpec:
     vision, layer = config.vision_config, config.vision_feature_layer
     if vision.model_type not in ("clip_vision_model", "siglip_vision_model"):
-        options.refuse("vision_config.model_type", vision.model_type, "it has CLIP's and SigLIP's towers")
+        options.refuse("vision_config.model_type", vision.model_type, "it supports CLIP's and SigLIP's towers")
     total = vision.num_hidden_layers
     if not isinstance(layer, int) or not 0 < abs(layer) <= total:
         options.refuse("vision_feature_layer", layer, f"it takes the output of one of the {total} layers")

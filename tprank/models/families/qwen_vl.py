@@ -113,7 +113,9 @@ def _axial_rope(vision: Config, dim: int) -> Rope:
     """Half of a head's pairs turn with a patch's row, and half with its column."""
     parameters = vision.rope_parameters
     if parameters.get("rope_type") != "axial" or dim % 4:
-        options.refuse("vision_config.rope_parameters", parameters, "it has the axial rope, on heads of 4n dimensions")
+        options.refuse(
+            "vision_config.rope_parameters", parameters, "it supports the axial rope, on heads of 4n dimensions"
+        )
     frequencies = (parameters["rope_theta"] ** -(np.arange(0, dim // 2, 2) / (dim // 2))).astype(np.float32)
     return Rope(np.tile(frequencies, 2), 1.0, np.arange(2, dtype=np.int32).repeat(dim // 4))
 

@@ -250,7 +250,7 @@ def _pooling(path: Path, width: int) -> Pooler:
     modes = named or flagged or ["mean"]
     for mode in modes:
         if mode not in pooler.POOLINGS:
-            _refuse(path, f"pooling_mode = {mode!r}", f"it has {', '.join(pooler.POOLINGS)}")
+            _refuse(path, f"pooling_mode = {mode!r}", f"it supports {', '.join(pooler.POOLINGS)}")
     return Pooler(tuple(modes), (), len(modes) * width, pooling.include_prompt)
 
 
@@ -260,7 +260,7 @@ def _dense(folder: Path, width: int) -> Dense:
         _refuse(folder / CONFIG, f"in_features = {config.in_features}", f"the module before it gives {width} values")
     activation = _ACTIVATIONS.get(torch_class(config.activation_function))
     if activation is None:
-        reason = f"it has torch's {', '.join(_ACTIVATIONS)}"
+        reason = f"it supports torch's {', '.join(_ACTIVATIONS)}"
         _refuse(folder / CONFIG, f"activation_function = {config.activation_function!r}", reason)
     checkpoint, shape = Checkpoint(open_source(folder)), (config.out_features, width)
     dense = Dense.read(checkpoint, "linear", shape, activation, config.bias)

@@ -11,7 +11,7 @@ __all__ = ["blueprint", "prove"]
 
 
 def blueprint(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, called: set[str]) -> Blueprint:
-    """The adapter's blueprint of a model. `called` is what `prove` returned."""
+    """A model's blueprint on this backend. `called` is what `prove` returned."""
     try:
         return declare(config, checkpoint, trust_remote_code, called)
     except Unfit as error:

@@ -70,7 +70,7 @@ def declare(config: Config, checkpoint: Checkpoint, trust_remote_code: bool, cal
         read_shares={} if embedding is head else {embedding: 0.0},
         other_weights=sum(int(np.prod(part.shape)) for runs in plan.whole.values() for run in runs for part in run),
         buffers=buffers,
-        build=partial(Adapted, plan, widest),
+        build=partial(TransformersModel, plan, widest),
     )
 
 
@@ -125,7 +125,7 @@ def _plain_experts(module: Any) -> Activation | None:
     )
 
 
-class Adapted:
+class TransformersModel:
     def __init__(self, plan: Plan, widest: int, ctx: ParallelContext) -> None:
         self._ctx, self._module, self._logits = ctx, plan.module, ctx.gathered[LOGITS, plan.head[1].outputs]
         self._vocab_size = ctx.capacity.vocab_size

@@ -1,4 +1,4 @@
-"""The adapter's proof: a miniature of the model goes the whole way, and must give stock transformers' logits.
+"""The transformers backend's proof: a miniature of the model must give stock transformers' logits.
 
 Random weights show faults that trained ones may hide until some rare input, and a miniature costs the same few seconds
 whatever the model's width and `--weights`. It keeps every layer, since any one may be the one that differs.
@@ -46,7 +46,7 @@ _Piece = tuple[int, slice]
 
 
 def prove(config: Config, trust_remote_code: bool) -> set[str]:
-    """Prove the adapter on a model, or refuse it. Returns the kinds of module that a forward calls."""
+    """Prove the transformers backend on a model, or refuse it. Returns the kinds of module that a forward calls."""
     try:
         own_code = trust_remote_code and brings_code(config.to_dict())
         if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not own_code:
@@ -74,7 +74,7 @@ def _cause(error: Exception) -> str:
         return "its weights are stored in a layout of their own"
     if repr(Window.__name__) in str(error):
         return OWN_MASKING
-    return f"it fails on the adapter ({_brief(error)})"
+    return f"it fails on the transformers backend ({_brief(error)})"
 
 
 class _Differs(Unfit):
@@ -93,7 +93,7 @@ def _miniature(config: Config, trust_remote_code: bool) -> tuple[Any, set[str]]:
                 return model, _called(model)
         except Exception as error:
             fault = _brief(error)
-    raise Unfit(f"no miniature of it can be built, to prove the adapter on ({fault})")
+    raise Unfit(f"no miniature of it can be built, to prove the transformers backend on ({fault})")
 
 
 def _called(model: Any) -> set[str]:
@@ -136,7 +136,11 @@ def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
         backend = TorchBackend(torch.device("cpu"), torch.float32, "float32", reference)
         runner = ModelRunner.alone(blueprint, backend, "float32", 8)
     require(partial(_stock_logits, model, probes[0], range(length)), whole, "it doesn't count positions from 0")
-    require(partial(runner.run, _batch(probes, whole)), whole, "its layers are not the plain ones that the adapter has")
+    require(
+        partial(runner.run, _batch(probes, whole)),
+        whole,
+        "its layers are not the plain ones that the transformers backend has",
+    )
     for pieces in _steps(probes):
         cause = "it takes positions or state from elsewhere than the KV cache"
         require(partial(runner.run, _batch(probes, pieces)), pieces, cause)

@@ -32,7 +32,7 @@ PLAIN: dict[str, Any] = {"dtype": torch.float32, "attn_implementation": "eager",
 
 
 class Unfit(StartupError):
-    """The adapter would not compute what transformers computes."""
+    """This backend would not compute what transformers computes."""
 
 
 def refusal(config: Config, cause: str) -> StartupError:
