@@ -185,6 +185,9 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
 
 
 def _await_ranks(group: "Group", watchdog: Watchdog) -> None:
+    from tprank.weights.memory import release_freed_memory
+
+    release_freed_memory()
     gc.freeze()  # a full collection of what the imports left behind would pause every stream
     gc.set_threshold(_GC_THRESHOLD)
     group.exchange(None)

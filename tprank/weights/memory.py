@@ -1,6 +1,7 @@
 """Zeroed memory that the system commits only as it is written."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 from typing import Any
@@ -27,6 +28,12 @@ def reserve(size: int, *, huge_pages: bool) -> Stored:
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8, count=size)
+
+
+def release_freed_memory() -> None:
+    """Give back to the system what loading has freed, which glibc would keep."""
+    with contextlib.suppress(AttributeError):  # other C libraries lack the call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
