@@ -14,6 +14,8 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from tprank.models.families import types_of
+
 BOS, EOS = "<s>", "</s>"
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role }}: {{ message.content }}{{ eos_token }}\n"
@@ -110,7 +112,6 @@ CONFIGS = {
     "deepseek_v3": _LATENT
     | {"first_k_dense_replace": 1, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}},
 }
-FAMILIES = tuple(CONFIGS)
 
 _HYBRID = {**_MIXTURE, "num_hidden_layers": 3, "hidden_size": 48, "pad_token_id": None}
 _DELTA_NET = {
@@ -154,6 +155,9 @@ HYBRIDS = {
     },
     "lfm2": _HYBRID | {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 10},
 }
+DELTA_NETS = [family for family, config in HYBRIDS.items() if "linear_num_key_heads" in config]
+"""With random weights these magnify rounding: transformers' float32 is up to 5e-4 from its own float64 in the
+log-probability of a prompt's token, and up to 5e-3 in that of any token."""
 _GEMMA4 = {
     **_LLAMA,
     "num_hidden_layers": 5,
@@ -180,10 +184,14 @@ GEMMA4_MIXTURE = {
 }
 CONFIGS |= HYBRIDS | {"gemma4_text": _GEMMA4}
 
+FAMILIES = tuple(types_of("decoder"))
+"""Every native decoder. The list is the registry's, so a new family joins each test of every family by itself."""
+
 
 def make_checkpoint(folder, family, *, dtype=torch.float32, seed=0, **config_overrides) -> Path:
     """Write a model that transformers and tprank can both load. The same arguments give the same weights."""
-    config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | CONFIGS.get(family, {}) | config_overrides))
+    sizes = CONFIGS[family] if family in FAMILIES else {}
+    config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | sizes | config_overrides))
     randomised(AutoModelForCausalLM.from_config(config), config.hidden_size, seed).to(dtype).save_pretrained(folder)
     make_tokenizer(config.vocab_size).save_pretrained(folder)
     return Path(folder)

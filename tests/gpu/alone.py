@@ -47,7 +47,7 @@ def _vision(name, folder):
 MODELS = {
     name: partial(make, name)
     for make, names in [
-        (_decoder, (*FAMILIES, "qwen3_5_text", "nemotron_h", "lfm2", "gemma4_text")),
+        (_decoder, FAMILIES),
         (_encoder_decoder, encoder_decoders.MODELS),
         (_encoder, encoders.FAMILIES),
         (_vision, vision.MODELS),

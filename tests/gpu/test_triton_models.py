@@ -11,7 +11,7 @@ from tests.gpu.taped import Tapes
 from tests.models import oracle
 from tests.models.margins import DecisiveRouters
 from tests.models.served import Served, answer, generate, score
-from tests.tiny import CONFIGS, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
+from tests.tiny import FAMILIES, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.self_check import sound_tiles
@@ -23,7 +23,7 @@ from tprank.parallel.partition import Partition
 from tprank.parallel.tensors import Distributed
 from tprank.worker.warm_up import compile_and_record
 
-MODELS = {family: (family, {}) for family in CONFIGS if family not in HYBRIDS}
+MODELS = {family: (family, {}) for family in FAMILIES if family not in HYBRIDS}
 MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
 
 WIRINGS = {"llama": torch.bfloat16, "gpt_oss": torch.float16, "deepseek_v3": torch.float32}

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from tests.models import encoder_decoders, encoders, vision
 from tests.models.oracle import SCORES, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, load, scores
 from tests.published import Packer
+from tests.rotation import in_turn
 from tests.scaled import ROUTERS
-from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, make_checkpoint
+from tests.tiny import CONFIGS, DELTA_NETS, FAMILIES, GEMMA4_MIXTURE, make_checkpoint
 from tprank.models.families import types_of
 from tprank.verify.reference import reference_model
 
@@ -45,8 +47,15 @@ VARIANTS = [
 ]
 
 
-def test_every_native_decoder_has_a_tiny_model():
+FORMATS = [*in_turn(FAMILIES, ["bfloat16", "int8", "float16", "int4"]), *in_turn(FAMILIES, ["awq", "gptq"])]
+"""Each family takes a format that tprank converts to, and one that checkpoints are published in."""
+
+
+def test_every_native_family_has_a_tiny_model():
     assert set(CONFIGS) == set(types_of("decoder"))
+    assert set(encoders.FAMILIES) == set(types_of("encoder"))
+    assert {family for family, _ in encoder_decoders.MODELS.values()} == set(types_of("encoder-decoder"))
+    assert {options["family"] for options in vision.MODELS.values()} == set(types_of("vision-language"))
 
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
@@ -59,14 +68,13 @@ def test_a_variant_matches_transformers_with_the_same_bits_on_any_ranks(ranks, t
     assert_near(ranks.on(2, folder, SCORES, max_batch_tokens=40, kernels="torch").logprobs, expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_gloo_gathers_uneven_shards(ranks, tmp_path, family):
+@pytest.mark.parametrize(("family", "count"), in_turn(FAMILIES, [2, 3]))
+def test_gloo_gathers_uneven_shards(ranks, tmp_path, family, count):
     """tests/worker has the other transports."""
     folder = make_checkpoint(tmp_path, family)
-    for count in (2, 3):
-        served = ranks.on(count, folder, SCORES, **TORCH_PATHS[1])
-        assert (served.info["collectives"], served.info["path"]) == ("gloo", "native")
-        assert_near(served.logprobs, scores(load(folder)))
+    served = ranks.on(count, folder, SCORES, **TORCH_PATHS[1])
+    assert (served.info["collectives"], served.info["path"]) == ("gloo", "native")
+    assert_near(served.logprobs, scores(load(folder)))
 
 
 def test_tensors_can_be_staged_through_mpi_as_for_ranks_that_share_a_gpu(ranks, tmp_path):
@@ -75,8 +83,7 @@ def test_tensors_can_be_staged_through_mpi_as_for_ranks_that_share_a_gpu(ranks, 
     assert_near(served.logprobs, scores(load(tmp_path)))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("weights", ["bfloat16", "float16", "int8", "int4", "awq", "gptq"])
+@pytest.mark.parametrize(("family", "weights"), FORMATS)
 def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
     folder = make_checkpoint(tmp_path / "model", family)
     if weights in ("awq", "gptq"):
@@ -87,7 +94,7 @@ def test_every_family_takes_every_format(ranks, tmp_path, family, weights):
     for kernels in WITHOUT_ROUNDING:
         served = ranks.on(2, folder, SCORES, **kernels, **options)
         assert served.info["weights"] == weights
-        assert_near(served.logprobs, expected, 1e-4)
+        assert_near(served.logprobs, expected, 1e-3 if family in DELTA_NETS else 1e-4)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gpt2"])

@@ -43,7 +43,7 @@ def test_every_family_is_replayed(tmp_path, name):
 
 @pytest.mark.parametrize(("family", "config"), VARIANTS, ids=str)
 def test_a_variant_keeps_its_bits(tmp_path, family, config):
-    replays(make_checkpoint(tmp_path, family, **config))
+    assert replays(make_checkpoint(tmp_path, family, **config)) > 40
 
 
 @pytest.mark.parametrize("method", ["awq", "gptq", "int8", "int4"])

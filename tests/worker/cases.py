@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.published import Packer
-from tests.tiny import FAMILIES, make_checkpoint
+from tests.tiny import DELTA_NETS, FAMILIES, make_checkpoint
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,12 @@ def mixed_dtypes(tensors):
     return {name: tensor.bfloat16() if "q_proj" in name else tensor for name, tensor in tensors.items()}
 
 
+def gentler_norms(tensors):
+    """These norms add 1 to their weights. Gains near 1, and not 2, keep transformers within 2e-4 of its own float64."""
+    names = [name for name in tensors if name.endswith("norm.weight") and "linear_attn" not in name]
+    return tensors | {name: tensors[name] - 1 for name in names}
+
+
 TIED = {"tie_word_embeddings": True}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
 ALTERNATING = ["sliding_attention", "full_attention"]
@@ -87,6 +93,7 @@ def published(family, packer, weights="auto"):
 
 CASES = {
     **{family: Case(family) for family in FAMILIES},
+    **{family: Case(family, {"rms_norm_eps": 1e-3}, edit=tensor_edit(gentler_norms)) for family in DELTA_NETS},
     "biases": Case("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12, "hidden_act": "gelu"}),
     "tied": Case("llama", TIED | {"rms_norm_eps": 0.01}),
     "tied, head only": Case("llama", TIED, edit=tensor_edit(head_only)),

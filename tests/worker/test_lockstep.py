@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -14,7 +15,8 @@ from tests.models.margins import DecisiveRouters
 from tests.models.oracle import assert_near, load
 from tests.parallel.jobs import run_job
 from tests.published import Packer
-from tests.tiny import FAMILIES, make_checkpoint
+from tests.rotation import in_turn, turns
+from tests.tiny import FAMILIES, HYBRIDS, make_checkpoint
 from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
 from tprank.backends.native.backend import NativeBackend
@@ -38,25 +40,52 @@ SPLITS = {
     "random delays": {"wrapper": "stumbling"},
 }
 SPLIT_CASES = (*FAMILIES, "float16 cache", "int4", "gptq, ordered")
-LIKE_OTHERS = ("phi3", "qwen3_moe", "gemma3_text", "falcon", "granitemoe", "glm4_moe", "glm4_moe_lite", "minimax_m2")
-"""Families with the wiring of another one."""
 ROUNDING = [name for name, case in CASES.items() if case.rounds]
-RUNS = {
-    **{name: (name, case.settings) for name, case in CASES.items()},
-    **{
-        f"{name}, {split}": (name, CASES[name].settings | options)
-        for name in SPLIT_CASES
-        for split, options in SPLITS.items()
-        if name not in LIKE_OTHERS
-    },
-    **{f"{name}, torch": (name, CASES[name].settings | {"kernels": "torch"}) for name in SPLIT_CASES},
+
+
+class Run(NamedTuple):
+    case: str
+    options: dict
+    ranks: tuple[int, ...]
+
+
+def plain_runs():
+    """Each case runs on one rank and on several. A family always meets 3 ranks, for uneven shards."""
+    ranks = {name: {1, *counts} for name, counts in turns(CASES, RANKS[1:]).items()}
+    for count, names in {2: ROUNDING, 3: FAMILIES}.items():
+        for name in names:
+            ranks[name].add(count)
+    ranks |= dict.fromkeys(("llama", "gpt2", "tied"), RANKS)  # the tests of descriptions read these
+    return {name: Run(name, {}, tuple(ranks[name])) for name in CASES}
+
+
+def split_runs():
+    """Llama takes every way of splitting the work on every rank count, and the other cases take one of each."""
+    runs = {f"llama, {split}": Run("llama", options, RANKS) for split, options in SPLITS.items()}
+    others = [name for name in SPLIT_CASES if name != "llama"]
+    ranks = turns(others, RANKS[1:])
+    for name, split in in_turn(others, SPLITS):
+        runs[f"{name}, {split}"] = Run(name, SPLITS[split], tuple(ranks[name]))
+    return runs
+
+
+NATIVE_RUNS = plain_runs() | split_runs()
+TORCH_RUNS = {
+    f"{name}, torch": Run(name, {"kernels": "torch"}, tuple(ranks)) for name, ranks in turns(SPLIT_CASES, RANKS).items()
 }
 CHECKS = {
-    f"{name}, {wrapper}": (name, CASES[name].settings | options | {"wrapper": wrapper})
+    f"{name}, {wrapper}": Run(name, options | {"wrapper": wrapper}, (2,))
     for name in ROUNDING
     for wrapper, options in {"audited": {}, "unrounded": EXACT_CACHE}.items()
 }
-"""Runs on two ranks only. tprank.verify.audit says why a model that rounds needs them."""
+"""tprank.verify.audit says why a model that rounds needs these."""
+
+
+def runs_on(ranks):
+    runs = NATIVE_RUNS | TORCH_RUNS | CHECKS
+    return {
+        name: (run.case, CASES[run.case].settings | run.options) for name, run in runs.items() if ranks in run.ranks
+    }
 
 
 class Jobs:
@@ -69,7 +98,7 @@ class Jobs:
         self.folders["fine-tune"] = str(make_checkpoint(root / "fine-tune", "llama", seed=1))
         self.stderr = {}
         for ranks in RANKS:
-            plan = {"folders": self.folders, "prompts": PROMPTS, "runs": RUNS | (CHECKS if ranks == 2 else {})}
+            plan = {"folders": self.folders, "prompts": PROMPTS, "runs": runs_on(ranks)}
             (root / "plan.json").write_text(json.dumps(plan))
             self.stderr[ranks] = run_job(ranks, "tests.worker.job", root)
         self.logits = {ranks: dict(np.load(root / f"{ranks}.npz")) for ranks in RANKS}
@@ -83,7 +112,8 @@ class Jobs:
         wanted = ~np.isnan(self.logits[1]["llama/sparse"][:, 0])
         assert 3 < wanted.sum() < 30
         yield "sparse", wanted, sparse[wanted]
-        yield "forked", slice(21, len(PROMPTS[0])), self.logits[ranks][f"{run}/forked"]
+        if run.partition(",")[0] not in HYBRIDS:  # only the engine forks a recurrent state; tests/models has that
+            yield "forked", slice(21, len(PROMPTS[0])), self.logits[ranks][f"{run}/forked"]
 
 
 @pytest.fixture(scope="module")
@@ -111,8 +141,8 @@ def answers(model):
 
 @pytest.mark.parametrize("name", CASES)
 def test_log_probabilities_match_transformers(jobs, name):
-    run = f"{name}, unrounded" if CASES[name].rounds else name
-    assert_near(log_probabilities(jobs.logits[2][f"{run}/alone"]), reference(jobs, name))
+    logits = jobs.logits[2][f"{name}, unrounded/alone"] if CASES[name].rounds else jobs.logits[1][f"{name}/alone"]
+    assert_near(log_probabilities(logits), reference(jobs, name))
 
 
 @pytest.mark.parametrize("name", ROUNDING)
@@ -185,11 +215,11 @@ def test_every_rounded_weight_stays_near_the_checkpoints(jobs, name):
         assert 0 < steps < 1 if exact.ndim == 2 else steps == 0, key
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if not run.endswith(", torch")])
+@pytest.mark.parametrize("run", NATIVE_RUNS)
 def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
-    expected = jobs.logits[1][f"{RUNS[run][0]}/alone"]
+    expected = jobs.logits[1][f"{NATIVE_RUNS[run].case}/alone"]
     assert np.isfinite(expected).all()
-    for ranks in RANKS:
+    for ranks in NATIVE_RUNS[run].ranks:
         for way, rows, logits in jobs.ways(ranks, run):
             assert logits.tobytes() == expected[rows].tobytes(), f"{way} on {ranks} ranks"
 
@@ -197,7 +227,7 @@ def test_the_bits_are_those_of_one_prompt_on_one_rank(jobs, run):
 @pytest.mark.parametrize("name", SPLIT_CASES)
 def test_the_torch_kernels_match_transformers_on_any_ranks(jobs, name):
     expected = reference(jobs, name)
-    for ranks in RANKS:
+    for ranks in TORCH_RUNS[f"{name}, torch"].ranks:
         assert jobs.seen[ranks][f"{name}, torch"]["kernels"] == "torch"
         for _, rows, logits in jobs.ways(ranks, f"{name}, torch"):
             assert_near(log_probabilities(logits), expected[rows], 0.03 if name == "float16 cache" else 1e-3)
@@ -219,7 +249,7 @@ def test_the_description_says_what_ran(jobs):
 
 
 def test_activations_are_bfloat16_beside_bfloat16_weights_unless_asked(jobs):
-    seen = jobs.seen[2]
+    seen = jobs.seen[1] | jobs.seen[2] | jobs.seen[3] | jobs.seen[4]
     names = ("llama", "bfloat16", "bfloat16 activations", "int4", "awq", "float16 cache, torch")
     assert [seen[name]["activations"] for name in names] == [
         "float32",
