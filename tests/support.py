@@ -11,6 +11,10 @@ import msgpack
 import psutil
 import zmq
 
+from tprank.engine.executor import Executor
+from tprank.engine.sampler import Reducer
+from tprank.kernels import dispatch
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
 
@@ -105,3 +109,8 @@ class Wire:
 
     def __exit__(self, *_):
         self.socket.close()
+
+
+def local_executor(forward):
+    """The engine's executor for a model in this process. `forward` takes a batch, and gives its outputs."""
+    return Executor(forward, Reducer(dispatch.rounder()))

@@ -1,6 +1,6 @@
 """One step's work: the data-only boundary between the engine on rank 0 and the worker on every rank."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -16,6 +16,8 @@ SPARE_STATES = 1
 Ints = NDArray[np.int32]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp] | Ints
+Draws = NDArray[np.float64]
+"""[D, 6]: the fields of each `Draw`."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,8 @@ class Capacity:
     image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
     state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
     packed_tokens: int = 0  # up to which an encoder's texts share a step; 0 unless the model is only an encoder
-    prefill_beside_streams: int = 96  # prompt tokens a step while others decode: enough for a CPU's matmuls' full speed
+    prefill_beside_streams: int = 0  # the most prompt tokens in a step while others decode; 0 for no limit of its own
+    async_scheduling: bool = False  # a step may be submitted before the last one's tokens are known
 
     @property
     def encoder_budget(self) -> int:
@@ -81,15 +84,15 @@ class Batch:
     are empty.
     """
 
-    tokens: Ints  # [T]
-    positions: Ints  # [T]
-    starts: Ints  # [S + 1]: sequence i owns rows starts[i]:starts[i + 1]
-    block_tables: Ints  # [groups * S, longest table], padded with zeros
-    copies: Ints  # [C, 2]: (source, destination) blocks, copied in order before the forward
-    logit_rows: Ints  # [L], ascending: the rows whose logits rank 0 wants; may be empty
+    tokens: Ints = field(default_factory=nothing)  # [T]
+    positions: Ints = field(default_factory=nothing)  # [T]
+    starts: Ints = field(default_factory=nothing)  # [S + 1]: sequence i owns rows starts[i]:starts[i + 1]
+    block_tables: Ints = field(default_factory=nothing)  # [groups * S, width], padded with zeros
+    copies: Ints = field(default_factory=nothing)  # [C, 2]: (source, destination) blocks, copied first, in order
+    logit_rows: Ints = field(default_factory=nothing)  # [L], ascending: the rows that need logits, if any
 
     # An encoder-decoder's sequences. A source's keys and values lie in blocks of the same cache as the sequence's own.
-    source_tables: Ints = field(default_factory=nothing)  # [S, longest table], padded with zeros
+    source_tables: Ints = field(default_factory=nothing)  # [S, width], padded with zeros
     source_lengths: Ints = field(default_factory=nothing)  # [S]
     source_tokens: Ints = field(default_factory=nothing)  # the whole sources that this step encodes first
     source_starts: Ints = field(default_factory=nothing)  # [S + 1]; a sequence whose source is encoded has no tokens
@@ -108,8 +111,15 @@ class Batch:
     state_saves: Ints = field(default_factory=nothing)  # [T]: where a copy of it then goes, or -1
     state_copies: Ints = field(default_factory=nothing)  # [C, 2]: like `copies`
 
+    # The tokens that the ranks are to sample from those logits.
+    draws: Ints = field(default_factory=nothing)  # [D, 12], with D <= L: the bits of `Draws`
+
     # What a pipeline's later stages get from the one before.
     hidden: Ints = field(default_factory=nothing)  # [T, columns]: the float32 residual, then later layers' inputs
+
+    @property
+    def arrays(self) -> Iterable[Ints]:
+        return vars(self).values()
 
     @property
     def sequences(self) -> int:
@@ -122,7 +132,7 @@ class Batch:
 class Draw(NamedTuple):
     """How one row of logits becomes a token."""
 
-    row: int
+    row: int  # among the logits
     temperature: float  # 0 takes the likeliest
     top_k: int
     top_p: float
@@ -130,18 +140,15 @@ class Draw(NamedTuple):
     uniform: float  # the random number, in [0, 1)
 
 
-class DeviceLogits(Protocol):
-    """A step's output, which stays on the device that computed it until the next step."""
+class Outputs(Protocol):
+    """A step's result on rank 0. Its rows stay where they were computed, and are valid until the next step."""
 
     @property
-    def shape(self) -> tuple[int, ...]: ...
+    def tokens(self) -> list[int]:
+        """The token of each of the batch's draws; -1 if its logits are not finite."""
 
-    def __getitem__(self, index: slice | tuple[slice, slice], /) -> Floats:
-        """A copy of some of it on the host."""
+    def __getitem__(self, rows: slice, /) -> Floats:
+        """Some of the rows on the host. There is one for each of the batch's `logit_rows`."""
 
-    def draw(self, draws: Sequence[Draw], vocab_size: int) -> list[int]:
-        """A token for each draw, sampled on the device; -1 if its logits are not finite."""
-
-
-Outputs = Floats | DeviceLogits
-"""A row for each of a batch's `logit_rows`."""
+    def draw(self, logits: Floats, draw: Draw) -> int:
+        """One more token, from these logits [V], by the kernel that drew the others."""

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tests.engine.test_scheduler import VOCABULARY, finish, make_engine, outcome, sampling
+from tests.support import local_executor
 from tprank.batch import Capacity, TileCapacity
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.sequence import Source, Tile
 from tprank.engine.tasks.beam_search import BeamSearchTask
@@ -22,7 +23,7 @@ def served(engine, task, scope):
 
 def blank_engine(**limits):
     capacity = Capacity(VOCABULARY, 1000, 100, 256, 128, **limits)
-    executor = LocalExecutor(lambda batch: np.zeros((len(batch.logit_rows), VOCABULARY), np.float32))
+    executor = local_executor(lambda batch: np.zeros((len(batch.logit_rows), VOCABULARY), np.float32))
     return Engine(executor, capacity, prefix_cache=True, speculation=False)
 
 

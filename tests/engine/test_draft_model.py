@@ -16,11 +16,13 @@ from tests.engine.test_scheduler import (
     solo,
     step,
 )
+from tests.support import local_executor
 from tprank.batch import Capacity
-from tprank.engine.engine import Engine, LocalExecutor
-from tprank.engine.sampler import reduce_rows
+from tprank.engine.engine import Engine
+from tprank.engine.sampler import HostOutputs, Reducer
 from tprank.engine.speculation.draft_model import DraftModel
 from tprank.engine.tasks.generate import GenerateTask
+from tprank.kernels import dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +33,13 @@ def _no_ngrams(monkeypatch):
 def make_engine(blocks=1000, tokens=256, windows=(0,), alter=lambda logits: logits, **limits):
     capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, tokens, cache_groups=windows)
     draft = FakeModel(replace(capacity, kv_blocks=capacity.pool_blocks, max_logit_rows=8, **limits))
-    model = DraftModel(lambda batch, needs: reduce_rows(alter(draft(batch)), needs), draft.capacity, 0.05)
-    return Engine(LocalExecutor(FakeModel(capacity)), capacity, True, True, model), draft
+    reducer = Reducer(dispatch.rounder())
+
+    def run(batch, needs):
+        return reducer.reduce(HostOutputs(alter(draft(batch)), reducer.kernels), needs)
+
+    model = DraftModel(run, draft.capacity, 0.05)
+    return Engine(local_executor(FakeModel(capacity)), capacity, True, True, model), draft
 
 
 def story(client="a", prompt=(1,) * 20, **params):

@@ -13,7 +13,8 @@ from tprank.errors import InvalidRequest
 
 
 def pipeline(stages, *sizes, is_done=lambda: False, **options):
-    engine, model = make_engine(*sizes, stages=stages, **options)
+    """One stage has two steps in flight by asynchronous scheduling."""
+    engine, model = make_engine(*sizes, stages=stages, async_scheduling=stages == 1, **options)
     engine._executor.is_done = is_done
     return engine, model
 
@@ -25,14 +26,14 @@ def turn(engine):
     return [update.error for update in updates.values() if update.error]
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(200))
 def test_any_mix_of_requests_ends_with_solo_results_whatever_is_in_flight(seed):
     rng = random.Random(seed)
     blocks, windows = rng.choice([3, 6, 10, 20, 200]), rng.choice([(0,), (0,), (20,), (17, 0)])
     sizes = blocks, rng.choice([1, 3, 16, 64]), rng.choice([1, 2, 5, 64]), rng.random() < 0.6
     options = {"speculation": seed % 3 > 0, "windows": windows, "is_done": lambda: rng.random() < 0.2}
     states = rng.choice([5, 6, 40]) if windows == (0,) and seed % 2 else 0
-    engine, _ = pipeline(rng.choice([2, 3, 7]), *sizes, **options, states=states)
+    engine, _ = pipeline(rng.choice([2, 3, 7]) if seed < 100 else 1, *sizes, **options, states=states)
     unsent, tasks, cut_short = [random_request(rng, blocks) for _ in range(8)], {}, set()
     for _ in range(50_000):
         while unsent and (not engine.busy or rng.random() < 0.2):

@@ -7,9 +7,23 @@ import pytest
 import torch
 import transformers as hf
 
-from tprank.engine.logits import largest
-from tprank.engine.sampler import SamplingParams, distribution, next_token, noise, penalise
-from tprank.errors import InvalidRequest
+from tprank.batch import Draw
+from tprank.engine.sampler import HostOutputs, Logprobs, Reducer, RowNeed, Sample, SamplingParams, noise, penalise
+from tprank.errors import InvalidRequest, TprankError
+from tprank.kernels import dispatch
+
+REDUCER = Reducer(dispatch.rounder())
+
+
+def reduced(scores, what):
+    (result,) = REDUCER.reduce(HostOutputs(scores[None], REDUCER.kernels), [RowNeed(slice(0, 1), what)])
+    if isinstance(result, TprankError):
+        raise result
+    return result.tokens[0]
+
+
+def next_token(scores, tokens, prompt_length, choice, params):
+    return reduced(scores, Sample(params, tokens, prompt_length, len(tokens) - prompt_length, choice, (), [None]))
 
 
 def logits(spread, size=50_000, seed=0):
@@ -26,20 +40,21 @@ def reference_distribution(scores, temperature, top_k, top_p, min_p):
 @pytest.mark.parametrize("spread", [0.3, 3, 8])
 @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
 def test_the_distribution_is_that_of_transformers(spread, temperature):
-    """Float32 moves the nucleus's edge by about 1e-7 of the mass, and ties scores that differ by as little.
+    """Each token is drawn by the random numbers of its own stretch of transformers' cumulative distribution.
 
-    With this seed no token that matters lies so near the edge, or so near the last one inside it.
+    Float32 moves the nucleus's edge by about 1e-7 of the mass, and ties scores that differ by as little. With this seed
+    no token that matters lies so near the edge, or so near the last one inside it.
     """
-    scores = logits(spread, seed=23)
+    scores, tokens = logits(spread, seed=23), np.empty(64, np.float32)
+    uniforms = np.array([0, *np.random.default_rng(0).random(62), 1 - 2**-53])
     for top_k, top_p, min_p in itertools.product([0, 1, 40], [1.0, 0.999, 0.9, 0.3], [0.0, 0.05]):
-        ids, weights = distribution(
-            scores, SamplingParams(1, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p)
-        )
-        got = np.zeros(len(scores))
-        got[ids] = weights / weights.sum(dtype=np.float64)
+        draws = np.array([Draw(0, temperature, top_k, top_p, min_p, uniform) for uniform in uniforms])
+        REDUCER.kernels.sample(tokens, scores[None], draws)
         for edge in [top_p - 5e-7, top_p + 5e-7] if top_p < 1 else [top_p]:
-            expected = reference_distribution(scores, temperature, top_k, edge, min_p)
-            assert np.abs(got - expected).sum() < 1e-5, (top_k, edge, min_p)
+            expected, ids = reference_distribution(scores, temperature, top_k, edge, min_p), tokens.astype(int)
+            ends = expected.cumsum()[ids]
+            assert expected[ids].all(), (top_k, edge, min_p)
+            assert np.maximum(uniforms - ends, ends - expected[ids] - uniforms).max() < 5e-6, (top_k, edge, min_p)
 
 
 @pytest.mark.parametrize("vary", ["seed", "choice", "position"])
@@ -59,14 +74,6 @@ def test_draws_follow_the_distribution(vary):
 def test_noise_is_fixed_for_good():
     """A change here would change every seeded answer, and break a stream resumed across an upgrade."""
     assert [noise(0, 0, 0), noise(-1, 2, 3)] == [0.156742553465558, 0.3291642934676716]
-
-
-def test_a_nucleus_is_found_without_sorting_the_vocabulary(monkeypatch):
-    sizes, sort = [], np.sort
-    monkeypatch.setattr(np, "sort", lambda values: sizes.append(len(values)) or sort(values))
-    monkeypatch.setattr(np, "argsort", None)
-    next_token(logits(3), [0], 1, 0, SamplingParams(1, temperature=1.0, top_p=0.9))
-    assert 0 < sum(sizes) < 5000
 
 
 @pytest.mark.parametrize(
@@ -119,4 +126,6 @@ def test_banning_every_token_is_an_error():
 
 
 def test_ties_go_to_the_lowest_id():
-    assert largest(np.array([1, 3, 2, 3, 2], np.float32), 3).tolist() == [1, 3, 2]
+    scores = np.array([1, 3, 2, 3, 2], np.float32)
+    assert [token for token, _ in reduced(scores, Logprobs([0], 3)).alternatives] == [1, 3, 2]
+    assert next_token(scores, [0], 1, 0, SamplingParams(1)).id == 1

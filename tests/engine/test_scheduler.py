@@ -9,8 +9,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import pytest
 
+from tests.support import local_executor
+from tprank.backends.device import CPU
 from tprank.batch import BLOCK_TOKENS, Capacity
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.engine.kv_cache import blocks_for
 from tprank.engine.sampler import SamplingParams
 from tprank.engine.sequence import FREED
@@ -70,13 +72,14 @@ class FakeModel:
 
 
 def make_engine(
-    blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,), stages=1, states=0
+    blocks=1000, tokens=256, rows=128, prefix_cache=True, speculation=False, windows=(0,), states=0, **fields
 ):
     capacity = Capacity(
-        VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows, stages=stages, state_slots=states
+        VOCABULARY, 10_000, blocks, tokens, min(rows, tokens), cache_groups=windows, state_slots=states, **fields
     )
+    capacity = replace(capacity, prefill_beside_streams=CPU.budgets.prefill_beside_streams)
     model = FakeModel(capacity)
-    return Engine(LocalExecutor(model), capacity, prefix_cache, speculation), model
+    return Engine(local_executor(model), capacity, prefix_cache, speculation), model
 
 
 def sampling(prompt, client="a", resume=(), **params):
@@ -302,7 +305,7 @@ def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
     while long.sequences:
         step(engine)
     assert len(outcome(stream)[0]) == len(model.batches)
-    assert max(len(batch.tokens) for batch in model.batches) == 1 + Capacity.prefill_beside_streams
+    assert max(len(batch.tokens) for batch in model.batches) == 1 + CPU.budgets.prefill_beside_streams
 
 
 def test_resumed_choices_go_on_as_if_never_broken():
@@ -350,7 +353,7 @@ def test_logits_that_are_not_numbers_fail_only_their_own_request():
         logits[batch.tokens[batch.logit_rows] == 11] = np.nan
         return logits
 
-    engine._executor = LocalExecutor(poisoned)
+    engine._executor = local_executor(poisoned)
     engine.add(bad := sampling([11], max_tokens=3))
     engine.add(good := sampling([2], max_tokens=1))
     outcomes = step(engine)

@@ -12,10 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tests.models.served import answer_round
+from tests.support import local_executor
 from tests.tiny import make_tokenizer
 from tprank.batch import Capacity
 from tprank.client.results import Completion
-from tprank.engine.engine import Engine, LocalExecutor, TaskUpdate
+from tprank.engine.engine import Engine, TaskUpdate
 from tprank.engine.sampler import Token
 from tprank.engine.sequence import Output
 from tprank.frontend.input_processor import InputProcessor
@@ -213,7 +214,7 @@ def written(processor, text, *, done=0, seed=0, **fields):
         logits[:, next(script, 1)] += 9
         return logits
 
-    engine = Engine(LocalExecutor(model), processor.capacity, prefix_cache=False, speculation=False)
+    engine = Engine(local_executor(model), processor.capacity, prefix_cache=False, speculation=False)
     body = {"op": "generate", "messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "seed": 0}
     (reply,) = answer_round(processor, engine, [body | {"resume": [tokens[:done]] * bool(done)} | fields])
     if reply["type"] == "error":

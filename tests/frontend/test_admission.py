@@ -7,9 +7,9 @@ import pytest
 
 import tprank
 from tests.frontend.test_slow_readers import endpoint_file  # noqa: F401  (a fixture)
-from tests.support import Wire, is_idle, wait_until
+from tests.support import Wire, is_idle, local_executor, wait_until
 from tprank.batch import Capacity
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.request_table import memory_of
 from tprank.frontend.tokenizer_loading import load_tokenizer
@@ -45,7 +45,7 @@ def flat_model(batch):
     ids=["choices", "one token", "short choices", "resumed", "beams", "beams' logprobs", "labels", "scores"],
 )
 def test_an_estimate_covers_what_a_request_holds_between_steps(processor, body):
-    engine, data = Engine(LocalExecutor(flat_model), CAPACITY, prefix_cache=False, speculation=False), wire.pack(body)
+    engine, data = Engine(local_executor(flat_model), CAPACITY, prefix_cache=False, speculation=False), wire.pack(body)
     tracemalloc.start()
     try:
         request = requests.decode(data)

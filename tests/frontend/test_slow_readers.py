@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tprank
-from tests.support import ENDLESS, Wire, is_idle, wait_until
+from tests.support import ENDLESS, Wire, is_idle, local_executor, wait_until
 from tprank.batch import Capacity
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.service import RankHooks, Service
 from tprank.frontend.tokenizer_loading import load_tokenizer
@@ -36,7 +36,7 @@ def endpoint_file(tiny_model, tmp_path_factory, monkeypatch):
     info = {"ranks": [rank]}
     host = RankHooks({}, info, None, lambda: None, lambda: [Meter().read()], stop.is_set, on_drain=lambda: None)
     engine, settings = (
-        Engine(LocalExecutor(counting_model), capacity, True, speculation=False),
+        Engine(local_executor(counting_model), capacity, True, speculation=False),
         Settings(model="counting", drain_timeout=0),
     )
     thread = threading.Thread(

@@ -14,10 +14,10 @@ from tests.frontend.test_detokenizer import run, sentencepiece
 from tests.frontend.test_tokenizers import marian
 from tests.models.served import answer_round
 from tests.pictures import file_of, make_vision_model, noise
-from tests.support import SMOLLM
+from tests.support import SMOLLM, local_executor
 from tests.tiny import make_tokenizer
 from tprank.batch import Capacity, TileCapacity
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest
 from tprank.frontend.chat.template import ChatTemplate
 from tprank.frontend.detokenizer import Detokenizer
@@ -253,7 +253,7 @@ def answer(processor, written, **fields):
     def model(batch):
         return np.eye(processor.capacity.vocab_size, dtype=np.float32)[[next(script) for _ in batch.logit_rows]]
 
-    engine = Engine(LocalExecutor(model), processor.capacity, prefix_cache=False, speculation=False)
+    engine = Engine(local_executor(model), processor.capacity, prefix_cache=False, speculation=False)
     body = {"op": "generate", "max_tokens": len(tokens), "temperature": 0} | fields
     (reply,) = answer_round(processor, engine, [body if "messages" in body else {"prompt": "a"} | body])
     (chunk,) = reply["chunks"]

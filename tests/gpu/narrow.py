@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from tests.models.served import answer
+from tests.support import local_executor
 from tprank.backends.torch.backend import TorchBackend
-from tprank.engine.engine import LocalExecutor
 from tprank.kernels import dispatch
 from tprank.kernels.reference import relative_error
 from tprank.models.registry import declare
@@ -31,7 +31,7 @@ def layer_errors(folder, requests, device, dtypes):
 
 def _run(folder, requests, backend):
     runner = ModelRunner.alone(declare(folder)[2], backend, "auto", 256, 64)
-    answer(LocalExecutor(runner.run), runner.capacity, folder, {}, [requests])
+    answer(local_executor(runner.run), runner.capacity, folder, {}, [requests])
 
 
 def _record(results, result):

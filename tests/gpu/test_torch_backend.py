@@ -9,11 +9,11 @@ from tests.gpu.narrow import layer_errors
 from tests.models import oracle
 from tests.models.served import Served, answer, generate
 from tests.published import Packer
+from tests.support import local_executor
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.torch import gpus, kv_cache
 from tprank.backends.torch import linear as torch_linear
 from tprank.backends.torch.backend import TorchBackend
-from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.verify.reference import reference_model
 from tprank.worker.warm_up import first_tokens
@@ -24,7 +24,7 @@ NARROW = {torch.float16: 0.025, torch.bfloat16: 0.125}
 
 def served(folder, requests, device, weights="auto"):
     runner = load(folder, device, torch.float32, weights)
-    return Served(**answer(LocalExecutor(runner.run), runner.capacity, folder, {}, [requests]))
+    return Served(**answer(local_executor(runner.run), runner.capacity, folder, {}, [requests]))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -64,7 +64,7 @@ def test_a_recurrent_state_is_right_over_several_chunks_and_after_a_prefix_hit(d
     model = oracle.load(make_checkpoint(tmp_path, family))
     prompt, runner = (oracle.PROMPTS[0] * 3)[:170], load(tmp_path, device, torch.float32, rows=256)
     rounds = [[generate(prompt, max_tokens=4, logprobs=0, ignore_eos=True), generate(prompt[::-9], max_tokens=9)]] * 2
-    result = Served(**answer(LocalExecutor(runner.run), runner.capacity, tmp_path, {}, rounds))
+    result = Served(**answer(local_executor(runner.run), runner.capacity, tmp_path, {}, rounds))
     assert [completion.cached_tokens > 100 for completion in result.completions[::2]] == [False, True]
     for completion in result.completions[::2]:
         with torch.no_grad():

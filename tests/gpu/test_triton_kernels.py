@@ -10,7 +10,7 @@ from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheL
 from tprank.backends.triton import self_check
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.cases import WHOLE, AttentionCase, ByHeadCase, LinearCase, MixtureCase, NormCase
-from tprank.backends.triton.self_check import TOLERANCES, KernelFault, check_case, reference_draw
+from tprank.backends.triton.self_check import TOLERANCES, KernelFault, check_case
 from tprank.backends.triton.tiles import Tiles
 from tprank.batch import Draw
 from tprank.kernels import reference
@@ -138,6 +138,11 @@ def test_of_equal_experts_the_first_wins_and_a_nan_reaches_the_weights(device, r
     assert all(len(set(row) & set(range(9))) == 3 for row in routing.experts.tolist())
 
 
+def sampled(backend, logits, draws):
+    backend.sample(tokens := backend.empty(1, len(draws), precise=True), logits, np.array(draws))
+    return tokens[0].tolist()
+
+
 @pytest.mark.parametrize("vocab_size", [7, 9000])
 def test_the_sampler_draws_its_references_tokens(device, vocab_size):
     random, backend = np.random.default_rng(0), Poisoned(device, torch.float32)
@@ -149,13 +154,14 @@ def test_the_sampler_draws_its_references_tokens(device, vocab_size):
     filters += [(1.3, vocab_size - 1, 0.9, 0.01), (1.0, 0, 0.0, 0.0), (1e-30, 0, 1.0, 0.0)]
     draws = [Draw(row, *each, random.random()) for each in filters for row in range(3)]
     draws += [Draw(2, 1.0, 3, 1.0, 0.0, uniform) for uniform in (0.0, 1 - 2**-53)]
-    assert backend.outputs(logits).draw(draws, vocab_size) == [reference_draw(logits.cpu(), draw) for draw in draws]
+    reference.sample(expected := np.empty(len(draws), np.float32), logits.cpu().numpy(), np.array(draws))
+    assert sampled(backend, logits, draws) == expected.tolist()
 
 
 def test_the_sampler_refuses_logits_that_are_not_finite(device):
     logits = torch.tensor([[0, torch.nan, 1], [0, torch.inf, 1], [-torch.inf] * 3], device=device)
     draws = [Draw(row, temperature, 2, 0.5, 0.0, 0.5) for row in range(3) for temperature in (0.0, 1.0)]
-    assert Poisoned(device, torch.float32).outputs(logits).draw(draws, 3) == [-1] * 6
+    assert sampled(Poisoned(device, torch.float32), logits, draws) == [-1] * 6
 
 
 def test_the_self_check_finds_a_wrong_value_and_a_batchs_trace(device, monkeypatch):

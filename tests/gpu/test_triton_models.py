@@ -11,11 +11,11 @@ from tests.gpu.taped import Tapes
 from tests.models import oracle
 from tests.models.margins import DecisiveRouters
 from tests.models.served import Served, answer, generate, score
+from tests.support import local_executor
 from tests.tiny import FAMILIES, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.self_check import sound_tiles
-from tprank.engine.engine import LocalExecutor
 from tprank.kernels import reference
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
@@ -41,7 +41,7 @@ def load(folder, device, dtype, records=False):
 
 def served(runner, folder, *rounds, rows=600, **options):
     capacity = replace(runner.capacity, max_batch_tokens=rows, max_logit_rows=min(rows, runner.capacity.max_logit_rows))
-    return Served(**answer(LocalExecutor(runner.run), capacity, folder, options, rounds))
+    return Served(**answer(local_executor(runner.step), capacity, folder, options, rounds))
 
 
 def bits(result):

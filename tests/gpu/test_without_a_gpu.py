@@ -1,5 +1,6 @@
 """What can be shown of the CUDA path with no GPU. The meta device has no values, so reading one back is an error."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +13,11 @@ from torch.utils._pytree import tree_leaves
 from tests.gpu.alone import MODELS, load
 from tests.models.served import answer, generate
 from tests.published import Packer
+from tests.support import local_executor
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.torch import gpus
 from tprank.backends.torch.backend import TorchBackend
-from tprank.engine.engine import LocalExecutor
+from tprank.batch import nothing
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.models.registry import declare
@@ -45,7 +47,7 @@ def calls(folder, requests, weights="auto"):
 
     def run(batch):
         with OnDevice() as mode:
-            result = runner.forward(batch)
+            result, _ = runner.forward(replace(batch, draws=nothing()))  # torch samples on the host
         assert result.device == META
         assert len(result) == len(batch.logit_rows) or not runner.capacity.kv_blocks or not batch.block_tables.size
         counts.append(mode.calls)
@@ -53,7 +55,7 @@ def calls(folder, requests, weights="auto"):
 
     assert all(
         reply["type"] == "result"
-        for reply in answer(LocalExecutor(run), runner.capacity, folder, {}, [requests])["replies"]
+        for reply in answer(local_executor(run), runner.capacity, folder, {}, [requests])["replies"]
     )
     return counts
 
@@ -106,7 +108,7 @@ def test_attention_is_never_offered_to_cudnn(monkeypatch, tmp_path, family, conf
     runner = ModelRunner.alone(
         blueprint, TorchBackend(torch.device("cpu"), torch.float32, "auto", reference), "auto", 4
     )
-    answer(LocalExecutor(runner.run), runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
+    answer(local_executor(runner.run), runner.capacity, tmp_path, {}, [[generate("abc", max_tokens=2)]])
     assert set(offered) == {False}
 
 

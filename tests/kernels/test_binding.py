@@ -5,6 +5,7 @@ import threading
 import numpy as np
 import pytest
 
+from tprank.batch import Draw
 from tprank.errors import StartupError
 from tprank.kernels import _native, dispatch
 from tprank.kernels.interface import Activation, Visits
@@ -18,6 +19,10 @@ def floats(*shape):
 
 def ints(values):
     return np.array(values, np.int32)
+
+
+def draw(**changes):
+    return np.array([Draw(1, 1.0, 3, 0.9, 0.1, 0.5)._replace(**changes)])
 
 
 def octets(*shape):
@@ -47,7 +52,8 @@ VALID = {
     "log_softmax": [floats(9), floats(9)],
     "top_k": [ints([0, 0]), floats(2)],
     "scale_add": [floats(2, 6), floats(2, 6), 2.0, floats(2, 6)],
-    "exponentiate": [floats(1025), floats(2), floats(1025), 0.0, 1.0],
+    "sample": [floats(1), floats(2, 1025), draw()],
+    "take_rows": [floats(2, 6), floats(3, 6), ints([2, 0])],
     "gate": [floats(2, 6), floats(2, 6), floats(2, 6), 0],
     "convolve": [floats(2, 6), floats(2, 6), floats(4, 6), floats(6), 0, floats(3, 3, 6), *STATE_ROWS],
     "scan": [floats(2, 15), *SCANNED, 2, 1, floats(3, 3, 4, 5), *STATE_ROWS],
@@ -120,9 +126,16 @@ WRONG = [
     ("top_k", 0, ints([0, 0, 0])),
     ("scale_add", 0, floats(2, 5)),
     ("scale_add", 3, floats(1, 6)),
-    ("exponentiate", 0, floats(1024)),
-    ("exponentiate", 1, floats(1)),
-    ("exponentiate", 4, 0.0),
+    ("sample", 0, floats(2)),
+    ("sample", 1, floats(2, 0)),
+    ("sample", 2, draw()[:, :5].copy()),
+    *(("sample", 2, draw(row=row)) for row in (-1, 2, np.nan)),
+    *(("sample", 2, draw(temperature=temperature)) for temperature in (-1, 1e-60, np.nan)),
+    ("sample", 2, draw(min_p=1.5)),
+    ("sample", 2, draw(uniform=1)),
+    ("take_rows", 1, floats(3, 5)),
+    ("take_rows", 2, ints([3, 0])),
+    ("take_rows", 2, ints([-1, 0])),
     ("gate", 2, floats(1, 6)),
     ("convolve", 2, floats(4, 5)),
     ("convolve", 3, floats(5)),

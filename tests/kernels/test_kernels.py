@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from tprank.batch import Draw
 from tprank.kernels import _native, dispatch, reference
 from tprank.kernels.dtypes import widen
-from tprank.kernels.interface import STORAGE, STRETCH, Activation, panels_for
+from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
@@ -302,21 +303,50 @@ def test_scale_add_rounds_as_numpy_does(kernels, rng, columns):
     assert_same_bits(y, expected)
 
 
+STRETCH = 1024  # of logits, in the kernels
+FILTERS = [
+    (0, 1, 0),
+    (1, 1, 0),
+    (40, 0.8, 0),
+    (3000, 1, 0),
+    (0, 0.9, 0),
+    (0, 1e-9, 0),
+    (0, 1, 0.05),
+    (9000, 0.99, 1e-3),
+]
+
+
 @pytest.mark.parametrize("count", [1, 17, STRETCH, 40 * STRETCH + 5])
-@pytest.mark.parametrize("temperature", [1e-30, 0.7, 1e30])
-def test_softmax_weights_are_exact_to_float32_on_any_threads(kernels, rng, count, temperature):
-    logits = normal(rng, count, scale=4)
-    logits[1::7] = -np.inf
-    results = []
-    for threads in (1, 3):
-        _native.set_threads(threads)
-        weights, sums = np.full(count + 1, 9, np.float32), np.empty(-(-count // STRETCH), np.float32)
-        kernels.exponentiate(weights[:-1], sums, logits, logits.max(), temperature)
-        results.append(np.concatenate([weights, sums]))
-    expected = np.exp(((logits - logits.max()) / np.float32(temperature)).astype(np.float64))
-    np.testing.assert_allclose(weights, [*expected, 9], rtol=1e-6, atol=1e-37)
-    np.testing.assert_allclose(sums, np.add.reduceat(expected, range(0, count, STRETCH)), rtol=2e-6, atol=1e-34)
-    assert_same_bits(*results)
+@pytest.mark.parametrize("temperature", [0, 1e-30, 0.7, 1e30])
+def test_the_sampler_draws_its_references_tokens_on_any_threads(kernels, count, temperature):
+    """With this seed, no random number lies within float32's rounding of a token's edge."""
+    rng = np.random.default_rng(1)
+    logits = normal(rng, 3, count, scale=4)
+    logits[1] = logits[1].round()  # ties, which every filter keeps together
+    logits[2, 1::7] = -np.inf
+    filters = [each for each in FILTERS if temperature < 1 or each[1] == 1]  # float32 can't rank such weights
+    draws = np.array([Draw(row, temperature, *each, rng.random()) for each in filters for row in range(3)])
+    expected, alone, shared = np.empty((3, len(draws)), np.float32)
+    reference.sample(expected, logits, draws)
+    kernels.sample(alone, logits, draws)
+    _native.set_threads(3)
+    kernels.sample(shared, logits, draws)
+    assert alone.tolist() == shared.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("count", [3, 70, 2 * STRETCH + 5])
+def test_the_sampler_refuses_logits_that_are_not_finite(kernels, count):
+    logits, tokens = np.zeros((4, count), np.float32), np.empty(8, np.float32)
+    logits[0, 1], logits[1, -1], logits[2, count // 2], logits[3] = np.nan, np.nan, np.inf, -np.inf
+    kernels.sample(tokens, logits, np.array([Draw(row, heat, 2, 0.5, 0, 0.5) for row in range(4) for heat in (0, 1)]))
+    assert tokens.tolist() == [-1] * 8
+
+
+def test_ascending_rows_are_taken_in_place(kernels, rng):
+    x, rows = normal(rng, 6, 9), ints([0, 2, 3, 5])
+    expected = x[rows]
+    kernels.take_rows(x[:4], x, rows)
+    assert_same_bits(x[:4], expected)
 
 
 @pytest.mark.parametrize("count", [1, 17, 70, 40 * STRETCH + 5])

@@ -47,8 +47,7 @@ def test_indices_are_checked_and_overflows_reported_at_every_replay():
 
 
 def test_a_call_that_it_can_not_hold_ends_a_recording():
-    arguments = np.zeros((1, 2), np.float32), np.zeros(1, np.int32), np.ones(1, np.float32), 1.0
-    assert recorded(lambda: KERNELS.rotation(*arguments)) is None
+    assert recorded(lambda: KERNELS.log_softmax(*np.zeros((2, 3), np.float32))) is None
 
 
 @pytest.mark.parametrize("arguments", [("text", 0), (None, 0), (recorded(lambda: None), -1), ()])

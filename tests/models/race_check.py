@@ -1,6 +1,7 @@
 """A backend that computes nothing, and notes what each rank reads and writes of the gathered buffers.
 
-`check` then proves a forward right under every timing of the ranks, for both kinds of transport.
+`check` then proves whole steps right under every timing of the ranks, for both kinds of transport. Only sampling
+differs between the two: ranks that share memory also share the rows to sample.
 """
 
 from collections import defaultdict
@@ -11,7 +12,7 @@ import numpy as np
 
 from tprank.kernels.interface import PANEL
 from tprank.layers.context import ParallelContext
-from tprank.models.runtime.model_runner import ModelRunner, capacity_of
+from tprank.models.runtime.model_runner import ModelRunner, capacity_of, gathered_buffers
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,8 @@ class Recorder:
 
     panel = PANEL
 
-    def __init__(self):
-        self.log = []
+    def __init__(self, shares_memory):
+        self.log, self.shares_memory = [], shares_memory
 
     def _access(self, out, *inputs, written=slice(None)):
         self.log += [("read", x.key, x.cells()) for x in inputs if isinstance(x, Region) and x.key]
@@ -65,11 +66,18 @@ class Recorder:
     def empty(self, rows, columns, precise=False):
         return Region(None, range(rows), range(columns))
 
-    def upload(self, values):
+    def upload(self, values, precise=False):
         return self.empty(*values.shape)
 
     def download(self, x):
         self._access(None, x)
+        return np.random.default_rng(0).random(x.shape, np.float32) * 9  # as logits, or as tokens
+
+    def sample(self, out, logits, draws):
+        self._access(out, *(logits[int(row) : int(row) + 1] for row in draws[:, 0]))
+
+    def synchronise(self):
+        pass
 
     def linear(self, matrices, *_, **__):
         def linear(out, x):
@@ -105,7 +113,13 @@ class Recorder:
     def rotation(self, positions, *_):
         return self.empty(len(positions), 1)
 
-    def recorded_rows(self, rows, decodes):
+    def run_step(self, key, batch, step):
+        return step(batch)
+
+    def stage(self, make):
+        return make()
+
+    def graph_rows(self, rows):
         return None
 
     def cache(self, *_):
@@ -127,7 +141,7 @@ class Recorder:
         self.log.append(("meet", buffer.key, (parts, readers)))
 
     def gather_to_first(self, buffer, columns):
-        self.gather(buffer, columns, readers=slice(1))
+        self.gather(buffer, columns, readers=slice(None if self.shares_memory else 1))
 
     def gather_rows(self, buffer, ids, entries):
         owners = entries.owners(ids).reshape(len(ids), -1)
@@ -142,11 +156,11 @@ class Recorder:
 class RecordedRanks:
     """A model on so many ranks, which run each batch one after another."""
 
-    def __init__(self, blueprint, ranks):
+    def __init__(self, blueprint, ranks, shares_memory):
         capacity = capacity_of(blueprint, blueprint.max_context, 64)
-        self.shapes = {key: (rows, key[1]) for key, rows in blueprint.buffers(capacity).items()}
+        self.shapes = {key: (rows, key[1]) for key, rows in gathered_buffers(blueprint, capacity).items()}
         gathered = {key: Region(key, range(rows), range(width)) for key, (rows, width) in self.shapes.items()}
-        self._recorders, self._runners = [Recorder() for _ in range(ranks)], []
+        self._recorders, self._runners = [Recorder(shares_memory) for _ in range(ranks)], []
         for rank, recorder in enumerate(self._recorders):
             runner = ModelRunner(
                 blueprint, ParallelContext(rank, (1.0,) * ranks, recorder, recorder, gathered, "auto", capacity)
@@ -156,9 +170,9 @@ class RecordedRanks:
         self.capacity = runner.capacity
 
     def run(self, batch):
-        first, *_ = [runner.forward(batch) for runner in self._runners]
-        self._recorders[0].download(first)
-        return np.random.default_rng(0).normal(size=first.shape).astype(np.float32)
+        first, *_ = [runner.step(batch) for runner in self._runners]
+        first[:]  # rank 0 may read any of the logits until the next step
+        return first
 
     @property
     def meetings(self):

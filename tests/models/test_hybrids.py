@@ -8,10 +8,11 @@ import torch
 from tests.models.oracle import PROMPTS, SCORES, WITHOUT_ROUNDING, assert_near, generated, load, scores
 from tests.models.served import generate, score
 from tests.models.test_omissions import warnings
+from tests.support import local_executor
 from tests.tiny import GEMMA4_MIXTURE, HYBRIDS, edit_json, make_checkpoint
 from tprank.backends.native.backend import NativeBackend
 from tprank.client.results import Completion
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
 from tprank.engine.tasks.score import ScoreTask
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
@@ -64,7 +65,7 @@ def test_chunks_of_every_length_give_the_same_bits(folders, family):
     blueprint, backend = declare(folders[family])[2], NativeBackend(dispatch.rounder(), "auto")
     runner, seen = ModelRunner.alone(blueprint, backend, "auto", 64, rows=64), set()
     for rows in range(1, 36):
-        engine = Engine(LocalExecutor(runner.run), replace(runner.capacity, max_batch_tokens=rows), False, False)
+        engine = Engine(local_executor(runner.run), replace(runner.capacity, max_batch_tokens=rows), False, False)
         engine.add(ScoreTask(0, PROMPTS[0][:1], PROMPTS[0][1:36]))
         updates = iter(lambda engine=engine: engine.busy and engine.step(), False)
         outputs = (output for step in updates for update in step.values() for output in update.outputs)

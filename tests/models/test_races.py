@@ -6,16 +6,17 @@ from tests.gpu.alone import MODELS
 from tests.models.race_check import RecordedRanks
 from tests.models.served import answer, generate
 from tests.models.test_decoders import VARIANTS
+from tests.support import local_executor
 from tests.tiny import make_checkpoint
-from tprank.engine.engine import LocalExecutor
+from tprank.layers.context import LOGITS, TOKENS
 from tprank.models.registry import declare
 
 CHUNKED = [generate([5, 200] * 40, max_tokens=2, ignore_eos=True)]  # a step without logits, then some with
 
 
-def recorded(folder, requests):
-    ranks = RecordedRanks(declare(folder)[2], 3)
-    replies = answer(LocalExecutor(ranks.run), ranks.capacity, folder, {}, [requests])["replies"]
+def recorded(folder, requests, shares_memory=False):
+    ranks = RecordedRanks(declare(folder)[2], 3, shares_memory)
+    replies = answer(local_executor(ranks.run), ranks.capacity, folder, {}, [requests])["replies"]
     assert {reply["type"] for reply in replies} == {"result"}
     return ranks
 
@@ -39,6 +40,17 @@ def test_the_check_fails_without_any_one_gather(tmp_path, family):
     gathers = [number for number, buffer in enumerate(ranks.meetings) if buffer]
     assert len(gathers) > 20
     for number in gathers:
+        with pytest.raises(AssertionError, match=r"before a gather|while another"):
+            ranks.check(without=number)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "opt"])
+def test_ranks_that_share_the_sampling_have_no_race_but_for_want_of_a_gather(tmp_path, family):
+    streams = [generate([5, number], max_tokens=3, ignore_eos=True) for number in range(4)]
+    ranks = recorded(make_checkpoint(tmp_path, family, num_hidden_layers=1), CHUNKED + streams, shares_memory=True)
+    ranks.check()
+    assert any(buffer and buffer[0] == TOKENS for buffer in ranks.meetings)
+    for number in (number for number, buffer in enumerate(ranks.meetings) if buffer and buffer[0] in (LOGITS, TOKENS)):
         with pytest.raises(AssertionError, match=r"before a gather|while another"):
             ranks.check(without=number)
 

@@ -22,9 +22,9 @@ from tprank.parallel.group import Group
 from tprank.parallel.placement import Placement
 from tprank.settings import Settings
 from tprank.verify import audit
-from tprank.worker import worker as worker_module
+from tprank.worker import build
+from tprank.worker.messages import Command
 from tprank.worker.meter import Meter
-from tprank.worker.worker import Worker
 
 AUDIT_TOLERANCE = 1e-4
 
@@ -100,6 +100,23 @@ class Stumbling:
         return call
 
 
+class Started:
+    """A rank's worker, which on rank 0 also answers for its executor."""
+
+    def __init__(self, loaded, rank):
+        self.loaded, self.capacity, self.description = loaded, loaded.worker.capacity, loaded.description
+        self._executor = None if rank else build.executor_of(loaded.worker)
+
+    def __getattr__(self, name):
+        return getattr(self._executor, name)
+
+    def follow(self):
+        build.follow(self.loaded.worker)
+
+    def draft_model(self):
+        return build.draft_model_of(self.loaded, self._executor)
+
+
 def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cache_tokens=0, **options):
     """The native kernels run inside one of WRAPPERS. `hosts` are names for the ranks' hosts, with so much `memory`."""
     settings, real_start = Settings(model=str(folder), **{"kv_cache_tokens": 310, **options}), dispatch.start
@@ -112,7 +129,8 @@ def start(folder, threads=1, wrapper=None, hosts=None, memory=None, earlier_cach
         if memory:
             patches.enter_context(patch.object(Device, "free_memory", return_value=memory[host]))
         group, placement = Group(settings.collectives), Placement((0,), threads)
-        return Worker(group, Path(folder), settings, placement, lambda *_: None, draft, earlier_cache_tokens, lora)
+        options = lambda *_: None, draft, earlier_cache_tokens, lora
+        return Started(build.load_worker(group, Path(folder), settings, placement, *options), group.rank)
 
 
 def audited(kernels):
@@ -182,7 +200,7 @@ def start_ups(rank, last, folders):
         "no sound set": outcome(
             patch.object(dispatch, "native_sets", {"native-portable": suspect}.copy), kernels="native"
         ),
-        "version": outcome(patch.object(worker_module, "__version__", "0.0.0") if last else None),
+        "version": outcome(patch.object(build, "__version__", "0.0.0") if last else None),
         "checkpoint": outcome(folder=folders["fine-tune" if last else "llama"]),
         "options": outcome(max_batch_tokens=8 + rank),
     }
@@ -192,7 +210,7 @@ def bytes_read(folder):
     """What this rank's meter is told of one step in which two sequences reach the positions 4 and 22."""
     worker = start(folder)
     with patch.object(Meter, "record") as record:
-        worker._lockstep.step(make_batch([([5] * 5, 0, [0, 0]), ([5] * 23, 0, [1, 2])]))
+        worker.loaded.worker.run(Command.STEP, make_batch([([5] * 5, 0, [0, 0]), ([5] * 23, 0, [1, 2])]))
     return record.call_args.args[2]
 
 

@@ -16,11 +16,11 @@ from tests.models.oracle import assert_near, load
 from tests.parallel.jobs import run_job
 from tests.published import Packer
 from tests.rotation import in_turn, turns
+from tests.support import local_executor
 from tests.tiny import FAMILIES, HYBRIDS, make_checkpoint
 from tests.worker.cases import CASES, EXACT_CACHE
 from tests.worker.job import alone
 from tprank.backends.native.backend import NativeBackend
-from tprank.engine.engine import LocalExecutor
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
 from tprank.launcher.messages import identity_of, require_identity
@@ -167,7 +167,7 @@ def integer_inputs(folder, weights):
 
     backend = NativeBackend(audit.replaced(kernels, matmul_quantised=matmul_quantised), weights)
     runner = ModelRunner.alone(declare(folder)[2], backend, weights, 5)
-    executor = LocalExecutor(runner.run)
+    executor = local_executor(runner.run)
     executor.capacity = runner.capacity
     logits = alone(executor, PROMPTS)
     return logits, {width: torch.cat(rows) for width, rows in inputs.items()}

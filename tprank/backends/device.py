@@ -2,13 +2,31 @@
 
 import contextlib
 from pathlib import Path
+from typing import NamedTuple
 
 from tprank.parallel.limits import available_memory
+
+
+class Budgets(NamedTuple):
+    """How much a step takes, unless the user says otherwise."""
+
+    batch_tokens: int  # enough for the matmuls' full speed; more would only make streams wait longer for a prompt
+    prefill_beside_streams: int  # the prompt tokens among them, while other sequences decode
+    sequences: int = 128  # unless half of its tokens are more. Each needs a row of logits
+    logits: int = 2**26  # for which it takes such further sequences: 256 MB
 
 
 class Device:
     type = "cpu"
     name = "cpu"  # as torch names it
+    budgets = Budgets(batch_tokens=256, prefill_beside_streams=96)
+
+    def leaves_a_processor_free(self, processors: int, threads: int) -> bool:
+        """Whether a rank has a processor for Python while a step runs. If not, overlapping them gains nothing."""
+        return processors > threads
+
+    def bind_thread(self) -> None:
+        """Make this the device of the calling thread."""
 
     def memory_name(self, host: str) -> str:
         """A name that is the same for all ranks that share this memory."""

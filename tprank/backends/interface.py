@@ -6,18 +6,31 @@ operation's first argument is its result, and any argument may be some columns o
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Generic, NamedTuple, Protocol, Self
+from typing import Any, Generic, NamedTuple, Protocol, Self
 
 import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
-from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints, Outputs
+from tprank.batch import BLOCK_TOKENS, Batch, Draws, Floats, Indices, Ints
 from tprank.kernels.interface import Activation, Router
 from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
+
+
+class HostArrays(Protocol):
+    @property
+    def arrays(self) -> Iterable[NDArray[Any]]: ...
+
+
+Staged = NDArray[Any] | HostArrays
+"""Inputs of a step that the host derives from its batch."""
+
+S = TypeVar("S", bound=Staged)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -277,15 +290,14 @@ class Backend(ABC, Generic[B]):
         """A new buffer. A `precise` one is float32, whatever the type of the activations."""
 
     @abstractmethod
-    def upload(self, values: Floats) -> B: ...
+    def upload(self, values: Floats, *, precise: bool = False) -> B: ...
 
     @abstractmethod
     def download(self, x: B) -> Floats:
         """The values on the host. They may change with the buffer."""
 
-    def outputs(self, x: B) -> Outputs:
-        """A step's result, once it is computed: on the host, unless the backend can sample where it is."""
-        return self.download(x)
+    def synchronise(self) -> None:
+        """Wait until all operations so far are done."""
 
     @abstractmethod
     def copy(self, out: B, x: B) -> None: ...
@@ -306,7 +318,7 @@ class Backend(ABC, Generic[B]):
 
     @abstractmethod
     def take_rows(self, out: B, x: B, rows: Indices) -> None:
-        """out = x[rows]"""
+        """out = x[rows]. If the rows ascend, `out` may be the first rows of `x`."""
 
     @abstractmethod
     def put_rows(self, out: B, x: B, rows: Indices) -> None:
@@ -351,21 +363,37 @@ class Backend(ABC, Generic[B]):
     def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> B:
         """What `CacheView.store` turns rows by: at positions [T], or [axes, T] if each frequency has its axis."""
 
-    def recorded_rows(self, rows: int, decodes: bool) -> int | None:
-        """The rows to which such a step is padded for `repeat`, or None if it isn't worth recording.
+    @abstractmethod
+    def sample(self, out: B, logits: B, draws: Draws) -> None:
+        """out [1, D] = the token of each draw, or -1 if its row of logits is not finite. Both buffers are precise."""
 
-        A step that only `decodes` is likely to be followed by others of its shape. Spare rows may hold anything.
+    def run_step(self, key: Hashable, batch: Batch, step: Callable[[Batch], T]) -> T:
+        """`step(batch)`, or a replay of an earlier call that had this key and a batch of the same shapes.
+
+        So `step` must make the same operations for all such batches, and `stage` whatever it derives from their values.
+        """
+        return step(batch)
+
+    def stage(self, make: Callable[[], S]) -> S:
+        """`make()`. Before a replay it is called again, and the new values are written into this result."""
+        return make()
+
+    @property
+    def replay_seconds(self) -> float:
+        """The time that replays have taken so far, with their barriers."""
+        return 0.0
+
+    def graph_rows(self, rows: int) -> int | None:
+        """The rows to which a step's layers are padded for `run_graph`, or None for no graph.
+
+        Spare rows may hold anything.
         """
         return None
 
-    def repeat(
-        self,
-        key: Hashable,
-        views: Sequence[CacheView[B] | StateView[B]],
-        rotations: Sequence[B],
-        run: Callable[[], None],
+    def run_graph(
+        self, key: Hashable, views: Sequence[CacheView[B]], rotations: Sequence[B], run: Callable[[], None]
     ) -> None:
-        """Call `run`, or replay an earlier call, as a CUDA graph does.
+        """Call `run`, or launch the CUDA graph of an earlier call.
 
         Calls with one key must make the same operations on the same buffers, but for these views and rotations.
         """

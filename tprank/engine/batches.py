@@ -1,5 +1,6 @@
 """A step's chunks as the flat arrays that the workers take."""
 
+from array import array
 from dataclasses import replace
 from itertools import accumulate
 
@@ -7,8 +8,11 @@ import numpy as np
 
 from tprank.batch import Batch, Ints
 from tprank.engine.scheduler import ScheduledChunk
-from tprank.engine.sequence import FREED
+from tprank.engine.sequence import BlockTable
 from tprank.engine.states import StateManager
+
+TABLE_STEP = 16
+"""Block tables are padded to a multiple of this width, so that one recording of a step serves for long."""
 
 
 def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Batch:
@@ -45,18 +49,17 @@ def with_states(batch: Batch, chunks: list[ScheduledChunk], states: StateManager
 def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
     sequences = [chunk.sequence for chunk in chunks]
     return {
-        "source_tables": _padded([sequence.source_blocks for sequence in sequences]),
+        "source_tables": _padded([array("i", sequence.source_blocks) for sequence in sequences]),
         "source_lengths": _ints([chunk.task.prompt_tokens for chunk in chunks]),
         "source_tokens": _ints([token for sequence in sequences for token in sequence.to_encode]),
         "source_starts": _ints([0, *accumulate(len(sequence.to_encode) for sequence in sequences)]),
     }
 
 
-def _padded(tables: list[list[int]]) -> Ints:
-    width = max(map(len, tables), default=0)
-    array = _ints([table + [0] * (width - len(table)) for table in tables]).reshape(len(tables), width)
-    # Nobody reads the entries of freed blocks.
-    return array.clip(0, out=array) if any(FREED in table for table in tables) else array
+def _padded(tables: list[BlockTable]) -> Ints:
+    width = -(-max(map(len, tables), default=0) // TABLE_STEP) * TABLE_STEP
+    joined = b"".join([table.tobytes().ljust(4 * width, b"\0") for table in tables])
+    return np.maximum(np.frombuffer(joined, np.int32), 0).reshape(len(tables), width)  # nobody reads a freed entry
 
 
 def _ints(values: object) -> Ints:

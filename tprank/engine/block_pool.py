@@ -4,9 +4,12 @@ import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import TypeVar
 
 from tprank.batch import BLOCK_TOKENS
 from tprank.engine.sequence import FREED, Sequence
+
+Blocks = TypeVar("Blocks", bound=Iterable[int])
 
 
 class BlockPool:
@@ -42,7 +45,7 @@ class BlockPool:
         self.holders[block] = 1
         return block
 
-    def hold(self, blocks: list[int]) -> list[int]:
+    def hold(self, blocks: Blocks) -> Blocks:
         for block in blocks:
             if block != FREED:
                 self._idle.pop(block, None)

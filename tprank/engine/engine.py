@@ -1,48 +1,19 @@
 """The engine's step: `submit` schedules a batch, and `collect` turns its results into outputs for the frontend."""
 
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
-from typing import NamedTuple, Protocol
+from itertools import accumulate, islice
+from typing import NamedTuple
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Outputs
+from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.batches import batch_of, with_states
-from tprank.engine.device_sampler import reduce_outputs
+from tprank.engine.executor import Executor
 from tprank.engine.kv_cache import KVCacheManager
-from tprank.engine.logits import NUMPY
-from tprank.engine.sampler import Results, RowNeed, RowResult
+from tprank.engine.sampler import RowNeed, RowResult
 from tprank.engine.scheduler import ScheduledChunk, Scheduler, steps_in_flight
-from tprank.engine.sequence import Output, Sequence, Task
+from tprank.engine.sequence import Output, Sequence, Task, pending_token
 from tprank.engine.speculation.draft_model import DraftModel, DraftProposer
+from tprank.engine.speculation.ngram import break_even
 from tprank.errors import TprankError
-
-
-class Executor(Protocol):
-    """Runs batches in order, and reduces their rows where they are computed. Only a pipeline is given several."""
-
-    def submit(self, batch: Batch, needs: list[RowNeed]) -> None: ...
-
-    def is_done(self) -> bool:
-        """Whether `collect` would have no other stage to wait for."""
-
-    def collect(self) -> Results: ...
-
-
-class LocalExecutor:
-    """An executor for a model that runs in this process alone."""
-
-    def __init__(self, forward: Callable[[Batch], Outputs]) -> None:
-        self._forward = forward
-        self._results: deque[Results] = deque()
-
-    def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
-        self._results.append(reduce_outputs(self._forward(batch), needs, NUMPY, None))
-
-    def is_done(self) -> bool:
-        return True
-
-    def collect(self) -> Results:
-        return self._results.popleft()
 
 
 class TaskUpdate(NamedTuple):
@@ -77,7 +48,8 @@ class Engine:
         self._encoder_cache = self.scheduler.encoder_cache
         self._proposer = DraftProposer(draft, capacity, self._cache) if draft else None
         self._in_flight: deque[_Step] = deque()
-        self._depth = steps_in_flight(capacity.stages)
+        self._depth, self._is_async = steps_in_flight(capacity), capacity.async_scheduling
+        self._speculation = speculation
         self._steps = self._sequences = self._computed = self._drafted = self._accepted = 0
 
     @property
@@ -118,7 +90,10 @@ class Engine:
         Every stage runs steps in the order of their submission, so the cache's books move on at once: a later step
         may read what this one writes, and overwrite what it reads.
         """
-        chunks = self.scheduler.schedule([len(step.chunks) for step in self._in_flight])
+        if self._is_async and self._in_flight:
+            chunks = self.scheduler.schedule([], is_ahead=True) if self._look_ahead(self._in_flight[-1]) else []
+        else:
+            chunks = self.scheduler.schedule([len(step.chunks) for step in self._in_flight])
         if not chunks:
             return False
         if self._proposer and self.scheduler.may_draft:
@@ -151,6 +126,28 @@ class Engine:
         self._computed += len(batch.tokens) + len(batch.source_tokens)
         return True
 
+    def _look_ahead(self, step: _Step) -> bool:
+        """Give placeholders to the sequences that await this step, if all of them can go on so.
+
+        If one can't, all wait with it: otherwise it would be in only every second step.
+        """
+        firsts = accumulate((count for _, count in step.chunks), initial=0)
+        awaiting = [(chunk, first) for (chunk, _), first in zip(step.chunks, firsts, strict=False)]
+        awaiting = [(chunk, first) for chunk, first in awaiting if not chunk.sequence.dropped]
+        if step.errors or not all(chunk.task.can_look_ahead(chunk.sequence) for chunk, _ in awaiting):
+            return False
+        if self._speculation and any(self._would_draft(chunk, len(awaiting)) for chunk, _ in awaiting):
+            return False
+        for chunk, first in awaiting:
+            chunk.task.look_ahead(chunk.sequence, pending_token(first))
+        return True
+
+    def _would_draft(self, chunk: ScheduledChunk, sequences: int) -> bool:
+        """Whether a sequence has draft tokens in flight, or is likely to have some after the token that it awaits."""
+        if chunk.draft or (least_chance := break_even(sequences)) >= 1:
+            return bool(chunk.draft)
+        return self._proposer is not None or len(chunk.task.draft(chunk.sequence, least_chance)) > 1
+
     def collect(self) -> dict[Task, TaskUpdate]:
         """Wait for the oldest step in flight. Returns an update for each task that had rows in it."""
         (asked, errors), results = self._in_flight.popleft(), iter(self._executor.collect())
@@ -173,9 +170,11 @@ class Engine:
 
     def _advance(self, chunk: ScheduledChunk, results: list[RowResult]) -> None:
         task, sequence, _, draft = chunk
-        before = task.sequences
+        before, was_pending = task.sequences, sequence.is_pending
         for parent, child in task.advance(sequence, results):
             self._cache.fork(parent, child, parent.computed)
+        if was_pending:
+            self._cache.publish(sequence, (len(sequence.tokens) - 1) // BLOCK_TOKENS)
         if draft:  # each token but the last was guessed, so the row after it holds its keys and values
             self._accepted += (accepted := len(results[0].tokens) - 1)
             if sequence.has_started:  # else a later step has preempted it

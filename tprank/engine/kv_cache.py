@@ -1,12 +1,13 @@
 """The KV cache's books: a manager for each cache group, on one pool of blocks, and the prefix cache."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain, takewhile, zip_longest
 
 from tprank.batch import BLOCK_TOKENS, Capacity
 from tprank.engine.block_pool import BlockPool, block_digest, root_digest
-from tprank.engine.sequence import FREED, Sequence
+from tprank.engine.sequence import FREED, BlockTable, Sequence
 from tprank.engine.states import StateManager
 
 
@@ -34,10 +35,10 @@ class FullAttentionManager:
         needed = range(self.first_block(most * BLOCK_TOKENS), most)
         return next((index for index in needed if self._key(sequence, index) not in self.pool.by_key), most)
 
-    def attach(self, sequence: Sequence, count: int) -> list[int]:
+    def attach(self, sequence: Sequence, count: int) -> BlockTable:
         first = self.first_block(count * BLOCK_TOKENS)
         found = [self.pool.by_key[self._key(sequence, index)] for index in range(first, count)]
-        return [FREED] * first + self.pool.hold(found)
+        return array("i", [FREED] * first + self.pool.hold(found))
 
     def can_fork(self, parent: Sequence, tokens: int) -> bool:
         return True
@@ -56,13 +57,14 @@ class FullAttentionManager:
             table.append(self.pool.take())
 
     def publish(self, sequence: Sequence, index: int) -> None:
-        self.pool.publish(self._key(sequence, index), sequence.tables[self.group][index])
+        if (block := sequence.tables[self.group][index]) != FREED:
+            self.pool.publish(self._key(sequence, index), block)
 
     def trim(self, sequence: Sequence) -> None:
         """Give back the room of guesses that were wrong."""
         self._cut(sequence.tables[self.group], len(sequence.tokens))
 
-    def _cut(self, table: list[int], tokens: int) -> None:
+    def _cut(self, table: BlockTable, tokens: int) -> None:
         while len(table) > blocks_for(tokens):
             self.pool.drop([table.pop()])
 
@@ -95,7 +97,7 @@ class SlidingWindowManager(FullAttentionManager):
             first = min(first, self.first_block(fork))
         self._free_back(table, range(first))
 
-    def _free_back(self, table: list[int], indices: range) -> None:
+    def _free_back(self, table: BlockTable, indices: range) -> None:
         """Free these entries from the last backwards, as far as those that were freed before."""
         for index in takewhile(lambda index: table[index] != FREED, reversed(indices)):
             self.pool.drop([table[index]])
@@ -214,12 +216,16 @@ class KVCacheManager:
         first, was_encoded = sequence.computed // BLOCK_TOKENS, sequence.encoded
         sequence.computed += count
         sequence.encoded = sequence.source is not None
-        if self._prefix_cache:
-            for index in range(first, sequence.computed // BLOCK_TOKENS):
-                for group in self._groups:
-                    group.publish(sequence, index)
-            if sequence.encoded and not was_encoded:
-                self._sources.publish(sequence)
+        self.publish(sequence, first)
+        if self._prefix_cache and sequence.encoded and not was_encoded:
+            self._sources.publish(sequence)
+
+    def publish(self, sequence: Sequence, first: int) -> None:
+        """Enter the computed blocks from `first` on in the prefix cache, but for one that ends with a placeholder."""
+        known = min(sequence.computed, len(sequence.tokens) - sequence.is_pending)
+        for index in range(first, known // BLOCK_TOKENS) if self._prefix_cache else ():
+            for group in self._groups:
+                group.publish(sequence, index)
 
     def accept(self, sequence: Sequence, accepted: int) -> None:
         """Count so many of a step's draft tokens as computed, and give back what the others had."""

@@ -1,12 +1,14 @@
-"""The sampler: from a step's logits to the plain results that its tasks need.
+"""The host's part of sampling: which draws the ranks make, and the results that tasks need of a step's outputs.
 
-Each row is reduced alone and nothing keeps state, so a token depends on nothing but its own request.
+A plain row is sampled within the step, and only its token comes back. A row with a penalty, a bias or a grammar's mask
+is adjusted here and then drawn by the same kernel. Each row is reduced alone and nothing keeps state, so a token
+depends on nothing but its own request.
 """
 
 import hashlib
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -14,18 +16,15 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tprank.batch import Floats
-from tprank.engine.logits import NUMPY, LogitKernels, largest, log_softmax, not_finite, softmax_weights
+from tprank.batch import Draw, Floats, Ints, Outputs
 from tprank.errors import InvalidRequest, TprankError
-from tprank.kernels.interface import STRETCH
+from tprank.kernels.interface import Kernels
 
 Indices = NDArray[np.intp]
 Allowed = NDArray[np.bool_]
 
-_TINY = float(np.finfo(np.float32).tiny)
-
-_HEAP_TOP_K = 1024
-"""The largest `top_k` for which the kernel is quicker than a partition."""
+_TEMPERATURES = 1e-30, 1e30
+"""The range that float32 can divide by."""
 
 
 @dataclass(frozen=True)
@@ -86,11 +85,28 @@ class Sample(NamedTuple):
     """A choice's next token, and one more for each draft token that turns out right."""
 
     params: SamplingParams
-    tokens: list[int]  # so far, from the prompt's first
+    tokens: list[int]  # from the prompt's first; more may be added while the step runs
     prompt_length: int
+    length: int  # of the answer so far
     choice: int
     draft: tuple[int, ...]
     masks: list[Allowed | None]  # one for each row that may be used
+
+    def history(self, guesses: int = 0) -> list[int]:
+        """The tokens before the row that follows so many draft tokens."""
+        return [*self.tokens[: self.prompt_length + self.length], *self.draft[:guesses]]
+
+    def is_plain(self, guesses: int) -> bool:
+        """Whether that row's logits are sampled as they are."""
+        return self.masks[guesses] is None and not self.params.adjusts_logits(self.length + guesses)
+
+    def draw(self, first_row: int, guesses: int) -> Draw:
+        params = self.params
+        if not params.temperature:
+            return Draw(first_row + guesses, 0.0, 0, 1.0, 0.0, 0.0)
+        temperature = min(max(params.temperature, _TEMPERATURES[0]), _TEMPERATURES[1])
+        uniform = noise(params.seed, self.choice, self.length + guesses)
+        return Draw(first_row + guesses, temperature, min(params.top_k, 2**31), params.top_p, params.min_p, uniform)
 
 
 class Candidates(NamedTuple):
@@ -124,69 +140,126 @@ class RowResult(NamedTuple):
 Results = list[RowResult | TprankError]
 
 
-def reduce_rows(
-    outputs: Floats, needs: list[RowNeed], kernels: LogitKernels = NUMPY, vocab_size: int | None = None
-) -> Results:
-    """One result or one error for each need. Columns past `vocab_size` are final states, and no logits."""
-    results: Results = []
-    for rows, what in needs:
-        try:
-            results.append(_reduce(outputs[rows, : None if what is None else vocab_size], what, kernels))
-        except TprankError as error:
-            results.append(error)
-    return results
+PlannedDraws = dict[tuple[int, int], Draw]
+"""The draws of a step's plain rows, by the number of the need and of the draft tokens before the row."""
 
 
-def _reduce(logits: Floats, need: Sample | Candidates | Logprobs | None, kernels: LogitKernels) -> RowResult:
-    match need:
-        case Sample():
-            return RowResult(_sample(logits, need, kernels))
-        case Candidates():
-            return _candidates(logits[0], need, kernels)
-        case Logprobs(targets, alternatives):
-            pairs = zip(targets, logits, strict=True)
-            return RowResult(
-                [describe(target, log_softmax(row, kernels), alternatives, kernels) for target, row in pairs]
-            )
-    return RowResult([], logits)
+def draws_of(needs: list[RowNeed]) -> PlannedDraws:
+    return {
+        (number, guesses): what.draw(rows.start, guesses)
+        for number, (rows, what) in enumerate(needs)
+        if isinstance(what, Sample)
+        for guesses in range(len(what.masks))
+        if what.is_plain(guesses)
+    }
 
 
-def _sample(logits: Floats, need: Sample, kernels: LogitKernels) -> list[Token]:
-    def token_at(index: int, history: list[int], mask: Allowed | None) -> Token:
-        return next_token(logits[index], history, need.prompt_length, need.choice, need.params, mask, kernels)
+@dataclass
+class HostOutputs:
+    """Rows on the host, from which nothing has been drawn yet."""
 
-    return verified_tokens(need, token_at)
+    rows: Floats
+    kernels: Kernels
+    tokens: list[int] = field(default_factory=list)
 
+    def __getitem__(self, rows: slice, /) -> Floats:
+        return self.rows[rows]
 
-def verified_tokens(need: Sample, token_at: Callable[[int, list[int], Allowed | None], Token]) -> list[Token]:
-    """The first row's token, and each next row's for as long as the draft was right."""
-    history = need.tokens
-    tokens = [token_at(0, history, need.masks[0])]
-    with suppress(TprankError):  # a stop string may end the text first; if none does, the next step meets this error
-        for guess, mask in zip(need.draft, need.masks[1:], strict=False):
-            if tokens[-1].id != guess:
-                break
-            history = [*history, guess]
-            tokens.append(token_at(len(tokens), history, mask))
-    return tokens
+    def draw(self, logits: Floats, draw: Draw) -> int:
+        token = np.empty(1, np.float32)
+        self.kernels.sample(token, logits[None], np.array([draw._replace(row=0)], np.float64))
+        return int(token[0])
 
 
-def _candidates(logits: Floats, need: Candidates, kernels: LogitKernels) -> RowResult:
-    params, logprobs = need.params, log_softmax(logits, kernels)
-    scores = penalise(logprobs, need.tokens, need.prompt_length, params, need.mask)
-    if params.rules.renormalise and scores.max() > -np.inf:
-        scores = log_softmax(scores, kernels)
-    # Twice as many that go on as there are beams leave room for stop strings among them.
-    ids = largest(scores, 2 * params.num_beams + len(params.stop_ids), kernels)
-    if params.logprobs is None:
-        return RowResult(list(map(Token, ids.tolist())), scores[ids])
-    top = describe(0, logprobs, params.logprobs, kernels).alternatives
-    return RowResult([Token(token, float(logprobs[token]), top) for token in ids.tolist()], scores[ids])
+@dataclass(frozen=True)
+class Reducer:
+    """Turns a step's outputs into results. A row's columns past `vocab_size` are final states, and no logits."""
 
+    kernels: Kernels
+    vocab_size: int | None = None
 
-def describe(token: int, logprobs: Floats, alternatives: int, kernels: LogitKernels) -> Token:
-    ids = largest(logprobs, alternatives, kernels).tolist() if alternatives else []
-    return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in ids))
+    def reduce(self, outputs: Outputs, needs: list[RowNeed], draws: PlannedDraws | None = None) -> Results:
+        """One result or one error for each need. The outputs have tokens for the first of these draws."""
+        drawn = dict(zip(draws or (), outputs.tokens, strict=False))
+        results: Results = []
+        for number, (rows, what) in enumerate(needs):
+            try:
+                if isinstance(what, Sample):
+                    tokens = [drawn.get((number, guesses)) for guesses in range(len(what.masks))]
+                    results.append(RowResult(self._verified(outputs, rows.start, what, tokens)))
+                elif what is None:
+                    results.append(RowResult([], outputs[rows].copy()))
+                elif isinstance(what, Candidates):
+                    results.append(self._candidates(self._logits(outputs, rows.start), what))
+                else:
+                    results.append(self._scored(outputs[rows][:, : self.vocab_size], what))
+            except TprankError as error:
+                results.append(error)
+        return results
+
+    def _verified(self, outputs: Outputs, first_row: int, need: Sample, drawn: list[int | None]) -> list[Token]:
+        """The first row's token, and each next row's for as long as the draft was right."""
+        tokens = [self._token(outputs, first_row, need, 0, drawn[0])]
+        if need.draft:
+            with suppress(TprankError):  # a stop string may end the text first; if not, the next step meets this error
+                while len(tokens) < len(drawn) and tokens[-1].id == need.draft[len(tokens) - 1]:
+                    tokens.append(self._token(outputs, first_row, need, len(tokens), drawn[len(tokens)]))
+        return tokens
+
+    def _token(self, outputs: Outputs, first_row: int, need: Sample, guesses: int, token: int | None) -> Token:
+        params, mask = need.params, need.masks[guesses]
+        if token is not None and token >= 0 and params.logprobs is None:
+            return Token(token)
+        logits = self._logits(outputs, first_row + guesses)
+        if not math.isfinite(logits.max()):
+            raise not_finite()
+        if token is None:
+            is_plain = need.is_plain(guesses)
+            scores = logits if is_plain else penalise(logits, need.history(guesses), need.prompt_length, params, mask)
+            token = outputs.draw(scores, need.draw(0, guesses))
+            if token < 0:  # a penalty may also overflow a score
+                token = int(scores.argmax())
+                if not scores[token] > 0:
+                    raise all_banned(mask is not None)
+        if params.logprobs is None:
+            return Token(token)
+        return self._described(token, self._log_softmax(logits), params.logprobs)
+
+    def _candidates(self, logits: Floats, need: Candidates) -> RowResult:
+        params, logprobs = need.params, self._log_softmax(logits)
+        scores = penalise(logprobs, need.tokens, need.prompt_length, params, need.mask)
+        if params.rules.renormalise and scores.max() > -np.inf:
+            scores = self._log_softmax(scores)
+        # Twice as many that go on as there are beams leave room for stop strings among them.
+        ids = self._largest(scores, 2 * params.num_beams + len(params.stop_ids))
+        if params.logprobs is None:
+            return RowResult(list(map(Token, ids.tolist())), scores[ids])
+        top = self._described(0, logprobs, params.logprobs).alternatives
+        return RowResult([Token(token, float(logprobs[token]), top) for token in ids.tolist()], scores[ids])
+
+    def _scored(self, logits: Floats, need: Logprobs) -> RowResult:
+        pairs = zip(need.targets, logits, strict=True)
+        return RowResult([self._described(target, self._log_softmax(row), need.alternatives) for target, row in pairs])
+
+    def _described(self, token: int, logprobs: Floats, alternatives: int) -> Token:
+        ids = self._largest(logprobs, alternatives).tolist() if alternatives else []
+        return Token(token, float(logprobs[token]), tuple((other, float(logprobs[other])) for other in ids))
+
+    def _logits(self, outputs: Outputs, row: int) -> Floats:
+        logits: Floats = outputs[row : row + 1][0, : self.vocab_size]
+        return logits
+
+    def _log_softmax(self, logits: Floats) -> Floats:
+        logprobs = np.empty(len(logits), np.float32)
+        if not self.kernels.log_softmax(logprobs, logits):
+            raise not_finite()
+        return logprobs
+
+    def _largest(self, scores: Floats, count: int) -> Ints:
+        """The ids of the `count` largest scores, best first; among equals, the lowest id first."""
+        ids = np.empty(min(count, len(scores)), np.int32)
+        self.kernels.top_k(ids, scores)
+        return ids
 
 
 def penalise(
@@ -237,82 +310,11 @@ def all_banned(guided: bool = False) -> InvalidRequest:
     return InvalidRequest("together with min_tokens, it bans every token of the vocabulary", "no_repeat_ngram_size")
 
 
-def distribution(scores: Floats, params: SamplingParams, kernels: LogitKernels = NUMPY) -> tuple[Indices, Floats]:
-    """The ids that survive top-k, top-p and min-p, ascending, with their unnormalised probabilities."""
-    ids = None
-    if 0 < params.top_k < len(scores):
-        if params.top_k <= _HEAP_TOP_K:
-            least = scores[largest(scores, params.top_k, kernels)[-1]]
-        else:
-            least = np.partition(scores, -params.top_k)[-params.top_k]
-        ids = np.flatnonzero(scores >= least)
-        scores = scores[ids]
-    weights, _ = softmax_weights(scores, scores.max(), params.temperature, kernels)
-    floor = max(params.min_p, _nucleus_floor(weights, params.top_p), _TINY)
-    kept = np.flatnonzero(weights >= floor)
-    return kept if ids is None else ids[kept], weights[kept]
-
-
-def _nucleus_floor(weights: Floats, top_p: float) -> float:
-    """The smallest weight in the nucleus. The largest weight is 1.
-
-    It walks down bands of magnitude, and sorts only the band in which the nucleus ends.
-    """
-    if top_p >= 1:
-        return 0.0
-    needed = top_p * float(weights.sum())
-    ceiling = math.inf
-    for exponent in (6, 10, 13, 16, 20, 24, 32):
-        band = weights[(weights >= 2.0**-exponent) & (weights < ceiling)]
-        mass = float(band.sum(dtype=np.float64))
-        if mass >= needed:
-            band = np.sort(band)[::-1]
-            return float(band[min(int(np.searchsorted(band.cumsum(dtype=np.float64), needed)), len(band) - 1)])
-        needed -= mass
-        ceiling = 2.0**-exponent
-    return 0.0
+def not_finite() -> TprankError:
+    return TprankError("the model's output is not finite; if its weights are sound, try --kv-dtype bfloat16")
 
 
 def noise(seed: int, choice: int, position: int) -> float:
     """A uniform number in [0, 1) that depends on its arguments alone."""
     digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, choice, position), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
-
-
-def _invert(weights: Floats, share: float) -> tuple[int, float]:
-    """The index at which the cumulative weight reaches a share of the whole, and how far into that weight it does."""
-    cumulative = weights.cumsum(dtype=np.float64)
-    point = max(share * float(cumulative[-1]), _TINY * _TINY)  # above 0, so no weight of 0 is chosen
-    index = int(cumulative.searchsorted(point))
-    return index, min(1.0, (point - (float(cumulative[index - 1]) if index else 0)) / float(weights[index]))
-
-
-def _draw(scores: Floats, top: np.float32, params: SamplingParams, uniform: float, kernels: LogitKernels) -> int:
-    if params.top_k or params.top_p < 1 or params.min_p:
-        ids, weights = distribution(scores, params, kernels)
-        return int(ids[_invert(weights, uniform)[0]])
-    weights, sums = softmax_weights(scores, top, params.temperature, kernels)
-    stretch, share = _invert(sums, uniform)
-    return stretch * STRETCH + _invert(weights[stretch * STRETCH :][:STRETCH], share)[0]
-
-
-def next_token(
-    logits: Floats,
-    tokens: list[int],
-    prompt_length: int,
-    choice: int,
-    params: SamplingParams,
-    allowed: Allowed | None = None,
-    kernels: LogitKernels = NUMPY,
-) -> Token:
-    scores = penalise(logits, tokens, prompt_length, params, allowed)
-    token = int(scores.argmax())  # a NaN counts as the largest
-    if not math.isfinite(scores[token] if scores is logits else logits.max()):
-        raise not_finite()
-    if scores[token] == -np.inf:
-        raise all_banned(allowed is not None)
-    if params.temperature > 0:
-        token = _draw(scores, scores[token], params, noise(params.seed, choice, len(tokens) - prompt_length), kernels)
-    if params.logprobs is None:
-        return Token(token)
-    return describe(token, log_softmax(logits, kernels), params.logprobs, kernels)

@@ -20,9 +20,9 @@ STEPS_BETWEEN_TILES = 8
 """A tile takes as long as a hundred tokens. Streams that didn't ask for it get this many steps before the next."""
 
 
-def steps_in_flight(stages: int) -> int:
-    """One for each stage, and in a pipeline one more for prompts, which covers the time on the links."""
-    return stages + (stages > 1)
+def steps_in_flight(capacity: Capacity) -> int:
+    """One for each stage. One more covers rank 0's own work, or in a pipeline a prompt's time on the links."""
+    return capacity.stages + (capacity.stages > 1 or capacity.async_scheduling)
 
 
 def prompt_tokens_a_step(backlog: int, most: int, stages: int) -> int:
@@ -71,8 +71,12 @@ class Scheduler:
         for sequence in task.sequences:
             self._cache.release(sequence)
 
-    def schedule(self, in_flight: list[int]) -> list[ScheduledChunk]:
-        """The next step, given how many sequences await each one in flight. It is empty only if there are such."""
+    def schedule(self, in_flight: list[int], *, is_ahead: bool = False) -> list[ScheduledChunk]:
+        """The next step, given how many sequences await each one that is in a pipeline.
+
+        If it `is_ahead` of the last step's results, its tokens may be placeholders, and no draft can follow those.
+        It is empty only if a step is in flight.
+        """
         if not self._capacity.cache_groups:
             return self._schedule_whole()
         ready, cache_is_tight = self._reserve_running()
@@ -87,7 +91,7 @@ class Scheduler:
         if self._capacity.encoder_budget:
             ready = self._encodable(ready, is_pipelining=bool(in_flight))
         chunks = self._spend_budget(ready, sum(in_flight))
-        self.may_draft = self._speculation and only_decodes and not (cache_is_tight or self.waiting)
+        self.may_draft = self._speculation and only_decodes and not (cache_is_tight or self.waiting or is_ahead)
         return self._with_drafts(chunks) if self.may_draft else chunks
 
     def _schedule_whole(self) -> list[ScheduledChunk]:
@@ -96,7 +100,7 @@ class Scheduler:
         for task in chain(self.running, *self.waiting.values()):
             tasks.setdefault(task.client, []).append(task)
         lines = {
-            client: (ScheduledChunk(task, sequence, sequence.gap) for task in own for sequence in task.sequences)
+            client: (ScheduledChunk(task, each, each.gap) for task in own for each in task.sequences if each.gap)
             for client, own in tasks.items()
         }
         chunks = list(takewhile(attrgetter("length"), self._spend_encoder_budget(lines, self._capacity.encoder_budget)))
@@ -258,7 +262,7 @@ class Scheduler:
         tokens = min(tokens - len(chunks), prompt_tokens_a_step(backlog, tokens, self._capacity.stages))
         rows -= len(chunks)
         if chunks or awaiting:
-            tokens = min(tokens, self._capacity.prefill_beside_streams)
+            tokens = min(tokens, self._capacity.prefill_beside_streams or tokens)
 
         # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.
         kept = kept_rows = 0

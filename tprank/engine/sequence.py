@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,18 @@ from tprank.errors import TprankError
 
 FREED = -1
 """A block table's entry for a block that a sliding window has passed."""
+
+BlockTable: TypeAlias = "array[int]"
+"""Of 32-bit integers, so that a batch takes it with one copy."""
+
+
+def pending_token(result: int) -> int:
+    """A placeholder for the token that the step in flight is sampling, by its place among that step's results."""
+    return -1 - result
+
+
+pending_result = pending_token
+"""The inverse."""
 
 
 class EncoderInput(Protocol):
@@ -77,7 +89,7 @@ class Sequence:
     tokens: list[int]
     wanted: int  # the first position whose logits the task still needs; it needs all from there on
     computed: int = 0  # positions whose keys and values are in the cache
-    tables: list[list[int]] = field(default_factory=list)  # the block table of each cache group
+    tables: list[BlockTable] = field(default_factory=list)  # the block table of each cache group
     fork_point: int | None = (
         None  # a position from which siblings must be able to start, even behind a window or a state
     )
@@ -119,9 +131,18 @@ class Sequence:
     def gap(self) -> int:
         return len(self.tokens) - self.computed if self.wanted < len(self.tokens) else 0
 
+    @property
+    def is_pending(self) -> bool:
+        """Whether its last token is a placeholder. No other ever is."""
+        return self.tokens[-1] < 0
+
     def append(self, token: int) -> None:
-        self.tokens.append(token)
-        self.wanted = len(self.tokens) - 1
+        """Add a token, or give the placeholder its value."""
+        if self.is_pending:
+            self.tokens[-1] = token
+        else:
+            self.tokens.append(token)
+            self.wanted = len(self.tokens) - 1
 
 
 class Output(NamedTuple):
@@ -186,13 +207,20 @@ class Task:
         """How to sample a draft model for the token after these draft tokens, if the task has a use for one."""
         return None
 
+    def can_look_ahead(self, sequence: Sequence) -> bool:
+        """Whether another step may be scheduled while the sequence awaits the results of one."""
+        return not self.in_step
+
+    def look_ahead(self, sequence: Sequence, placeholder: int) -> None:
+        """Let the sequence go on with a placeholder for the token that it awaits, if it may go on after that."""
+
     def finish_choice(self, number: int) -> None:
         """Drop the sequence of a choice whose text has reached a stop string, if it still has one."""
 
     def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
         """What the task needs of a step's `rows`, which are the sequence's from position `sequence.wanted` on.
 
-        In a pipeline, it may be asked again before it has the results.
+        With several steps in flight, it may be asked again before it has the results.
         """
         raise NotImplementedError
 

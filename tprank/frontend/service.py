@@ -20,6 +20,7 @@ from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
 from tprank.protocol import limits, requests, wire
 from tprank.protocol.endpoint import ServerKeys, check_admin
+from tprank.protocol.fields import Message
 from tprank.protocol.listener import Envelope, Listener
 from tprank.settings import Settings
 
@@ -55,7 +56,7 @@ class Handover(NamedTuple):
     prepare: "Callable[[], Prepared]"
 
 
-Prepared = tuple[requests.Message, Reply | wire.Body | None] | Handover
+Prepared = tuple[Message, Reply | wire.Body | None] | Handover
 
 
 @dataclass(frozen=True)
@@ -228,7 +229,7 @@ class Service:
             fault = f"the server failed on this request ({type(error).__name__}); see {state.name} in its log"
             self._fail(state, TprankError(fault))
 
-    def _begin(self, state: RequestState, request: requests.Message, reply: Reply) -> None:
+    def _begin(self, state: RequestState, request: Message, reply: Reply) -> None:
         if reply.done:
             self._finish(state, reply)
             return
@@ -241,7 +242,7 @@ class Service:
         self._requests.by_task[reply.task] = state
         self._engine.add(reply.task)
 
-    def _answer(self, state: RequestState, request: requests.Message) -> wire.Body:
+    def _answer(self, state: RequestState, request: Message) -> wire.Body:
         match request:
             case requests.Hello():
                 return self._rank.hello | {"others": len(self._requests) - len(self._requests.of(state.peer))}

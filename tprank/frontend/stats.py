@@ -23,6 +23,11 @@ _MUCH_WAITING = 0.25  # of a step, even on the rank that waits least
 _MUCH_ON_A_LINK = 0.15  # the same between hosts, where stages would do without those gathers
 _NEAR_PEAK = 0.6  # of the best bandwidth that any step has had
 
+_SHOWN = (
+    *("rank", "replica", "host", "compute_seconds", "wait_seconds", "replay_seconds"),
+    *("wait_share", "busy_share", "gb_per_second"),
+)
+
 Diagnosis = tuple[str, str]
 """A bottleneck's name, and a sentence with its cure."""
 
@@ -89,9 +94,8 @@ def speed_report(info: Body, meters: list[dict[str, float]], steps: int) -> Body
         rank["busy_share"] = min(1.0, rank["step_seconds"] / pace) if (pace := ranks[0]["pace_seconds"]) else 1.0
         rank["gb_per_second"] *= rank["busy_share"]
     kind, sentence = _bottleneck(ranks) if steps else ("none", "Nothing has run yet.")
-    shown = ("rank", "replica", "host", "compute_seconds", "wait_seconds", "wait_share", "busy_share", "gb_per_second")
     return {
-        "ranks": [{name: rank[name] for name in shown} for rank in ranks],
+        "ranks": [{name: rank[name] for name in _SHOWN} for rank in ranks],
         "mean_batch_size": ranks[0]["mean_batch_size"] if steps else 0.0,
         "gb_per_second": sum(rank["gb_per_second"] for rank in ranks) if steps else 0.0,
         "bytes_between_hosts": sum(int(rank["bytes_between_hosts"]) for rank in ranks),

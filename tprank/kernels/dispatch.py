@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from tprank import settings
 from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.codes import Codes, Coding
@@ -19,8 +18,8 @@ from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels,
 
 TORCH = "torch"
 
-FUSED_DIGEST = "1c65b1ba4cfdb6c8b58d6a98962c9f6dd7b7c2e5e7841642a1ed171e7d615d8e"
-PORTABLE_DIGEST = "c16e0f232fd15ba3693944e84036f99ed6d2d9f14809a92bebfc20531c6af2fa"
+FUSED_DIGEST = "3ecab3fcda8df5cce45883b616b2c5b3ce470935c80c0ee4994c367d99abd0b9"
+PORTABLE_DIGEST = "50cf13d327d66c4937ee8e9ebd23558ac0381f349f6bf2e172f8a92fc7827ad8"
 """The `digest` of sound kernels, with and without a fused multiply-add. The tests compare those with the reference."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"
@@ -35,7 +34,7 @@ def native_sets() -> dict[str, Kernels]:
     return {f"native-{name}": kernels for name, kernels in native.instruction_sets().items()}
 
 
-def candidates(wanted: settings.Kernels) -> list[str]:
+def candidates(wanted: str) -> list[str]:
     """The names of the kernels that this process could use for `--kernels wanted`, best first."""
     if wanted == "torch":
         return [TORCH]
@@ -170,7 +169,10 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     yield "norm", [normal(2, depth), normal(2, depth), normal(depth), normal(depth), 1e-5, True]
     yield "norm", [normal(9, 5 * depth), normal(9, 5 * depth), normal(5 * depth), None, 1e-5, False]
     yield "scale_add", [normal(2, depth), normal(2, depth), 0.3, normal(2, depth)]
-    yield "exponentiate", [normal(1100), normal(2), normal(1100), 6.0, 0.7]
+    samplings = [(0, 0, 1, 0), (0.7, 0, 1, 0), (1, 9, 0.7, 0), (1.5, 0, 0.9, 0.01)]
+    draws = np.array([(row, *each, uniform) for each in samplings for row, uniform in enumerate((0.3, 0.8))])
+    yield "sample", [normal(8), 4 * normal(2, 1100), draws]
+    yield "take_rows", [normal(2, depth), normal(3, depth), ints(2, 0)]
     yield "log_softmax", [normal(1100), normal(1100)]
     yield "top_k", [ints(*range(9)), normal(1100).round(1)]
     yield "rotation", [normal(2, dim), ints(1, 77), normal(dim // 2), 1.0]

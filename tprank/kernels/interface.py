@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tprank.batch import Floats, Ints
+from tprank.batch import Draws, Floats, Ints
 
 PANEL = 16
 """Outputs in a weight panel, and tokens in a KV page."""
@@ -21,9 +21,6 @@ GROUP = 32
 
 ZERO_STEPS = 16
 """A zero point is stored as uint8, in these fractions of a code."""
-
-STRETCH = 1024
-"""Logits whose weights are summed together."""
 
 MAX_EXPERTS = 4096
 """The most that a router chooses among."""
@@ -201,6 +198,9 @@ class Kernels(Protocol):
     def scale_add(self, out: Floats, x: Floats, scale: float, y: Floats | None, /) -> None:
         """out = x * scale + y, with the product rounded. `out` may be either."""
 
+    def take_rows(self, out: Floats, x: Floats, rows: Ints, /) -> None:
+        """out = x[rows]. If the rows ascend, `out` may be the first rows of `x`."""
+
     def gate(self, out: Floats, x: Floats, gates: Floats, activation: Activation, /) -> None:
         """out = x * activation(gates). `out` may be either."""
 
@@ -275,10 +275,11 @@ class Kernels(Protocol):
     def weighted_sum(self, out: Floats, x: Floats, weights: Floats, y: Floats | None, /) -> None:
         """out = y + each row's k rows of x [T * k, N] times its weights [T, k], in order. `out` may be either."""
 
-    def exponentiate(self, weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
-        """weights [V] = exp((logits - peak) / temperature), for a peak that no logit exceeds.
+    def sample(self, tokens: Floats, logits: Floats, draws: Draws, /) -> None:
+        """tokens [D] = the token that each draw takes from its row of logits [T, V]; see `Draw`.
 
-        Those below 1e-37 may be 0. `sums` gets the sum of each STRETCH of them.
+        It is -1 if one of the row's logits is NaN, or the largest is not finite. Of equal logits, greedy takes the
+        first, and top-k and top-p keep all or none.
         """
 
     def log_softmax(self, out: Floats, logits: Floats, /) -> bool:

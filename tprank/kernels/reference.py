@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from tprank.batch import Floats, Ints
+from tprank.batch import Draw, Draws, Floats, Ints
 from tprank.kernels.codes import Codes, Coding
 from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import (
     GROUP,
     LARGEST_WEIGHT,
     PANEL,
-    STRETCH,
     ZERO_STEPS,
     Activation,
     Router,
@@ -295,11 +294,28 @@ def weighted_sum(out: Floats, x: Floats, weights: Floats, y: Floats | None, /) -
     as_tensor(out).copy_(total if y is None else total + as_tensor(y))
 
 
-def exponentiate(weights: Floats, sums: Floats, logits: Floats, peak: float, temperature: float, /) -> None:
-    torch.exp((as_tensor(logits) - peak) / temperature, out=as_tensor(weights))
-    torch.sum(
-        functional.pad(as_tensor(weights), (0, -len(weights) % STRETCH)).view(-1, STRETCH), 1, out=as_tensor(sums)
-    )
+def sample(tokens: Floats, logits: Floats, draws: Draws, /) -> None:
+    for index, (row, *options) in enumerate(draws.tolist()):
+        tokens[index] = _token(as_tensor(logits)[int(row)], Draw(int(row), *options))
+
+
+def _token(logits: torch.Tensor, draw: Draw) -> int:
+    if not logits.max().isfinite():
+        return -1
+    if not draw.temperature:
+        return int(logits.argmax())
+    weights = ((logits - logits.max()).double() / draw.temperature).exp()
+    if 0 < draw.top_k < len(logits):
+        weights *= logits >= logits.topk(int(draw.top_k)).values[-1]
+    if draw.top_p < 1:
+        descending = weights.sort(descending=True).values
+        weights *= weights >= descending[torch.searchsorted(descending.cumsum(0), draw.top_p * weights.sum())]
+    cumulative = (weights * (weights >= draw.min_p)).cumsum(0)
+    return int(torch.searchsorted(cumulative, draw.uniform * cumulative[-1], right=True))
+
+
+def take_rows(out: Floats, x: Floats, rows: Ints, /) -> None:
+    out[:] = x[rows]
 
 
 def log_softmax(out: Floats, logits: Floats, /) -> bool:

@@ -19,8 +19,8 @@ from tprank.weights.matrix import Matrix
 BufferRows = Counter[tuple[str, int]]
 """The rows of each gathered buffer, by its name and width. The union of two, `|`, has enough for both."""
 
-LOGITS = "logits"
-"""The name of the one gathered buffer that is float32, whatever the type of the activations."""
+LOGITS, TOKENS = PRECISE = "logits", "sampled tokens"
+"""The names of the gathered buffers that are float32, whatever the type of the activations."""
 
 
 @dataclass(frozen=True)

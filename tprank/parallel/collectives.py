@@ -33,6 +33,7 @@ class SharedMemory:
     """Buffers lie in one MPI window that all ranks map, so a gather is only a barrier."""
 
     name = "shared memory"
+    shares_memory = True
 
     def __init__(self, group: Group) -> None:
         from tprank.kernels import _native
@@ -62,6 +63,7 @@ class Messages:
     """Every rank has buffers of its own, and parts travel by MPI."""
 
     name = "mpi"
+    shares_memory = False
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -119,6 +121,7 @@ class TwoLevels:
     """A host's ranks share their buffers, and its first rank alone exchanges their parts with the other hosts."""
 
     name = "shared memory and mpi"
+    shares_memory = False
 
     def __init__(self, host: SharedMemory | Alone, leaders: Messages | None, firsts: Sequence[int]) -> None:
         self._host, self._leaders, self._firsts = host, leaders, firsts

@@ -75,7 +75,7 @@ class Activity:
 
 
 class Group:
-    """MPI's world, or some of its ranks. Only the main thread may call its methods; any may read its attributes.
+    """MPI's world, or some of its ranks. One thread at a time may call its methods; any may read its attributes.
 
     A blocking MPI call would spin on a core that another rank may need, so every wait here polls a request instead.
 
@@ -94,7 +94,7 @@ class Group:
         handshake: "Handshake | None" = None,
     ) -> None:
         if not MPI.Is_initialized():
-            MPI.Init_thread(MPI.THREAD_FUNNELED)
+            MPI.Init_thread(MPI.THREAD_SERIALIZED)
         self.collectives = collectives
         self.world = world or MPI.COMM_WORLD
         self.rank = self.world.Get_rank()
@@ -129,6 +129,11 @@ class Group:
             return key
         sealed = self.exchange(None)[0][self.rank - 1]
         return GroupKey(handshake.open_from(party(0), publics[0], sealed))
+
+    @staticmethod
+    def may_change_threads() -> bool:
+        """Whether this MPI library takes calls from another thread than the main one."""
+        return MPI.Query_thread() >= MPI.THREAD_SERIALIZED
 
     @property
     def is_sealed(self) -> bool:

@@ -17,6 +17,7 @@ B_contra = TypeVar("B_contra", contravariant=True)
 
 class Collectives(Protocol[B_contra]):
     name: str
+    shares_memory: bool  # all ranks have the same buffers, so that `gather_to_first` serves every one
 
     def gather(self, buffer: B_contra, columns: Partition, rounding: Rounding = None, /) -> None:
         """Each rank wrote its columns. If their only reader has a `rounding`, they may arrive so rounded."""
@@ -35,6 +36,7 @@ class Alone:
     """One rank has everything already. `beat` tells its watchdog that it is getting on."""
 
     name = "none"
+    shares_memory = False
 
     def __init__(self, beat: Callable[[], None] = lambda: None) -> None:
         self._beat = beat

@@ -19,6 +19,8 @@ from tprank.terminal import first_line
 
 
 class _Padded:
+    shares_memory = False
+
     def __init__(self, group: Group) -> None:
         self._group = group
 

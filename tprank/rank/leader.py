@@ -20,7 +20,8 @@ from tprank.settings import Settings
 from tprank.version import __version__
 from tprank.weights.checkpoint import fingerprint
 from tprank.weights.hub import ModelFolders
-from tprank.worker.worker import Worker
+from tprank.worker.build import Loaded, draft_model_of
+from tprank.worker.executor import StageExecutor
 
 
 class EarlyTokenizer:
@@ -53,17 +54,20 @@ def assemble(
     settings: Settings,
     control: ControlChannel,
     listener: Listener,
-    worker: Worker,
+    loaded: Loaded,
+    executor: StageExecutor,
     folders: ModelFolders,
     hf_tokenizer: Any,
     group: Group,
     should_stop: Callable[[], bool],
 ) -> tuple[Service, Body]:
     """The service, and what it answers to `info`."""
-    capacity, (named, folder, lora) = worker.capacity, folders
-    processor = load_processor(folder, capacity, hf_tokenizer, settings, writes=worker.has_lm_head, pools=worker.pools)
-    engine = Engine(worker, capacity, settings.prefix_cache, settings.speculation, worker.draft_model())
-    info = worker.description | {
+    capacity, blueprint, (named, folder, lora) = loaded.worker.capacity, loaded.blueprint, folders
+    processor = load_processor(
+        folder, capacity, hf_tokenizer, settings, writes=blueprint.has_lm_head, pools=blueprint.pools
+    )
+    engine = Engine(executor, capacity, settings.prefix_cache, settings.speculation, draft_model_of(loaded, executor))
+    info = loaded.description | {
         "version": __version__,
         "model": settings.model,
         "served_model_name": settings.served_model_name or settings.model,
@@ -80,9 +84,9 @@ def assemble(
         "max_batch_tokens": capacity.max_batch_tokens,
         "kv_cache_tokens": capacity.kv_blocks * BLOCK_TOKENS,
         **processor.describe(),
-        "ranks": [rank | {"replica": control.replica} for rank in worker.description["ranks"]],
+        "ranks": [rank | {"replica": control.replica} for rank in loaded.description["ranks"]],
     }
     hello = {"version": __version__, "deployment": control.deployment, "replica": control.replica}
     hello["kv_cache_tokens"] = info["kv_cache_tokens"]
-    host = RankHooks(hello, info, control.keys, worker.tick, worker.meters, should_stop, on_drain=control.stopping)
+    host = RankHooks(hello, info, control.keys, executor.tick, executor.meters, should_stop, on_drain=control.stopping)
     return Service(listener, processor, engine, settings, host), info

@@ -153,7 +153,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     job_cores = allowed_cores()
     placement = place(group, settings.threads, control.core_share)
 
-    from tprank.worker.worker import Worker
+    from tprank.worker.build import executor_of, follow, load_worker
 
     if control.is_first_start and len(set(group.hosts)) > 1:
         from tprank.planner.advice import warn_of_faster_layout
@@ -161,9 +161,11 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
         warn_of_faster_layout(group, settings, folder, placement)
 
     if listener is None:
-        worker = Worker(group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens, lora)
+        loaded = load_worker(
+            group, folder, settings, placement, lambda *_: None, draft, control.earlier_cache_tokens, lora
+        )
         _await_ranks(group, watchdog)
-        worker.follow()
+        follow(loaded.worker)
     else:
         from tprank.rank.leader import EarlyTokenizer, assemble
 
@@ -171,14 +173,19 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
         early = EarlyTokenizer(
             lora if lora and vocabulary_files(lora) else folder, settings.trust_remote_code, control.progress, job_cores
         )
-        worker = Worker(group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens, lora)
-        service, info = assemble(settings, control, listener, worker, folders, early.result(), group, stop.is_set)
+        loaded = load_worker(
+            group, folder, settings, placement, early.on_layer, draft, control.earlier_cache_tokens, lora
+        )
+        executor = executor_of(loaded.worker)
+        service, info = assemble(
+            settings, control, listener, loaded, executor, folders, early.result(), group, stop.is_set
+        )
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
             signal.signal(number, lambda *_: stop.set())
         control.ready(info)
         service.run()
-        worker.stop()
+        executor.stop()
         control.release()
         listener.close()
     watchdog.armed = False

@@ -6,11 +6,14 @@ from pathlib import Path
 
 from tprank.backends.native.backend import NativeBackend
 from tprank.batch import BLOCK_TOKENS
-from tprank.engine.engine import Engine, LocalExecutor
+from tprank.engine.engine import Engine
+from tprank.engine.executor import Executor
+from tprank.engine.sampler import Reducer
 from tprank.engine.sequence import Output, Source, Task
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.engine.tasks.score import ScoreTask
 from tprank.frontend.generation_config import GenerationConfig
+from tprank.kernels import dispatch
 from tprank.kernels.interface import Kernels
 from tprank.models.pooling.classifier import read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
@@ -39,7 +42,9 @@ def replayed_values(
 
 
 def _outputs(model: ModelRunner, task: Task) -> Iterator[Output]:
-    engine = Engine(LocalExecutor(model.run), model.capacity, prefix_cache=False, speculation=False)
+    engine = Engine(
+        Executor(model.step, Reducer(dispatch.rounder())), model.capacity, prefix_cache=False, speculation=False
+    )
     engine.add(task)
     while engine.busy:
         for update in engine.step().values():

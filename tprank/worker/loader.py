@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from types import ModuleType
@@ -13,13 +14,12 @@ from tprank.backends.interface import Backend
 from tprank.backends.native.backend import NativeBackend
 from tprank.backends.native.recorder import Recorder
 from tprank.batch import Capacity
-from tprank.engine.logits import NUMPY, LogitKernels
 from tprank.engine.speculation.ngram import MOST_SEQUENCES
 from tprank.errors import StartupError
 from tprank.kernels import dispatch
-from tprank.layers.context import LOGITS, BufferRows, ParallelContext
+from tprank.layers.context import PRECISE, BufferRows, ParallelContext
 from tprank.models.blueprint import Blueprint
-from tprank.models.runtime.model_runner import ModelRunner, capacity_of
+from tprank.models.runtime.model_runner import ModelRunner, capacity_of, gathered_buffers
 from tprank.parallel.collectives import SharedMemory, connect
 from tprank.parallel.group import Group
 from tprank.parallel.interface import Collectives
@@ -36,14 +36,6 @@ logger = logging.getLogger(__name__)
 
 TRITON = "triton"
 
-DEFAULT_BATCH_TOKENS = 256
-"""A step's rows: enough for the matmul's full speed. More would only make streams wait longer for a prompt."""
-
-GPU_BATCH_TOKENS = 2048
-
-GPU_PREFILL_BESIDE_STREAMS = 1024
-"""Enough prompt tokens for a GPU's matmuls' full speed. With a model of 8B weights, streams wait 25 ms for them."""
-
 
 @dataclass(frozen=True)
 class Shard:
@@ -59,7 +51,7 @@ class Shard:
     weight_bytes: int
     streamed_bytes: float  # those that a step reads
 
-    @property
+    @cached_property
     def kv_bytes_per_token(self) -> int:
         return self.runner.kv_bytes_per_token(self.kv_dtype)
 
@@ -88,11 +80,8 @@ class Loader:
             logger.warning("this host has a GPU, which stays idle without --device cuda (experimental)")
         self._kernels_name = name = startup.choose_kernels(group, settings)
         self.kernels = None if name == dispatch.TORCH else dispatch.start(name, placement.threads)
-        self.logit_kernels: LogitKernels = self.kernels or NUMPY
+        self.host_kernels = self.kernels or dispatch.rounder()  # beside torch, they quantise weights and read logits
         if self.kernels is None:
-            self._rounder = dispatch.rounder()
-            if settings.may_use_triton and dispatch.is_native(self._rounder):
-                self.logit_kernels = self._rounder
             import torch
 
             torch.set_num_threads(placement.threads)
@@ -103,12 +92,10 @@ class Loader:
         max_context = settings.max_context or blueprint.max_context
         if max_context > blueprint.context_limit:
             raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
-        rows = settings.max_batch_tokens or (GPU_BATCH_TOKENS if settings.device == "cuda" else DEFAULT_BATCH_TOKENS)
-        capacity = capacity_of(blueprint, max_context, rows, settings.max_image_pixels)
+        rows = settings.max_batch_tokens or self.device.budgets.batch_tokens
+        capacity = capacity_of(blueprint, max_context, rows, settings.max_image_pixels, self.device.budgets)
         if settings.max_image_pixels and not capacity.tiles:
             raise StartupError("has no use with this model, which takes no images", "max_image_pixels")
-        if settings.device == "cuda":
-            capacity = replace(capacity, prefill_beside_streams=GPU_PREFILL_BESIDE_STREAMS)
         return replace(capacity, stages=settings.stages)
 
     def load(
@@ -133,7 +120,7 @@ class Loader:
         if blueprint is None:
             return None
         backend = self._backend(wanted, activations, dtype, triton)
-        collectives, buffers = self._connect(stage, backend, blueprint.buffers(capacity), dtype)
+        collectives, buffers = self._connect(stage, backend, gathered_buffers(blueprint, capacity), dtype)
         self._allow_recording(stage, backend, collectives)
         loaded = count(1)
         ctx = ParallelContext(
@@ -154,7 +141,7 @@ class Loader:
         self, stage: Group, backend: Backend[Any], rows: BufferRows, dtype: str
     ) -> tuple[Collectives[Any], dict[tuple[str, int], Any]]:
         """The stage's transport, and its gathered buffers."""
-        wider = {key: count for key, count in rows.items() if key[0] == LOGITS and dtype != "float32"}
+        wider = {key: count for key, count in rows.items() if key[0] in PRECISE and dtype != "float32"}
         alike = {key: count for key, count in rows.items() if key not in wider}
         collectives, buffers = connect(
             stage,
@@ -163,8 +150,8 @@ class Loader:
             like=None if self.kernels else backend.empty(0, 0),
             shares_gpu=startup.shares_gpu(stage, self.device),
         )
-        logits = {key: backend.empty(count, key[1], precise=True) for key, count in wider.items()}
-        return collectives, dict(zip(alike, buffers, strict=True)) | logits
+        precise = {key: backend.empty(count, key[1], precise=True) for key, count in wider.items()}
+        return collectives, dict(zip(alike, buffers, strict=True)) | precise
 
     def _allow_recording(self, stage: Group, backend: Backend[Any], collectives: Collectives[Any]) -> None:
         """A step can be recorded only if its gathers need no Python."""
@@ -236,5 +223,5 @@ class Loader:
         if triton:
             from tprank.backends.triton.backend import TritonBackend
 
-            return TritonBackend(device, getattr(torch, dtype), weights, self._rounder, triton.tiles)
-        return TorchBackend(device, getattr(torch, dtype), weights, self._rounder)
+            return TritonBackend(device, getattr(torch, dtype), weights, self.host_kernels, triton.tiles)
+        return TorchBackend(device, getattr(torch, dtype), weights, self.host_kernels)

@@ -6,7 +6,7 @@ from enum import IntEnum
 import msgpack
 import numpy as np
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Floats, Ints, TileCapacity
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Ints, TileCapacity, nothing
 
 
 class Command(IntEnum):
@@ -21,20 +21,15 @@ class Command(IntEnum):
     PULSE = 6  # another stage is still at work
 
 
-_FIELDS = [field.name for field in fields(Batch)]
+_FIELDS = len(fields(Batch))
 _FLAT = -1
+
+_FEW = 256
+"""Up to so many values, Python is quicker than NumPy, whose code a step has flushed from the caches."""
 
 
 def bare(command: Command) -> Ints:
     return np.array([command], np.int32)
-
-
-def with_rows(rows: Floats) -> Ints:
-    return np.concatenate([[Command.HEAD, *rows.shape], rows.view(np.int32).ravel()], dtype=np.int32)
-
-
-def rows_of(message: Ints) -> Floats:
-    return message[3:].view(np.float32).reshape(message[1:3])
 
 
 def with_meters(meters: list[dict[str, float]]) -> Ints:
@@ -50,7 +45,7 @@ def meters_of(message: Ints) -> list[dict[str, float]]:
 
 def encode(batch: Batch, command: Command = Command.STEP) -> Ints:
     """The command, each field's rows and columns, then their values."""
-    arrays = [getattr(batch, name) for name in _FIELDS]
+    arrays = batch.arrays
     header = [command, *(size for array in arrays for size in (*array.shape, _FLAT)[:2])]
     return np.concatenate(
         [np.array(header, np.int32), *(array.ravel() for array in arrays if array.size)], dtype=np.int32
@@ -58,11 +53,14 @@ def encode(batch: Batch, command: Command = Command.STEP) -> Ints:
 
 
 def decode(message: Ints) -> Batch:
-    start = 1 + 2 * len(_FIELDS)
+    start = 1 + 2 * _FIELDS
     sizes, arrays = message[1:start].tolist(), []
     for rows, columns in zip(sizes[::2], sizes[1::2], strict=True):
-        values = message[start : (start := start + rows * abs(columns))]
-        arrays.append(values if columns == _FLAT else values.reshape(rows, columns))
+        if columns != _FLAT:
+            arrays.append(message[start : start + rows * columns].reshape(rows, columns))
+        else:
+            arrays.append(message[start : start + rows] if rows else nothing())
+        start += rows * abs(columns)
     return Batch(*arrays)
 
 
@@ -101,10 +99,17 @@ def check(batch: Batch, capacity: Capacity) -> None:
             raise ValueError("each row of a recurrent model needs a state")
         limits |= {"state_slots": slots, "state_copies": slots}
     for name, limit in limits.items():
-        if values := getattr(batch, name).ravel().tolist():  # quicker than NumPy once a step has flushed the caches
-            low, high = min(values), max(values)
+        if (array := getattr(batch, name)).size:
+            low, high = _extremes(array)
             if low < 0 or high >= limit:
                 raise ValueError(f"a batch's {name} must be from 0 to {limit - 1}, not {low} to {high}")
+
+
+def _extremes(array: Ints) -> tuple[int, int]:
+    if array.size > _FEW:
+        return int(array.min()), int(array.max())
+    values = array.ravel().tolist()
+    return min(values), max(values)
 
 
 def _check_tiles(batch: Batch, tiles: TileCapacity) -> None:

@@ -2,6 +2,9 @@
 
 from collections import defaultdict
 
+Meters = list[dict[str, float]]
+"""What `Meter.read` gives on each of some ranks."""
+
 HALF_LIFE_SECONDS = 5.0
 """The half-life of a meter's recent figures. Only time in steps counts, so they hold while the server is idle."""
 

@@ -1,24 +1,26 @@
 """The native kernels behind the backend's interface."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import cast
 
 import numpy as np
 
-from tprank.backends.interface import Backend, CacheLayout, CacheView, Expert, Projection, StateLayout, StateView
+from tprank.backends.interface import Backend, CacheLayout, Expert, Projection, S, StateLayout, T
 from tprank.backends.native.kv_cache import NativeCache, page_shapes
 from tprank.backends.native.linear import NativeGroupedLinear, NativeLinear, NativeRouting
-from tprank.backends.native.recorder import Recorder, View
+from tprank.backends.native.recorder import Recorder
 from tprank.backends.native.states import NativeStates
-from tprank.batch import BLOCK_TOKENS, Floats, Indices, Ints
+from tprank.batch import BLOCK_TOKENS, Batch, Draws, Floats, Indices, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Activation, Kernels, Router
 from tprank.settings import Weights
 from tprank.weights.formats.interface import WeightFormat, arrange
 from tprank.weights.formats.registry import common_format
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
+
+logger = logging.getLogger(__name__)
 
 
 class NativeBackend(Backend[Floats]):
@@ -31,28 +33,33 @@ class NativeBackend(Backend[Floats]):
         self.recorder: Recorder | None = None
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
         self._rounds = activations == "bfloat16"
+        self._has_overflowed = False
 
     def empty(self, rows: int, columns: int, *, precise: bool = False) -> Floats:
+        if self.recorder:
+            self.recorder.hold(4 * rows * columns)
         return np.empty((rows, columns), np.float32)
 
-    def upload(self, values: Floats) -> Floats:
+    def upload(self, values: Floats, *, precise: bool = False) -> Floats:
         return values
 
     def download(self, x: Floats) -> Floats:
         return x
 
-    def recorded_rows(self, rows: int, decodes: bool) -> int | None:
-        return rows if self.recorder and decodes else None
+    def run_step(self, key: Hashable, batch: Batch, step: Callable[[Batch], T]) -> T:
+        return self.recorder.run(key, batch, step, self._note_overflow) if self.recorder else step(batch)
 
-    def repeat(
-        self,
-        key: Hashable,
-        views: Sequence[CacheView[Floats] | StateView[Floats]],
-        rotations: Sequence[Floats],
-        run: Callable[[], None],
-    ) -> None:
-        assert self.recorder
-        self.recorder.repeat(key, cast(list[View], views), rotations, run)
+    def stage(self, make: Callable[[], S]) -> S:
+        return self.recorder.stage(make) if self.recorder else make()
+
+    @property
+    def replay_seconds(self) -> float:
+        return self.recorder.seconds if self.recorder else 0.0
+
+    def _note_overflow(self) -> None:
+        if not self._has_overflowed:
+            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
+        self._has_overflowed = True
 
     def _in_numpy(self) -> None:
         """Every operation that computes outside the kernels says so."""
@@ -76,8 +83,7 @@ class NativeBackend(Backend[Floats]):
         np.divide(x, row, out)
 
     def take_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
-        self._in_numpy()
-        out[:] = x[rows]
+        self._kernels.take_rows(out, x, self.stage(lambda: np.ascontiguousarray(rows, np.int32)))
 
     def put_rows(self, out: Floats, x: Floats, rows: Indices) -> None:
         self._in_numpy()
@@ -135,20 +141,26 @@ class NativeBackend(Backend[Floats]):
         return lambda out, x: kernel(out, x, weight, bias, epsilon, centered)
 
     def rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> Floats:
+        return self.stage(lambda: self._rotation(positions, frequencies, scale, axes))
+
+    def _rotation(self, positions: Ints, frequencies: Floats, scale: float, axes: Ints | None = None) -> Floats:
         if axes is not None:
-            each_axis = [self.rotation(along, frequencies, scale) for along in positions]
+            each_axis = [self._rotation(along, frequencies, scale) for along in positions]
             rotation: Floats = np.choose(np.tile(axes, 2), each_axis)
             return rotation
         rotation = self.empty(len(positions), 2 * len(frequencies))
         self._kernels.rotation(rotation, positions, frequencies, scale)
         return rotation
 
+    def sample(self, out: Floats, logits: Floats, draws: Draws) -> None:
+        self._kernels.sample(out[0], logits, draws)
+
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
         values = sum(map(math.prod, page_shapes(layout))) // BLOCK_TOKENS
         return layout.layers * layout.heads * values * STORAGE[dtype].itemsize
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> NativeCache:
-        return NativeCache(self._kernels, layout, dtype or "float32", blocks)
+        return NativeCache(self._kernels, layout, dtype or "float32", blocks, self.stage, self._note_overflow)
 
     def states(self, layout: StateLayout, slots: int) -> NativeStates:
         return NativeStates(self._kernels, layout, slots)

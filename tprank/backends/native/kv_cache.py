@@ -1,17 +1,13 @@
 """The paged KV cache in the native kernels' layout."""
 
-import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-
-import numpy as np
 
 from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheLayout, CacheView, KVCache
 from tprank.batch import BLOCK_TOKENS, Floats, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, panels_for
 from tprank.weights.memory import reserve
-
-logger = logging.getLogger(__name__)
 
 
 def page_shapes(layout: CacheLayout) -> list[tuple[int, int]]:
@@ -23,7 +19,15 @@ def page_shapes(layout: CacheLayout) -> list[tuple[int, int]]:
 class NativeCache(KVCache[Floats]):
     """One rank's part of the paged KV cache. A block takes memory once it is written."""
 
-    def __init__(self, kernels: Kernels, layout: CacheLayout, dtype: str, blocks: int) -> None:
+    def __init__(
+        self,
+        kernels: Kernels,
+        layout: CacheLayout,
+        dtype: str,
+        blocks: int,
+        stage: Callable[[Callable[[], Ints]], Ints],
+        note_overflow: Callable[[], None],
+    ) -> None:
         storage = STORAGE[dtype]
         self._pages = [
             reserve(math.prod(shape) * storage.itemsize, huge_pages=False).view(storage).reshape(shape)
@@ -33,13 +37,7 @@ class NativeCache(KVCache[Floats]):
             (None if layout.latent else keys, values)
             for keys, values in zip(self._pages[0], self._pages[-1], strict=True)
         ]
-        self.kernels = kernels
-        self._has_overflowed = False
-
-    def note_overflow(self) -> None:
-        if not self._has_overflowed:
-            logger.warning("a key or value is too large for float16, so its logits are NaN: use --kv-dtype bfloat16")
-        self._has_overflowed = True
+        self.kernels, self.stage, self.note_overflow = kernels, stage, note_overflow
 
     def view(self, metadata: AttentionMetadata) -> "NativeCacheView":
         return NativeCacheView(self, metadata)
@@ -56,22 +54,6 @@ class NativeCacheView(CacheView[Floats]):
     metadata: AttentionMetadata
     _shifts: dict[int | None, Ints] = field(default_factory=dict)  # of the rows' biases, by origin
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.metadata), *self.metadata.block_tables.shape
-
-    def detach(self) -> None:
-        """Take copies of the metadata's arrays, which `move_to` may then overwrite."""
-        positions, reach, sequences, slots, tables = (array.copy() for array in self.metadata.arrays)
-        self.metadata = AttentionMetadata(positions, reach, sequences, slots, tables, self.metadata.window)
-
-    def move_to(self, other: "NativeCacheView") -> None:
-        """Show other rows, in the very arrays that kernels were given before."""
-        for mine, new in zip(self.metadata.arrays, other.metadata.arrays, strict=True):
-            mine[:] = new
-        for origin, shifts in self._shifts.items():
-            shifts[:] = self._shifts_from(origin)
-
     def store(self, layer: int, qkv: Floats, rotation: Floats | None) -> None:
         if self.cache.kernels.rotate_and_store(qkv, rotation, self.metadata.slot_mapping, *self.cache.layers[layer]):
             self.cache.note_overflow()
@@ -82,12 +64,15 @@ class NativeCacheView(CacheView[Floats]):
         self.cache.kernels.rotate_and_store(queries, rotation, self.metadata.slot_mapping, keys[:0], values[:0])
 
     def _shifts_from(self, origin: int | None) -> Ints:
-        return np.zeros_like(self.metadata.positions) if origin is None else origin - self.metadata.positions
+        if origin not in self._shifts:
+            positions = self.metadata.positions
+            self._shifts[origin] = self.cache.stage(lambda: 0 * positions if origin is None else origin - positions)
+        return self._shifts[origin]
 
     def attend(self, layer: int, out: Floats, queries: Floats, params: AttentionParams[Floats]) -> None:
         rows, shifts = self.metadata, None
         if params.bias is not None:
-            shifts = self._shifts.setdefault(params.origin, self._shifts_from(params.origin))
+            shifts = self._shifts_from(params.origin)
         self.cache.kernels.attend(
             *(out, queries, *self.cache.layers[layer], rows.reach, rows.sequences, rows.block_tables),
             *(params.group, params.offset, params.scale, params.window, params.softcap, params.bias, shifts),

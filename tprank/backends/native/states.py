@@ -34,18 +34,6 @@ class NativeStateView(StateView[Floats]):
     cache: NativeStates
     metadata: StateMetadata
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.metadata.slots.shape
-
-    def detach(self) -> None:
-        """Take copies of the metadata's arrays, which `move_to` may then overwrite."""
-        self.metadata = StateMetadata(*(array.copy() for array in self.metadata))
-
-    def move_to(self, other: "NativeStateView") -> None:
-        for mine, new in zip(self.metadata, other.metadata, strict=True):
-            mine[:] = new
-
     def convolve(self, layer: int, out: Floats, x: Floats, filters: Filters) -> None:
         self.cache.kernels.convolve(out, x, *filters, self.cache.inputs[layer], *self.metadata)
 

@@ -1,6 +1,6 @@
 """The backend of `--kernels torch`: tensors on one torch device.
 
-Nothing in a forward waits for the device: indices travel to it, and only `download` brings values back.
+Nothing in a forward waits for the device: indices travel to it, and only `download` and `sample` bring values back.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ from tprank.backends.torch.linear import TorchGroupedLinear, TorchLinear, TorchR
 from tprank.backends.torch.states import TorchStates
 from tprank.backends.torch.transfers import staged, to_host
 from tprank.backends.torch.weights import TorchWeights
-from tprank.batch import Floats, Indices, Ints
+from tprank.batch import Draws, Floats, Indices, Ints
 from tprank.errors import StartupError
 from tprank.kernels.interface import Activation, Kernels, Router
 from tprank.kernels.tensors import ACTIVATIONS, expert_chooser
@@ -42,7 +42,7 @@ from tprank.weights.matrix import Matrix
 
 
 class TorchBackend(Backend[Tensor]):
-    """Activations are of `dtype`; `rounder` quantises on the host, at load."""
+    """Activations are of `dtype`; `rounder` has the kernels that quantise and sample on the host."""
 
     panel = 1
 
@@ -76,8 +76,12 @@ class TorchBackend(Backend[Tensor]):
     def _float32(self, values: Floats | None) -> Tensor | None:
         return None if values is None else self.put(values, torch.float32)
 
-    def upload(self, values: Floats) -> Tensor:
-        return self.put(values)
+    def upload(self, values: Floats, *, precise: bool = False) -> Tensor:
+        return self.put(values, torch.float32 if precise else None)
+
+    def synchronise(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
 
     def download(self, x: Tensor) -> Floats:
         return to_host(x).float().numpy()
@@ -179,6 +183,12 @@ class TorchBackend(Backend[Tensor]):
         angles = (positions[:, None] if axes is None else positions[axes].T).astype(np.float32) * frequencies
         cosines, sines = np.cos(angles), np.sin(angles)
         return self.put(np.block([[[cosines, cosines]], [[-sines, sines]]])[:, :, None] * np.float32(scale))
+
+    def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+        """On the host."""
+        tokens = np.empty(out.shape, np.float32)
+        self._rounder.sample(tokens[0], self.download(logits), draws)
+        out.copy_(self.put(tokens, torch.float32))
 
     def cache_bytes(self, layout: CacheLayout, dtype: str) -> int:
         return (

@@ -7,16 +7,23 @@ from collections.abc import Iterator
 
 import torch
 
-from tprank.backends.device import Device
+from tprank.backends.device import Budgets, Device
 from tprank.errors import StartupError
 from tprank.terminal import first_line
 
 
 class Gpu(Device):
     type = "cuda"
+    budgets = Budgets(batch_tokens=2048, prefill_beside_streams=1024)
 
     def __init__(self, index: int) -> None:
         self.name = f"cuda:{index}"
+
+    def leaves_a_processor_free(self, processors: int, threads: int) -> bool:
+        return True
+
+    def bind_thread(self) -> None:
+        torch.cuda.set_device(self.name)
 
     def memory_name(self, host: str) -> str:
         """Under Slurm's binding every rank's GPU has index 0, so only the UUID tells them apart."""

@@ -6,14 +6,12 @@ each value once. Whatever has a sum or a transcendental function is a Triton ker
 
 import atexit
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tprank.backends.interface import CacheLayout, CacheView, Expert, KVCache, Linear, Projection, Routing, StateView
+from tprank.backends.interface import CacheLayout, CacheView, Expert, KVCache, Linear, Projection, Routing
 from tprank.backends.torch.backend import TorchBackend
 from tprank.backends.torch.linear import TorchLinear
 from tprank.backends.torch.weights import TorchWeights
@@ -21,7 +19,7 @@ from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.kv_cache import TritonCache, TritonCacheView
 from tprank.backends.triton.linear import Matmul, TritonGroupedLinear, TritonLinear, TritonRouting
 from tprank.backends.triton.tiles import BUCKETS, Tiles, padded_rows
-from tprank.batch import DeviceLogits, Draw, Floats, Ints
+from tprank.batch import Draws, Floats, Ints
 from tprank.kernels.interface import Activation, Kernels, Router
 from tprank.kernels.triton import rope, routing
 from tprank.kernels.triton.matmul import Epilogue, Operand
@@ -45,23 +43,18 @@ class TritonBackend(TorchBackend):
         self.graphs = Graphs()
         atexit.register(self.graphs.release)  # it runs before NCCL's shutdown, which was registered earlier
 
-    def recorded_rows(self, rows: int, decodes: bool) -> int | None:
+    def graph_rows(self, rows: int) -> int | None:
         return padded_rows(rows) if self.graphs and rows <= BUCKETS[-1] else None
 
-    def repeat(
-        self,
-        key: Hashable,
-        views: Sequence[CacheView[Tensor] | StateView[Tensor]],
-        rotations: Sequence[Tensor],
-        run: Callable[[], None],
+    def run_graph(
+        self, key: Hashable, views: Sequence[CacheView[Tensor]], rotations: Sequence[Tensor], run: Callable[[], None]
     ) -> None:
         assert self.graphs
         self.graphs.repeat(key, cast(list[TritonCacheView], views), rotations, run)
 
-    def outputs(self, x: Tensor) -> DeviceLogits:
-        if x.is_cuda:
-            torch.cuda.current_stream().synchronize()
-        return _Logits(self, x)
+    def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+        if len(draws):
+            out.copy_(sample(logits, self.put(draws, torch.float64)))
 
     def _load(self, matrices: Sequence[Matrix], form: WeightFormat) -> TorchWeights:
         """Weights take the activations' type, but for a router's of another type, which become float32."""
@@ -113,20 +106,3 @@ class TritonBackend(TorchBackend):
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> KVCache[Tensor]:
         return TritonCache(self._cache_memory(layout, blocks, dtype), layout, self._tiles, self.dtype)
-
-
-@dataclass(frozen=True)
-class _Logits:
-    backend: TritonBackend
-    values: Tensor
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def __getitem__(self, index: slice | tuple[slice, slice]) -> Floats:
-        return self.backend.download(self.values[index])
-
-    def draw(self, draws: Sequence[Draw], vocab_size: int) -> list[int]:
-        on_device = self.backend.put(np.array(draws, np.float64), torch.float64)
-        return sample(self.values[:, :vocab_size], on_device).tolist()

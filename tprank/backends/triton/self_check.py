@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import triton
-from torch import Tensor
 
 from tprank.backends.torch.backend import TorchBackend
 from tprank.backends.triton.backend import TritonBackend
@@ -115,20 +114,9 @@ def _check_sampling(backend: TritonBackend, vocab_size: int) -> None:
     logits = np.full((2, vocab_size), -50, np.float32)
     logits[:, random.integers(vocab_size, size=30)] = random.standard_normal((2, 30))
     filters = [(0.0, 0, 1.0, 0.0), (0.8, 0, 1.0, 0.0), (1.0, 9, 0.7, 0.0), (1.5, 0, 0.9, 0.3)]
-    draws = [Draw(row, *each, random.random()) for each in filters for row in range(2)]
-    tokens = backend.outputs(backend.put(logits, torch.float32)).draw(draws, vocab_size)
-    if tokens != [reference_draw(torch.from_numpy(logits), draw) for draw in draws]:
+    draws = np.array([Draw(row, *each, random.random()) for each in filters for row in range(2)])
+    tokens, expected = backend.empty(1, len(draws), precise=True), np.empty(len(draws), np.float32)
+    backend.sample(tokens, backend.upload(logits, precise=True), draws)
+    reference.sample(expected, logits, draws)
+    if not np.array_equal(backend.download(tokens)[0], expected):
         raise KernelFault("the sampler differs from its torch reference")
-
-
-def reference_draw(logits: Tensor, draw: Draw) -> int:
-    scores = logits[draw.row].double()
-    if not draw.temperature:
-        return int(scores.argmax())
-    weights = ((scores - scores.max()) / draw.temperature).exp()
-    if 0 < draw.top_k < len(scores):
-        weights *= scores >= scores.topk(draw.top_k).values[-1]
-    ordered = weights.sort(descending=True).values
-    nucleus = ordered[ordered.cumsum(0) - ordered < draw.top_p * ordered.sum()]
-    weights *= weights >= max(draw.min_p, float(nucleus[-1]) if len(nucleus) else 1.0)
-    return int(((weights.cumsum(0) >= draw.uniform * weights.sum()) & (weights > 0)).int().argmax())

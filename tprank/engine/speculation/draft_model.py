@@ -7,6 +7,7 @@ is about to guess for it, so it costs nothing under load.
 """
 
 import math
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -125,9 +126,8 @@ class DraftProposer:
     def _shadow(self, sequence: Sequence, tokens: list[int], computed: int) -> Sequence:
         """The sequence in the draft model's cache, where each cache group has as many blocks as the target's pool."""
         capacity, table = self._model.capacity, sequence.tables[self._group]
-        tables = [
-            [block + group * capacity.kv_blocks for block in table] for group in range(len(capacity.cache_groups))
-        ]
+        firsts = (group * capacity.kv_blocks for group in range(len(capacity.cache_groups)))
+        tables = [array("i", [first + block for block in table]) for first in firsts]
         known = tokens[:computed] + [min(token, capacity.vocab_size - 1) for token in tokens[computed:]]
         return Sequence(known, wanted=len(tokens) - 1, computed=computed, tables=tables)
 

@@ -84,7 +84,7 @@ class GenerateTask(Task):
             Sequence(prompt, wanted=len(prompt) - 1): Choice(0, guide).fork(number) for number in range(params.n)
         }
         self.sequences = tuple(self._choices)
-        self._served: dict[Sequence, list[Sequence]] = {}  # by the rows of each sequence in a step in flight
+        self._served: dict[Sequence, list[Sequence]] = {}  # the other choices that a sequence's row in flight starts
         self._proposers: defaultdict[Sequence, NgramProposer] = defaultdict(NgramProposer)
         for sequence, ids in zip(self.sequences, resume or (), strict=False):
             self._extend(sequence, [Token(token) for token in ids])
@@ -98,7 +98,16 @@ class GenerateTask(Task):
         choice, params = self._choices[sequence], replace(self.params, logprobs=0)
         if choice.length + len(draft) + 1 >= params.max_tokens or params.stop_ids.intersection(draft):
             return None
-        return Sample(params, sequence.tokens + draft, self.prompt_length, choice.number, (), [None])
+        tokens, length = sequence.tokens + draft, choice.length + len(draft)
+        return Sample(params, tokens, self.prompt_length, length, choice.number, (), [None])
+
+    def can_look_ahead(self, sequence: Sequence) -> bool:
+        """A grammar's next mask needs the token, and choices that fork from a sequence need it to stand still."""
+        return not (self._choices[sequence].guide or sequence in self._served or self.limit)
+
+    def look_ahead(self, sequence: Sequence, placeholder: int) -> None:
+        if self._choices[sequence].length + 1 < self.params.max_tokens:
+            self._append(sequence, placeholder)
 
     def finish_choice(self, number: int) -> None:
         for sequence in [sequence for sequence, choice in self._choices.items() if choice.number == number]:
@@ -109,26 +118,31 @@ class GenerateTask(Task):
 
     def needs(self, sequence: Sequence, rows: slice, draft: tuple[int, ...]) -> list[RowNeed]:
         needs = [RowNeed(rows, self._sample(sequence, draft))]
-        self._served[sequence] = [sequence]
         if len(sequence.tokens) == self.prompt_length:  # its last logits serve every choice that has yet to start
             for other, choice in self._choices.items():
                 if not choice.length and not other.has_started and other.gap:
                     needs.append(RowNeed(rows, self._sample(other, ())))
-                    self._served[sequence].append(other)
+                    self._served.setdefault(sequence, []).append(other)
                     other.wanted = len(other.tokens)
         return needs
 
     def advance(self, sequence: Sequence, results: list[RowResult]) -> Forks:
         forks = []
-        for member, result in zip(self._served.pop(sequence), results, strict=True):
+        for member, result in zip([sequence, *self._served.pop(sequence, ())], results, strict=True):
             if member in self._choices:
                 self._extend(member, result.tokens)
                 forks += [(sequence, member)] if member is not sequence and member in self._choices else []
         return forks
 
     def _sample(self, sequence: Sequence, draft: tuple[int, ...]) -> Sample:
-        choice, params = self._choices[sequence], self.params
-        return Sample(params, sequence.tokens, self.prompt_length, choice.number, draft, choice.masks(draft, params))
+        choice, params, length = self._choices[sequence], self.params, len(sequence.tokens) - self.prompt_length
+        masks = choice.masks(draft, params)
+        return Sample(params, sequence.tokens, self.prompt_length, length, choice.number, draft, masks)
+
+    def _append(self, sequence: Sequence, token: int) -> None:
+        if sequence.tokens is self._prompt:
+            sequence.tokens = list(self._prompt)
+        sequence.append(token)
 
     def _extend(self, sequence: Sequence, tokens: list[Token]) -> None:
         choice = self._choices[sequence]
@@ -138,7 +152,5 @@ class GenerateTask(Task):
             if choice.finish_reason:
                 self.finish_choice(choice.number)
                 break
-            if sequence.tokens is self._prompt:
-                sequence.tokens = list(self._prompt)
-            sequence.append(token.id)
+            self._append(sequence, token.id)
         self._outputs.append(Output(choice.number, tokens[: choice.length - before], choice.finish_reason))

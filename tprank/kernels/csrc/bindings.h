@@ -26,7 +26,7 @@ static PyObject *finish(arguments *in) { return close_arguments(in) ? Py_NewRef(
 
 static PyObject *run_and_finish(arguments *in, call c) { return run(in, &c), finish(in); }
 
-/* For a kernel that is no part of a forward's layers, and that a recording therefore can't hold. */
+/* For a kernel that is no part of a step, and that a recording therefore can't hold. */
 static void open_unrecorded(arguments *in, PyObject *const *items, Py_ssize_t count, Py_ssize_t expected) {
     drop_recording();
     open_arguments(in, items, count, expected);
@@ -140,7 +140,7 @@ BINDING(matmul_quantised) {
 
 BINDING(look_up) {
     arguments in;
-    open_unrecorded(&in, items, count, 9);
+    open_arguments(&in, items, count, 9);
     look_up_args args = {.out = read_matrix(&in, 0, WRITE)};
     args.first = read_integer(&in, 7), args.count = read_integer(&in, 8);
     const ptrdiff_t depth = args.out.columns;
@@ -159,9 +159,8 @@ BINDING(look_up) {
                 "float panels must be [panels, K or K / 2, 16], with no zeros, span or order");
     }
     args.lines = panels->shape[1];
-    if (require(&in, args.first >= 0 && args.count <= panels->shape[0] * PANEL, "an entry is outside the panels"))
-        set_of(self)->look_up(&args);
-    return finish(&in);
+    require(&in, args.first >= 0 && args.count <= panels->shape[0] * PANEL, "an entry is outside the panels");
+    return run_and_finish(&in, (call){LOOK_UP, set_of(self), .look_up = args});
 }
 
 BINDING(quantise) {
@@ -218,6 +217,15 @@ BINDING(scale_add) {
     if (given(&in, 3)) require(&in, same_shape(args.y = read_matrix(&in, 3, READ), args.x), "y must have x's shape");
     require(&in, same_shape(args.out, args.x), "out must have x's shape");
     return run_and_finish(&in, (call){SCALE_ADD, set_of(self), .scale_add = args});
+}
+
+BINDING(take_rows) {
+    arguments in;
+    open_arguments(&in, items, count, 3);
+    take_rows_args args = {.out = read_matrix(&in, 0, WRITE)};
+    args.x = read_matrix(&in, 1, READ), args.rows = read_vector(&in, 2, "i", args.out.rows);
+    require(&in, args.out.columns == args.x.columns, "out must have x's columns");
+    return run_and_finish(&in, (call){TAKE_ROWS, set_of(self), .take_rows = args});
 }
 
 BINDING(gate) {
@@ -307,11 +315,12 @@ BINDING(weighted_sum) {
     return run_and_finish(&in, (call){WEIGHTED_SUM, set_of(self), .weighted_sum = args});
 }
 
-/* Scalar and once a step, so all sets share it. The angle is rounded to float32, as transformers rounds it. */
+/* Scalar and once a step, so all sets share it. The angle is rounded to float32, as transformers rounds it. Its result
+   is one of a step's staged inputs, so a recording leaves it out. */
 BINDING(rotation) {
     (void)self;
     arguments in;
-    open_unrecorded(&in, items, count, 4);
+    open_arguments(&in, items, count, 4);
     const matrix out = read_matrix(&in, 0, WRITE);
     const ptrdiff_t half = out.columns / 2;
     const int32_t *positions = read_vector(&in, 1, "i", out.rows);
@@ -377,16 +386,14 @@ BINDING(attend) {
     return run_and_finish(&in, (call){ATTEND, set_of(self), .attention = args});
 }
 
-BINDING(exponentiate) {
+BINDING(sample) {
     arguments in;
-    open_unrecorded(&in, items, count, 5);
-    const Py_buffer *logits = read_dense(&in, 2, 1, "f", READ);
-    exponentiate_args args = {.logits = logits->buf, .count = logits->shape[0]};
-    args.weights = read_shaped(&in, 0, "f", WRITE, 1, &args.count);
-    args.sums = read_shaped(&in, 1, "f", WRITE, 1, &(ptrdiff_t){ceil_div(args.count, STRETCH)});
-    args.peak = read_real(&in, 3), args.temperature = read_real(&in, 4);
-    if (require(&in, args.temperature > 0, "the temperature must be positive")) set_of(self)->exponentiate(&args);
-    return finish(&in);
+    open_arguments(&in, items, count, 3);
+    const Py_buffer *tokens = read_dense(&in, 0, 1, "f", WRITE);
+    sample_args args = {tokens->buf, read_matrix(&in, 1, READ), .count = tokens->shape[0]};
+    args.draws = read_shaped(&in, 2, "d", READ, 2, (ptrdiff_t[]){args.count, sizeof(draw) / sizeof(double)});
+    require(&in, args.logits.columns > 0 && args.logits.columns <= 1 << 24, "a token's id must be exact in float32");
+    return run_and_finish(&in, (call){SAMPLE, set_of(self), .sample = args});
 }
 
 BINDING(log_softmax) {
@@ -412,6 +419,6 @@ static PyMethodDef kernel_methods[] = {
     METHOD(matmul),       METHOD(matmul_bfloat16), METHOD(matmul_float8), METHOD(matmul_quantised), METHOD(quantise),
     METHOD(pack),         METHOD(look_up),         METHOD(norm),          METHOD(scale_add),        METHOD(route),
     METHOD(weighted_sum), METHOD(rotation),        METHOD(attend),        METHOD(rotate_and_store), METHOD(top_k),
-    METHOD(exponentiate), METHOD(log_softmax),     METHOD(gate),          METHOD(convolve),         METHOD(scan),
-    {0},
+    METHOD(sample),       METHOD(log_softmax),     METHOD(gate),          METHOD(convolve),         METHOD(scan),
+    METHOD(take_rows),    {0},
 };

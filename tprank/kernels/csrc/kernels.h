@@ -94,6 +94,11 @@ typedef struct {
 } scale_add_args;
 
 typedef struct {
+    matrix out, x;
+    const int32_t *rows; /* [out.rows], of x */
+} take_rows_args;
+
+typedef struct {
     matrix out, x, gates;
     activation activation;
 } gate_args;
@@ -139,12 +144,18 @@ typedef struct {
     matrix out, x, weights, y; /* x has a row for each of the weights; y.data may be NULL */
 } weighted_sum_args;
 
+/* Python's `Draw`. */
 typedef struct {
-    float *weights, *sums; /* [count] or NULL, and [count / STRETCH] */
-    const float *logits;   /* [count] */
+    double row, temperature, top_k, top_p, min_p, uniform;
+} draw;
+
+typedef struct {
+    float *tokens; /* [count] */
+    matrix logits;
+    const draw *draws; /* [count] */
     ptrdiff_t count;
-    float peak, temperature;
-} exponentiate_args;
+    float *scratch; /* the kernel's own */
+} sample_args;
 
 typedef struct {
     float *out;
@@ -213,7 +224,7 @@ typedef struct {
     void (*weighted_sum)(weighted_sum_args *);
     void (*store)(store_args *);
     bool (*attend)(attention_args *);
-    void (*exponentiate)(exponentiate_args *);
+    bool (*sample)(sample_args *);
     bool (*log_softmax)(log_softmax_args *);
     bool (*top_k)(top_k_args *);
 } kernel_set;

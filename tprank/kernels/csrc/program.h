@@ -1,4 +1,4 @@
-/* A forward's kernel calls as data, so that they can be recorded once and replayed without Python.
+/* A step's kernel calls as data, so that they can be recorded once and replayed without Python.
 
    The binding has checked a call's shapes. Its indices are values in arrays, which change from one replay to the next,
    so they are checked here, at every run. */
@@ -11,14 +11,17 @@
 
 typedef struct {
     enum {
-        MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, GATE, CONVOLVE, SCAN, ROUTE, WEIGHTED_SUM, STORE, ATTEND, BARRIER
+        LOOK_UP, MATMUL, MATMUL_QUANTISED, NORM, SCALE_ADD, TAKE_ROWS, GATE, CONVOLVE, SCAN, ROUTE, WEIGHTED_SUM, STORE,
+        ATTEND, SAMPLE, BARRIER
     } kind;
     const kernel_set *set;
     union {
+        look_up_args look_up;
         matmul_args matmul;
         quantised_args quantised;
         norm_args norm;
         scale_add_args scale_add;
+        take_rows_args take_rows;
         gate_args gate;
         convolve_args convolve;
         scan_args scan;
@@ -26,6 +29,7 @@ typedef struct {
         weighted_sum_args weighted_sum;
         store_args store;
         attention_args attention;
+        sample_args sample;
         barrier_args barrier;
     };
 } call;
@@ -70,10 +74,27 @@ static const char *states_fault(const state_rows *states, ptrdiff_t rows) {
     return NULL;
 }
 
+static const char *draws_fault(const sample_args *args) {
+    for (const draw *own = args->draws; own < args->draws + args->count; own++) {
+        if (!(own->row >= 0 && own->row < args->logits.rows)) return "a draw's row is outside the logits";
+        if (!(own->min_p <= 1 && own->uniform < 1 && (own->temperature == 0 || (float)own->temperature > 0)))
+            return "a draw's temperature, min_p or random number is outside its range";
+    }
+    return NULL;
+}
+
+/* It only moves memory, so all sets share it. */
+static void copy_rows(const take_rows_args *args) {
+    const matrix out = args->out, x = args->x;
+    for (ptrdiff_t row = 0; row < out.rows; row++)
+        memmove(out.data + row * out.stride, x.data + args->rows[row] * x.stride, out.columns * sizeof(float));
+}
+
 /* Returns the call's fault, if it has one. */
 static const char *perform(call *c, outcome *result, bool holds_gil) {
     const char *fault;
     switch (c->kind) {
+    case LOOK_UP: c->set->look_up(&c->look_up); break;
     case MATMUL:
         if ((fault = visits_fault(&c->matmul))) return fault;
         return c->set->matmul(&c->matmul) ? NULL : NO_MEMORY;
@@ -86,6 +107,10 @@ static const char *perform(call *c, outcome *result, bool holds_gil) {
         return c->set->matmul_quantised(&c->quantised) ? NULL : NO_MEMORY;
     case NORM: c->set->norm(&c->norm); break;
     case SCALE_ADD: c->set->scale_add(&c->scale_add); break;
+    case TAKE_ROWS:
+        if (!all_below(c->take_rows.rows, c->take_rows.out.rows, c->take_rows.x.rows)) return "a row is outside x";
+        copy_rows(&c->take_rows);
+        break;
     case GATE: c->set->gate(&c->gate); break;
     case CONVOLVE:
         if ((fault = states_fault(&c->convolve.states, c->convolve.x.rows))) return fault;
@@ -106,6 +131,9 @@ static const char *perform(call *c, outcome *result, bool holds_gil) {
     case ATTEND:
         if ((fault = attention_fault(&c->attention))) return fault;
         return c->set->attend(&c->attention) ? NULL : NO_MEMORY;
+    case SAMPLE:
+        if ((fault = draws_fault(&c->sample))) return fault;
+        return c->set->sample(&c->sample) ? NULL : NO_MEMORY;
     case BARRIER: result->waited += meet(&c->barrier, holds_gil); break;
     }
     return NULL;

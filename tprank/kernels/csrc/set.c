@@ -7,10 +7,11 @@
 #include "recurrent.h"
 #include "routing.h"
 #include "rows.h"
+#include "sample.h"
 #include "softmax.h"
 #include "top_k.h"
 
 const kernel_set SET = {
     SET_NAME, matmul, matmul_quantised, quantise, pack, look_up, norm, scale_add, gate, convolve, scan, route,
-    weighted_sum, rotate_and_store, attend, exponentiate, log_softmax, top_k,
+    weighted_sum, rotate_and_store, attend, sample, log_softmax, top_k,
 };

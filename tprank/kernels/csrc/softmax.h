@@ -6,6 +6,14 @@
 
 enum { TASK_STRETCHES = 16 };
 
+typedef struct {
+    float *sums; /* [count / STRETCH] */
+    const float *logits;
+    ptrdiff_t count;
+    float peak;
+} stretch_sums_args;
+
+/* Returns the sum of exp((logit - peak) / temperature), and stores those weights unless that is NULL. */
 static float exponentiate_stretch(float *weights, const float *logits, ptrdiff_t count, float peak, float temperature) {
     panel_sums sums = {0};
     for (ptrdiff_t i = 0; i < count; i += PANEL) {
@@ -25,38 +33,38 @@ static float exponentiate_stretch(float *weights, const float *logits, ptrdiff_t
     return sum_lanes(&sums);
 }
 
-static void exponentiate_task(void *context, ptrdiff_t task, int thread) {
+static void sum_stretches(void *context, ptrdiff_t task, int thread) {
     (void)thread;
-    const exponentiate_args *args = context;
+    const stretch_sums_args *args = context;
     const ptrdiff_t stop = min(args->count, (task + 1) * TASK_STRETCHES * STRETCH);
     for (ptrdiff_t i = task * TASK_STRETCHES * STRETCH; i < stop; i += STRETCH)
-        args->sums[i / STRETCH] = exponentiate_stretch(args->weights ? args->weights + i : NULL, args->logits + i,
-                                                       min(STRETCH, stop - i), args->peak, args->temperature);
+        args->sums[i / STRETCH] = exponentiate_stretch(NULL, args->logits + i, min(STRETCH, stop - i), args->peak, 1);
 }
 
-static void exponentiate(exponentiate_args *args) {
-    pool_run(exponentiate_task, args, ceil_div(args->count, TASK_STRETCHES * STRETCH));
-}
-
-static float largest_of(const float *x, ptrdiff_t count) {
+/* The largest of some logits; infinite if one is NaN. */
+static float peak_of(const float *logits, ptrdiff_t count) {
     enum { CHAINS = 4 };
     vec peaks[CHAINS];
+    bits any_nan = {0};
     UNROLLED for (int c = 0; c < CHAINS; c++) peaks[c] = splat(-INFINITY);
     ptrdiff_t i = 0;
-    for (; i + CHAINS * LANES <= count; i += CHAINS * LANES)
-        UNROLLED for (int c = 0; c < CHAINS; c++) peaks[c] = larger(load(x + i + c * LANES), peaks[c]);
+    for (; i + CHAINS * LANES <= count; i += CHAINS * LANES) UNROLLED for (int c = 0; c < CHAINS; c++) {
+        const vec value = load(logits + i + c * LANES);
+        peaks[c] = larger(value, peaks[c]), any_nan |= (bits)(value != value);
+    }
+    const vec lanes = blend(any_nan, splat(INFINITY), larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
     float peak = -INFINITY;
-    for (int lane = 0; lane < CHAINS * LANES; lane++) peak = fmaxf(peak, peaks[lane / LANES][lane % LANES]);
-    for (; i < count; i++) peak = fmaxf(peak, x[i]);
+    for (int lane = 0; lane < LANES; lane++) peak = lanes[lane] > peak ? lanes[lane] : peak;
+    for (; i < count; i++) peak = isnan(logits[i]) ? INFINITY : logits[i] > peak ? logits[i] : peak;
     return peak;
 }
 
 static bool log_softmax(log_softmax_args *args) {
     const ptrdiff_t count = args->count, stretches = ceil_div(count, STRETCH);
-    const float *logits = args->logits, peak = largest_of(logits, count);
+    const float *logits = args->logits, peak = peak_of(logits, count);
     float *out = args->out, *sums = pool_scratch(stretches * sizeof(float));
     if (!sums) return false;
-    exponentiate(&(exponentiate_args){NULL, sums, logits, count, peak, 1});
+    pool_run(sum_stretches, &(stretch_sums_args){sums, logits, count, peak}, ceil_div(stretches, TASK_STRETCHES));
     double total = 0;
     for (ptrdiff_t i = 0; i < stretches; i++) total += sums[i];
     const float shift = log(total);

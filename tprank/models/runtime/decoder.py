@@ -101,15 +101,17 @@ class DecoderLayers:
         return self._side_by_side(x, inputs) if inputs.shape[1] else x
 
     def _run(self, batch: Batch, caches: Caches) -> Buffer:
+        wanted = batch.logit_rows if self._is_last else np.arange(len(batch.tokens), dtype=np.int32)
+        return self.transformer.run(caches, self._ctx.backend.stage(lambda: self._rows(batch)), wanted)
+
+    def _rows(self, batch: Batch) -> Rows:
         groups = [
             AttentionMetadata.causal(batch.positions, batch.starts, batch.tables_of(group), window)
             for group, window in enumerate(self._ctx.capacity.cache_groups)
         ]
         source = groups[0].seeing(batch.source_tables, batch.source_lengths) if len(batch.source_lengths) else None
-        wanted = batch.logit_rows if self._is_last else np.arange(len(batch.tokens), dtype=np.int32)
         states = StateMetadata(batch.positions, batch.state_slots, batch.state_saves)
-        rope_positions = batch.rope_positions if batch.rope_positions.size else None
-        return self.transformer.run(caches, Rows(groups, source, states, rope_positions), wanted)
+        return Rows(groups, source, states, batch.rope_positions if batch.rope_positions.size else None)
 
     def _side_by_side(self, left: Buffer, right: Buffer) -> Buffer:
         backend, split = self._ctx.backend, left.shape[1]
@@ -141,7 +143,7 @@ class Decoder(DecoderLayers):
         return self.forward_embedded(batch, caches)
 
     def forward_embedded(self, batch: Batch, caches: Caches) -> Buffer:
-        """What `head` gives; of a first stage, the rows for the next."""
+        """Returns logits, or on a pipeline's first stage the hidden states for the next."""
         return self.head(self._run(batch, caches)) if self._is_last else super().forward_embedded(batch, caches)
 
     def head(self, x: Buffer) -> Buffer:

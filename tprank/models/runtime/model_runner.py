@@ -1,33 +1,55 @@
-"""One rank's shard of a model with its KV cache: from a batch to logits."""
+"""One rank's shard of a model with its KV cache: from a batch to tokens."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
+import numpy as np
+
+from tprank.backends.device import CPU, Budgets
 from tprank.backends.interface import Backend, Buffer, Caches
-from tprank.batch import SPARE_STATES, Batch, Capacity, Floats, Outputs
-from tprank.layers.context import LOGITS, ParallelContext
+from tprank.batch import SPARE_STATES, Batch, Capacity, Draw, Floats, Outputs
+from tprank.layers.context import PRECISE, BufferRows, ParallelContext
+from tprank.layers.sampler import Sampler, sampler_buffers
 from tprank.models.blueprint import Blueprint, FirstStage
 from tprank.parallel.interface import Alone
 from tprank.settings import Weights
 
-LOGIT_ROWS = 128
-"""The sequences that a step can take, unless half of its tokens are more. Each needs a row of logits."""
 
-MOST_LOGITS = 2**26
-"""The logits for which a step takes further sequences: 256 MB of a host's shared memory."""
-
-
-def capacity_of(blueprint: Blueprint, max_context: int, rows: int, image_pixels: int | None = None) -> Capacity:
+def capacity_of(
+    blueprint: Blueprint, max_context: int, rows: int, image_pixels: int | None = None, budgets: Budgets = CPU.budgets
+) -> Capacity:
     """What the model can take in steps of so many rows, with no cache yet."""
-    logit_rows = min(rows, max(LOGIT_ROWS, min(rows // 2, MOST_LOGITS // blueprint.vocab_size)))
-    return blueprint.fit(Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows, image_pixels=image_pixels))
+    logit_rows = min(rows, max(budgets.sequences, min(rows // 2, budgets.logits // blueprint.vocab_size)))
+    capacity = Capacity(blueprint.vocab_size, max_context, 0, rows, logit_rows, image_pixels=image_pixels)
+    return blueprint.fit(replace(capacity, prefill_beside_streams=budgets.prefill_beside_streams))
+
+
+def gathered_buffers(blueprint: Blueprint, capacity: Capacity) -> BufferRows:
+    return blueprint.buffers(capacity) | sampler_buffers(capacity)
+
+
+@dataclass(slots=True)
+class _Outputs:
+    backend: Backend[Any]
+    rows: Buffer
+    tokens: list[int]
+
+    def __getitem__(self, rows: slice, /) -> Floats:
+        return self.backend.download(self.rows[rows])
+
+    def draw(self, logits: Floats, draw: Draw) -> int:
+        token, draws = self.backend.empty(1, 1, precise=True), np.array([draw._replace(row=0)], np.float64)
+        self.backend.sample(token, self.backend.upload(logits[None], precise=True), draws)
+        return int(self.backend.download(token).item())
 
 
 class ModelRunner:
     """Making one loads the weights. The cache comes after, since its size depends on the memory that they leave."""
 
     def __init__(self, blueprint: Blueprint, ctx: ParallelContext) -> None:
-        self.model, self.capacity, self._ctx = blueprint.build(ctx), ctx.capacity, ctx
+        self.model, self.capacity, self.backend, self._rank = blueprint.build(ctx), ctx.capacity, ctx.backend, ctx.rank
+        self._is_native = blueprint.path == "native"
+        self._sampler = Sampler(ctx, is_gathered=self._is_native and not blueprint.pools)
 
     @classmethod
     def alone(
@@ -42,15 +64,15 @@ class ModelRunner:
         """A whole model in this process, with no MPI."""
         capacity = capacity_of(blueprint, blueprint.max_context, rows)
         buffers = {
-            (name, width): backend.empty(count, width, precise=name == LOGITS)
-            for (name, width), count in blueprint.buffers(capacity).items()
+            (name, width): backend.empty(count, width, precise=name in PRECISE)
+            for (name, width), count in gathered_buffers(blueprint, capacity).items()
         }
         runner = cls(blueprint, ParallelContext(0, (1.0,), backend, Alone(), buffers, weights, capacity))
         runner.allocate_cache(kv_blocks, kv_dtype)
         return runner
 
     def kv_bytes_per_token(self, dtype: str) -> int:
-        in_a_block = sum(self._ctx.backend.cache_bytes(layout, dtype) for layout in self.model.cache_layouts.kv)
+        in_a_block = sum(self.backend.cache_bytes(layout, dtype) for layout in self.model.cache_layouts.kv)
         return in_a_block * len(self.capacity.cache_groups)
 
     @property
@@ -60,7 +82,7 @@ class ModelRunner:
 
     def allocate_cache(self, kv_blocks: int, dtype: str | None, most_states: int | None = None) -> None:
         """No more states are of use than there are blocks, since each sequence and each snapshot has one of those."""
-        backend, (kv, state) = self._ctx.backend, self.model.cache_layouts
+        backend, (kv, state) = self.backend, self.model.cache_layouts
         slots = min(self.capacity.state_slots, kv_blocks + SPARE_STATES, most_states or self.capacity.state_slots)
         self.capacity = replace(
             self.capacity, kv_blocks=kv_blocks if self.capacity.cache_groups else 0, state_slots=slots
@@ -68,20 +90,37 @@ class ModelRunner:
         pages = [backend.cache(layout, self.capacity.pool_blocks, dtype) for layout in kv]
         self._caches = Caches(pages, backend.states(state, slots) if state else None)
 
-    def forward(self, batch: Batch) -> Buffer:
+    def step(self, batch: Batch) -> Outputs:
+        """Run a batch, and sample its draws. Only rank 0 gets the outputs: the others just wait as long."""
         for cache in self._caches.kv:
             cache.copy_blocks(batch.copies)
         if self._caches.states:
             self._caches.states.copy_slots(batch.state_copies)
-        return self.model.forward(batch, self._caches)
+        if self._is_regular(batch):
+            return self._outputs(*self.backend.run_step(self._caches, batch, self.forward))
+        return self._outputs(*self.forward(batch))
 
-    def run(self, batch: Batch) -> Outputs:
-        """The logits, valid until the next call. Only rank 0 gets them: the others just wait as long."""
-        return self._outputs(self.forward(batch))
+    def run(self, batch: Batch) -> Floats:
+        """All rows of a step's outputs, on the host."""
+        return self.step(batch)[:]
 
-    def run_head(self, hidden: Floats) -> Outputs:
-        """The same on a pipeline's first stage, from the rows that its last stage's `run` gave."""
-        return self._outputs(cast(FirstStage, self.model).head(self._ctx.backend.upload(hidden)))
+    def forward(self, batch: Batch) -> tuple[Buffer, Buffer]:
+        """The model's rows, and the tokens that are drawn from them."""
+        rows = self.model.forward(batch, self._caches)
+        return rows, self._sampler(rows, batch.draws)
 
-    def _outputs(self, rows: Buffer) -> Outputs:
-        return self._ctx.backend.outputs(rows[:1, :1] if self._ctx.rank else rows)
+    def finish_step(self, batch: Batch) -> Outputs:
+        """On a pipeline's first stage: the LM head and the draws, from the rows that the last stage sent back."""
+        rows = cast(FirstStage, self.model).head(self.backend.upload(batch.hidden.view(np.float32)))
+        return self._outputs(rows, self._sampler(rows, batch.draws))
+
+    def _is_regular(self, batch: Batch) -> bool:
+        """Whether the step's operations follow from the batch's shapes alone. Those of an encoder's inputs don't."""
+        if not (self._is_native and self.capacity.cache_groups) or len(batch.source_tokens) or len(batch.tile_sizes):
+            return False
+        return not self.capacity.tiles or batch.tokens.max() < self.capacity.vocab_size
+
+    def _outputs(self, rows: Buffer, tokens: Buffer) -> Outputs:
+        self.backend.synchronise()
+        drawn = self.backend.download(tokens)[0].tolist() if self._rank == 0 and tokens.shape[1] else []
+        return _Outputs(self.backend, rows, list(map(int, drawn)))

@@ -18,9 +18,7 @@ from tprank.backends.interface import (
     Buffer,
     CacheLayouts,
     Caches,
-    CacheView,
     StateMetadata,
-    StateView,
 )
 from tprank.batch import BLOCK_TOKENS, Ints
 from tprank.kernels.dtypes import widen
@@ -133,6 +131,11 @@ class Rows(NamedTuple):
     states: StateMetadata | None = None
     rope_positions: Ints | None = None  # [axes, T], if they are not just the rows' positions
 
+    @property
+    def arrays(self) -> list[Ints]:
+        arrays = [array for each in (*self.groups, self.source) if each for array in each.arrays]
+        return [*arrays, *(self.states or ()), *([] if self.rope_positions is None else [self.rope_positions])]
+
     def only(self, wanted: Ints) -> "Rows":
         """For layers that have no recurrent state."""
         along = None if self.rope_positions is None else np.ascontiguousarray(self.rope_positions[:, wanted])
@@ -169,8 +172,8 @@ class Transformer:
         """The normed result of the `wanted` rows, by default all: this rank's own copy, valid until the next call."""
         count = len(rows.groups[0])
         decodes = wanted is not None and len(wanted) == count
-        recorded = None if wanted is None else self._backend.recorded_rows(count, decodes)
-        padded = min(recorded or count, len(self.residual))
+        graph_rows = None if wanted is None else self._backend.graph_rows(count)
+        padded = min(graph_rows or count, len(self.residual))
         step = self._forward_pass(caches, rows, padded)
         # In the last layer the rows that nobody wants need only complete the cache, unless it has a state to move on.
         whole = len(self.layers) - (wanted is not None and not decodes and not self._ends_recurrent)
@@ -184,10 +187,8 @@ class Transformer:
             for last in self.layers[whole:]:
                 last.store(residual, normed, step)
 
-        if recorded:
-            views: list[CacheView | StateView] = [*step.caches]
-            views += filter(None, [step.source, step.states])
-            self._backend.repeat((self, caches, padded, decodes), views, [*step.rotations.values()], all_rows)
+        if graph_rows:
+            self._backend.run_graph((self, caches, padded, decodes), step.caches, [*step.rotations.values()], all_rows)
         else:
             all_rows()
         if wanted is not None and not decodes:
@@ -196,7 +197,8 @@ class Transformer:
             for buffer in (self.residual, self.inputs):
                 self._backend.take_rows(buffer[:count], buffer, wanted)
             for last in self.layers[whole:]:
-                last(*self._buffers(count), self._forward_pass(caches, rows.only(wanted), count))
+                last_rows = self._backend.stage(lambda: rows.only(wanted))
+                last(*self._buffers(count), self._forward_pass(caches, last_rows, count))
         residual, normed, _ = self._buffers(count)
         self._norm(normed, residual)
         return normed

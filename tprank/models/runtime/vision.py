@@ -92,7 +92,8 @@ class VisionLanguage:
             transformer.inputs[:count],
             transformer.residual.shape[1],
         )
-        self._decoder.embedding(residual, np.where(slots < 0, batch.tokens, 0), batch.positions)
+        words = backend.stage(lambda: np.where(batch.tokens < ctx.capacity.vocab_size, batch.tokens, 0))
+        self._decoder.embedding(residual, words, batch.positions)
         backend.copy(inputs, self._zeros[:count])
         if len(rows := np.flatnonzero(slots >= 0)):
             targets = [residual, *(inputs[:, first : first + width] for first in range(0, inputs.shape[1], width))]

@@ -19,7 +19,7 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TE
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from tprank.backends.torch.backend import TorchBackend
-from tprank.batch import Batch, Floats, Outputs
+from tprank.batch import Batch, Floats
 from tprank.errors import StartupError
 from tprank.kernels import reference
 from tprank.models.config import brings_code
@@ -119,7 +119,7 @@ def _compare(model: Any, trust_remote_code: bool, called: set[str]) -> None:
         traces.append(recorded)
     limit, length = TOLERANCE * float(expected[0].std()), len(probes[0])
 
-    def require(forward: Callable[[], Outputs], pieces: list[_Piece], cause: str, rows: int | None = None) -> None:
+    def require(forward: Callable[[], Floats], pieces: list[_Piece], cause: str, rows: int | None = None) -> None:
         """`forward` must give the logits of `pieces`, or of their first `rows`. It may leave out a head's padding."""
         with following((traces[index], tokens) for index, tokens in pieces):
             got = forward()[:rows]

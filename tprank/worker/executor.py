@@ -1,0 +1,96 @@
+"""Rank 0's side of a step: it has the ranks run the engine's batches, on its own thread or on a second one."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+
+from tprank.batch import Batch, Outputs
+from tprank.engine.executor import Executor
+from tprank.engine.sampler import HostOutputs, Reducer, Results, RowNeed
+from tprank.worker import messages
+from tprank.worker.messages import Command
+from tprank.worker.meter import Meters
+from tprank.worker.worker import Worker
+
+T = TypeVar("T")
+
+
+class StageExecutor(Executor):
+    """Rank 0 broadcasts each batch, and then computes its own shard of it like every other rank."""
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(self._step, Reducer(worker.kernels, worker.capacity.vocab_size))
+        self._worker = worker
+        self._meters: Meters = []
+
+    def _step(self, batch: Batch) -> Outputs:
+        messages.check(batch, self._worker.capacity)
+        self._meters = []
+        return self._worker.lead(Command.STEP, batch)
+
+    def _on_ranks(self, action: Callable[[], T]) -> T:
+        """Do something other than a step with the first stage's ranks."""
+        return action()
+
+    def run_draft(self, batch: Batch, needs: list[RowNeed]) -> Results:
+        """A whole step of the draft model. Models of one family may pad their vocabularies differently."""
+        assert self._worker.draft
+        messages.check(batch, own := self._worker.draft.runner.capacity)
+        width = self._worker.capacity.vocab_size
+        logits = self._on_ranks(lambda: self._worker.lead(Command.DRAFT, batch)[:])[:, : min(width, own.vocab_size)]
+        if missing := width - logits.shape[1]:
+            logits = np.pad(logits, ((0, 0), (0, missing)), constant_values=-np.inf)
+        return self._reducer.reduce(HostOutputs(logits, self._reducer.kernels), needs)
+
+    def tick(self) -> None:
+        """Show that every rank is alive: it returns only once all have answered."""
+        self._on_ranks(lambda: self._worker.signal(Command.TICK))
+
+    def meters(self) -> Meters:
+        """Every rank's meter, in rank order."""
+        meters = self._meters = self._meters or self._on_ranks(self._worker.meters)
+        return meters
+
+    def stop(self) -> None:
+        """Make the other ranks leave their loops."""
+        self._on_ranks(lambda: self._worker.signal(Command.STOP))
+
+
+class AsyncExecutor(StageExecutor):
+    """Steps run on a thread of their own, so the next is scheduled, and the last one's text is sent, meanwhile.
+
+    From here on that thread alone calls MPI. It holds the GIL only between two recorded steps.
+    """
+
+    def __init__(self, worker: Worker) -> None:
+        super().__init__(worker)
+        self._thread = ThreadPoolExecutor(1, "tprank-step", worker.device.bind_thread)
+        self._steps: deque[Future[Results]] = deque()
+
+    def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
+        before = self._steps[-1] if self._steps else None
+
+        def run() -> Results:
+            if before:
+                before.result()  # after a step that failed, the ranks are no longer in lockstep
+            return self._run(batch, needs)
+
+        self._steps.append(self._thread.submit(run))
+
+    def is_done(self) -> bool:
+        return self._steps[0].done()
+
+    def collect(self) -> Results:
+        return self._steps.popleft().result()
+
+    def _on_ranks(self, action: Callable[[], T]) -> T:
+        for step in self._steps:
+            step.result()
+        return self._thread.submit(action).result()
+
+    def stop(self) -> None:
+        super().stop()
+        self._thread.shutdown()
