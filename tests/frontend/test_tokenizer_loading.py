@@ -1,7 +1,7 @@
 """The disk cache gives a tokenizer only where it is the same as `AutoTokenizer`'s."""
 
 import pytest
-from transformers import AutoTokenizer, GPT2Tokenizer, TokenizersBackend
+from transformers import AutoTokenizer, BertTokenizer, GPT2Tokenizer, TokenizersBackend
 
 from tests.support import SMOLLM
 from tests.tiny import make_checkpoint
@@ -37,9 +37,18 @@ def test_a_class_with_behaviour_of_its_own_is_never_replaced(monkeypatch, name, 
 
 
 def test_a_class_whose_state_is_not_saved_is_never_replaced(monkeypatch):
-    monkeypatch.setattr(GPT2Tokenizer, "truncation_side", "left", raising=False)
+    monkeypatch.setattr(GPT2Tokenizer, "SPECIAL_TOKENS_ATTRIBUTES", ["bos_token", "eos_token"], raising=False)
     folder = fetch(SMOLLM, weights=False)
-    assert [load_tokenizer(folder).truncation_side for _ in range(2)] == ["left"] * 2
+    assert [type(load_tokenizer(folder)) for _ in range(2)] == [GPT2Tokenizer] * 2
+
+
+def test_a_cached_tokenizer_keeps_what_its_class_sets():
+    folder = fetch("sentence-transformers/all-MiniLM-L6-v2", weights=False)
+    first, cached = load_tokenizer(folder), load_tokenizer(folder)
+    assert (type(first), type(cached), cached.do_lower_case) == (BertTokenizer, TokenizersBackend, True)
+    assert cached.truncation_side == first.truncation_side
+    assert cached(TEXT, TEXT) == first(TEXT, TEXT)
+    assert "token_type_ids" in cached(TEXT, TEXT)
 
 
 def test_a_changed_file_or_a_damaged_entry_is_not_served(tmp_path):

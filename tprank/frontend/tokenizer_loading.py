@@ -7,6 +7,7 @@ and if the generic class loads the very same state from there, later starts use 
 
 import contextlib
 import inspect
+import json
 import shutil
 from functools import partial
 from itertools import chain
@@ -30,7 +31,7 @@ from tprank.weights.files import (
 )
 from tprank.weights.source import open_source
 
-_SAVED = "saved"
+_SAVED, _ATTRIBUTES = "saved", "attributes.json"
 
 _OF_LOADING = {
     *("__init__", "init_kwargs", "name_or_path", "model"),
@@ -73,7 +74,9 @@ def _cache_entry(folder: Path) -> Path | None:
 def _load_generic(folder: Path) -> Any:
     from transformers import TokenizersBackend
 
-    return TokenizersBackend.from_pretrained(folder, local_files_only=True)
+    tokenizer = TokenizersBackend.from_pretrained(folder, local_files_only=True)
+    vars(tokenizer).update(read_json(folder / _ATTRIBUTES))
+    return tokenizer
 
 
 def _save(tokenizer: Any, entry: Path) -> None:
@@ -82,9 +85,17 @@ def _save(tokenizer: Any, entry: Path) -> None:
         if _behaves_generically(type(tokenizer)):
             tokenizer.save_pretrained(entry / _SAVED)
             tokenizer.backend_tokenizer.save(str(entry / _SAVED / "tokenizer.json"), pretty=False)  # it loads sooner
+            (entry / _SAVED / _ATTRIBUTES).write_text(json.dumps(_unsaved_attributes(tokenizer)))
             if _same_state(_load_generic(entry / _SAVED), tokenizer):
                 return
     shutil.rmtree(entry / _SAVED, ignore_errors=True)
+
+
+def _unsaved_attributes(tokenizer: Any) -> dict[str, Any]:
+    """What a class of tokenizer may set in its own code, so that `save_pretrained` has no need to keep it."""
+    flags = {name: value for name, value in vars(tokenizer).items() if isinstance(value, bool | str | None)}
+    public = {name: value for name, value in flags.items() if not name.startswith("_") and name not in _OF_LOADING}
+    return public | {"model_input_names": tokenizer.model_input_names}
 
 
 def _behaves_generically(kind: type) -> bool:

@@ -39,14 +39,14 @@ def text_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def brings_code(fields: dict[str, Any]) -> bool:
-    return _causal_code(fields) is not None and not has_native_code(fields)
+    return causal_code(fields) is not None and not has_native_code(fields)
 
 
 def has_native_code(fields: dict[str, Any]) -> bool:
-    return fields.get("model_type") in (*KIMI, "deepseek_v3", "nemotron_h") and _causal_code(fields) in _NATIVE_CODE
+    return fields.get("model_type") in (*KIMI, "deepseek_v3", "nemotron_h") and causal_code(fields) in _NATIVE_CODE
 
 
-def _causal_code(fields: dict[str, Any]) -> str | None:
+def causal_code(fields: dict[str, Any]) -> str | None:
     classes = fields["auto_map"] if isinstance(fields.get("auto_map"), dict) else {}
     return str(classes["AutoModelForCausalLM"]).rpartition("--")[2] if "AutoModelForCausalLM" in classes else None
 

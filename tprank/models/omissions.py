@@ -13,7 +13,7 @@ from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import STORAGE
 from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
-from tprank.models.config import brings_code, has_native_code, text_fields
+from tprank.models.config import brings_code, causal_code, has_native_code, text_fields
 from tprank.models.options import refuse
 from tprank.models.pooling import classifier
 from tprank.weights.checkpoint import Checkpoint
@@ -127,7 +127,9 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
     if not blueprint.pools and (folder / MODULES).exists():
         cause = blueprint.pooling_refusal or "only encoders and native decoders of text embed"
         yield f"{MODULES} is not applied, so this {fields['model_type']} model only writes text: {cause}"
-    if code := _ignored_code(fields, trust_remote_code):
+    has_fallen_back = blueprint.path != "native" and has_native_code(fields)
+    code = causal_code(fields) if has_fallen_back else _ignored_code(fields, trust_remote_code)
+    if code:
         cure = "; --trust-remote-code runs it" if brings_code(fields) else ""
         yield f"the model's own code ({code}) is not run: it is served as transformers' class of that name{cure}"
     if _first_chunk(fields) == blueprint.context_limit:
