@@ -29,12 +29,12 @@ from tprank.protocol.requests import quote
 from tprank.protocol.schemas import properties_of
 from tprank.terminal import say
 
+T = TypeVar("T")
+
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**22  # the bytes are those of the output's lines
 _ROW_GROUP_BYTES = 2**24
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
-T = TypeVar("T")
-
 _SAMPLES = {"integer": 0, "number": 0.0, "boolean": False, "string": ""}
 _SCALARS = {
     frozenset({bool}): pa.bool_(),

@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # `tprank batch` checks grammars without loading transformers
     from tprank.frontend.tokenizer import ModelTokenizer
 
 Grammar = dict[str, Any]
+
 _WORK = LLParserLimits(verbose_errors=False)
 """llguidance's defaults. They bound a compilation at a few seconds, and a mask at about 15 ms but for forced text."""
 _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, max_grammar_size=20_000)

@@ -1,4 +1,4 @@
-"""OpenAI's responses: the client's results as choices, their log-probabilities, and errors."""
+"""OpenAI's responses: the client's results as choices, with their log-probabilities and usage."""
 
 import json
 import secrets
@@ -16,7 +16,6 @@ Json = dict[str, Any]
 Events = AsyncGenerator[Json, None]
 Piece = bytes | str
 """A token's bytes, or a special token's name."""
-
 Pieces = Mapping[int, Piece]
 
 

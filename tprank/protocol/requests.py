@@ -15,7 +15,8 @@ from pydantic import (
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 from tprank.protocol.chat import Conversation
-from tprank.protocol.fields import Message, first_fault, forms, shallow, type_name
+from tprank.protocol.fields import Message as Message
+from tprank.protocol.fields import first_fault, forms, shallow, type_name
 from tprank.protocol.tools import ToolPolicy
 
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 from tprank.errors import InvalidRequest, TprankError
 
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
+
 Record = tuple[int, Sequence[Any], InvalidRequest | None]
 """A table's row: its line, its cells, and why they can't be trusted, if they can't. A cell that it lacks is None."""
 

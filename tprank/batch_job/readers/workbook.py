@@ -8,9 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 from xml.etree import ElementTree
-from xml.etree.ElementTree import ParseError
 from xml.parsers import expat
-from xml.parsers.expat import ExpatError
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
@@ -22,7 +20,7 @@ from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
 
 _UNPACKED_BYTES = 2**30
-_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, ParseError, ExpatError, KeyError)
+_DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, ElementTree.ParseError, expat.ExpatError, KeyError)
 _FREE_AREA, _AREA_A_CELL = 2**22, 20  # calamine takes 32 bytes for each place in the rectangle
 _NOT_CALCULATED = "a formula that was saved without its value; open the workbook in a spreadsheet, and save it again"
 _DIGITS = "0123456789"
