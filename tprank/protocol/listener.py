@@ -63,6 +63,11 @@ class Listener:
             self.socket.close(0)
             self._context.term()
             raise
+        self._waker, self._woken = socket.socketpair()
+        self._waker.setblocking(False)
+        self._poller = zmq.Poller()
+        for source in (self.socket, self._woken.fileno()):
+            self._poller.register(source, zmq.POLLIN)
 
     def _require(self, keys: ServerKeys) -> None:
         handler = self._context.socket(zmq.REP)
@@ -86,8 +91,15 @@ class Listener:
         return replace(address, port=Address.parse(self.socket.getsockopt_string(zmq.LAST_ENDPOINT)).port)
 
     def wait(self, seconds: float) -> None:
-        """Sleep until a request arrives, or briefly if replies are waiting to leave."""
-        self.socket.poll(min(round(seconds * 1000), 2) if self._backlogs else round(seconds * 1000))
+        """Sleep until a request arrives or `wake` is called, or briefly if replies are waiting to leave."""
+        ready = self._poller.poll(min(round(seconds * 1000), 2) if self._backlogs else round(seconds * 1000))
+        if self._woken.fileno() in dict(ready):
+            self._woken.recv(4096)
+
+    def wake(self) -> None:
+        """End a `wait`. Any thread may call it, and so may a signal's handler."""
+        with contextlib.suppress(OSError):  # it is full, or closed
+            self._waker.send(b"!")
 
     def receive(self, seconds: float) -> Iterator[Envelope]:
         """The requests that have arrived, for at most `seconds`. Wrongly framed ones are answered here."""
@@ -155,6 +167,8 @@ class Listener:
         return bool(self._backlogs)
 
     def close(self) -> None:
+        self._waker.close()
+        self._woken.close()
         self._heartbeat.close()
         self.socket.close(_LINGER_MS)
         self._context.term()

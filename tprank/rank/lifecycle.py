@@ -136,7 +136,15 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
     from tprank.weights.hub import fetch_model, fetch_together
 
     stop = threading.Event()
-    listener = control.listen(stop.set) if group.rank == 0 else None
+    listener = None
+
+    def request_stop(*_: object) -> None:
+        stop.set()
+        if listener:
+            listener.wake()
+
+    if group.rank == 0:
+        listener = control.listen(request_stop)
     if settings.device == "cuda":  # before a download that would be of no use
         from tprank.backends.torch.gpus import count_gpus
 
@@ -182,7 +190,7 @@ def _serve(group: "Group", settings: Settings, control: ControlChannel, watchdog
         )
         _await_ranks(group, watchdog)
         for number in environment.STOP_SIGNALS if control.heeds_signals else ():
-            signal.signal(number, lambda *_: stop.set())
+            signal.signal(number, request_stop)
         control.ready(info)
         service.run()
         executor.stop()
