@@ -1,8 +1,8 @@
 """One step's work: the data-only boundary between the engine on rank 0 and the worker on every rank."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -94,17 +94,16 @@ class Batch:
     # An encoder-decoder's sequences. A source's keys and values lie in blocks of the same cache as the sequence's own.
     source_tables: Ints = field(default_factory=nothing)  # [S, width], padded with zeros
     source_lengths: Ints = field(default_factory=nothing)  # [S]
-    source_tokens: Ints = field(default_factory=nothing)  # the whole sources that this step encodes first
-    source_starts: Ints = field(default_factory=nothing)  # [S + 1]; a sequence whose source is encoded has no tokens
+
+    # Encoder inputs, which are encoded whole before the forward: sources' tokens, or the bits of tiles' float32 pixels.
+    # A source's rows go to slots of the KV cache. A tile's go to features' slots; token `vocab_size + i` is slot i.
+    encoder_values: Ints = field(default_factory=nothing)  # each input's in turn
+    encoder_shapes: Ints = field(default_factory=nothing)  # [N, 3]: channels, height and width
+    encoder_slots: Ints = field(default_factory=nothing)  # one for each row that the encoder gives
+    rope_positions: Ints = field(default_factory=nothing)  # [3, T]: time, row and column, under M-RoPE
 
     # An encoder's texts are whole, and use no cache.
     token_types: Ints = field(default_factory=nothing)  # [T]: which text of a pair a token belongs to
-
-    # Tiles that are encoded before the forward. Token `vocab_size + i` is the feature in slot i.
-    tiles: Ints = field(default_factory=nothing)  # each [3, height, width] in turn: the bits of float32 values
-    tile_sizes: Ints = field(default_factory=nothing)  # [N, 2]: height and width
-    feature_slots: Ints = field(default_factory=nothing)  # where each of their features goes
-    rope_positions: Ints = field(default_factory=nothing)  # [3, T]: time, row and column, under M-RoPE
 
     # A model with recurrent layers. A sequence's state is that before its first row here, unless that is position 0.
     state_slots: Ints = field(default_factory=nothing)  # [T]: the state that the row moves on
@@ -124,6 +123,23 @@ class Batch:
     @property
     def sequences(self) -> int:
         return len(self.starts) - 1
+
+    @property
+    def encoder_inputs(self) -> list[Ints]:
+        """Each one's values, in its shape."""
+        pieces = np.split(self.encoder_values, self.encoder_shapes.prod(1).cumsum()[:-1])
+        return [values.reshape(shape) for values, shape in zip(pieces, self.encoder_shapes.tolist(), strict=True)]
+
+    def with_encoder_inputs(self, inputs: Sequence[tuple[Ints | Floats, Ints]]) -> Self:
+        """This batch with these inputs, each as its values and its slots."""
+        if not inputs:
+            return replace(self, encoder_values=nothing(), encoder_shapes=nothing(), encoder_slots=nothing())
+        return replace(
+            self,
+            encoder_values=np.concatenate([values.ravel().view(np.int32) for values, _ in inputs]),
+            encoder_shapes=np.array([values.shape for values, _ in inputs], np.int32),
+            encoder_slots=np.concatenate([slots for _, slots in inputs]),
+        )
 
     def tables_of(self, group: int) -> Ints:
         return self.block_tables[group * self.sequences : (group + 1) * self.sequences]

@@ -8,7 +8,7 @@ import pytest
 from tprank.batch import Draw
 from tprank.errors import StartupError
 from tprank.kernels import _native, dispatch
-from tprank.kernels.interface import Activation, Visits
+from tprank.kernels.interface import Activation, ExpertRouting
 
 KERNELS = _native.instruction_sets()["portable"]
 
@@ -207,7 +207,10 @@ def test_a_wrong_type_or_count_is_refused(name):
     ],
 )
 def test_visits_that_would_leave_the_arrays_are_refused(change):
-    visits, arguments = Visits(ints([0, 1, 1, 0]), ints([[0, 16], [16, 20]])), [floats(4, 20), *VALID["matmul"][1:]]
+    visits, arguments = (
+        ExpertRouting(ints([0, 1, 1, 0]), ints([[0, 16], [16, 20]])),
+        [floats(4, 20), *VALID["matmul"][1:]],
+    )
     KERNELS.matmul(*arguments, visits)
     with pytest.raises(ValueError, match=r"must|outside|wrong|unknown"):
         KERNELS.matmul(*arguments, visits._replace(**change))

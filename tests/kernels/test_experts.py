@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tprank.kernels import _native, reference
-from tprank.kernels.interface import Activation, Router, Visits, groups_for, panels_for
+from tprank.kernels.interface import Activation, ExpertRouting, Router, groups_for, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
@@ -71,8 +71,8 @@ def test_a_visit_has_the_bits_of_its_experts_own_matmul_and_writes_only_its_colu
         chosen, bias = rng.integers(4, size=rows * k, dtype=np.int32), normal(rng, bounds[-1] * 16)
         x, actual = normal(rng, rows if is_shared else rows * k, depth), normal(rng, rows * k, 155)
         near, expected, rest = actual.copy(), actual.copy(), (Activation.SILU, gated)
-        getattr(kernels, name)(actual, x, *weights, bias, *rest, Visits(chosen, columns))
-        getattr(reference, name)(near, x, *weights, bias, *rest, Visits(chosen, columns))
+        getattr(kernels, name)(actual, x, *weights, bias, *rest, ExpertRouting(chosen, columns))
+        getattr(reference, name)(near, x, *weights, bias, *rest, ExpertRouting(chosen, columns))
         np.testing.assert_allclose(actual, near, rtol=5e-5, atol=5e-5)
         for expert, (start, stop) in enumerate(columns):
             own, visits = slice(*bounds[expert : expert + 2]), np.flatnonzero(chosen == expert)
@@ -125,7 +125,7 @@ def test_a_limit_clamps_the_gate_from_above_and_the_up_from_both_sides(implement
         np.zeros((2, 1, 16), np.float32),
     )
     panels[:, 0, :5], out = (gates, ups), np.empty((1, 5), np.float32)
-    visits = Visits(np.int32([0]), np.int32([[0, 5]]), 2.0)
+    visits = ExpertRouting(np.int32([0]), np.int32([[0, 5]]), 2.0)
     implementation.matmul(out, np.ones((1, 1), np.float32), panels, None, Activation.IDENTITY, True, visits)
     np.testing.assert_array_equal(out[0], [-18, -1, 6, np.nan, np.nan])
 

@@ -105,8 +105,10 @@ def test_tiles_of_any_size_evict_each_other_and_never_share_a_slot():
         batch = cache.fill(
             batch_of([ScheduledChunk(None, each, len(each.tokens)) for each in sequences], []), sequences
         )
-        features = [(width, index) for _, width in batch.tile_sizes.tolist() for index in range(width // 8)]
-        held |= zip(batch.feature_slots.tolist(), features, strict=True)
+        features = [
+            (width, index) for *_, width in batch.encoder_shapes.reshape(-1, 3).tolist() for index in range(width // 8)
+        ]
+        held |= zip(batch.encoder_slots.tolist(), features, strict=True)
         expected = [(8 * tile.tokens, index) for tile in used for index in range(tile.tokens)]
         assert [held[token - 100] for token in batch.tokens.tolist()] == expected
 

@@ -55,14 +55,13 @@ class AttentionMetadata:
         return cls(positions, positions, np.array(sequences, np.int32), np.array(slots, np.int32), block_tables, window)
 
     @classmethod
-    def bidirectional(cls, starts: Ints, block_tables: Ints | None = None) -> Self:
-        """Rows that each see all of their sequence, which is all here. Without tables they fill the first blocks."""
+    def bidirectional(cls, starts: Ints) -> Self:
+        """Rows that each see all of their sequence, which is all here. They fill a cache's first blocks."""
         lengths = np.diff(starts)
-        if block_tables is None:
-            counts = -(-lengths // BLOCK_TOKENS)
-            pages = np.arange(counts.max())
-            firsts = counts.cumsum() - counts
-            block_tables = np.where(pages < counts[:, None], firsts[:, None] + pages, 0).astype(np.int32)
+        counts = -(-lengths // BLOCK_TOKENS)
+        pages = np.arange(counts.max())
+        firsts = counts.cumsum() - counts
+        block_tables = np.where(pages < counts[:, None], firsts[:, None] + pages, 0).astype(np.int32)
         positions = np.arange(starts[-1], dtype=np.int32) - starts[_owners(starts)]
         return cls.causal(positions, starts, block_tables).seeing(block_tables, lengths)
 
@@ -337,7 +336,7 @@ class Backend(ABC, Generic[B]):
     def grouped_linear(
         self, experts: Sequence[Expert], activation: Activation = Activation.IDENTITY, limit: float = 0.0
     ) -> GroupedLinear[B]:
-        """Load experts. Their columns may differ only if the backend has panels. `Visits` describes the `limit`."""
+        """Load experts, whose columns may differ only if the backend has panels. See `ExpertRouting` for `limit`."""
 
     @abstractmethod
     def linear_by_head(self, heads: Sequence[Matrix]) -> Projection[B]:

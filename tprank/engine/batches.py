@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from tprank.batch import Batch, Ints
+from tprank.batch import BLOCK_TOKENS, Batch, Ints
 from tprank.engine.scheduler import ScheduledChunk
 from tprank.engine.sequence import BlockTable
 from tprank.engine.states import StateManager
@@ -26,7 +26,7 @@ def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Bat
         tokens += chunk.draft
         positions += range(sequence.computed, end + len(chunk.draft))
         logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
-    return Batch(
+    batch = Batch(
         tokens=_ints(tokens),
         positions=_ints(positions),
         starts=_ints([0, *accumulate(chunk.length + len(chunk.draft) for chunk in chunks)]),
@@ -36,8 +36,8 @@ def batch_of(chunks: list[ScheduledChunk], copies: list[tuple[int, int]]) -> Bat
         copies=_ints(copies).reshape(-1, 2),
         logit_rows=_ints(logit_rows),
         token_types=_ints([kind for chunk in chunks for kind in chunk.sequence.types]),
-        **_sources(chunks) if chunks[0].sequence.source else {},
     )
+    return _with_sources(batch, chunks) if chunks[0].sequence.source else batch
 
 
 def with_states(batch: Batch, chunks: list[ScheduledChunk], states: StateManager) -> Batch:
@@ -46,14 +46,15 @@ def with_states(batch: Batch, chunks: list[ScheduledChunk], states: StateManager
     return replace(batch, state_slots=_ints(slots), state_saves=_ints(saves), state_copies=copies)
 
 
-def _sources(chunks: list[ScheduledChunk]) -> dict[str, Ints]:
-    sequences = [chunk.sequence for chunk in chunks]
-    return {
-        "source_tables": _padded([array("i", sequence.source_blocks) for sequence in sequences]),
-        "source_lengths": _ints([chunk.task.prompt_tokens for chunk in chunks]),
-        "source_tokens": _ints([token for sequence in sequences for token in sequence.to_encode]),
-        "source_starts": _ints([0, *accumulate(len(sequence.to_encode) for sequence in sequences)]),
-    }
+def _with_sources(batch: Batch, chunks: list[ScheduledChunk]) -> Batch:
+    tables = _padded([array("i", chunk.sequence.source_blocks) for chunk in chunks])
+    inputs = []
+    for chunk, table in zip(chunks, tables, strict=True):
+        if tokens := chunk.sequence.to_encode:
+            blocks, offsets = np.divmod(np.arange(len(tokens), dtype=np.int32), BLOCK_TOKENS)
+            inputs.append((_ints([[tokens]]), table[blocks] * BLOCK_TOKENS + offsets))
+    lengths = _ints([chunk.task.prompt_tokens for chunk in chunks])
+    return replace(batch, source_tables=tables, source_lengths=lengths).with_encoder_inputs(inputs)
 
 
 def _padded(tables: list[BlockTable]) -> Ints:

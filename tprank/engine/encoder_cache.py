@@ -69,15 +69,8 @@ class EncoderCache:
                 positions = np.arange(max(start, computed), min(start + tile.tokens, computed + length))
                 slots = self._slots[sequence.scope, tile.digest]
                 tokens[first_row + positions - computed] = self._vocab_size + slots[positions - start]
-        if not fresh:
-            return replace(batch, tokens=tokens)
-        return replace(
-            batch,
-            tokens=tokens,
-            tiles=np.concatenate([tile.values().ravel() for tile in fresh.values()]).view(np.int32),
-            tile_sizes=np.array([tile.pixels.shape[1:] for tile in fresh.values()], np.int32),
-            feature_slots=np.concatenate([self._slots[key] for key in fresh]),
-        )
+        inputs = [(tile.values(), self._slots[key]) for key, tile in fresh.items()]
+        return replace(batch, tokens=tokens).with_encoder_inputs(inputs)
 
 
 def mrope_positions(positions: Ints, tiles: Placements, side: int) -> Ints:

@@ -123,7 +123,7 @@ class Engine:
         self._executor.submit(batch, needs)
         self._steps += 1
         self._sequences += len(chunks)
-        self._computed += len(batch.tokens) + len(batch.source_tokens)
+        self._computed += len(batch.tokens) + (0 if self._encoder_cache else len(batch.encoder_slots))
         return True
 
     def _look_ahead(self, step: _Step) -> bool:

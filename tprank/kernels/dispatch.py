@@ -14,7 +14,7 @@ from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.codes import Codes, Coding
 from tprank.kernels.dtypes import convert, widen
-from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Kernels, Stored, Visits
+from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, ExpertRouting, Kernels, Stored
 
 TORCH = "torch"
 
@@ -177,7 +177,7 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
     yield "top_k", [ints(*range(9)), normal(1100).round(1)]
     yield "rotation", [normal(2, dim), ints(1, 77), normal(dim // 2), 1.0]
 
-    visits = Visits(ints(*[0, 1, 1] * 22), ints(0, 9, 9, 21).reshape(2, 2), 1.0)
+    visits = ExpertRouting(ints(*[0, 1, 1] * 22), ints(0, 9, 9, 21).reshape(2, 2), 1.0)
     grouped = [normal(4 * PANEL), Activation.QUICK_GELU, True, visits]
     pairs = rng.integers(2**16, size=(4, depth // 2, PANEL), dtype=np.uint16) & np.uint16(0xFEFE)
     yield "matmul_float8", [normal(66, 21), normal(22, depth), pairs, normal(4, 2, PANEL) / 500, 2, *grouped]

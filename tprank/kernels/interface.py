@@ -59,7 +59,7 @@ class Activation(IntEnum):
     RELU_SQUARED = 8
 
 
-class Visits(NamedTuple):
+class ExpertRouting(NamedTuple):
     """What makes a matmul a grouped one: each row of x visits k experts, and `out` has a row for each visit.
 
     The panels and their bias are those of one expert after another's. A visit writes only its expert's columns.
@@ -96,7 +96,7 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
-        visits: Visits | None = None,
+        visits: ExpertRouting | None = None,
         /,
     ) -> None:
         """out [T, N] = activation(x [T, K] @ panels [P, K, 16] + bias [P * 16]); outputs past N are padding.
@@ -114,7 +114,7 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
-        visits: Visits | None = None,
+        visits: ExpertRouting | None = None,
         /,
     ) -> None:
         """`matmul` on bfloat16 weights as uint32 [P, K / 2, 16], each an even input's and the next; K is padded with 0.
@@ -132,7 +132,7 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
-        visits: Visits | None = None,
+        visits: ExpertRouting | None = None,
         /,
     ) -> None:
         """`matmul` on pairs of E4M3 codes as uint16 [P, K / 2, 16], none of them NaN.
@@ -152,7 +152,7 @@ class Kernels(Protocol):
         bias: Floats | None,
         activation: Activation,
         gated: bool,
-        visits: Visits | None = None,
+        visits: ExpertRouting | None = None,
         /,
     ) -> None:
         """`matmul` of x[:, order], rounded to 8 bits in groups, and the weights scale * (code - zero / ZERO_STEPS).

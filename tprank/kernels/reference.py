@@ -20,9 +20,9 @@ from tprank.kernels.interface import (
     PANEL,
     ZERO_STEPS,
     Activation,
+    ExpertRouting,
     Router,
     Stored,
-    Visits,
     groups_for,
     panels_for,
 )
@@ -49,7 +49,7 @@ def matmul(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    visits: Visits | None = None,
+    visits: ExpertRouting | None = None,
     /,
 ) -> None:
     _multiply(out, as_tensor(x), lambda some: widen(_by_output(panels[some])), bias, activation, gated, visits)
@@ -63,7 +63,7 @@ def matmul_bfloat16(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    visits: Visits | None = None,
+    visits: ExpertRouting | None = None,
     /,
 ) -> None:
     def weights(some: slice) -> Floats:
@@ -83,7 +83,7 @@ def matmul_float8(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    visits: Visits | None = None,
+    visits: ExpertRouting | None = None,
     /,
 ) -> None:
     def weights(some: slice) -> Floats:
@@ -104,7 +104,7 @@ def matmul_quantised(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    visits: Visits | None = None,
+    visits: ExpertRouting | None = None,
     /,
     *,
     rounds: bool = True,
@@ -140,10 +140,12 @@ def _multiply(
     bias: Floats | None,
     activation: Activation,
     gated: bool,
-    visits: Visits | None,
+    visits: ExpertRouting | None,
 ) -> None:
     """Any matmul, given the weights [outputs, K] of some of its panels."""
-    chosen, columns, limit = visits or Visits(np.zeros(len(out), np.int32), np.array([[0, out.shape[1]]], np.int32))
+    chosen, columns, limit = visits or ExpertRouting(
+        np.zeros(len(out), np.int32), np.array([[0, out.shape[1]]], np.int32)
+    )
     stop = 0
     for expert, (left, right) in enumerate(columns.tolist()):
         first, stop, rows = stop, stop + (panels_for(right - left) << gated), np.flatnonzero(chosen == expert)

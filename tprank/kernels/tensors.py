@@ -23,7 +23,7 @@ ACTIVATIONS: dict[Activation, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def gated_result(activation: Activation, gates: torch.Tensor, ups: torch.Tensor, limit: float = 0.0) -> torch.Tensor:
-    """A gated linear layer's result, with a `limit` as `Visits` describes it."""
+    """A gated linear layer's result, with a `limit` as `ExpertRouting` describes it."""
     if limit:
         gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit) + 1
     return ACTIVATIONS[activation](gates) * ups

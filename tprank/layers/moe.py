@@ -32,7 +32,7 @@ class MoESpec(MixerSpec):
     top_k: int  # experts that a token visits
     experts: Experts
     activation: Activation
-    limit: float = 0.0  # of a clamped gate, as `Visits` describes it
+    limit: float = 0.0  # of a clamped gate, as `ExpertRouting` describes it
     shared: MlpSpec | None = None  # an expert that every token visits
     shared_gate: Matrix | None = None  # its one output's sigmoid is the shared expert's weight
 

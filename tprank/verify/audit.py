@@ -15,7 +15,7 @@ import numpy as np
 from tprank.batch import Floats, Ints
 from tprank.kernels import reference
 from tprank.kernels.dtypes import widen
-from tprank.kernels.interface import Kernels, Visits
+from tprank.kernels.interface import ExpertRouting, Kernels
 from tprank.kernels.reference import relative_error
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
@@ -53,7 +53,7 @@ class Audit:
         expected = out.copy()
         getattr(reference, name)(expected, *arguments)  # first, as `out` may be an input too
         getattr(self._audited, name)(out, *arguments)
-        if isinstance(visits := arguments[-1], Visits):  # other ranks may be writing the other columns
+        if isinstance(visits := arguments[-1], ExpertRouting):  # other ranks may be writing the other columns
             bounds, columns = visits.columns[visits.chosen], np.arange(out.shape[1])
             own = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
             out, expected = np.where(own, out, 0), np.where(own, expected, 0)

@@ -6,7 +6,7 @@ from enum import IntEnum
 import msgpack
 import numpy as np
 
-from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Ints, TileCapacity, nothing
+from tprank.batch import BLOCK_TOKENS, Batch, Capacity, Ints, nothing
 
 
 class Command(IntEnum):
@@ -86,14 +86,16 @@ def check(batch: Batch, capacity: Capacity) -> None:
     if not capacity.cache_groups:  # an encoder
         limits["positions"] = capacity.max_context
     if tiles := capacity.tiles:
-        _check_tiles(batch, tiles)
         limits |= {
             "tokens": capacity.vocab_size + tiles.kept * tiles.tokens,
-            "feature_slots": tiles.kept * tiles.tokens,
+            "encoder_slots": tiles.kept * tiles.tokens,
         }
     if capacity.max_source_tokens:
         _check_sources(batch, capacity)
-        limits |= {"source_tokens": capacity.vocab_size, "source_tables": capacity.kv_blocks}
+        limits |= {"encoder_values": capacity.vocab_size, "source_tables": capacity.kv_blocks}
+        limits["encoder_slots"] = capacity.kv_blocks * BLOCK_TOKENS
+    if len(batch.encoder_shapes):
+        _check_encoder_inputs(batch, capacity)
     if slots := capacity.state_slots:
         if not len(batch.state_slots) == len(batch.state_saves) == rows:
             raise ValueError("each row of a recurrent model needs a state")
@@ -112,21 +114,18 @@ def _extremes(array: Ints) -> tuple[int, int]:
     return min(values), max(values)
 
 
-def _check_tiles(batch: Batch, tiles: TileCapacity) -> None:
-    squares = sum(height * width for height, width in (batch.tile_sizes // tiles.side).tolist())
-    sizes = batch.tiles.size, len(batch.feature_slots)
-    if squares > tiles.a_step or sizes != (squares * 3 * tiles.side**2, squares * tiles.tokens):
-        raise ValueError(f"a batch's tiles don't fit {tiles}")
+def _check_encoder_inputs(batch: Batch, capacity: Capacity) -> None:
+    """A source costs its tokens, which each give a row. A tile costs its squares."""
+    values, tiles = int(batch.encoder_shapes.prod(1).sum()), capacity.tiles
+    cost = values // (3 * tiles.side**2) if tiles else values
+    rows = cost * tiles.tokens if tiles else cost
+    if cost > capacity.encoder_budget or (len(batch.encoder_values), len(batch.encoder_slots)) != (values, rows):
+        raise ValueError(f"a batch's encoder inputs don't fit {capacity}")
 
 
 def _check_sources(batch: Batch, capacity: Capacity) -> None:
-    lengths, starts, sequences = batch.source_lengths, batch.source_starts, batch.sequences
-    if not len(lengths) == len(batch.source_tables) == len(starts) - 1 == sequences:
+    lengths = batch.source_lengths
+    if not len(lengths) == len(batch.source_tables) == batch.sequences:
         raise ValueError("each of an encoder-decoder's sequences needs a source")
     if not 0 < lengths.min() <= lengths.max() <= min(capacity.max_context, batch.source_tables.shape[1] * BLOCK_TOKENS):
         raise ValueError("a source must fit its block table and the context")
-    encoded = np.diff(starts)
-    if starts[0] != 0 or starts[-1] != len(batch.source_tokens) or ((encoded != 0) & (encoded != lengths)).any():
-        raise ValueError("a source is encoded whole or not at all")
-    if starts[-1] > capacity.max_source_tokens:
-        raise ValueError(f"{starts[-1]} source tokens don't fit {capacity}")

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from tprank.batch import Batch, Floats, Ints, nothing
+from tprank.batch import Batch, Floats, Ints
 from tprank.engine.executor import with_draws
 from tprank.engine.sampler import Results, RowNeed, draws_of
 from tprank.parallel.ring import Ring
@@ -137,8 +137,7 @@ def relay(worker: Worker, ring: Ring) -> None:
 
 
 def _passed_on(batch: Batch, residual: Floats) -> Ints:
-    without_tiles = replace(batch, tiles=nothing(), tile_sizes=nothing(), feature_slots=nothing())
-    return messages.encode(replace(without_tiles, hidden=residual.view(np.int32)))
+    return messages.encode(replace(batch.with_encoder_inputs([]), hidden=residual.view(np.int32)))
 
 
 def _for_the_head(batch: Batch, rows: Floats) -> Ints:

@@ -11,9 +11,11 @@ from tprank.models.runtime.model_runner import ModelRunner
 def first_tokens(capacity: Capacity, width: int, rows: int = 1, logit_rows: int = 1) -> Batch:
     """So many sequences that all begin with token 0, in the same blocks. `width` is that of a later stage's input."""
     zeros, starts = np.zeros(rows, np.int32), np.arange(rows + 1, dtype=np.int32)
-    source = (zeros[:, None], zeros + 1, zeros, starts) if capacity.max_source_tokens else ()
     tables = np.arange(len(capacity.cache_groups), dtype=np.int32).repeat(rows)[:, None]
-    batch = Batch(zeros, zeros, starts, tables, np.zeros((0, 2), np.int32), starts[rows - logit_rows : rows], *source)
+    batch = Batch(zeros, zeros, starts, tables, np.zeros((0, 2), np.int32), starts[rows - logit_rows : rows])
+    if capacity.max_source_tokens:
+        batch = replace(batch, source_tables=zeros[:, None], source_lengths=zeros + 1)
+        batch = batch.with_encoder_inputs([(zeros[None, None, :1], zeros[:1])])
     hidden = np.tile(np.sin(np.arange(width, dtype=np.float32)).view(np.int32), (rows, 1))
     return replace(batch, hidden=hidden, state_slots=zeros, state_saves=zeros - 1)
 

@@ -72,7 +72,8 @@ class Worker:
         else:
             context = sum(batch.positions.item(stop - 1) for stop in batch.starts.tolist()[1:])
             read = self.shard.streamed_bytes + context * self.shard.kv_bytes_per_token
-            self.meter.record(seconds, waited, read, batch.sequences, len(batch.tokens), len(batch.tile_sizes))
+            tiles = len(batch.encoder_shapes) if self.capacity.tiles else 0
+            self.meter.record(seconds, waited, read, batch.sequences, len(batch.tokens), tiles)
         return outputs
 
     def _exchange_meters(self) -> Meters:

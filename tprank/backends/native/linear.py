@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tprank.backends.interface import GroupedLinear, Linear, Routing
 from tprank.batch import Floats, Ints
-from tprank.kernels.interface import Activation, Kernels, Visits
+from tprank.kernels.interface import Activation, ExpertRouting, Kernels
 from tprank.weights.formats.interface import Panels
 
 
@@ -19,7 +19,7 @@ class NativeLinear(Linear[Floats]):
     def __call__(self, out: Floats, x: Floats) -> None:
         self._matmul(out, x, *self._arguments)
 
-    def visit(self, out: Floats, x: Floats, visits: Visits) -> None:
+    def visit(self, out: Floats, x: Floats, visits: ExpertRouting) -> None:
         self._matmul(out, x, *self._arguments, visits)
 
     def look_up(self, out: Floats, ids: Ints, entries: slice) -> None:
@@ -49,4 +49,4 @@ class NativeGroupedLinear(GroupedLinear[Floats]):
 
     def visit(self, out: Floats, x: Floats, chosen: Ints) -> None:
         for linear, columns in self._stacks:
-            linear.visit(out, x, Visits(chosen, columns, self._limit))
+            linear.visit(out, x, ExpertRouting(chosen, columns, self._limit))

@@ -39,7 +39,8 @@ static activation read_activation(arguments *in, int index) {
 
 static void read_visits(arguments *in, int index, matmul_args *args) {
     PyObject *const *outer = in->items, *fields[3];
-    if (!require(in, PyTuple_Check(outer[index]) && PyTuple_Size(outer[index]) == 3, "visits must be a Visits")) return;
+    if (!require(in, PyTuple_Check(outer[index]) && PyTuple_Size(outer[index]) == 3, "it must be an ExpertRouting"))
+        return;
     for (int i = 0; i < 3; i++) fields[i] = PyTuple_GetItem(outer[index], i);
     in->items = fields;
     args->visits.chosen = read_vector(in, 0, "i", args->out.rows);

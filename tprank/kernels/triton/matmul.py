@@ -39,7 +39,7 @@ class Tile(NamedTuple):
 
 class Epilogue(NamedTuple):
     activation: Activation = Activation.IDENTITY
-    limit: float = 0.0  # of a clamped gate, as `Visits` describes it
+    limit: float = 0.0  # of a clamped gate, as `ExpertRouting` describes it
 
 
 class Operand(NamedTuple):

@@ -60,14 +60,14 @@ class EncoderDecoder:
         self.share, self.cache_layouts = self._decoder.share, self._decoder.cache_layouts
 
     def forward(self, batch: Batch, caches: Caches) -> Buffer:
-        if len(batch.source_tokens):
+        if len(batch.encoder_shapes):
             self._encode(batch, caches.kv[0])
         return self._decoder.forward(batch, caches)
 
     def _encode(self, batch: Batch, cache: KVCache) -> None:
-        starts = np.unique(batch.source_starts)
-        rows = AttentionMetadata.bidirectional(starts, batch.source_tables[np.diff(batch.source_starts) > 0])
-        self._embedding(self._encoder.residual[: len(rows)], batch.source_tokens, rows.positions)
+        starts = np.cumsum([0, *batch.encoder_shapes[:, -1]], dtype=np.int32)
+        rows = replace(AttentionMetadata.bidirectional(starts), slot_mapping=batch.encoder_slots)  # only to store by
+        self._embedding(self._encoder.residual[: len(rows)], batch.encoder_values, rows.positions)
         states, view = self._encoder.encode(starts), cache.view(rows)
         for attention in self._cross_attentions:
             attention.store_source(states, view)

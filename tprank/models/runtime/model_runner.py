@@ -116,7 +116,7 @@ class ModelRunner:
 
     def _is_regular(self, batch: Batch) -> bool:
         """Whether the step's operations follow from the batch's shapes alone. Those of an encoder's inputs don't."""
-        if not (self._is_native and self.capacity.cache_groups) or len(batch.source_tokens) or len(batch.tile_sizes):
+        if not (self._is_native and self.capacity.cache_groups) or len(batch.encoder_shapes):
             return False
         return not self.capacity.tiles or batch.tokens.max() < self.capacity.vocab_size
 

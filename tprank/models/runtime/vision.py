@@ -84,7 +84,7 @@ class VisionLanguage:
 
     def forward(self, batch: Batch, caches: Caches) -> Buffer:
         ctx, backend, transformer = self._ctx, self._ctx.backend, self._decoder.transformer
-        if len(batch.tile_sizes):
+        if len(batch.encoder_shapes):
             self._encode(batch)
         slots, count = batch.tokens - ctx.capacity.vocab_size, len(batch.tokens)
         residual, inputs, width = (
@@ -105,9 +105,8 @@ class VisionLanguage:
         return self._decoder.forward_embedded(batch, caches)
 
     def _encode(self, batch: Batch) -> None:
-        backend, sizes = self._ctx.backend, batch.tile_sizes
-        pixels = np.split(batch.tiles.view(np.float32), 3 * sizes.prod(1).cumsum()[:-1])
-        fresh = [backend.empty(len(batch.feature_slots), features.shape[1]) for features in self._features]
-        self._tower.encode(fresh, [values.reshape(3, *size) for values, size in zip(pixels, sizes, strict=True)])
+        backend = self._ctx.backend
+        fresh = [backend.empty(len(batch.encoder_slots), features.shape[1]) for features in self._features]
+        self._tower.encode(fresh, [pixels.view(np.float32) for pixels in batch.encoder_inputs])
         for features, new in zip(self._features, fresh, strict=True):
-            backend.put_rows(features, new, batch.feature_slots)
+            backend.put_rows(features, new, batch.encoder_slots)
