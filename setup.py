@@ -30,10 +30,15 @@ RECENT_SETS = {"avxvnni", "avx512bf16", "neoni8mm"}
 
 
 class BuildKernels(build_ext):
-    """Compiles set.c once for each instruction set of this architecture; the module picks one at run time."""
+    """Compiles set.c once for each instruction set of this architecture; the module picks one at run time.
+
+    TPRANK_BUILD_PORTABLE_ONLY=1 leaves out the vector sets, which take most of the time to compile.
+    """
 
     def build_extension(self, extension):
-        sets = {"portable": [], **VECTOR_SETS.get(platform.machine(), {})}
+        sets = {"portable": []}
+        if os.environ.get("TPRANK_BUILD_PORTABLE_ONLY") != "1":
+            sets |= VECTOR_SETS.get(platform.machine(), {})
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             extension.extra_objects = list(chain.from_iterable(pool.map(self.compile_set, sets, sets.values())))
         super().build_extension(extension)

@@ -6,11 +6,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from importlib.metadata import packages_distributions
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from tests.rotation import WHOLE_PRODUCT
 from tests.support import ROOT
 
 PROGRAM = """
@@ -42,7 +44,12 @@ def test_every_package_that_the_source_imports_is_declared():
 def test_a_built_wheel_serves_on_the_native_kernels(tmp_path, tiny_model, client):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "*.so", "*.egg-info", "__pycache__"))
-    subprocess.run([sys.executable, "-m", "build", "--outdir", tmp_path, source], check=True, capture_output=True)
+    build = [sys.executable, "-m", "build", "--outdir", tmp_path, source]
+    sets = {} if WHOLE_PRODUCT else {"TPRANK_BUILD_PORTABLE_ONLY": "1"}  # the installation has compiled the others
+    subprocess.run(build, env=os.environ | sets, check=True, capture_output=True)
+    with tarfile.open(next(tmp_path.glob("tprank-*.tar.gz"))) as sdist:
+        shipped = {name.rpartition("/csrc/")[2] for name in sdist.getnames()}
+    assert {path.name for path in (ROOT / "tprank/kernels/csrc").iterdir()} <= shipped
     (wheel,) = tmp_path.glob("tprank-*-abi3-*.whl")
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, wheel], check=True

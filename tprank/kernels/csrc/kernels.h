@@ -229,7 +229,8 @@ typedef struct {
     bool (*top_k)(top_k_args *);
 } kernel_set;
 
-extern const kernel_set portable_set, avx2_set, avx512_set, avx512vnni_set, neon_set, neondot_set;
+extern const kernel_set portable_set;
 
-/* An old compiler can't build these, and their addresses are then NULL. */
-extern __attribute__((weak)) const kernel_set avxvnni_set, avx512bf16_set, neoni8mm_set;
+/* The address of a set that was left out, or that an old compiler can't build, is NULL. */
+extern __attribute__((weak)) const kernel_set avx2_set, avxvnni_set, avx512_set, avx512vnni_set, avx512bf16_set;
+extern __attribute__((weak)) const kernel_set neon_set, neondot_set, neoni8mm_set;
