@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. A server takes seconds to start, so tests that leave it unharmed share one."""
 
+import gc
 import os
 
 import pytest
@@ -17,6 +18,11 @@ from tests.tiny import make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking through torch and transformers again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

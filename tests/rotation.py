@@ -22,3 +22,8 @@ def turns(cases, values):
     """For each case, the list of the values that fall to it."""
     pairs = in_turn(cases, values)
     return {case: [value for other, value in pairs if other == case] for case in cases}
+
+
+def every(stride, values, turn):
+    """One in each `stride` of the values. Callers with successive `turn`s take all of them between them."""
+    return values if WHOLE_PRODUCT else values[turn % stride :: stride]

@@ -9,7 +9,6 @@ from typer.testing import CliRunner
 
 from tests.support import TPRANK, cli
 from tprank.cli import app
-from tprank.models import reference
 
 
 @pytest.fixture
@@ -118,20 +117,3 @@ def test_bench_does_the_work_that_it_reports(connect, client):
     assert [name.removesuffix("_tokens_per_second") for name in speeds] == ["decode", "prefill", "job"]
     assert all(speed > 0 for speed in speeds.values())
     assert client.stats()["tokens_generated"] - before == 5 + 11 + 1 + 3 * 10
-
-
-def test_verify_passes_a_sound_model(tiny_model):
-    run = cli("verify", tiny_model, "-n", 3)
-    assert run.returncode == 0, run.stderr
-    assert [line.split(":")[0] for line in run.stdout.splitlines()] == [
-        "ok      3 ranks against 1",
-        "ok      against transformers",
-    ]
-
-
-def test_verify_fails_when_transformers_differs(tiny_model, monkeypatch):
-    real = reference.reference_values
-    monkeypatch.setattr(reference, "reference_values", lambda *given: [value + 0.002 for value in real(*given)])
-    run = CliRunner().invoke(app, ["verify", str(tiny_model)])
-    assert run.exit_code == 1
-    assert "FAILED  against transformers" in run.stdout

@@ -1,4 +1,4 @@
-"""`tprank verify` of models that round their activations or their KV cache, sound and with planted faults."""
+"""`tprank verify` of float models and of models that round, sound and with planted faults."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from tprank.cli import app
 from tprank.errors import TprankError
 from tprank.kernels import dispatch
 from tprank.settings import Settings
-from tprank.verify import audit, checks
+from tprank.verify import audit, checks, reference
 from tprank.verify.reference import reference_values
 from tprank.verify.replay import replayed_values
 from tprank.weights.formats.coded import CodedFormat
@@ -52,6 +52,18 @@ def failures(sound, tiny_model, monkeypatch):
         return claims(result, "FAILED") or result.exception
 
     return find
+
+
+def test_a_float_model_passes_unless_transformers_differs(tiny_model, monkeypatch):
+    runs, run, command = [], checks._run, ["verify", str(tiny_model), "-n", "3"]
+    monkeypatch.setattr(checks, "_run", lambda *given: runs.append(run(*given)) or runs[-1])
+    result = CliRunner().invoke(app, command)
+    assert (result.exit_code, claims(result, "ok")) == (0, ["3 ranks against 1", "against transformers"])
+
+    monkeypatch.setattr(checks, "_run", lambda *_: runs.pop(0))  # the same answers, without starting the servers again
+    monkeypatch.setattr(reference, "reference_values", lambda *given: np.add(reference_values(*given), 0.002).tolist())
+    result = CliRunner().invoke(app, command)
+    assert (result.exit_code, claims(result, "FAILED")) == (1, ["against transformers"])
 
 
 def test_a_sound_model_passes(sound):

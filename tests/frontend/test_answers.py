@@ -15,6 +15,7 @@ from tests.frontend.chat_formats import (
     tokenizer_of,
     written,
 )
+from tests.rotation import every
 from tprank.errors import InvalidRequest, StartupError
 from tprank.protocol.schemas import types_of
 
@@ -59,7 +60,7 @@ def script(family):
 
 
 @each_family
-def test_an_answer_is_parsed_the_same_whole_and_resumed_at_every_token(load, name):
+def test_an_answer_is_parsed_the_same_whole_and_resumed_at_any_token(load, name):
     processor, (text, expected) = load(name), script(FAMILIES[name])
     assert processor.describe()["tool_format"] == name
     whole = written(processor, text, tools=TOOLS)
@@ -73,7 +74,7 @@ def test_an_answer_is_parsed_the_same_whole_and_resumed_at_every_token(load, nam
     joined = tuple("".join(chunk[part] for chunk in streamed) for part in ("reasoning", "content", "text"))
     assert joined == (*expected[:2], whole.text)
     assert [call["id"] for call in streamed[-1]["tool_calls"]] == [call.id for call in whole.tool_calls]
-    for done in range(1, len(streamed)):
+    for done in every(3, range(1, len(streamed)), list(FAMILIES).index(name)):
         assert next(chunks(done)) == streamed[done]
     assert list(chunks(len(streamed) // 2)) == streamed[len(streamed) // 2 :]
 

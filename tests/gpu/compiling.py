@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for an absent GPU, at the shapes of published models, and describes the binaries.
 
-python -m tests.gpu.compiling 90    prints a line of JSON for each launch; TRITON_INTERPRET must be off
+python -m tests.gpu.compiling 90 [MODEL ...]    prints a line of JSON for each launch; TRITON_INTERPRET must be off
 """
 
 import hashlib
@@ -149,17 +149,17 @@ def pretend(generation, on_launch):
     triton.JITFunction.__getitem__ = compile_only
 
 
-def main(generation):
+def main(generation, models):
     tiles, context = GPUS[generation], {}
     pretend(
         generation, lambda compiled, options: print(json.dumps(context | describe(compiled) | {"options": options}))
     )
     backend = TritonBackend(META, torch.bfloat16, "auto", reference, tiles)
-    for name, shape in SHAPES.items():
+    for name in models:
         for ranks, rows in STEPS:
             context.update(model=name, ranks=ranks, rows=rows)
-            run_layer(backend, tiles, shape, ranks, rows)
+            run_layer(backend, tiles, SHAPES[name], ranks, rows)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:] or SHAPES)

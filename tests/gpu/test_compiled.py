@@ -11,17 +11,26 @@ from collections import defaultdict
 import pytest
 
 from tests.gpu.compiling import GPUS, SHAPES
+from tests.rotation import in_turn
 from tprank.kernels.triton import attention, matmul, norm, rope, routing, sampling
 
+GENERATIONS = (80, 90)
 
-@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+
+@pytest.fixture(scope="module", params=GENERATIONS, ids="sm_{}".format)
 def generation(request):
     return request.param
 
 
 @pytest.fixture(scope="module")
-def launches(generation):
-    command = [sys.executable, "-m", "tests.gpu.compiling", str(generation)]
+def models(generation):
+    """Taking the shapes in turn gives each generation a dense model, a mixture and a latent cache."""
+    return {"Llama 3.1 8B", *(name for name, its_own in in_turn(SHAPES, GENERATIONS) if its_own == generation)}
+
+
+@pytest.fixture(scope="module")
+def launches(generation, models):
+    command = [sys.executable, "-m", "tests.gpu.compiling", str(generation), *sorted(models)]
     lines = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}, text=True).splitlines()
     return [json.loads(line) for line in lines]
 
@@ -45,11 +54,11 @@ def test_matmuls_and_attention_use_the_tensor_cores(launches, generation):
 
 
 @pytest.mark.parametrize("kernel", ["_attend", "_merge", "_norm", "_route"])
-def test_a_kernel_whose_sums_follow_its_layout_is_one_binary_for_all_batches_and_ranks(launches, kernel):
+def test_a_kernel_whose_sums_follow_its_layout_is_one_binary_for_all_batches_and_ranks(launches, models, kernel):
     binaries = defaultdict(lambda: defaultdict(list))
     for launch in launches:
         if launch["kernel"] == kernel:
             binaries[launch["model"]][launch["ranks"], launch["rows"]].append(launch["binary"])
-    assert set(binaries) == {name for name, shape in SHAPES.items() if shape.experts or kernel != "_route"}
+    assert set(binaries) == {name for name in models if SHAPES[name].experts or kernel != "_route"}
     for model, by_step in binaries.items():
         assert len(set(map(tuple, by_step.values()))) == 1, model

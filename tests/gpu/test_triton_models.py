@@ -11,8 +11,9 @@ from tests.gpu.taped import Tapes
 from tests.models import oracle
 from tests.models.margins import DecisiveRouters
 from tests.models.served import Served, answer, generate, score
+from tests.rotation import WHOLE_PRODUCT
 from tests.support import local_executor
-from tests.tiny import FAMILIES, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
+from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, HYBRIDS, make_checkpoint
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.self_check import sound_tiles
@@ -28,6 +29,10 @@ MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
 
 WIRINGS = {"llama": torch.bfloat16, "gpt_oss": torch.float16, "deepseek_v3": torch.float32}
 """Between them they launch every kernel. The interpreter is slow, so only a GPU compares the other families' bits."""
+
+ALL_LAYERS = {"llama", "gemma2", "gemma3_text", "gemma4_text", "gemma4_mixture", "smollm3", "gpt_oss"}
+ALL_LAYERS |= {"glm4_moe", "glm4_moe_lite", "deepseek_v3"}
+"""Llama, and the models whose layers differ. The interpreter runs one layer of each of the others."""
 
 PROMPTS = [oracle.PROMPTS[1][:25], oracle.PROMPTS[2][:4]]
 
@@ -51,6 +56,8 @@ def bits(result):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_covered_family_matches_transformers(device, tmp_path, name):
     family, config = MODELS[name]
+    if device.type == "cpu" and name not in ALL_LAYERS and not WHOLE_PRODUCT:
+        config = config | {"n_layer" if "n_layer" in CONFIGS[family] else "num_hidden_layers": 1}
     model = oracle.load(make_checkpoint(tmp_path, family, **config))
     with torch.no_grad(), DecisiveRouters():
         expected = [oracle.chosen(model(torch.tensor([prompt])).logits[0, :-1], prompt[1:]) for prompt in PROMPTS]

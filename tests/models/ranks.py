@@ -9,10 +9,12 @@ from collections import Counter
 import msgpack
 
 from tests.models.served import Served
+from tests.rotation import WHOLE_PRODUCT
 from tests.support import MPIRUN, ROOT
 from tprank.errors import StartupError
 
-COUNTS = (1, 2, 3)
+COUNTS = (1, 2, 3) if WHOLE_PRODUCT else (1, 3)
+"""Of `each` and `alike`. Most tests that name a single count name 2."""
 
 MOST_LOADS = 300
 """Of one job. A rank keeps a few communicators for each model, and MPICH has 2,048."""
@@ -42,10 +44,11 @@ class Ranks(contextlib.ExitStack):
         return [self.on(ranks, folder, *rounds, **options) for ranks in COUNTS]
 
     def alike(self, folder, *rounds, **options):
-        """What 1, 2 and 3 ranks all answer, to the bit."""
-        one, two, three = self.each(folder, *rounds, **options)
-        assert one.replies == two.replies == three.replies
-        return two
+        """What one rank and several all answer, to the bit."""
+        one, *sharded = self.each(folder, *rounds, **options)
+        for served in sharded:
+            assert served.replies == one.replies
+        return sharded[0]
 
     def _job(self, ranks):
         self._loads[ranks] += 1

@@ -12,6 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, MarianTokenizer
 from tests.models.encoder_decoders import MODELS, SCORES, make, scores
 from tests.models.oracle import PROMPTS, TORCH_PATHS, WITHOUT_ROUNDING, assert_near, generated, load
 from tests.models.served import generate, score
+from tests.rotation import in_turn
 from tests.tiny import edit_json
 from tprank.errors import StartupError
 from tprank.verify.reference import reference_model
@@ -45,8 +46,7 @@ def test_scores_match_on_any_ranks_and_kernels(ranks, tmp_path, name):
         assert_near(served.logprobs, expected)
 
 
-@pytest.mark.parametrize("name", ["flan", "bart", "marian"])
-@pytest.mark.parametrize("weights", ["bfloat16", "int8", "int4"])
+@pytest.mark.parametrize(("name", "weights"), in_turn(["flan", "bart", "marian"], ["bfloat16", "int8", "int4"]))
 def test_narrow_weights(ranks, tmp_path, name, weights):
     folder = make(tmp_path, name)
     expected = scores(reference_model(folder, weights))

@@ -24,13 +24,14 @@ def test_embeddings_and_logits_match_on_any_ranks_and_kernels(ranks, tmp_path, f
     rounds = [embed(TEXTS), classify(TEXTS + PAIRS, logits=True)], [embed(TEXTS[1:2])]
     native = ranks.alike(folder, *rounds)
     assert native.replies[2]["results"] == native.replies[0]["results"][1:2]
+    expected = mean_states(folder, TEXTS), logits(folder, TEXTS + PAIRS)
     for served in [
         native,
         *ranks.each(folder, *rounds, **TORCH_PATHS[0]),
         ranks.on(3, folder, *rounds, **TORCH_PATHS[1]),
     ]:
-        assert_near(rows(served.replies[0]), mean_states(folder, TEXTS), 1e-4)
-        assert_near(rows(served.replies[1]), logits(folder, TEXTS + PAIRS), 1e-4)
+        assert_near(rows(served.replies[0]), expected[0], 1e-4)
+        assert_near(rows(served.replies[1]), expected[1], 1e-4)
 
 
 def test_texts_share_a_step_up_to_max_batch_tokens_and_a_longer_one_goes_alone(ranks, tmp_path):

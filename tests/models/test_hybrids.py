@@ -8,6 +8,7 @@ import torch
 from tests.models.oracle import PROMPTS, SCORES, WITHOUT_ROUNDING, assert_near, generated, load, scores
 from tests.models.served import generate, score
 from tests.models.test_omissions import warnings
+from tests.rotation import in_turn
 from tests.support import local_executor
 from tests.tiny import GEMMA4_MIXTURE, HYBRIDS, edit_json, make_checkpoint
 from tprank.backends.native.backend import NativeBackend
@@ -80,8 +81,7 @@ def test_stages_keep_shared_keys_with_their_readers(ranks, folders, tmp_path):
     assert ranks.on(4, folder, SCORES, stages=4).replies == ranks.on(1, folder, SCORES).replies
 
 
-@pytest.mark.parametrize("weights", ["bfloat16", "int4"])
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize(("family", "weights"), in_turn(KINDS, ["int4", "bfloat16"]))
 def test_narrower_weights_match_their_reference(ranks, folders, family, weights):
     served = ranks.on(2, folders[family], SCORES, weights=weights, **WITHOUT_ROUNDING[0])
     assert_near(served.logprobs, scores(reference_model(folders[family], weights)))

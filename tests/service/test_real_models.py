@@ -26,10 +26,15 @@ class Reference:
         return generated(self.model, len(ids), input_ids=inputs, attention_mask=torch.ones_like(inputs), **options)
 
 
+@pytest.fixture(scope="module")
+def smollm_pair(smollm):
+    return smollm, Reference(SMOLLM)
+
+
 @pytest.fixture(scope="module", params=[SMOLLM, GPT2])
 def pair(request):
     if request.param == SMOLLM:
-        yield request.getfixturevalue("smollm"), Reference(SMOLLM)
+        yield request.getfixturevalue("smollm_pair")
     else:
         with tprank.serve(GPT2, ranks=2, weights="float32", quiet=True) as server:
             yield server.client(), Reference(GPT2)
@@ -88,8 +93,8 @@ def test_beam_search_gives_the_tokens_of_transformers(pair, options):
     assert [choice.token_ids for choice in answer.choices] == expected
 
 
-def test_chat_uses_the_models_template_and_stops_at_its_eos(smollm):
-    reference = Reference(SMOLLM)
+def test_chat_uses_the_models_template_and_stops_at_its_eos(smollm_pair):
+    smollm, reference = smollm_pair
     messages = [
         {"role": "system", "content": "Be brief."},
         {"role": "user", "content": "What is the capital of France?"},
