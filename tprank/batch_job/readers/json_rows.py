@@ -45,7 +45,7 @@ class JsonTable(Table):
         )
 
     @cached_property
-    def columns(self) -> list[str]:
+    def columns(self) -> list[str]:  # type: ignore[override]  # mypy takes a cached property to be read-only
         return list({name: None for _, cells, _ in self._objects() for name in cells})
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
