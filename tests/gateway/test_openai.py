@@ -14,7 +14,7 @@ from tests.pictures import file_of, noise
 from tprank.errors import InvalidRequest
 from tprank.openai_api.bodies import EmbeddingBody
 from tprank.openai_api.texts import embed
-from tprank.openai_api.upstream import Model, Upstream
+from tprank.openai_api.upstream import ServedModel, Upstream
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"max_tokens": 12, "temperature": 0.9, "top_p": 0.95, "seed": 4, "n": 2, "frequency_penalty": 0.5}
@@ -144,7 +144,7 @@ def test_without_a_frame_token_ids_must_split_their_text_as_the_model_does():
         async def embed(self, texts, **_):
             return np.ones((len(texts), 2), np.float32), 0
 
-    upstream = Upstream(Unframed(), Model({"model": "m", "embedding_dimensions": 2, "vocab_size": 3}))
+    upstream = Upstream(Unframed(), ServedModel({"model": "m", "embedding_dimensions": 2, "vocab_size": 3}))
     assert len(asyncio.run(embed(upstream, EmbeddingBody(input=[[2, 0], [1, 0]])))["data"]) == 2
     with pytest.raises(InvalidRequest, match=r"in another way; .*check_embedding_ctx_length=False"):
         asyncio.run(embed(upstream, EmbeddingBody(input=[0, 1])))

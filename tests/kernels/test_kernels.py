@@ -11,7 +11,7 @@ from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "1c65b1ba4cfdb6c8b58d6a98962c9f6dd7b7c2e5e7841642a1ed171e7d615d8e"
+FUSED_DIGEST = "3ecab3fcda8df5cce45883b616b2c5b3ce470935c80c0ee4994c367d99abd0b9"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

@@ -22,7 +22,7 @@ def serve(rank, folder, options, rounds):
     if rank:
         return worker.follow()
     try:
-        result = answer(worker, worker.capacity, Path(folder), options, rounds)
+        result = answer(worker, worker.capacity, Path(folder), options, rounds, worker.loaded.blueprint)
         return result | {"info": worker.description | result["info"], "meters": worker.meters()}
     finally:
         worker.stop()

@@ -41,13 +41,16 @@ class Served:
         return self.replies
 
 
-def answer(executor, capacity, folder, options, rounds):
-    """The requests of a round share their steps, and a round begins when the one before has ended."""
+def answer(executor, capacity, folder, options, rounds, blueprint=None):
+    """The requests of a round share their steps, and a round begins when the one before has ended.
+
+    Without a `blueprint`, an encoder pools and any other model writes.
+    """
     trust = options.get("trust_remote_code", False)
     is_encoder = open_source(folder).fields["model_type"] in types_of("encoder")
-    uses = {"writes": getattr(executor, "has_lm_head", not is_encoder), "pools": getattr(executor, "pools", is_encoder)}
+    writes, pools = (blueprint.has_lm_head, blueprint.pools) if blueprint else (not is_encoder, is_encoder)
     settings = Settings(model=str(folder), max_context=options.get("max_context"))
-    processor = load_processor(folder, capacity, load_tokenizer(folder, trust), settings, **uses)
+    processor = load_processor(folder, capacity, load_tokenizer(folder, trust), settings, writes=writes, pools=pools)
     draft = executor.draft_model() if options.get("draft") else None
     engine = Engine(executor, capacity, prefix_cache=True, speculation=options.get("speculation", True), draft=draft)
     answers = [answer for bodies in rounds for answer in answer_round(processor, engine, bodies)]

@@ -126,13 +126,13 @@ def test_kimi_is_deepseek_and_its_model_code_never_runs(ranks, tmp_path, family)
     ],
 )
 def test_a_multi_token_prediction_head_is_left_unread_and_start_up_says_so(tmp_path, family, field, tensor):
-    add_tensors(
-        folder := make_checkpoint(tmp_path, family), {tensor: torch.ones(3), "model.layers.20.x.weight": torch.ones(1)}
-    )
+    add_tensors(folder := make_checkpoint(tmp_path, family), {tensor: torch.ones(3)})
     edit_json(folder / "config.json", **{field: 1})
-    head, other = warnings(folder)
-    assert "multi-token prediction head is left unread" in head
-    assert "tensors model.layers.20.x.weight, so" in other
+    (only,) = warnings(folder)
+    assert "multi-token prediction head is left unread" in only
+    add_tensors(folder, {"model.layers.20.x.weight": torch.ones(1)})
+    with pytest.raises(StartupError, match=r"no place for the tensors model\.layers\.20\.x\.weight,"):
+        declare(folder)
 
 
 def test_start_up_says_that_activations_are_not_quantised(tmp_path):

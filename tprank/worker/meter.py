@@ -55,12 +55,13 @@ class Meter:
         self._wait_seconds += waited
         return computed
 
-    def read(self, bytes_between_hosts: int = 0) -> dict[str, float]:
+    def read(self, bytes_between_hosts: int = 0, replay_seconds: float = 0.0) -> dict[str, float]:
         """Totals since the start, and means over the recent steps."""
         work, trips = self._work, self._trips
         return {
             "compute_seconds": self._compute_seconds,
             "wait_seconds": self._wait_seconds,
+            "replay_seconds": replay_seconds,
             "bytes_between_hosts": bytes_between_hosts,
             "wait_share": work.ratio("waited", "time"),
             "gb_per_second": work.ratio("bytes", "time") / 1e9,

@@ -77,5 +77,5 @@ class Worker:
         return outputs
 
     def _exchange_meters(self) -> Meters:
-        replayed = {"replay_seconds": self.shard.runner.backend.replay_seconds}
-        return self.group.exchange(self.meter.read(self.group.activity.bytes_between_hosts) | replayed)
+        sent, replayed = self.group.activity.bytes_between_hosts, self.shard.runner.backend.replay_seconds
+        return self.group.exchange(self.meter.read(sent, replayed))
