@@ -106,6 +106,17 @@ def test_a_sequence_is_preempted_while_it_awaits_its_token():
     assert [outcome(task) for task in tasks] == [solo(make) for make in makers]
 
 
+@pytest.mark.parametrize("first_prompt", [10, 18, 20])
+def test_a_choice_that_is_preempted_before_its_first_token_is_known_gets_that_token_once(first_prompt):
+    engine, _ = pipeline(1, 5, 3)
+    makers = [stream([1] * first_prompt, max_tokens=12), stream([2] * 10, "b", max_tokens=20)]
+    makers.append(stream([3] * 16, "c", n=3, max_tokens=20))
+    for task in (tasks := [make() for make in makers]):
+        engine.add(task)
+    run(engine)
+    assert [outcome(task) for task in tasks] == [solo(make) for make in makers]
+
+
 def test_a_sequence_whose_logits_are_not_finite_fails_alone():
     engine, model = pipeline(1)
 

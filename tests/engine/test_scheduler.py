@@ -141,7 +141,7 @@ def random_request(rng, blocks):
     if kind == "b":
         return lambda: BeamSearchTask(client, prompt, SamplingParams(num_beams=beams, n=2, **common))
     n, seed = rng.choice([1, 1, 2, 5]), rng.randrange(100)
-    bias = {0: rng.choice([0, 4, 6])}  # a favourite token makes repeats, and so guesses that are often right
+    bias = rng.choice([{}, {0: 4}, {0: 6}])  # a favourite token makes repeats, and so guesses that are often right
     return lambda: sampling(prompt, client, n=n, seed=seed, temperature=1.0, logit_bias=bias, **common)
 
 

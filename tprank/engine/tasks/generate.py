@@ -120,7 +120,7 @@ class GenerateTask(Task):
         needs = [RowNeed(rows, self._sample(sequence, draft))]
         if len(sequence.tokens) == self.prompt_length:  # its last logits serve every choice that has yet to start
             for other, choice in self._choices.items():
-                if not choice.length and not other.has_started and other.gap:
+                if not (choice.length or other.is_pending or other.has_started) and other.gap:
                     needs.append(RowNeed(rows, self._sample(other, ())))
                     self._served.setdefault(sequence, []).append(other)
                     other.wanted = len(other.tokens)
