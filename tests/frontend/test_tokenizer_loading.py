@@ -61,3 +61,21 @@ def test_a_changed_file_or_a_damaged_entry_is_not_served(tmp_path):
     for path in saved:
         path.write_text("{")
     assert load_tokenizer(folder).apply_chat_template(CHAT, tokenize=False) == f"{TEXT}!"
+
+
+def test_an_entry_that_lost_a_file_is_made_again(tmp_path):
+    folder = fetch(SMOLLM, weights=False)
+    load_tokenizer(folder)
+    (config,) = tmp_path.glob("cache/*/*/tokenizer_config.json")
+    config.unlink()
+    loaded = [load_tokenizer(folder) for _ in range(2)]
+    assert [(type(each), each.eos_token) for each in loaded] == [
+        (GPT2Tokenizer, "<|im_end|>"),
+        (TokenizersBackend, "<|im_end|>"),
+    ]
+
+
+def test_a_cache_that_cannot_be_read_is_passed_over(tmp_path, monkeypatch):
+    """A name that is too long fails as another user's folder does, and for root too."""
+    monkeypatch.setenv("TPRANK_CACHE_DIR", str(tmp_path / ("x" * 300)))
+    assert load_tokenizer(fetch(SMOLLM, weights=False)).eos_token == "<|im_end|>"

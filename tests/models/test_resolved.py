@@ -1,6 +1,7 @@
 """The resolved model: it is plain data, it gives torch's very bits, and the disk cache never outlives its config."""
 
 import json
+import struct
 import subprocess
 import sys
 from functools import partial
@@ -18,6 +19,7 @@ from tests.pictures import make_vision_model
 from tests.published import Packer
 from tests.scaled import Fp8, Mxfp4
 from tests.tiny import CONFIGS, make_checkpoint
+from tprank.errors import StartupError
 from tprank.kernels.dtypes import convert, widen
 from tprank.kernels.tensors import as_array
 from tprank.models import options, registry
@@ -150,9 +152,25 @@ def test_the_cache_serves_only_the_same_config_and_libraries(tmp_path, resolutio
 def test_a_damaged_or_unwritable_cache_is_passed_over(tmp_path, resolutions, monkeypatch):
     folder = make_checkpoint(tmp_path / "model", "llama", rope_parameters={"rope_type": "default", "rope_theta": 7.0})
     registry.check_config(folder)
-    (path,) = tmp_path.glob("cache/*/*")
-    path.write_bytes(path.read_bytes()[:100])
+    (path,) = tmp_path.glob("cache/*/*.msgpack")
+    path.write_bytes(path.read_bytes().replace(struct.pack(">d", 7), struct.pack(">d", 8)))
     assert (theta(folder), len(resolutions)) == (7, 2)
+    registry.check_config(folder)  # which mends the entry
+    assert (theta(folder), len(resolutions)) == (7, 3)
     monkeypatch.setenv("TPRANK_CACHE_DIR", str(path / "below a file"))
     registry.check_config(folder)
-    assert (theta(folder), len(resolutions)) == (7, 4)
+    assert (theta(folder), len(resolutions)) == (7, 5)
+
+
+def test_a_config_that_is_edited_during_a_start_is_not_cached_as_the_old_one(tmp_path, resolutions):
+    folder = make_checkpoint(tmp_path / "model", "llama", rope_parameters={"rope_type": "default", "rope_theta": 7.0})
+    resolved = registry.resolve(source := open_source(folder))
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace('"rope_theta": 7.0', '"rope_theta": 8.0'))
+    registry.remember(source, False, resolved)
+    assert theta(folder) == 8
+
+
+def test_a_folder_without_a_config_is_refused_before_the_cache_is_asked(tmp_path):
+    with pytest.raises(StartupError, match=r"config\.json"):
+        theta(tmp_path)

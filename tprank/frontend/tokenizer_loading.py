@@ -42,13 +42,13 @@ _OF_LOADING = {
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     entry = None if trust_remote_code else _cache_entry(folder)
-    if entry and (entry / _SAVED).exists():
-        with contextlib.suppress(Exception):  # the entry is damaged, or has just been deleted
+    if entry and disk_cache.is_intact(entry) and (entry / _SAVED).exists():
+        with contextlib.suppress(Exception):  # the entry has just been deleted
             tokenizer = _load_generic(entry / _SAVED)
             tokenizer.name_or_path = str(folder)
             return tokenizer
     tokenizer = _load_by_class(folder, trust_remote_code)
-    if entry and not entry.exists():
+    if entry:
         disk_cache.store(entry, partial(_save, tokenizer))
     return tokenizer
 

@@ -92,8 +92,8 @@ def resolve(source: ModelSource, trust_remote_code: bool = False) -> ResolvedMod
 
 def recall_or_resolve(source: ModelSource, trust_remote_code: bool = False) -> ResolvedModel | None:
     """`resolve`, unless an earlier start resolved the same config with the same libraries."""
-    if entry := _cache_entry(source, trust_remote_code):
-        with contextlib.suppress(OSError, TypeError, ValueError):
+    if (entry := _cache_entry(source, trust_remote_code)) and disk_cache.is_intact(entry):
+        with contextlib.suppress(OSError):  # the entry has just been deleted
             return ResolvedModel.unpack((entry / _CACHED_FILE).read_bytes())
     return resolve(source, trust_remote_code)
 
@@ -101,7 +101,7 @@ def recall_or_resolve(source: ModelSource, trust_remote_code: bool = False) -> R
 def remember(source: ModelSource, trust_remote_code: bool, resolved: ResolvedModel) -> None:
     """Keep a model for `recall_or_resolve`, once a declaration has filled in its tables."""
     entry = _cache_entry(source, trust_remote_code)
-    if entry and not entry.exists():
+    if entry and open_source(source.path).fields == source.fields:  # the config may have been edited meanwhile
         disk_cache.store(entry, lambda folder: (folder / _CACHED_FILE).write_bytes(resolved.pack()))
 
 

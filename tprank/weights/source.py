@@ -43,6 +43,7 @@ class FolderSource(ModelSource):
 
     def config_contents(self) -> list[bytes]:
         """A config may name others, of which transformers picks one by its own version."""
+        require_model(str(self.path), names_in(self.path))
         return [path.read_bytes() for path in (self.path / CONFIG, *sorted(self.path.glob("config.*.json")))]
 
     def tensors(self) -> list[Tensor]:
