@@ -8,11 +8,12 @@ import time
 from pathlib import Path
 
 import msgpack
+import numpy as np
 import psutil
 import zmq
 
 from tprank.engine.executor import Executor
-from tprank.engine.sampler import Reducer
+from tprank.engine.sampler import HostOutputs, Reducer
 from tprank.kernels import dispatch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,5 +113,11 @@ class Wire:
 
 
 def local_executor(forward):
-    """The engine's executor for a model in this process. `forward` takes a batch, and gives its outputs."""
-    return Executor(forward, Reducer(dispatch.rounder()))
+    """The engine's executor for a model in this process. `forward` takes a batch, and gives its outputs or logits."""
+    kernels = dispatch.rounder()
+
+    def step(batch):
+        outputs = forward(batch)
+        return HostOutputs(outputs, kernels) if isinstance(outputs, np.ndarray) else outputs
+
+    return Executor(step, Reducer(kernels))

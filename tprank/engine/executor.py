@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tprank.batch import Batch, Floats, Outputs
-from tprank.engine.sampler import HostOutputs, PlannedDraws, Reducer, Results, RowNeed, Sample, draws_of
+from tprank.batch import Batch, Outputs
+from tprank.engine.sampler import PlannedDraws, Reducer, Results, RowNeed, Sample, draws_of
 from tprank.engine.sequence import pending_result
 from tprank.errors import TprankError
 
@@ -15,7 +15,7 @@ from tprank.errors import TprankError
 class Executor:
     """Runs each batch at once, by calling `forward`. A server's executors, in `tprank.worker`, build on this one."""
 
-    def __init__(self, forward: Callable[[Batch], Outputs | Floats], reducer: Reducer) -> None:
+    def __init__(self, forward: Callable[[Batch], Outputs], reducer: Reducer) -> None:
         self._forward, self._reducer = forward, reducer
         self._done: deque[Results] = deque()
         self._last: Results = []
@@ -37,8 +37,6 @@ class Executor:
             batch, needs = self._without_pending(batch, needs)
         draws = draws_of(needs)
         outputs = self._forward(with_draws(batch, draws))
-        if isinstance(outputs, np.ndarray):
-            outputs = HostOutputs(outputs, self._reducer.kernels)
         self._last = self._reducer.reduce(outputs, needs, draws)
         return self._last
 

@@ -16,11 +16,10 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tprank.batch import Draw, Floats, Ints, Outputs
+from tprank.batch import Draw, Floats, Indices, Ints, Outputs
 from tprank.errors import InvalidRequest, TprankError
 from tprank.kernels.interface import Kernels
 
-Indices = NDArray[np.intp]
 Allowed = NDArray[np.bool_]
 
 _TEMPERATURES = 1e-30, 1e30

@@ -311,7 +311,8 @@ def _token(logits: torch.Tensor, draw: Draw) -> int:
         weights *= logits >= logits.topk(int(draw.top_k)).values[-1]
     if draw.top_p < 1:
         descending = weights.sort(descending=True).values
-        weights *= weights >= descending[torch.searchsorted(descending.cumsum(0), draw.top_p * weights.sum())]
+        sums = descending.cumsum(0)
+        weights *= weights >= descending[torch.searchsorted(sums, draw.top_p * sums[-1])]
     cumulative = (weights * (weights >= draw.min_p)).cumsum(0)
     return int(torch.searchsorted(cumulative, draw.uniform * cumulative[-1], right=True))
 

@@ -51,7 +51,8 @@ class StageExecutor(Executor):
 
     def meters(self) -> Meters:
         """Every rank's meter, in rank order."""
-        meters = self._meters = self._meters or self._on_ranks(self._worker.meters)
+        if not (meters := self._meters):  # a step on the other thread may clear them at any time
+            meters = self._meters = self._on_ranks(self._worker.meters)
         return meters
 
     def stop(self) -> None:

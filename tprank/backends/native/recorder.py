@@ -3,7 +3,6 @@
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 MOST_RECORDINGS = 32
 
 MOST_HELD_BYTES = 2**19
-"""Of the temporary buffers that a recording keeps alive. A step with more is long enough to do without one."""
+"""Of a recording's batch, and of its temporary buffers. A step with more is long enough to do without one."""
 
 
 @dataclass
@@ -50,6 +49,8 @@ class Recorder:
         if recording := self._recordings.get(key):
             self._recordings.move_to_end(key)
             self._replay(recording, batch, on_overflow)
+        elif sum(array.nbytes for array in batch.arrays) > MOST_HELD_BYTES:
+            return step(batch)
         else:
             recording = self._record(batch, step)
             if recording.program is not None:
@@ -77,7 +78,7 @@ class Recorder:
         self._native.stop_recording()
 
     def _record(self, batch: Batch, step: Callable[[Batch], Any]) -> _Recording:
-        recording = self._current = _Recording(deepcopy(batch))
+        recording = self._current = _Recording(Batch(*(array.copy() for array in batch.arrays)))
         self._native.start_recording()
         try:
             recording.result = step(recording.batch)

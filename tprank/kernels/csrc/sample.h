@@ -103,8 +103,10 @@ static ptrdiff_t token_of(const float *logits, ptrdiff_t count, const draw *own,
     const ptrdiff_t stretches = ceil_div(count, STRETCH);
     float *weights = scratch, *peaks = weights + count, *sums = peaks + stretches;
     ptrdiff_t best = 0;
-    for (ptrdiff_t s = 0; s < stretches; s++)
-        if ((peaks[s] = peak_of(logits + s * STRETCH, min(STRETCH, count - s * STRETCH))) > peaks[best]) best = s;
+    for (ptrdiff_t s = 0; s < stretches; s++) {
+        peaks[s] = peak_of(logits + s * STRETCH, min(STRETCH, count - s * STRETCH));
+        if (peaks[s] > peaks[best]) best = s;
+    }
     const float peak = peaks[best];
     if (!isfinite(peak)) return -1;
     if (!(own->temperature > 0)) {
