@@ -201,11 +201,6 @@ class Settings(BaseModel):
         True, description="Prefix caching: reuse the KV cache of earlier prompts that start the same way."
     )
     speculation: bool = Field(True, description="N-gram speculative decoding. It never changes the output.")
-    async_scheduling: Literal["auto", "on", "off"] = Field(
-        "auto",
-        description="Schedule the next step while one runs. It never changes the output. auto is on for a GPU, and "
-        "where rank 0 has more processors than threads.",
-    )
     draft: str | None = Field(
         None, min_length=1, description="A smaller draft model for speculative decoding. It never changes the output."
     )
@@ -218,6 +213,11 @@ class Settings(BaseModel):
     kernels: Kernels = Field(
         "auto",
         description="The kernels to use. native (C, on CPUs) and triton (on GPUs) are deterministic; torch is not.",
+    )
+    async_scheduling: Literal["auto", "on", "off"] = Field(
+        "auto",
+        description="Schedule the next step while one runs. It never changes the output. auto is on for a GPU, and "
+        "where rank 0 has a spare logical CPU.",
     )
     collectives: Collectives = Field(
         "auto",

@@ -68,6 +68,7 @@ def test_the_wait_ends_with_the_cause_of_a_failed_start(tmp_path, launcher, flag
     ("flags", "cause"),
     [
         (["--no-such-flag", "--name", "mine"], "No such option: --no-such-flag"),
+        (["--name", "mine", "--max-model-len=9"], "--max-model-len. That is vLLM's; use --max-context"),
         (["--name=mine", "--weights", "int3"], "int3"),
         (["--name", "mine", "--threads"], "requires an argument"),
         (["--name", "mine", "-n", "1", "--stages", "2"], "each stage needs a rank"),

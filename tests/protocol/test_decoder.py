@@ -52,6 +52,8 @@ def test_bombs_are_refused_in_bounded_memory(name):
 def test_an_unknown_name_suggests_the_nearest_and_is_never_echoed_raw():
     with pytest.raises(InvalidRequest, match="did you mean 'temperature'"):
         requests.parse({"op": "generate", "temprature": 1})
+    with pytest.raises(InvalidRequest, match="did you mean 'json_schema'"):
+        requests.parse({"op": "generate", "guided_json": {}})
     with pytest.raises(InvalidRequest) as caught:
         requests.parse({"op": "generate", "\x1b[2J" * 1000: 1})
     assert str(caught.value).isprintable()

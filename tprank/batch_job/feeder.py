@@ -161,7 +161,7 @@ class Feeder:
             while not self._stop.overdue:
                 if self._stop.asked and not announced:
                     announced = True
-                    say(f"tprank: stopping; the open rows get {_DRAIN_SECONDS:g} s, or until a second signal")
+                    say(f"tprank: the open rows have {_DRAIN_SECONDS:g} s to finish; signal again to stop now")
                 if self._orphans and not self._open:
                     self._recover()
                 exhausted = self._fill(rows, tick)

@@ -1,8 +1,6 @@
 """A job's options, read and checked. Each fault is a UsageError."""
 
 import csv
-import io
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,12 +9,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from tprank import charset
 from tprank.batch_job.readers.layout import InputLayout, Quoting, Template
 from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
 from tprank.errors import UsageError
-from tprank.protocol import limits
+from tprank.option_values import json_object, json_schema, read_text, schema_file
 from tprank.protocol.requests import quote
 from tprank.terminal import say
 
@@ -136,18 +133,13 @@ class JobOptions(BaseModel, frozen=True):
     @property
     def inputs(self) -> list[Path]:
         """IN, and the files whose text the options take."""
-        return [path for path in (self.input_path, self.template_file, self._schema_file) if path is not None]
-
-    @property
-    def _schema_file(self) -> Path | None:
-        schema = self.json_schema
-        return None if schema is None or schema.lstrip().startswith(("{", "[")) else Path(schema)
+        paths = self.input_path, self.template_file, schema_file(self.json_schema)
+        return [path for path in paths if path is not None]
 
     def _flags(self) -> dict[str, Any]:
-        schema = self.json_schema if self._schema_file is None else _read(self._schema_file, "json_schema")
         flags = {
-            "json_schema": _json_object(schema, "json_schema"),
-            "chat_template_kwargs": _json_object(self.chat_template_kwargs, "chat_template_kwargs"),
+            "json_schema": json_schema(self.json_schema),
+            "chat_template_kwargs": json_object(self.chat_template_kwargs, "chat_template_kwargs"),
             "labels": None if self.labels is None else _labels(self.labels),
             "prompt_name": self.prompt_name,
         }
@@ -169,7 +161,7 @@ class JobOptions(BaseModel, frozen=True):
             templates["prompt"] = Template(self.template, "template")
         elif self.template_file is not None:  # an editor ends the last line, which its user doesn't see
             templates["prompt"] = Template(
-                _read(self.template_file, "template_file").removesuffix("\n"), "template_file"
+                read_text(self.template_file, "template_file").removesuffix("\n"), "template_file"
             )
         for name, text in {"continuation": self.continuation, "text_pair": self.text_pair}.items():
             if text is not None:
@@ -180,32 +172,6 @@ class JobOptions(BaseModel, frozen=True):
             fault = "the template names no column, so every row would get the same prompt; {column} is a cell"
             raise UsageError(fault, templates["prompt"].option)
         return templates
-
-
-def _read(path: Path, option: str) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(limits.MESSAGE_BYTES + 1)
-        if len(data) > limits.MESSAGE_BYTES:
-            raise UsageError(f"{path} has more than {limits.MESSAGE_BYTES:,} bytes, which no request can hold", option)
-        encoding = charset.encoding_of(io.BytesIO(data))
-        return io.TextIOWrapper(io.BytesIO(data), encoding).read().removeprefix("\ufeff")
-    except charset.UnknownEncoding as error:
-        raise UsageError(f"{path} {error}; save it as UTF-8", option) from None
-    except (OSError, UnicodeError) as error:
-        raise UsageError(f"can't read the file {path}: {getattr(error, 'strerror', error)}", option) from None
-
-
-def _json_object(text: str | None, option: str) -> dict[str, Any] | None:
-    if text is None:
-        return None
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"the value is not JSON: {error}", option) from None
-    if not isinstance(value, dict):
-        raise UsageError("the value should be a JSON object", option)
-    return value
 
 
 def _header_lines(text: str) -> tuple[int, int]:

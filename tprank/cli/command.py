@@ -15,6 +15,21 @@ from tprank.terminal import one_line
 
 _ARGUMENTS, _UNGROUPED = "Arguments", "Options"
 
+_FOR_VLLM_FLAG = {
+    "--host": "--http",
+    "--port": "--http",
+    "--data-parallel-size": "--replicas",
+    "--dtype": "--weights",
+    "--quantization": "--weights",
+    "--kv-cache-dtype": "--kv-dtype",
+    "--max-model-len": "--max-context",
+    "--max-num-batched-tokens": "--max-batch-tokens",
+    "--gpu-memory-utilization": "--kv-cache-tokens",
+    "--no-enable-prefix-caching": "--no-prefix-cache",
+    "--speculative-config": "--draft",
+    "--lora-modules": "--lora",
+}
+
 
 class GroupedCommand(TyperCommand):
     """A command that lists each option under its `rich_help_panel`, which typer's plain help ignores.
@@ -90,5 +105,7 @@ def _recording_bad_usage(options: dict[Any, Any]) -> Iterator[None]:
         if hasattr(error, "format_message"):  # typer doesn't export the class of its usage errors
             from tprank.launcher.deployment import record_refusal
 
+            if ours := _FOR_VLLM_FLAG.get(getattr(error, "option_name", "")):
+                vars(error).update(message=f"{error}. That is vLLM's; use {ours}", possibilities=None)
             record_refusal(options.get("name"), options.get("endpoint_file"), error.format_message())
         raise

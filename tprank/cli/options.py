@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from tprank.client import encoding
 from tprank.errors import TprankError, UsageError
 from tprank.launcher.server import Server
+from tprank.option_values import json_schema
 from tprank.protocol import requests
 from tprank.settings import Settings
 
@@ -24,8 +25,8 @@ Connect = Annotated[
     str | None,
     typer.Option(
         metavar="TARGET",
-        help="Use the deployment with this name, endpoint file or --no-auth address. Default: TPRANK_CONNECT, else "
-        "the only one running.",
+        help="The deployment to use: its name, its endpoint file, or its address if it has --no-auth. Default: "
+        "TPRANK_CONNECT, or else the only one that is running.",
     ),
 ]
 Name = Annotated[str | None, typer.Argument(metavar="NAME", help="This means --connect NAME.", show_default=False)]
@@ -65,7 +66,7 @@ _SPELLINGS = {
 }
 _AS_TEXT: dict[str, tuple[Any, Callable[[str], Any]]] = {
     "logit_bias": (str, json.loads),
-    "json_schema": (str, json.loads),
+    "json_schema": (str, json_schema),
     "early_stopping": (Literal["true", "false", "never"], lambda word: {"true": True, "false": False}.get(word, word)),
 }
 

@@ -28,5 +28,5 @@ def write_stream(chunks: Iterable[Chunk]) -> str:
         reason = chunk.finish_reason or reason
     write("")
     if reason == "length":
-        say("tprank: the answer was cut at --max-tokens, or at the end of the context")
+        say("tprank: the answer stopped because it reached --max-tokens or the context length")
     return "".join(pieces)

@@ -35,7 +35,7 @@ def serve(
 ) -> None:
     """Start a model's ranks and supervise them.
 
-    Started by mpirun or srun itself, it is one rank.
+    If you start it under your own mpirun or srun, it runs as one rank, with no supervisor.
     """
     settings = checked_settings(model, options)
     if settings.launcher == "external" or (settings.launcher == "auto" and environment.is_rank()):

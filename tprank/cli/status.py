@@ -76,6 +76,7 @@ def _text(report: dict[str, Any]) -> str:
     if "info" not in report:
         return text
     info, stats = report["info"], report["stats"]
+    speeds = map(_speed, stats["replicas"] if stats["steps"] else ())
     return (
         f"{text}\n\n{describe(info, info['ranks'])}\n\n"
         f"  requests  {stats['running']:,} running, {stats['waiting']:,} waiting, {stats['requests_done']:,} done, "
@@ -84,8 +85,8 @@ def _text(report: dict[str, Any]) -> str:
         f"  KV cache  {stats['kv_tokens_used']:,} of {stats['kv_tokens_total']:,} tokens in use, "
         f"{stats['preemptions']:,} preemptions\n"
         f"  drafts    {stats['tokens_accepted']:,} of {stats['tokens_drafted']:,} tokens accepted\n"
-        f"  steps     {stats['steps']:,}\n\n" + "\n\n".join([*_latencies(stats), *map(_speed, stats["replicas"])])
-    )
+        f"  steps     {stats['steps']:,}\n\n" + "\n\n".join([*_latencies(stats), *speeds])
+    ).rstrip()
 
 
 def _latencies(stats: dict[str, Any]) -> list[str]:
@@ -98,14 +99,14 @@ def _latencies(stats: dict[str, Any]) -> list[str]:
 
 
 def _speed(replica: dict[str, Any]) -> str:
-    rows = [["replica", "rank", "computing", "waiting", "waiting lately", "GB/s lately"]]
+    rows = [["replica", "rank", "computing", "waiting", "recent waiting", "recent GB/s"]]
     for rank in replica["ranks"]:
         times = [f"{rank[name]:,.1f} s" for name in ("compute_seconds", "wait_seconds")]
         recent = [f"{rank['wait_share']:.0%}", f"{rank['gb_per_second']:.1f}"]
         rows.append([str(rank["replica"]), str(rank["rank"]), *times, *recent])
     shares = [rank["busy_share"] for rank in replica["ranks"]]
     if min(shares) < 1:
-        busy = ["stage at work", *(f"{share:.0%}" for share in shares)]
+        busy = ["stage busy", *(f"{share:.0%}" for share in shares)]
         rows = [[*row, cell] for row, cell in zip(rows, busy, strict=True)]
     sentence = f"Mean batch size {replica['mean_batch_size']:.1f}. {replica['explanation']}"
     return table(rows, indent="  ") + "\n" + textwrap.indent(textwrap.fill(sentence, 100), "  ")

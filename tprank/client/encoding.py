@@ -125,6 +125,8 @@ def _plain(value: Any, field: str, depth: int) -> Any:
     if isinstance(value, list | tuple | set | frozenset | range):
         _check_length(len(value), limits.LIST_ITEMS, field)
         return _items(value, field, depth + 1)
+    if hasattr(value, "model_json_schema"):
+        raise InvalidRequest("a request can't hold a pydantic model; for its schema, call model_json_schema()", field)
     raise InvalidRequest(f"a request can't hold a value of type {type(value).__name__}", field)
 
 

@@ -1,4 +1,4 @@
-"""Rank 0's loop: serve the socket, run a step, report. One thread does all three, so gathers never overlap."""
+"""Rank 0's loop: it serves the socket, has the engine submit a step, and sends the replies of the last."""
 
 import logging
 import time

@@ -99,15 +99,16 @@ def describe(info: dict[str, Any], ranks: list[dict[str, Any]]) -> str:
     draft = f"  draft model {info['draft']}, which the sizes below include\n" if info["draft"] else ""
     lost = f"  running without {', '.join(info['lost_hosts'])}: out of reach\n" if info["lost_hosts"] else ""
     weights = f"{info['weights']} weights" + (" and activations" if info["activations"] == "bfloat16" else "")
+    code = "native" if info["path"] == "native" else "on the transformers backend"
     link = ""
     if len({rank["host"] for rank in ranks if rank["replica"] == ranks[0]["replica"]}) > 1:
         link = f"; traffic between hosts is {'encrypted' if info['encrypted_between_hosts'] else 'not encrypted'}"
     name = info["model"] + (f" as {info['served_model_name']}" if info["served_model_name"] != info["model"] else "")
     return (
         f"  {name}: {info['family']}, {weights}, context {info['max_context']:,}\n"
-        f"  {info['kind']} on the {info['path']} path; {sharded:g}% of its weights are sharded\n"
+        f"  {info['kind']}, {code}; {sharded:g}% of its weights are sharded\n"
         f"{draft}  {cache}; kernels {info['kernels']} on {info['device']}\n"
-        f"  {info['mpi']}; gathers: {info['collectives']}{link}\n{lost}\n" + table(rows, indent="  ")
+        f"  {info['mpi']}; all-gathers: {info['collectives']}{link}\n{lost}\n" + table(rows, indent="  ")
     )
 
 

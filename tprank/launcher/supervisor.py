@@ -60,7 +60,9 @@ class Supervisor:
             settings = self._fetch(is_local=all(set(launch.hosts) == {"localhost"} for launch in launches))
             for number in STOP_SIGNALS:
                 signal.signal(number, self._on_signal)
-            self._display.note(f"starting {settings.replicas} x {launches[0].ranks} ranks of {settings.model}")
+            replicas = f"{settings.replicas} replicas of " if settings.replicas > 1 else ""
+            ranks = f"{launches[0].ranks} ranks" if launches[0].ranks > 1 else "1 rank"
+            self._display.note(f"starting {replicas}{settings.model} on {ranks}{replicas and ' each'}")
             self._replicas = [
                 SupervisedReplica(index, launch, settings, self._deployment, self._display)
                 for index, launch in enumerate(launches)

@@ -236,8 +236,19 @@ def quote(name: object) -> str:
     return repr(name[:40]) if isinstance(name, str) else f"of type {type(name).__name__}"
 
 
+_FOR_OTHER_NAME = {
+    "guided_json": "json_schema",
+    "response_format": "json_schema",
+    "guided_regex": "regex",
+    "top_logprobs": "logprobs",
+}
+"""What vLLM and OpenAI call some parameters. The nearest spelling would be another parameter."""
+
+
 def suggestion(name: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(name[:40], known, n=1) if isinstance(name, str) else []
+    if not isinstance(name, str):
+        return ""
+    nearest = difflib.get_close_matches(_FOR_OTHER_NAME.get(name, name[:40]), known, n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
 
 
