@@ -161,7 +161,7 @@ class Feeder:
             while not self._stop.overdue:
                 if self._stop.asked and not announced:
                     announced = True
-                    say(f"tprank: the open rows have {_DRAIN_SECONDS:g} s to finish; signal again to stop now")
+                    say(f"tprank: stopping; open rows have {_DRAIN_SECONDS:g} s to finish, or signal again to quit")
                 if self._orphans and not self._open:
                     self._recover()
                 exhausted = self._fill(rows, tick)
