@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
 def decode(client, streams, temperature=0, **params):
     """The mean step while so many streams decode, by the server's own counters."""
-    params |= {"temperature": temperature, "max_tokens": 4000, "ignore_eos": True, "stop": []}
+    params |= {"temperature": temperature, "max_tokens": 2000, "ignore_eos": True, "stop": []}
     with contextlib.ExitStack() as stack:
         for stream in [stack.enter_context(client.stream([5 + each] * 8, **params)) for each in range(streams)]:
             next(stream)

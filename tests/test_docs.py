@@ -121,7 +121,7 @@ def chat(client, content, max_tokens):
     ("heading", "printed"),
     [
         ("Generate", r" Paris.*\n.+ (stop|length) \d+\n"),
-        ("Send many prompts", r" Rome.*\n Tokyo.*\n Lima.*\n"),
+        ("Send many prompts", r" Madrid.*\n Tokyo.*\n Athens.*\n"),
         ("Reproduce an answer", r"True True\n"),
         ("Get JSON", r"City\(name=.*, coastal=(True|False)\)\n (yes|no)\n"),
         ("Call tools", r"weather \{'city': '(Cork|Oslo)'\}\n"),

@@ -213,7 +213,7 @@ def test_a_broken_first_line_is_one_bad_row(read, first):
         ("in.csv", 'id,prompt\n1,fine\n2,"open\n3,next\n', "line 3: a quote opens here and isn't closed"),
         ("in.txt", "prompt\nHello\n", "line 1: .*--format csv or --format text"),
         ("in.txt", "Hello\nquick, prompt, fast\n", "line 2: .*--format csv or --format text"),
-        ("in.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: not valid JSON"),
+        ("in.json", '[\n{"prompt": "a"},\n{"prompt" "b"}\n]', "line 3: the row is not valid JSON"),
         ("in.json", '[\n{"prompt": "a"},\n', "never closed"),
         ("in.json", '[\n{"prompt": "a"}\n]\n[]', "line 4: there is more after"),
         (

@@ -56,6 +56,6 @@ def test_a_shorter_embedding_is_normalised_if_the_whole_is(server, encoder_serve
         start = normalising.embed("Cork")[:8]
         assert_near(short := normalising.embed("Cork", dimensions=8), start / np.linalg.norm(start), 1e-6)
         assert plain.embed("Cork", dimensions=8).tolist() == plain.embed("Cork")[:8].tolist()
-        with pytest.raises(tprank.InvalidRequest, match="dimensions: this model's embeddings have 60"):
+        with pytest.raises(tprank.InvalidRequest, match="dimensions: this model's embeddings have only 60"):
             plain.embed("Cork", dimensions=61)
     assert Api(server, False)("embeddings.create", input="Cork", dimensions=8).data[0].embedding == short.tolist()
