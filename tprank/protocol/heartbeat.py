@@ -42,7 +42,7 @@ class Heartbeat:
     def attend(self) -> list[int]:
         """Hang up on silent peers, and return the socket's events since the last call."""
         events, now = [], time.monotonic()
-        while self.monitor.poll(0):
+        while int(self.monitor.get(zmq.EVENTS)) & int(zmq.POLLIN):
             message = recv_monitor_message(self.monitor)
             events.append(event := message["event"])
             if event in (zmq.EVENT_ACCEPTED, zmq.EVENT_CONNECTED) and self._is_tcp:

@@ -1,6 +1,7 @@
 """The server's end of the wire: a ROUTER socket that checks keys, never blocks, and notices who has left."""
 
 import contextlib
+import os
 import secrets
 import socket
 import threading
@@ -46,7 +47,8 @@ class Listener:
         self._context = zmq.Context()
         self._backlogs: dict[bytes, _Backlog] = {}
         self._gone: set[bytes] = set()
-        self.socket = self._context.socket(zmq.ROUTER)
+        with _starting_batch_threads():
+            self.socket = self._context.socket(zmq.ROUTER)
         self.socket.router_mandatory = True  # a full or vanished peer is reported rather than dropped in silence
         self.socket.sndhwm = 256
         self.socket.backlog = 1024
@@ -174,6 +176,20 @@ class Listener:
         self._context.term()
         if self.address.path:
             Path(self.address.path).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _starting_batch_threads() -> Iterator[None]:
+    """Threads that start meanwhile won't preempt others when they wake. So ZeroMQ's sends a step's replies together.
+
+    ZeroMQ's own option for this would abort the process where the system refuses the policy.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
 
 
 def _cost(reply: Envelope) -> int:
