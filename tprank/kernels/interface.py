@@ -70,6 +70,14 @@ class ExpertRouting(NamedTuple):
     limit: float = 0.0  # if not 0, a gated result is activation(min(gate, limit)) * (clip(up, -limit, limit) + 1)
 
 
+class CompressedPairs(NamedTuple):
+    """bfloat16 pairs [P, K / 2, 16] in 12 bits a weight, with nothing lost. csrc/compressed.h gives the layout."""
+
+    blocks: Stored  # uint32 [P, 3 * K / 8, 16]
+    entries: Ints  # [P + 1, 2]: each panel's offset of exponents, and its first exception
+    exceptions: Ints  # [E, 2]: a position among its panel's weights, and the weight's bits
+
+
 class Router(NamedTuple):
     """How a row's experts and their weights follow from its logits."""
 
@@ -109,7 +117,7 @@ class Kernels(Protocol):
         self,
         out: Floats,
         x: Floats,
-        pairs: Stored,
+        pairs: Stored | CompressedPairs,
         rounds: bool,
         bias: Floats | None,
         activation: Activation,
@@ -177,11 +185,17 @@ class Kernels(Protocol):
     def pack(self, panels: Stored, rows: Stored, outputs: Ints, /) -> None:
         """Write rows [N, K] as these distinct outputs of panels [P, K, 16]. Both have one type, of 1, 2 or 4 bytes."""
 
+    def compress(self, pairs: Stored, entries: Ints, exceptions: Ints, /) -> bool:
+        """Turn the first three quarters of pairs [P, K / 2, 16] into `CompressedPairs.blocks`, and fill in the rest.
+
+        K is a multiple of 8. False, with the pairs as they were, if `exceptions` has too little room.
+        """
+
     def look_up(
         self,
         out: Floats,
         ids: Ints,
-        panels: Stored,
+        panels: Stored | CompressedPairs,
         scales: Stored | None,
         zeros: Stored | None,
         span: int,

@@ -13,6 +13,8 @@ from torch.nn import functional
 
 from tprank.batch import Draw, Draws, Floats, Ints
 from tprank.kernels.codes import Codes, Coding
+from tprank.kernels.compression import compress as compress
+from tprank.kernels.compression import expand
 from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import (
     GROUP,
@@ -20,6 +22,7 @@ from tprank.kernels.interface import (
     PANEL,
     ZERO_STEPS,
     Activation,
+    CompressedPairs,
     ExpertRouting,
     Router,
     Stored,
@@ -58,7 +61,7 @@ def matmul(
 def matmul_bfloat16(
     out: Floats,
     x: Floats,
-    pairs: Stored,
+    pairs: Stored | CompressedPairs,
     rounds: bool,
     bias: Floats | None,
     activation: Activation,
@@ -67,7 +70,7 @@ def matmul_bfloat16(
     /,
 ) -> None:
     def weights(some: slice) -> Floats:
-        return widen(_by_output(pairs[some]).view(np.uint16))[:, : x.shape[1]]
+        return widen(_by_output(_plain(pairs, some)).view(np.uint16))[:, : x.shape[1]]
 
     _multiply(
         out, as_tensor(x).bfloat16().float() if rounds else as_tensor(x), weights, bias, activation, gated, visits
@@ -118,6 +121,10 @@ def matmul_quantised(
     rows = as_tensor(x if order is None else x[:, order])
     rows = functional.pad(rows, (0, groups_for(x.shape[1]) * GROUP - x.shape[1]))
     _multiply(out, _round_rows(rows) if rounds else rows, weights, bias, activation, gated, visits)
+
+
+def _plain(panels: Stored | CompressedPairs, some: slice | Ints) -> Stored:
+    return expand(panels, some) if isinstance(panels, CompressedPairs) else panels[some]
 
 
 def _by_output(panels: Stored) -> Stored:
@@ -172,7 +179,7 @@ def pack(panels: Stored, rows: Stored, outputs: Ints, /) -> None:
 def look_up(
     out: Floats,
     ids: Ints,
-    panels: Stored,
+    panels: Stored | CompressedPairs,
     scales: Stored | None,
     zeros: Stored | None,
     span: int,
@@ -183,7 +190,7 @@ def look_up(
 ) -> None:
     rows = np.flatnonzero((ids >= first) & (ids < first + count))
     where = (ids[rows] - first) // PANEL, slice(None), (ids[rows] - first) % PANEL
-    lines = np.ascontiguousarray(panels[where])
+    lines = np.ascontiguousarray(_plain(panels, where[0])[np.arange(len(rows)), :, where[2]])
     if scales is None:
         out[rows] = widen(lines.view(np.uint16) if lines.dtype == np.uint32 else lines)[:, : out.shape[1]]
     else:

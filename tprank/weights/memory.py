@@ -42,11 +42,29 @@ class Arena:
     def __init__(self) -> None:
         self.used = 0
         self._free: Stored = np.empty(0, np.uint8)
+        self._last = self._free  # from the start of the last array on
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = reserve(max(size, REGION), huge_pages=True)
-        array, self._free = self._free[:size], self._free[-(-size // ALIGNMENT) * ALIGNMENT :]
+        array, self._last, self._free = self._free[:size], self._free, self._free[_aligned(size) :]
         self.used += size
         return array.view(dtype).reshape(shape)
+
+    def copy(self, values: Stored) -> Stored:
+        array = self.allocate(values.shape, values.dtype)
+        array[...] = values
+        return array
+
+    def shrink(self, last: Stored, shape: tuple[int, ...]) -> Stored:
+        """The start of the array that was allocated last. The rest of it is free again."""
+        size = math.prod(shape) * last.itemsize
+        self._last[size : last.nbytes] = 0
+        self._free = self._last[_aligned(size) :]
+        self.used -= last.nbytes - size
+        return self._last[:size].view(last.dtype).reshape(shape)
+
+
+def _aligned(size: int) -> int:
+    return -(-size // ALIGNMENT) * ALIGNMENT

@@ -37,11 +37,16 @@ static activation read_activation(arguments *in, int index) {
     return require(in, kind >= 0 && kind < ACTIVATIONS, "unknown activation") ? kind : IDENTITY;
 }
 
+/* Whether it is a tuple of three. */
+static bool fields_of(PyObject *tuple, PyObject *fields[3]) {
+    if (!PyTuple_Check(tuple) || PyTuple_Size(tuple) != 3) return false;
+    for (int i = 0; i < 3; i++) fields[i] = PyTuple_GetItem(tuple, i);
+    return true;
+}
+
 static void read_visits(arguments *in, int index, matmul_args *args) {
     PyObject *const *outer = in->items, *fields[3];
-    if (!require(in, PyTuple_Check(outer[index]) && PyTuple_Size(outer[index]) == 3, "it must be an ExpertRouting"))
-        return;
-    for (int i = 0; i < 3; i++) fields[i] = PyTuple_GetItem(outer[index], i);
+    if (!require(in, fields_of(outer[index], fields), "it must be an ExpertRouting")) return;
     in->items = fields;
     args->visits.chosen = read_vector(in, 0, "i", args->out.rows);
     const Py_buffer *columns = read_dense(in, 1, 2, "i", READ);
@@ -92,13 +97,30 @@ BINDING(matmul) {
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
 
+/* The float panels at index 2: an array, or a CompressedPairs. `lines` gets how many each has, or stands for. */
+static const Py_buffer *read_panels(arguments *in, const char *formats, compression *c, ptrdiff_t *lines) {
+    PyObject *const *outer = in->items, *fields[3];
+    if (in->failed || !fields_of(outer[2], fields)) {
+        const Py_buffer *panels = read_dense(in, 2, 3, formats, READ);
+        return *lines = panels->shape[1], panels;
+    }
+    in->items = fields;
+    const Py_buffer *blocks = read_dense(in, 0, 3, "I", READ), *exceptions = read_dense(in, 2, 2, "i", READ);
+    *c = (compression){read_shaped(in, 1, "i", READ, 2, (ptrdiff_t[]){blocks->shape[0] + 1, 2}), exceptions->buf,
+                       exceptions->shape[0]};
+    in->items = outer;
+    require(in, blocks->shape[1] % 3 == 0 && exceptions->shape[1] == 2, "blocks have three lines, and exceptions two columns");
+    return *lines = blocks->shape[1] / 3 * 4, blocks;
+}
+
 BINDING(matmul_bfloat16) {
     arguments in;
     open_matmul(&in, items, count, 7);
-    const Py_buffer *pairs = read_dense(&in, 2, 3, "I", READ);
     matmul_args args = {.type = PAIRS, .rounds = read_integer(&in, 3)};
+    ptrdiff_t lines;
+    const Py_buffer *pairs = read_panels(&in, "I", &args.compression, &lines);
     read_matmul(&in, &args, pairs, 4);
-    require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
+    require(&in, lines == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,
             "pairs must be [panels, K / 2, 16]");
     return run_and_finish(&in, (call){MATMUL, set_of(self), .matmul = args});
 }
@@ -148,18 +170,17 @@ BINDING(look_up) {
     const Py_buffer *panels;
     args.ids = read_vector(&in, 1, "i", args.out.rows);
     if (given(&in, 3)) {
-        args.table = read_codes(&in, depth, &panels);
+        args.table = read_codes(&in, depth, &panels), args.lines = panels->shape[1];
         require(&in, args.table.coding != FLOAT4, "a table's codes must be integers");
         require(&in, in.failed || !args.table.order || all_below(args.table.order, depth, depth),
                 "the order names a column outside out");
     } else {
-        panels = read_dense(&in, 2, 3, "feI", READ);
-        args.table.matmul = (matmul_args){.weights = panels->buf, .type = type_of(panels)};
-        require(&in, panels->shape[1] == ceil_div(depth, 1 + (type_of(panels) == PAIRS)) && panels->shape[2] == PANEL &&
+        panels = read_panels(&in, "feI", &args.table.matmul.compression, &args.lines);
+        args.table.matmul.weights = panels->buf, args.table.matmul.type = type_of(panels);
+        require(&in, args.lines == ceil_div(depth, 1 + (type_of(panels) == PAIRS)) && panels->shape[2] == PANEL &&
                          !given(&in, 4) && read_integer(&in, 5) == 1 && !given(&in, 6),
                 "float panels must be [panels, K or K / 2, 16], with no zeros, span or order");
     }
-    args.lines = panels->shape[1];
     require(&in, args.first >= 0 && args.count <= panels->shape[0] * PANEL, "an entry is outside the panels");
     return run_and_finish(&in, (call){LOOK_UP, set_of(self), .look_up = args});
 }
@@ -192,6 +213,19 @@ BINDING(pack) {
                 "an output is outside the panels"))
         WITHOUT_GIL(pack(&args));
     return finish(&in);
+}
+
+BINDING(compress) {
+    arguments in;
+    open_unrecorded(&in, items, count, 3);
+    const Py_buffer *pairs = read_dense(&in, 0, 3, "I", WRITE), *exceptions = read_dense(&in, 2, 2, "i", WRITE);
+    compress_args args = {pairs->buf, read_shaped(&in, 1, "i", WRITE, 2, (ptrdiff_t[]){pairs->shape[0] + 1, 2}),
+                          exceptions->buf, pairs->shape[0], pairs->shape[1], .room = exceptions->shape[0]};
+    require(&in, args.lines % 4 == 0 && args.lines <= INT32_MAX / (2 * PANEL) && pairs->shape[2] == PANEL,
+            "pairs must be [panels, a multiple of 4, 16]");
+    if (require(&in, exceptions->shape[1] == 2 && args.room <= INT32_MAX, "exceptions must be [fewer than 2^31, 2]"))
+        WITHOUT_GIL(compress(&args));
+    return close_arguments(&in) ? PyBool_FromLong(args.fits) : NULL;
 }
 
 static bool same_shape(matrix a, matrix b) { return a.rows == b.rows && a.columns == b.columns; }
@@ -421,5 +455,5 @@ static PyMethodDef kernel_methods[] = {
     METHOD(pack),         METHOD(look_up),         METHOD(norm),          METHOD(scale_add),        METHOD(route),
     METHOD(weighted_sum), METHOD(rotation),        METHOD(attend),        METHOD(rotate_and_store), METHOD(top_k),
     METHOD(sample),       METHOD(log_softmax),     METHOD(gate),          METHOD(convolve),         METHOD(scan),
-    METHOD(take_rows),    {0},
+    METHOD(take_rows),    METHOD(compress),        {0},
 };

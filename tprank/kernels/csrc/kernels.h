@@ -48,6 +48,30 @@ typedef struct {
     float limit; /* of a clamped gate; 0 for none */
 } visits_args;
 
+/* What makes PAIRS compressed ones, as compressed.h describes them. A position counts its panel's weights as PAIRS. */
+typedef struct {
+    int32_t offset, first; /* of a panel's exponents, in place; and of its exceptions, in the list */
+} panel_entry;
+
+typedef struct {
+    int32_t position, bits;
+} exception;
+
+typedef struct {
+    const panel_entry *index;    /* [panels + 1]; NULL beside plain weights */
+    const exception *exceptions; /* [count], by panel and position */
+    ptrdiff_t count;
+} compression;
+
+typedef struct {
+    char *pairs;           /* [panels][lines][PANEL], whose first three quarters become the blocks */
+    panel_entry *index;    /* [panels + 1] */
+    exception *exceptions; /* [room] */
+    ptrdiff_t panels, lines, room;
+    ptrdiff_t first; /* the kernel's own */
+    bool fits;       /* a result: whether the exceptions do. If not, the pairs are left as they are */
+} compress_args;
+
 typedef struct {
     matrix out, x;
     const char *weights; /* [panels][lines][PANEL]: a line for each of x's columns, or for each pair of them */
@@ -60,6 +84,7 @@ typedef struct {
     const char *scales; /* [panels][groups / span][PANEL]: of codes, and as float32 of FLOAT8_PAIRS; else NULL */
     ptrdiff_t span;     /* groups that share a scale */
     visits_args visits;
+    compression compression;
 } matmul_args;
 
 typedef struct {
@@ -214,6 +239,7 @@ typedef struct {
     bool (*matmul_quantised)(quantised_args *);
     void (*quantise)(quantise_args *);
     void (*pack)(pack_args *);
+    void (*compress)(compress_args *);
     void (*look_up)(look_up_args *);
     void (*norm)(norm_args *);
     void (*scale_add)(scale_add_args *);

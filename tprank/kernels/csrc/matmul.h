@@ -2,10 +2,12 @@
 
    A band's weights are taken in groups of a few panels, and a group chain by chain: a chain's lines stay in the
    first-level cache while every tile of the band visits them, and the tiles fetch the next chain between them. x is
-   first staged in the order in which it is read. FP8 weights have a scale, which multiplies a chain's sum. */
+   first staged in the order in which it is read. FP8 weights have a scale, which multiplies a chain's sum.
+   Compressed weights are expanded a chain at a time. */
 #pragma once
 
 #include "bands.h"
+#include "compressed.h"
 #include "functions.h"
 #include "tile.h"
 
@@ -56,6 +58,14 @@ typedef struct {
     ptrdiff_t lines, panel_bytes, panel_scales, ahead_step, ahead_panel_bytes;
     int panels;
 } chain_pass;
+
+/* Points the pass at its panels' next lines as plain pairs, [panels][CHAIN / 2][PANEL]. */
+INLINE void expand_chain(chain_pass *pass, expansion *panels, char *to) {
+    pass->weights = to, pass->panel_bytes = CHAIN / 2 * LINE_BYTES;
+    for (int p = 0; p < pass->panels; p++)
+        expand_lines(&panels[p], to + p * pass->panel_bytes, pass->lines, pass->ahead + p * pass->ahead_panel_bytes,
+                     pass->ahead_step);
+}
 
 /* Points the pass at a copy of its pairs as FLOAT32, [2][CHAIN][PANEL]. */
 INLINE void widen_chain(chain_pass *pass, dtype type, float *to) {
@@ -156,16 +166,23 @@ static ptrdiff_t chain_length(const matmul_args *args) {
 static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int panels) {
     const matmul_args *args = s->args;
     const bool pairs = in_pairs(args->type), paired = is_paired(args);
-    const ptrdiff_t line = PANEL * size_of(args->type), lines = ceil_div(args->x.columns, 1 + pairs);
+    const bool expands = args->compression.index;
+    const ptrdiff_t line = expands ? BLOCK_BYTES / 4 : PANEL * size_of(args->type);
+    const ptrdiff_t lines = ceil_div(args->x.columns, 1 + pairs);
     const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
-    const ptrdiff_t ahead_step = ceil_div(line, b->tiles), height = b->rows / b->tiles, taller = b->rows % b->tiles;
+    const ptrdiff_t ahead_step = ceil_div(line, b->tiles + expands); /* the expansion fetches a share, as a tile does */
+    const ptrdiff_t height = b->rows / b->tiles, taller = b->rows % b->tiles;
     const bool widens = PANEL_VECS > 1 && pairs && b->tiles >= WIDENING_TILES; /* such sets have groups of two panels */
     const int scale_lines = args->scales ? args->span * GROUP / 2 : lines;
     const ptrdiff_t panel_scales = ceil_div(lines, scale_lines) * PANEL;
     const char *group = args->weights + first * panel_bytes;
     const char *next_group = args->weights + panel_ahead(b, first + panels) * panel_bytes;
     _Alignas(64) float products[BAND_ROWS * GROUP_COLUMNS], widened[2 * CHAIN * PANEL];
+    _Alignas(64) char expanded[MAX_PANELS * CHAIN / 2 * LINE_BYTES];
     memset(products, 0, b->rows * GROUP_COLUMNS * sizeof(float));
+    expansion expansions[MAX_PANELS];
+    for (int p = 0; expands && p < panels; p++) expansions[p] = start_expansion(args, first + p, lines);
+    if (expands) fetch(expansions[panels - 1].stop + 8), fetch(args->compression.index + first + 2 * MAX_PANELS);
 
     const uint32_t mode = float_mode();
     if (args->rounds) set_float_mode(mode | FLUSH_SUBNORMALS);
@@ -179,12 +196,14 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
             pass.scales = (const float *)args->scales + first * panel_scales + k / scale_lines * PANEL;
             for (int p = 0; p < panels; p++) fetch(pass.scales + (panels + p) * panel_scales);
         }
+        pass.ahead = next;
+        if (expands) expand_chain(&pass, expansions, expanded);
         if (widens && args->type == PAIRS) widen_chain(&pass, PAIRS, widened);
         else if (widens) widen_chain(&pass, FLOAT8_PAIRS, widened);
         for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
             const int rows = height + (t < taller);
             pass.x = staged_at(s, b, done, k << pairs);
-            pass.ahead = next + min(t * ahead_step, line) * chain_lines;
+            pass.ahead = next + min((t + expands) * ahead_step, line) * chain_lines;
             for (int r = 0; is_last && r < rows; r++) claim_outputs(s, b, done + r, first, panels);
             multiply_chain(rows, widens ? FLOAT32 : args->type, paired, &pass, products + done * GROUP_COLUMNS);
             done += rows;

@@ -9,7 +9,7 @@
 #include "matmul.h"
 
 enum {
-    LINE = 4 * PANEL,                      /* bytes: four inputs of a panel's outputs, or eight in nibbles */
+    LINE = LINE_BYTES,                     /* four inputs of a panel's outputs, or eight in nibbles */
     TILE_PANELS = PANEL_VECS == 1 ? 2 : 1, /* what fits in the registers */
     STREAMS = 4,                           /* panels that a single tile fetches at once: Zen 3 gives one stream less */
 };

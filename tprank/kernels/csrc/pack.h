@@ -1,6 +1,7 @@
 /* From a checkpoint's rows, one an output, to panels; and back, for an embedding's lookup. */
 #pragma once
 
+#include "compressed.h"
 #include "pool.h"
 #include "simd.h"
 
@@ -41,6 +42,16 @@ static void unpack_floats(float *row, const look_up_args *args, ptrdiff_t panel,
                                : load_one(type, from + k * PANEL * size_of(type));
 }
 
+static void unpack_compressed(float *row, const look_up_args *args, ptrdiff_t panel, ptrdiff_t lane) {
+    expansion e = start_expansion(&args->table.matmul, panel, args->lines);
+    for (ptrdiff_t first = 0; first < args->out.columns; first += 8) {
+        char pairs[4 * LINE_BYTES];
+        expand_lines(&e, pairs, 4, e.blocks + 8 * BLOCK_BYTES, BLOCK_BYTES / 4);
+        for (ptrdiff_t k = 0; k < min(8, args->out.columns - first); k++)
+            row[first + k] = load_one(BFLOAT16, pairs + k / 2 * LINE_BYTES + lane * 4 + k % 2 * 2);
+    }
+}
+
 static void unpack_codes(float *row, const look_up_args *args, ptrdiff_t panel, ptrdiff_t lane) {
     const quantised_args *table = &args->table;
     const ptrdiff_t depth = args->out.columns, groups = ceil_div(depth, GROUP), span = table->matmul.span;
@@ -63,7 +74,8 @@ static void look_up_task(void *context, ptrdiff_t row, int thread) {
     const ptrdiff_t output = args->ids[row] - args->first;
     if (output < 0 || output >= args->count) return;
     float *to = args->out.data + row * args->out.stride;
-    (args->table.matmul.scales ? unpack_codes : unpack_floats)(to, args, output / PANEL, output % PANEL);
+    if (args->table.matmul.compression.index) unpack_compressed(to, args, output / PANEL, output % PANEL);
+    else (args->table.matmul.scales ? unpack_codes : unpack_floats)(to, args, output / PANEL, output % PANEL);
 }
 
 static void look_up(look_up_args *args) { pool_run(look_up_task, args, args->out.rows); }

@@ -9,25 +9,46 @@ from tprank.batch import Floats
 from tprank.errors import StartupError
 from tprank.kernels.codes import to_pairs
 from tprank.kernels.dtypes import convert, widen
-from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored
+from tprank.kernels.interface import PANEL, STORAGE, CompressedPairs, Kernels, Stored
 from tprank.parallel.rounding import Rounding
 from tprank.weights.formats.interface import Arrangement, Panels, Table, WeightFormat
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
 
+COMPRESSED_SHARE = 0.75
+"""Of bfloat16 weights' size, once the native kernels hold them."""
+
+_WEIGHTS_AN_EXCEPTION = 128
+"""With more exceptions, such as a pruned matrix's zeros, compression would save little memory and cost time."""
+
+
+def compressed(pairs: Stored, arena: Arena, kernels: Kernels) -> Stored | CompressedPairs:
+    """The arena's last array in 12 bits a weight, if it suits that, and otherwise as it is."""
+    panels, lines, _ = pairs.shape
+    entries, room = np.empty((panels + 1, 2), np.int32), np.empty((2 * pairs.size // _WEIGHTS_AN_EXCEPTION, 2), np.int32)
+    if not pairs.size or lines % 4 or not kernels.compress(pairs, entries, room):
+        return pairs
+    blocks = arena.shrink(pairs, (panels, lines // 4 * 3, PANEL))
+    return CompressedPairs(blocks, arena.copy(entries), arena.copy(room[: entries[-1, 1]]))
+
+
 @dataclass(frozen=True)
 class FloatPanels(Panels):
-    weights: Stored  # [panels, inputs, 16]; bfloat16 is in pairs, as uint32 [panels, inputs / 2, 16]
+    weights: Stored | CompressedPairs  # [panels, inputs, 16]; bfloat16 is in pairs, as uint32 [panels, inputs / 2, 16]
     bias: Floats | None
 
+    @property
+    def _is_bfloat16(self) -> bool:
+        return isinstance(self.weights, CompressedPairs) or self.weights.dtype == np.uint32
+
     def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
-        if self.weights.dtype == np.uint32:
+        if self._is_bfloat16:
             return kernels.matmul_bfloat16, (self.weights, rounds, self.bias)
         return kernels.matmul, (self.weights, self.bias)
 
     def rounding(self, rounds: bool) -> Rounding:
-        return "bfloat16" if rounds and self.weights.dtype == np.uint32 else None
+        return "bfloat16" if rounds and self._is_bfloat16 else None
 
     def table(self) -> Table:
         return self.weights, None, None, 1, None
@@ -60,7 +81,7 @@ class FloatFormat(WeightFormat):
         for matrix, columns in places:
             for chunk, values in self.read(matrix):
                 kernels.pack(weights, to_pairs(values) if paired else np.ascontiguousarray(values), columns[chunk])
-        return FloatPanels(weights, bias)
+        return FloatPanels(compressed(weights, arena, kernels) if paired else weights, bias)
 
     def dequantise(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Floats]]:
         return ((chunk, widen(values)) for chunk, values in self.read(matrix))

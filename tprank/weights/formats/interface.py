@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tprank.batch import Floats, Ints
-from tprank.kernels.interface import PANEL, Kernels, Stored, panels_for
+from tprank.kernels.interface import PANEL, CompressedPairs, Kernels, Stored, panels_for
 from tprank.parallel.rounding import Rounding
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
-Table = tuple[Stored, Stored | None, Stored | None, int, Ints | None]
+Table = tuple[Stored | CompressedPairs, Stored | None, Stored | None, int, Ints | None]
 """Panels, and the scales, zeros, span and order of integer ones."""
 
 
