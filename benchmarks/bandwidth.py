@@ -57,7 +57,7 @@ def bytes_a_token(model, weights):
     """Of the matrices that a step multiplies by: no untied embedding, and only the experts that are visited."""
     blueprint = declare(fetch(str(model)))[2]
     return sum(
-        format_of(each, weights).nbytes(each.outputs, each.inputs) * blueprint.read_shares.get(each, 1)
+        format_of(each, weights).packed_bytes(each.outputs, each.inputs) * blueprint.read_shares.get(each, 1)
         for each in blueprint.matrices
     )
 

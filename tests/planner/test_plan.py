@@ -80,7 +80,7 @@ def test_a_published_format_is_sized_as_it_is_held(tmp_path):
     Mxfp4()(folder := make_checkpoint(tmp_path / "model", "gpt_oss", dtype=torch.bfloat16, num_local_experts=32))
     shape = shape_of(Settings(model=str(folder)))
     assert (shape.weights, shape.hidden) == ("mxfp4", 3 * 96)
-    assert shape.weight_bytes == pytest.approx(weight_bytes(declare(folder)[2], "auto").total(), rel=0.07)
+    assert shape.weight_bytes == pytest.approx(weight_bytes(declare(folder)[2], "auto", packed=True).total(), rel=0.07)
 
 
 def test_so_many_hosts_as_it_says_are_the_fewest_that_hold_a_model():

@@ -14,7 +14,7 @@ from tprank.batch import Floats, Ints
 from tprank.errors import StartupError
 from tprank.kernels.codes import Codes, Coding
 from tprank.kernels.dtypes import convert, widen
-from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, ExpertRouting, Kernels, Stored
+from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, CompressedPairs, ExpertRouting, Kernels, Stored
 
 TORCH = "torch"
 
@@ -121,7 +121,8 @@ def _result(kernels: Kernels, name: str, arguments: list[Any]) -> Floats:
     """All that a call leaves in copies of its arrays."""
     copies = [value.copy() if isinstance(value, np.ndarray) else value for value in arguments]
     getattr(kernels, name)(*copies)
-    return np.concatenate([widen(value).ravel() for value in copies if isinstance(value, np.ndarray)])
+    arrays = [value.ravel() for value in copies if isinstance(value, np.ndarray)]
+    return np.concatenate([widen(array.view(np.uint8) if array.dtype == np.uint32 else array) for array in arrays])
 
 
 def _calls() -> Iterator[tuple[str, list[Any]]]:
@@ -154,6 +155,14 @@ def _calls() -> Iterator[tuple[str, list[Any]]]:
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *paging, 2, 0, 0.3, 0, *adjustments]
         far = [positions + 1020, sequences, ints(*[1, 0] * 33)[None]]
         yield "attend", [normal(rows, 2 * dim), normal(rows, 2 * dim), *cache, *far, 2, 0, 0.3, 0]
+
+    pairs = normal(4, 4 * groups, 2 * PANEL, dtype="bfloat16").view(np.uint32)
+    pairs[:, -1, 3] &= 0xFFFF00FF
+    yield "compress", [pairs, np.zeros((5, 2), np.int32), np.zeros((9, 2), np.int32)]
+    blocks = rng.integers(2**32, size=(2, 3 * groups, PANEL), dtype=np.uint32)
+    held = CompressedPairs(blocks, ints(0x3800, 0, 0x3780, 0, 0, 1).reshape(3, 2), ints(200, 0x4000)[None])
+    yield "matmul_bfloat16", [normal(2, 21), normal(2, 8 * groups), held, True, None, Activation.IDENTITY, False]
+    yield "look_up", [normal(2, 8 * groups), ints(20, 1), held, None, None, 1, None, 0, 21]
 
     for nibbles in (False, True):
         codes = rng.integers(256, size=(4, groups * (4 if nibbles else 8), PANEL, 4), dtype=np.uint8)

@@ -93,7 +93,7 @@ class Router(NamedTuple):
 class Kernels(Protocol):
     """T is the number of rows. A cache is keys [heads, blocks, dim, 16] and values [heads, blocks, 16, padded dim].
 
-    A latent cache has no keys: its values serve as both, and its dim is whole panels.
+    Its pages may lie apart. A latent cache has no keys: its values serve as both, and its dim is whole panels.
     """
 
     def matmul(

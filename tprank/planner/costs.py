@@ -20,7 +20,7 @@ PROBE_ROWS = (1, 16, 256)
 LONG_PROMPT, TEXT_TOKENS = 1024, 64
 """The tokens of the prompt that is planned for, and of each of an encoder's texts."""
 
-BYTES_A_WEIGHT = {name: form.nbytes(1, 4 * GROUP) / (4 * GROUP) for name, form in TYPICAL.items()}
+BYTES_A_WEIGHT = {name: form.packed_bytes(1, 4 * GROUP) / (4 * GROUP) for name, form in TYPICAL.items()}
 
 # Seconds. A step on one host is replayed in C.
 _PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER = 600e-6, 100e-6, 40e-6

@@ -14,6 +14,7 @@ from tprank.parallel import topology
 from tprank.parallel.group import Group
 from tprank.parallel.topology import Stage
 from tprank.settings import Settings
+from tprank.weights.formats.floats import compressed
 from tprank.weights.memory import Arena
 from tprank.worker import startup
 
@@ -47,16 +48,16 @@ def stages_of(
 def _measured_shares(
     group: Group, settings: Settings, blueprint: Blueprint, kernels: Kernels | None, device: Device
 ) -> list[float]:
-    sizes = startup.weight_bytes(blueprint, settings.weights)
     work: Callable[[], object]
     if kernels:
-        form = startup.weights_name(sizes, settings.weights)
+        form = startup.weights_name(startup.weight_bytes(blueprint, settings.weights), settings.weights)
         work = sample_matmul(kernels, form, settings.activations != "float32", _ROWS, _WIDTH, _PANELS)
     else:
         work = _torch_matmul(device)
     speeds = group.exchange(_calls_a_second(group, work))
     names, free = zip(*startup.free_memories(group, device), strict=True)
-    return topology.by_speed(names, speeds, dict(zip(names, free, strict=True)), sizes.total())
+    size = startup.weight_bytes(blueprint, settings.weights, packed=bool(kernels)).total()
+    return topology.by_speed(names, speeds, dict(zip(names, free, strict=True)), size)
 
 
 def _calls_a_second(group: Group, work: Callable[[], object]) -> float:
@@ -90,7 +91,7 @@ def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: i
     matmul: Callable[..., None]
     held: tuple[object, ...]
     if form == "bfloat16":
-        matmul, held = kernels.matmul_bfloat16, (ones(np.uint32, -(-width // 2), PANEL), rounds)
+        matmul, held = kernels.matmul_bfloat16, (compressed(ones(np.uint32, -(-width // 2), PANEL), arena, kernels), rounds)
     elif form in STORAGE:
         matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
     elif form == "fp8":

@@ -104,7 +104,8 @@ class Loader:
         """This rank's shard of its stage's part of a model, if the stage has one."""
         whole, blueprint, capacity, wanted, is_draft = part
         group, device, kernels = self._group, self.device, self.kernels
-        need = shares[stage.rank] * startup.weight_bytes(blueprint, wanted).total() if blueprint else 0
+        size = startup.weight_bytes(blueprint, wanted, packed=bool(kernels)).total() if blueprint else 0
+        need = shares[stage.rank] * size
         startup.require_memory(group, int(need) + 4 * (blueprint.other_weights if blueprint else 0), device)
         weights = startup.weights_name(startup.weight_bytes(whole, wanted), wanted)
         activations = dtype = device.compute_dtype(weights, whole.outgrows_float16)

@@ -117,12 +117,12 @@ def choose_activations(wanted: Activations, kernels: str, weights: str) -> str:
     return "float32" if kernels == dispatch.TORCH or weights in _EXACT_ACTIVATIONS else "int8"
 
 
-def weight_bytes(blueprint: Blueprint, wanted: Weights) -> Counter[str]:
-    """The whole model's packed size, by format."""
+def weight_bytes(blueprint: Blueprint, wanted: Weights, *, packed: bool = False) -> Counter[str]:
+    """The whole model's size, by format. If `packed`, as the native kernels hold it."""
     sizes: Counter[str] = Counter()
     for matrix in blueprint.matrices:
         form = format_of(matrix, wanted)
-        sizes[form.name] += form.nbytes(matrix.outputs, matrix.inputs)
+        sizes[form.name] += (form.packed_bytes if packed else form.nbytes)(matrix.outputs, matrix.inputs)
     return sizes
 
 

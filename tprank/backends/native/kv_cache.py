@@ -9,6 +9,10 @@ from tprank.batch import BLOCK_TOKENS, Floats, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Stored, panels_for
 from tprank.weights.memory import reserve
 
+_STAGGERED_HEADS = 16
+"""From so many heads in all layers, a spare page follows a block. Or a head's pages would share few of the processor's
+cache sets."""
+
 
 def page_shapes(layout: CacheLayout) -> list[tuple[int, int]]:
     """Of one head in one block: its keys' unless it is latent, and its values'."""
@@ -17,7 +21,10 @@ def page_shapes(layout: CacheLayout) -> list[tuple[int, int]]:
 
 
 class NativeCache(KVCache[Floats]):
-    """One rank's part of the paged KV cache. A block takes memory once it is written."""
+    """One rank's part of the paged KV cache. It takes memory as it is written.
+
+    A block's pages of all layers lie together. So the cache grows from one end, a huge page at a time.
+    """
 
     def __init__(
         self,
@@ -28,14 +35,19 @@ class NativeCache(KVCache[Floats]):
         stage: Callable[[Callable[[], Ints]], Ints],
         note_overflow: Callable[[], None],
     ) -> None:
-        storage = STORAGE[dtype]
-        self._pages = [
-            reserve(math.prod(shape) * storage.itemsize, huge_pages=False).view(storage).reshape(shape)
-            for shape in [(layout.layers, layout.heads, blocks, *page) for page in page_shapes(layout)]
-        ]
+        shapes, storage = page_shapes(layout), STORAGE[dtype]
+        sizes, count = list(map(math.prod, shapes)), layout.layers * layout.heads
+        held = count * sum(sizes)
+        stride = held + (sizes[-1] if count >= _STAGGERED_HEADS else 0)
+        memory = reserve(blocks * stride * storage.itemsize, huge_pages=True)
+        self._blocks = memory.view(storage).reshape(blocks, stride)[:, :held]
+        by_head = self._blocks.reshape(blocks, layout.layers, layout.heads, sum(sizes)).transpose(1, 2, 0, 3)
+        keys, values = (
+            by_head[..., part].reshape(*by_head.shape[:3], *shape)
+            for part, shape in [(slice(sizes[0]), shapes[0]), (slice(-sizes[-1], None), shapes[-1])]
+        )
         self.layers: list[tuple[Stored | None, Stored]] = [
-            (None if layout.latent else keys, values)
-            for keys, values in zip(self._pages[0], self._pages[-1], strict=True)
+            (None if layout.latent else keys[layer], values[layer]) for layer in range(layout.layers)
         ]
         self.kernels, self.stage, self.note_overflow = kernels, stage, note_overflow
 
@@ -44,8 +56,7 @@ class NativeCache(KVCache[Floats]):
 
     def copy_blocks(self, copies: Ints) -> None:
         for source, destination in copies.tolist():
-            for pages in self._pages:
-                pages[:, :, destination] = pages[:, :, source]
+            self._blocks[destination] = self._blocks[source]
 
 
 @dataclass

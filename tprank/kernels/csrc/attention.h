@@ -45,7 +45,7 @@ typedef struct {
 
 /* One sequence's pages of one KV head. */
 typedef struct {
-    const char *keys, *values;
+    page_array keys, values; /* from that head on */
     const int32_t *table;
     ptrdiff_t last, dim, padded; /* `last` is the last page that the bundle sees */
 } pages;
@@ -56,12 +56,12 @@ typedef struct {
     else if (type == FLOAT16) WITH_ROWS(function, rows, FLOAT16, __VA_ARGS__)                                          \
     else WITH_ROWS(function, rows, BFLOAT16, __VA_ARGS__)
 
-INLINE const char *key_page(const pages *kv, dtype type, ptrdiff_t page) {
-    return kv->keys + kv->table[min(page, kv->last)] * kv->dim * PANEL * size_of(type);
+INLINE const char *key_page(const pages *kv, ptrdiff_t page) {
+    return page_at(kv->keys, 0, kv->table[min(page, kv->last)]);
 }
 
-INLINE const char *value_page(const pages *kv, dtype type, ptrdiff_t page) {
-    return kv->values + kv->table[min(page, kv->last)] * kv->padded * PANEL * size_of(type);
+INLINE const char *value_page(const pages *kv, ptrdiff_t page) {
+    return page_at(kv->values, 0, kv->table[min(page, kv->last)]);
 }
 
 /* scores[r][position] = queries[r] . key, for the whole pages first..stop; it may write MAX_PANELS pages too many. */
@@ -71,8 +71,8 @@ INLINE void score_as(int rows, dtype type, const pages *kv, const float *queries
     for (ptrdiff_t page = first; page < stop; page += panels) {
         lines keys = {.step = PANEL * size_of(type)}, ahead = keys;
         UNROLLED for (int p = 0; p < panels; p++) {
-            keys.panel[p] = key_page(kv, type, page + p);
-            ahead.panel[p] = key_page(kv, type, page + p + MAX_PANELS);
+            keys.panel[p] = key_page(kv, page + p);
+            ahead.panel[p] = key_page(kv, page + p + MAX_PANELS);
         }
         tile sums;
         tile_clear(sums, rows, panels);
@@ -106,13 +106,14 @@ static void score_latent(int rows, dtype type, const pages *kv, const float *que
     static const int32_t in_order[MAX_PANELS] = {0, 1, 2, 3};
     for (ptrdiff_t count; (count = min(MAX_PANELS, stop - first)) > 0; first += count) {
         for (ptrdiff_t p = 0; p < count; p++) {
-            const char *values = value_page(kv, type, first + p), *ahead = value_page(kv, type, first + p + 1);
+            const char *values = value_page(kv, first + p), *ahead = value_page(kv, first + p + 1);
             float *keys = turned + p * kv->dim * PANEL;
             if (type == FLOAT32) turn_page(keys, FLOAT32, values, ahead, kv->padded);
             else if (type == FLOAT16) turn_page(keys, FLOAT16, values, ahead, kv->padded);
             else turn_page(keys, BFLOAT16, values, ahead, kv->padded);
         }
-        const pages few = {(const char *)turned, NULL, in_order, count - 1, kv->dim, kv->padded};
+        const page_array keys = {(char *)turned, .block_stride = kv->dim * PANEL * sizeof(float)};
+        const pages few = {keys, {0}, in_order, count - 1, kv->dim, kv->padded};
         score(rows, FLOAT32, &few, queries, 0, count, scores + first * PANEL);
     }
 }
@@ -157,8 +158,8 @@ INLINE void weigh_columns(int rows, int panels, dtype type, const pages *kv, con
         lines values = {.step = kv->padded * size_of(type)}, ahead = values;
         UNROLLED for (int p = 0; p < panels; p++) {
             ptrdiff_t offset = from % PANEL * values.step + (column + p * PANEL) * size_of(type);
-            values.panel[p] = value_page(kv, type, page) + offset;
-            ahead.panel[p] = value_page(kv, type, page + RUN_PAGES) + offset;
+            values.panel[p] = value_page(kv, page) + offset;
+            ahead.panel[p] = value_page(kv, page + RUN_PAGES) + offset;
         }
         const float *own = weights + from;
         tile_multiply(sums, rows, panels, type, false, own, SCORE_STRIDE, &values, stop - from, &ahead, false);
@@ -201,12 +202,16 @@ typedef struct {
     ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], any_from, any_to;
 } bundle_view;
 
+static page_array from_head(page_array all, ptrdiff_t head) {
+    return all.data = all.data ? page_at(all, head, 0) : NULL, all;
+}
+
 static void view_bundle(bundle_view *view, const attention_job *job, bundle mine, int thread, int nth) {
     const attention_args *args = job->args;
     float *queries = job->scratch + thread * job->thread_floats + nth * job->partial_floats;
     view->turned = job->scratch + (thread + 1) * job->thread_floats - job->turned_floats;
     const kv_cache *cache = &args->cache;
-    const ptrdiff_t dim = cache->dim, head_bytes = cache->blocks * PANEL * size_of(cache->type);
+    const ptrdiff_t dim = cache->dim;
     const ptrdiff_t head = first_reader(args, mine.kv_head), readers = first_reader(args, mine.kv_head + 1) - head;
     view->count = mine.count, view->queries = queries, view->any_from = PTRDIFF_MAX, view->any_to = 0;
     for (int q = 0; q < mine.count; q++) {
@@ -221,8 +226,7 @@ static void view_bundle(bundle_view *view, const attention_job *job, bundle mine
         view->any_from = min(view->any_from, view->from[q]), view->any_to = max(view->any_to, view->to[q]);
     }
     view->kv = (pages){
-        .keys = cache->keys ? cache->keys + mine.kv_head * head_bytes * dim : NULL,
-        .values = cache->values + mine.kv_head * head_bytes * cache->padded,
+        .keys = from_head(cache->keys, mine.kv_head), .values = from_head(cache->values, mine.kv_head),
         .table = args->tables + args->sequences[mine.first / readers] * args->table_width,
         .last = (view->any_to - 1) / PANEL, .dim = dim, .padded = cache->padded,
     };
@@ -237,7 +241,7 @@ static void attend_segment(partial *result, const attention_args *args, const bu
     pages kv = view->kv;
     kv.table += start / PANEL, kv.last -= start / PANEL;
     const ptrdiff_t first = max(0, view->any_from - start) / PANEL, stop = min(SEGMENT / PANEL, kv.last + 1);
-    if (kv.keys) score(view->count, type, &kv, view->queries, first, stop, scores);
+    if (kv.keys.data) score(view->count, type, &kv, view->queries, first, stop, scores);
     else score_latent(view->count, type, &kv, view->queries, first, stop, scores, view->turned);
 
     ptrdiff_t from[MAX_ROWS], to[MAX_ROWS], shared_from = 0, shared_to = SEGMENT; /* all queries see the shared ones */
@@ -349,7 +353,7 @@ static bool attend(attention_args *args) {
         job.segments = max(job.segments, args->positions[row] / SEGMENT + 1);
     job.partial_floats = sizeof(partial) / sizeof(float) + MAX_ROWS * args->cache.padded;
     job.thread_floats = (2 * job.block + 1) * job.partial_floats; /* bundles' queries and results, and a segment's */
-    job.thread_floats += job.turned_floats = args->cache.keys ? 0 : MAX_PANELS * PANEL * args->cache.padded;
+    job.thread_floats += job.turned_floats = args->cache.keys.data ? 0 : MAX_PANELS * PANEL * args->cache.padded;
     const ptrdiff_t splits = threads > 1 && job.segments > 1 && count < plenty ? count * job.segments : 0;
     const ptrdiff_t floats = threads * job.thread_floats + splits * job.partial_floats;
     if (!(job.scratch = pool_scratch(floats * sizeof(float) + count * sizeof(bundle)))) return false;

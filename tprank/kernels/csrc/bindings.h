@@ -382,7 +382,7 @@ BINDING(rotate_and_store) {
         require(&in, args.rotation.rows == args.qkv.rows && args.rotation.columns <= dim &&
                          args.rotation.columns % 2 == 0, "the rotation must be [rows, an even number up to dim]");
     }
-    const ptrdiff_t stored = (args.cache.keys ? 2 : 1) * args.cache.heads * dim;
+    const ptrdiff_t stored = (args.cache.keys.data ? 2 : 1) * args.cache.heads * dim;
     require(&in, dim && args.qkv.columns % dim == 0 && args.qkv.columns >= stored,
             "qkv must hold whole heads, the cache's keys and values among them");
     const outcome result = run(&in, &(call){STORE, set_of(self), .store = args});

@@ -32,10 +32,20 @@ typedef struct {
     ptrdiff_t rows, columns, stride; /* the stride is in floats */
 } matrix;
 
+/* A page for each head and block. Strides are in bytes. */
+typedef struct {
+    char *data;
+    ptrdiff_t head_stride, block_stride;
+} page_array;
+
+static inline char *page_at(page_array pages, ptrdiff_t head, ptrdiff_t block) {
+    return pages.data + head * pages.head_stride + block * pages.block_stride;
+}
+
 /* One layer's pages. `padded` is `dim` rounded up to whole panels. */
 typedef struct {
-    char *keys;   /* [heads][blocks][dim][PANEL]; NULL in a latent cache, whose values are its keys too */
-    char *values; /* [heads][blocks][PANEL][padded] */
+    page_array keys;   /* each [dim][PANEL]; data is NULL in a latent cache, whose values are its keys too */
+    page_array values; /* each [PANEL][padded] */
     dtype type;
     ptrdiff_t heads, blocks, dim, padded;
 } kv_cache;

@@ -108,15 +108,15 @@ static void store_task(void *context, ptrdiff_t task, int thread) {
     for (ptrdiff_t row = task * TASK_ROWS; row < min((task + 1) * TASK_ROWS, args->qkv.rows); row++) {
         float *queries = args->qkv.data + row * args->qkv.stride;
         float *values = queries + args->qkv.columns - cache->heads * dim, *keys = values;
-        if (cache->keys) keys -= cache->heads * dim;
+        if (cache->keys.data) keys -= cache->heads * dim;
         if (args->rotation.data)
             for (float *head = queries; head < keys + cache->heads * dim; head += dim)
                 rotate(head, args->rotation.data + row * args->rotation.stride, args->rotation.columns / 2);
         for (ptrdiff_t head = 0; head < cache->heads; head++) {
-            ptrdiff_t page = head * cache->blocks + args->slots[row] / PANEL, offset = args->slots[row] % PANEL;
-            if (cache->keys)
-                write_cached(args, cache->keys + (page * dim * PANEL + offset) * size, PANEL, keys + head * dim, dim);
-            char *value_line = cache->values + (page * PANEL + offset) * cache->padded * size;
+            const ptrdiff_t block = args->slots[row] / PANEL, offset = args->slots[row] % PANEL;
+            if (cache->keys.data)
+                write_cached(args, page_at(cache->keys, head, block) + offset * size, PANEL, keys + head * dim, dim);
+            char *value_line = page_at(cache->values, head, block) + offset * cache->padded * size;
             write_cached(args, value_line, 1, values + head * dim, dim);
         }
     }

@@ -16,9 +16,6 @@ from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
 
-COMPRESSED_SHARE = 0.75
-"""Of bfloat16 weights' size, once the native kernels hold them."""
-
 _WEIGHTS_AN_EXCEPTION = 128
 """With more exceptions, such as a pruned matrix's zeros, compression would save little memory and cost time."""
 
@@ -60,6 +57,10 @@ class FloatFormat(WeightFormat):
 
     def nbytes(self, outputs: int, inputs: int) -> int:
         return outputs * inputs * STORAGE[self.name].itemsize
+
+    def packed_bytes(self, outputs: int, inputs: int) -> int:
+        is_compressed = self.name == "bfloat16" and inputs % 8 == 0
+        return outputs * inputs * 3 // 2 if is_compressed else self.nbytes(outputs, inputs)
 
     def read(self, matrix: Matrix) -> Iterator[tuple[slice, Stored]]:
         for chunk, values in matrix.chunks():

@@ -55,6 +55,10 @@ class WeightFormat(ABC):
     @abstractmethod
     def nbytes(self, outputs: int, inputs: int) -> int: ...
 
+    def packed_bytes(self, outputs: int, inputs: int) -> int:
+        """What the native kernels are likely to hold of those."""
+        return self.nbytes(outputs, inputs)
+
     @abstractmethod
     def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> Panels:
         """Read the matrices into one set of panels."""
