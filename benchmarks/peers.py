@@ -1,86 +1,125 @@
-"""tprank on 2 ranks, through the client, against the faster of llama.cpp and ik_llama.cpp on 2 threads at its best.
+"""tprank on 2 ranks against the fastest of llama.cpp, ik_llama.cpp, vLLM, OpenVINO and ONNX Runtime on 2 threads.
 
-python -m benchmarks.peers PEER_FOLDER [--ik FOLDER] [--model MODEL] [--weights ...] [--works ...]
+python -m benchmarks.peers PEER_FOLDER IK_FOLDER [--models ...] [--weights ...] [--works ...] [--publish]
 """
 
 import argparse
+import statistics
 import sys
-import time
+from contextlib import ExitStack
 from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import hf_hub_download
 
 import tprank
-from benchmarks.llama_cpp import IkLlamaCpp, LlamaCpp, at_their_best, named
-from benchmarks.report import MODEL, Report, alternate
-from tprank.client import measure
+from benchmarks import chart
+from benchmarks.contenders import Encoder, LlamaCpp, Resident, Tprank
+from benchmarks.report import LARGE_MODEL, MODEL, alternate, median_ratio, processor
+from benchmarks.sentences import sentences
 
-PEER_FILES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
-TARGETS = {
-    "bfloat16": {"decode": [1.1], "prefill": [1.0], "job": [1.6], "long": [1.1, 1.1]},
-    "int8": {"decode": [1.2], "prefill": [1.5], "job": [2.5], "long": [1.3, 1.3]},
-    "int4": {"decode": [1.25], "prefill": [1.6], "job": [2.5], "long": [1.3, 1.3]},
+TEXTS = sentences(1000, 3, 80)
+WORKS = {  # each with a contender, and a number by which to divide its size
+    "decode": lambda engine, part: engine.decode(64 // part),
+    "prefill": lambda engine, part: engine.prefill(256 // min(part, 2)),
+    "16 clients": lambda engine, part: engine.job(16, 128 // part, 64 // part),
+    "long decode": lambda engine, part: engine.decode_after(4096 // part, 64 // part),
+    "embed": lambda engine, part: engine.embed(TEXTS[::part]),
 }
-MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-MIXTURE_TARGETS = {
-    "bfloat16": {"decode": [1.05], "prefill": [1.0], "job": [1.3]},
-    "int4": {"decode": [1.15], "prefill": [1.4], "job": [1.8]},
-}
-LABELS = {
-    "decode": ["decode, one stream, 64 tokens"],
-    "prefill": ["prefill, 256 tokens"],
-    "job": ["16 clients, 128 in and 64 out, whole job"],
-    "long": ["prefill, 4,096 tokens", "decode after 4,096 tokens"],
-}
-THEIRS = {
-    "decode": lambda peer, kind, flash, scale: [peer.decode(kind, flash, 64 // scale)],
-    "prefill": lambda peer, kind, flash, scale: [peer.prefill(kind, flash, 256 // min(scale, 2))],
-    "job": lambda peer, kind, flash, scale: [peer.job(kind, flash, 16, 128 // scale, 64 // scale)],
-    "long": lambda peer, kind, flash, scale: peer.long(kind, flash, 4096 // scale, 64 // scale),
+GGUF_TYPES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
+ENCODER_FILES = {
+    "bfloat16": {"ONNX Runtime": ["onnx/model.onnx"], "OpenVINO": ["onnx/model.onnx"]},
+    "int8": {
+        "ONNX Runtime": ["onnx/model_qint8_avx512_vnni.onnx"],
+        "OpenVINO": [f"openvino/openvino_model_qint8_quantized.{suffix}" for suffix in ("xml", "bin")],
+    },
 }
 
 
-def long_speeds(client, prompt, tokens):
-    """The speed of a prompt, and of the decoding after it."""
-    start = time.perf_counter()
-    decode = measure.decode_speed(client, prompt, tokens)
-    return len(prompt) / (time.perf_counter() - start - tokens / decode), decode
+class Subject(NamedTuple):
+    model: str
+    weights: list[str]
+    works: list[str]
 
 
-def compare(report, peers, model, weights, works, rounds):
-    with tprank.serve(
-        model, ranks=2, threads=1, weights=weights, no_prefix_cache=True, no_speculation=True, quiet=True
-    ) as server:
-        crowd = [server.client() for _ in range(16)]
-        client, info = crowd[0], crowd[0].info()
-        prompt = partial(measure.random_prompt, info["vocab_size"])
-        ours = {
-            "decode": lambda: [measure.decode_speed(client, prompt(1), 64)],
-            "prefill": lambda: [measure.prefill_speed(client, prompt(256))],
-            "job": lambda: [measure.job_speed(crowd, [prompt(128) for _ in crowd], 64)],
-            "long": lambda: long_speeds(client, prompt(4096), 64),
-        }
-        measure.decode_speed(client, prompt(256), 8)  # llama.cpp warms up too
-        for work in works:
-            print(f"{weights} by {info['activations']} on {info['kernels']}: {work}", file=sys.stderr)
-            bests = at_their_best(peers, THEIRS[work], PEER_FILES[weights])
-            runs = {"tprank": ours[work]} | {named(best): partial(THEIRS[work], *best, 1) for best in bests}
-            got = alternate(runs, rounds)
-            targets = TARGETS[weights] | (MIXTURE_TARGETS.get(weights, {}) if model == MIXTURE else {})
-            for index, (label, best, target) in enumerate(zip(LABELS[work], bests, targets[work], strict=True)):
-                speeds = ([figures[index] for figures in got[name]] for name in ("tprank", named(best)))
-                report.add_ratio(f"{weights}: {label}, over {named(best)}", *speeds, ">=", target)
+SUBJECTS = {
+    "360M": Subject(MODEL, list(GGUF_TYPES), ["decode", "prefill", "16 clients", "long decode"]),
+    "1.7B": Subject(LARGE_MODEL, list(GGUF_TYPES), ["decode", "prefill"]),
+    "Granite": Subject("ibm-granite/granite-3.1-1b-a400m-instruct", ["bfloat16", "int4"], ["decode", "prefill", "16 clients"]),
+    "MiniLM": Subject("sentence-transformers/all-MiniLM-L6-v2", list(ENCODER_FILES), ["embed"]),
+}
+
+
+def decoders(stack, options, model, weights):
+    """Every setting of every peer that has these weights."""
+    stem, folders = options.peers / model.rpartition("/")[2], {False: options.peers, True: options.ik}
+    settings = product(GGUF_TYPES[weights], (True, False), folders)
+    peers = [LlamaCpp(folders[fork], Path(f"{stem}-{kind}.gguf"), flash, fork) for kind, flash, fork in settings]
+    residents = [
+        partial(Resident, "OpenVINO", options.peers / "openvino", "openvino", folder=f"{stem}-{weights}.ov", precision=each)
+        for each in ("bf16", "f32")
+    ]
+    if weights == "bfloat16":
+        preload = f"libtcmalloc_minimal.so.4:{options.peers}/vllm/lib/libiomp5.so"
+        residents.append(partial(Resident, "vLLM", options.peers / "vllm", "vllm", preload, model=model))
+    return peers + [stack.enter_context(start()) for start in residents]
+
+
+def encoders(stack, options, model, weights):
+    """A peer in 8 bits can be slower than in floats, so those compete too."""
+    peers, tokenizer = [], hf_hub_download(model, "tokenizer.json")
+    for kind in dict.fromkeys(["bfloat16", weights]):
+        for name, files in ENCODER_FILES[kind].items():
+            file, *_ = [hf_hub_download(model, each) for each in files]
+            function, label = f"{name.split()[0].lower()}_encoder", name + " int8" * (kind == "int8")
+            engine = Resident(label, options.peers / "openvino", function, tokenizer=tokenizer, file=file)
+            stack.enter_context(engine)
+            peers += [Encoder(engine, size) for size in (8, 16, 32)]
+    return peers
+
+
+def fastest(peers, work):
+    """All are tried at a quarter of the size. The first three, if they come near each other, also at the full size."""
+    for peer in peers:
+        if not isinstance(peer, LlamaCpp):  # which warms itself up
+            work(peer, 4)
+    trials = {peer: work(peer, 4) for peer in peers}
+    print("  " + "; ".join(f"{peer.name} {speed:.1f}" for peer, speed in trials.items()), file=sys.stderr)
+    near = [peer for peer in sorted(peers, key=trials.get)[-3:] if trials[peer] > 0.8 * max(trials.values())]
+    return max(near, key=lambda peer: work(peer, 1)) if len(near) > 1 else near[0]
+
+
+def compare(options, name, weights):
+    """A row of the table for each work."""
+    model, _, works = SUBJECTS[name]
+    plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
+    with ExitStack() as stack:
+        ours = Tprank(stack.enter_context(tprank.serve(model, ranks=2, threads=1, weights=weights, **plain)))
+        peers = (encoders if works == ["embed"] else decoders)(stack, options, model, weights)
+        for work in filter(options.works.__contains__, works):
+            best, run = fastest(peers, WORKS[work]), WORKS[work]
+            run(ours, 4)
+            speeds = alternate({each.name: partial(run, each, 1) for each in (ours, best)}, options.rounds).values()
+            medians = (f"{statistics.median(each):,.{int(max(each) < 200)}f}" for each in speeds)
+            yield [name, work, weights, *medians, best.name, f"{median_ratio(*speeds):.2f} ×"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("peer", help="the folder with llama.cpp's build and its GGUF files")
-    parser.add_argument("--ik", help="the folder with ik_llama.cpp's build")
-    parser.add_argument("--model", default=MODEL)
-    parser.add_argument("--weights", nargs="+", choices=PEER_FILES, default=list(PEER_FILES))
-    parser.add_argument("--works", nargs="+", choices=LABELS, default=list(LABELS))
+    parser.add_argument("peers", type=Path, help="the folder of the peers and their models; see docs/benchmarks.md")
+    parser.add_argument("ik", type=Path, help="the folder with ik_llama.cpp's build")
+    for flag, choices in {"--models": SUBJECTS, "--weights": GGUF_TYPES, "--works": WORKS}.items():
+        parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    report, folders = Report(), {LlamaCpp: arguments.peer, IkLlamaCpp: arguments.ik}
-    peers = [kind(folder, arguments.peer, arguments.model) for kind, folder in folders.items() if folder]
-    for weights in arguments.weights:
-        compare(report, peers, arguments.model, weights, arguments.works, arguments.rounds)
-    report.exit()
+    parser.add_argument("--publish", action="store_true", help="write the rows and the chart into docs/")
+    options, rows = parser.parse_args(), []
+    print(f"CPU: {processor()}")
+    for name in options.models:
+        for weights in filter(options.weights.__contains__, SUBJECTS[name].weights):
+            for row in compare(options, name, weights):
+                print(f"| {' | '.join(row)} |", flush=True)
+                rows.append(row)
+    if options.publish:
+        chart.publish(sorted(rows, key=lambda row: (list(SUBJECTS).index(row[0]), list(WORKS).index(row[1]))))

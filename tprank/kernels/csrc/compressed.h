@@ -37,7 +37,6 @@ INLINE void expand_block(char *to, const char *from, uint16_t offset) {
 typedef struct {
     const char *blocks;
     const exception *next, *stop;
-    ptrdiff_t position; /* of the next block's first weight */
     uint16_t offset;
 } expansion;
 
@@ -46,21 +45,26 @@ INLINE expansion start_expansion(const matmul_args *args, ptrdiff_t panel, ptrdi
     const compression c = args->compression;
     const ptrdiff_t first = min((uint32_t)c.index[panel].first, c.count);
     const ptrdiff_t stop = min((uint32_t)c.index[panel + 1].first, c.count);
-    return (expansion){args->weights + panel * lines / 4 * BLOCK_BYTES, c.exceptions + first, c.exceptions + stop, 0,
-                       c.index[panel].offset};
+    const char *blocks = args->weights + panel * lines / 4 * BLOCK_BYTES;
+    return (expansion){blocks, c.exceptions + first, c.exceptions + stop, c.index[panel].offset};
 }
 
-/* Writes the panel's next `lines` lines as pairs. For each line it asks memory for `ahead_step` bytes of `ahead`. */
-INLINE void expand_lines(expansion *e, char *to, ptrdiff_t lines, const char *ahead, ptrdiff_t ahead_step) {
-    const char *from = e->blocks;
-    const uint16_t offset = e->offset;
-    for (ptrdiff_t line = 0; line < lines; line += 4, from += BLOCK_BYTES) {
-        fetch(ahead + line * ahead_step), fetch(ahead + (line + 2) * ahead_step);
-        expand_block(to + line * LINE_BYTES, from, offset);
+INLINE ptrdiff_t line_of_exception(const expansion *e) {
+    return e->next < e->stop ? (uint32_t)e->next->position / LINE_WEIGHTS : PTRDIFF_MAX;
+}
+
+/* Writes its exceptions into the block that has just been expanded, which begins with this line. */
+INLINE void patch_block(expansion *e, char *block, ptrdiff_t line) {
+    for (; line_of_exception(e) < line + 4; e->next++)
+        memcpy(block + 2 * ((uint32_t)e->next->position % (4 * LINE_WEIGHTS)), &(uint16_t){e->next->bits}, 2);
+}
+
+/* Writes the lines first..stop as pairs. */
+INLINE void expand_lines(expansion *e, char *to, ptrdiff_t first, ptrdiff_t stop) {
+    for (ptrdiff_t line = first; line < stop; line += 4, to += 4 * LINE_BYTES) {
+        expand_block(to, e->blocks + line / 4 * BLOCK_BYTES, e->offset);
+        patch_block(e, to, line);
     }
-    for (size_t at; e->next < e->stop && (at = e->next->position - e->position) < (size_t)lines * LINE_WEIGHTS; e->next++)
-        memcpy(to + 2 * at, &(uint16_t){e->next->bits}, 2);
-    e->blocks = from, e->position += lines * LINE_WEIGHTS;
 }
 
 /* All ones in the lanes of weights that are too small for the offset. */

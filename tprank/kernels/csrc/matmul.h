@@ -57,15 +57,9 @@ typedef struct {
     const char *weights, *ahead;
     ptrdiff_t lines, panel_bytes, panel_scales, ahead_step, ahead_panel_bytes;
     int panels;
+    expansion *expansions; /* of its panels, if `weights` is yet to be filled from those; else NULL */
+    ptrdiff_t line;        /* the first, within a panel */
 } chain_pass;
-
-/* Points the pass at its panels' next lines as plain pairs, [panels][CHAIN / 2][PANEL]. */
-INLINE void expand_chain(chain_pass *pass, expansion *panels, char *to) {
-    pass->weights = to, pass->panel_bytes = CHAIN / 2 * LINE_BYTES;
-    for (int p = 0; p < pass->panels; p++)
-        expand_lines(&panels[p], to + p * pass->panel_bytes, pass->lines, pass->ahead + p * pass->ahead_panel_bytes,
-                     pass->ahead_step);
-}
 
 /* Points the pass at a copy of its pairs as FLOAT32, [2][CHAIN][PANEL]. */
 INLINE void widen_chain(chain_pass *pass, dtype type, float *to) {
@@ -80,6 +74,32 @@ INLINE void widen_chain(chain_pass *pass, dtype type, float *to) {
     pass->ahead_step = ceil_div(pass->ahead_step, 2);
 }
 
+/* `tile_multiply` for a chain's first tile, which expands the lines `w` as it goes. So that work hides behind the
+   products, and memory is asked for the next chain at an even pace. */
+INLINE void expand_and_multiply(tile sums, int rows, int panels, bool paired, const chain_pass *pass, expansion *own,
+                                lines w, lines ahead) {
+    const char *blocks[MAX_PANELS];
+    ptrdiff_t patched = PTRDIFF_MAX;
+    UNROLLED for (int p = 0; p < panels; p++) {
+        blocks[p] = own[p].blocks + pass->line / 4 * BLOCK_BYTES;
+        patched = min(patched, line_of_exception(&own[p]));
+    }
+    const float *x = pass->x;
+    LOOP for (ptrdiff_t line = pass->line, stop = line + pass->lines; line < stop; line += 4, x += 8 >> paired) {
+        UNROLLED for (int p = 0; p < panels; p++) expand_block((char *)w.panel[p], blocks[p], own[p].offset);
+        if (__builtin_expect(patched < line + 4, false)) {
+            patched = PTRDIFF_MAX;
+            UNROLLED for (int p = 0; p < panels; p++) {
+                patch_block(&own[p], (char *)w.panel[p], line);
+                patched = min(patched, line_of_exception(&own[p]));
+            }
+        }
+        tile_multiply(sums, rows, panels, PAIRS, paired, x, CHAIN >> paired, &w, 4, &ahead, false);
+        UNROLLED for (int p = 0; p < panels; p++)
+            blocks[p] += BLOCK_BYTES, w.panel[p] += 4 * LINE_BYTES, ahead.panel[p] += 4 * ahead.step;
+    }
+}
+
 INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const chain_pass *pass, int first,
                             float *products) {
     lines w = {.step = PANEL * size_of(type)}, ahead = {.step = pass->ahead_step};
@@ -90,7 +110,9 @@ INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const
     tile sums;
     tile_clear(sums, rows, panels);
     const bool fetches_x = rows >= MAX_ROWS - 1; /* the tiles of a long band, whose x may outgrow the caches */
-    tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead, fetches_x);
+    if (type == PAIRS && pass->expansions)
+        expand_and_multiply(sums, rows, panels, paired, pass, pass->expansions + first, w, ahead);
+    else tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead, fetches_x);
     if ((type == FLOAT8_PAIRS || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
         const float *scale = pass->scales + (first + v / PANEL_VECS) * pass->panel_scales + v % PANEL_VECS * LANES;
         sums[r][v] *= load(scale) * (float)FLOAT8_FACTOR;
@@ -170,8 +192,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
     const ptrdiff_t line = expands ? BLOCK_BYTES / 4 : PANEL * size_of(args->type);
     const ptrdiff_t lines = ceil_div(args->x.columns, 1 + pairs);
     const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
-    const ptrdiff_t ahead_step = ceil_div(line, b->tiles + expands); /* the expansion fetches a share, as a tile does */
-    const ptrdiff_t height = b->rows / b->tiles, taller = b->rows % b->tiles;
+    const ptrdiff_t ahead_step = ceil_div(line, b->tiles), height = b->rows / b->tiles, taller = b->rows % b->tiles;
     const bool widens = PANEL_VECS > 1 && pairs && b->tiles >= WIDENING_TILES; /* such sets have groups of two panels */
     const int scale_lines = args->scales ? args->span * GROUP / 2 : lines;
     const ptrdiff_t panel_scales = ceil_div(lines, scale_lines) * PANEL;
@@ -196,14 +217,16 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
             pass.scales = (const float *)args->scales + first * panel_scales + k / scale_lines * PANEL;
             for (int p = 0; p < panels; p++) fetch(pass.scales + (panels + p) * panel_scales);
         }
-        pass.ahead = next;
-        if (expands) expand_chain(&pass, expansions, expanded);
+        if (expands) pass.weights = expanded, pass.panel_bytes = CHAIN / 2 * LINE_BYTES, pass.line = k;
+        for (int p = 0; expands && widens && p < panels; p++)
+            expand_lines(&expansions[p], expanded + p * pass.panel_bytes, k, k + pass.lines);
         if (widens && args->type == PAIRS) widen_chain(&pass, PAIRS, widened);
         else if (widens) widen_chain(&pass, FLOAT8_PAIRS, widened);
         for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
             const int rows = height + (t < taller);
             pass.x = staged_at(s, b, done, k << pairs);
-            pass.ahead = next + min((t + expands) * ahead_step, line) * chain_lines;
+            pass.ahead = next + min(t * ahead_step, line) * chain_lines;
+            pass.expansions = expands && t == 0 ? expansions : NULL;
             for (int r = 0; is_last && r < rows; r++) claim_outputs(s, b, done + r, first, panels);
             multiply_chain(rows, widens ? FLOAT32 : args->type, paired, &pass, products + done * GROUP_COLUMNS);
             done += rows;

@@ -46,7 +46,7 @@ static void unpack_compressed(float *row, const look_up_args *args, ptrdiff_t pa
     expansion e = start_expansion(&args->table.matmul, panel, args->lines);
     for (ptrdiff_t first = 0; first < args->out.columns; first += 8) {
         char pairs[4 * LINE_BYTES];
-        expand_lines(&e, pairs, 4, e.blocks + 8 * BLOCK_BYTES, BLOCK_BYTES / 4);
+        expand_lines(&e, pairs, first / 2, first / 2 + 4);
         for (ptrdiff_t k = 0; k < min(8, args->out.columns - first); k++)
             row[first + k] = load_one(BFLOAT16, pairs + k / 2 * LINE_BYTES + lane * 4 + k % 2 * 2);
     }
