@@ -12,13 +12,12 @@ from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
-from huggingface_hub import hf_hub_download
-
 import tprank
 from benchmarks import chart
 from benchmarks.contenders import Encoder, LlamaCpp, Resident, Tprank
 from benchmarks.report import LARGE_MODEL, MODEL, alternate, median_ratio, processor
 from benchmarks.sentences import sentences
+from tprank.weights.hub import fetch
 
 TEXTS = sentences(1000, 3, 80)
 WORKS = {  # each with a contender, and a number by which to divide its size
@@ -29,13 +28,7 @@ WORKS = {  # each with a contender, and a number by which to divide its size
     "embed": lambda engine, part: engine.embed(TEXTS[::part]),
 }
 GGUF_TYPES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
-ENCODER_FILES = {
-    "bfloat16": {"ONNX Runtime": ["onnx/model.onnx"], "OpenVINO": ["onnx/model.onnx"]},
-    "int8": {
-        "ONNX Runtime": ["onnx/model_qint8_avx512_vnni.onnx"],
-        "OpenVINO": [f"openvino/openvino_model_qint8_quantized.{suffix}" for suffix in ("xml", "bin")],
-    },
-}
+ENCODER_FILES = {"bfloat16": ["float32"], "int8": ["float32", "int8"]}  # a peer's 8 bits can be the slower
 
 
 class Subject(NamedTuple):
@@ -47,7 +40,9 @@ class Subject(NamedTuple):
 SUBJECTS = {
     "360M": Subject(MODEL, list(GGUF_TYPES), ["decode", "prefill", "16 clients", "long decode"]),
     "1.7B": Subject(LARGE_MODEL, list(GGUF_TYPES), ["decode", "prefill"]),
-    "Granite": Subject("ibm-granite/granite-3.1-1b-a400m-instruct", ["bfloat16", "int4"], ["decode", "prefill", "16 clients"]),
+    "Granite": Subject(
+        "ibm-granite/granite-3.1-1b-a400m-instruct", ["bfloat16", "int4"], ["decode", "prefill", "16 clients"]
+    ),
     "MiniLM": Subject("sentence-transformers/all-MiniLM-L6-v2", list(ENCODER_FILES), ["embed"]),
 }
 
@@ -58,7 +53,9 @@ def decoders(stack, options, model, weights):
     settings = product(GGUF_TYPES[weights], (True, False), folders)
     peers = [LlamaCpp(folders[fork], Path(f"{stem}-{kind}.gguf"), flash, fork) for kind, flash, fork in settings]
     residents = [
-        partial(Resident, "OpenVINO", options.peers / "openvino", "openvino", folder=f"{stem}-{weights}.ov", precision=each)
+        partial(
+            Resident, "OpenVINO", options.peers / "openvino", "openvino", folder=f"{stem}-{weights}.ov", precision=each
+        )
         for each in ("bf16", "f32")
     ]
     if weights == "bfloat16":
@@ -68,15 +65,14 @@ def decoders(stack, options, model, weights):
 
 
 def encoders(stack, options, model, weights):
-    """A peer in 8 bits can be slower than in floats, so those compete too."""
-    peers, tokenizer = [], hf_hub_download(model, "tokenizer.json")
-    for kind in dict.fromkeys(["bfloat16", weights]):
-        for name, files in ENCODER_FILES[kind].items():
-            file, *_ = [hf_hub_download(model, each) for each in files]
-            function, label = f"{name.split()[0].lower()}_encoder", name + " int8" * (kind == "int8")
-            engine = Resident(label, options.peers / "openvino", function, tokenizer=tokenizer, file=file)
-            stack.enter_context(engine)
-            peers += [Encoder(engine, size) for size in (8, 16, 32)]
+    peers, tokenizer = [], str(fetch(model) / "tokenizer.json")
+    runtimes = [("ONNX Runtime", "onnx_encoder", "onnx"), ("OpenVINO", "openvino_encoder", "xml")]
+    for (name, function, suffix), kind in product(runtimes, ENCODER_FILES[weights]):
+        file, label = f"{options.peers / model.rpartition('/')[2]}-{kind}.{suffix}", name + " int8" * (kind == "int8")
+        engine = stack.enter_context(
+            Resident(label, options.peers / "openvino", function, tokenizer=tokenizer, file=file)
+        )
+        peers += [Encoder(engine, size) for size in (8, 16, 32)]
     return peers
 
 
