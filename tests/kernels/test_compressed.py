@@ -73,7 +73,9 @@ def test_a_false_index_reaches_nothing_outside_the_arrays(kernels, rng):  # noqa
     wild_index, wild_list = held.entries.copy(), held.exceptions.copy()
     wild_index[:, 1], wild_list[:, 0] = [-1, 2**31 - 1, -(2**31), 10**6, 0], rng.choice([-1, 1024], len(wild_list))
     results = np.empty((3, 1, 64), np.float32)
-    for out, each in zip(results, [without, held._replace(entries=wild_index), held._replace(exceptions=wild_list)], strict=True):
+    for out, each in zip(
+        results, [without, held._replace(entries=wild_index), held._replace(exceptions=wild_list)], strict=True
+    ):
         kernels.matmul_bfloat16(out, np.ones((1, 64), np.float32), each, False, None, Activation.IDENTITY, False)
     assert_same_bits(results[1:], results[[0, 0]])
 

@@ -11,7 +11,7 @@ from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "3ecab3fcda8df5cce45883b616b2c5b3ce470935c80c0ee4994c367d99abd0b9"
+FUSED_DIGEST = "4c93273f7bad2b534727c78a429c619aa2049589035bdbfe166f781fa2c294cf"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

@@ -18,8 +18,8 @@ from tprank.kernels.interface import GROUP, PANEL, STORAGE, Activation, Compress
 
 TORCH = "torch"
 
-FUSED_DIGEST = "3ecab3fcda8df5cce45883b616b2c5b3ce470935c80c0ee4994c367d99abd0b9"
-PORTABLE_DIGEST = "50cf13d327d66c4937ee8e9ebd23558ac0381f349f6bf2e172f8a92fc7827ad8"
+FUSED_DIGEST = "4c93273f7bad2b534727c78a429c619aa2049589035bdbfe166f781fa2c294cf"
+PORTABLE_DIGEST = "bc8337b2b4218152592b3f7ee8a8bef799615997385607c0a3a0570be81d8adf"
 """The `digest` of sound kernels, with and without a fused multiply-add. The tests compare those with the reference."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"

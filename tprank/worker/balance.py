@@ -91,7 +91,10 @@ def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: i
     matmul: Callable[..., None]
     held: tuple[object, ...]
     if form == "bfloat16":
-        matmul, held = kernels.matmul_bfloat16, (compressed(ones(np.uint32, -(-width // 2), PANEL), arena, kernels), rounds)
+        matmul, held = (
+            kernels.matmul_bfloat16,
+            (compressed(ones(np.uint32, -(-width // 2), PANEL), arena, kernels), rounds),
+        )
     elif form in STORAGE:
         matmul, held = kernels.matmul, (ones(STORAGE[form], width, PANEL),)
     elif form == "fp8":

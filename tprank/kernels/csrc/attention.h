@@ -127,17 +127,26 @@ static void adjust(float *scores, ptrdiff_t from, ptrdiff_t to, float softcap, c
     }
 }
 
+/* In the page that begins at `start`, the scores outside from..to become -infinity. */
+INLINE void hide_others(float *scores, ptrdiff_t start, ptrdiff_t from, ptrdiff_t to) {
+    EACH_VEC(v) {
+        float *own = scores + start + v * LANES;
+        const vec position = lane_numbers() + (float)(start + v * LANES);
+        store(own, where((position >= (float)from) & (position < (float)to), load(own), splat(-INFINITY)));
+    }
+}
+
 /* Replaces scores[from..to] by e^(score - *largest), and returns their sum. */
 static float softmax(float *scores, ptrdiff_t from, ptrdiff_t to, float *largest) {
     const ptrdiff_t start = from / PANEL * PANEL, stop = ceil_div(to, PANEL) * PANEL;
-    for (ptrdiff_t i = start; i < from; i++) scores[i] = -INFINITY;
-    for (ptrdiff_t i = to; i < stop; i++) scores[i] = -INFINITY;
-    vec peaks[PANEL_VECS];
-    EACH_VEC(v) peaks[v] = splat(-INFINITY);
-    for (ptrdiff_t i = start; i < stop; i += PANEL)
-        EACH_VEC(v) peaks[v] = larger(load(scores + i + v * LANES), peaks[v]);
-    float peak = -FLT_MAX;
-    EACH_VEC(v) UNROLLED for (int lane = 0; lane < LANES; lane++) peak = peaks[v][lane] > peak ? peaks[v][lane] : peak;
+    hide_others(scores, start, from, to), hide_others(scores, stop - PANEL, from, to);
+    vec peaks = splat(-FLT_MAX);
+    for (ptrdiff_t i = start; i < stop; i += PANEL) {
+        vec own = splat(-FLT_MAX);
+        EACH_VEC(v) own = larger(load(scores + i + v * LANES), own);
+        peaks = larger(own, peaks);
+    }
+    const float peak = largest_lane(peaks);
     panel_sums sums = {0};
     for (ptrdiff_t i = start; i < stop; i += PANEL) EACH_VEC(v) {
         const vec weight = exponential(load(scores + i + v * LANES) - peak);
@@ -214,10 +223,13 @@ static void view_bundle(bundle_view *view, const attention_job *job, bundle mine
     const ptrdiff_t dim = cache->dim;
     const ptrdiff_t head = first_reader(args, mine.kv_head), readers = first_reader(args, mine.kv_head + 1) - head;
     view->count = mine.count, view->queries = queries, view->any_from = PTRDIFF_MAX, view->any_to = 0;
-    for (int q = 0; q < mine.count; q++) {
-        const ptrdiff_t row = (mine.first + q) / readers, own_head = head + (mine.first + q) % readers;
+    ptrdiff_t row = mine.first / readers, own_head = head + mine.first % readers;
+    const int32_t *table = args->tables + args->sequences[row] * args->table_width;
+    for (int q = 0; q < mine.count; q++, own_head++) {
+        if (own_head == head + readers) row++, own_head = head;
         const float *query = args->queries.data + row * args->queries.stride + own_head * dim;
-        for (ptrdiff_t i = 0; i < dim; i++) queries[q * cache->padded + i] = query[i] * args->scale;
+        for (ptrdiff_t i = 0; i < dim; i += LANES)
+            store(queries + q * cache->padded + i, load_some(query + i, dim - i) * args->scale);
         view->out[q] = args->out.data + row * args->out.stride + own_head * dim;
         view->bias[q] = args->bias.data ? args->bias.data + own_head * args->bias.stride + args->shifts[row] : NULL;
         view->sinks[q] = args->sinks ? args->sinks[own_head] : 0;
@@ -227,8 +239,7 @@ static void view_bundle(bundle_view *view, const attention_job *job, bundle mine
     }
     view->kv = (pages){
         .keys = from_head(cache->keys, mine.kv_head), .values = from_head(cache->values, mine.kv_head),
-        .table = args->tables + args->sequences[mine.first / readers] * args->table_width,
-        .last = (view->any_to - 1) / PANEL, .dim = dim, .padded = cache->padded,
+        .table = table, .last = (view->any_to - 1) / PANEL, .dim = dim, .padded = cache->padded,
     };
 }
 
@@ -257,10 +268,12 @@ static void attend_segment(partial *result, const attention_args *args, const bu
 
     float *totals = memset(result->totals, 0, view->count * kv.padded * sizeof(float));
     for (int q = 0; q < view->count; q++)
-        weigh(1, type, &kv, scores + q * SCORE_STRIDE, from[q], min(shared_from, to[q]), totals + q * kv.padded);
+        if (from[q] < shared_from)
+            weigh(1, type, &kv, scores + q * SCORE_STRIDE, from[q], min(shared_from, to[q]), totals + q * kv.padded);
     weigh(view->count, type, &kv, scores, shared_from, shared_to, totals);
     for (int q = 0; q < view->count; q++)
-        weigh(1, type, &kv, scores + q * SCORE_STRIDE, max(shared_from, shared_to), to[q], totals + q * kv.padded);
+        if (to[q] > shared_to)
+            weigh(1, type, &kv, scores + q * SCORE_STRIDE, max(shared_from, shared_to), to[q], totals + q * kv.padded);
 }
 
 /* Adds the segment that begins at `start` to the earlier ones. */

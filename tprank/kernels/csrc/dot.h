@@ -115,6 +115,28 @@ INLINE ints load_bytes(const void *from) {
 #endif
 }
 
+INLINE ints larger_integer(ints a, ints b) {
+#if defined(SET_AVX512)
+    return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(SET_AVX2)
+    return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return (ints)where(a > b, (vec)a, (vec)b);
+#endif
+}
+
+/* The low byte of each of a group's integers. */
+INLINE void store_low_bytes(int8_t *to, const ints from[GROUP / LANES]) {
+#if defined(SET_AVX512)
+    UNROLLED for (int i = 0; i < GROUP / LANES; i++)
+        _mm_storeu_si128((__m128i *)to + i, _mm512_cvtepi32_epi8((__m512i)from[i]));
+#else
+    int32_t whole[GROUP];
+    memcpy(whole, from, sizeof whole);
+    LOOP for (int i = 0; i < GROUP; i++) to[i] = (int8_t)whole[i];
+#endif
+}
+
 /* Twice the value of each E2M1 code, as a signed byte. */
 INLINE bytes doubled_float4(bytes codes) {
 #define DOUBLES 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12

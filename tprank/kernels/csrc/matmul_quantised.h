@@ -35,36 +35,51 @@ static rounded_group *tile_at(const quantised_job *job, ptrdiff_t sorted) {
     return (rounded_group *)job->schedule.staged + sorted * job->groups;
 }
 
-/* Compared as integers, NaN is larger than infinity. Either makes the scale NaN, and so every output of the row. */
-INLINE void round_group(rounded_group *restrict to, const float *restrict x, bool nibbles) {
-    union { float real; int32_t whole; } largest = {0x1p-100f}, value; /* the floor keeps `inverse` finite */
-    int32_t top = largest.whole, sum = 0;
-    LOOP for (int i = 0; i < GROUP; i++) {
-        memcpy(&value.whole, x + i, sizeof value);
-        top = top > (value.whole & 0x7fffffff) ? top : value.whole & 0x7fffffff;
+/* Lane i gets the largest of the lanes of each[i], or their sum. */
+INLINE ints reduce_each(ints each[LANES], bool adds) {
+    UNROLLED for (int half = LANES / 2; half; half /= 2) UNROLLED for (int i = 0; i < half; i++) {
+        vec low, high;
+        interleave(&low, &high, (vec)each[i], (vec)each[i + half]);
+        each[i] = adds ? (ints)low + (ints)high : larger_integer((ints)low, (ints)high);
     }
-    largest.whole = top;
-    const float inverse = 127 / largest.real;
-    LOOP for (int i = 0; i < GROUP; i++) {
-        value.real = x[i] * inverse + ROUNDER;
-        to->codes[i] = (int8_t)value.whole;
-        sum += (int16_t)value.whole;
+    return each[0];
+}
+
+/* Up to LANES groups at once. Compared as integers, NaN is larger than infinity. Either makes the scale NaN, and so
+   every output of the row. */
+static void round_groups(rounded_group *restrict to, ptrdiff_t step, const float *restrict x, int count, bool nibbles) {
+    ints each[LANES];
+    UNROLLED for (int g = 0; g < LANES; g++) {
+        const float *own = x + min(g, count - 1) * GROUP;
+        each[g] = (ints)splat(0x1p-100f); /* this floor keeps the inverses finite */
+        UNROLLED for (int i = 0; i < GROUP; i += LANES) each[g] = larger_integer(each[g], (ints)absolute(load(own + i)));
     }
-    to->scale = isfinite(largest.real) ? largest.real * (1.f / 127) : NAN;
-    if (nibbles) to->sum = sum * (-1.f / ZERO_STEPS);
-    else to->offset = sum * -BYTE_OFFSET;
+    const vec largest = (vec)reduce_each(each, false);
+    float inverses[LANES], scales[LANES];
+    store(inverses, 127 / largest), store(scales, where(largest < INFINITY, largest * (1.f / 127), splat(NAN)));
+    for (int g = 0; g < count; g++) {
+        ints codes[GROUP / LANES];
+        each[g] = (ints){0};
+        UNROLLED for (int i = 0; i < GROUP / LANES; i++)
+            each[g] += codes[i] = (ints)(load(x + g * GROUP + i * LANES) * inverses[g] + ROUNDER);
+        store_low_bytes(to[g * step].codes, codes);
+    }
+    const ints sums = reduce_each(each, true) << 16 >> 16;
+    int32_t corrections[LANES];
+    store(corrections, nibbles ? to_floats(sums) * (-1.f / ZERO_STEPS) : (vec)(sums * -BYTE_OFFSET));
+    for (int g = 0; g < count; g++) to[g * step].scale = scales[g], to[g * step].offset = corrections[g];
 }
 
 static void round_row(const quantised_args *args, rounded_group *to, ptrdiff_t step, const float *row) {
     const ptrdiff_t depth = args->matmul.x.columns;
     const int32_t *order = args->order;
-    const bool nibbles = args->coding == INT4;
-    ptrdiff_t k = 0;
-    for (; !order && k + GROUP <= depth; k += GROUP, to += step) round_group(to, row + k, nibbles);
-    for (; k < depth; k += GROUP, to += step) {
-        float picked[GROUP] = {0};
-        for (ptrdiff_t i = 0; i < min(GROUP, depth - k); i++) picked[i] = row[order ? order[k + i] : k + i];
-        round_group(to, picked, nibbles);
+    for (ptrdiff_t k = 0; k < depth; k += LANES * GROUP, to += LANES * step) {
+        const ptrdiff_t inputs = min(LANES * GROUP, depth - k), groups = ceil_div(inputs, GROUP);
+        const bool is_in_place = !order && inputs % GROUP == 0;
+        float picked[LANES * GROUP];
+        for (ptrdiff_t i = 0; !is_in_place && i < groups * GROUP; i++)
+            picked[i] = i < inputs ? row[order ? order[k + i] : k + i] : 0;
+        round_groups(to, step, is_in_place ? row + k : picked, groups, args->coding == INT4);
     }
 }
 

@@ -9,13 +9,11 @@ enum { TASK_ROWS = 8 };
 /* The sum of x - mean, or of its squares. */
 INLINE float sum_deviations(const float *x, ptrdiff_t width, float mean, bool squared) {
     panel_sums sums = {0};
-    vec lane;
-    for (int i = 0; i < LANES; i++) lane[i] = i;
     for (ptrdiff_t first = 0; first < width; first += PANEL) EACH_VEC(v) {
         const ptrdiff_t i = first + v * LANES, left = width - i;
         if (left <= 0) break;
         vec deviation = load_some(x + i, left) - mean;
-        if (left < LANES) deviation = where(lane < (float)left, deviation, splat(0));
+        if (left < LANES) deviation = where(lane_numbers() < (float)left, deviation, splat(0));
         sums.parts[v] = squared ? multiply_add(deviation, deviation, sums.parts[v]) : sums.parts[v] + deviation;
     }
     return sum_lanes(&sums);
@@ -85,19 +83,21 @@ INLINE void write_cached(store_args *args, char *to, ptrdiff_t step, const float
         for (ptrdiff_t i = 0; i < count; i++) ((float *)to)[i * step] = from[i];
         return;
     }
-    panel_sums overflows = {0};
+    vec overflows = {0};
     for (ptrdiff_t i = 0; i < count; i += LANES) {
         vec value = load_some(from + i, count - i);
         if (type == FLOAT16) {
             bits large = (bits)(absolute(value) >= 65520.f);
-            overflows.parts[0] += where(large, splat(1), splat(0));
+            overflows = where(large, splat(1), overflows);
             value = where(large, splat(NAN), value);
         }
-        halves narrow = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
-        for (ptrdiff_t lane = 0; lane < min(LANES, count - i); lane++)
-            ((uint16_t *)to)[(i + lane) * step] = narrow[lane];
+        const halves narrow = type == FLOAT16 ? to_float16(value) : to_bfloat16(value);
+        uint16_t *own = (uint16_t *)to + i * step;
+        if (count - i < LANES) for (ptrdiff_t lane = 0; lane < count - i; lane++) own[lane * step] = narrow[lane];
+        else if (step == 1) memcpy(own, &narrow, sizeof narrow);
+        else UNROLLED for (int lane = 0; lane < LANES; lane++) own[lane * step] = narrow[lane];
     }
-    if (sum_lanes(&overflows) > 0) args->overflowed = true;
+    if (any_above(overflows, 0)) args->overflowed = true;
 }
 
 static void store_task(void *context, ptrdiff_t task, int thread) {

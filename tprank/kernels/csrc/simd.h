@@ -234,6 +234,21 @@ INLINE void interleave(vec *low, vec *high, vec a, vec b) {
 #endif
 }
 
+/* None may be NaN. */
+INLINE float largest_lane(vec x) {
+    UNROLLED for (int step = 1; step < LANES; step *= 2) {
+        vec low, high;
+        interleave(&low, &high, x, x), x = larger(low, high);
+    }
+    return x[0];
+}
+
+INLINE vec lane_numbers(void) {
+    vec numbers;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
 INLINE void transpose(vec square[LANES]) {
     UNROLLED for (int step = 1; step < LANES; step *= 2) {
         vec next[LANES];

@@ -53,8 +53,7 @@ static float peak_of(const float *logits, ptrdiff_t count) {
         peaks[c] = larger(value, peaks[c]), any_nan |= (bits)(value != value);
     }
     const vec lanes = blend(any_nan, splat(INFINITY), larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
-    float peak = -INFINITY;
-    for (int lane = 0; lane < LANES; lane++) peak = lanes[lane] > peak ? lanes[lane] : peak;
+    float peak = largest_lane(lanes);
     for (; i < count; i++) peak = isnan(logits[i]) ? INFINITY : logits[i] > peak ? logits[i] : peak;
     return peak;
 }
