@@ -135,7 +135,7 @@ class Settings(BaseModel):
         ge=1,
         le=4096,
         description="MPI ranks per replica: the tensor-parallel size times --stages. Any number works. Default: the "
-        "hostfile's slots or the Slurm job's tasks, else one per NUMA node.",
+        "hostfile's slots or the Slurm job's tasks, else one per NUMA node that it may run on.",
     )
     replicas: int = Field(
         1, ge=1, le=1024, description="The number of independent copies of the model (data parallelism)."

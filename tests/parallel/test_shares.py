@@ -6,7 +6,7 @@ import pytest
 
 from tprank.parallel.limits import available_memory, cpu_quota
 from tprank.parallel.partition import HeadShare, Partition
-from tprank.parallel.placement import Placement, divide, physical_cores
+from tprank.parallel.placement import Placement, divide, numa_nodes, physical_cores
 
 
 def write(root, files):
@@ -40,6 +40,7 @@ def test_siblings_and_numa_nodes_stay_together(tmp_path):
         Placement((1, 3, 5, 7), 2),
     ]
     assert sorted(divide(cores, index, 8, None, math.inf).cores for index in range(8)) == [(cpu,) for cpu in range(8)]
+    assert [numa_nodes(mask, tmp_path) for mask in (range(8), [1, 3], [2, 7], [99])] == [2, 1, 2, 1]
 
 
 def test_shares_are_equal_and_do_not_straddle_nodes():

@@ -15,6 +15,7 @@ from pathlib import Path
 from tprank.errors import StartupError
 from tprank.launcher import environment, hostfile, slurm
 from tprank.launcher.forwarding import Forwarding
+from tprank.parallel.placement import allowed_cores, numa_nodes
 from tprank.settings import Settings
 from tprank.terminal import say
 
@@ -62,7 +63,7 @@ def _launches(settings: Settings) -> list[Launch]:
     elif environment.in_slurm_job() and (settings.launcher == "srun" or not environment.in_slurm_step()):
         return _plan_job(settings, extra)
     else:  # a task that wants a server of its own keeps to its own CPUs
-        placement = _placed({"localhost": _numa_nodes()}, settings, spread=False)
+        placement = _placed({"localhost": numa_nodes(allowed_cores())}, settings, spread=False)
     forwarding = Forwarding.to(chain(*placement), settings)
     return [_on_hosts(hosts, extra, _core_share(placement, index), forwarding) for index, hosts in enumerate(placement)]
 
@@ -147,12 +148,6 @@ def _core_share(placement: Placement, index: int) -> tuple[int, int]:
         hosts = reach
     neighbours = [other for other, theirs in enumerate(placement) if theirs[0] in hosts]
     return neighbours.index(index), len(neighbours)
-
-
-def _numa_nodes() -> int:
-    """The NUMA nodes that have cores. One rank on each keeps its weights in that node's memory."""
-    lists = Path("/sys/devices/system/node").glob("node[0-9]*/cpulist")
-    return sum(1 for cores in lists if cores.read_text().strip()) or 1
 
 
 def _find_mpirun() -> str:

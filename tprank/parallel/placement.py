@@ -80,15 +80,23 @@ def divide(cores: list[list[int]], index: int, parts: int, threads: int | None, 
     return Placement(tuple(sorted(share if threads <= len(share) else processors)), threads)
 
 
+def numa_nodes(processors: Iterable[int], cpus: Path = CPUS) -> int:
+    """How many NUMA nodes these processors are on. One rank on each keeps its weights in that node's memory."""
+    return len({_node_of(cpus / f"cpu{processor}") for processor in processors})
+
+
+def _node_of(processor: Path) -> int:
+    return min((int(link.name.removeprefix("node")) for link in processor.glob("node[0-9]*")), default=0)
+
+
 def physical_cores(processors: Iterable[int], cpus: Path = CPUS) -> list[list[int]]:
     """The processors grouped by physical core, with the cores of a NUMA node next to each other."""
     cores: dict[tuple[int, int, str], list[int]] = {}
     for processor in sorted(processors):
         folder = cpus / f"cpu{processor}"
         try:
-            node = min((int(link.name.removeprefix("node")) for link in folder.glob("node[0-9]*")), default=0)
             package = int((folder / "topology/physical_package_id").read_text())
-            core = (node, package, (folder / "topology/thread_siblings_list").read_text())
+            core = (_node_of(folder), package, (folder / "topology/thread_siblings_list").read_text())
         except (OSError, ValueError):
             core = (0, 0, str(processor))
         cores.setdefault(core, []).append(processor)
