@@ -22,7 +22,7 @@ def draw(rows):
 
     cells = {}
     for model, work, weights, *_, ratio in rows:
-        cells.setdefault(f"{work}\n{model}", {})[weights] = float(ratio.split()[0])
+        cells.setdefault(f"{work}\n{model}", {})[weights] = float(ratio)
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "tprank", "font.size": 10}
     figure, axes = plt.subplots(figsize=(11, 3.4), layout="constrained")
     for offset, (weights, colour) in enumerate(COLOURS.items(), -1):

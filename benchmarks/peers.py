@@ -99,7 +99,7 @@ def compare(options, name, weights):
             run(ours, 4)
             speeds = alternate({each.name: partial(run, each, 1) for each in (ours, best)}, options.rounds).values()
             medians = (f"{statistics.median(each):,.{int(max(each) < 200)}f}" for each in speeds)
-            yield [name, work, weights, *medians, best.name, f"{median_ratio(*speeds):.2f} ×"]
+            yield [name, work, weights, *medians, best.name, f"{median_ratio(*speeds):.2f}"]
 
 
 if __name__ == "__main__":

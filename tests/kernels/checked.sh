@@ -13,7 +13,7 @@ shift
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 copy=$(mktemp -d)
 trap 'rm -rf "$copy"' EXIT
-cp -r "$root/tprank" "$root"/tests/kernels/test_*.py "$copy"
+cp -r "$root/tprank" "$root"/tests/kernels/{conftest,test_*}.py "$copy"
 cd "$copy/tprank/kernels/csrc"
 
 compiler=gcc python=(python)

@@ -3,14 +3,25 @@
 import numpy as np
 import pytest
 
-from tests.kernels.test_kernels import assert_same_bits, ints, kernels, normal, paired, rng  # noqa: F401
 from tprank.kernels import _native, compression, reference
+from tprank.kernels.codes import to_pairs
+from tprank.kernels.dtypes import convert, widen
 from tprank.kernels.interface import Activation, CompressedPairs, ExpertRouting
 from tprank.weights.formats import floats
 from tprank.weights.memory import Arena
 
 
-def compress(kernels, pairs):  # noqa: F811
+def normal(rng, *shape, dtype="float32", scale=1.0):
+    return convert(rng.normal(0, scale, shape), dtype)
+
+
+def paired(panels):
+    return (
+        to_pairs(panels.swapaxes(1, 2).reshape(len(panels) * 16, -1)).reshape(len(panels), 16, -1).swapaxes(1, 2).copy()
+    )
+
+
+def compress(kernels, pairs):
     """With room for every weight as an exception."""
     own, (panels, lines, _) = pairs.copy(), pairs.shape
     entries, room = np.empty((panels + 1, 2), np.int32), np.empty((2 * pairs.size, 2), np.int32)
@@ -19,7 +30,7 @@ def compress(kernels, pairs):  # noqa: F811
     return CompressedPairs(blocks, entries, room[: entries[-1, 1]])
 
 
-def with_exceptions(rng, panels, depth):  # noqa: F811
+def with_exceptions(rng, panels, depth):
     weights = normal(rng, panels, depth, 16, dtype="bfloat16")
     tiny = rng.random(weights.shape) < 0.02
     tiny[:, [0, -1], [0, -1]] = True
@@ -29,7 +40,7 @@ def with_exceptions(rng, panels, depth):  # noqa: F811
 
 @pytest.mark.parametrize("order", ["ascending", "shuffled"])
 @pytest.mark.parametrize("threads", [1, 3])
-def test_every_bfloat16_comes_back_exactly(kernels, rng, order, threads):  # noqa: F811
+def test_every_bfloat16_comes_back_exactly(kernels, rng, order, threads):
     _native.set_threads(threads)
     values = np.arange(2**16, dtype=np.uint16)
     panels = (values if order == "ascending" else rng.permutation(values)).reshape(32, 128, 16)
@@ -38,13 +49,13 @@ def test_every_bfloat16_comes_back_exactly(kernels, rng, order, threads):  # noq
         np.testing.assert_array_equal(own, other)
     np.testing.assert_array_equal(compression.expand(held, slice(None)), pairs)
     rows = np.empty((512, 128), np.float32)
-    kernels.look_up(rows, ints(range(512)), held, None, None, 1, None, 0, 512)
-    assert_same_bits(rows, panels.swapaxes(1, 2).reshape(512, 128).astype(np.uint32) << 16)
+    kernels.look_up(rows, np.arange(512, dtype=np.int32), held, None, None, 1, None, 0, 512)
+    assert rows.tobytes() == widen(panels.swapaxes(1, 2)).tobytes()
 
 
 @pytest.mark.parametrize("rounds", [False, True])
 @pytest.mark.parametrize("depth", [7, 8, 128, 136, 1000])
-def test_a_matmul_has_the_bits_of_plain_pairs(kernels, rng, depth, rounds):  # noqa: F811
+def test_a_matmul_has_the_bits_of_plain_pairs(kernels, rng, depth, rounds):
     for rows, count, threads in [(1, 1, 1), (1, 7, 3), (2, 4, 1), (6, 5, 2), (7, 9, 1), (30, 6, 3), (270, 3, 1)]:
         _native.set_threads(threads)
         pairs, x = with_exceptions(rng, count, depth), normal(rng, rows, depth)
@@ -53,20 +64,20 @@ def test_a_matmul_has_the_bits_of_plain_pairs(kernels, rng, depth, rounds):  # n
         kernels.matmul_bfloat16(actual, x, held := compress(kernels, pairs), *rest)
         kernels.matmul_bfloat16(expected, x, pairs, *rest)
         reference.matmul_bfloat16(oracle, x, held, *rest)
-        assert_same_bits(actual, expected)
+        assert actual.tobytes() == expected.tobytes()
         np.testing.assert_allclose(actual, oracle, rtol=1e-4, atol=1e-4)
 
 
-def test_a_grouped_matmul_has_the_bits_of_plain_pairs(kernels, rng):  # noqa: F811
+def test_a_grouped_matmul_has_the_bits_of_plain_pairs(kernels, rng):
     pairs, x = with_exceptions(rng, 12, 264), normal(rng, 9, 264)
-    rest = True, None, Activation.SILU, True, ExpertRouting(ints([2, 0] * 9), ints([[0, 32]] * 3))
+    rest = True, None, Activation.SILU, True, ExpertRouting(np.int32([2, 0] * 9), np.int32([[0, 32]] * 3))
     actual, expected = np.empty((2, 18, 32), np.float32)
     kernels.matmul_bfloat16(actual, x, compress(kernels, pairs), *rest)
     kernels.matmul_bfloat16(expected, x, pairs, *rest)
-    assert_same_bits(actual, expected)
+    assert actual.tobytes() == expected.tobytes()
 
 
-def test_a_false_index_reaches_nothing_outside_the_arrays(kernels, rng):  # noqa: F811
+def test_a_false_index_reaches_nothing_outside_the_arrays(kernels, rng):
     """tests/kernels/checked.sh runs it under AddressSanitizer too."""
     held = compress(kernels, with_exceptions(rng, 4, 64))
     without = held._replace(exceptions=held.exceptions[:0])
@@ -77,11 +88,11 @@ def test_a_false_index_reaches_nothing_outside_the_arrays(kernels, rng):  # noqa
         results, [without, held._replace(entries=wild_index), held._replace(exceptions=wild_list)], strict=True
     ):
         kernels.matmul_bfloat16(out, np.ones((1, 64), np.float32), each, False, None, Activation.IDENTITY, False)
-    assert_same_bits(results[1:], results[[0, 0]])
+    assert results[1:].tobytes() == results[[0, 0]].tobytes()
 
 
 @pytest.mark.parametrize(("zeros", "depth", "share"), [(0, 1024, 0.752), (0.5, 1024, 1), (0, 1020, 1)])
-def test_a_matrix_takes_three_quarters_or_stays_plain(kernels, rng, zeros, depth, share):  # noqa: F811
+def test_a_matrix_takes_three_quarters_or_stays_plain(kernels, rng, zeros, depth, share):
     weights = normal(rng, 20, depth, 16, dtype="bfloat16")
     weights[rng.random(weights.shape) < zeros] = 0
     arena, pairs = Arena(), paired(weights)

@@ -16,17 +16,6 @@ PLAIN = (None, Activation.IDENTITY, False)
 with_reference = pytest.mark.parametrize("implementation", [*SETS.values(), reference], ids=[*SETS, "reference"])
 
 
-@pytest.fixture(params=SETS)
-def kernels(request):
-    yield SETS[request.param]
-    _native.set_threads(1)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def normal(rng, *shape, dtype="float32", scale=1.0):
     return as_array(torch.from_numpy(rng.normal(size=shape) * scale).to(getattr(torch, dtype)))
 

@@ -15,17 +15,6 @@ FUSED_DIGEST = "4c93273f7bad2b534727c78a429c619aa2049589035bdbfe166f781fa2c294cf
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 
-@pytest.fixture(params=SETS)
-def kernels(request):
-    yield SETS[request.param]
-    _native.set_threads(1)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def normal(rng, *shape, dtype="float32", scale=1.0):
     return as_array(torch.from_numpy(rng.normal(size=shape) * scale).to(getattr(torch, dtype)))
 

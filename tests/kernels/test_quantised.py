@@ -16,17 +16,6 @@ with_reference = pytest.mark.parametrize("implementation", [*SETS.values(), refe
 PLAIN = (None, Activation.IDENTITY, False)
 
 
-@pytest.fixture(params=SETS)
-def kernels(request):
-    yield SETS[request.param]
-    _native.set_threads(1)
-
-
-@pytest.fixture
-def rng():
-    return np.random.default_rng(0)
-
-
 def normal(rng, *shape):
     return rng.standard_normal(shape, np.float32)
 

@@ -109,7 +109,8 @@ static const Py_buffer *read_panels(arguments *in, const char *formats, compress
     *c = (compression){read_shaped(in, 1, "i", READ, 2, (ptrdiff_t[]){blocks->shape[0] + 1, 2}), exceptions->buf,
                        exceptions->shape[0]};
     in->items = outer;
-    require(in, blocks->shape[1] % 3 == 0 && exceptions->shape[1] == 2, "blocks have three lines, and exceptions two columns");
+    require(in, blocks->shape[1] % 3 == 0 && exceptions->shape[1] == 2,
+            "blocks must have three lines, and exceptions two columns");
     return *lines = blocks->shape[1] / 3 * 4, blocks;
 }
 

@@ -4,7 +4,8 @@
    four bits of exponent, which count from the panel's offset. The few others are exceptions, and are listed whole.
 
    Four lines of pairs make a block of three. Those keep their weights' bits in place, and the fourth line fills the
-   four bits that each has to spare. A matmul expands a chain before it multiplies, so its sums are those of plain pairs. */
+   four bits that each has to spare. A matmul expands each block before it multiplies, so its sums are those of plain
+   pairs. */
 #pragma once
 
 #include "pool.h"
@@ -113,7 +114,7 @@ static void compress_panel(void *context, ptrdiff_t task, int thread) {
             store_words(to, 1, v, w[1] | (w[3] & 0xf0) << 7);
             store_words(to, 2, v, w[2] | (w[3] & 0x700) << 3 | (w[3] & SIGN) >> 1);
         }
-        if (!any_above((vec)(((bits)found | (bits)found << 16) & 0x3f800000), 0)) continue; /* 1.0 where one was found */
+        if (!any_above(where((bits)found != 0, splat(1), splat(0)), 0)) continue;
         for (int i = 0; i < 4 * LINE_WEIGHTS; i++)
             if ((weights[i] & (SIGN - 1)) < offset) *next++ = (exception){line * LINE_WEIGHTS + i, weights[i]};
     }

@@ -52,7 +52,8 @@ static void round_groups(rounded_group *restrict to, ptrdiff_t step, const float
     UNROLLED for (int g = 0; g < LANES; g++) {
         const float *own = x + min(g, count - 1) * GROUP;
         each[g] = (ints)splat(0x1p-100f); /* this floor keeps the inverses finite */
-        UNROLLED for (int i = 0; i < GROUP; i += LANES) each[g] = larger_integer(each[g], (ints)absolute(load(own + i)));
+        UNROLLED for (int i = 0; i < GROUP; i += LANES)
+            each[g] = larger_integer(each[g], (ints)absolute(load(own + i)));
     }
     const vec largest = (vec)reduce_each(each, false);
     float inverses[LANES], scales[LANES];

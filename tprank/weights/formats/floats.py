@@ -15,7 +15,6 @@ from tprank.weights.formats.interface import Arrangement, Panels, Table, WeightF
 from tprank.weights.matrix import Matrix
 from tprank.weights.memory import Arena
 
-
 _WEIGHTS_AN_EXCEPTION = 128
 """With more exceptions, such as a pruned matrix's zeros, compression would save little memory and cost time."""
 
