@@ -15,10 +15,10 @@ import numpy as np
 THREADS, CONTEXT, CACHE_GB = 2, 4352, 1
 
 
-def vllm(model):
+def vllm(model, cores):
     os.environ |= {
         "VLLM_CPU_KVCACHE_SPACE": str(CACHE_GB),
-        "VLLM_CPU_OMP_THREADS_BIND": f"0-{THREADS - 1}",
+        "VLLM_CPU_OMP_THREADS_BIND": cores,
         "VLLM_CPU_NUM_OF_RESERVED_CPU": "0",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         "VLLM_HOST_IP": "127.0.0.1",

@@ -17,6 +17,7 @@ from benchmarks import chart
 from benchmarks.contenders import Encoder, LlamaCpp, Resident, Tprank
 from benchmarks.report import LARGE_MODEL, MODEL, alternate, median_ratio, processor
 from benchmarks.sentences import sentences
+from tprank.parallel.placement import allowed_cores, physical_cores
 from tprank.weights.hub import fetch
 
 TEXTS = sentences(1000, 3, 80)
@@ -60,7 +61,8 @@ def decoders(stack, options, model, weights):
     ]
     if weights == "bfloat16":
         preload = f"libtcmalloc_minimal.so.4:{options.peers}/vllm/lib/libiomp5.so"
-        residents.append(partial(Resident, "vLLM", options.peers / "vllm", "vllm", preload, model=model))
+        cores = ",".join(str(core[0]) for core in physical_cores(allowed_cores())[:2])
+        residents.append(partial(Resident, "vLLM", options.peers / "vllm", "vllm", preload, model=model, cores=cores))
     return peers + [stack.enter_context(start()) for start in residents]
 
 
@@ -77,13 +79,11 @@ def encoders(stack, options, model, weights):
 
 
 def fastest(peers, work):
-    """All are tried at a quarter of the size. The first three, if they come near each other, also at the full size."""
-    for peer in peers:
-        if not isinstance(peer, LlamaCpp):  # which warms itself up
-            work(peer, 4)
-    trials = {peer: work(peer, 4) for peer in peers}
+    """All are tried twice at a quarter of the size. The first three, if they come near, also run at the full size."""
+    turns = [[work(peer, 4) for peer in peers] for _ in range(2)]
+    trials = dict(zip(peers, map(max, *turns), strict=True))
     print("  " + "; ".join(f"{peer.name} {speed:.1f}" for peer, speed in trials.items()), file=sys.stderr)
-    near = [peer for peer in sorted(peers, key=trials.get)[-3:] if trials[peer] > 0.8 * max(trials.values())]
+    near = [peer for peer in sorted(peers, key=trials.get)[-3:] if trials[peer] > 0.7 * max(trials.values())]
     return max(near, key=lambda peer: work(peer, 1)) if len(near) > 1 else near[0]
 
 

@@ -39,11 +39,12 @@ def test_a_slow_link_keeps_a_small_model_on_one_host_and_spreads_replicas():
 
 
 def test_a_large_model_is_spread_as_far_as_it_must_be():
-    hosts = cluster(8, 64e9, 200e-6)
+    """Its weights take 105 GB."""
+    hosts = cluster(8, 48e9, 200e-6)
     assert costs.for_latency(LARGE, hosts).ranks == 8
     assert costs.for_throughput(LARGE, hosts, 512).ranks >= 3
-    assert costs.for_latency(LARGE, cluster(2, 64e9, 200e-6)) is None
-    assert costs.for_latency(replace(LARGE, weights="int4"), cluster(1, 64e9, 1)).ranks == 1
+    assert costs.for_latency(LARGE, cluster(2, 48e9, 200e-6)) is None
+    assert costs.for_latency(replace(LARGE, weights="int4"), cluster(1, 48e9, 1)).ranks == 1
 
 
 def test_one_stream_of_a_large_model_runs_at_the_speed_of_memory():

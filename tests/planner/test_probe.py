@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 from tests.tiny import make_checkpoint
 from tprank.cli import app
 from tprank.errors import StartupError
+from tprank.kernels import compression
+from tprank.kernels.interface import CompressedPairs
 from tprank.launcher.forwarding import Forwarding
 from tprank.launcher.plan import Launch
 from tprank.planner import costs, probe, survey
@@ -32,10 +34,12 @@ class Host:
         self.now += 1  # waiting for other ranks must not count
 
     def matmul(self, out, x, *arguments):
-        read = sum(array.nbytes for array in arguments if isinstance(array, np.ndarray))
+        arrays = [each.blocks if isinstance(each, CompressedPairs) else each for each in arguments]
+        read = sum(array.nbytes for array in arrays if isinstance(array, np.ndarray))
         self.now += read / MEMORY if len(x) == 1 else 2 * out.size * x.shape[1] / FLOPS
 
     matmul_bfloat16 = matmul_quantised = matmul
+    compress = staticmethod(compression.compress)
 
     def gather(self, buffer, columns):
         self.now += LATENCY + buffer[:, columns.of(1)].nbytes / LINK

@@ -3,6 +3,7 @@
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -56,3 +57,11 @@ def test_loading_takes_little_memory_beside_the_slice(tmp_path, transposed):
     tracemalloc.stop()
     assert arena.used == 32 << 20
     assert peak < 6 << 20
+
+
+def test_what_an_array_gives_up_goes_back_to_the_system_and_is_zero_again():
+    arena, before = Arena(), psutil.Process().memory_info().rss
+    (whole := arena.allocate((200 << 20,), np.dtype(np.uint8))).fill(1)
+    kept = arena.shrink(whole, ((150 << 20) + 5,))
+    assert psutil.Process().memory_info().rss - before < 160 << 20
+    assert (kept.min(), whole[len(kept) :].max(), arena.used) == (1, 0, len(kept))

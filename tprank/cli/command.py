@@ -39,7 +39,13 @@ class GroupedCommand(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.values_in(args)
-        rest = super().parse_args(ctx, args)
+        try:
+            rest = super().parse_args(ctx, args)
+        except Exception as error:  # typer doesn't export the class of an unknown option's error
+            ours = _FOR_VLLM_FLAG.get(getattr(error, "option_name", ""))
+            if any(ours in (*option.opts, *option.secondary_opts) for option in self.params):
+                vars(error).update(message=f"{error}. That is vLLM's; use {ours}", possibilities=None)
+            raise
         types = get_type_hints(self.callback)
         for option, values in given.items():
             # A number or a choice may override an earlier one, as a wrapper script needs. A second text looks added.
@@ -105,7 +111,5 @@ def _recording_bad_usage(options: dict[Any, Any]) -> Iterator[None]:
         if hasattr(error, "format_message"):  # typer doesn't export the class of its usage errors
             from tprank.launcher.deployment import record_refusal
 
-            if ours := _FOR_VLLM_FLAG.get(getattr(error, "option_name", "")):
-                vars(error).update(message=f"{error}. That is vLLM's; use {ours}", possibilities=None)
             record_refusal(options.get("name"), options.get("endpoint_file"), error.format_message())
         raise

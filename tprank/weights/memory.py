@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tprank.parallel.limits import address_space_hint
 
 REGION = 256 << 20
 ALIGNMENT = 128
+_HUGE_PAGE = 2 << 20
 
 
 def reserve(size: int, *, huge_pages: bool) -> Stored:
@@ -41,16 +42,16 @@ class Arena:
 
     def __init__(self) -> None:
         self.used = 0
-        self._free: Stored = np.empty(0, np.uint8)
-        self._last = self._free  # from the start of the last array on
+        self._region: Stored = np.empty(0, np.uint8)
+        self._last = self._free = 0  # where in it the last array begins, and the next
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Stored:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._free):
-            self._free = reserve(max(size, REGION), huge_pages=True)
-        array, self._last, self._free = self._free[:size], self._free, self._free[_aligned(size) :]
+        if self._free + size > len(self._region):
+            self._region, self._free = reserve(max(size, REGION), huge_pages=True), 0
+        self._last, self._free = self._free, self._free + size + -size % ALIGNMENT
         self.used += size
-        return array.view(dtype).reshape(shape)
+        return self._region[self._last : self._last + size].view(dtype).reshape(shape)
 
     def copy(self, values: Stored) -> Stored:
         array = self.allocate(values.shape, values.dtype)
@@ -59,12 +60,16 @@ class Arena:
 
     def shrink(self, last: Stored, shape: tuple[int, ...]) -> Stored:
         """The start of the array that was allocated last. The rest of it is free again."""
-        size = math.prod(shape) * last.itemsize
-        self._last[size : last.nbytes] = 0
-        self._free = self._last[_aligned(size) :]
-        self.used -= last.nbytes - size
-        return self._last[:size].view(last.dtype).reshape(shape)
+        _clear(self._region, self._last + math.prod(shape) * last.itemsize, self._last + last.nbytes)
+        self._free = self._last
+        self.used -= last.nbytes
+        return self.allocate(shape, last.dtype)
 
 
-def _aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def _clear(region: Stored, start: int, stop: int) -> None:
+    """Zero these bytes of what `reserve` gave. The whole huge pages among them go back to the system."""
+    first = min(stop, start + -(region.ctypes.data + start) % _HUGE_PAGE)
+    length = (stop - first) // _HUGE_PAGE * _HUGE_PAGE
+    if length:
+        cast(Any, region.base).obj.madvise(mmap.MADV_DONTNEED, first, length)
+    region[start:first] = region[first + length : stop] = 0
