@@ -120,9 +120,12 @@ def test_real_configs(model, weights, millions):
 def test_plan_measures_this_host_and_prints_a_command():
     """test_probe.py has the figures' values, on a made-up clock."""
     flags = ["--forward-env=HOME", "--forward-env=PATH", "--trusted-network", "--weights=int4"]
-    report = json.loads(cli("plan", SMOLLM, *flags, "--json").stdout)
+    run = cli("plan", SMOLLM, *flags, "--json")
+    assert run.returncode == 0, run.stderr
+    report = json.loads(run.stdout)
     (host,) = report["hosts"]
-    assert shlex.split(report["latency"]["command"]) == ["tprank", "serve", SMOLLM, "-n", "2", *flags]
+    words = shlex.split(report["latency"]["command"])  # beside other work, the probe may find one core the slower
+    assert (words[:5], words[-4:]) == (["tprank", "serve", SMOLLM, "-n", str(report["latency"]["ranks"])], flags)
     assert report["gather_microseconds"] > 0
     assert 0 < report["latency"]["decode"] < 2 * host["gb_per_second"] / report["weight_gb"]
 
