@@ -9,11 +9,15 @@ COLOURS = {"bfloat16": "#0a3069", "int8": "#1f6feb", "int4": "#80ccff"}
 WIDTH = 0.28
 
 
-def publish(rows):
+def publish(rows, order):
+    """These rows replace those of the same model, work and weights, all of which are sorted by `order`."""
     page = DOCS / "benchmarks.md"
     before, rest = page.read_text().split(START)
+    old, after = rest.split(END)
+    rows = [*(line.strip("| ").split(" | ") for line in old.splitlines()[2:]), *rows]
+    rows = [row for _, row in sorted({tuple(map(order.index, row[:3])): row for row in rows}.items())]
     table = "".join(f"| {' | '.join(row)} |\n" for row in [HEADER, ["---"] * len(HEADER), *rows])
-    page.write_text(before + START + table + END + rest.split(END, 1)[1])
+    page.write_text(before + START + table + END + after)
     draw(rows)
 
 

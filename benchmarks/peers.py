@@ -57,7 +57,7 @@ def decoders(stack, options, model, weights):
         partial(
             Resident, "OpenVINO", options.peers / "openvino", "openvino", folder=f"{stem}-{weights}.ov", precision=each
         )
-        for each in ("bf16", "f32")
+        for each in options.precisions
     ]
     if weights == "bfloat16":
         preload = f"libtcmalloc_minimal.so.4:{options.peers}/vllm/lib/libiomp5.so"
@@ -79,11 +79,12 @@ def encoders(stack, options, model, weights):
 
 
 def fastest(peers, work):
-    """All are tried twice at a quarter of the size. The first three, if they come near, also run at the full size."""
+    """All are tried twice at a quarter of the size. Each engine's best, if it comes near, also runs at the full size."""
     turns = [[work(peer, 4) for peer in peers] for _ in range(2)]
     trials = dict(zip(peers, map(max, *turns), strict=True))
     print("  " + "; ".join(f"{peer.name} {speed:.1f}" for peer, speed in trials.items()), file=sys.stderr)
-    near = [peer for peer in sorted(peers, key=trials.get)[-3:] if trials[peer] > 0.7 * max(trials.values())]
+    bests = {peer.name.split()[0]: peer for peer in sorted(peers, key=trials.get)}
+    near = [peer for peer in bests.values() if trials[peer] > 0.7 * max(trials.values())]
     return max(near, key=lambda peer: work(peer, 1)) if len(near) > 1 else near[0]
 
 
@@ -108,7 +109,8 @@ if __name__ == "__main__":
     parser.add_argument("ik", type=Path, help="the folder with ik_llama.cpp's build")
     for flag, choices in {"--models": SUBJECTS, "--weights": GGUF_TYPES, "--works": WORKS}.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--precisions", nargs="+", default=["bf16", "f32"], help="in which OpenVINO computes")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--publish", action="store_true", help="write the rows and the chart into docs/")
     options, rows = parser.parse_args(), []
     print(f"CPU: {processor()}")
@@ -118,4 +120,4 @@ if __name__ == "__main__":
                 print(f"| {' | '.join(row)} |", flush=True)
                 rows.append(row)
     if options.publish:
-        chart.publish(sorted(rows, key=lambda row: (list(SUBJECTS).index(row[0]), list(WORKS).index(row[1]))))
+        chart.publish(rows, order=[*SUBJECTS, *WORKS, *GGUF_TYPES])
