@@ -79,7 +79,7 @@ def encoders(stack, options, model, weights):
 
 
 def fastest(peers, work):
-    """All are tried twice at a quarter of the size. Each engine's best, if it comes near, also runs at the full size."""
+    """All are tried twice at a quarter of the size. Each engine's best, if it comes near, also runs in full."""
     turns = [[work(peer, 4) for peer in peers] for _ in range(2)]
     trials = dict(zip(peers, map(max, *turns), strict=True))
     print("  " + "; ".join(f"{peer.name} {speed:.1f}" for peer, speed in trials.items()), file=sys.stderr)
