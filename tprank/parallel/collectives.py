@@ -28,9 +28,6 @@ MPI_RESERVE = 8 << 20
 LINE = 32
 """Four-byte items in two cache lines, which processors fetch as a pair."""
 
-_STRIPE = 1 << 14
-"""Four-byte items of a window that each rank touches in turn, so that its pages lie on all of their NUMA nodes."""
-
 
 class SharedMemory:
     """Buffers lie in one MPI window that all ranks map, so a gather is only a barrier."""
@@ -51,8 +48,8 @@ class SharedMemory:
         self._window = MPI.Win.Allocate_shared(size, 4, comm=group.world)
         memory = _aligned(np.asarray(self._window.Shared_query(0)[0]).view(np.float32))
         self._counters = memory[:counters].view(np.uint32).reshape(group.size, LINE)
-        for start in range(group.rank * _STRIPE, len(memory), group.size * _STRIPE):
-            memory[start : start + _STRIPE] = 0  # claims the pages now, while the mount is known to have room
+        if group.rank == 0:
+            memory.fill(0)  # claims the pages now, while the mount is known to have room
         group.barrier()
         return memory[counters:]
 
