@@ -67,9 +67,8 @@ class Arena:
 
 
 def _clear(region: Stored, start: int, stop: int) -> None:
-    """Zero these bytes of what `reserve` gave. The whole huge pages among them go back to the system."""
-    first = min(stop, start + -(region.ctypes.data + start) % _HUGE_PAGE)
-    length = (stop - first) // _HUGE_PAGE * _HUGE_PAGE
-    if length:
-        cast(Any, region.base).obj.madvise(mmap.MADV_DONTNEED, first, length)
-    region[start:first] = region[first + length : stop] = 0
+    """Zero the last bytes that were written of what `reserve` gave. Whole huge pages go back to the system."""
+    boundary = min(stop, start + -(region.ctypes.data + start) % _HUGE_PAGE)
+    region[start:boundary] = 0
+    if boundary < stop:
+        cast(Any, region.base).obj.madvise(mmap.MADV_DONTNEED, boundary)
