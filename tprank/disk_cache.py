@@ -9,8 +9,9 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
 
 _SEAL = "sha256"
@@ -21,10 +22,16 @@ def entry(kind: str, libraries: Iterable[str], contents: Iterable[bytes]) -> Pat
     try:
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tprank")
         root = Path(os.environ.get("TPRANK_CACHE_DIR") or default).expanduser()
-        digest = _digest([" ".join(map(metadata.version, libraries)).encode(), *contents])
+        digest = _digest(chain([" ".join(map(metadata.version, libraries)).encode()], contents))
     except (OSError, RuntimeError, metadata.PackageNotFoundError):  # RuntimeError: the account has no home folder
         return None
     return root / f"{kind}-{digest[:32]}"
+
+
+def contents_of(folder: Path, paths: list[Path]) -> Iterator[bytes]:
+    """The names of these files within the folder, and then the bytes of one after another."""
+    yield repr([str(path.relative_to(folder)) for path in paths]).encode()
+    yield from map(Path.read_bytes, paths)
 
 
 def is_intact(folder: Path) -> bool:
@@ -52,8 +59,7 @@ def store(folder: Path, fill: Callable[[Path], object]) -> None:
 
 def _digest_of_files(folder: Path) -> bytes:
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path.name != _SEAL)
-    names = [str(path.relative_to(folder)) for path in paths]
-    return _digest([repr(names).encode(), *map(Path.read_bytes, paths)]).encode()
+    return _digest(contents_of(folder, paths)).encode()
 
 
 def _digest(contents: Iterable[bytes]) -> str:

@@ -66,8 +66,7 @@ def require_same_tokens(folder: Path, draft: Path, trust_remote_code: bool) -> N
 def _cache_entry(folder: Path) -> Path | None:
     found = (path for pattern in COMMON_FILES + OTHER_FILES + RARE_FILES for path in folder.glob(pattern))
     paths = sorted({*found, *vocabulary_files(folder)})
-    names = [str(path.relative_to(folder)) for path in paths]
-    contents = chain([repr(names).encode()], map(Path.read_bytes, [*paths, Path(__file__)]))
+    contents = chain(disk_cache.contents_of(folder, paths), map(Path.read_bytes, [Path(__file__)]))
     return disk_cache.entry("tokenizer", ("transformers", "tokenizers"), contents)
 
 

@@ -22,10 +22,8 @@ _WEIGHTS_AN_EXCEPTION = 128
 def compressed(pairs: Stored, arena: Arena, kernels: Kernels) -> Stored | CompressedPairs:
     """The arena's last array in 12 bits a weight, if it suits that, and otherwise as it is."""
     panels, lines, _ = pairs.shape
-    entries, room = (
-        np.empty((panels + 1, 2), np.int32),
-        np.empty((2 * pairs.size // _WEIGHTS_AN_EXCEPTION, 2), np.int32),
-    )
+    entries = np.empty((panels + 1, 2), np.int32)
+    room = np.empty((2 * pairs.size // _WEIGHTS_AN_EXCEPTION, 2), np.int32)
     if not pairs.size or lines % 4 or not kernels.compress(pairs, entries, room):
         return pairs
     blocks = arena.shrink(pairs, (panels, lines // 4 * 3, PANEL))
