@@ -55,7 +55,7 @@ def _with_sources(batch: Batch, chunks: list[ScheduledChunk]) -> Batch:
         if tokens := chunk.sequence.to_encode:
             blocks, offsets = np.divmod(np.arange(len(tokens), dtype=np.int32), BLOCK_TOKENS)
             inputs.append((_ints([[tokens]]), table[blocks] * BLOCK_TOKENS + offsets))
-    lengths = _ints([chunk.task.prompt_tokens for chunk in chunks])
+    lengths = _ints([len(source.tokens) for chunk in chunks if (source := chunk.sequence.source)])
     return replace(batch, source_tables=tables, source_lengths=lengths).with_encoder_inputs(inputs)
 
 
