@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from tprank.batch import Floats
+from tprank.batch import Floats, Ints
 from tprank.engine import memory
 from tprank.engine.sampler import RowNeed, RowResult, Sample, Token
 from tprank.errors import TprankError
@@ -66,6 +66,9 @@ class Source:
     @property
     def cost(self) -> int:
         return len(self.tokens)
+
+    def values(self) -> Ints:
+        return np.array([[self.tokens]], np.int32)
 
     @cached_property
     def digest(self) -> bytes:
