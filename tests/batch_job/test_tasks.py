@@ -227,7 +227,7 @@ UNIQUE = json.dumps({"type": "array", "uniqueItems": True})
         (["--labels", "a,b", "--temperature", 1], "--temperature: this option doesn't go with --labels"),
         (["--labels", "a,b", "--task", "embed"], "don't go with the task embed"),
         (["--task", "score", "--system", "Hi"], "--system: this option doesn't go with the task score"),
-        (["--table", "table.xlsx"], "should end in .parquet or .csv"),
+        (["--table", "table.xls"], "should end in one of .parquet, .csv, .xlsx"),
         (["--table", "./in.csv"], "same file as IN"),
         (["--table", "absent/table.csv"], "there is no folder"),
         (["--table", "table.csv", "--shard", "0/2"], "join the shards' outputs"),

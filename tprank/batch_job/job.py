@@ -69,7 +69,7 @@ def run_job(options: JobOptions, server: JobServer) -> int:
                     if info is not None:
                         job.adopt(info)
                     if info is not None and not job.finished:
-                        _check_model(job, info)
+                        _check_model(job, info, options)
                         if source.is_plain and job.builder.takes_messages:
                             uses_template(info, job.builder.raw, job.builder.system)
                         if not job.has_answers:
@@ -79,6 +79,7 @@ def run_job(options: JobOptions, server: JobServer) -> int:
             if options.table and not job.progress.left:
                 from tprank.batch_job.result_table import write_table
 
+                options.check_table(job.builder.task)
                 stop.defer()
                 write_table(options.table, source, output, job.builder, stop.raise_if_overdue)
                 table_is_due = False
@@ -111,6 +112,10 @@ def _check_input(source: InputRows, builder: RequestBuilder, options: JobOptions
         say("tprank: a JSON row's `prompt` is sent as it is; `messages` go through the chat template")
     if options.table and source.has_pooling_lines:
         raise UsageError("the table has no columns for OpenAI's embedding and reranking lines; read OUT", "table")
+    if options.table:
+        from tprank.batch_job.result_table import check_fit
+
+        check_fit(options.table, source, builder)
 
 
 @contextmanager
@@ -134,7 +139,7 @@ def _greet(client: JobSession, is_needed: bool) -> Body | None:
         return None
 
 
-def _check_model(job: JobState, info: Body) -> None:
+def _check_model(job: JobState, info: Body, options: JobOptions) -> None:
     """Refuse a job of which this model would fail every row."""
     builder, source = job.builder, job.source
     if source.has_pooling_lines:
@@ -144,6 +149,7 @@ def _check_model(job: JobState, info: Body) -> None:
     elif builder.task not in info["serves"]:
         raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
     builder.check_flags()
+    options.check_table(builder.task)
     if builder.layout.image_column is not None and not info["images"]:
         raise UsageError(f"an image column needs a vision-language model, which {info['model']} is not", "image_column")
     if source.is_plain and (unknown := sorted(source.fields - FIELDS[builder.task])):

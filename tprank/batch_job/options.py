@@ -52,7 +52,9 @@ class JobOptions(BaseModel, frozen=True):
     raw: bool
     system: str | None
 
-    table: Path | None = _option("FILE", "At the end, write IN's columns and the results to this .parquet or .csv.")
+    table: Path | None = _option(
+        "FILE", "At the end, write IN's columns and the results to this .parquet, .csv or .xlsx."
+    )
     retry_errors: bool = Field(False, description="Redo the rows that failed. They may have been corrected in IN.")
 
     template: str | None = _option("TEXT", "Make each prompt from this text, with {column} for a cell.")
@@ -121,7 +123,7 @@ class JobOptions(BaseModel, frozen=True):
             if self.output_path.samefile(self.input_path):
                 raise UsageError("the output is the same file as IN; choose another name", "OUT")
         if self.output_path.suffix.lower() in _TABLE_SUFFIXES:
-            say("tprank: warning: OUT is JSON Lines whatever its name; for a table, add --table FILE.parquet or .csv")
+            say("tprank: warning: OUT is JSON Lines whatever its name; for a table, add --table FILE")
         if self.table is not None:
             from tprank.batch_job.result_table import check_path
 
@@ -129,6 +131,11 @@ class JobOptions(BaseModel, frozen=True):
                 fault = "the table needs every row; join the shards' outputs with cat, and rerun with that as OUT"
                 raise UsageError(fault, "table")
             check_path(self.table, self.input_path, self.output_path)
+        self.check_table(self.given_task)
+
+    def check_table(self, task: str | None) -> None:
+        if self.table is not None and self.table.suffix.lower() == ".xlsx" and task == "embed":
+            raise UsageError("a workbook's cell can't hold an embedding; write a .parquet table", "table")
 
     @property
     def inputs(self) -> list[Path]:

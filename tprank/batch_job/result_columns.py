@@ -1,0 +1,104 @@
+"""The columns that each task adds to the file of --table."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from tprank.batch_job.column_types import TypeInference, chunks
+from tprank.batch_job.output import choices_of
+from tprank.batch_job.row_requests import RequestBuilder
+from tprank.openai_api.responses import Json
+from tprank.protocol.schemas import properties_of
+
+Records = Callable[[], Iterator[Json]]
+"""Reads the output's lines, from the first."""
+
+_SAMPLES = {"integer": 0, "number": 0.0, "boolean": False, "string": ""}
+
+
+class ResultColumn(NamedTuple):
+    name: str
+    type: Any
+    value: Callable[[Json], Any]  # of an output line
+
+
+def result_columns(builder: RequestBuilder, row_fields: set[str], records: Records) -> list[ResultColumn]:
+    """The task's columns, and `error`. `row_fields` has the parameters that some row gives."""
+    if builder.task == "generate":
+        columns = _generated(builder, row_fields | builder.flags.keys(), records)
+    elif builder.task == "embed":
+        columns = [_copied("embedding", pa.list_(pa.float32()))]
+    elif builder.task == "score":
+        columns = [_copied("total", pa.float64()), _copied("logprobs", pa.list_(pa.float64()))]
+    else:
+        labels = builder.flags.get("labels") or next((one["scores"] for one in records() if "scores" in one), ())
+        columns = [_copied("label", pa.string()), *map(_score, labels)]
+    return [*columns, ResultColumn("error", pa.string(), _error)]
+
+
+def _copied(name: str, kind: Any) -> ResultColumn:
+    return ResultColumn(name, kind, lambda record: record.get(name))
+
+
+def _score(label: str) -> ResultColumn:
+    return ResultColumn(f"score_{label}", pa.float64(), lambda record: record.get("scores", {}).get(label))
+
+
+def _error(record: Json) -> str | None:
+    if not (error := record.get("error")):
+        return None
+    return f"{error['field']}: {error['message']}" if error.get("field") else str(error["message"])
+
+
+def _first_choice(record: Json) -> Json:
+    return next(iter(choices_of(record)), {})
+
+
+def _generated(builder: RequestBuilder, asked: set[str], records: Records) -> list[ResultColumn]:
+    columns = _answer_fields(builder.flags.get("json_schema", {}), records)
+    columns.append(ResultColumn("text", pa.string(), lambda record: _first_choice(record).get("text")))
+    has_openai_lines = "body" in asked
+    if not has_openai_lines and any(record.get("reasoning") for record in records()):
+        columns += [_copied("content", pa.string()), _copied("reasoning", pa.string())]
+    if "n" in asked or has_openai_lines:
+        texts = pa.list_(pa.string())
+        columns.append(
+            ResultColumn("choices", texts, lambda record: [one["text"] for one in choices_of(record)] or None)
+        )
+    if "logprobs" in asked and not has_openai_lines:
+        columns.append(_copied("logprobs", pa.list_(pa.float64())))
+    return [
+        *columns,
+        ResultColumn("finish_reason", pa.string(), lambda record: _first_choice(record).get("finish_reason")),
+    ]
+
+
+def _answer_fields(schema: Json, records: Records) -> list[ResultColumn]:
+    """A column for each of the schema's top-level fields, of a type that holds what the model wrote there."""
+    inferences: dict[str, TypeInference] = {}
+    for name, inner in properties_of(schema, schema, set()):
+        declared = inner.get("type") if isinstance(inner, dict) else None
+        kinds = declared if isinstance(declared, list) else [declared]
+        inferences.setdefault(name, TypeInference()).observe([_SAMPLES.get(str(kind)) for kind in kinds])
+    for answers in chunks(map(_answer, records() if inferences else ()), 1024):
+        for name, inference in inferences.items():
+            inference.observe([answer.get(name) for answer in answers])
+
+    def column(name: str) -> ResultColumn:
+        return ResultColumn(name, inferences[name].type, lambda record: _answer(record).get(name))
+
+    return list(map(column, inferences))
+
+
+def _answer(record: Json) -> Json:
+    """The JSON object that the model wrote; an empty one if the row failed or was cut short."""
+    if "answer" not in record:  # each of the row's columns asks
+        try:
+            answer = json.loads(_first_choice(record).get("text") or "")
+        except (ValueError, RecursionError):
+            answer = None
+        record["answer"] = answer if isinstance(answer, dict) else {}
+    found: Json = record["answer"]
+    return found
