@@ -17,7 +17,7 @@ from tprank.version import __version__
 if TYPE_CHECKING:
     from tprank.client.asynchronous import AsyncClient
     from tprank.client.blocking import Client
-    from tprank.client.results import Choice, Chunk, Completion, Score, ToolCall
+    from tprank.client.results import Choice, Chunk, Completion, Score, Segment, ToolCall, Transcript, TranscriptWindow
     from tprank.launcher.server import Server, serve
 else:
 
@@ -35,6 +35,7 @@ _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
     **dict.fromkeys(["Choice", "Chunk", "Completion", "Score", "ToolCall"], "client.results"),
+    **dict.fromkeys(["Segment", "Transcript", "TranscriptWindow"], "client.results"),
     **dict.fromkeys(["Server", "serve"], "launcher.server"),
 }
 
@@ -48,11 +49,14 @@ __all__ = [
     "Overloaded",
     "RequestTimeout",
     "Score",
+    "Segment",
     "Server",
     "ServerUnavailable",
     "StartupError",
     "ToolCall",
     "TprankError",
+    "Transcript",
+    "TranscriptWindow",
     "Unauthorized",
     "__version__",
     "serve",

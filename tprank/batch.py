@@ -34,6 +34,19 @@ class TileCapacity:
 
 
 @dataclass(frozen=True)
+class AudioCapacity:
+    """A speech model's source, which is always one window of log-mel features."""
+
+    mels: int
+    frames: int
+
+    @property
+    def positions(self) -> int:
+        """The rows that the encoder makes of a window."""
+        return self.frames // 2
+
+
+@dataclass(frozen=True)
 class Capacity:
     """What the workers can take. The engine builds no batch beyond it."""
 
@@ -44,6 +57,7 @@ class Capacity:
     max_logit_rows: int
     max_source_tokens: int = 0  # that a step can encode; 0 unless the model is an encoder-decoder
     tiles: TileCapacity | None = None
+    audio: AudioCapacity | None = None
     cache_groups: tuple[int, ...] = (0,)  # the sliding window of each group of layers, or 0 for full attention
     stages: int = 1
     image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
@@ -96,10 +110,10 @@ class Batch:
     source_tables: Ints = field(default_factory=nothing)  # [S, width], padded with zeros
     source_lengths: Ints = field(default_factory=nothing)  # [S]
 
-    # Encoder inputs, which are encoded whole before the forward: sources' tokens, or the bits of tiles' float32 pixels.
+    # Encoder inputs, encoded whole before the forward: sources' tokens, or the bits of float32 pixels or log-mels.
     # A source's rows go to slots of the KV cache. A tile's go to features' slots; token `vocab_size + i` is slot i.
     encoder_values: Ints = field(default_factory=nothing)  # each input's in turn
-    encoder_shapes: Ints = field(default_factory=nothing)  # [N, 3]: channels, height and width
+    encoder_shapes: Ints = field(default_factory=nothing)  # [N, 3]: channels, height and width; or 1, frames and mels
     encoder_slots: Ints = field(default_factory=nothing)  # one for each row that the encoder gives
     rope_positions: Ints = field(default_factory=nothing)  # [3, T]: time, row and column, under M-RoPE
 

@@ -8,6 +8,8 @@ from tprank.terminal import say
 def require_generation(info: Body) -> None:
     if "generate" not in info["serves"]:
         cause = "is an encoder, which" if info["kind"] == "encoder" else "has no LM head, and"
+        if "transcribe" in info["serves"]:
+            cause = "is a speech model, which"
         raise InvalidRequest(f"{info['model']} {cause} generates no text; it can {' and '.join(info['serves'])}")
 
 

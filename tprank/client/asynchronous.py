@@ -2,12 +2,14 @@
 
 import asyncio
 import copy
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Self, overload
 
+from tprank.client import transcription
+from tprank.client.audio import Audio
 from tprank.client.blocking import Messages, Prompt, Prompts, Text, Texts
 from tprank.client.discovery import Target
-from tprank.client.results import Completion, Score
+from tprank.client.results import Completion, Score, TranscriptWindow
 from tprank.client.session import Session
 from tprank.client.streams import AsyncStream
 
@@ -77,6 +79,32 @@ class AsyncClient:
         **params: Any,
     ) -> Any:
         return await asyncio.wrap_future(self._session.rerank(query, documents, top_n, return_usage, params))
+
+    async def transcribe(
+        self,
+        audio: Any,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        *,
+        return_exceptions: bool = False,
+        **params: Any,
+    ) -> Any:
+        options = transcription.Options.of(language, translate, prompt, params)
+        return await transcription.transcribe(self._session, audio, options, return_exceptions)
+
+    def transcribe_windows(
+        self,
+        audio: Audio,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        *,
+        start: float = 0.0,
+        **params: Any,
+    ) -> AsyncGenerator[TranscriptWindow, None]:
+        options = transcription.Options.of(language, translate, prompt, params)
+        return transcription.windows(self._session, audio, options, start)
 
     async def tokenize(self, text: str) -> list[int]:
         return await asyncio.wrap_future(self._session.tokenize(text))

@@ -1,12 +1,14 @@
 """The blocking client."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, Self, TypeVar, overload
 
+from tprank.client import background, transcription
+from tprank.client.audio import Audio
 from tprank.client.discovery import Target
-from tprank.client.results import Completion, Score
+from tprank.client.results import Completion, Score, TranscriptWindow
 from tprank.client.session import Session
 from tprank.client.streams import Stream
 from tprank.errors import TprankError
@@ -114,6 +116,38 @@ class Client:
     ) -> Any:
         """`(index, score)` for each document, or for the best `top_n`, best first. It needs a cross-encoder."""
         return _wait(self._session.rerank(query, documents, top_n, return_usage, params))
+
+    def transcribe(
+        self,
+        audio: Any,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        *,
+        return_exceptions: bool = False,
+        **params: Any,
+    ) -> Any:
+        """The `Transcript` of a recording, or of each of a list of them. It needs a Whisper model.
+
+        A recording is a path, a file's bytes, an open binary file, or `(array, rate)`. `translate` gives English, and
+        `prompt` is text that the speech might follow, such as names in their spelling.
+        """
+        options = transcription.Options.of(language, translate, prompt, params)
+        return background.run(transcription.transcribe(self._session, audio, options, return_exceptions))
+
+    def transcribe_windows(
+        self,
+        audio: Audio,
+        language: str | None = None,
+        translate: bool = False,
+        prompt: str | None = None,
+        *,
+        start: float = 0.0,
+        **params: Any,
+    ) -> Generator[TranscriptWindow, None, None]:
+        """`transcribe`, a window at a time. To go on after one, pass its `end` as `start`, and its `language`."""
+        options = transcription.Options.of(language, translate, prompt, params)
+        return background.iterate(transcription.windows(self._session, audio, options, start))
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` would use for this prompt."""

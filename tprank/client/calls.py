@@ -107,6 +107,7 @@ class Call:
             return
         cohort = self.cohort
         cohort.completion_tokens += sum(len(chunk["token_ids"]) for chunk in reply.get("chunks", ()))
+        cohort.completion_tokens += reply["completion_tokens"] if "segments" in reply else 0
         if not self._is_counted and reply.keys() & {"prompt_tokens", "token_ids"}:
             self._is_counted = True
             cohort.prompt_tokens += reply.get("prompt_tokens") or len(reply.get("token_ids", ()))  # those are scored

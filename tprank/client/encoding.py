@@ -11,7 +11,7 @@ from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
 _RESERVED = ("op", "prompt", "messages", "stream", "resume", "first_cache_tokens")
-_FOR_THE_MODEL = ("generate", "score", "choose", "embed", "classify")
+_FOR_THE_MODEL = ("generate", "score", "choose", "embed", "classify", "transcribe")
 _TUPLES = "a tuple is token ids, or the (text, image) of a generation; put several prompts in a list"
 
 
@@ -23,9 +23,14 @@ class Request:
 
 
 def encode(
-    op: str, fields: Mapping[str, Any], timeout: float | None = None, files: list[bytes] | None = None
+    op: str,
+    fields: Mapping[str, Any],
+    timeout: float | None = None,
+    files: list[bytes] | None = None,
+    features: bytes | None = None,
 ) -> Request:
     body = {name: _plain(value, name, 0) for name, value in fields.items() if value is not None}
+    body |= {"features": features} if features else {}
     timeout = check_timeout(body.pop("timeout", timeout))
     try:
         data = wire.pack({"op": op} | body | ({"images": files} if files else {}))

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
@@ -113,6 +114,47 @@ class Score:
     def from_reply(cls, reply: Body) -> Self:
         tops = reply.get("top_logprobs")
         return cls(reply["token_ids"], reply["logprobs"], tops and [list(map(tuple, top)) for top in tops])
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of speech, in seconds from the recording's start. The last three fields are those of its window."""
+
+    start: float
+    end: float
+    text: str  # with the space that parts it from the one before
+    tokens: list[int]  # with its timestamps
+    avg_logprob: float
+    no_speech_prob: float
+    compression_ratio: float
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What was said in a recording. `language` is a code such as "de", or None if there was no speech to tell by."""
+
+    text: str
+    language: str | None
+    segments: list[Segment]
+    duration: float  # of the recording, in seconds
+
+    @staticmethod
+    def join(parts: "Iterable[Transcript]") -> "Transcript":
+        """The transcript of one recording's windows, of which there is at least one."""
+        *earlier, last = parts
+        segments = [segment for part in (*earlier, last) for segment in part.segments]
+        return Transcript(spoken(segments), last.language, segments, last.duration)
+
+
+@dataclass(frozen=True)
+class TranscriptWindow(Transcript):
+    """A part of a recording's transcript."""
+
+    end: float  # where the next window starts
+
+
+def spoken(segments: Iterable[Segment]) -> str:
+    return "".join(segment.text for segment in segments).strip()
 
 
 def usage(reply: Body) -> Body:

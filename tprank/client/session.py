@@ -73,6 +73,12 @@ class Session:
     def next_cohort(self) -> Cohort:
         return self.cohort or Cohort(self.deployment, is_pinned=self.deployment is not None)
 
+    def as_one_answer(self) -> Self:
+        """This session for several calls that must not mix two models."""
+        session = copy.copy(self)
+        session._lender, session.cohort = self._lender or self, self.next_cohort()
+        return session
+
     def _adapted(self, params: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**params, "lora": self.lora} if self.lora else params
 
@@ -139,6 +145,9 @@ class Session:
         self, query: Any, documents: Any, top_n: Any, with_usage: bool, params: Mapping[str, Any]
     ) -> Future[Any]:
         return self._run(texts.reranking(query, documents, top_n, with_usage, self._adapted(params), self.timeout))
+
+    def transcribe_window(self, features: bytes, params: Mapping[str, Any]) -> Future[Body]:
+        return self.send(encoding.encode("transcribe", self._adapted(params), self.timeout, features=features))
 
     def tokenize(self, text: str) -> Future[list[int]]:
         return self._one(encoding.encode("tokenize", {"text": text}, self.timeout), itemgetter("ids"))

@@ -52,10 +52,10 @@ def _with_sources(batch: Batch, chunks: list[ScheduledChunk]) -> Batch:
     tables = _padded([array("i", chunk.sequence.source_blocks) for chunk in chunks])
     inputs = []
     for chunk, table in zip(chunks, tables, strict=True):
-        if tokens := chunk.sequence.to_encode:
-            blocks, offsets = np.divmod(np.arange(len(tokens), dtype=np.int32), BLOCK_TOKENS)
-            inputs.append((_ints([[tokens]]), table[blocks] * BLOCK_TOKENS + offsets))
-    lengths = _ints([len(source.tokens) for chunk in chunks if (source := chunk.sequence.source)])
+        if (source := chunk.sequence.source) and chunk.sequence.to_encode:
+            blocks, offsets = np.divmod(np.arange(source.cost, dtype=np.int32), BLOCK_TOKENS)
+            inputs.append((source.values(), table[blocks] * BLOCK_TOKENS + offsets))
+    lengths = _ints([source.cost for chunk in chunks if (source := chunk.sequence.source)])
     return replace(batch, source_tables=tables, source_lengths=lengths).with_encoder_inputs(inputs)
 
 

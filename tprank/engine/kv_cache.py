@@ -116,7 +116,7 @@ class SourceManager:
             sequence.source_blocks, sequence.encoded = self.pool.hold([self.pool.by_key[key] for key in keys]), True
 
     def missing(self, sequence: Sequence) -> int:
-        return blocks_for(len(sequence.to_encode)) - len(sequence.source_blocks) if sequence.to_encode else 0
+        return blocks_for(sequence.to_encode) - len(sequence.source_blocks) if sequence.to_encode else 0
 
     def allocate(self, sequence: Sequence) -> None:
         sequence.source_blocks += [self.pool.take() for _ in range(self.missing(sequence))]
@@ -128,7 +128,7 @@ class SourceManager:
     def _keys(self, sequence: Sequence) -> list[bytes]:
         assert sequence.source
         root = root_digest(sequence)
-        return [root + index.to_bytes(4) for index in range(blocks_for(len(sequence.source.tokens)))]
+        return [root + index.to_bytes(4) for index in range(blocks_for(sequence.source.cost))]
 
 
 class KVCacheManager:
@@ -145,7 +145,8 @@ class KVCacheManager:
         self._has_windows = any(capacity.cache_groups)
         self._sources = SourceManager(pool)
         self.states = StateManager(capacity.state_slots) if capacity.state_slots else None
-        self._prefix_cache = prefix_cache and bool(self._groups)
+        # A window of audio never comes again, and keeping hours of them would only fill the memory.
+        self._prefix_cache = prefix_cache and bool(self._groups) and not capacity.audio
 
     def attach_prefix(self, sequence: Sequence) -> None:
         """Give a sequence without blocks the cached ones of the longest prefix that every group has."""

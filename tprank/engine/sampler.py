@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tprank.batch import Draw, Floats, Indices, Ints, Outputs
+from tprank.engine.timestamps import TimestampRules
 from tprank.errors import InvalidRequest, TprankError
 from tprank.kernels.interface import Kernels
 
@@ -35,6 +36,7 @@ class Rules:
     never_first: tuple[int, ...] = ()
     bad_words: tuple[tuple[int, ...], ...] = ()
     renormalise: bool = False  # a beam's scores, after the penalties
+    timestamps: TimestampRules | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class SamplingParams:
         """Whether a bias, a penalty or a ban may apply to the token that follows `length` new ones."""
         penalises = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
         bans = self.no_repeat_ngram_size or self.rules.bad_words or length < self.min_tokens
-        has_rule = self.forced(length) or (self.rules.never_first and not length)
+        has_rule = self.forced(length) or (self.rules.never_first and not length) or self.rules.timestamps
         return bool(self.logit_bias or penalises or bans or has_rule)
 
 
@@ -220,6 +222,8 @@ class Reducer:
                 token = int(scores.argmax())
                 if not scores[token] > 0:
                     raise all_banned(mask is not None)
+            if params.rules.timestamps:  # Whisper's thresholds are for log-probabilities among the allowed tokens
+                logits = scores
         if params.logprobs is None:
             return Token(token)
         return self._described(token, self._log_softmax(logits), params.logprobs)
@@ -290,6 +294,8 @@ def penalise(
     if params.no_repeat_ngram_size:
         scores[_would_repeat(history, params.no_repeat_ngram_size)] = -np.inf
     scores[banned] = -np.inf
+    if params.rules.timestamps:
+        params.rules.timestamps.apply(scores, tokens[prompt_length:])
     return scores
 
 

@@ -165,7 +165,7 @@ class Scheduler:
         for task in self.running:
             load[task.client] += len(task.sequences)
         for chunk in ready:
-            backlog[chunk.task.client] += chunk.length + len(chunk.sequence.to_encode)
+            backlog[chunk.task.client] += chunk.length + chunk.sequence.to_encode
         admitted: list[ScheduledChunk] = []
         while True:
             has_rows = load.total() < self._capacity.max_logit_rows
@@ -185,7 +185,7 @@ class Scheduler:
                 return admitted
             self._promote(client)
             load[client] += len(task.sequences)
-            backlog[client] += sequence.gap + len(sequence.to_encode)
+            backlog[client] += sequence.gap + sequence.to_encode
             admitted.append(_begin(task, sequence))
 
     def _promote(self, client: Hashable) -> None:

@@ -75,6 +75,21 @@ class Source:
         return hashlib.sha256(b"source" + array("i", self.tokens).tobytes()).digest()
 
 
+@dataclass(frozen=True, eq=False)
+class Audio:
+    """The source of a speech model: a window of log-mel features [frames, mels], which become `cost` rows."""
+
+    features: Floats
+    cost: int
+
+    def values(self) -> Floats:
+        return self.features[None]
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(b"audio" + self.features.tobytes()).digest()
+
+
 @dataclass
 class States:
     """The slots of a sequence's recurrent states."""
@@ -103,7 +118,7 @@ class Sequence:
     last_step: int = 0
     types: list[int] = field(default_factory=list)  # for an encoder: which text of a pair each token belongs to
     tiles: Placements = ()
-    source: Source | None = None
+    source: Source | Audio | None = None
     source_blocks: list[int] = field(default_factory=list)
     encoded: bool = False  # whether those hold the source's keys and values yet
     dropped: bool = False  # by its task, so that a step in flight has no more to tell it
@@ -128,8 +143,9 @@ class Sequence:
         return [(start, tile) for start, tile in self.tiles if first - tile.tokens < start < first + length]
 
     @property
-    def to_encode(self) -> tuple[int, ...]:
-        return self.source.tokens if self.source and not self.encoded else ()
+    def to_encode(self) -> int:
+        """The rows of its source, if that is yet to be encoded."""
+        return self.source.cost if self.source and not self.encoded else 0
 
     @property
     def gap(self) -> int:
@@ -185,13 +201,13 @@ class Task:
         self.memory_bytes = memory.of_tokens(prompt_length)  # an estimate of the most that it will take on rank 0
         self._outputs: list[Output] = []
 
-    def given(self, tiles: Placements = (), source: Source | None = None) -> Self:
+    def given(self, tiles: Placements = (), source: Source | Audio | None = None) -> Self:
         """This task, with these tiles in its prompt or this source before it."""
         for sequence in self.sequences:
             sequence.tiles, sequence.source = tiles, source
         if source:
-            self.prompt_tokens = len(source.tokens)
-            self.memory_bytes += memory.of_tokens(len(source.tokens))
+            self.prompt_tokens = source.cost
+            self.memory_bytes += memory.of_tokens(source.cost)
         return self
 
     def set_scope(self, scope: bytes, adapter: int = 0) -> None:

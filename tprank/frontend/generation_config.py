@@ -87,6 +87,8 @@ class GenerationConfig:
             **{name: value for name, value in model.items() if value is not None},
         }
         config = model if config is None else config
+        if capacity.audio:  # they are Whisper's language and task, which a request gives
+            config = config | {"forced_decoder_ids": None}
         for name, neutral in _UNSUPPORTED.items():
             if config.get(name) not in (None, neutral):
                 raise StartupError(

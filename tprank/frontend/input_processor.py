@@ -22,6 +22,7 @@ from tprank.frontend.images import ImageProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.prompts import Given, LengthLimits, ModelInput, PromptEncoder
 from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreReply
+from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer
 from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, quote
@@ -289,8 +290,10 @@ def _turn_ends(
 
 def load_processor(
     folder: Path, capacity: Capacity, hf_tokenizer: Any, settings: Settings, *, writes: bool, pools: bool
-) -> InputProcessor | PoolingInputProcessor:
-    """The processor of a model that writes text, pools, or does both."""
+) -> InputProcessor | PoolingInputProcessor | SpeechProcessor:
+    """The processor of a model that transcribes; or that writes text, pools, or does both."""
+    if capacity.audio:
+        return SpeechProcessor.load(folder, capacity, hf_tokenizer, settings)
     if settings.truncate and not pools:
         raise StartupError("this option is for models that embed or classify; set it on each request", "truncate")
     pooling = PoolingInputProcessor.load(folder, capacity, hf_tokenizer, settings.max_context) if pools else None

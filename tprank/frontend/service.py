@@ -15,6 +15,7 @@ from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
 from tprank.frontend.replies import Reply
 from tprank.frontend.request_table import Preparer, RequestState, RequestTable, memory_of
+from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.stats import Outcome, RequestStats, speed_report
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import answer_tokenizer_request
@@ -37,7 +38,7 @@ _LINGER_SECONDS = 2.0  # of a replica that was replaced, for the next request of
 STREAM_SECONDS = 0.03
 """The least time between a stream's replies. Each wakes several threads, which take a core from a rank."""
 
-_ForModel = requests.Generate | requests.Score | requests.Choose | requests.Texts
+_ForModel = requests.Generate | requests.Score | requests.Choose | requests.Texts | requests.Transcribe
 
 
 class Lane(Enum):
@@ -78,7 +79,7 @@ class Service:
     def __init__(
         self,
         listener: Listener,
-        processor: InputProcessor | PoolingInputProcessor,
+        processor: InputProcessor | PoolingInputProcessor | SpeechProcessor,
         engine: Engine,
         settings: Settings,
         rank: RankHooks,
@@ -207,10 +208,17 @@ class Service:
         if isinstance(request, _ForModel):
             if lane is None:
                 self._admit(state)
-            return request, processor.process(state.client, request)
+            return request, self._process(state, request)
         if isinstance(request, requests.Tokenize | requests.Detokenize):
             return request, answer_tokenizer_request(self._processor.tokenizer, request)
         return request, None
+
+    def _process(self, state: RequestState, request: _ForModel) -> Reply:
+        if isinstance(self._processor, SpeechProcessor):
+            return self._processor.process(state.client, request)
+        if isinstance(request, requests.Transcribe):
+            raise InvalidRequest("this model takes no audio; to transcribe, serve a Whisper model", "op")
+        return self._processor.process(state.client, request)
 
     def _compile(self, state: RequestState, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
         request = requests.decode(body)

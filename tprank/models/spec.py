@@ -165,6 +165,21 @@ class InputEmbeddingSpec:
         return [table for table in (self.tokens, self.positions) if isinstance(table, Matrix)]
 
 
+@dataclass(frozen=True, eq=False)
+class AudioEmbeddingSpec:
+    """The way from log-mel features to the first residual: gelu(second(gelu(first(features)))) + positions.
+
+    Both are convolutions over three frames, and the second has a stride of two.
+    """
+
+    first: Matrix  # [width, 3 * mels], a frame after another
+    second: Matrix  # [width, 3 * width]
+    positions: Tensor  # [frames / 2, width]
+
+    def tables(self) -> list[Matrix]:
+        return [self.first, self.second]
+
+
 @dataclass(frozen=True)
 class MtpSpec:
     """A multi-token prediction head: transformer(projection([embedding_norm(token), state_norm(the state before)]))."""
@@ -208,7 +223,7 @@ class DecoderSpec:
 
 @dataclass(frozen=True)
 class EncoderDecoderSpec:
-    embedding: InputEmbeddingSpec
+    embedding: InputEmbeddingSpec | AudioEmbeddingSpec
     transformer: TransformerSpec
     decoder: DecoderSpec
 

@@ -36,6 +36,9 @@ IMAGE_PIXELS = 2**26
 IMAGE_ASPECT = 200
 """An image's longer side over its shorter. Processors enlarge the shorter, so a sliver would grow without bound."""
 
+AUDIO_SECONDS = 24 * 3600
+"""The length of one recording."""
+
 OPEN_REQUESTS_A_CLIENT = 1024
 OPEN_REQUEST_BYTES = 256 * 2**20
 """The memory of all of a replica's open requests: their bodies, and what their tasks are estimated to take."""

@@ -202,6 +202,21 @@ class Classify(Texts):
     logits: bool = False
 
 
+class Transcribe(Message):
+    """One window of a recording."""
+
+    features: bytes  # its log-mel features [frames, mels], as little-endian float32
+    language: str | None = Field(None, max_length=64)
+    translate: bool = False
+    prompt: str | None = Field(None, max_length=2**16)
+    num_beams: int | None = Field(None, ge=1, le=limits.BEAMS)
+    temperature: float | None = Field(None, ge=0)
+    seed: int = 0
+    cache_salt: CacheSalt = None
+    lora: str | None = None
+    timeout: float | None = Field(None, gt=0)
+
+
 class Tokenize(Message):
     text: str
 
@@ -236,7 +251,7 @@ class Cancel(Message):
 _OPERATIONS = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Generate, Score, Choose, Embed, Classify),
+        *(Generate, Score, Choose, Embed, Classify, Transcribe),
         *(Render, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel),
     )
 }

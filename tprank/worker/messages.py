@@ -93,8 +93,9 @@ def check(batch: Batch, capacity: Capacity) -> None:
         }
     if capacity.max_source_tokens:
         _check_sources(batch, capacity)
-        limits |= {"encoder_values": capacity.vocab_size, "source_tables": capacity.kv_blocks}
-        limits["encoder_slots"] = capacity.kv_blocks * BLOCK_TOKENS
+        limits |= {"encoder_slots": capacity.kv_blocks * BLOCK_TOKENS, "source_tables": capacity.kv_blocks}
+        if not capacity.audio:
+            limits["encoder_values"] = capacity.vocab_size
     if len(batch.encoder_shapes):
         _check_encoder_inputs(batch, capacity)
     if slots := capacity.state_slots:
@@ -116,17 +117,19 @@ def _extremes(array: Ints) -> tuple[int, int]:
 
 
 def _check_encoder_inputs(batch: Batch, capacity: Capacity) -> None:
-    """A source costs its tokens, which each give a row. A tile costs its squares."""
+    """A source costs its tokens, or its audio's positions, which each give a row. A tile costs its squares."""
     values, tiles = int(batch.encoder_shapes.prod(1).sum()), capacity.tiles
     cost = values // (3 * tiles.side**2) if tiles else values
+    if audio := capacity.audio:
+        cost = values // (audio.frames * audio.mels) * audio.positions
     rows = cost * tiles.tokens if tiles else cost
     if cost > capacity.encoder_budget or (len(batch.encoder_values), len(batch.encoder_slots)) != (values, rows):
         raise ValueError(f"a batch's encoder inputs don't fit {capacity}")
 
 
 def _check_sources(batch: Batch, capacity: Capacity) -> None:
-    lengths = batch.source_lengths
+    lengths, longest = batch.source_lengths, capacity.audio.positions if capacity.audio else capacity.max_context
     if not len(lengths) == len(batch.source_tables) == batch.sequences:
         raise ValueError("each of an encoder-decoder's sequences needs a source")
-    if not 0 < lengths.min() <= lengths.max() <= min(capacity.max_context, batch.source_tables.shape[1] * BLOCK_TOKENS):
+    if not 0 < lengths.min() <= lengths.max() <= min(longest, batch.source_tables.shape[1] * BLOCK_TOKENS):
         raise ValueError("a source must fit its block table and the context")

@@ -15,6 +15,7 @@ def first_tokens(capacity: Capacity, width: int, rows: int = 1, logit_rows: int 
     batch = Batch(zeros, zeros, starts, tables, np.zeros((0, 2), np.int32), starts[rows - logit_rows : rows])
     if capacity.max_source_tokens:
         batch = replace(batch, source_tables=zeros[:, None], source_lengths=zeros + 1)
+    if capacity.max_source_tokens and not capacity.audio:  # a whole window would take long
         batch = batch.with_encoder_inputs([(zeros[None, None, :1], zeros[:1])])
     hidden = np.tile(np.sin(np.arange(width, dtype=np.float32)).view(np.int32), (rows, 1))
     return replace(batch, hidden=hidden, state_slots=zeros, state_saves=zeros - 1)

@@ -37,6 +37,7 @@ from tprank.models.families import (
     qwen_vl,
     smollm3,
     t5,
+    whisper,
 )
 from tprank.models.options import Config, refuse
 from tprank.models.pooling import decoders
@@ -183,6 +184,7 @@ FAMILIES: dict[str, Family] = {
     "t5": _encoder_decoder(t5.t5),
     "bart": _encoder_decoder(bart.bart),
     "marian": _encoder_decoder(bart.marian),
+    "whisper": _encoder_decoder(whisper.whisper),
     "bert": _encoder(bert.bert),
     "roberta": _encoder(bert.roberta),
     "xlm-roberta": _encoder(bert.roberta),
