@@ -13,7 +13,7 @@ venv=${TPRANK_VENV:-$root/.venv}
 [[ $venv == /* ]] || venv=$PWD/$venv
 python=${PYTHON:-python3}
 mpi=""
-extras=(http tables)
+extras=(audio http tables)
 
 fail() {
   echo "setup.sh: $1" >&2

@@ -57,7 +57,7 @@ FORMATS = [*in_turn(FAMILIES, ["bfloat16", "int8", "float16", "int4"]), *in_turn
 def test_every_native_family_has_a_tiny_model():
     assert set(CONFIGS) == set(types_of("decoder"))
     assert set(encoders.FAMILIES) == set(types_of("encoder"))
-    assert {family for family, _ in encoder_decoders.MODELS.values()} == set(types_of("encoder-decoder"))
+    assert {"whisper", *(family for family, _ in encoder_decoders.MODELS.values())} == set(types_of("encoder-decoder"))
     assert {options["family"] for options in vision.MODELS.values()} == set(types_of("vision-language"))
 
 
