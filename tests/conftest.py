@@ -13,6 +13,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 import tprank
 from tests.models.encoders import make_encoder
 from tests.pictures import make_vision_model
+from tests.speech import WHISPER
 from tests.support import ANY_PORT, SMOLLM
 from tests.tiny import make_checkpoint
 
@@ -80,4 +81,10 @@ def encoder_server(tmp_path_factory):
 def vision_server(tmp_path_factory):
     make_vision_model(folder := tmp_path_factory.mktemp("llava"), "llava")
     with tprank.serve(folder, ranks=2, kv_cache_tokens=16384, http=ANY_PORT, quiet=True) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def whisper_server():
+    with tprank.serve(WHISPER, ranks=2, kv_cache_tokens=32768, http=ANY_PORT, quiet=True) as server:
         yield server
