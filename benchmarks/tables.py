@@ -6,6 +6,7 @@ python -m benchmarks.tables [--only scale|labels] [--rows N] [--prompts N] [--ro
 import argparse
 import os
 import re
+import select
 import subprocess
 import sys
 import tempfile
@@ -32,10 +33,12 @@ def batch(server, *arguments):
     command = [*TPRANK, "batch", *map(str, arguments), "--connect", str(server.endpoint_file)]
     start, peak = time.perf_counter(), 0
     with subprocess.Popen(command) as process:
+        ending = os.pidfd_open(process.pid)
         while process.poll() is None:  # not getrusage, whose peak would begin at this process's own
             if found := re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
                 peak = int(found[1]) * 1024 / 1e6
-            time.sleep(0.05)
+            select.select([ending], [], [], 0.05)
+        os.close(ending)
     assert process.returncode == 0
     return time.perf_counter() - start, peak
 

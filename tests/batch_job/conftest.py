@@ -1,5 +1,6 @@
 """`tprank batch` in this process, which saves the interpreter's start. Tests that kill it use a process of its own."""
 
+import gc
 import signal
 import sys
 from typing import NamedTuple
@@ -32,6 +33,7 @@ def command(monkeypatch, capsys):
             with pytest.raises(SystemExit) as exited:
                 main()
         finally:
+            gc.unfreeze()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         printed = capsys.readouterr()

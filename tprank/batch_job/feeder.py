@@ -8,9 +8,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from tprank.batch_job.openai_lines import LineRequest
 from tprank.batch_job.resume import answers_alike
 from tprank.batch_job.row_requests import RowRequest
 from tprank.batch_job.rows import Answer, Row
@@ -20,10 +20,11 @@ from tprank.client.connection import Connection
 from tprank.client.results import Completion, Score
 from tprank.client.session import Session
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, Unauthorized
-from tprank.openai_api.routes import run_on_lane
-from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.wire import Body
 from tprank.terminal import say
+
+if TYPE_CHECKING:
+    from tprank.openai_api.upstream import ServedModel
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's warning of the time limit
 
@@ -117,12 +118,19 @@ class JobSession(Session):
     def greet(self) -> Body:
         """Settle on the deployment that is there now, and return its `info`."""
         self.deployment = self.ask("hello").result()["deployment"]
-        self._model = ServedModel(self.ask("info").result())
-        return self._model.info
+        self._info = self.ask("info").result()
+        return self._info
+
+    @cached_property
+    def _model(self) -> "ServedModel":
+        """What OpenAI's lines are answered with."""
+        from tprank.openai_api.upstream import ServedModel
+
+        return ServedModel(self._info)
 
     def follow(self) -> None:
         """Settle on the deployment that has replaced this one, or raise ServerLost if it might answer otherwise."""
-        earlier, self.deployment = self._model.info, None
+        earlier, self.deployment = self._info, None
         try:
             is_alike = answers_alike(earlier, self.greet())
         except ServerUnavailable as error:
@@ -131,13 +139,13 @@ class JobSession(Session):
             raise ServerLost(
                 "it was replaced by a deployment with other weights or options, which a job never moves to"
             )
-        self._model.info["adapters"] = earlier.get("adapters", {})  # a line's `model` keeps its meaning
+        self._info["adapters"] = earlier.get("adapters", {})  # a line's `model` keeps its meaning
 
     def submit(self, group: list[RowRequest]) -> Future[Any]:
         """Send one row's request, or the texts of several that have the same `pooling`. `outcomes` reads the reply."""
         first = group[0]
-        if isinstance(first.message, LineRequest):
-            return run_on_lane("lines", first.message.answer(self, self._model))
+        if not isinstance(first.message, encoding.Request):
+            return first.message.submit(self, self._model)
         if first.pooling is None:
             return self.send(first.message)
         return self.send(encoding.encode(first.op, first.pooling | {"texts": [each.text for each in group]}))

@@ -19,13 +19,12 @@ from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import Privacy, replacement, writing
-from tprank.batch_job.rows import Answer, Kind, Row
+from tprank.batch_job.rows import Answer, Json, Kind, Row
 from tprank.errors import TprankError
-from tprank.openai_api.responses import Json
 from tprank.terminal import say
 
 _FORMAT = 1
@@ -101,8 +100,14 @@ def format_line(row: Row, outcome: Answer | TprankError, identity: Identity) -> 
 
 
 def stamped(record: Json, identity: Identity, row_digest: str) -> bytes:
-    text = _ENCODER.encode(record | {"tprank": ".".join((str(_FORMAT), *identity, row_digest))})
-    return _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+    vector = record.get("embedding")
+    stamp = ".".join((str(_FORMAT), *identity, row_digest))
+    text = _ENCODER.encode(record | ({"tprank": stamp} if vector is None else {"embedding": 0, "tprank": stamp}))
+    data = _UNSAFE.sub(lambda match: f"\\u{ord(match[0]):04x}", text).encode() + b"\n"
+    if vector is None:
+        return data
+    # pydantic spells floats ten times as fast as json. Only the id and the row's number come before this key.
+    return data.replace(b'"embedding": 0', b'"embedding": ' + to_json(vector), 1)
 
 
 class Manifest(BaseModel):

@@ -6,13 +6,14 @@ import time
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from typing import TYPE_CHECKING
 
 from tprank.batch_job.rows import Answer, Row
 from tprank.errors import TprankError
 from tprank.terminal import one_line, say
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 _SHOWN_ERRORS = 5
 _BAR_SECONDS = 0.2
@@ -51,6 +52,9 @@ class JobProgress:
     def running(self) -> Iterator[None]:
         self._started = self._shown = time.monotonic()
         if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
             columns = BarColumn(20), TextColumn("{task.description}")
             self._bar = Progress(*columns, console=Console(stderr=True), transient=True, auto_refresh=False)
             self._task = self._bar.add_task(self._state(), total=self.total, completed=self.done)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from tprank.batch_job.column_types import TypeInference, chunks
 from tprank.batch_job.output import choices_of
 from tprank.batch_job.row_requests import RequestBuilder
-from tprank.openai_api.responses import Json
+from tprank.batch_job.rows import Json
 from tprank.protocol.schemas import properties_of
 
 Records = Callable[[], Iterator[Json]]

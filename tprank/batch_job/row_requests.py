@@ -3,15 +3,17 @@
 import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tprank.batch_job.openai_lines import LineRequest
 from tprank.batch_job.readers.layout import InputLayout
 from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, with_image_paths, with_system
 from tprank.client import encoding, texts
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
 from tprank.protocol.requests import ALIASES, quote, suggestion
+
+if TYPE_CHECKING:
+    from tprank.batch_job.line_requests import LineRequest
 
 DEFAULT_TASKS = ("generate", "classify", "embed")
 """Without --task, a job does the first of these that the model serves."""
@@ -32,13 +34,13 @@ class RowRequest(NamedTuple):
 
     row: Row
     op: str  # the task, or "line" for one of OpenAI's lines
-    message: encoding.Request | LineRequest
+    message: "encoding.Request | LineRequest"
     text: Any = None
     pooling: dict[str, Any] | None = None  # the parameters
 
     @property
     def size(self) -> int:
-        return self.message.size if isinstance(self.message, LineRequest) else len(self.message.data)
+        return len(self.message.data) if isinstance(self.message, encoding.Request) else self.message.size
 
     def joins(self, group: list["RowRequest"]) -> bool:
         """Whether this text to embed or classify can travel in one request with those."""
@@ -90,6 +92,8 @@ class RequestBuilder:
         if row.fault:
             raise row.fault
         if row.kind is Kind.OPENAI:
+            from tprank.batch_job.line_requests import LineRequest
+
             line = LineRequest.of(row, self._fields(replace(row, fields={})), self.system)
             line.defaults.update(with_image_paths(line.defaults, self.folder))
             return RowRequest(row, "line", line)

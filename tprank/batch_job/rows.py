@@ -14,6 +14,8 @@ from tprank.client import images
 from tprank.client.results import Completion
 from tprank.errors import InvalidRequest
 
+Json = dict[str, Any]
+
 _SORTED = json.JSONEncoder(sort_keys=True, default=lambda image: {"sha256": hashlib.sha256(image).hexdigest()})
 
 RAW_WITH_SYSTEM = "the prompt is raw text, which can't take --system; give messages instead"

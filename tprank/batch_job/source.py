@@ -10,8 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
-
 from tprank import charset
 from tprank.batch_job import migration
 from tprank.batch_job.openai_lines import POOLING_URLS
@@ -61,10 +59,11 @@ class InputRows:
         self.fields: set[str] = set()
         self.has_pooling_lines = False  # OpenAI's lines that ask for no text
         self._has_image_files = False
-        digest, ids = hashlib.sha256(), array("q")
+        digest, ids, has_ids = hashlib.sha256(), array("q"), False
         for row in self._read(lambda _: True):
             self.rows += 1
             digest.update(row.canonical())
+            has_ids |= row.given_id is not None
             if row.given_id is not None or not row.fault:
                 ids.append(hash(str(row.id)))
             if not row.fault:
@@ -80,7 +79,7 @@ class InputRows:
         if self.kinds == {Kind.JSON} and not self.raw_line and "messages" not in self.fields:
             raise no_prompt(str(path), table.columns)
         self.digest = digest.hexdigest()
-        self.repeated_ids = _repeats(ids)
+        self.repeated_ids = _repeats(ids) if has_ids else 0
         name = "OpenAI batch lines" if self.kinds == {Kind.OPENAI} else table.format_name
         self.notes = [f"{path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}", *table.notes()]
         self.notes += self._maker.notes() if self._maker else []
@@ -111,6 +110,8 @@ class InputRows:
 
 def _repeats(hashes: "array[int]") -> int:
     """How many values equal an earlier one. Hashes take 8 bytes a row, where a set of the ids would take 100."""
+    import numpy as np
+
     ordered = np.frombuffer(hashes, np.int64)
     ordered.sort()
     return int(np.count_nonzero(ordered[1:] == ordered[:-1]))
