@@ -17,7 +17,17 @@ from tprank.version import __version__
 if TYPE_CHECKING:
     from tprank.client.asynchronous import AsyncClient
     from tprank.client.blocking import Client
-    from tprank.client.results import Choice, Chunk, Completion, Score, Segment, ToolCall, Transcript, TranscriptWindow
+    from tprank.client.results import (
+        Choice,
+        Chunk,
+        Completion,
+        Entity,
+        Score,
+        Segment,
+        ToolCall,
+        Transcript,
+        TranscriptWindow,
+    )
     from tprank.launcher.server import Server, serve
 else:
 
@@ -34,7 +44,7 @@ else:
 _HOMES = {
     "AsyncClient": "client.asynchronous",
     "Client": "client.blocking",
-    **dict.fromkeys(["Choice", "Chunk", "Completion", "Score", "ToolCall"], "client.results"),
+    **dict.fromkeys(["Choice", "Chunk", "Completion", "Entity", "Score", "ToolCall"], "client.results"),
     **dict.fromkeys(["Segment", "Transcript", "TranscriptWindow"], "client.results"),
     **dict.fromkeys(["Server", "serve"], "launcher.server"),
 }
@@ -45,6 +55,7 @@ __all__ = [
     "Chunk",
     "Client",
     "Completion",
+    "Entity",
     "InvalidRequest",
     "Overloaded",
     "RequestTimeout",

@@ -1,6 +1,7 @@
 """What the commands make of a served model's `info`: whether it generates, and how plain text reaches it."""
 
 from tprank.errors import InvalidRequest, UsageError
+from tprank.protocol.requests import abilities
 from tprank.protocol.wire import Body
 from tprank.terminal import say
 
@@ -10,7 +11,7 @@ def require_generation(info: Body) -> None:
         cause = "is an encoder, which" if info["kind"] == "encoder" else "has no LM head, and"
         if "transcribe" in info["serves"]:
             cause = "is a speech model, which"
-        raise InvalidRequest(f"{info['model']} {cause} generates no text; it can {' and '.join(info['serves'])}")
+        raise InvalidRequest(f"{info['model']} {cause} generates no text; it can {abilities(info['serves'])}")
 
 
 def uses_template(info: Body, raw: bool, system: str | None) -> bool:

@@ -69,6 +69,11 @@ class AsyncClient:
     ) -> Any:
         return await asyncio.wrap_future(self._session.pool("classify", texts, return_exceptions, return_usage, params))
 
+    async def entities(
+        self, texts: str | list[str], *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        return await asyncio.wrap_future(self._session.pool("entities", texts, return_exceptions, return_usage, params))
+
     async def rerank(
         self,
         query: str,

@@ -86,7 +86,10 @@ class Client:
         return _wait(self._session.score(prompt, continuation, return_exceptions, params))
 
     def choose(self, prompt: Any, labels: Sequence[str], *, return_exceptions: bool = False, **params: Any) -> Any:
-        """`{label: probability}` as the whole answer to a raw prompt or a conversation, or to each of a list."""
+        """`{label: probability}` as the whole answer to a raw prompt or a conversation, or to each of a list.
+
+        An NLI model classifies a text instead, by whether it entails a `hypothesis` such as "This example is {}."
+        """
         return _wait(self._session.choose(prompt, labels, return_exceptions, params))
 
     def embed(
@@ -104,6 +107,12 @@ class Client:
     ) -> Any:
         """`{label: probability}` for a text or a `(text, text)` pair, or for each of a list of them."""
         return _wait(self._session.pool("classify", texts, return_exceptions, return_usage, params))
+
+    def entities(
+        self, texts: str | list[str], *, return_exceptions: bool = False, return_usage: bool = False, **params: Any
+    ) -> Any:
+        """A list of `Entity` for a text, or one for each of a list of texts. It needs a token classifier."""
+        return _wait(self._session.pool("entities", texts, return_exceptions, return_usage, params))
 
     def rerank(
         self,

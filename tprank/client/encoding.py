@@ -11,7 +11,7 @@ from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 
 _RESERVED = ("op", "prompt", "messages", "stream", "resume", "first_cache_tokens")
-_FOR_THE_MODEL = ("generate", "score", "choose", "embed", "classify", "transcribe")
+_FOR_THE_MODEL = ("generate", "score", "choose", "embed", "classify", "entities", "transcribe")
 _TUPLES = "a tuple is token ids, or the (text, image) of a generation; put several prompts in a list"
 
 

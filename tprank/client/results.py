@@ -117,6 +117,17 @@ class Score:
 
 
 @dataclass(frozen=True)
+class Entity:
+    """A named entity. `text` is the input's `[start:end]`, and `score` the mean probability of its words' labels."""
+
+    label: str
+    text: str
+    start: int
+    end: int
+    score: float
+
+
+@dataclass(frozen=True)
 class Segment:
     """A stretch of speech, in seconds from the recording's start. The last three fields are those of its window."""
 

@@ -25,7 +25,7 @@ from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreRepl
 from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer
-from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, quote
+from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, abilities, quote
 from tprank.protocol.wire import Body
 from tprank.settings import Settings
 
@@ -95,7 +95,8 @@ class InputProcessor:
         if isinstance(request, Texts):
             if self.pooling:
                 return self.pooling.process(client, request)
-            raise InvalidRequest(f"this model generates; to {type(request).__name__.lower()}, serve an encoder", "op")
+            wanted = abilities([type(request).__name__.lower()])
+            raise InvalidRequest(f"this model generates; to {wanted}, serve an encoder", "op")
         if isinstance(request, Choose):
             return self.choosing(client, request)
         return self.generation(client, request) if isinstance(request, Generate) else self.scoring(client, request)

@@ -25,6 +25,8 @@ STOP_TOKEN_IDS = 1024
 TOP_LOGPROBS = 64
 NGRAM_SIZE = 128
 TEXTS = 256
+ENTITY_CHARS = 2**20
+"""One text in which entities are to be found. Tokenising it takes some hundred bytes a character."""
 SCHEMA_CHARS = 2**17
 REGEX_CHARS = 2**14
 FORCED_BYTES = 2**17

@@ -171,6 +171,8 @@ class Choose(Message):
     chat_template_kwargs: Annotated[dict[str, Any], AfterValidator(shallow)] = Field({})
     images: list[bytes] = Field([], fail_fast=True)
     parse_special_tokens: bool = False
+    hypothesis: str | None = None  # for an NLI model: a sentence with {} in a label's place
+    multi_label: bool = False  # for an NLI model: each label is judged alone
     first_cache_tokens: CacheTokens = None
     cache_salt: CacheSalt = None
     lora: str | None = None
@@ -179,7 +181,10 @@ class Choose(Message):
 
     def as_generation(self) -> Generate:
         """The request for an answer to the same prompt, with no thinking before it."""
-        given = {name: getattr(self, name) for name in self.model_fields_set - {"labels"}}
+        if self.hypothesis is not None or self.multi_label:
+            fault = "this parameter is for an NLI model, and this model generates; put the question in the prompt"
+            raise InvalidRequest(fault, "multi_label" if self.multi_label else "hypothesis")
+        given = {name: getattr(self, name) for name in self.model_fields_set - {"labels", "hypothesis", "multi_label"}}
         return Generate(**given) if self.messages is None else Generate(**given, reasoning_effort="none")
 
 
@@ -200,6 +205,10 @@ class Embed(Texts):
 
 class Classify(Texts):
     logits: bool = False
+
+
+class Entities(Texts):
+    """No text is truncated: a long one is read in overlapping windows."""
 
 
 class Transcribe(Message):
@@ -251,7 +260,7 @@ class Cancel(Message):
 _OPERATIONS = {
     kind.__name__.lower(): kind
     for kind in (
-        *(Generate, Score, Choose, Embed, Classify, Transcribe),
+        *(Generate, Score, Choose, Embed, Classify, Entities, Transcribe),
         *(Render, Tokenize, Detokenize, Shutdown, Hello, Info, Stats, Cancel),
     )
 }
@@ -278,6 +287,12 @@ def suggestion(name: object, known: Iterable[str]) -> str:
         return ""
     nearest = difflib.get_close_matches(_FOR_OTHER_NAME.get(name, name[:40]), known, n=1, cutoff=0.75)
     return f"; did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def abilities(operations: Iterable[str]) -> str:
+    """The operations as verbs, to follow "it can"."""
+    *others, last = ("find entities" if name == "entities" else name for name in operations)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def adapter_number(name: str | None, adapters: Sequence[str]) -> int:
