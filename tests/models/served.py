@@ -101,6 +101,10 @@ def classify(texts, **params):
     return {"op": "classify", "texts": texts, **params}
 
 
+def entities(texts, **params):
+    return {"op": "entities", "texts": texts, **params}
+
+
 def rows(reply):
     """Of an encoder's reply."""
     return np.array([np.frombuffer(row, "<f4") if isinstance(row, bytes) else row for row in reply["results"]])

@@ -9,7 +9,7 @@ from tests.gpu.alone import MODELS
 from tests.models.encoders import make_encoder, mean_states, write_modules
 from tests.models.oracle import assert_near
 from tests.models.ranks import Ranks
-from tests.models.served import classify, embed, rows
+from tests.models.served import embed, entities, rows
 from tests.published import Packer
 from tests.tiny import CONFIGS, edit_json, make_checkpoint
 from tprank.errors import StartupError
@@ -44,7 +44,6 @@ def test_nor_do_saved_constants_and_autogptqs_empty_biases(tmp_path):
 @pytest.mark.parametrize(
     ("head", "tensor"),
     [
-        ("TokenClassification", "classifier.weight"),
         ("QuestionAnswering", "qa_outputs"),
         ("MaskedLM", "cls.predictions"),
     ],
@@ -55,18 +54,19 @@ def test_an_encoders_other_head_is_named(tmp_path, head, tensor):
     assert tensor in warning
 
 
-def test_a_tagger_embeds_when_asked_to_and_names_its_head(tmp_path, capfd):
+def test_a_tagger_with_a_crf_only_embeds_and_names_its_head(tmp_path, capfd):
     folder = make_encoder(tmp_path / "model", kind=transformers.AutoModelForTokenClassification)
+    add_tensors(folder, {"crf.transitions": torch.ones(3, 3)})
     with Ranks(tmp_path) as ranks:  # a job of its own, whose stderr is this test's
-        served = ranks.on(2, folder, [embed(["Ada lives in London."]), classify(["Ada"])])
+        served = ranks.on(2, folder, [embed(["Ada lives in London."]), entities(["Ada"])])
     assert_near(rows(served.replies[0]), mean_states(folder, ["Ada lives in London."]))
-    head = "the head of this BertForTokenClassification checkpoint (classifier.bias, classifier.weight)"
+    head = "the head of this BertForTokenClassification checkpoint (crf.transitions)"
     assert served.info["unserved_head"] == head
     assert head in served.errors[1]
     assert capfd.readouterr().err.count(head) == 1
 
 
-@pytest.mark.parametrize("kind", ["", "ForSequenceClassification", "ForMaskedLM"])
+@pytest.mark.parametrize("kind", ["", "ForSequenceClassification", "ForTokenClassification", "ForMaskedLM"])
 def test_an_embedder_or_a_classifier_has_no_unserved_head(tmp_path, kind):
     make_encoder(tmp_path, kind=getattr(transformers, f"AutoModel{kind}"))
     if kind == "ForMaskedLM":

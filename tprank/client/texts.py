@@ -1,4 +1,4 @@
-"""`embed` and `classify`: a list of texts travels in pieces, as a request for each would cost a tenth of the speed."""
+"""`embed`, `classify` and `entities`. A list travels in pieces: a request a text would cost a tenth of the speed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +9,7 @@ import numpy as np
 
 from tprank.client import call_groups, encoding
 from tprank.client.encoding import Request
+from tprank.client.results import Entity
 from tprank.errors import InvalidRequest, TprankError
 from tprank.protocol import wire
 from tprank.protocol.wire import Body
@@ -26,7 +27,7 @@ def pooling(
     with_usage: bool,
     arrange: Callable[[Any], Any] = lambda results: results,
 ) -> call_groups.Begin:
-    """A call of `embed` or `classify`. `arrange` makes its value of the results, and may give an error."""
+    """A call on texts. `arrange` makes its value of the results, and may give an error."""
     for name in params.keys() & {"op", "texts"}:
         raise InvalidRequest(f"this is not a parameter of {op}", name)
     texts = _several(given, pairs=op == "classify")
@@ -68,11 +69,13 @@ def pooling(
 
 
 def results_in(reply: Body) -> list[Any]:
-    """Each text's embedding, its scores by label, or its error."""
+    """Each text's embedding, its scores by label, its entities, or its error."""
 
     def result(sent: Any) -> Any:
         if isinstance(sent, dict):
             return wire.error_from(sent)
+        if "entity_labels" in reply:
+            return [Entity(**entity) for entity in sent]
         if "labels" in reply:
             return dict(zip(reply["labels"], sent, strict=True))
         return np.frombuffer(sent, "<f4").astype(np.float32)

@@ -7,9 +7,9 @@ import secrets
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, models
 
 from tprank.frontend.escapes import Escapes
 
@@ -25,6 +25,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTED} | {
 
 EscapedEncoder = Callable[[str, bool], list[int]]
 """The ids of a text in which names are escaped, with or without the special tokens that a tokenizer puts round it."""
+
+
+class Located(NamedTuple):
+    """A text's tokens, and where each came from."""
+
+    ids: list[int]
+    offsets: list[tuple[int, int]]  # in characters
+    pre_tokens: list[int | None]  # the number of the piece of text that the pre-tokenizer put it in
 
 
 def raw_bytes(piece: str) -> bytes | None:
@@ -45,6 +53,7 @@ class RustBackend:
         added = hf_tokenizer.get_added_tokens_decoder()
         self.special = {entry.content: token for token, entry in added.items() if entry.special}
         self.longest_piece = max(map(len, self.pieces), default=0)
+        self.is_wordpiece = isinstance(hf_tokenizer.model, models.WordPiece)
 
     def is_open(self, piece: str) -> bool:
         """Whether the piece's text depends on the next. One invalid byte spoils a whole run of byte tokens."""
@@ -57,6 +66,10 @@ class RustBackend:
 
     def escaped_encoder(self, escapes: Escapes) -> EscapedEncoder:
         return _AliasedTokenizer(self._hf_tokenizer, escapes).encode
+
+    def locator(self, escapes: Escapes) -> Callable[[str], Located]:
+        """A function that splits plain text, in which none of these names is a special token."""
+        return _AliasedTokenizer(self._hf_tokenizer, escapes).locate
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._hf_tokenizer.decode(ids, skip_special_tokens=False)
@@ -99,6 +112,16 @@ class _AliasedTokenizer:
             for token, is_framing in zip(encoding.ids, encoding.special_tokens_mask, strict=True)
             for source_id in ([token] if is_framing else self._source_ids.get(token, [token]))
         ]
+
+    def locate(self, text: str) -> Located:
+        encoding = self._hf_tokenizer.encode_batch([text], add_special_tokens=False)[0]
+        located = Located([], [], [])
+        for token, offsets, pre_token in zip(encoding.ids, encoding.offsets, encoding.word_ids, strict=True):
+            for source_id in self._source_ids.get(token, [token]):
+                located.ids.append(source_id)
+                located.offsets.append(offsets)
+                located.pre_tokens.append(pre_token)
+        return located
 
     def _aliased(self, entry: AddedToken) -> AddedToken:
         if entry.content not in self._aliases:

@@ -75,9 +75,18 @@ class Display:
             self.note(f"stopping once the open requests are done{hint}")
 
 
+_EXAMPLE_ARGUMENTS = {
+    "choose": "'We won the cup!', ['sport', 'music']",
+    "entities": "'Ada lives in London.'",
+    "transcribe": "'recording.wav'",
+}
+
+
 def _examples(info: dict[str, Any], target: str) -> str:
     if "generate" not in info["serves"]:
-        return f"  try     tprank.Client({target!r}).{info['serves'][-1]}('Hello!')\n"
+        operation = info["serves"][-1]
+        arguments = _EXAMPLE_ARGUMENTS.get(operation, "'Hello!'")
+        return f"  try     tprank.Client({target!r}).{operation}({arguments})\n"
     return (
         f"  try     tprank generate --connect {shlex.quote(target)} 'Hello!'\n"
         f"  or      tprank.Client({target!r}).generate('Once upon a time')\n"

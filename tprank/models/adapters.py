@@ -2,17 +2,18 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tprank.errors import StartupError
 from tprank.kernels.interface import STORAGE
 from tprank.layers.lora import LoraSet
 from tprank.models.blueprint import Blueprint
 from tprank.models.conversion import loaded_names
+from tprank.models.pooling import tagger
 from tprank.models.pooling.classifier import classifies
 from tprank.models.resolved import ResolvedModel, table
 from tprank.weights.checkpoint import Checkpoint
@@ -46,8 +47,17 @@ def adapted(
     fitting = _Fitting(Lora(folders), checkpoint, blueprint, resolved)
     factors = fitting.at_run_time()
     if changed := fitting.merged():
+        _refuse_changed_tagger(checkpoint.source.fields, changed)
         blueprint = declare(checkpoint := Checkpoint(checkpoint.source, checkpoint.scheme, changed))
     return checkpoint, _with_lora(blueprint, (), [factors])
+
+
+def _refuse_changed_tagger(fields: dict[str, Any], changed: Iterable[str]) -> None:
+    """Rank 0 reads a token classifier's head from the base model's own files."""
+    family = fields["model_type"]
+    head = tagger.modules(family) if tagger.tags_tokens(family, fields.get("architectures")) else []
+    if any(name.partition(".")[0] in head for name in changed):
+        raise StartupError("an adapter can't change a token classifier's head: use PEFT's merge_and_unload()", "lora")
 
 
 def _with_lora(blueprint: Blueprint, names: tuple[str, ...], adapters: list[dict[str, Factors]]) -> Blueprint:

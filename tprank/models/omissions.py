@@ -15,16 +15,16 @@ from tprank.models import multimodal
 from tprank.models.blueprint import Blueprint
 from tprank.models.config import brings_code, causal_code, has_native_code, text_fields
 from tprank.models.options import refuse
-from tprank.models.pooling import classifier
+from tprank.models.pooling import classifier, tagger
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.files import ADAPTER_CONFIG, CONFIG, MODULES, PROCESSOR_FILES, has_processor
 from tprank.weights.tensors import Tensor
 
 _CONSTANTS = re.compile(
     r"(^|\.)(inv_freq|(cos|sin)_cached|position_ids|token_type_ids|masked_bias|causal_mask|(attn|attention)\.bias"
-    r"|_float_tensor|[kv]_scale)$"
+    r"|_float_tensor|[kv]_scale|(en|de)coder\.version)$"
 )
-"""Buffers that older releases of transformers saved, and that follow from the config; and an FP8 cache's scales."""
+"""Buffers that older releases of transformers or fairseq saved, and that change nothing; and an FP8 cache's scales."""
 
 _ACTIVATION_ROUNDING = r"_(scale|zero_point)$"
 _DUAL_CHUNKS = "dual_chunk_attention_config"
@@ -176,9 +176,10 @@ def _unused_tensors(checkpoint: Checkpoint, fields: dict[str, Any]) -> list[str]
         # AutoGPTQ gives a bias of zeros to layers that have none.
         return not (tensor.name.endswith(".bias") and tensor.dtype in STORAGE) or bool(widen(tensor.read()).any())
 
-    head: tuple[str, ...] = ()
-    if classifier.classifies(fields.get("architectures")):  # rank 0 alone reads it
-        head = tuple(f"{module}." for module in classifier.modules(fields["model_type"]))
+    family, architectures = fields["model_type"], fields.get("architectures")
+    modules = classifier.modules(family) if classifier.classifies(architectures) else []
+    modules += tagger.modules(family) if tagger.tags_tokens(family, architectures) else []
+    head = tuple(f"{module}." for module in modules)  # rank 0 alone reads it
     return sorted(tensor.name for tensor in checkpoint.unused() if not tensor.name.startswith(head) and matters(tensor))
 
 

@@ -186,9 +186,11 @@ def _read_config(source: ModelSource, trust_remote_code: bool, family: Family | 
     config = parse(source, trust_remote_code)
     if family is None and config.is_encoder_decoder:
         refuse("model_type", fields["model_type"], f"its encoder-decoders are {', '.join(types_of('encoder-decoder'))}")
+    can_classify = kind == "decoder" or (kind == "encoder-decoder" and fields["model_type"] == "bart")
     for name in () if kind == "encoder" else config.architectures or ():
-        if name.endswith(_OTHER_HEADS) and not (kind == "decoder" and classifies([name])):
-            others = f"it classifies sequences with its native decoders, and with {', '.join(types_of('encoder'))}"
+        if name.endswith(_OTHER_HEADS) and not (can_classify and classifies([name])):
+            encoders = ", ".join(types_of("encoder"))
+            others = f"it classifies sequences and tokens with {encoders}, and sequences with bart and native decoders"
             refuse("architectures", name, f"that head writes no text; {others}")
     return config
 

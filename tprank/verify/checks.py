@@ -59,7 +59,7 @@ class Formats:
 
     @property
     def pools(self) -> bool:
-        return "embed" in self.info["serves"]
+        return not {"embed", "classify"}.isdisjoint(self.info["serves"])
 
     @property
     def noun(self) -> str:
@@ -111,9 +111,10 @@ def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[i
 
 def _encoded(client: Client, prompts: list[list[int]]) -> list[float]:
     values: list[float] = []
+    serves = client.info()["serves"]
     for prompt in prompts:
-        values += client.embed(prompt).tolist()
-        values += client.classify(prompt, logits=True).values() if "classify" in client.info()["serves"] else ()
+        values += client.embed(prompt).tolist() if "embed" in serves else ()
+        values += client.classify(prompt, logits=True).values() if "classify" in serves else ()
     return values
 
 

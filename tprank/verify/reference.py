@@ -53,6 +53,8 @@ def reference_values(settings: Settings, prompts: list[list[int]], answers: list
 
 def _encoded(model: Any, folder: Path, tokens: list[int]) -> list[float]:
     ids = torch.tensor([tokens])
+    if model.config.is_encoder_decoder:  # it only classifies
+        return list(model(input_ids=ids).logits[0].tolist())
     embed = SentenceTransformersConfig.read(folder, model.config.hidden_size).embedding
     values: list[float] = embed(model.base_model(input_ids=ids).last_hidden_state[0].numpy(), 0).tolist()
     return values + (model(input_ids=ids).logits[0].tolist() if classifies(model.config.architectures) else [])

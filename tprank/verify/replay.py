@@ -9,13 +9,15 @@ from tprank.batch import BLOCK_TOKENS
 from tprank.engine.engine import Engine
 from tprank.engine.executor import Executor
 from tprank.engine.sampler import Reducer
-from tprank.engine.sequence import Output, Source, Task
+from tprank.engine.sequence import Output, Sequence, Source, Task
 from tprank.engine.tasks.pooling import PoolingSequence, PoolingTask
 from tprank.engine.tasks.score import ScoreTask
+from tprank.frontend.framing import for_classifier
 from tprank.frontend.generation_config import GenerationConfig
 from tprank.kernels import dispatch
 from tprank.kernels.interface import Kernels
 from tprank.models.pooling.classifier import read_classifier
+from tprank.models.pooling.pooler import Pooler
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.registry import declare, native_config
 from tprank.models.runtime.model_runner import ModelRunner
@@ -35,6 +37,7 @@ def replayed_values(
     _, _, blueprint = declare(folder, settings.trust_remote_code, lora)
     blueprint = replace(blueprint, max_context=settings.max_context or blueprint.max_context)
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
+    longest *= 2 if blueprint.pools else 1  # a BART classifier's text is its source too
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
     backend = NativeBackend(kernels, settings.weights, settings.activations)
     model = ModelRunner.alone(blueprint, backend, settings.weights, blocks, rows, kv_dtype)
@@ -71,9 +74,16 @@ def _encoded(model: ModelRunner, folder: Path, prompts: Tokens) -> list[float]:
     usage = SentenceTransformersConfig.read(folder, config.hidden_size)
     classifier = read_classifier(config, Checkpoint(open_source(folder)), usage.score_activation)
     values: list[float] = []
-    for prompt in prompts:
-        (output,) = _outputs(model, PoolingTask(0, {0: PoolingSequence(prompt)}, config.hidden_size))
+
+    def pooled(pool: Pooler, sequence: Sequence) -> list[float]:
+        (output,) = _outputs(model, PoolingTask(0, {0: sequence}, config.hidden_size))
         assert output.states is not None
-        values += usage.embedding(output.states, 0).tolist()
-        values += classifier.logits(output.states[: classifier.length(prompt)], 0).tolist() if classifier else []
+        return list(pool(output.states, 0).tolist())
+
+    for prompt in prompts:
+        if not model.capacity.max_source_tokens:
+            values += pooled(usage.embedding, PoolingSequence(prompt))
+        if classifier:
+            text = for_classifier(PoolingSequence(prompt), classifier, is_causal=bool(model.capacity.cache_groups))
+            values += pooled(classifier.logits, text)
     return values

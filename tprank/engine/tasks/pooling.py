@@ -1,6 +1,6 @@
 """Embedding and classification: each text goes through the model, and its final states go to the frontend."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,7 +28,7 @@ class PoolingSequence(Sequence):
 class PoolingTask(Task):
     shares_prompt = False
 
-    def __init__(self, client: Hashable, texts: dict[int, PoolingSequence], width: int) -> None:
+    def __init__(self, client: Hashable, texts: Mapping[int, Sequence], width: int) -> None:
         """The states are the last `width` columns of the model's rows."""
         super().__init__(client, sum(len(text.tokens) for text in texts.values()))
         self._numbers: dict[Sequence, int] = {text: number for number, text in texts.items()}

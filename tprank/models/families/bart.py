@@ -10,6 +10,7 @@ from tprank.models import options
 from tprank.models.builder import SpecBuilder
 from tprank.models.families import opt
 from tprank.models.options import Config
+from tprank.models.pooling.classifier import classifies
 from tprank.models.spec import (
     DecoderSpec,
     EncoderDecoderSpec,
@@ -26,7 +27,17 @@ SIDES = ("encoder", "decoder")
 def bart(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:
     builder, length = _builder(config, checkpoint), config.max_position_embeddings
     positions = [builder.table(f"model.{side}.embed_positions", length + 2)[2:] for side in SIDES]
-    return _declare(config, builder, _shared_tables(config, builder), [*positions], embedding_norms=True)
+    if not classifies(config.architectures):
+        return _declare(config, builder, _shared_tables(config, builder), [*positions], embedding_norms=True)
+    for field in ("decoder_start_token_id", "eos_token_id"):
+        if getattr(config, field) not in range(config.vocab_size):
+            options.refuse(field, getattr(config, field), "a BART classifier needs one token of its vocabulary here")
+    if config.tie_word_embeddings:
+        source, target, _ = _shared_tables(config, builder)
+    else:
+        source, target = (builder.table(f"model.{side}.embed_tokens", config.vocab_size) for side in SIDES)
+    spec = _declare(config, builder, (source, target, target), [*positions], embedding_norms=True)
+    return replace(spec, decoder=replace(spec.decoder, has_lm_head=False, pools=True))
 
 
 def marian(config: Config, checkpoint: Checkpoint) -> EncoderDecoderSpec:

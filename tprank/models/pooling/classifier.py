@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tprank.errors import InvalidRequest
 from tprank.models.options import Config, refuse, require
 from tprank.models.pooling import pooler
 from tprank.models.pooling.pooler import Dense, LayerNorm, Pooler, Stage, read_floats
@@ -20,8 +21,12 @@ HEADS: dict[str, tuple[str, Stage, str]] = {
     "mpnet": _ROBERTA,
     "modernbert": ("head", pooler.gelu, "classifier"),
 }
-"""Each family's hidden layer, its activation, and its output layer."""
+"""Each encoder family's hidden layer, its activation, and its output layer."""
 
+_HEADS: dict[str, tuple[str, Stage, str]] = {
+    **HEADS,
+    "bart": ("classification_head.dense", np.tanh, "classification_head.out_proj"),
+}
 _DECODER_HEAD = "score"
 
 
@@ -31,15 +36,21 @@ class Classifier:
     logits: Pooler
     scores: Pooler
     padding_id: int | None = None  # a decoder reads its last token that is not this
+    start_id: int | None = None  # an encoder-decoder's decoder reads this, and then the text
+    eos_id: int | None = None  # up to the last of these
 
-    def length(self, tokens: list[int]) -> int:
-        """How many of a text's tokens count."""
-        return next((end for end in range(len(tokens), 0, -1) if tokens[end - 1] != self.padding_id), 1)
+    def input_ids(self, tokens: list[int]) -> list[int]:
+        """What the model reads of a text. An encoder-decoder has the whole text as its source too."""
+        if self.start_id is None:
+            return tokens[: next((end for end in range(len(tokens), 0, -1) if tokens[end - 1] != self.padding_id), 1)]
+        if self.eos_id not in tokens:
+            raise InvalidRequest(f"the model classifies at its token {self.eos_id}, which the text lacks", "texts")
+        return [self.start_id, *tokens[: len(tokens) - 1 - tokens[::-1].index(self.eos_id)]]
 
 
 def modules(family: str) -> list[str]:
     """The names of the head's layers."""
-    return [HEADS[family][0], HEADS[family][2]] if family in HEADS else [_DECODER_HEAD]
+    return [_HEADS[family][0], _HEADS[family][2]] if family in _HEADS else [_DECODER_HEAD]
 
 
 def classifies(architectures: list[str] | None) -> bool:
@@ -51,33 +62,42 @@ def read_classifier(config: Config, checkpoint: Checkpoint, activation: str | No
     """The checkpoint's classifier, if it has one. `activation` is a cross-encoder's."""
     if not classifies(config.architectures):
         return None
+    labels = labels_of(config)
+    if len(set(labels)) < len(labels):
+        refuse("id2label", Counter(labels).most_common(1)[0][0], "two labels have this name")
+    pooling, layers = _head(config, checkpoint)
+    logits = Pooler((pooling,), layers, len(labels))
+    classifier = Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))))
+    if config.model_type == "bart":
+        return replace(classifier, start_id=config.decoder_start_token_id, eos_id=config.eos_token_id)
+    return classifier if config.model_type in HEADS else replace(classifier, padding_id=config.pad_token_id)
+
+
+def labels_of(config: Config) -> list[str]:
     count = config.num_labels
     if not count or sorted(config.id2label) != list(range(count)):
         refuse("id2label", config.id2label, "labels are numbered from 0, without gaps")
-    labels = [str(config.id2label[index]) for index in range(count)]
-    if len(set(labels)) < count:
-        refuse("id2label", Counter(labels).most_common(1)[0][0], "two labels have this name")
-    pooling, layers = _head(config, checkpoint)
-    logits, padding_id = Pooler((pooling,), layers, count), None if config.model_type in HEADS else config.pad_token_id
-    return Classifier(labels, logits, replace(logits, stages=(*layers, _scoring(config, activation))), padding_id)
+    return [str(config.id2label[index]) for index in range(count)]
 
 
 def _head(config: Config, checkpoint: Checkpoint) -> tuple[str, tuple[Stage, ...]]:
     """The pooling, and the layers after it."""
     count, width = config.num_labels, config.hidden_size
-    if config.model_type not in HEADS:
+    if config.model_type not in _HEADS:
         return "lasttoken", (Dense.read(checkpoint, _DECODER_HEAD, (count, width), bias=False),)
-    hidden, between, output = HEADS[config.model_type]
+    hidden, between, output = _HEADS[config.model_type]
     last = Dense.read(checkpoint, output, (count, width))
     if config.model_type == "modernbert":
-        return config.classifier_pooling, (*_normed_dense(config, checkpoint, hidden, between), last)
-    return "cls", (Dense.read(checkpoint, hidden, (width, width), between), last)
+        return config.classifier_pooling, (*normed_dense(config, checkpoint, hidden), last)
+    pooling = "cls" if config.model_type in HEADS else "lasttoken"
+    return pooling, (Dense.read(checkpoint, hidden, (width, width), between), last)
 
 
-def _normed_dense(config: Config, checkpoint: Checkpoint, name: str, activation: Stage) -> list[Stage]:
+def normed_dense(config: Config, checkpoint: Checkpoint, name: str) -> list[Stage]:
+    """The hidden layer of ModernBERT's heads."""
     require(config, "classifier_activation", "gelu")
     width = config.hidden_size
-    dense = Dense.read(checkpoint, f"{name}.dense", (width, width), activation, config.classifier_bias)
+    dense = Dense.read(checkpoint, f"{name}.dense", (width, width), pooler.gelu, config.classifier_bias)
     bias = read_floats(checkpoint, f"{name}.norm.bias", width) if config.norm_bias else 0.0
     return [dense, LayerNorm(read_floats(checkpoint, f"{name}.norm.weight", width), bias, config.norm_eps)]
 

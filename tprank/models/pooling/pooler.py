@@ -46,7 +46,8 @@ def relu(x: Vector) -> Vector:
 
 
 def gelu(x: Vector) -> Vector:
-    result: Vector = x * (1 + np.array([math.erf(value) for value in (x / math.sqrt(2)).tolist()])) / 2
+    erf = np.fromiter(map(math.erf, (x / math.sqrt(2)).ravel().tolist()), np.float64)
+    result: Vector = x * (1 + erf.reshape(x.shape)) / 2
     return result
 
 
@@ -55,8 +56,8 @@ def sigmoid(x: Vector) -> Vector:
 
 
 def softmax(x: Vector) -> Vector:
-    powers = np.exp(x - x.max())
-    shares: Vector = powers / powers.sum()
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    shares: Vector = powers / powers.sum(-1, keepdims=True)
     return shares
 
 
@@ -83,7 +84,7 @@ class Dense:
         return cls(read_floats(checkpoint, f"{name}.weight", *shape), offsets, activation)
 
     def __call__(self, x: Vector) -> Vector:
-        out = self.activation(self.weight @ x + self.bias)
+        out = self.activation(x @ self.weight.T + self.bias)
         return out + self.shortcut(x) if self.shortcut else out
 
 
@@ -94,7 +95,8 @@ class LayerNorm:
     epsilon: float = 1e-5
 
     def __call__(self, x: Vector) -> Vector:
-        normed: Vector = (x - x.mean()) / math.sqrt(x.var() + self.epsilon) * self.weight + self.bias
+        spread = np.sqrt(x.var(-1, keepdims=True) + self.epsilon)
+        normed: Vector = (x - x.mean(-1, keepdims=True)) / spread * self.weight + self.bias
         return normed
 
 
