@@ -8,8 +8,15 @@ import torch
 import transformers
 from safetensors.torch import save_file
 from tokenizers import pre_tokenizers
-from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+)
 
+from tests.models import encoder_decoders
 from tests.tiny import randomised
 
 _BERT = {"num_hidden_layers": 2, "intermediate_size": 100, "vocab_size": 301, "max_position_embeddings": 200}
@@ -30,6 +37,8 @@ CONFIGS = {
 }
 FAMILIES = tuple(CONFIGS)
 LABELS = {0: "bad", 1: "fair", 2: "good"}
+TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
+NLI = {0: "contradiction", 1: "neutral", 2: "ENTAILMENT"}
 
 _CHARACTERS = ascii_letters + digits + punctuation
 _ROBERTA_SPECIALS = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
@@ -60,6 +69,20 @@ def make_encoder(folder, family="bert", kind=AutoModelForSequenceClassification,
     randomised(kind.from_config(config), config.hidden_size).save_pretrained(folder)
     make_tokenizer(family).save_pretrained(folder)
     return Path(folder)
+
+
+def make_tagger(folder, family="bert", labels=TAGS):
+    return make_encoder(folder, family, AutoModelForTokenClassification, id2label=labels)
+
+
+def make_nli(folder, family, labels=NLI, **fields):
+    fields |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
+    if family != "bart":
+        return make_encoder(folder, family, **fields)
+    config = AutoConfig.for_model("bart", vocab_size=301, **encoder_decoders.MODELS["bart"][1], **fields)
+    randomised(AutoModelForSequenceClassification.from_config(config), 60).save_pretrained(folder)
+    make_tokenizer("roberta").save_pretrained(folder)
+    return folder
 
 
 def write_modules(folder, *modules, inputs=None, model=None):

@@ -8,16 +8,11 @@ import torch
 from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
 
 import tprank
-from tests.models.encoders import FAMILIES, make_encoder
+from tests.models.encoders import FAMILIES, TAGS, make_tagger
 from tests.models.served import entities
 from tprank.protocol import limits
 
-TAGS = dict(enumerate(["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]))
 SPACED = ["A", "The Quick brown fox jumps over 2 lazy dogs in Upper Volta", "x y z 1 2 3 ab cd ef gh ij kl mn op"]
-
-
-def make_tagger(folder, family="bert", labels=TAGS):
-    return make_encoder(folder, family, AutoModelForTokenClassification, id2label=labels)
 
 
 def places_of(groups):

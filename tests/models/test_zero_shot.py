@@ -2,30 +2,18 @@
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
-from tests.models import encoder_decoders
-from tests.models.encoders import logits, make_encoder, make_tokenizer
+from tests.models.encoders import NLI, logits, make_encoder, make_nli
 from tests.models.oracle import WITHOUT_ROUNDING, assert_near
 from tests.models.served import classify, embed, rows
 from tests.rotation import WHOLE_PRODUCT
-from tests.tiny import edit_json, make_checkpoint, randomised
+from tests.tiny import edit_json, make_checkpoint
 from tprank.verify.reference import reference_model
 from tprank.weights.hub import fetch
 
-NLI = {0: "contradiction", 1: "neutral", 2: "ENTAILMENT"}
 TEXT = "Zoë's café in São Paulo 😀 sells {cakes} and {}."
 LABELS = ["food", "voyages à l'étranger ✈️", "{0} and {}"]
-
-
-def make_nli(folder, family, labels=NLI, **fields):
-    fields |= {"id2label": labels, "label2id": {label: index for index, label in labels.items()}}
-    if family != "bart":
-        return make_encoder(folder, family, **fields)
-    config = AutoConfig.for_model("bart", vocab_size=301, **encoder_decoders.MODELS["bart"][1], **fields)
-    randomised(AutoModelForSequenceClassification.from_config(config), 60).save_pretrained(folder)
-    make_tokenizer("roberta").save_pretrained(folder)
-    return folder
 
 
 def choose(text, labels=LABELS, **params):
