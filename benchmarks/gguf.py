@@ -41,11 +41,12 @@ def accuracy(report, options):
         first, *others = (answer(file, layout) for layout in LAYOUTS)
         report.add(f"{name}: layouts without one rank's bits", sum(other != first for other in others), "<=", 0)
         (ours, size), (theirs, stored) = (
-            perplexity.ours(options.windows, file),
+            perplexity.ours(options.windows, file, perplexity.their_tokens(options.peers, file)),
             perplexity.theirs(options.peers, file, options.windows),
         )
-        gap = 100 * abs(ours / theirs - 1)
-        report.add(f"{name}: perplexity from llama.cpp's, %", gap, "<=", 0.5, f"{ours:.4f} and {theirs:.4f}")
+        gap, error = perplexity.rise(ours, theirs)
+        detail = f"{perplexity.both(ours, theirs)}; standard error {error:.2f}"
+        report.add(f"{name}: perplexity from llama.cpp's, %", abs(gap), "<=", 0.5, detail)
         report.add_ratio(f"{name}: bytes held over the file's", [size / 1e6], [stored / 1e6], "<=", 1.1, "MB")
 
 

@@ -6,6 +6,7 @@ Both sides get the same tokens in the same windows, and score the second half of
 """
 
 import argparse
+import json
 import math
 import re
 import statistics
@@ -16,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
+
 import tprank
 from benchmarks.report import MODEL, Report
 
@@ -25,45 +28,66 @@ TEXT = "\n\n".join(" ".join(paragraph.split()) for topic in TOPICS for paragraph
 """Prose from Python's language reference, with its lines unwrapped."""
 
 
-def ours(windows, model=MODEL, **options):
-    """The perplexity, and the bytes of the weights on one rank, where none are held twice."""
+def ours(windows, model=MODEL, tokens=None, **options):
+    """Each window's mean loss, and the bytes of the weights on one rank, where none are held twice."""
     with tprank.serve(model, ranks=1, quiet=True, **options) as server, server.client() as client:
-        tokens = client.tokenize(TEXT)
+        tokens = tokens or client.tokenize(TEXT)
         if len(tokens) < windows * WINDOW:
             sys.exit(f"the text fills only {len(tokens) // WINDOW} windows")
         cuts = [(start, start + WINDOW // 2 + 1, start + WINDOW) for start in range(0, windows * WINDOW, WINDOW)]
         scores = [client.score(tokens[start:middle], tokens[middle:stop]) for start, middle, stop in cuts]
         size = client.info()["ranks"][0]["weight_bytes"]
-    return math.exp(-statistics.fmean(value for score in scores for value in score.logprobs)), size
+    return -np.array([statistics.fmean(score.logprobs) for score in scores]), size
+
+
+def llama_cpp(folder, tool, model, *options):
+    """What one of llama.cpp's tools prints for the text."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
+        print(TEXT, file=text, flush=True)
+        command = [folder / f"build/bin/llama-{tool}", "-m", model, "-f", text.name, "--no-escape", *options]
+        return subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True).stdout
+
+
+def their_tokens(folder, model):
+    """llama.cpp splits Granite's digits otherwise than its tokenizer does, which would shift every later window."""
+    return json.loads(llama_cpp(folder, "tokenize", model, "--ids"))
 
 
 def theirs(folder, model, windows):
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8") as text:
-        print(TEXT, file=text, flush=True)
-        options = ["-m", model, "-f", text.name, "-c", WINDOW, "--chunks", windows, "--no-escape", "-t", 2]
-        command = [folder / "build/bin/llama-perplexity", *options]
-        run = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=True)
-    return float(re.search(r"Final estimate: PPL = ([\d.]+)", run.stdout + run.stderr)[1]), model.stat().st_size
+    """`ours`, of llama-perplexity, which prints the perplexity so far after each window."""
+    printed = llama_cpp(folder, "perplexity", model, "-c", WINDOW, "--chunks", windows)
+    so_far = np.array(re.findall(r"\[\d+\]([\d.]+),", printed), float)
+    return np.diff(np.log(so_far) * np.arange(1, windows + 1), prepend=0), model.stat().st_size
+
+
+def rise(losses, base):
+    """How far one perplexity is above another, in percent, and the standard error of that over the paired windows."""
+    gaps = losses - base
+    return 100 * math.expm1(gaps.mean()), 100 * gaps.std(ddof=1) / math.sqrt(len(gaps))
+
+
+def both(losses, base):
+    return f"{math.exp(losses.mean()):.4f} and {math.exp(base.mean()):.4f}"
 
 
 def compare(measured):
-    """`measured` has the perplexity and the size of each of our formats and of llama.cpp's."""
+    """`measured` has the losses and the size of each of our formats and of llama.cpp's."""
 
-    def rise(name, base):
-        return 100 * (measured[name][0] / measured[base][0] - 1)
+    def over(name, base):
+        return rise(measured[name][0], measured[base][0])[0]
 
     def detail(name, base):
-        return f"{measured[name][0]:.4f} and {measured[base][0]:.4f}"
+        return both(measured[name][0], measured[base][0])
 
     report = Report()
     name = "bfloat16 activations: perplexity over float32's, %"
-    report.add(name, rise("rounded", "bfloat16"), "<=", 0.1, detail("rounded", "bfloat16"))
-    peer = f"; Q8_0 {rise('Q8_0', 'F16'):+.2f}%"
+    report.add(name, over("rounded", "bfloat16"), "<=", 0.1, detail("rounded", "bfloat16"))
+    peer = f"; Q8_0 {over('Q8_0', 'F16'):+.2f}%"
     report.add(
-        "int8: perplexity over bfloat16, %", rise("int8", "bfloat16"), "<=", 0.3, detail("int8", "bfloat16") + peer
+        "int8: perplexity over bfloat16, %", over("int8", "bfloat16"), "<=", 0.3, detail("int8", "bfloat16") + peer
     )
-    name, limit = "int4: perplexity over bfloat16, %, against Q4_0's over F16", round(rise("Q4_0", "F16"), 2)
-    report.add(name, rise("int4", "bfloat16"), "<", limit, f"{detail('int4', 'bfloat16')}; {detail('Q4_0', 'F16')}")
+    name, limit = "int4: perplexity over bfloat16, %, against Q4_0's over F16", round(over("Q4_0", "F16"), 2)
+    report.add(name, over("int4", "bfloat16"), "<", limit, f"{detail('int4', 'bfloat16')}; {detail('Q4_0', 'F16')}")
     report.add_ratio(
         "int4: bytes over Q4_0's", [measured["int4"][1] / 1e6], [measured["Q4_0"][1] / 1e6], "<=", 1.1, "MB"
     )
