@@ -123,7 +123,7 @@ def test_plan_has_the_size_that_is_held(ranks, tmp_path):
         tmp_path, "granitemoe", lambda name: Type.Q6_K if "down" in name else Type.Q4_K, **QUANTISED["granitemoe"]
     )
     shape, (rank,) = shape_of(Settings(model=str(path))), ranks.on(1, path).info["ranks"]
-    assert (shape.weights, shape.weight_bytes) == ("int4", pytest.approx(rank["weight_bytes"], rel=0.03))
+    assert (shape.weights, shape.weight_bytes) == ("Q4_K", pytest.approx(rank["weight_bytes"], rel=0.03))
 
 
 _TOWER = {"v.blk.0.attn_q.weight": np.ones((4, 4), np.float32), "mm.0.weight": np.ones((4, 4), np.float32)}

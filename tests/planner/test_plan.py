@@ -9,15 +9,22 @@ from safetensors import safe_open
 
 from tests.models import encoder_decoders
 from tests.models.encoders import make_encoder
+from tests.models.mtp import add_head
+from tests.published import Packer
 from tests.scaled import Mxfp4
 from tests.support import GPT2, SMOLLM, cli
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.errors import StartupError
+from tprank.kernels import dispatch
+from tprank.kernels.interface import STORAGE
 from tprank.models.registry import declare
 from tprank.planner import costs
 from tprank.planner.advice import faster_layout
 from tprank.planner.survey import shape_of
 from tprank.settings import Settings
+from tprank.weights.formats.coded import CodedPanels
+from tprank.weights.formats.registry import TYPICAL
+from tprank.worker.balance import sample_matmul
 from tprank.worker.startup import weight_bytes
 
 LARGE = costs.Shape(
@@ -84,6 +91,51 @@ def test_a_published_format_is_sized_as_it_is_held(tmp_path):
     assert shape.weight_bytes == pytest.approx(weight_bytes(declare(folder)[2], "auto", packed=True).total(), rel=0.07)
 
 
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_awq_and_gptq_are_costed_as_themselves(tmp_path, method):
+    Packer(method)(folder := make_checkpoint(tmp_path / "model", "llama"))
+    assert shape_of(Settings(model=str(folder))).weights == method
+
+
+@pytest.mark.parametrize("form", TYPICAL)
+def test_each_format_is_timed_on_its_own_kernel(monkeypatch, form):
+    kernels, given = dispatch.rounder(), []
+    sample_matmul(kernels, form, True, 3, 960, 2)()
+    monkeypatch.setattr(CodedPanels, "kernel", lambda panels, *_: (given.append(panels.weights), ()))
+    sample_matmul(kernels, form, True, 3, 960, 2)
+    assert [panels.rotated for panels in given] == ([] if form in STORAGE else [form in ("int8", "int4")])
+    assert all((panels.sub_scales is not None) == form.endswith("_K") for panels in given)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_next"])
+def test_a_prediction_head_takes_memory_unless_it_is_turned_off(tmp_path, family):
+    folder = add_head(make_checkpoint(tmp_path, family), family)
+    with safe_open(folder / "model.safetensors", "np") as file:
+        copies = ("layers.2.embed_tokens", "shared_head.head")
+        stored = sum(file.get_tensor(name).nbytes for name in file.keys() if not any(map(name.count, copies)))  # noqa: SIM118
+    with_head, without = (shape_of(Settings(model=str(folder), mtp=is_on)) for is_on in (True, False))
+    assert without.weight_bytes < with_head.weight_bytes == stored
+    assert replace(with_head, mtp=0) == without
+    (folder / "model.safetensors").unlink()
+    assert shape_of(Settings(model=str(folder))) == with_head
+
+
+def test_sparse_attention_costs_its_indexer_and_only_the_selected_positions(tmp_path):
+    folder = make_checkpoint(tmp_path, "deepseek_v32")
+    config, shape = json.loads((folder / "config.json").read_text()), shape_of(Settings(model=str(folder)))
+    assert (shape.selected, shape.indexers) == (config["index_topk"], 2)
+    assert shape.tables == config["vocab_size"] * config["hidden_size"]
+
+    def seconds(shape, context):
+        return sum(costs.Layout(shape, cluster(1, 1e12, 0), 1)._replicas[0].times(1, 1, context))
+
+    dense = replace(LARGE, latent_width=128 * 576)
+    sparse = replace(dense, selected=2048, indexers=80, index_width=64 * 128)
+    growth = [seconds(each, 34_000) - seconds(each, 4000) for each in (sparse, dense)]
+    assert seconds(sparse, 2000) == seconds(dense, 2000)
+    assert growth[0] / growth[1] == pytest.approx(64 * 128 / (2 * 128 * 576))
+
+
 def test_so_many_hosts_as_it_says_are_the_fewest_that_hold_a_model():
     needed = costs.hosts_needed(LARGE, cluster(1, 24e9, 0))
     assert [costs.Layout(LARGE, cluster(count, 24e9, 0), count).fits for count in (needed - 1, needed)] == [False, True]
@@ -119,13 +171,16 @@ def test_real_configs(model, weights, millions):
 
 def test_plan_measures_this_host_and_prints_a_command():
     """test_probe.py has the figures' values, on a made-up clock."""
-    flags = ["--forward-env=HOME", "--forward-env=PATH", "--trusted-network", "--weights=int4"]
+    flags = ["--forward-env=HOME", "--forward-env=PATH", "--no-mtp", "--trusted-network", "--weights=int4"]
     run = cli("plan", SMOLLM, *flags, "--json")
     assert run.returncode == 0, run.stderr
     report = json.loads(run.stdout)
     (host,) = report["hosts"]
     words = shlex.split(report["latency"]["command"])  # beside other work, the probe may find one core the slower
-    assert (words[:5], words[-4:]) == (["tprank", "serve", SMOLLM, "-n", str(report["latency"]["ranks"])], flags)
+    assert (words[:5], sorted(words[-5:])) == (
+        ["tprank", "serve", SMOLLM, "-n", str(report["latency"]["ranks"])],
+        sorted(flags),
+    )
     assert report["gather_microseconds"] > 0
     assert 0 < report["latency"]["decode"] < 2 * host["gb_per_second"] / report["weight_gb"]
 

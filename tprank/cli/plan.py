@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # the planner asks the weight formats, which import torch
     from tprank.planner.costs import Cluster, Layout
 
 _OPTIONS = (
-    *("revision", "weights", "activations", "kernels"),
+    *("revision", "weights", "activations", "kernels", "mtp"),
     *("hostfile", "launcher", "launcher_args", "forward_env", "trusted_network"),
 )
 
@@ -47,7 +47,7 @@ def plan(
             f"{model} doesn't fit: in {shape.weights} it needs {shape.memory / 1e9:.1f} GB, and 0.5 GB more for each "
             f"rank, and the hosts have {sum(host['free_gb'] for host in hosts):.1f} GB free; "
             f"{f'use {needed} hosts like the first' if needed else 'add hosts'}"
-            f"{', or use smaller --weights' if shape.weights not in ('int4', 'mxfp4') else ''}"
+            f"{', or use smaller --weights' if costs.BYTES_A_WEIGHT[shape.weights] > 5 / 8 else ''}"
         )
     link = cluster.across_hosts or cluster.within_host
     report = {
@@ -87,8 +87,8 @@ def _advice(model: str, options: Options, layout: "Layout", streams: int) -> dic
 
     words = ["tprank", "serve", model, *layout.options]
     for name, value in options.items():
-        flag, values = flag_of(name), value if isinstance(value, list) else [value]
-        words += [flag if one is True else f"{flag}={one}" for one in values]
+        flag, values = flag_of(f"no_{name}" if value is False else name), value if isinstance(value, list) else [value]
+        words += [flag if isinstance(one, bool) else f"{flag}={one}" for one in values]
     return {
         "command": shlex.join(words),
         "ranks": layout.ranks,

@@ -29,7 +29,7 @@ _CONSTANTS = re.compile(
 _ACTIVATION_ROUNDING = r"_(scale|zero_point)$"
 _DUAL_CHUNKS = "dual_chunk_attention_config"
 _SPARSE = "sparse_attention_config"
-_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
+_PREDICTION_LAYERS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 
 _NAMES_SHOWN = 4
 
@@ -127,7 +127,8 @@ def omissions(checkpoint: Checkpoint, blueprint: Blueprint, trust_remote_code: b
     if head := unserved_head(checkpoint, blueprint):
         yield f"tprank doesn't serve {head}, so the model only embeds"
     elif unused:
-        yield f"the model that {CONFIG} describes has no place for the tensors {_some(unused)}, so they are not used"
+        model = f"the model that {checkpoint.source.config_name} describes"
+        yield f"{model} has no place for the tensors {_some(unused)}, so they are not used"
     if (folder / ADAPTER_CONFIG).exists():
         yield f"{ADAPTER_CONFIG} is not applied, since no adapter's weights lie beside it"
     if not blueprint.pools and (folder / MODULES).exists():
@@ -153,10 +154,14 @@ def _first_chunk(fields: dict[str, Any]) -> int | None:
     return size - local
 
 
+def prediction_layers(fields: dict[str, Any]) -> Any:
+    """What a config gives as the number of layers of its multi-token prediction head, if anything."""
+    return next(filter(None, map(text_fields(fields).get, _PREDICTION_LAYERS)), None)
+
+
 def _unread_parts(checkpoint: Checkpoint, fields: dict[str, Any]) -> dict[str, str]:
     """Patterns of the tensors that are left unread on purpose, and what to say of each."""
-    text = text_fields(fields)
-    layers, further = text.get("num_hidden_layers"), next(filter(None, map(text.get, _PREDICTION_LAYERS)), None)
+    layers, further = text_fields(fields).get("num_hidden_layers"), prediction_layers(fields)
     numbers = range(layers, layers + min(further, 100)) if isinstance(layers, int) and isinstance(further, int) else ()
     # Some configs have lost the count of those layers, which their first projection still marks.
     marked = re.findall(r"\.layers\.(\d+)\.eh_proj\.", " ".join(checkpoint.stored))

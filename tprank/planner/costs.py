@@ -10,17 +10,18 @@ from itertools import pairwise
 import numpy as np
 
 from tprank.engine.scheduler import prompt_tokens_a_step
-from tprank.kernels.interface import GROUP
+from tprank.kernels.interface import STORAGE
 from tprank.parallel import rounding, topology
 from tprank.parallel.topology import Stage
-from tprank.weights.formats.registry import TYPICAL
+from tprank.weights.formats.registry import FORMATS, TYPICAL
 
 PROBE_ROWS = (1, 16, 256)
 
 LONG_PROMPT, TEXT_TOKENS = 1024, 64
 """The tokens of the prompt that is planned for, and of each of an encoder's texts."""
 
-BYTES_A_WEIGHT = {name: form.packed_bytes(1, 4 * GROUP) / (4 * GROUP) for name, form in TYPICAL.items()}
+_WHOLE_BLOCKS = 256  # inputs that fill the blocks of every format
+BYTES_A_WEIGHT = {name: form.packed_bytes(1, _WHOLE_BLOCKS) / _WHOLE_BLOCKS for name, form in TYPICAL.items()}
 
 # Seconds. A step on one host is replayed in C.
 _PYTHON_A_STEP, _PYTHON_A_STREAM, _PYTHON_A_LAYER = 600e-6, 100e-6, 40e-6
@@ -51,6 +52,10 @@ class Shape:
     unconverted: int = 0  # weights of the body, but not of experts, that a quantised checkpoint keeps like its tables
     latent_width: int = 0  # of all heads' queries, if they attend to a latent
     size_factor: float = 1.0  # the weights' bytes over those of these formats, if they only stand in for a file's own
+    selected: int = 0  # the most positions that a token attends to, if attention is sparse
+    indexers: int = 0  # the layers that select those for themselves
+    index_width: int = 0  # of all of an indexer's queries
+    mtp: int = 0  # weights of a multi-token prediction head, which the first stage holds and its steps don't read
 
     @property
     def is_encoder(self) -> bool:
@@ -63,12 +68,14 @@ class Shape:
 
     @property
     def weight_bytes(self) -> float:
-        return self.body_bytes + (self.head + self.tables) * BYTES_A_WEIGHT[self.table_weights] * self.size_factor
+        ends = (self.head + self.tables) * BYTES_A_WEIGHT[self.table_weights] + self.mtp * BYTES_A_WEIGHT[self.weights]
+        return self.body_bytes + ends * self.size_factor
 
     @property
     def memory(self) -> float:
         """Bytes of weights and of a small KV cache."""
-        return self.weight_bytes + _LEAST_CACHE_TOKENS * self.layers * 2 * self.kv_width * 2
+        of_mtp = 2 * self.kv_width + self.width if self.mtp else 0  # its own layer's, and the final states
+        return self.weight_bytes + _LEAST_CACHE_TOKENS * (self.layers * 2 * self.kv_width + of_mtp) * 2
 
     def cost_of(self, count: int, rows: float) -> float:
         """Weights like the head's as so many of the layers'. Alone, a row pays for bytes; together, for arithmetic."""
@@ -96,6 +103,9 @@ class Slot:
     def matmul_seconds(self, weights: float, rows: float) -> float:
         beyond = max(1.0, rows / PROBE_ROWS[-1])
         return weights * float(np.interp(rows, PROBE_ROWS, self.seconds_a_weight)) * beyond
+
+    def attention_seconds(self, products: float) -> float:
+        return products / _ATTENTION_EFFICIENCY * self.seconds_a_float_product
 
 
 @dataclass(frozen=True)
@@ -163,14 +173,20 @@ class Replica:
             plain = shape.cost_of(shape.unconverted, rows) - shape.unconverted
             dense = slot.matmul_seconds(shape.body - shape.expert_weights + plain, rows)
             experts = slot.matmul_seconds(shape.expert_weights * visited / shape.experts, rows * shape.top_k / visited)
-            products = rows * 2 * (shape.latent_width or shape.width) * context
-            attention = products / _ATTENTION_EFFICIENCY * slot.seconds_a_float_product
-            return (dense + experts) / shape.layers + attention
+            products = rows * 2 * (shape.latent_width or shape.width) * min(context, shape.selected or context)
+            return (dense + experts) / shape.layers + slot.attention_seconds(products)
 
         python = _PYTHON_A_LAYER if self._hosts(stage) > 1 else 0.0
         gathers = (3 if shape.latent_width else 2) * self._gather_seconds(stage, rows, shape.width)
         gathers += sum(self._gather_seconds(stage, rows, size, rounded=True) for size in (shape.width, shape.hidden))
-        return len(stage.layers) * (self._slowest(stage, compute) + gathers + python) + _PYTHON_A_STEP
+        indexing = self._indexer_seconds(stage, rows, context) * shape.indexers / shape.layers if shape.indexers else 0
+        return len(stage.layers) * (self._slowest(stage, compute) + indexing + gathers + python) + _PYTHON_A_STEP
+
+    def _indexer_seconds(self, stage: Stage, rows: float, context: float) -> float:
+        """Its queries are gathered. Then every rank scores all positions, unless all are selected anyway."""
+        products = rows * self.shape.index_width * context if context > self.shape.selected else 0
+        scoring = max(self.cluster.slots[rank].attention_seconds(products) for rank in stage.ranks)
+        return self._gather_seconds(stage, rows, self.shape.index_width) + scoring
 
     def _head_seconds(self, rows: float) -> float:
         shape, first = self.shape, self.stages[0]
@@ -185,9 +201,9 @@ class Replica:
         seconds = within.gather_seconds(size, len(stage.ranks)) if within and len(stage.ranks) > hosts else 0.0
         if hosts == 1 or across is None:
             return seconds
-        if rounded and self.shape.weights in ("int8", "int4", "mxfp4") and size >= rounding.ROUNDED_BYTES:
+        if rounded and self.shape.weights not in (*STORAGE, "fp8") and size >= rounding.ROUNDED_BYTES:
             seconds += rows * columns * _ROUNDING_A_VALUE
-            size = rows * rounding.row_bytes(slice(0, columns), "rotated")
+            size = rows * rounding.row_bytes(slice(0, columns), "rotated" if self.shape.weights in FORMATS else "int8")
         return seconds + across.gather_seconds(size, hosts)
 
     def decode_speed(self, streams: float) -> float:

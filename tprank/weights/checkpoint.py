@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -120,13 +120,18 @@ class Checkpoint:
 class BlankCheckpoint(Checkpoint):
     """Stands in for weights that are not downloaded yet: it has every required tensor, as zeros that take no memory."""
 
-    def __init__(self, source: ModelSource) -> None:
+    def __init__(self, source: ModelSource, optional: Collection[str] = ()) -> None:
+        """`optional` has the last parts of the names of the optional modules that it claims to have too."""
+        self._optional = optional
         self.source, self.scheme, self.stored, self._tensors, self._used = source, None, {}, {}, set()
         self.sizes: dict[str, int] = {}  # the weights in each tensor that was required
 
+    def has_weight(self, module: str) -> bool:
+        return any(module.endswith(name) for name in self._optional)
+
     def require(self, name: str, shape: tuple[int, ...], dtypes: Sequence[str]) -> Tensor:
         if not all(isinstance(size, int) and size >= 0 for size in shape):
-            raise StartupError(f"config.json gives {name} the impossible shape {list(shape)}")
+            raise StartupError(f"{self.source.config_name} gives {name} the impossible shape {list(shape)}")
         zeros = np.broadcast_to(np.float32(0), shape)
         self.sizes[name] = zeros.size
         return LoadedTensor(name, self.source.path, 0, zeros.nbytes, "float32", shape, zeros)

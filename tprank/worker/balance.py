@@ -84,11 +84,13 @@ def _torch_matmul(device: Device) -> Callable[[], object]:
 
 def sample_matmul(kernels: Kernels, form: str, rounds: bool, rows: int, width: int, panels: int) -> Callable[[], None]:
     """A call of the matmul for weights of this format, on made-up ones."""
-    arena, held = Arena(), TYPICAL.get(form) or TYPICAL["int8" if form.endswith("int8") else "int4"]
+    arena, held = Arena(), TYPICAL[form]
     made_up: Panels
     if isinstance(held, CodedFormat):
         quantised = held.allocate(arena, panels, width)
         quantised.codes.fill(1)  # untouched pages would all be one page of zeros
+        for factors in held.factors:
+            getattr(quantised, factors).fill(1)
         quantised.scales.fill(_ONES.get(quantised.scales.dtype.name, 1))
         made_up = CodedPanels(quantised, None)
     elif form == "bfloat16":

@@ -13,6 +13,9 @@ from tprank.models.spec import LayerSpec, MtpSpec, TransformerSpec
 
 Layers = Callable[[LlamaBuilder], list[LayerSpec]]
 
+PROJECTIONS = ("eh_proj", "mtp.fc")
+"""The module by which a head is found, in each layout."""
+
 
 def as_last_layer(builder: LlamaBuilder, layers: Layers) -> MtpSpec | None:
     """DeepSeek's and GLM's layout. As in transformers, its copies of the embeddings and the LM head go unread."""

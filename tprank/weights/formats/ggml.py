@@ -103,9 +103,12 @@ class GgmlFormat(CodedFormat):
     def of(cls, blocks: View) -> "GgmlFormat | None":
         if blocks.block_type not in HELD:
             return None
-        fields, _, coding, span, factors = HELD[blocks.block_type]
-        order = b"" if blocks.order is None else blocks.order.tobytes()
-        return cls(blocks.block_type, coding, span, np.dtype(fields)["scale"], order, factors)
+        return cls.named(blocks.block_type, b"" if blocks.order is None else blocks.order.tobytes())
+
+    @classmethod
+    def named(cls, name: str, order: bytes = b"") -> "GgmlFormat":
+        fields, _, coding, span, factors = HELD[name]
+        return cls(name, coding, span, np.dtype(fields)["scale"], order, factors)
 
     def read(self, matrix: Matrix, kernels: Kernels) -> Iterator[tuple[slice, Codes]]:
         stored, kind = matrix.blocks, HELD[self.name]

@@ -9,7 +9,7 @@ from tprank.kernels.interface import STORAGE, WIDE_SPAN
 from tprank.settings import Weights
 from tprank.weights.formats.coded import PublishedFormat, RoundedFormat
 from tprank.weights.formats.floats import FloatFormat
-from tprank.weights.formats.ggml import GgmlFormat
+from tprank.weights.formats.ggml import HELD, GgmlFormat
 from tprank.weights.formats.interface import WeightFormat
 from tprank.weights.formats.published import PublishedWeight
 from tprank.weights.matrix import Matrix
@@ -21,11 +21,15 @@ FORMATS: dict[str, WeightFormat] = {
 }
 """The formats that `--weights` can ask for."""
 
-TYPICAL: dict[str, WeightFormat] = FORMATS | {
+TYPICAL: dict[str, WeightFormat] = {
+    **FORMATS,
     "fp8": PublishedFormat("fp8", Coding.FP8, 4, STORAGE["float32"]),
     "mxfp4": PublishedFormat("mxfp4", Coding.FP4, 1, np.dtype(np.uint8)),
+    "compressed-int8": PublishedFormat("compressed-int8", Coding.INT8, 4),
+    **{name: PublishedFormat(name, Coding.INT4, 4, factors=("zeros",)) for name in ("awq", "gptq", "compressed-int4")},
+    **{name: GgmlFormat.named(name) for name in HELD},
 }
-"""One for each kernel, as it is usually published: for estimates of sizes and speeds."""
+"""Every format by its name, as it is usually published: for estimates of sizes and speeds."""
 
 
 def format_of(matrix: Matrix, wanted: Weights) -> WeightFormat:
