@@ -28,7 +28,7 @@ def ministral3(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
 
 
 def mixtral(config: Config, checkpoint: Checkpoint) -> DecoderSpec:
-    builder = LlamaBuilder(config, checkpoint.renamed({"block_sparse_moe": "mlp"}))
+    builder = LlamaBuilder(config, checkpoint)
     count, inner = config.num_local_experts, config.intermediate_size
     moes = (moe(config, builder.modules, f"{name}.mlp", count, inner, Router()) for name in builder.names)
     return builder.decoder(builder.layers(builder.attentions(windows_by_layer=False), moes))
