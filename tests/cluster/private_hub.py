@@ -1,4 +1,7 @@
-"""A stand-in for the hub on a test host's loopback, with one private model. Arguments: its folder, and its token."""
+"""A stand-in for the hub on a test host's loopback, with one private model.
+
+Arguments: its folder, its token, and optionally a port.
+"""
 
 import hashlib
 import json
@@ -42,6 +45,6 @@ def _digest(data):
 
 
 if __name__ == "__main__":
-    with ThreadingHTTPServer(("127.0.0.1", PORT), Hub) as server:
-        print("listening", flush=True)
+    with ThreadingHTTPServer(("127.0.0.1", int(sys.argv[3]) if sys.argv[3:] else PORT), Hub) as server:
+        print("listening on", server.server_port, flush=True)
         server.serve_forever()

@@ -81,5 +81,5 @@ def test_deepseeks_fp8_has_an_indexer_whose_weights_projection_is_not_quantised(
 )
 def test_what_it_can_not_honour_is_refused_before_the_download(tmp_path, name, field, value):
     edit_json(published(tmp_path, name) / "config.json", **{field: value})
-    with pytest.raises(StartupError, match=f"config.json has {field} = "):
+    with pytest.raises(StartupError, match=f"config has {field} = "):
         check_config(tmp_path)

@@ -1,6 +1,7 @@
 """Finding a GGUF model, on disk or on the hub, and refusing one that is damaged or that tprank can't serve."""
 
 import struct
+import sys
 import time
 
 import gguf
@@ -8,7 +9,10 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 
+import tprank
+from tests.cluster import private_hub
 from tests.gguf_files import contents, make_original, write
+from tests.support import background, wait_until
 from tests.weights.test_hub import COMMIT, offer, snapshot  # noqa: F401
 from tprank.errors import StartupError
 from tprank.frontend.tokenizer_loading import load_tokenizer
@@ -34,6 +38,7 @@ def refusal(path):
     with pytest.raises(StartupError) as caught:
         declare(hub.fetch(str(path))), load_tokenizer(path)
     assert "\n" not in caught.value.message
+    assert "config.json" not in caught.value.message
     assert time.process_time() - began < 5
     return caught.value.message
 
@@ -94,14 +99,16 @@ def test_a_header_that_lies_is_refused(path, after, skip, layout, value, cause):
 def test_a_changed_byte_of_the_header_is_served_or_refused_and_never_a_fault(path):
     whole, random = path.read_bytes(), np.random.default_rng(0)
     vocabulary, table = whole.index(b"tokenizer.ggml.model"), whole.index(b"token_embd.weight")
-    refused = 0
+    refused, messages = 0, ""
     for place in random.choice([*range(vocabulary), *range(table, read_header(path).entries[0].offset)], 120):
         path.write_bytes(whole[:place] + bytes([random.choice([0, 1, 65, 127, 255])]) + whole[place + 1 :])
         try:
             declare(hub.fetch(str(path)))
-        except StartupError:
+        except StartupError as error:
             refused += 1
+            messages += error.message
     assert refused > 70
+    assert "config.json" not in messages
 
 
 @pytest.mark.parametrize(
@@ -234,3 +241,20 @@ def test_a_cached_file_is_served_offline_by_the_real_client(snapshot):  # noqa: 
     assert hub.fetch("owner/name:Q4_K_M") == snapshot / "M-Q4_K_M.gguf"
     with pytest.raises(StartupError, match="has no Q8_0 file, and the hub is out of reach"):
         hub.fetch("owner/name:Q8_0")
+
+
+def test_a_tag_is_downloaded_alone_and_served(tmp_path, monkeypatch, original):
+    (published := tmp_path / "published").mkdir()
+    for name in ("M-Q4_K_M.gguf", "M-Q8_0.gguf"):
+        write(published / name, *original, lambda _, name=name: Type.Q8_0 if "Q8" in name else Type.Q4_0)
+    log = tmp_path / "hub.log"
+    with background([sys.executable, private_hub.__file__, published, "token", "0"], log):
+        wait_until(lambda: log.read_text().endswith("\n"))
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{log.read_text().split()[-1]}", "HF_TOKEN": "token"}
+        for name, value in (variables | {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "0"}).items():
+            monkeypatch.setenv(name, value)
+        with tprank.serve(f"{private_hub.MODEL}:Q4_K_M", ranks=2, quiet=True) as server, server.client() as client:
+            info, answer = client.info(), client.generate("Hello", max_tokens=3, ignore_eos=True)
+    assert (info["revision"], info["weights"], len(answer.token_ids)) == (private_hub.COMMIT, "Q4_0", 3)
+    assert [file.name for file in (tmp_path / "cache").glob("*/snapshots/*/*")] == ["M-Q4_K_M.gguf"]
+    assert "Q8_0" not in log.read_text()

@@ -31,7 +31,7 @@ ACTIVATIONS = {
 
 
 def refuse(field: str, value: object, reason: str) -> NoReturn:
-    raise StartupError(f"config.json has {field} = {value!r}, which tprank can't serve: {reason}")
+    raise StartupError(f"the model's config has {field} = {value!r}, which tprank can't serve: {reason}")
 
 
 def require(config: Config, field: str, value: object) -> None:

@@ -1,7 +1,8 @@
 """The header of one GGUF file: its metadata, and where its tensors lie.
 
-The `gguf` package has a reader too. It makes several arrays for each token, which costs every rank seconds and hundreds
-of megabytes, and it trusts a file's counts.
+The `gguf` package has a reader too. It makes several arrays for each token, which costs a process seconds and hundreds
+of megabytes. Reading on rank 0 alone would only move that cost to where every rank waits for it, and the checks here
+would still be needed: that reader trusts a file's counts and offsets. A test holds this one to the package's results.
 """
 
 import hashlib
