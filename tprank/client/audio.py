@@ -17,20 +17,13 @@ from tprank.protocol.audio import RATE
 
 if TYPE_CHECKING:
     from av import AudioFrame
-    from av.container import InputContainer
 
 Audio = str | os.PathLike[str] | bytes | bytearray | memoryview | BinaryIO | tuple[Any, int]
 Samples = Generator[Floats, None, None]
 
-_FORMATS = "wav,w64,mp3,mov,flac,ogg,matroska,aac,aiff,asf,amr,au,avi,caf"
-"""FFmpeg's readers that may see a file. Its others include playlists, which would open the files that they name."""
-
 _PIECE = 2**15  # samples
 _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 8
-_SLACK_SECONDS = 0.25  # by which a codec's padding can make a stated length differ
-_OGG_PAGE_BYTES = 65307
-_OPEN_LENGTHS = 0x7FFFF000  # from here on, a WAV header's length is a placeholder, of a writer that couldn't seek
 
 
 def require_decoder() -> None:
@@ -105,66 +98,16 @@ def _mono(frame: "AudioFrame") -> Floats:
 
 def _of_file(audio: Any) -> Samples:
     require_decoder()
-    import av
+    from tprank.client.audio_file import Unreadable, frames_of
 
     is_path = isinstance(audio, str | os.PathLike)
-    name, count = os.fsdecode(audio) if is_path else "the file", 0
+    name = os.fsdecode(audio) if is_path else "the file"
     try:
         with contextlib.ExitStack() as stack:
             file = stack.enter_context(Path(audio).expanduser().open("rb")) if is_path else audio
             file = io.BytesIO(file) if isinstance(file, bytes | bytearray | memoryview) else file
-            is_cut = _ends_early(file)
-            container = stack.enter_context(_open(file, name))
-            stated = _stated_seconds(container)
-            for samples in () if is_cut else _resampled(container.decode(audio=0)):
-                count += len(samples)
-                yield samples
-    except av.FFmpegError as error:
-        raise refusal(f"{name} is damaged or cut short after {count / RATE:.0f} s: {error.strerror}") from None
+            yield from _resampled(stack.enter_context(contextlib.closing(frames_of(file))))
+    except Unreadable as error:
+        raise refusal(f"{name} {error}") from None
     except (OSError, ValueError) as error:
         raise refusal(f"{name} can't be read: {getattr(error, 'strerror', None) or error}") from None
-    if is_cut:
-        raise refusal(f"{name} is cut short: it ends in the middle of its audio")
-    if count / RATE < stated - _SLACK_SECONDS:
-        raise refusal(
-            f"{name} is damaged or cut short: it has {count / RATE:.1f} s of the {stated:.1f} s that it states"
-        )
-
-
-def _open(file: BinaryIO, name: str) -> "InputContainer":
-    import av
-
-    try:
-        container = av.open(file, "r", container_options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
-    except av.FFmpegError:
-        raise refusal(
-            f"{name} is damaged, or is no audio file; tprank reads WAV, MP3, M4A, FLAC, OGG and WebM"
-        ) from None
-    streams = container.streams.audio
-    if not streams or streams[0].codec_context is None:
-        container.close()
-        raise refusal(f"{name} has audio in a codec that PyAV lacks" if streams else f"{name} has no audio track")
-    return container
-
-
-def _stated_seconds(container: "InputContainer") -> float:
-    """The length in the file's header, or 0. Of other formats, and of a bare MP3, FFmpeg only estimates it."""
-    stream, kind = container.streams.audio[0], container.format.name.partition(",")[0]
-    is_stated = kind in ("flac", "mov", "aiff") or (kind == "mp3" and stream.start_time)  # its header gives a delay
-    return float(stream.duration * stream.time_base) if is_stated and stream.duration and stream.time_base else 0.0
-
-
-def _ends_early(file: BinaryIO) -> bool:
-    """Whether a WAV or OGG file lacks its end, which FFmpeg passes over in silence."""
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    head = file.read(8)
-    if not isinstance(head, bytes):
-        raise ValueError("open it in binary mode")
-    file.seek(max(0, size - _OGG_PAGE_BYTES))
-    page = file.read().rpartition(b"OggS\0")[2] if head.startswith(b"OggS") else b""
-    file.seek(0)
-    if head.startswith(b"RIFF"):
-        return size < int.from_bytes(head[4:], "little") < _OPEN_LENGTHS
-    # A page's header ends with the number of its pieces, and then their lengths.
-    return head.startswith(b"OggS") and (len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]]))

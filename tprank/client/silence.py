@@ -14,7 +14,7 @@ _STEP = 10  # frames
 _BANDS = 8
 _LONGEST_SOUND = 20  # steps: a rise that lasts longer is a change of the background
 _LEAST_RISE = 5 / 40  # 5 dB, in the features' units
-_INAUDIBLE = -0.9  # white noise at about -80 dB of full scale
+_INAUDIBLE = -1.1  # the last bit of 16-bit samples
 
 
 def sounding(features: Floats) -> NDArray[np.intp]:
