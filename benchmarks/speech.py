@@ -30,7 +30,7 @@ RECORDINGS, LONG_RECORDINGS = 32, 12
 
 
 def make_recordings(folder):
-    """By case, the text of each file. A short one has sentences for up to 29 s, and the long one is several of those."""
+    """By case, the text of each file. A short one has up to 29 s of sentences, and the long one is several of those."""
     plain = (text for text in sentences(600, 6, 30) if re.fullmatch(r"[A-Z][a-z]*(,? [a-z]+)+\.", text))
     spoken = [([], [])]
     while len(spoken) <= RECORDINGS:
@@ -85,7 +85,7 @@ def with_peer(peer, job, paths):
 
 
 def peer_settings(case):
-    """By a name such as w2-b8-t1: its workers, its batch size or 0 for its sequential way, and whether it gives times."""
+    """By a name such as w2-b8-t1: its workers, its batch size (0 is unbatched), and whether it gives timestamps."""
     workers, batches = ((1, 2), (0, 4, 8, 16)) if case == "short" else ((1,), (0, 4, 16))
     return {
         f"w{count}-b{batch}-t{times}": {"workers": count, "batch": batch, "timestamps": times}
@@ -134,7 +134,9 @@ def main():
                         for name, setting in peer_settings(case).items()
                         if name in (options.peer or [name])
                     }
-                    compare(report, f"{case}, {weights}", ours, settings, options.rounds, 1.5 if case == "short" else 1.2)
+                    compare(
+                        report, f"{case}, {weights}", ours, settings, options.rounds, 1.5 if case == "short" else 1.2
+                    )
     report.exit()
 
 

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Generator, Iterator
 from typing import BinaryIO
 
@@ -17,6 +18,8 @@ _OPTIONS = {
 _SLACK_SECONDS = 0.25  # by which a codec's padding can make a stated length differ
 _OGG_PAGE_BYTES = 65307
 _OPEN_LENGTHS = 0x7FFFF000  # from here on, a WAV header's length is the placeholder of a writer that couldn't seek
+_XING = re.compile(rb"\xff.{12,37}(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(.{4})", re.DOTALL)  # an MP3's size in bytes
+_SLACK_BYTES = 256
 _TAGS = (b"ID3", b"TAG", b"APETAGEX")
 
 
@@ -69,24 +72,26 @@ def _mp3_frames(container: InputContainer) -> Iterator[av.AudioFrame]:
 
 
 def _stated_seconds(container: InputContainer, kind: str) -> float:
-    """The length that the file itself gives, or 0. That of other formats, and of a bare MP3, is only estimated."""
+    """The length that the file itself gives, or 0. That of other formats may be FFmpeg's estimate."""
     stream = container.streams.audio[0]
     if kind == "matroska" and len(container.streams) == 1:
         return (container.duration or 0) / av.time_base
-    has_header = kind == "mp3" and stream.start_time  # which gives the encoder's delay too
-    is_stated = has_header or kind in ("flac", "mov", "ogg", "aiff")
+    is_stated = kind in ("flac", "mov", "ogg", "aiff")
     return float(stream.duration * stream.time_base) if is_stated and stream.duration and stream.time_base else 0.0
 
 
 def _ends_early(file: BinaryIO) -> bool:
-    """Whether a WAV or OGG file lacks its end. FFmpeg takes the length of either from what is there."""
+    """Whether a WAV, OGG or MP3 file lacks its end. FFmpeg may take their length from what is there."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
-    head = file.read(8)
+    head = file.read(10)
     if head.startswith(b"RIFF"):
-        return size < int.from_bytes(head[4:], "little") < _OPEN_LENGTHS
+        return size < int.from_bytes(head[4:8], "little") < _OPEN_LENGTHS
     if not head.startswith(b"OggS"):
-        return False
+        tags = 10 + sum(byte << 7 * place for place, byte in enumerate(head[:5:-1])) if head.startswith(b"ID3") else 0
+        file.seek(tags)
+        stated = int.from_bytes(found[1], "big") if (found := _XING.match(file.read(64))) else 0
+        return stated > size - tags + _SLACK_BYTES and abs(stated - size) > _SLACK_BYTES  # some encoders count the tags
     file.seek(max(0, size - _OGG_PAGE_BYTES))
     page = file.read().rpartition(b"OggS\0")[2]  # the rest of its header ends with a count of pieces, and their lengths
     return len(page) < 22 or len(page) < 22 + page[21] + sum(page[22 : 22 + page[21]])

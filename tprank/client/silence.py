@@ -30,11 +30,12 @@ def sounding(features: Floats) -> NDArray[np.intp]:
 
 
 def _levels(features: Floats) -> Floats:
-    """[steps - 1, bands]: the mean over each two steps."""
-    steps = len(features) // _STEP
-    by_step = features[: steps * _STEP].reshape(steps, _STEP, features.shape[1]).mean(axis=1)
-    bands = np.stack([band.mean(axis=1) for band in np.array_split(by_step, _BANDS, axis=1) if band.shape[1]], axis=1)
-    levels: Floats = np.maximum((bands[:-1] + bands[1:]) / 2, _INAUDIBLE)
+    """[steps - 1, bands]: the median over each two steps, which a click doesn't move."""
+    bands = np.stack([band.mean(axis=1) for band in np.array_split(features, _BANDS, axis=1)], axis=1)
+    if len(bands) < 2 * _STEP:
+        return bands[:0]
+    medians = np.sort(sliding_window_view(bands, 2 * _STEP, axis=0)[::_STEP])[..., _STEP]
+    levels: Floats = np.maximum(medians, _INAUDIBLE)
     return levels
 
 

@@ -59,16 +59,16 @@ class Options:
 
 async def transcribe(session: Session, audio: Any, options: Options, keep_errors: bool) -> Any:
     """A recording's transcript, or a list of those of a list."""
+    model = await _model_of(session)
     if not isinstance(audio, list):
-        return await _whole(session, audio, options)
+        return await _whole(session, model, audio, options)
     session, options = session.as_one_answer(), replace(options, waits=True)
-    await _model_of(session)
     room = asyncio.Semaphore(_open_windows(session) // (OPEN_WINDOWS // 2 if options.parallel else 1))
 
     async def one(index: int, recording: Audio) -> Transcript | TprankError:
         async with room:
             try:
-                return await _whole(session, recording, options)
+                return await _whole(session, model, recording, options)
             except TprankError as error:
                 error.index = index
                 if keep_errors:
@@ -82,15 +82,16 @@ async def transcribe(session: Session, audio: Any, options: Options, keep_errors
         await _cancel(tasks)
 
 
-async def _whole(session: Session, audio: Audio, options: Options) -> Transcript:
-    return Transcript.join([window async for window in windows(session, audio, options, 0)])
+async def _whole(session: Session, model: Body, audio: Audio, options: Options) -> Transcript:
+    return Transcript.join([window async for window in windows(session, audio, options, 0, model)])
 
 
-async def windows(session: Session, audio: Audio, options: Options, start: float) -> Windows:
+async def windows(session: Session, audio: Audio, options: Options, start: float, model: Body | None = None) -> Windows:
+    """`model` is the `audio` of the server's `info`, if the caller has asked for that."""
     if isinstance(start, bool) or not isinstance(start, numbers.Real) or not 0 <= start < np.inf:
         raise InvalidRequest("the value should be a number of seconds, from 0", "start")
+    model = model or await _model_of(session)
     session = session.as_one_answer()
-    model = await _model_of(session)
     with contextlib.closing(Recording(audio, model["mels"], model["window_frames"])) as recording:
         await asyncio.to_thread(recording.scan)
         job, frame = _Transcription(session, recording, options), round(start * FRAMES_A_SECOND)
@@ -165,7 +166,7 @@ class _Transcription:
         segments = [
             Segment(seconds(each["start"]), seconds(each["end"]), each["text"], each["tokens"], *scores)
             for each in reply["segments"]
-            if each["start"] < sounds[-1] and each["text"].strip()
+            if each["start"] < sounds[-1] and any(map(str.isalnum, each["text"]))
         ]
         if segments:
             self._language = reply["language"]

@@ -1,12 +1,18 @@
 """The comparisons of `tprank verify`, and the tolerance that each format calls for."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from tprank.client.blocking import Client
+from tprank.client.recording import Recording
+from tprank.client.session import Session
 from tprank.errors import TprankError
 from tprank.launcher.server import Server
+from tprank.protocol.audio import RATE
 from tprank.settings import Settings
 from tprank.terminal import say
 
@@ -90,7 +96,9 @@ def verdicts(
     unsharded = sharded.model_copy(update={"ranks": 1, "stages": 1, "balance": "even"})
     many = _run(sharded, texts, tokens)
     yield _against_one_rank(many, _run(unsharded, texts, tokens, many.answers))
-    if with_transformers:
+    if with_transformers and "transcribe" in many.formats.info["serves"]:
+        yield Verdict(None, "against transformers: not compared, as verify has no reference for a speech model")
+    elif with_transformers:
         yield from _against_transformers(sharded, many, tolerance)
 
 
@@ -99,6 +107,8 @@ def _run(settings: Settings, texts: list[str], tokens: int, answers: list[list[i
     say(f"tprank: running {'unsharded' if settings.ranks == 1 else 'sharded'}")
     with Server(settings) as server, server.client() as client:
         formats, prompts = Formats(client.info()), [client.tokenize(text) for text in texts]
+        if "transcribe" in formats.info["serves"]:
+            return Run(formats, [], *_transcribed(server, formats))
         if formats.pools:
             return Run(formats, prompts, [[] for _ in prompts], _encoded(client, prompts))
         if answers is None or formats.same_bits:
@@ -116,6 +126,22 @@ def _encoded(client: Client, prompts: list[list[int]]) -> list[float]:
         values += client.embed(prompt).tolist() if "embed" in serves else ()
         values += client.classify(prompt, logits=True).values() if "classify" in serves else ()
     return values
+
+
+def _transcribed(server: Server, formats: Formats) -> tuple[list[list[int]], list[float]]:
+    """What a speech model makes of a few sirens. They are sent as bare windows, since none of them is speech."""
+    model, session = formats.info["audio"], Session(server.endpoint_file, None)
+    seconds, futures = np.arange(3 * RATE) / RATE, []
+    for hertz in (150, 400, 1100):
+        siren = np.sin(2 * np.pi * hertz * seconds + hertz / 8 * np.sin(9 * seconds)) * np.sin(7 * seconds) ** 2
+        recording = Recording((siren, RATE), model["mels"], model["window_frames"])
+        recording.scan()
+        futures.append(session.transcribe_window(recording.window(0).tobytes(), {"num_beams": 1}))
+    replies = [future.result() for future in futures]
+    session.close()
+    answers = [[token for segment in reply["segments"] for token in segment["tokens"]] for reply in replies]
+    values = [math.log(reply["no_speech_prob"] or 1e-300) for reply in replies]
+    return answers, values + [reply["avg_logprob"] for reply in replies if formats.same_bits]
 
 
 def _generated(client: Client, prompts: list[list[int]], tokens: int) -> tuple[list[list[int]], list[float]]:
