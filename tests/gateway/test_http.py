@@ -136,7 +136,7 @@ def test_schemathesis_finds_no_server_error(site, tmp_path):
     environment = os.environ | {"SCHEMATHESIS_HOOKS": str(hooks)}
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
-    assert "Tested: 14" in run.stdout
+    assert "Tested: 16" in run.stdout
 
 
 def test_a_gateway_of_its_own_takes_the_deployments_key_or_none(tiny_server, tmp_path):

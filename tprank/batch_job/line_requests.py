@@ -15,7 +15,8 @@ from tprank.errors import InvalidRequest
 from tprank.openai_api.bodies import ChatBody, GenerationBody, RequestBody, validate
 from tprank.openai_api.errors import ApiError
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.routes import POSTS, run_on_lane
+from tprank.openai_api.lanes import run_on_lane
+from tprank.openai_api.routes import POSTS
 from tprank.openai_api.upstream import ServedModel, Upstream
 from tprank.protocol.requests import ALIASES, Generate, quote
 

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
@@ -14,13 +13,15 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tprank.errors import RequestTimeout, TprankError
 from tprank.gateway.deployments import Connector, Deployments
+from tprank.gateway.uploads import fields_of, read_form
 from tprank.gateway.user_store import Counts
 from tprank.gateway.users import KeyHolder, Users
 from tprank.openai_api import json_text
-from tprank.openai_api.bodies import NOT_AN_OBJECT, RequestBody, parse
+from tprank.openai_api.bodies import NOT_AN_OBJECT, RequestBody, parse, validate
 from tprank.openai_api.errors import ApiError
-from tprank.openai_api.responses import Events, Json
-from tprank.openai_api.routes import Handler, run_on_lane
+from tprank.openai_api.lanes import run_on_lane
+from tprank.openai_api.responses import Events, Json, PlainText
+from tprank.openai_api.routes import Handler
 from tprank.openai_api.upstream import ServedModel, Upstream
 
 T = TypeVar("T")
@@ -54,17 +55,30 @@ class Dispatcher:
         media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
         if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
             raise ApiError(400, NOT_AN_OBJECT)
-        try:
+        with _reading():
             data = await request.body()
-        except ClientDisconnect:
-            raise ApiError(400, "the connection was closed before the body's end") from None
-        sender = request.scope.get("user") or (request.client.host if request.client else "")
-        return _WatchedResponse(partial(self._work, sender, data, kind, handler))
-
-    async def _work(self, sender: KeyHolder | str, data: bytes, kind: type[B], handler: Handler[B], send: Send) -> None:
-        """`sender` is a user, or else the address that the gateway's own key came from."""
         lane = None if len(data) <= _INLINE_BYTES else "large" if len(data) <= _HUGE_BYTES else "huge"
-        body = await _run(lane, parse(kind, data))
+
+        async def work(send: Send) -> None:
+            await self._work(_sender(request), await _run(lane, parse(kind, data)), lane, handler, send)
+
+        return _WatchedResponse(work)
+
+    async def respond_to_upload(
+        self, request: Request, kind: type[B], handler: Handler[B], origins: Sequence[str]
+    ) -> Response:
+        with _reading():
+            form = await read_form(request, origins)
+
+        async def work(send: Send) -> None:
+            try:
+                await self._work(_sender(request), validate(kind, fields_of(form)), None, handler, send)
+            finally:
+                await form.close()
+
+        return _WatchedResponse(work)
+
+    async def _work(self, sender: KeyHolder | str, body: B, lane: str | None, handler: Handler[B], send: Send) -> None:
         lane = lane or ("replies" if body.may_answer_at_length else None)
         identity, has_begun = _identity(sender, body), False
         if isinstance(sender, KeyHolder):  # the server would share the cache with any user who sends the same salt
@@ -78,7 +92,12 @@ class Dispatcher:
         async def respond_from(connector: Connector, model: ServedModel) -> None:
             with self._counting(sender, connector.upstream(model, body.model, share, identity)) as upstream:
                 answer = await _run(lane, handler(upstream, body))
-                await (_send_whole(answer, noted) if isinstance(answer, dict) else _send_events(answer, noted))
+                if isinstance(answer, dict):
+                    await _send_whole([each async for each in _encoded(answer)], "application/json", noted)
+                elif isinstance(answer, PlainText):
+                    await _send_whole([answer.text.encode()], f"{answer.media_type}; charset=utf-8", noted)
+                else:
+                    await _send_events(answer, noted)
 
         with body.naming_errors(), self._callers.share(sender, body.end_user, len(body.prompts)) as share:
             await self._deployments.run(body.model, respond_from, lambda: has_begun)
@@ -99,6 +118,19 @@ class Dispatcher:
             if used.prompt_tokens or (used.ran_model and not has_failed):
                 counts = Counts(requests=1, prompt_tokens=used.prompt_tokens, generated_tokens=used.completion_tokens)
                 self._users.count(sender.name, upstream.name, counts)
+
+
+@contextlib.contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except ClientDisconnect:
+        raise ApiError(400, "the connection was closed before the body's end") from None
+
+
+def _sender(request: Request) -> KeyHolder | str:
+    """A user, or else the address that the gateway's own key came from."""
+    return request.scope.get("user") or (request.client.host if request.client else "")
 
 
 def _identity(sender: KeyHolder | str, body: RequestBody) -> str:
@@ -169,9 +201,8 @@ class _WatchedResponse(Response):
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _send_whole(answer: Json, send: Send) -> None:
-    stretches = [stretch async for stretch in _encoded(answer)]
-    await send(_start([(b"content-type", b"application/json"), (b"content-length", b"%d" % sum(map(len, stretches)))]))
+async def _send_whole(stretches: list[bytes], media_type: str, send: Send) -> None:
+    await send(_start([(b"content-type", media_type.encode()), (b"content-length", b"%d" % sum(map(len, stretches)))]))
     for stretch in stretches[:-1]:
         await send(body_message(stretch, more=True))
         await asyncio.sleep(0)

@@ -13,15 +13,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tprank.errors import TprankError
 from tprank.gateway.dispatch import STREAM_HEADERS, body_message
+from tprank.gateway.uploads import UPLOAD_BYTES
 from tprank.gateway.user_store import key_digest
 from tprank.gateway.users import KeyHolder, Users
 from tprank.openai_api.errors import ApiError
 from tprank.openai_api.responses import Json
+from tprank.openai_api.routes import UPLOADS
 
 log = logging.getLogger(__name__)
 
 BODY_BYTES = 32 * 2**20
-_TOO_LARGE = f"the body has more than the limit of {BODY_BYTES:,} bytes"
 _BAD_KEY = "the API key is missing or wrong; send `Authorization: Bearer KEY`, or `x-api-key: KEY`"
 
 
@@ -54,14 +55,15 @@ class Guard:
             return
         size, sent_headers, deadline = 0, None, asyncio.timeout(None)
         holder = None
+        limit = UPLOAD_BYTES if scope["path"] in UPLOADS else BODY_BYTES
         events = 0  # a stream sends each in a message of its own
 
         async def counted() -> Message:
             nonlocal size
             message = await receive()
             size += len(message.get("body", b""))
-            if size > BODY_BYTES:
-                raise ApiError(413, _TOO_LARGE)
+            if size > limit:
+                raise _too_large(limit)
             return message
 
         async def noted(message: Message) -> None:
@@ -76,8 +78,8 @@ class Guard:
         try:
             holder = scope["user"] = await self._admit(scope["path"], headers := Headers(scope=scope))
             length = headers.get("content-length", "")
-            if length.isdecimal() and int(length) > BODY_BYTES:
-                raise ApiError(413, _TOO_LARGE)
+            if length.isdecimal() and int(length) > limit:
+                raise _too_large(limit)
             async with deadline:
                 self._deadlines.add(deadline)
                 try:
@@ -114,6 +116,10 @@ class Guard:
         if self._users is None or holder is None:
             return contextlib.nullcontext()
         return self._users.watching(holder, lambda: expire(deadline))
+
+
+def _too_large(limit: int) -> ApiError:
+    return ApiError(413, f"the body has more than the limit of {limit:,} bytes")
 
 
 def expire(deadline: asyncio.Timeout) -> None:

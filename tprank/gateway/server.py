@@ -30,7 +30,7 @@ from tprank.gateway.users import Users
 from tprank.openai_api.bodies import RequestBody
 from tprank.openai_api.errors import ApiError
 from tprank.openai_api.responses import Json
-from tprank.openai_api.routes import POSTS, Handler
+from tprank.openai_api.routes import POSTS, UPLOADS, Handler
 from tprank.openai_api.upstream import ServedModel
 from tprank.protocol.requests import quote
 from tprank.version import __version__
@@ -60,7 +60,7 @@ def create_app(
             yield
         await asyncio.gather(*(connector.close() for connector in deployments.connectors))
 
-    async def wrong_method(_: Request, error: HTTPException) -> Response:
+    async def refused(_: Request, error: HTTPException) -> Response:
         refusal = ApiError(error.status_code, error.detail)
         refusal.headers = dict(error.headers or {})
         raise refusal
@@ -78,7 +78,7 @@ def create_app(
         redoc_url=None,
         redirect_slashes=False,
         responses={"4XX": {"description": "An error, in OpenAI's shape; under /v1/messages, in Anthropic's."}},
-        exception_handlers={404: no_such_route, HTTPException: wrong_method},
+        exception_handlers={404: no_such_route, HTTPException: refused},
     )
     app.state.deadlines, app.state.retired = set(), threading.Event()
     app.add_middleware(Guard, key=key, deadlines=app.state.deadlines, users=users, retired=app.state.retired)
@@ -102,11 +102,14 @@ def create_app(
 
     def add_route(path: str, kind: type[RequestBody], handler: Handler[Any]) -> None:
         async def route(request: Request) -> Response:
+            if path in UPLOADS:
+                return await dispatcher.respond_to_upload(request, kind, handler, origins)
             return await dispatcher.respond(request, kind, handler)
 
-        app.post(path, name=handler.__name__, openapi_extra=_takes(kind))(route)
+        media_type = "multipart/form-data" if path in UPLOADS else "application/json"
+        app.post(path, name=handler.__name__, openapi_extra=_takes(kind, media_type))(route)
 
-    for path, (kind, handler) in POSTS.items():
+    for path, (kind, handler) in (POSTS | UPLOADS).items():
         add_route(path, kind, handler)
 
     @app.get("/v1/models")
@@ -140,16 +143,16 @@ def create_app(
         text, content_type = exposition({one.label: (stats, one.restarts) for one, stats in each}, usage)
         return Response(text, media_type=content_type)
 
-    kinds = dict.fromkeys(kind for kind, _ in POSTS.values())
+    kinds = dict.fromkeys(kind for kind, _ in (POSTS | UPLOADS).values())
     _, schemas = models_json_schema([(kind, "validation") for kind in kinds], ref_template=_SCHEMAS)
     app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])  # it is cached
     return app
 
 
-def _takes(kind: type[RequestBody]) -> Json:
+def _takes(kind: type[RequestBody], media_type: str) -> Json:
     """A route's body, for OpenAPI alone: FastAPI would parse and validate it on the main loop."""
     schema = {"$ref": _SCHEMAS.format(model=kind.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}
 
 
 class _Server(uvicorn.Server):

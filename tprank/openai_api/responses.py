@@ -19,6 +19,13 @@ Piece = bytes | str
 Pieces = Mapping[int, Piece]
 
 
+class PlainText(NamedTuple):
+    """A response that isn't JSON."""
+
+    text: str
+    media_type: str = "text/plain"
+
+
 def heading(kind: str, model: str) -> Json:
     """The fields that open a response whose `object` is `kind`."""
     name = f"{'cmpl' if kind == 'text_completion' else 'chatcmpl'}-{secrets.token_hex(12)}"

@@ -1,23 +1,18 @@
 """The routes that take a body, each with its handler. The gateway and batch jobs answer through the same."""
 
-import asyncio
-import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future
-from functools import cache
 from typing import Any, TypeVar
 
-from tprank.openai_api import anthropic_blocks, generation, texts
+from tprank.openai_api import anthropic_blocks, audio, generation, texts
 from tprank.openai_api.anthropic_body import CountTokensBody, MessagesBody
 from tprank.openai_api.bodies import ChatBody, CompletionBody, RequestBody
 from tprank.openai_api.input_items import ResponsesBody
-from tprank.openai_api.responses import Events, Json
+from tprank.openai_api.responses import Events, Json, PlainText
 from tprank.openai_api.text_bodies import DetokenizeBody, EmbeddingBody, RerankBody, TokenizeBody
 from tprank.openai_api.upstream import Upstream
 
-T = TypeVar("T")
 B = TypeVar("B", bound=RequestBody)
-Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | Events]]
+Handler = Callable[[Upstream, B], Coroutine[Any, Any, Json | PlainText | Events]]
 """A route's work, on any event loop. Its events are read on the gateway's own, so all slow work comes before them."""
 
 POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
@@ -32,15 +27,8 @@ POSTS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
     "/tokenize": (TokenizeBody, texts.tokenize),
     "/detokenize": (DetokenizeBody, texts.detokenize),
 }
-
-
-def run_on_lane(name: str, work: Coroutine[Any, Any, T]) -> Future[T]:
-    """Starts `work` on a lane: an event loop that has a thread to itself."""
-    return asyncio.run_coroutine_threadsafe(work, _lane(name))
-
-
-@cache
-def _lane(name: str) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"tprank-{name}", daemon=True).start()
-    return loop
+UPLOADS: dict[str, tuple[type[RequestBody], Handler[Any]]] = {
+    "/v1/audio/transcriptions": (audio.AudioBody, audio.transcribe),
+    "/v1/audio/translations": (audio.AudioBody, audio.translate),
+}
+"""The routes whose body is a form with a file."""
