@@ -46,7 +46,11 @@ for word in "${@:4}"; do
   previous=$word
 done
 
-written() { stat --format=%s -- "$output" 2>/dev/null || echo 0; }
+# A recording may take several runs, which save its windows beside the output.
+written() {
+  stat --format=%s -- "$output" 2>/dev/null || echo 0
+  stat --format='%n %s' -- "$output".tprank-windows/* 2>/dev/null || true
+}
 before=$(written)
 
 tprank batch --model "$model" "${options[@]}" -- "$input" "$output" &

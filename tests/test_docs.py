@@ -153,7 +153,7 @@ def test_the_example_that_starts_a_server_prints_its_answer(run_example, smollm)
 def test_the_command_line_needs_only_what_a_client_is_told_to_install():
     page = (DOCS / "reference/installation.md").read_text()
     (named,) = re.findall(r"^pip install (msgpack.*?) +#", page, re.MULTILINE)
-    program = "import sys; old = set(sys.modules); import tprank.cli; print(*set(sys.modules) - old)"
+    program = "import sys; old = set(sys.modules); from tprank.cli import app; print(*set(sys.modules) - old)"
     loaded = {
         name.partition(".")[0] for name in subprocess.check_output([sys.executable, "-c", program], text=True).split()
     }

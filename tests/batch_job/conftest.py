@@ -26,6 +26,8 @@ def _own_folder(tmp_path, monkeypatch):
 def command(monkeypatch, capsys):
     """Runs the command with exactly these arguments."""
 
+    monkeypatch.setattr(gc, "freeze", lambda: None)  # which would keep other tests' garbage for ever
+
     def run(*arguments):
         handlers = {number: signal.getsignal(number) for number in SIGNALS}
         monkeypatch.setattr(sys, "argv", ["tprank", "batch", *map(str, arguments)])
@@ -33,7 +35,6 @@ def command(monkeypatch, capsys):
             with pytest.raises(SystemExit) as exited:
                 main()
         finally:
-            gc.unfreeze()
             for number, handler in handlers.items():
                 signal.signal(number, handler)
         printed = capsys.readouterr()

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from tprank.batch_job.resume import answers_alike
-from tprank.batch_job.row_requests import RowRequest
+from tprank.batch_job.row_requests import AudioRequest, RowRequest
 from tprank.batch_job.rows import Answer, Row
 from tprank.client import call_groups, encoding, texts
 from tprank.client.calls import Replaced
@@ -24,6 +24,7 @@ from tprank.protocol.wire import Body
 from tprank.terminal import say
 
 if TYPE_CHECKING:
+    from tprank.batch_job.transcripts import Transcriber
     from tprank.openai_api.upstream import ServedModel
 
 SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)  # the last is Slurm's warning of the time limit
@@ -83,8 +84,8 @@ class StopSignals:
 class Pacing:
     """Decides how many rows may be open: a window's worth, or fewer while the server keeps dying."""
 
-    def __init__(self, losses: dict[int, int]) -> None:
-        self.losses = losses
+    def __init__(self, losses: dict[int, int], most_a_replica: float = math.inf) -> None:
+        self.losses, self._most_a_replica = losses, most_a_replica
         self.paused_until = 0.0
         self._window = call_groups.Window()
         self._pause = _PAUSES[0]
@@ -93,7 +94,7 @@ class Pacing:
         """Whether this row may join those that are open."""
         most = max((count for row, count in self.losses.items() if row == number or row in open_rows), default=0)
         group = _GROUP_SIZES[min(most, len(_GROUP_SIZES) - 1)]
-        return len(open_rows) + 1 <= min(group, self._window.size(replicas))
+        return len(open_rows) + 1 <= min(group, self._window.size(replicas), self._most_a_replica * max(1, replicas))
 
     def answered(self, number: int) -> None:
         self.losses.pop(number, None)
@@ -114,6 +115,8 @@ class Pacing:
 
 class JobSession(Session):
     """A session with one deployment. Another that takes its name may serve other weights, so no request reaches it."""
+
+    transcriber: "Transcriber | None" = None  # in a job that has recordings
 
     def greet(self) -> Body:
         """Settle on the deployment that is there now, and return its `info`."""
@@ -144,6 +147,9 @@ class JobSession(Session):
     def submit(self, group: list[RowRequest]) -> Future[Any]:
         """Send one row's request, or the texts of several that have the same `pooling`. `outcomes` reads the reply."""
         first = group[0]
+        if isinstance(first.message, AudioRequest):
+            assert self.transcriber is not None
+            return self.transcriber.submit(first.row, *first.message)
         if not isinstance(first.message, encoding.Request):
             return first.message.submit(self, self._model)
         if first.pooling is None:
@@ -297,7 +303,7 @@ def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Answer | Tpran
     except TprankError as error:
         return [error] * len(group)
     match group[0].op:
-        case "line":
+        case "line" | "transcribe":
             return [body]
         case "generate":
             completion = Completion.from_reply(body)
@@ -318,10 +324,15 @@ def _pooled(reply: Body) -> Iterator[Answer | TprankError]:
         if isinstance(result, TprankError):
             yield result
         else:
-            # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
-            fields = _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
-            yield Answer(fields, prompt_tokens)
+            yield Answer(_pooled_fields(result), prompt_tokens)
             prompt_tokens = 0
+
+
+def _pooled_fields(result: Any) -> dict[str, Any]:
+    if isinstance(result, list):
+        return {"entities": result}
+    # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
+    return _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
 
 
 def _labelled(scores: dict[str, float]) -> dict[str, Any]:

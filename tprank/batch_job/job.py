@@ -13,8 +13,8 @@ from tprank.batch_job.files import Privacy
 from tprank.batch_job.options import JobOptions
 from tprank.batch_job.output import OutputFile, format_line
 from tprank.batch_job.resume import JobState
-from tprank.batch_job.row_requests import FIELDS, RequestBuilder, RowRequest, sample_row
-from tprank.batch_job.rows import Answer, Kind, Row, images_digest
+from tprank.batch_job.row_requests import FIELDS, ON_TEXTS, RequestBuilder, RowRequest, sample_row
+from tprank.batch_job.rows import Answer, Kind, Row, files_digest
 from tprank.batch_job.source import InputRows, open_input
 from tprank.client.abilities import require_generation, uses_template
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
@@ -24,9 +24,11 @@ from tprank.terminal import one_line, say
 
 SOME_FAILED, UNFINISHED = 3, 75
 
+_OPEN_RECORDINGS, _OPEN_IN_PARALLEL = 32, 4  # a replica; in parallel, each has many windows open
 _JUDGED_BY_THE_MODEL = {
     *("regex", "json_schema", "labels", "logit_bias", "stop_token_ids"),
     *("num_beams", "prompt_name", "chat_template_kwargs", "lora"),
+    *("language", "translate", "prompt"),
 }
 """Flags that only the server can tell to be wrong, and that would then fail every row."""
 
@@ -53,11 +55,15 @@ def run_job(options: JobOptions, server: JobServer) -> int:
             builder = options.builder()
             launch = server.check_options(builder.flags)
             options.check_paths()
+            if builder.task == "transcribe":
+                from tprank.client.audio import require_decoder
+
+                require_decoder()
             source = open_input(
                 stack, options.input_path, builder.layout, options.encoding, options.format, options.output_path
             )
             _check_input(source, builder, options)
-            privacy = Privacy(chain(options.inputs, source.image_files()))
+            privacy = Privacy(chain(options.inputs, source.named_files()))
             output = OutputFile(options.output_path, privacy, source.rows if options.table else 0)
             stack.callback(output.close)
             job = JobState(source, output, builder, options)
@@ -81,7 +87,7 @@ def run_job(options: JobOptions, server: JobServer) -> int:
 
                 options.check_table(job.builder.task)
                 stop.defer()
-                write_table(options.table, source, output, job.builder, stop.raise_if_overdue)
+                write_table(options.table, source, output, job.builder, options.passage_seconds, stop.raise_if_overdue)
                 table_is_due = False
     except Interrupted:
         is_answered = job and options.table and not job.progress.left
@@ -144,10 +150,13 @@ def _check_model(job: JobState, info: Body, options: JobOptions) -> None:
     builder, source = job.builder, job.source
     if source.has_pooling_lines:
         return
-    if builder.task not in ("embed", "classify"):
+    if builder.task in (*ON_TEXTS, "transcribe"):
+        if builder.task not in info["serves"]:
+            raise TprankError(
+                f"{info['model']} can't do {builder.task_name}; its tasks are {', '.join(info['serves'])}"
+            )
+    elif builder.task not in info["serves"]:  # an NLI model chooses without generating
         require_generation(info)
-    elif builder.task not in info["serves"]:
-        raise TprankError(f"{info['model']} can't {builder.task}; it can {' and '.join(info['serves'])}")
     builder.check_flags()
     options.check_table(builder.task)
     if builder.layout.image_column is not None and not info["images"]:
@@ -165,9 +174,7 @@ def _try_flags(builder: RequestBuilder, client: JobSession, info: Body) -> None:
     """Send one short request with the flags, and raise UsageError if the server blames one of them."""
     if _JUDGED_BY_THE_MODEL.isdisjoint(builder.flags):
         return
-    short = {"max_tokens": 1, "min_tokens": 0} if builder.task == "generate" else {}
-    requests = [replace(builder, system=None).build(sample_row(**short), info["chat_template"])]
-    while isinstance(outcome := outcomes(requests, client.submit(requests))[0], Overloaded):
+    while isinstance(outcome := _trial(builder, client, info), Overloaded):
         time.sleep(0.5)
     if isinstance(outcome, ServerUnavailable):
         raise ServerLost(outcome)
@@ -175,6 +182,15 @@ def _try_flags(builder: RequestBuilder, client: JobSession, info: Body) -> None:
         raise UsageError(outcome.message, outcome.field)
     if isinstance(outcome, InvalidRequest) and outcome.field == "op":
         raise TprankError(f"{info['model']} can't be used with {builder.task_name}: {outcome}")
+
+
+def _trial(builder: RequestBuilder, client: JobSession, info: Body) -> object:
+    if builder.task == "transcribe":
+        features = bytes(4 * info["audio"]["window_frames"] * info["audio"]["mels"])
+        return client.send(builder.sample_window(features)).exception()
+    short = {"max_tokens": 1, "min_tokens": 0} if builder.task == "generate" else {}
+    requests = [replace(builder, system=None).build(sample_row(**short), info["chat_template"])]
+    return outcomes(requests, client.submit(requests))[0]
 
 
 def _answer_rows(
@@ -189,18 +205,24 @@ def _answer_rows(
 
     def build(row: Row) -> RowRequest:
         # The digest comes first, so that a file which changes in between counts as changed.
-        row.images_digest = images_digest(row, job.builder.folder)
+        row.files_digest = files_digest(row, job.builder.folder)
         return job.builder.build(row, info["chat_template"])
 
     def deliver(row: Row, outcome: Answer | TprankError) -> None:
         output.append(row.number, format_line(row, outcome, identity))
         progress.count(row, outcome)
+        if client.transcriber and isinstance(outcome, Answer):
+            client.transcriber.saved.forget(row)
 
-    save_manifest = partial(output.write_manifest, manifest)
-    feeder = Feeder(client, Pacing(manifest.losses), stop, build, deliver, on_loss=save_manifest)
-    with progress.running():
-        try:
-            feeder.run(job.source.select(job.lacks), progress.tick)
-        finally:
-            output.sync()
+    save_manifest, pacing = partial(output.write_manifest, manifest), Pacing(manifest.losses)
+    with progress.running(), ExitStack() as stack:
+        stack.callback(output.sync)
+        if job.builder.task == "transcribe":
+            from tprank.batch_job.transcripts import transcribing
+
+            client.transcriber = stack.enter_context(transcribing(client, output, identity, progress))
+            pacing = Pacing(
+                manifest.losses, _OPEN_IN_PARALLEL if job.builder.flags.get("parallel") else _OPEN_RECORDINGS
+            )
+        Feeder(client, pacing, stop, build, deliver, save_manifest).run(job.source.select(job.lacks), progress.tick)
     save_manifest()

@@ -4,12 +4,14 @@ import csv
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from tprank.batch_job.readers.layout import InputLayout, Quoting, Template
+from tprank.batch_job.readers.recordings import is_folder_of_recordings
 from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
 from tprank.errors import UsageError
@@ -18,6 +20,7 @@ from tprank.protocol.requests import quote
 from tprank.terminal import say
 
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".xls", *WORKBOOK_SUFFIXES)
+_OF_TRANSCRIBE = ("audio_column", "language", "translate", "prompt", "parallel", "passage_seconds")
 _SPACE_BEFORE_COMMA = re.compile(r'("[^"]*")|\s+(?=,)')
 
 
@@ -71,10 +74,16 @@ class JobOptions(BaseModel, frozen=True):
     format: Format | None = _option(None, "Read text in this format. Default: by its name, else by its first lines.")
     encoding: str | None = _option("NAME", "Read text in this encoding. Default: UTF-8, UTF-16 or UTF-32.")
 
-    task: Literal["generate", "embed", "classify", "score"] | None = _option(
-        None, "Run this task. Default: the one of generate, classify and embed that the model is for."
+    task: Literal["generate", "embed", "classify", "score", "entities", "transcribe"] | None = _option(
+        None, "Run this task. Default: the one that the model is for."
     )
     labels: str | None = _option("A,B,...", "Answer with the probability of each of these labels.")
+    hypothesis: str | None = _option(
+        "TEXT", "Give an NLI model each label in this text. Default: 'This example is {}.'"
+    )
+    multi_label: bool = Field(
+        False, description="Have an NLI model score each label by itself, so that several may hold."
+    )
     continuation: str | None = _option("TEXT", "Score the text of this template after the prompt.")
     text_pair: str | None = _option("TEXT", "Classify the prompt paired with the text of this template.")
     prompt_name: str | None = _option("NAME", "Prefix each text with the embedding model's prompt of this name.")
@@ -83,13 +92,26 @@ class JobOptions(BaseModel, frozen=True):
     )
     json_schema: str | None = _option("JSON|FILE", "Answer with JSON that fits this schema.")
 
-    @property
+    audio_column: str | None = _option("NAME", "Take recordings' paths from this column. Default: audio.")
+    language: str | None = _option("CODE", "Take the speech to be in this language, such as de. Default: detected.")
+    translate: bool = Field(False, description="Translate the speech into English.")
+    prompt: str | None = _option("TEXT", "Have the model spell names and terms as this text does.")
+    parallel: bool = Field(
+        False, description="Cut recordings at pauses, and batch the parts: faster for a few long ones."
+    )
+    passage_seconds: float | None = _option(
+        "N", "Give the table a row for each passage of about N seconds; with 0, for each segment."
+    )
+
+    @cached_property
     def given_task(self) -> str | None:
         """The task that the options name or imply. Otherwise the model decides."""
         if self.labels is not None:
             if self.task not in (None, "generate"):
-                raise UsageError(f"labels are generated answers, and don't go with the task {self.task}", "labels")
+                raise UsageError(f"labels are a task of their own, and don't go with the task {self.task}", "labels")
             return "choose"
+        if self.task is None and (self.audio_column is not None or is_folder_of_recordings(self.input_path)):
+            return "transcribe"
         implied = "score" if self.continuation is not None else "classify" if self.text_pair is not None else None
         return self.task or implied
 
@@ -100,11 +122,15 @@ class JobOptions(BaseModel, frozen=True):
         except (LookupError, ValueError):
             fault = "this is not a known encoding; some are utf-8, utf-16, cp1251 and shift_jis"
             raise UsageError(fault, "encoding") from None
+        self._check_transcription()
         flags = self._flags()
+        is_listed = self.given_task == "transcribe" and not self._is_recordings
         layout = InputLayout(
             templates=self._templates(),
             id_column=self.id_column,
             image_column=self.image_column,
+            audio_column=(self.audio_column or "audio") if is_listed else None,
+            is_recordings=self._is_recordings,
             sheet=self.sheet,
             has_continuations=self.task == "score",
             header_lines=None if self.header_lines is None else _header_lines(self.header_lines),
@@ -113,7 +139,7 @@ class JobOptions(BaseModel, frozen=True):
             parameter_columns=self._parameter_columns(),
         )
         task = self.given_task or next((task for task in DEFAULT_TASKS if flags.keys() <= FIELDS[task]), "generate")
-        builder = RequestBuilder(task, flags, self.raw, self.system, layout, self.input_path.parent)
+        builder = RequestBuilder(task, flags, self.raw, self.system, layout, layout.folder_of(self.input_path))
         builder.check_flags()
         return builder
 
@@ -130,7 +156,8 @@ class JobOptions(BaseModel, frozen=True):
             if self.shard.count > 1:
                 fault = "the table needs every row; join the shards' outputs with cat, and rerun with that as OUT"
                 raise UsageError(fault, "table")
-            check_path(self.table, self.input_path, self.output_path)
+            may_be_inside = self._is_recordings and self.table.suffix.lower() != ".parquet"
+            check_path(self.table, ({} if may_be_inside else {"IN": self.input_path}) | {"OUT": self.output_path})
         self.check_table(self.given_task)
 
     def check_table(self, task: str | None) -> None:
@@ -143,13 +170,32 @@ class JobOptions(BaseModel, frozen=True):
         paths = self.input_path, self.template_file, schema_file(self.json_schema)
         return [path for path in paths if path is not None]
 
+    @property
+    def _is_recordings(self) -> bool:
+        """Whether IN is a folder of recordings. With a column's name, a folder is a table of Parquet files."""
+        return self.given_task == "transcribe" and self.audio_column is None and self.input_path.is_dir()
+
+    def _check_transcription(self) -> None:
+        is_transcription = self.given_task == "transcribe"
+        for name in ("template", "template_file", "parameter_columns") if is_transcription else _OF_TRANSCRIBE:
+            if getattr(self, name) is not type(self).model_fields[name].default:
+                fault = "doesn't go with recordings" if is_transcription else "goes with --task transcribe"
+                raise UsageError(f"this option {fault}", name)
+        if self.passage_seconds is not None and self.table is None:
+            raise UsageError("this option goes with --table, which is missing", "passage_seconds")
+        if self.passage_seconds is not None and not self.passage_seconds >= 0:
+            raise UsageError("the value should be 0 or more", "passage_seconds")
+
     def _flags(self) -> dict[str, Any]:
         flags = {
             "json_schema": json_schema(self.json_schema),
             "chat_template_kwargs": json_object(self.chat_template_kwargs, "chat_template_kwargs"),
             "labels": None if self.labels is None else _labels(self.labels),
-            "prompt_name": self.prompt_name,
         }
+        flags |= self.model_dump(
+            include={"prompt_name", "hypothesis", "multi_label", "language", "translate", "prompt", "parallel"},
+            exclude_defaults=True,
+        )
         return self.params | {name: value for name, value in flags.items() if value is not None}
 
     def _parameter_columns(self) -> list[str] | None:

@@ -65,8 +65,8 @@ class Line(NamedTuple):
         return Identity(*self.stamp.split(".")[1:])
 
     @property
-    def images_digest(self) -> str | None:
-        found = self.record.get("images_digest")
+    def files_digest(self) -> str | None:
+        found = self.record.get("images_digest", self.record.get("audio_digest"))
         return found if isinstance(found, str) and re.fullmatch("[0-9a-f]{1,16}", found) else None
 
     @property
@@ -92,8 +92,8 @@ def format_line(row: Row, outcome: Answer | TprankError, identity: Identity) -> 
     else:
         error = {"type": type(outcome).__name__, "message": outcome.message, "field": outcome.field, "line": row.line}
         record = {"id": row.id, "row": row.number, "error": error}
-    if row.images_digest is not None and isinstance(outcome, Answer):
-        record["images_digest"] = row.images_digest
+    if row.files_digest is not None and isinstance(outcome, Answer):
+        record["audio_digest" if "segments" in record else "images_digest"] = row.files_digest
     if row.metadata is not None:
         record["metadata"] = row.metadata
     return stamped(record, identity, row_digest)
@@ -236,14 +236,16 @@ class OutputFile:
 
     def rewrite(self, lines: Iterable[tuple[int, bytes]]) -> None:
         """Replace the file with these lines, each of which comes with its row's number."""
+        offsets = array("q", [0]) * len(self._offsets)  # `lines` may come from `read`, which notes the old ones
         with writing(self.path):
             with replacement(self.path.resolve(), self.privacy) as file:
                 _lock(file)
                 for row, data in lines:
-                    self._index(row, file.tell())
+                    if row < len(offsets):
+                        offsets[row] = file.tell()
                     file.write(data)
             self._file.close()
-            self._file, self._whole = file, file.tell()
+            self._file, self._whole, self._offsets = file, file.tell(), offsets
 
     def append(self, row: int, data: bytes) -> None:
         self._index(row, self._whole)

@@ -27,6 +27,7 @@ class JobProgress:
         self.total, self.answered, self.failed = total, answered, failed
         self._cut_short, self._repeated_ids = cut_short, repeated_ids
         self._rows = self._errors = self._prompt_tokens = self._new_tokens = 0  # of this run
+        self._heard = 0.0  # seconds of audio
         self._bar: Progress | None = None
         self._interval = _LOG_SECONDS[0]
 
@@ -64,10 +65,10 @@ class JobProgress:
                 yield
         finally:
             seconds = time.monotonic() - self._started
-            tokens = f"{self._prompt_tokens:,} prompt tokens"
-            tokens += f", {self._new_tokens:,} new tokens" if self._new_tokens else ""
-            speed = f"{self._speed(seconds):,.0f} a second"
-            say(f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {tokens} ({speed})")
+            say(f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {self._work(seconds)}")
+
+    def heard(self, seconds: float) -> None:
+        self._heard += seconds
 
     def count(self, row: Row, outcome: Answer | TprankError) -> None:
         self._rows += 1
@@ -94,6 +95,13 @@ class JobProgress:
             say(f"tprank: {self._state()}")
             self._interval = min(2 * self._interval, _LOG_SECONDS[1])
 
+    def _work(self, seconds: float) -> str:
+        if self._heard:
+            return f"{_duration(self._heard)} of audio ({self._heard / seconds:,.1f} times real time)"
+        tokens = f"{self._prompt_tokens:,} prompt tokens"
+        tokens += f", {self._new_tokens:,} new tokens" if self._new_tokens else ""
+        return f"{tokens} ({self._speed(seconds):,.0f} a second)"
+
     def _speed(self, seconds: float) -> float:
         """New tokens a second, or prompt tokens in a job that generates none."""
         return (self._new_tokens or self._prompt_tokens) / seconds
@@ -103,7 +111,9 @@ class JobProgress:
         parts = [f"{self.done:,}/{self.total:,} rows"]
         if self.failed:
             parts.append(f"{self.failed:,} failed")
-        if answered := self._rows - self._errors:
+        if self._heard:  # recordings differ too much in length to tell the time that is left
+            parts.append(self._work(seconds))
+        elif answered := self._rows - self._errors:
             parts += [
                 f"{self._speed(seconds):,.0f} tokens/s",
                 f"{_duration(self.left * seconds / answered)} left",

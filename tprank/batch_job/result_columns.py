@@ -1,6 +1,7 @@
 """The columns that each task adds to the file of --table."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from tprank.protocol.schemas import properties_of
 Records = Callable[[], Iterator[Json]]
 """Reads the output's lines, from the first."""
 
+_ENTITY = pa.struct(
+    {"label": pa.string(), "text": pa.string(), "start": pa.int64(), "end": pa.int64(), "score": pa.float64()}
+)
+_SENTENCE_END = re.compile(r"[.?!\u2026\u3002\uff01\uff1f\u061f\u0964]\W*$")
 _SAMPLES = {"integer": 0, "number": 0.0, "boolean": False, "string": ""}
 
 
@@ -24,18 +29,55 @@ class ResultColumn(NamedTuple):
     value: Callable[[Json], Any]  # of an output line
 
 
-def result_columns(builder: RequestBuilder, row_fields: set[str], records: Records) -> list[ResultColumn]:
+def result_columns(
+    builder: RequestBuilder, row_fields: set[str], records: Records, has_passages: bool = False
+) -> list[ResultColumn]:
     """The task's columns, and `error`. `row_fields` has the parameters that some row gives."""
     if builder.task == "generate":
         columns = _generated(builder, row_fields | builder.flags.keys(), records)
     elif builder.task == "embed":
         columns = [_copied("embedding", pa.list_(pa.float32()))]
+    elif builder.task == "transcribe":
+        times = [_copied("start", pa.float64()), _copied("end", pa.float64())] if has_passages else []
+        columns = [*times, _copied("text", pa.string()), _copied("language", pa.string())]
+    elif builder.task == "entities":
+        kinds = {entity["label"] for record in records() for entity in record.get("entities", ())}
+        columns = [*map(_entities_with, sorted(kinds)), _copied("entities", pa.list_(_ENTITY))]
     elif builder.task == "score":
         columns = [_copied("total", pa.float64()), _copied("logprobs", pa.list_(pa.float64()))]
     else:
         labels = builder.flags.get("labels") or next((one["scores"] for one in records() if "scores" in one), ())
         columns = [_copied("label", pa.string()), *map(_score, labels)]
     return [*columns, ResultColumn("error", pa.string(), _error)]
+
+
+def passages(record: Json, seconds: float) -> list[Json]:
+    """A transcript's line as one for each passage, or as itself if it has no speech.
+
+    A passage ends with the first sentence after `seconds`, and with any segment after twice that time.
+    """
+    groups: list[list[Json]] = [[]]
+    for segment in record.get("segments", ()):
+        groups[-1].append(segment)
+        lasted = segment["end"] - groups[-1][0]["start"]
+        if lasted >= 2 * seconds or (lasted >= seconds and _SENTENCE_END.search(segment["text"])):
+            groups.append([])
+    found = [
+        {"start": group[0]["start"], "end": group[-1]["end"], "text": "".join(each["text"] for each in group).strip()}
+        for group in groups
+        if group
+    ]
+    return [record | passage for passage in found] or [record]
+
+
+def _entities_with(label: str) -> ResultColumn:
+    """A column that a person can read and filter: each text with this label, once."""
+
+    def texts(record: Json) -> str | None:
+        found = (entity["text"] for entity in record.get("entities", ()) if entity["label"] == label)
+        return "; ".join(dict.fromkeys(found)) or None
+
+    return ResultColumn(f"entities_{label}", pa.string(), texts)
 
 
 def _copied(name: str, kind: Any) -> ResultColumn:

@@ -5,6 +5,7 @@ import io
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -19,8 +20,9 @@ from tprank.batch_job.output import OutputFile
 from tprank.batch_job.readers.cells import cell_text
 from tprank.batch_job.readers.parquet import ParquetTable, python_cells
 from tprank.batch_job.readers.table import Table
-from tprank.batch_job.result_columns import ResultColumn, result_columns
+from tprank.batch_job.result_columns import ResultColumn, passages, result_columns
 from tprank.batch_job.row_requests import RequestBuilder
+from tprank.batch_job.rows import Json
 from tprank.batch_job.source import InputRows
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
@@ -33,12 +35,12 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
 
 
-def check_path(path: Path, input_path: Path, output_path: Path) -> None:
+def check_path(path: Path, others: dict[str, Path]) -> None:
     """Refuse, before any row is sent, a table that could not be written at the end, or would harm the job's files."""
     if path.suffix.lower() not in _SUFFIXES:
         raise UsageError(f"the file's name should end in one of {', '.join(_SUFFIXES)}", "table")
     real = Path(os.path.realpath(path))
-    for name, other in {"IN": input_path, "OUT": output_path}.items():
+    for name, other in others.items():
         if real.is_relative_to(os.path.realpath(other)):
             raise UsageError(
                 f"the table {'is inside' if other.is_dir() else 'is the same file as'} {name}; choose another", "table"
@@ -67,62 +69,89 @@ def check_fit(path: Path, source: InputRows, builder: RequestBuilder) -> None:
 
 
 def write_table(
-    path: Path, source: InputRows, output: OutputFile, builder: RequestBuilder, pulse: Callable[[], None]
+    path: Path,
+    source: InputRows,
+    output: OutputFile,
+    builder: RequestBuilder,
+    passage_seconds: float | None,
+    pulse: Callable[[], None],
 ) -> None:
     """Write a finished job's table, whole or not at all. `pulse` is called for each chunk, and may raise to give up."""
-    results = result_columns(builder, source.fields, output.records)
+    columns = result_columns(builder, source.fields, output.records, has_passages=passage_seconds is not None)
     given = _input_names(source.table.columns)
-    names = _result_names([column.name for column in results], given)
+    names = _result_names([column.name for column in columns], given)
+    table = _JoinedTable(source, output, dict(zip(names, columns, strict=True)), passage_seconds, pulse)
     with writing(path):
         try:
             with replacement(path.resolve(), output.privacy) as file:
                 if _is_workbook(path):
-                    sheet.write(file, path.resolve(), [*given, *names], _rows(source.table, output, results, pulse))
+                    sheet.write(file, path.resolve(), [*given, *names], table.rows())
+                elif path.suffix.lower() == ".csv":
+                    _write_csv(file, *table.batches(as_text=True))
                 else:
-                    is_csv = path.suffix.lower() == ".csv"
-                    schema, batches = _batches(source, output, dict(zip(names, results, strict=True)), is_csv, pulse)
-                    (_write_csv if is_csv else _write_parquet)(file, schema, batches)
+                    _write_parquet(file, *table.batches(as_text=False))
         except sheet.Misfit as misfit:
+            cure = f"--table {path.with_suffix('.parquet')} or {path.with_suffix('.csv')}"
+            if builder.task == "transcribe" and passage_seconds is None:
+                cure = f"--passage-seconds 60, for a row a passage, or with {cure}"
             raise TprankError(
                 f"can't write {path}: {misfit}. Every answer is in {output.path}, and none will be computed again: "
-                f"run the same command with --table {path.with_suffix('.parquet')} or {path.with_suffix('.csv')}"
+                f"run the same command with {cure}"
             ) from None
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise TprankError(f"can't write {path}: {error}") from None
         file.close()
-    say(f"tprank: wrote {path}: {source.rows:,} rows, with the new columns {', '.join(map(quote, names))}")
+    say(f"tprank: wrote {path}: {table.length:,} rows, with the new columns {', '.join(map(quote, names))}")
 
 
 def _is_workbook(path: Path) -> bool:
     return path.suffix.lower() == ".xlsx"
 
 
-def _rows(
-    table: Table, output: OutputFile, results: list[ResultColumn], pulse: Callable[[], None]
-) -> Iterator[list[Any]]:
-    """The table in Python's values. In a sheet each cell has a type of its own."""
-    for (_, cells, _), record in zip(table.records(range(len(table.columns))), output.records(), strict=True):
-        yield [*cells, *(column.value(record) for column in results)]
-        pulse()
+@dataclass
+class _JoinedTable:
+    """The input's rows beside their results. A row is repeated for each passage of its transcript, if that is asked."""
 
+    source: InputRows
+    output: OutputFile
+    results: dict[str, ResultColumn]
+    passage_seconds: float | None
+    pulse: Callable[[], None]
+    length: int = 0  # the rows that have been given
 
-def _batches(
-    source: InputRows, output: OutputFile, results: dict[str, ResultColumn], as_text: bool, pulse: Callable[[], None]
-) -> tuple[Any, Iterator[Any]]:
-    """The table as Arrow's schema and record batches."""
-    rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * source.rows // output.path.stat().st_size))
-    given, batches = _input_batches(source.table, rows, as_text, pulse)
-    schema = pa.schema([*given, *((name, column.type) for name, column in results.items())], given.metadata)
+    def rows(self) -> Iterator[list[Any]]:
+        """The table in Python's values, since in a sheet each cell has a type of its own."""
+        table = self.source.table
+        for (_, cells, _), parts in zip(table.records(range(len(table.columns))), self._parts(), strict=True):
+            yield from ([*cells, *(column.value(part) for column in self.results.values())] for part in parts)
+            self.pulse()
 
-    def joined() -> Iterator[Any]:
-        lines = output.records()
-        for arrays, length in batches:
-            records = list(islice(lines, length))
-            added = [to_array(list(map(column.value, records)), column.type) for column in results.values()]
-            yield pa.record_batch([*arrays, *added], schema=schema)
-            pulse()
+    def batches(self, as_text: bool) -> tuple[Any, Iterator[Any]]:
+        """The table as Arrow's schema and record batches."""
+        rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * self.source.rows // self.output.path.stat().st_size))
+        given, batches = _input_batches(self.source.table, rows, as_text, self.pulse)
+        schema = pa.schema([*given, *((name, column.type) for name, column in self.results.items())], given.metadata)
 
-    return schema, joined()
+        def joined() -> Iterator[Any]:
+            every = self._parts()
+            for arrays, length in batches:
+                indices, parts = zip(
+                    *((index, part) for index, own in enumerate(islice(every, length)) for part in own), strict=True
+                )
+                if len(parts) > length:
+                    arrays = [array.take(pa.array(indices)) for array in arrays]
+                added = [to_array(list(map(column.value, parts)), column.type) for column in self.results.values()]
+                yield pa.record_batch([*arrays, *added], schema=schema)
+                self.pulse()
+
+        return schema, joined()
+
+    def _parts(self) -> Iterator[list[Json]]:
+        """For each of the input's rows, what the result columns read: its line, or its passages."""
+        for record in self.output.records():
+            parts = [record] if self.passage_seconds is None else passages(record, self.passage_seconds)
+            self.length += len(parts)
+            yield parts
 
 
 def _input_batches(

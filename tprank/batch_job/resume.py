@@ -1,17 +1,17 @@
 """What a job has done so far, and whether this run's input, options and model go with that."""
 
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tprank.batch_job import migration
 from tprank.batch_job.options import JobOptions, RowShard
-from tprank.batch_job.output import Identity, Manifest, OutputFile, choices_of, digest, read_manifest, stamped
+from tprank.batch_job.output import Identity, Line, Manifest, OutputFile, choices_of, digest, read_manifest, stamped
 from tprank.batch_job.progress import JobProgress
 from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
-from tprank.batch_job.rows import Kind, images_digest
+from tprank.batch_job.rows import Kind, files_digest
 from tprank.batch_job.source import InputRows
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.wire import Body
@@ -35,20 +35,20 @@ class History:
     """What earlier runs have left in the output. The answers of the `stale` rows count as failures."""
 
     def __init__(
-        self, output: OutputFile, rows: int, shard: RowShard, begun: bool, stale: Collection[int] = ()
+        self, path: Path, lines: Iterable[tuple[int, Line]], rows: int, shard: RowShard, stale: Collection[int] = ()
     ) -> None:
         self.states = states = bytearray(rows + 1)  # by row number; 0 for a row without a line
         self.identity: Identity | None = None
         self.cut_short = 0
-        self._image_digests = array("Q")  # by row number, once a line has one; 0 for a row without
+        self._file_digests = array("Q")  # by row number, once a line has one; 0 for a row without
         self._answered_sum = 0  # of the rows' digests: a sum can be compared in any order, with no list of them
         self._overshoots = False
         stamp = None
 
         def refusal(problem: str) -> TprankError:
-            return TprankError(f"{output.path}, line {number}: {problem}")
+            return TprankError(f"{path}, line {number}: {problem}")
 
-        for number, line in output.read(begun):  # noqa: B007
+        for number, line in lines:  # noqa: B007
             if stamp is None:
                 stamp, self.identity = line.stamp, line.identity
             if line.stamp != stamp:
@@ -64,9 +64,9 @@ class History:
             else:
                 states[line.row] = _ANSWERED
                 self._answered_sum += int(line.row_digest, 16)
-                if line.images_digest:
-                    self._image_digests = self._image_digests or array("Q", [0]) * (rows + 1)
-                    self._image_digests[line.row] = int(line.images_digest, 16)
+                if line.files_digest:
+                    self._file_digests = self._file_digests or array("Q", [0]) * (rows + 1)
+                    self._file_digests[line.row] = int(line.files_digest, 16)
                 if choices := choices_of(line.record):
                     self.cut_short += any(choice.get("finish_reason") == "length" for choice in choices)
         self.answered, self.failed = states.count(_ANSWERED), states.count(_FAILED)
@@ -80,11 +80,11 @@ class History:
         rows = source.select(lambda number: self.states[number] == _ANSWERED)
         return sum(int(digest(row.canonical()), 16) for row in rows) == self._answered_sum and not self._overshoots
 
-    def with_changed_images(self, source: InputRows, folder: Path) -> set[int]:
-        """The answered rows whose image files hold something else now. A file that is gone says nothing of that."""
-        recorded = self._image_digests
+    def with_changed_files(self, source: InputRows) -> set[int]:
+        """The answered rows whose files hold something else now. A file that is gone says nothing of that."""
+        recorded = self._file_digests
         rows = source.select(lambda number: recorded[number] != 0) if recorded else ()
-        current = ((row.number, images_digest(row, folder)) for row in rows)
+        current = ((row.number, files_digest(row, source.folder)) for row in rows)
         return {number for number, now in current if now is not None and int(now, 16) != recorded[number]}
 
 
@@ -101,7 +101,7 @@ class JobState:
         self._task_is_given = options.given_task is not None or Kind.OPENAI in source.kinds
         self._input = digest(source.digest)
         self._manifest = read_manifest(output.path)
-        self._history = history = History(output, source.rows, shard, begun=self._manifest is not None)
+        self._history = history = History(output.path, self._lines(self._manifest is not None), source.rows, shard)
         # Errors alone are nothing to stay consistent with, if they are all to be redone.
         self._earlier = history.identity if history.has_answers or not retry_errors else None
         if earlier := self._earlier:
@@ -110,13 +110,14 @@ class JobState:
                 self.builder = next((one for one in guesses if digest(one.describe()) == earlier.parameters), builder)
             self._check("parameters", earlier.parameters, self.builder.describe())
             self._check_input(earlier)
-            if stale := history.with_changed_images(source, builder.folder):
+            if stale := history.with_changed_files(source):
                 if not retry_errors:
                     rows = f"row {min(stale)}" + (f" and {len(stale) - 1:,} more" if len(stale) > 1 else "")
+                    files = "recordings" if builder.task == "transcribe" else "images"
                     self._refuse(
-                        f"other images (those of {rows} have changed)", "pass --retry-errors to redo such rows"
+                        f"other {files} (those of {rows} have changed)", "pass --retry-errors to redo such rows"
                     )
-                self._history = history = History(output, source.rows, shard, begun=True, stale=stale)
+                self._history = history = History(output.path, self._lines(begun=True), source.rows, shard, stale)
         failed = 0 if retry_errors else history.failed
         total = shard.size(source.rows)
         self.progress = JobProgress(total, history.answered, failed, history.cut_short, source.repeated_ids)
@@ -149,6 +150,10 @@ class JobState:
     def _default_task(self, info: Body) -> str:
         """The task that the model is for. If an embedding model has kept its LM head, the job has to tell which."""
         tasks = [task for task in DEFAULT_TASKS if task in info["serves"]]
+        if "transcribe" in info["serves"]:
+            raise UsageError(f"{info['model']} transcribes; give a folder of recordings as IN, or --audio-column")
+        if self._earlier and self.builder.task == "embed" and "entities" in tasks:
+            return "embed"  # as earlier releases did with a token classifier
         if not tasks:
             raise TprankError(f"{info['model']} does none of a batch job's tasks: it can't {', '.join(DEFAULT_TASKS)}")
         if (head := info.get("unserved_head")) and not self._earlier:
@@ -191,6 +196,18 @@ class JobState:
         """Whether this run has to answer the row."""
         state = self._history.states[number]
         return (not state or (state == _FAILED and self._retry_errors)) and number in self._shard
+
+    def _lines(self, begun: bool) -> Iterator[tuple[int, Line]]:
+        """The output's lines. A folder's rows are known by their files, so adding one doesn't unseat the others."""
+        rows = self.source.select(lambda _: True) if self.builder.layout.is_recordings else ()
+        by_file = {row.id: row for row in rows if not row.fault}
+        for number, line in self.output.read(begun):
+            if by_file and line.identity.input != self._input:
+                row = by_file.get(str(line.record.get("id")))
+                place = row.number if row else self.source.rows + 1
+                row_digest = digest(row.canonical()) if row else line.row_digest
+                line = Line(line.record | {"row": place}, place, line.stamp, row_digest)
+            yield number, line
 
     def _check_input(self, earlier: Identity) -> None:
         if earlier.input == self._input:
@@ -252,7 +269,7 @@ class JobState:
         """Leave only whole lines, of rows that stay done."""
         history = self._history
         if self._retry_errors and (history.failed or history.identity not in (None, identity)):
-            lines = (line for _, line in self.output.read(begun=True) if not line.failed)
+            lines = (line for _, line in self._lines(begun=True) if not line.failed)
             answers = (line for line in lines if history.states[line.row] == _ANSWERED)
             self.output.rewrite((line.row, stamped(line.record, identity, line.row_digest)) for line in answers)
         else:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tprank.batch_job.readers.layout import InputLayout
-from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, with_image_paths, with_system
+from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, recording_of, with_image_paths, with_system
 from tprank.client import encoding, texts
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
@@ -15,26 +15,42 @@ from tprank.protocol.requests import ALIASES, quote, suggestion
 if TYPE_CHECKING:
     from tprank.batch_job.line_requests import LineRequest
 
-DEFAULT_TASKS = ("generate", "classify", "embed")
+DEFAULT_TASKS = ("generate", "classify", "entities", "embed")
 """Without --task, a job does the first of these that the model serves."""
 
-_INTERNAL = {"stream", "resume", "first_cache_tokens", "clip_max_tokens", "texts", "labels"}
+ON_TEXTS = ("classify", "entities", "embed")
+"""The tasks whose requests are lists of texts."""
+
+_INTERNAL = {"stream", "resume", "first_cache_tokens", "clip_max_tokens", "texts", "labels", "features"}
 FIELDS = {
     "generate": requests.Generate.model_fields.keys() - _INTERNAL | ALIASES.keys(),
     "choose": requests.Choose.model_fields.keys() - _INTERNAL,
     "score": requests.Score.model_fields.keys() - _INTERNAL,
     "embed": requests.Embed.model_fields.keys() - _INTERNAL | {"prompt"},
     "classify": requests.Classify.model_fields.keys() - _INTERNAL | {"prompt", "text_pair"},
+    "entities": requests.Entities.model_fields.keys() - _INTERNAL | {"prompt"},
+    "transcribe": requests.Transcribe.model_fields.keys() - _INTERNAL | {"audio", "parallel"},
 }
 """What a row may give, by task. `choose` is the task of --labels."""
 
 
+class AudioRequest(NamedTuple):
+    """A recording, which takes a request for each of its windows."""
+
+    audio: Path | bytes
+    params: dict[str, Any]
+
+    @property
+    def size(self) -> int:
+        return len(self.audio) if isinstance(self.audio, bytes) else 0
+
+
 class RowRequest(NamedTuple):
-    """A row's request. A text to embed or classify may share a list with others that have the same `pooling`."""
+    """A row's request. A text for a task in `ON_TEXTS` may share a list with others that have the same `pooling`."""
 
     row: Row
     op: str  # the task, or "line" for one of OpenAI's lines
-    message: "encoding.Request | LineRequest"
+    message: "encoding.Request | LineRequest | AudioRequest"
     text: Any = None
     pooling: dict[str, Any] | None = None  # the parameters
 
@@ -43,13 +59,13 @@ class RowRequest(NamedTuple):
         return len(self.message.data) if isinstance(self.message, encoding.Request) else self.message.size
 
     def joins(self, group: list["RowRequest"]) -> bool:
-        """Whether this text to embed or classify can travel in one request with those."""
+        """Whether this text can travel in one request with those."""
         return self.pooling == group[0].pooling and texts.fits_piece([each.text for each in (*group, self)])
 
 
 @dataclass(frozen=True)
 class RequestBuilder:
-    """The job's task, and all that the command line adds to its rows. Image paths start from `folder`."""
+    """The job's task, and all that the command line adds to its rows. Paths start from `folder`."""
 
     task: str = "generate"
     flags: dict[str, Any] = field(default_factory=dict)
@@ -77,11 +93,18 @@ class RequestBuilder:
             if name not in FIELDS[self.task]:
                 raise UsageError(f"this option doesn't go with {self.task_name}", option)
         try:
-            sample = replace(self, raw=False).build(sample_row(), has_template=True).message
-            assert isinstance(sample, encoding.Request)
-            requests.decode(sample.data)
+            if self.task == "transcribe":
+                requests.decode(self.sample_window(bytes(4)).data)
+            else:
+                sample = replace(self, raw=False).build(sample_row(), has_template=True).message
+                assert isinstance(sample, encoding.Request)
+                requests.decode(sample.data)
         except InvalidRequest as error:
             raise UsageError(error.message, options.get(error.field or "", error.field)) from None
+
+    def sample_window(self, features: bytes) -> encoding.Request:
+        """A request on which to try a transcription's flags."""
+        return encoding.encode("transcribe", self.flags | {"parallel": None}, features=features)
 
     @property
     def task_name(self) -> str:
@@ -98,9 +121,12 @@ class RequestBuilder:
             line.defaults.update(with_image_paths(line.defaults, self.folder))
             return RowRequest(row, "line", line)
         fields = self._fields(row)
-        if fields.get("prompt") == "":
+        if (audio := recording_of(row, self.folder)) is not None:
+            del fields["audio"]
+            return RowRequest(row, self.task, AudioRequest(audio, fields))
+        if fields.get("prompt") == "" and self.task != "entities":
             raise InvalidRequest("the prompt is empty", "prompt")
-        if self.task in ("embed", "classify"):
+        if self.task in ON_TEXTS:
             if "prompt" not in fields:
                 raise InvalidRequest("a prompt is required", "prompt")
             text = [fields.pop("prompt"), fields.pop("text_pair")] if "text_pair" in fields else fields.pop("prompt")
@@ -126,7 +152,7 @@ class RequestBuilder:
                 raise InvalidRequest(f"this is not a parameter{of_task}{advice}", quote(name)[1:-1])
         overridden = {ALIASES.get(name, name) for name in own}
         fields = {name: value for name, value in self.flags.items() if name not in overridden}
-        if self.task == "generate":
+        if self.task in ("generate", "transcribe"):
             fields["seed"] = _derived_seed(self.flags.get("seed", 0), row.id)
         return fields | own
 

@@ -1,8 +1,9 @@
-"""The input's rows, the image files that they name, and their answers."""
+"""The input's rows, the images and recordings that they name, and their answers."""
 
 import hashlib
 import json
 import re
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -20,7 +21,7 @@ _SORTED = json.JSONEncoder(sort_keys=True, default=lambda image: {"sha256": hash
 
 RAW_WITH_SYSTEM = "the prompt is raw text, which can't take --system; give messages instead"
 _NOT_A_PATH = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_IMAGE_DIGEST_DIGITS = 16
+_FILES_DIGEST_DIGITS = 16
 
 
 class Kind(StrEnum):
@@ -40,7 +41,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     metadata: Any = None
     fault: InvalidRequest | None = None
-    images_digest: str | None = None  # of the files that it names, from when it is sent
+    files_digest: str | None = None  # of the files that it names, from when it is sent
 
     @property
     def id(self) -> str | int:
@@ -89,8 +90,16 @@ def with_image_paths(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     return _with_paths(fields, lambda path: _from_folder(folder, path))
 
 
-def image_files(row: Row, folder: Path) -> list[Path]:
-    """The row's image files. Their paths start from `folder`, which holds the input."""
+def recording_of(row: Row, folder: Path) -> Path | bytes | None:
+    """The row's recording, if it has one: a path that starts from `folder`, or a file's content."""
+    audio = row.fields.get("audio") if row.kind is Kind.PLAIN else None
+    return _from_folder(folder, audio) if isinstance(audio, str) else audio
+
+
+def named_files(row: Row, folder: Path) -> list[Path]:
+    """The row's image files, or its recording's. Their paths start from `folder`."""
+    if isinstance(audio := recording_of(row, folder), Path):
+        return [audio]
     if row.kind is Kind.PLAIN and "images" not in row.fields:
         return []
     fields = row.fields.get("body") if row.kind is Kind.OPENAI else row.fields
@@ -99,13 +108,25 @@ def image_files(row: Row, folder: Path) -> list[Path]:
     return [_from_folder(folder, path) for path in paths]
 
 
-def images_digest(row: Row, folder: Path) -> str | None:
-    """A digest of what the row's image files hold now. None if it names none, or one can't be read."""
-    try:
-        digests = [hashlib.sha256(images.read(path)).digest() for path in image_files(row, folder)]
-    except ValueError:
+def files_digest(row: Row, folder: Path) -> str | None:
+    """A digest of what the row's files hold now. None if it names none, or one can't be read."""
+    if not (paths := named_files(row, folder)):
         return None
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:_IMAGE_DIGEST_DIGITS] if digests else None
+    try:
+        if recording_of(row, folder) is None:
+            digests = [hashlib.sha256(images.read(path)).digest() for path in paths]
+        else:
+            digests = list(map(_recording_digest, paths))
+    except (ValueError, OSError):
+        return None
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:_FILES_DIGEST_DIGITS]
+
+
+def _recording_digest(path: Path) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):  # a pipe or a device may never end
+        raise ValueError(f"{path} is not a regular file")
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _from_folder(folder: Path, path: str) -> Path:

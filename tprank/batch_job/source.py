@@ -18,10 +18,11 @@ from tprank.batch_job.readers.csv_table import CsvTable, top_lines
 from tprank.batch_job.readers.header import is_padded
 from tprank.batch_job.readers.json_rows import JsonTable
 from tprank.batch_job.readers.layout import InputLayout, no_prompt
+from tprank.batch_job.readers.recordings import AudioRows, RecordingFolder, is_recording
 from tprank.batch_job.readers.table import InputFile, Table
 from tprank.batch_job.readers.table_rows import PromptRows, TemplateRows
 from tprank.batch_job.readers.text_file import TextFile, TextTable
-from tprank.batch_job.rows import Kind, Row, image_files
+from tprank.batch_job.rows import Kind, Row, named_files
 from tprank.errors import TprankError, UsageError
 from tprank.terminal import say
 
@@ -33,6 +34,7 @@ _OPTION_FORMATS = {
     "sheet": (["workbook"], "a workbook"),
     "parameter_columns": (["csv", "workbook", "parquet"], "CSV, a workbook or Parquet"),
     "quoting": (["csv"], "CSV"),
+    "id_column": (["json", "csv", "text", "workbook", "parquet"], "a table"),
     **dict.fromkeys(["header_lines", "column_names"], (["csv", "workbook"], "CSV or a workbook")),
 }
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
@@ -48,8 +50,11 @@ class InputRows:
 
     def __init__(self, path: Path, table: Table, layout: InputLayout) -> None:
         self.path, self.table = path, table
-        self._maker: TemplateRows | PromptRows | None = None  # none for JSON requests
-        if layout.templates:
+        self.folder = layout.folder_of(path)
+        self._maker: TemplateRows | PromptRows | AudioRows | None = None  # none for JSON requests
+        if layout.is_recordings or layout.audio_column:
+            self._maker = AudioRows(table, layout)
+        elif layout.templates:
             self._maker = TemplateRows(table, layout)
         elif not isinstance(table, JsonTable):
             self._maker = PromptRows(table, layout)
@@ -58,7 +63,7 @@ class InputRows:
         self.kinds: set[Kind] = set()
         self.fields: set[str] = set()
         self.has_pooling_lines = False  # OpenAI's lines that ask for no text
-        self._has_image_files = False
+        self._names_files = False
         digest, ids, has_ids = hashlib.sha256(), array("q"), False
         for row in self._read(lambda _: True):
             self.rows += 1
@@ -69,7 +74,7 @@ class InputRows:
             if not row.fault:
                 self.kinds.add(row.kind)
                 self.has_pooling_lines |= row.kind is Kind.OPENAI and row.fields.get("url") in POOLING_URLS
-                self._has_image_files = self._has_image_files or bool(image_files(row, path.parent))
+                self._names_files = self._names_files or bool(named_files(row, self.folder))
                 if len(self.fields) < _MOST_FIELDS:
                     self.fields.update(row.fields)
             if row.kind is Kind.JSON and "prompt" in row.fields:
@@ -93,10 +98,10 @@ class InputRows:
         for row in self._read(wanted):
             yield replace(row, kind=Kind.OPENAI) if row.fault and self.kinds == {Kind.OPENAI} else row
 
-    def image_files(self) -> Iterator[Path]:
+    def named_files(self) -> Iterator[Path]:
         """The files that the rows name, of those that are there."""
-        for row in self._read(lambda _: True) if self._has_image_files else ():
-            yield from filter(os.path.isfile, image_files(row, self.path.parent))
+        for row in self._read(lambda _: True) if self._names_files else ():
+            yield from filter(os.path.isfile, named_files(row, self.folder))
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         if self._maker is None:
@@ -130,6 +135,11 @@ def open_input(
     """The input. A job that resumes is read as it was begun, unless that is plainly a misreading."""
     is_begun = output.is_file() and output.stat().st_size > 0
     layout = replace(layout, is_begun=is_begun)
+    if layout.is_recordings:
+        _check_options(path, layout, "recordings")
+        return InputRows(path, RecordingFolder(path), layout)
+    if is_recording(path) and path.is_file() and not given:
+        raise UsageError(f"{path} is a recording; give the folder that holds it, or a table or list of paths")
     file = None if path.is_dir() else stack.enter_context(closing(InputFile(path)))
     is_workbook = file is not None and not given and _is_workbook(file)
     if file is None or (not given and (file.head.startswith(b"PAR1\x15") or path.suffix.lower() == ".parquet")):

@@ -24,7 +24,7 @@ from tprank.cli.options import (
     server_flags,
 )
 
-_GROUPS = {"template": "Input", "task": "Task", "json_schema": "Structured output"}
+_GROUPS = {"template": "Input", "task": "Task", "json_schema": "Structured output", "audio_column": "Recordings"}
 
 
 def _shard(text: str) -> RowShard:
@@ -40,7 +40,10 @@ def _shard(text: str) -> RowShard:
 def batch(
     input_path: Annotated[
         Path,
-        typer.Argument(metavar="IN", help="Read this Parquet, workbook, CSV, JSON Lines, OpenAI batch or text file."),
+        typer.Argument(
+            metavar="IN",
+            help="Read this Parquet, workbook, CSV, JSON Lines, OpenAI batch or text file, or folder of recordings.",
+        ),
     ],
     output_path: Annotated[Path, typer.Argument(metavar="OUT", help="Write this JSON Lines file, or resume it.")],
     job: Options,
@@ -55,7 +58,9 @@ def batch(
     raw: Raw = False,
     system: System = None,
 ) -> None:
-    """Answer a file of requests, or label, extract, embed or score a table's rows. Run it again to resume.
+    """Answer a file of requests, label, extract, embed or score a table's rows, or transcribe recordings.
+
+    Run it again to resume.
 
     Exit status: 0 done, 1 failed, 2 bad usage, 3 some rows failed, 75 unfinished (signalled, or the server was lost).
     """

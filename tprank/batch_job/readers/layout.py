@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from tprank.batch_job.readers.cells import matching_columns, plain_name
@@ -40,11 +41,13 @@ class Template:
 
 @dataclass(frozen=True)
 class InputLayout:
-    """How the input's columns make a row. Without templates, a table has a `prompt` column."""
+    """How the input's columns make a row. Without templates or recordings, a table has a `prompt` column."""
 
     templates: dict[str, Template] = field(default_factory=dict)  # by the field that each fills
     id_column: str | None = None
     image_column: str | None = None
+    audio_column: str | None = None
+    is_recordings: bool = False  # whether the input is a folder of them
     sheet: str | None = None
     has_continuations: bool = False  # whether a `continuation` column is text to score, rather than metadata
     header_lines: tuple[int, int] | None = None  # the first and the last
@@ -61,18 +64,30 @@ class InputLayout:
     def named(self) -> dict[str, str]:
         """The columns that options name, each with its option."""
         named = {name: template.option for template in self.templates.values() for name in template.columns}
-        others = {"id_column": self.id_column, "image_column": self.image_column}
+        others = {"id_column": self.id_column, "image_column": self.image_column, "audio_column": self.audio_column}
         return named | {name: option for option, name in others.items() if name is not None and name not in named}
+
+    @property
+    def has_prompt_column(self) -> bool:
+        return not (self.templates or self.audio_column or self.is_recordings)
 
     @cached_property
     def needed(self) -> set[str]:
         """The plain names that a table's header must have."""
-        return {*map(plain_name, self.named), *([] if self.templates else ["prompt"])}
+        return {*map(plain_name, self.named), *(["prompt"] if self.has_prompt_column else [])}
+
+    def folder_of(self, path: Path) -> Path:
+        """The folder from which the paths in this input's rows start."""
+        return path if self.is_recordings else path.parent
 
     def describe(self) -> dict[str, Any]:
         """The options that shape the rows, for the job's parameters."""
         texts = {"template" if name == "prompt" else name: template.text for name, template in self.templates.items()}
-        return texts | {"id_column": self.id_column, "image_column": self.image_column}
+        return texts | {
+            "id_column": self.id_column,
+            "image_column": self.image_column,
+            "audio_column": self.audio_column,
+        }
 
     def is_header(self, titles: Sequence[str]) -> bool:
         return self.needed <= set(map(plain_name, titles))
@@ -80,7 +95,7 @@ class InputLayout:
     def check_header(self, place: str, columns: Sequence[str]) -> None:
         """Refuse a table that lacks a needed column, or in which a name that is used could mean two."""
         self.check_named(place, columns)
-        if not self.templates:
+        if self.has_prompt_column:
             names = Counter(map(plain_name, columns))
             if "prompt" not in names:
                 raise no_prompt(place, columns)

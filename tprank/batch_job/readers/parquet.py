@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tprank.batch_job.readers.layout import InputLayout
-from tprank.batch_job.readers.table import Record, Table, changed, check_unpacked
+from tprank.batch_job.readers.table import PARQUET_SUFFIXES, Record, Table, changed, check_unpacked, files_in
 from tprank.errors import TprankError
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
@@ -127,15 +127,15 @@ def python_cells(column: Any) -> list[Any]:
 def _files(folder: Path) -> list[Path]:
     if (folder / "_delta_log").exists():
         raise TprankError(f"{folder} is a Delta table, whose files may hold deleted rows; export it as Parquet")
-    files = sorted(
+    files = [
         path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in (".parquet", ".parq", ".pq") and not path.is_dir()
-        if not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)  # a writer's own files
-    )
+        for path in files_in(folder)
+        if path.suffix.lower() in PARQUET_SUFFIXES
+        if not any(part.startswith("_") for part in path.relative_to(folder).parts)  # a writer's own files
+    ]
     if not files:
         raise TprankError(f"{folder} is a folder, and has no .parquet file; join parts in CSV or JSON with cat")
-    return sorted(files, key=lambda path: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path)))
+    return files
 
 
 def _partitions(folder: Path, files: list[Path], taken: list[str]) -> Any:

@@ -1,6 +1,7 @@
 """What every reader gives, and the file that it reads from."""
 
 import os
+import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tprank.errors import InvalidRequest, TprankError
+
+PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 
 _UNPACKED_BYTES, _UNPACKED_RATIO = 2**28, 500
 
@@ -60,6 +63,16 @@ class InputFile:
     def _current_version(self) -> tuple[int, int]:
         status = os.fstat(self._file.fileno())
         return status.st_size, status.st_mtime_ns
+
+
+def files_in(folder: Path) -> list[Path]:
+    """The files in a folder and below it that aren't hidden, in the order of their paths, with 2 before 10."""
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    return sorted(files, key=lambda path: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path)))
 
 
 def changed(path: Path) -> TprankError:

@@ -126,7 +126,9 @@ class TextTable(Table):
     format_name = "text, a prompt a line"
 
     def __init__(self, file: TextFile, layout: InputLayout) -> None:
-        self._file, self.columns = file, ["prompt"]
+        self._file, self.columns = file, [layout.audio_column or "prompt"]
+        if layout.audio_column:
+            self.format_name = "text, a path a line"
         layout.check_named(f"{file.path}, read as plain text (--format names another format)", self.columns)
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
