@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from tprank.client import call_groups, encoding
 from tprank.client.encoding import Request
 from tprank.client.results import Entity
@@ -44,6 +42,8 @@ def pooling(
         if texts is None:
             results = results[0]
         elif op == "embed" and not keep_errors:
+            import numpy as np
+
             results = np.array(results, np.float32).reshape(len(results), replies[0]["dimensions"])
         value = arrange(results)
         if isinstance(value, TprankError) or not with_usage:
@@ -68,7 +68,13 @@ def pooling(
     return pacer.fill
 
 
-def results_in(reply: Body) -> list[Any]:
+def _as_array(vector: bytes) -> Any:
+    import numpy as np  # a batch job starts sooner without it
+
+    return np.frombuffer(vector, "<f4").astype(np.float32)
+
+
+def results_in(reply: Body, read_vector: Callable[[bytes], Any] = _as_array) -> list[Any]:
     """Each text's embedding, its scores by label, its entities, or its error."""
 
     def result(sent: Any) -> Any:
@@ -78,7 +84,7 @@ def results_in(reply: Body) -> list[Any]:
             return [Entity(**entity) for entity in sent]
         if "labels" in reply:
             return dict(zip(reply["labels"], sent, strict=True))
-        return np.frombuffer(sent, "<f4").astype(np.float32)
+        return read_vector(sent)
 
     return list(map(result, reply["results"]))
 
