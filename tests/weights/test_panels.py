@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from tprank.errors import StartupError
-from tprank.kernels import reference
+from tprank.kernels import dispatch, reference
+from tprank.kernels.interface import Activation
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.formats import floats
 from tprank.weights.formats.interface import arrange
@@ -44,6 +45,19 @@ def test_picked_outputs_are_packed_in_order_and_padded_with_zeros(tmp_path, sour
     np.testing.assert_array_equal(held(panels, 32, 7), torch.cat([expected.float(), torch.zeros(14, 7)]))
 
 
+def test_float32_that_has_only_float16_values_is_held_in_16_bits_with_the_same_sums(tmp_path):
+    weight = torch.randn(33, 600, generator=torch.Generator().manual_seed(0)).half().float()
+    x, kernels, sums = weight[:7].numpy() * np.float32(0.3), dispatch.rounder(), []
+    for last, size in [(0.5, 2), (0.1, 4), (1e5, 4)]:
+        weight[-1, -1] = last
+        panels = FORMATS["float32"].pack(arrange([stored(tmp_path, weight)]), arena := Arena(), kernels)
+        assert arena.used == 48 * 600 * size
+        matmul, weights = panels.kernel(kernels, rounds=False)
+        matmul(out := np.empty((7, 33), np.float32), x, *weights, Activation.IDENTITY, False)
+        sums.append(out[:, :-1].tobytes())
+    assert len(set(sums)) == 1
+
+
 def test_weights_too_large_for_float16_are_refused(tmp_path):
     with pytest.raises(StartupError, match=r"layer\.weight has values too large for float16"):
         FORMATS["float16"].pack(arrange([stored(tmp_path, torch.full((2, 2), 1e5))]), Arena(), reference)
@@ -51,7 +65,7 @@ def test_weights_too_large_for_float16_are_refused(tmp_path):
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_loading_takes_little_memory_beside_the_slice(tmp_path, transposed):
-    matrix, arena = stored(tmp_path, torch.ones(16384, 1024), transposed=transposed), Arena()
+    matrix, arena = stored(tmp_path, torch.full((16384, 1024), 0.1), transposed=transposed), Arena()
     tracemalloc.start()
     FORMATS["float32"].pack(arrange([matrix[:8192]]), arena, reference)
     _, peak = tracemalloc.get_traced_memory()

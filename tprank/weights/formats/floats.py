@@ -47,6 +47,12 @@ def compressed(
     return pairs
 
 
+def _is_widened(matrix: Matrix) -> bool:
+    """Whether it is stored as float32 but has only float16 values, as OpenAI's Whisper checkpoints do."""
+    chunks = (values for _, values in matrix.chunks())
+    return matrix.weight.dtype == "float32" and all(np.array_equal(convert(own, "float16"), own) for own in chunks)
+
+
 @dataclass(frozen=True)
 class FloatPanels(Panels):
     weights: Stored | CompressedPairs  # [panels, inputs, 16]; bfloat16 is in pairs, as uint32 [panels, inputs / 2, 16]
@@ -93,6 +99,8 @@ class FloatFormat(WeightFormat):
 
     def pack(self, arrangement: Arrangement, arena: Arena, kernels: Kernels) -> Panels:
         places, count, inputs, bias = arrangement
+        if self.name == "float32" and all(_is_widened(matrix) for matrix, _ in places):
+            return FloatFormat("float16").pack(arrangement, arena, kernels)  # the same sums from half of the bytes
         paired = self.name == "bfloat16"
         as_lines: Callable[[Stored], Stored] = to_pairs if paired else np.ascontiguousarray
         spans = [(matrix, columns, int(columns[0]), int(columns[-1])) for matrix, columns in places if len(columns)]
