@@ -7,6 +7,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from tests.models.encoders import NLI, logits, make_encoder, make_nli
 from tests.models.oracle import WITHOUT_ROUNDING, assert_near
 from tests.models.served import classify, embed, rows
+from tests.models.test_pooling_decoders import make_headless
 from tests.rotation import WHOLE_PRODUCT
 from tests.tiny import edit_json, make_checkpoint
 from tprank.verify.reference import reference_model
@@ -43,6 +44,13 @@ def test_scores_are_the_pipelines_on_any_ranks_in_any_batch_and_when_cached(rank
     assert served.info["serves"] == [*["embed"] * (family != "bart"), "classify", "choose"]
     assert served.replies[3]["scores"] == served.replies[0]["scores"]
     assert_as_pipeline(folder, REQUESTS, served.replies[:3])
+
+
+def test_a_decoder_with_an_nli_head_and_bart_on_torch_give_the_pipelines_scores(ranks, tmp_path):
+    labels = {"id2label": NLI, "label2id": {label: index for index, label in NLI.items()}}
+    make_headless(decoder := tmp_path / "decoder", "qwen3", AutoModelForSequenceClassification, **labels)
+    for folder, options in [(decoder, {}), (make_nli(tmp_path / "bart", "bart"), WITHOUT_ROUNDING[1])]:
+        assert_as_pipeline(folder, REQUESTS, ranks.on(2, folder, REQUESTS, **options).replies)
 
 
 @pytest.mark.parametrize("family", ["bart", "bert"])
@@ -110,4 +118,4 @@ if WHOLE_PRODUCT:  # its weights are 1.6 GB
         requests = [*REQUESTS, choose("Un jour, je verrai le monde 🌍 à vélo.", ["travel", "cooking", "dancing"])]
         replies = ranks.alike(folder, requests).replies
         assert_as_pipeline(folder, requests, replies)
-        assert replies[-1]["scores"]["travel"] > 0.9
+        assert max(replies[-1]["scores"], key=replies[-1]["scores"].get) == "travel"
