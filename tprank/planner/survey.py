@@ -43,8 +43,8 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     spec = family.decoder(config, blank) if family.decoder else None
     matrices = spec.matrices() if spec else family.blueprint(config, blank).matrices
     indexers = spec.transformer.indexers if spec else []
-    of_indexers = {matrix.weight.name for indexer in indexers for matrix in (indexer.query, *indexer.replicated)}
-    ends = {matrix.weight.name for matrix in matrices if matrix.min_bits > 4} - of_indexers  # tables and the LM head
+    wider = {matrix.weight.name for matrix in matrices if matrix.min_bits > 4}
+    ends = {matrix.weight.name for matrix in (*spec.tables(), spec.lm_head)} if spec else wider
     of_mtp = _names_of(spec.mtp, blank) if spec and spec.mtp else set()
     body = {name: size for name, size in blank.sizes.items() if name not in ends and name not in of_mtp}
     head = blank.sizes[spec.lm_head.weight.name] if spec else 0
@@ -52,7 +52,7 @@ def shape_of(settings: Settings, folder: Path | None = None) -> Shape:
     experts = [matrix for moe in moes for side in moe.experts for matrix in side]
     dense = [name for name in body if ".experts." not in name and settings.weights == "auto"]
     unconverted = [name for name in dense if scheme and not scheme.converts(name.removesuffix(".weight"))]
-    unconverted += of_indexers if settings.weights == "int4" else ()
+    unconverted += wider - ends if settings.weights == "int4" else ()
     heads = [attention.shape for attention in spec.transformer.attentions] if spec else []
     kv_width = sum(each.dim // 2 if each.latent else each.kv_heads * each.dim for each in heads)
     kv_width += sum(indexer.key.outputs // 2 for indexer in indexers)

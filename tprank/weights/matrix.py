@@ -60,7 +60,7 @@ class Matrix:
     bias: Tensor | None
     transposed: bool  # stored as [inputs, outputs]
     picked: NDArray[np.intp]
-    min_bits: int = 4  # 8 keeps an embedding, an LM head or a vision tower from --weights int4
+    min_bits: int = 4  # 8 keeps an embedding, an LM head or another sensitive matrix from --weights int4
     precise: bool = False  # never rounded, nor are its inputs: a router or a classifier, whose errors change a choice
 
     @classmethod

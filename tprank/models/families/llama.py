@@ -10,7 +10,7 @@ from tprank.layers.rotary import Rope
 from tprank.models import options
 from tprank.models.builder import SpecBuilder, interleaved
 from tprank.models.options import Config
-from tprank.models.spec import DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
+from tprank.models.spec import BranchSpec, DecoderSpec, InputEmbeddingSpec, LayerSpec, TransformerSpec
 from tprank.weights.checkpoint import Checkpoint
 
 
@@ -106,5 +106,23 @@ class LlamaBuilder:
     def decoder(self, layers: list[LayerSpec], embedding_scale: float = 1.0) -> DecoderSpec:
         tokens, lm_head = self.modules.embedding_and_head(self.config, "model.embed_tokens")
         embedding = InputEmbeddingSpec(tokens, scale=embedding_scale)
-        transformer = TransformerSpec(layers, self.modules.norm("model.norm"))
+        transformer = TransformerSpec(_with_wider_outliers(layers), self.modules.norm("model.norm"))
         return DecoderSpec(embedding, transformer, lm_head, *options.rope_context(self.config))
+
+
+def _with_wider_outliers(layers: list[LayerSpec]) -> list[LayerSpec]:
+    """The layers, with at least 8 bits for the down projections that make massive activations, or remove them.
+
+    Those are among the first eighth, and the last. In SmolLM2-360M one of them caused a quarter of int4's error.
+    """
+
+    def widened(branch: BranchSpec) -> BranchSpec:
+        if not isinstance(mlp := branch.mixer, MlpSpec):
+            return branch
+        return replace(branch, mixer=replace(mlp, down=replace(mlp.down, min_bits=8)))
+
+    chosen = {*range(len(layers) // 8), len(layers) - 1}
+    return [
+        replace(layer, branches=list(map(widened, layer.branches))) if index in chosen else layer
+        for index, layer in enumerate(layers)
+    ]
