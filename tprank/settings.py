@@ -127,7 +127,7 @@ class Settings(BaseModel):
         ge=1,
         le=65536,
         description="The most tokens in one step; longer prompts use chunked prefill. "
-        "Default: 256, up to 1024 for a small encoder, or 2048 on a GPU.",
+        "Default: 256, or 2048 on a GPU; for an encoder, 256 to 1024 for each thread of a single rank.",
     )
     max_image_pixels: int | None = Field(
         None,
@@ -163,7 +163,7 @@ class Settings(BaseModel):
     async_scheduling: Literal["auto", "on", "off"] = Field(
         "auto",
         description="Schedule the next step while one runs. It never changes the output. auto is on for a GPU, and "
-        "where rank 0 has a spare logical CPU.",
+        "where rank 0 has a spare logical CPU or runs an encoder on several threads.",
     )
     collectives: Collectives = Field(
         "auto",

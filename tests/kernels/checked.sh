@@ -26,7 +26,7 @@ asan)
     flags+=(-O1 -fsanitize=address)
     sets+=([AVX512]="$avx2 -mavx512bw" [AVX512VNNI]="$avx2 -mavx512bw -mavx512vnni")
     sets+=([AVX512BF16]="$avx2 -mavx512bw -mavx512vnni -mavx512bf16")
-    sed -i 's|size = (2 \* bytes / 64 + 1) \* 64|size = (bytes + 63) / 64 * 64|; s|bytes > size|true|' pool.c # no slack
+    sed -i 's|(2 \* bytes / 64 + 1)|((bytes + 63) / 64)|; s|bytes > own->scratch_bytes|true|' pool.c # no slack
     preload="$(gcc -print-file-name=libasan.so) $(gcc -print-file-name=libstdc++.so)"
     python=(env "LD_PRELOAD=$preload" ASAN_OPTIONS=detect_leaks=0 python)
     ;;

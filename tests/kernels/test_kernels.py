@@ -11,7 +11,7 @@ from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "23e4cc8c35b242983509c993dd7832c1a15709a1e3dd587564300082bb22a5d2"
+FUSED_DIGEST = "94910c23bbf2002e6a3a8358e18a0dfce61676938cf2e8288e97fcd1ffd3a1ce"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

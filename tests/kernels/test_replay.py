@@ -66,3 +66,36 @@ def test_a_long_replay_lets_other_threads_run_and_comes_back_on_the_way():
     assert waited > 0.05
     assert (left, x.item()) == (1, 2)
     assert (_native.replay(program, left)[0], x.item()) == (None, 4)
+
+
+def test_a_dry_recording_runs_nothing_until_its_micro_batches_do():
+    x = np.ones((5, 1), np.float32)
+    _native.start_recording(True)
+    KERNELS.scale_add(x, x, 2.0, None)
+    program = _native.stop_recording()
+    assert not _native.replay_micro_batches(program, 6, np.array([0, 6], np.int32))
+    assert _native.replay_micro_batches(program, 5, np.array([1, 2, 4], np.int32))
+    assert x.ravel().tolist() == [1, 2, 2, 2, 1]
+    for bounds in ([-1, 2], [0, 6], [0, 3, 2]):
+        with pytest.raises(ValueError, match="the bounds must rise"):
+            _native.replay_micro_batches(program, 5, np.array(bounds, np.int32))
+
+
+def test_a_micro_batch_checks_its_indices():
+    cache = np.zeros((1, 2, 4, 16), np.float32), np.zeros((1, 2, 16, 16), np.float32)
+    _native.start_recording(True)
+    KERNELS.rotate_and_store(np.ones((2, 8), np.float32), None, np.array([0, 32], np.int32), *cache)
+    with pytest.raises(ValueError, match="a slot is outside the cache"):
+        _native.replay_micro_batches(_native.stop_recording(), 2, np.arange(3, dtype=np.int32))
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_the_threads_do_every_task_once(threads):
+    """Jobs of every size follow each other closely, and the last has more tasks than one round of the pool takes."""
+    x, rows = np.zeros((600_000, 1), np.float32), [*range(1, 200)] * 20
+    ones = np.ones_like(x)
+    _native.set_threads(threads)
+    for count in [*rows, len(x)]:
+        KERNELS.scale_add(x[:count], x[:count], 1.0, ones[:count])
+    _native.set_threads(1)
+    np.testing.assert_array_equal(x[:, 0], 1 + 20 * np.maximum(199 - np.arange(len(x)), 0))

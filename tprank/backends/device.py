@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from tprank.parallel.limits import available_memory
 
-_ENCODER_PRODUCTS, _MOST_ENCODER_TOKENS = 2**34, 1024
+_ENCODER_PRODUCTS, _MOST_ENCODER_TOKENS = 2**34, 1024  # for each thread
+_MOST_PACKED_TOKENS = 8192
 
 
 class Budgets(NamedTuple):
@@ -17,9 +18,13 @@ class Budgets(NamedTuple):
     sequences: int = 128  # unless half of its tokens are more. Each needs a row of logits
     logits: int = 2**26  # for which it takes such further sequences: 256 MB
 
-    def encoder_tokens(self, weights: float) -> int:
-        """A small encoder's step takes more tokens, or the Python around it would be much of its time."""
-        return max(self.batch_tokens, min(_MOST_ENCODER_TOKENS, int(_ENCODER_PRODUCTS / weights)))
+    def encoder_tokens(self, weights: float, threads: int) -> int:
+        """The tokens of an encoder's step, if so many threads each take texts of their own.
+
+        A small encoder's step takes more, or the Python around it would be much of its time.
+        """
+        each = max(self.batch_tokens, min(_MOST_ENCODER_TOKENS, int(_ENCODER_PRODUCTS / weights)))
+        return min(each * threads, _MOST_PACKED_TOKENS)
 
 
 class Device:

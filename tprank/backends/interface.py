@@ -399,6 +399,13 @@ class Backend(ABC, Generic[B]):
         """`make()`. Before a replay it is called again, and the new values are written into this result."""
         return make()
 
+    def run_texts(self, starts: Ints, forward: Callable[[], T]) -> T:
+        """`forward()`, in which no row depends on another text's. Text i owns the rows starts[i]:starts[i + 1].
+
+        Its operations may be put off until it returns, or be asked for twice.
+        """
+        return forward()
+
     @property
     def replay_seconds(self) -> float:
         """The time that replays have taken so far, with their barriers."""

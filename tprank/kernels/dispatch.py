@@ -25,8 +25,8 @@ from tprank.kernels.interface import (
 
 TORCH, AMX = "torch", "native-amx"
 
-FUSED_DIGEST = "23e4cc8c35b242983509c993dd7832c1a15709a1e3dd587564300082bb22a5d2"
-PORTABLE_DIGEST = "c63ff4321c1b7186434a215068cc32ec8c665e593509ec17202674de91f7f814"
+FUSED_DIGEST = "94910c23bbf2002e6a3a8358e18a0dfce61676938cf2e8288e97fcd1ffd3a1ce"
+PORTABLE_DIGEST = "2d15ed70c80f0d0b4f3c17b7d5e7e597ad00545c5e4d53569df6d9a761c220fa"
 """The `digest` of sound kernels, with and without a fused multiply-add. The tests compare those with the reference."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"

@@ -67,14 +67,15 @@ def load_worker(
         logger.warning("%s", widening)
     if has_mtp := loader.uses_mtp(blueprint):
         blueprint = with_head(blueprint)
-    capacity = loader.capacity(blueprint)
+    capacity, overlaps = loader.capacity(blueprint), _overlaps(settings, blueprint, loader, placement)
     declared = loader.declare_draft(draft_folder, blueprint, capacity) if draft_folder else None
     with loader.device.loading():
         stages = stages_of(group, settings, blueprint, loader.kernels, loader.device)
         stage = next(stage for stage in stages if group.rank in stage.ranks)
         ranks, is_first, staging = group.part(stage.ranks), stage is stages[0], blueprint.staging
         own = staging.cut(stage.layers) if staging and len(stages) > 1 else blueprint
-        shard = loader.load(ranks, stage.shares, Part(blueprint, own, capacity, settings.weights), progress)
+        part = Part(blueprint, own, capacity, settings.weights, has_mtp=has_mtp)
+        shard = loader.load(ranks, stage.shares, part, progress)
         assert shard
         draft = mtp_shard(shard, own) if has_mtp and is_first else None
         if declared:
@@ -94,7 +95,7 @@ def load_worker(
             draft=draft,
             device=loader.device,
             kernels=loader.host_kernels,
-            capacity=replace(shard.runner.capacity, async_scheduling=_overlaps(settings, loader, placement)),
+            capacity=replace(shard.runner.capacity, async_scheduling=overlaps),
             stages=stages,
             is_last_stage=stage is stages[-1],
             ring=Ring(peers) if peers.size > 1 else None,
@@ -118,13 +119,15 @@ def load_worker(
     )
 
 
-def _overlaps(settings: Settings, loader: Loader, placement: Placement) -> bool:
+def _overlaps(settings: Settings, blueprint: Blueprint, loader: Loader, placement: Placement) -> bool:
     """Whether rank 0 schedules a step while the last one runs. A pipeline has several in flight in any case."""
     if settings.stages > 1 or not Group.may_change_threads():
         return False
-    if settings.async_scheduling == "auto":
-        return loader.device.leaves_a_processor_free(len(placement.cores), placement.threads)
-    return settings.async_scheduling == "on"
+    if settings.async_scheduling != "auto":
+        return settings.async_scheduling == "on"
+    # While Python has one thread's core, the other threads take over its micro-batches.
+    shares_out = blueprint.kind == "encoder" and loader.has_micro_batches and placement.threads > 1
+    return shares_out or loader.device.leaves_a_processor_free(len(placement.cores), placement.threads)
 
 
 def _describe(group: Group, worker: Worker, blueprint: Blueprint, placement: Placement) -> dict[str, Any]:

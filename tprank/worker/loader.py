@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from tprank.backends.device import CPU, has_idle_gpu, take_device
 from tprank.backends.interface import Backend
 from tprank.backends.native.backend import NativeBackend
+from tprank.backends.native.micro_batches import MicroBatcher
 from tprank.backends.native.recorder import Recorder
 from tprank.batch import Capacity
 from tprank.engine.speculation.ngram import MOST_SEQUENCES
@@ -79,6 +80,7 @@ class Part(NamedTuple):
     capacity: Capacity
     weights: Weights
     is_draft: bool = False
+    has_mtp: bool = False  # its multi-token prediction head is loaded with it
 
 
 class Loader:
@@ -95,6 +97,11 @@ class Loader:
 
             torch.set_num_threads(placement.threads)
 
+    @property
+    def has_micro_batches(self) -> bool:
+        """Whether the threads can each take whole texts through an encoder."""
+        return isinstance(self.kernels, ModuleType) and self._group.size == 1
+
     def capacity(self, blueprint: Blueprint) -> Capacity:
         """What the workers can take, with no cache yet."""
         settings = self._settings
@@ -102,7 +109,9 @@ class Loader:
         if max_context > blueprint.context_limit:
             raise StartupError(f"--max-context is {max_context}, but this model's limit is {blueprint.context_limit}")
         budgets, read = self.device.budgets, weights_read(blueprint.matrices, blueprint.read_shares)
-        default_rows = budgets.encoder_tokens(read) if blueprint.kind == "encoder" else budgets.batch_tokens
+        default_rows = budgets.batch_tokens
+        if blueprint.kind == "encoder":
+            default_rows = budgets.encoder_tokens(read, self._placement.threads if self.has_micro_batches else 1)
         rows = settings.max_batch_tokens or default_rows
         capacity = capacity_of(blueprint, max_context, rows, settings.max_image_pixels, budgets)
         if settings.max_image_pixels and not capacity.tiles:
@@ -113,11 +122,10 @@ class Loader:
         self, stage: Group, shares: tuple[float, ...], part: Part, progress: Callable[[int, int], None]
     ) -> Shard | None:
         """This rank's shard of its stage's part of a model, if the stage has one."""
-        whole, blueprint, capacity, wanted, is_draft = part
+        whole, blueprint, capacity, wanted, is_draft, has_mtp = part
         group, device, kernels = self._group, self.device, self.kernels
         size = startup.weight_bytes(blueprint, wanted, packed=bool(kernels)).total() if blueprint else 0
         need = shares[stage.rank] * size
-        has_mtp = bool(whole.mtp and self._settings.mtp and self._settings.speculation)
         startup.require_memory(
             group, int(need) + 4 * (blueprint.other_weights if blueprint else 0), device, has_mtp=has_mtp
         )
@@ -181,6 +189,8 @@ class Loader:
         if isinstance(backend, NativeBackend):
             if isinstance(self.kernels, ModuleType) and (stage.size == 1 or isinstance(collectives, SharedMemory)):
                 backend.recorder = Recorder(self._group.beat)
+            if self.has_micro_batches:
+                backend.micro_batcher = MicroBatcher(self._group.beat)
             return
         from tprank.backends.torch.backend import TorchBackend
 

@@ -9,6 +9,7 @@ import numpy as np
 from tprank.backends.interface import Backend, CacheLayout, Expert, Projection, S, StateLayout, T
 from tprank.backends.native.kv_cache import NativeCache, head_record
 from tprank.backends.native.linear import NativeGroupedLinear, NativeLinear, NativeRouting
+from tprank.backends.native.micro_batches import MicroBatcher
 from tprank.backends.native.recorder import Recorder
 from tprank.backends.native.states import NativeStates
 from tprank.batch import BLOCK_TOKENS, Batch, Draws, Floats, Indices, Ints
@@ -33,6 +34,7 @@ class NativeBackend(Backend[Floats]):
     def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32") -> None:
         self.weight_bytes = 0
         self.recorder: Recorder | None = None
+        self.micro_batcher: MicroBatcher | None = None
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
         self._rounds = activations == "bfloat16"
         self._has_overflowed = False
@@ -51,6 +53,9 @@ class NativeBackend(Backend[Floats]):
     def run_step(self, key: Hashable, batch: Batch, step: Callable[[Batch], T]) -> T:
         return self.recorder.run(key, batch, step, self._note_overflow) if self.recorder else step(batch)
 
+    def run_texts(self, starts: Ints, forward: Callable[[], T]) -> T:
+        return self.micro_batcher.run(starts, forward) if self.micro_batcher else forward()
+
     def stage(self, make: Callable[[], S]) -> S:
         return self.recorder.stage(make) if self.recorder else make()
 
@@ -67,6 +72,8 @@ class NativeBackend(Backend[Floats]):
         """Every operation that computes outside the kernels says so."""
         if self.recorder:
             self.recorder.abandon()
+        if self.micro_batcher:
+            self.micro_batcher.abandon()
 
     def copy(self, out: Floats, x: Floats) -> None:
         self._kernels.scale_add(out, x, 1.0, None)

@@ -8,7 +8,8 @@
 #include "simd.h"
 
 enum { BAND_ROWS = 44 * MAX_ROWS }; /* a whole step's, by default */
-enum { TASKS_A_THREAD = 4 };
+enum { OWN_ROWS = 96 };              /* the fewest for which a thread reads all the weights itself */
+enum { TASKS_A_THREAD = 16 };
 
 /* Memory is read fastest as one stream, with prefetches only this many bytes ahead: on Zen 5, half as fast again as
    several streams that are fetched a panel ahead. */
@@ -17,6 +18,7 @@ enum { STREAM_AHEAD = 6 * 1024 };
 typedef struct {
     ptrdiff_t row, rows;   /* of the sorted visits */
     ptrdiff_t tile, tiles; /* of up to the schedule's height in rows */
+    ptrdiff_t height;      /* of a tile. The first ones are a row taller, as far as rows are left over */
     ptrdiff_t panel, stop; /* of the stack */
     ptrdiff_t next;        /* the next band's first panel */
     ptrdiff_t column, column_stop;
@@ -32,13 +34,21 @@ typedef struct {
     void *staged; /* memory for x, in the form in which the matmul reads it */
 } schedule;
 
+/* If a plain matmul has rows enough, each thread gets bands of its own. It then multiplies the rows that it has
+   normed and rounded, and no activation crosses between cores. */
+static ptrdiff_t bands_for(const matmul_args *args, ptrdiff_t rows) {
+    const ptrdiff_t threads = pool_threads(), owners = !args->visits.chosen && rows >= OWN_ROWS * threads ? threads : 1;
+    return ceil_div(rows, owners * BAND_ROWS) * owners;
+}
+
 static void add_bands(schedule *s, band whole) {
-    const ptrdiff_t count = whole.panel < whole.stop ? ceil_div(whole.rows, BAND_ROWS) : 0;
+    const ptrdiff_t count = whole.panel < whole.stop ? bands_for(s->args, whole.rows) : 0;
     for (ptrdiff_t i = 0; i < count; i++) {
         band *own = &s->bands[s->count];
         *own = whole;
         own->row += whole.rows * i / count, own->rows = whole.rows * (i + 1) / count - whole.rows * i / count;
         own->tile = s->tiles, own->tiles = ceil_div(own->rows, s->height), own->next = own->stop;
+        own->height = own->rows / own->tiles;
         while (s->tiles < own->tile + own->tiles) s->band_of[s->tiles++] = s->count;
         if (s->count++) own[-1].next = own->panel;
     }
@@ -49,7 +59,7 @@ static bool make_schedule(schedule *s, const matmul_args *args, ptrdiff_t height
     const int32_t *chosen = args->visits.chosen, all_columns[] = {0, args->out.columns};
     const int32_t *columns = chosen ? args->visits.columns : all_columns;
     const ptrdiff_t rows = args->out.rows, experts = chosen ? args->visits.experts : 1;
-    const ptrdiff_t staged = ceil_div(staged_bytes, 64) * 64, most_bands = experts + rows / BAND_ROWS;
+    const ptrdiff_t staged = ceil_div(staged_bytes, 64) * 64, most_bands = experts + bands_for(args, rows);
     char *memory = pool_scratch(staged + most_bands * sizeof(band) + (2 * rows + experts) * sizeof(int32_t));
     if (!memory) return false;
     *s = (schedule){args, (band *)(memory + staged), .height = height, .sharing = rows / args->x.rows,
@@ -72,8 +82,10 @@ static bool make_schedule(schedule *s, const matmul_args *args, ptrdiff_t height
     return true;
 }
 
-/* Where a band's nth tile begins, among its rows. Tiles are of even height, so none is thin: 16 rows are 5 + 5 + 6. */
-static ptrdiff_t tile_start(const band *b, ptrdiff_t nth) { return b->rows * nth / b->tiles; }
+/* Where a band's nth tile begins, among its rows. Tiles are of even height, so none is thin: 16 rows are 6 + 5 + 5. */
+static ptrdiff_t tile_start(const band *b, ptrdiff_t nth) {
+    return nth * b->height + min(nth, b->rows - b->tiles * b->height);
+}
 
 /* The first panel of a share. A gate stays with its up. */
 static ptrdiff_t share_start(const band *b, ptrdiff_t share, ptrdiff_t shares) {
@@ -92,8 +104,4 @@ static const float *next_input_row(const schedule *s, ptrdiff_t sorted) {
     const float *ahead = input_row(s, min(sorted + 1, s->args->out.rows - 1));
     for (ptrdiff_t k = 0; k < s->args->x.columns; k += PANEL) fetch(ahead + k);
     return input_row(s, sorted);
-}
-
-static float *output_row(const schedule *s, ptrdiff_t sorted) {
-    return s->args->out.data + s->visits[sorted] * s->args->out.stride;
 }

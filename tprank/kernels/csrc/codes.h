@@ -70,14 +70,16 @@ INLINE grid load_grid(const uint16_t *from) {
     return (grid){step, {base + (packed >> 3 & 126), base + (packed >> 9 & 126)}};
 }
 
-/* Writes a panel's group as the eight lines of its 8-bit codes. Those all fit, so two can be computed in 16 bits. */
+/* Inputs k..k + 4 of a vector of outputs, as 8-bit codes are stored. Those all fit, so two are computed in 16 bits. */
+INLINE vec expand_line(grid own, const char *from, int k) {
+    return (vec)((words)load_codes(INT4, from, k) * own.step + (own.lowest[k / HALF_GROUP] + 128) * 0x101);
+}
+
+/* Writes a panel's group as the eight lines of its 8-bit codes. */
 INLINE void expand_group(char *to, const char *from, const uint16_t *grids) {
     EACH_VEC(v) {
         const grid own = load_grid(grids + v * LANES);
-        const words lowest[] = {(own.lowest[0] + 128) * 0x101, (own.lowest[1] + 128) * 0x101};
-        UNROLLED for (int k = 0; k < GROUP; k += 4) {
-            const words codes = (words)load_codes(INT4, from + v * sizeof(vec), k);
-            store(to + k / 4 * LINE_BYTES + v * sizeof(vec), (vec)(codes * own.step + lowest[k / HALF_GROUP]));
-        }
+        UNROLLED for (int k = 0; k < GROUP; k += 4)
+            store(to + k / 4 * LINE_BYTES + v * sizeof(vec), expand_line(own, from + v * sizeof(vec), k));
     }
 }

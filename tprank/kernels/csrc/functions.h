@@ -25,20 +25,31 @@ INLINE vec hyperbolic_tangent(vec x) {
     return where(x < 0.f, -size, size);
 }
 
-/* The standard normal distribution function, through Abramowitz and Stegun's erf (7.1.26, good to 1.5e-7). */
-INLINE vec normal_cdf(vec x) {
-    vec z = absolute(x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
-    const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    vec sum = splat(1.061405429f);
-    UNROLLED for (int i = 0; i < 4; i++) sum = multiply_add(sum, t, splat(terms[i]));
-    vec tail = 0.5f * sum * t * exponential(-z * z);
-    return where(x < 0.f, tail, 1.f - tail);
+#define BIASED_ROUNDER (ROUNDER + 127) /* adding it leaves the exponent of the nearest power of two in the low bits */
+
+/* 2^(n + r), for |r| <= 1/2 and `biased` = n + BIASED_ROUNDER. It is shorter than `exponential`. */
+INLINE vec power_of_two(vec biased, vec r) {
+    const float minimax[] = {9.6715130e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1};
+    vec sum = splat(1.3264727e-3f);
+    UNROLLED for (int i = 0; i < 5; i++) sum = multiply_add(sum, r, splat(minimax[i]));
+    return sum * (vec)((bits)biased << 23);
+}
+
+/* max(x, 0) less |x| times the normal distribution's tail, whose logarithm is a polynomial. That was fitted for the
+   least error in the result: 2e-7. */
+INLINE vec gelu(vec x) {
+    const vec size = smaller(absolute(x), splat(10));
+    const float minimax[] = {-6.89340115e-4f, 7.82349985e-3f, -5.30276597e-2f, -4.59041536e-1f, -1.15112185f, -1};
+    vec log2_tail = splat(2.38614793e-5f);
+    UNROLLED for (int i = 0; i < 6; i++) log2_tail = multiply_add(log2_tail, size, splat(minimax[i]));
+    const vec biased = log2_tail + BIASED_ROUNDER;
+    return multiply_add(-size, power_of_two(biased, log2_tail - (biased - BIASED_ROUNDER)), larger(splat(0), x));
 }
 
 INLINE vec activate(activation kind, vec x) {
     switch (kind) {
     case SILU: return x * sigmoid(x);
-    case GELU: return x * normal_cdf(x);
+    case GELU: return gelu(x);
     case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x)); /* 1 + tanh u = 2 sigmoid 2u */
     case RELU: return where(x < 0.f, splat(0), x);
     case QUICK_GELU: return x * sigmoid(1.702f * x);

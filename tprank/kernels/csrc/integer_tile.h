@@ -30,20 +30,28 @@ INLINE bytes column_codes(const panel_pass *pass, coding coding, int v, int k) {
     return load_codes(coding, pass->codes + v / PANEL_VECS * pass->panel_bytes + v % PANEL_VECS * sizeof(vec), k);
 }
 
+/* Expands what `column_codes` would read, and leaves it there for the band's other tiles. */
+INLINE bytes expand_column(const panel_pass *pass, grid own, int v, int k) {
+    const ptrdiff_t panel = v / PANEL_VECS * pass->panel_bytes, lanes = v % PANEL_VECS * sizeof(vec);
+    const vec line = expand_line(own, pass->nibbles + panel / 2 + lanes, k);
+    store((char *)pass->codes + panel + lanes + k / 4 * LINE_BYTES, line);
+    return (bytes)line ^ 128;
+}
+
 INLINE ints dot_codes(coding coding, ints sums, bytes w, ints x) {
     return is_signed(coding) ? dot_bytes(sums, w, x) : coding == INT4 ? dot_nibbles(sums, w, x) : dot_small(sums, w, x);
 }
 
 /* sums[r] += inputs first..stop of the pass's group times those at x + r * stride. Rows that are taken in pairs wait
-   for eight inputs. */
+   for eight inputs. With `grids`, one for each column, the codes are expanded from nibbles. */
 INLINE void dot_rows(integer_tile sums, int rows, int panels, coding coding, panel_pass *pass, const int8_t *x,
-                     ptrdiff_t stride, int first, int stop) {
+                     ptrdiff_t stride, int first, int stop, const grid *grids) {
     const int paired = PAIRS_ROWS ? rows / 2 * 2 : 0, lines = lines_of(coding);
     UNROLLED for (int k = first; k < stop; k += 4) {
         if (k / 4 * lines % 8 < lines) UNROLLED for (int p = 0; p < panels; p++)
             fetch(pass->ahead), pass->ahead += pass->ahead_step;
         bytes w[TILE_PANELS * PANEL_VECS];
-        EACH_COLUMN(v) w[v] = column_codes(pass, coding, v, k);
+        EACH_COLUMN(v) w[v] = grids ? expand_column(pass, grids[v], v, k) : column_codes(pass, coding, v, k);
         UNROLLED for (int r = paired; r < rows; r++) {
             const ints four = splat_four(x + r * stride + k);
             EACH_COLUMN(v) sums[r][v] = added_now(dot_codes(coding, sums[r][v], w[v], four));
@@ -103,7 +111,7 @@ INLINE void multiply_published(int rows, int panels, coding coding, bool has_off
         UNROLLED for (int first = 0; first < GROUP; first += run, fine += PANEL) {
             integer_tile sums;
             start_dots(sums, rows, panels);
-            dot_rows(sums, rows, panels, coding, &pass, x->codes, sizeof *x, first, first + run);
+            dot_rows(sums, rows, panels, coding, &pass, x->codes, sizeof *x, first, first + run, NULL);
             finish_dots(sums, rows, panels);
             EACH_COLUMN(v) {
                 const factors f =
@@ -134,17 +142,11 @@ INLINE vec wide_scales(const panel_pass *pass, ptrdiff_t group, int v) {
     return load_scales(BFLOAT16, pass->args->matmul.scales, at);
 }
 
-/* Fills in the pass's codes of this group, at which it stands. */
-INLINE void expand_codes(const panel_pass *pass, int panels, ptrdiff_t group) {
-    UNROLLED for (int p = 0; p < panels; p++, group += pass->groups)
-        expand_group((char *)pass->codes + p * pass->panel_bytes, pass->nibbles + group * 4 * LINE_BYTES,
-                     pass->args->grids + (pass->panel * pass->groups + group) * PANEL);
-}
-
 /* Rotated 8-bit codes. A band's first tile `expands` them from nibbles as it goes, so that the work hides behind the
    products. */
 INLINE void multiply_bytes(int rows, int panels, bool expands, panel_pass pass, float *restrict products) {
     const ptrdiff_t stride = rotated_bytes(false);
+    const uint16_t *packed = expands ? pass.args->grids + pass.panel * pass.groups * PANEL : NULL;
     float_tile totals;
     start_totals(&totals, rows, panels, expands ? 12 : 4, products);
     for (ptrdiff_t group = 0; group < pass.groups; group += WIDE_SPAN, pass.x += rows * stride) {
@@ -152,8 +154,10 @@ INLINE void multiply_bytes(int rows, int panels, bool expands, panel_pass pass, 
         start_dots(sums, rows, panels);
         const int8_t *x = (const int8_t *)pass.x;
         LOOP for (ptrdiff_t g = group; g < min(group + WIDE_SPAN, pass.groups); g++, x += GROUP) {
-            if (expands) expand_codes(&pass, panels, g);
-            dot_rows(sums, rows, panels, INT8, &pass, x, stride, 0, GROUP);
+            grid grids[TILE_PANELS * PANEL_VECS];
+            if (expands) EACH_COLUMN(v) grids[v] = load_grid(packed + g * PANEL + column_at(v, pass.groups));
+            dot_rows(sums, rows, panels, INT8, &pass, x, stride, 0, GROUP, expands ? grids : NULL);
+            if (expands) pass.nibbles += 4 * LINE_BYTES;
         }
         finish_dots(sums, rows, panels);
         EACH_COLUMN(v) {
@@ -180,7 +184,7 @@ INLINE void multiply_nibbles(int rows, int panels, panel_pass pass, float *restr
         LOOP for (ptrdiff_t g = 0; g < min(WIDE_SPAN, pass.groups - group); g++, grids += PANEL) {
             integer_tile sums;
             start_dots(sums, rows, panels);
-            dot_rows(sums, rows, panels, INT4, &pass, (const int8_t *)pass.x + g * GROUP, stride, 0, GROUP);
+            dot_rows(sums, rows, panels, INT4, &pass, (const int8_t *)pass.x + g * GROUP, stride, 0, GROUP, NULL);
             finish_dots(sums, rows, panels);
             EACH_COLUMN(v) {
                 const grid own = load_grid(grids + column_at(v, pass.groups));

@@ -96,6 +96,7 @@ typedef struct {
 typedef struct {
     matrix out, x;
     const char *weights; /* [panels][lines][PANEL]: a line for each of x's columns, or for each pair of them */
+    ptrdiff_t weight_bytes;
     dtype type;
     bool rounds; /* x, to bfloat16; only beside PAIRS */
     ptrdiff_t panels;

@@ -8,14 +8,13 @@
 
 #include "bands.h"
 #include "compressed.h"
-#include "functions.h"
+#include "epilogue.h"
 #include "tile.h"
 
 enum {
     /* Products are summed in chains of this length, and the chains in order. In one long chain every term after a
        large one is rounded coarsely, which tripled the error of GPT-2's logits. */
     CHAIN = 128,
-    GROUP_COLUMNS = MAX_PANELS * PANEL,
     WIDENING_TILES = 4, /* from which a narrow set widens a chain's pairs once for all of them */
 };
 
@@ -148,48 +147,6 @@ INLINE void multiply_chain(int rows, dtype type, bool paired, const chain_pass *
     else float32_chain(rows, pass, products);
 }
 
-INLINE void finish_as(activation kind, bool gated, float limit, const schedule *s, const band *b, const float *products,
-                      ptrdiff_t row, int rows, ptrdiff_t first, int panels) {
-    float *out[MAX_ROWS];
-    for (int r = 0; r < rows; r++) out[r] = output_row(s, b->row + row + r);
-    const ptrdiff_t origin = b->column + ((first - b->panel) >> gated) * PANEL, stop = b->column_stop;
-    const float *biases = s->args->bias ? s->args->bias + first * PANEL : NULL;
-    for (int i = 0; i < panels * PANEL; i += LANES) {
-        const ptrdiff_t column = origin + (i / PANEL >> gated) * PANEL + i % PANEL;
-        if (column >= stop || (gated && i / PANEL % 2)) continue;
-        for (int r = 0; r < rows; r++) {
-            const float *own = products + r * GROUP_COLUMNS + i;
-            vec value = biases ? load(own) + load(biases + i) : load(own);
-            value = activate(kind, limit ? smaller(splat(limit), value) : value);
-            if (gated) {
-                const vec up = biases ? load(own + PANEL) + load(biases + i + PANEL) : load(own + PANEL);
-                value *= limit ? larger(splat(-limit), smaller(splat(limit), up)) + 1.f : up;
-            }
-            store_some(out[r] + column, value, stop - column);
-        }
-    }
-}
-
-/* Turns the products of a band's rows row..row + rows and the panels first..first + panels into outputs. */
-static void finish_rows(const schedule *s, const band *b, const float *products, ptrdiff_t row, int rows,
-                        ptrdiff_t first, int panels) {
-    const matmul_args *args = s->args;
-    for (; rows > 0; rows -= MAX_ROWS, row += MAX_ROWS, products += MAX_ROWS * GROUP_COLUMNS) {
-        const int some = min(rows, MAX_ROWS);
-        if (args->activation == IDENTITY && !args->gated)
-            finish_as(IDENTITY, false, 0, s, b, products, row, some, first, panels);
-        else finish_as(args->activation, args->gated, args->visits.limit, s, b, products, row, some, first, panels);
-    }
-}
-
-/* A row's outputs were last read by other cores, and take as long to fetch as memory does. */
-static void claim_outputs(const schedule *s, const band *b, ptrdiff_t row, ptrdiff_t first, int panels) {
-    const bool gated = s->args->gated;
-    const float *out = output_row(s, b->row + row) + b->column;
-    for (ptrdiff_t p = first - b->panel; p < first - b->panel + panels; p += 1 + gated)
-        __builtin_prefetch(out + (p >> gated) * PANEL, 1);
-}
-
 /* A chain ends where its scale does. */
 static ptrdiff_t chain_length(const matmul_args *args) {
     ptrdiff_t length = CHAIN;
@@ -206,7 +163,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
     const ptrdiff_t line = expands ? BLOCK_BYTES / 4 : PANEL * size_of(args->type);
     const ptrdiff_t lines = ceil_div(args->x.columns, 1 + pairs);
     const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
-    const ptrdiff_t ahead_step = ceil_div(line, b->tiles), height = b->rows / b->tiles, taller = b->rows % b->tiles;
+    const ptrdiff_t ahead_step = ceil_div(line, b->tiles);
     const bool widens = PANEL_VECS > 1 && pairs && b->tiles >= WIDENING_TILES; /* such sets have groups of two panels */
     const int scale_lines = args->scales ? args->span * GROUP / 2 : lines;
     const ptrdiff_t panel_scales = ceil_div(lines, scale_lines) * PANEL;
@@ -219,6 +176,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
     for (int p = 0; expands && p < panels; p++) expansions[p] = start_expansion(args, first + p, lines);
     if (expands) fetch(expansions[panels - 1].stop + 8), fetch(args->compression.index + first + 2 * MAX_PANELS);
 
+    const outputs results = outputs_of(s, b, first, panels);
     const uint32_t mode = float_mode();
     if (args->rounds) set_float_mode(mode | FLUSH_SUBNORMALS);
     for (ptrdiff_t k = 0; k < lines; k += chain_lines) {
@@ -237,7 +195,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
         if (widens && args->type == PAIRS) widen_chain(&pass, PAIRS, widened);
         else if (widens) widen_chain(&pass, FLOAT8_PAIRS, widened);
         for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
-            const int rows = height + (t < taller);
+            const int rows = tile_start(b, t + 1) - done;
             pass.x = staged_at(s, b, done, k << pairs);
             pass.ahead = next + min(t * ahead_step, line) * chain_lines;
             if (b->tiles == 1) { /* it is bound by memory, so it fetches the next group as one stream */
@@ -245,13 +203,14 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
                 pass.ahead_step = line * panels, pass.ahead_panel_bytes = line;
             }
             pass.expansions = expands && t == 0 ? expansions : NULL;
-            for (int r = 0; is_last && r < rows; r++) claim_outputs(s, b, done + r, first, panels);
+            if (is_last) claim_outputs(&results, done, rows);
             multiply_chain(rows, widens ? FLOAT32 : args->type, paired, &pass, products + done * GROUP_COLUMNS);
             done += rows;
         }
     }
     if (args->rounds) set_float_mode(mode);
-    finish_rows(s, b, products, 0, b->rows, first, panels);
+    for (ptrdiff_t row = 0; row < b->rows; row += MAX_ROWS)
+        results.finish(&results, products + row * GROUP_COLUMNS, row, min(MAX_ROWS, b->rows - row));
 }
 
 static void matmul_task(void *context, ptrdiff_t task, int thread) {

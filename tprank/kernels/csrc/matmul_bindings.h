@@ -25,7 +25,7 @@ static void open_matmul(arguments *in, PyObject *const *items, Py_ssize_t count,
 /* What every matmul takes: out and x first, and from `index` on the bias, the activation and whether it is gated. */
 static void read_matmul(arguments *in, matmul_args *args, const Py_buffer *weights, int index) {
     args->out = read_matrix(in, 0, WRITE), args->x = read_matrix(in, 1, READ);
-    args->weights = weights->buf, args->panels = weights->shape[0];
+    args->weights = weights->buf, args->weight_bytes = weights->len, args->panels = weights->shape[0];
     args->bias = given(in, index) ? read_vector(in, index, "f", args->panels * PANEL) : NULL;
     args->activation = read_activation(in, index + 1), args->gated = read_integer(in, index + 2);
     require(in, args->out.rows <= INT32_MAX && args->out.columns <= INT32_MAX, "out must be smaller");

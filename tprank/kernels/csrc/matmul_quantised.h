@@ -87,10 +87,11 @@ static void compute_panels(const quantised_job *job, const band *b, ptrdiff_t fi
     const ptrdiff_t fetched = pass.panel_bytes / LINE_BYTES * pass.ahead_step; /* by one tile, with one panel */
     fetch_factors(job, next);
     _Alignas(64) float products[AMX_ROWS * GROUP_COLUMNS];
+    const outputs results = outputs_of(&job->schedule, b, first, panels);
     for (ptrdiff_t t = 0, row = 0, rows; t < b->tiles; t++, row += rows) {
         rows = tile_start(b, t + 1) - row;
         pass.x = tile_at(job, b->row + row);
-        for (int r = 0; r < rows; r++) claim_outputs(&job->schedule, b, row + r, first, panels);
+        claim_outputs(&results, row, rows);
         for (int p = 0; p < panels; p += at_once) {
             pass.panel = first + p, pass.codes = (expanded ? expanded : stored) + p * pass.panel_bytes;
             pass.nibbles = expanded && t == 0 ? stored + p * panel_bytes : NULL;
@@ -98,7 +99,7 @@ static void compute_panels(const quantised_job *job, const band *b, ptrdiff_t fi
             tile_function *multiply = DOTS_BYTES && pass.nibbles && job->kind == BYTES ? expanding_tile : job->multiply;
             multiply(rows, min(at_once, panels - p), &pass, products + p * PANEL);
         }
-        finish_rows(&job->schedule, b, products, row, rows, first, panels);
+        results.finish(&results, products, row, rows);
     }
 }
 
@@ -113,15 +114,15 @@ static void quantised_task(void *context, ptrdiff_t task, int thread) {
     if (job->kind == AMX) release_tiles();
 }
 
-/* Expanding nibbles to bytes pays, and so does AMX, if a band has more rows than one register tile. */
+/* AMX pays if a band has more rows than one register tile, and expanding nibbles to bytes from a fourth tile. */
 static quantised_job plan_job(const quantised_args *args, bool has_amx) {
     const matmul_args *matmul = &args->matmul;
-    const bool is_tall = matmul->out.rows > MAX_ROWS * (matmul->visits.chosen ? matmul->visits.experts : 1);
+    const ptrdiff_t tiles = ceil_div(matmul->out.rows, MAX_ROWS * (matmul->visits.chosen ? matmul->visits.experts : 1));
     const ptrdiff_t groups = groups_held(matmul->x.columns, args->rotated), wide = ceil_div(groups, WIDE_SPAN);
     if (!args->rotated)
         return (quantised_job){args, PUBLISHED, published_tile(args), groups, groups, sizeof(rounded_group)};
-    if (has_amx && is_tall) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
-    if (args->grids && !(DOTS_BYTES && is_tall))
+    if (has_amx && tiles > 1) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
+    if (args->grids && !(DOTS_BYTES && tiles > 3))
         return (quantised_job){args, NIBBLES, nibbles_tile, groups, wide, rotated_bytes(true)};
     return (quantised_job){args, BYTES, bytes_tile, groups, wide, rotated_bytes(false)};
 }

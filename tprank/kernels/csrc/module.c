@@ -1,5 +1,6 @@
 /* tprank.kernels._native: the instruction sets that run here, the threads, the barrier, and recording. */
 #include "bindings.h"
+#include "micro_batches.h"
 
 #include <errno.h>
 
@@ -93,9 +94,13 @@ BINDING(barrier) {
 }
 
 BINDING(start_recording) {
-    (void)self, (void)items, (void)count;
-    drop_recording();
-    if ((recording = calloc(1, sizeof(program))) && (recording->held = PyList_New(0))) return Py_NewRef(Py_None);
+    (void)self;
+    arguments in;
+    open_unrecorded(&in, items, count, count > 0);
+    const bool is_dry = count && read_integer(&in, 0);
+    if (!close_arguments(&in)) return NULL;
+    if ((recording = calloc(1, sizeof(program))) && (recording->held = PyList_New(0)))
+        return recording->is_dry = is_dry, Py_NewRef(Py_None);
     drop_recording();
     return PyErr_NoMemory();
 }
@@ -125,9 +130,36 @@ BINDING(replay) {
                          PyBool_FromLong(result.overflowed));
 }
 
+BINDING(replay_micro_batches) {
+    (void)self;
+    arguments in;
+    open_unrecorded(&in, items, count, 3);
+    const ptrdiff_t total = read_integer(&in, 1);
+    const Py_buffer *view = read_dense(&in, 2, 1, "i", READ);
+    const int32_t *bounds = view->buf;
+    const ptrdiff_t batches = view->shape[0] - 1;
+    for (ptrdiff_t i = 0; !in.failed && i < batches; i++)
+        require(&in, bounds[i] >= 0 && bounds[i] < bounds[i + 1] && bounds[i + 1] <= total,
+                "the bounds must rise, within the rows");
+    micro_batches job = {in.failed ? NULL : PyCapsule_GetPointer(items[0], PROGRAM), bounds, .total = total};
+    in.failed = !job.program;
+    const bool fits = !in.failed && can_narrow(job.program, total);
+    if (fits) {
+        Py_BEGIN_ALLOW_THREADS pool_run(micro_batch_task, &job, batches);
+        Py_END_ALLOW_THREADS
+    }
+    if (job.fault) in.failed = !raise_fault(job.fault);
+    return close_arguments(&in) ? PyBool_FromLong(fits) : NULL;
+}
+
+BINDING(threads) {
+    (void)self, (void)items, (void)count;
+    return PyLong_FromLong(pool_threads());
+}
+
 static PyMethodDef methods[] = {
-    METHOD(instruction_sets), METHOD(set_threads),    METHOD(barrier),
-    METHOD(start_recording),  METHOD(stop_recording), METHOD(replay),  {0},
+    METHOD(instruction_sets), METHOD(set_threads), METHOD(threads), METHOD(barrier), METHOD(start_recording),
+    METHOD(stop_recording), METHOD(replay), METHOD(replay_micro_batches), {0},
 };
 static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "tprank.kernels._native", .m_methods = methods};
 

@@ -187,6 +187,7 @@ typedef struct {
     call *calls;
     ptrdiff_t count, capacity;
     PyObject *held; /* a list of the calls' arguments, which keeps their memory alive */
+    bool is_dry;    /* calls are recorded without being performed */
 } program;
 
 static const char PROGRAM[] = "tprank.kernels._native.program";
@@ -217,7 +218,8 @@ static bool append(program *p, const call *c, const arguments *in) {
 static outcome run(arguments *in, call *c) {
     outcome result = {0};
     if (in->failed) return result;
-    if ((result.fault = perform(c, &result, true))) raise_fault(result.fault);
+    const bool is_dry = recording && recording->is_dry;
+    if (!is_dry && (result.fault = perform(c, &result, true))) raise_fault(result.fault);
     in->failed = result.fault || (recording && !append(recording, c, in));
     return result;
 }
@@ -226,11 +228,26 @@ static outcome run(arguments *in, call *c) {
    long step from a stuck one. */
 static const double REPLAY_SECONDS = 0.004;
 
+static const matmul_args *matmul_of(const call *c) {
+    return c->kind == MATMUL ? &c->matmul : c->kind == MATMUL_QUANTISED ? &c->quantised.matmul : NULL;
+}
+
+/* Keeps the memory bus busy while threads or ranks wait for each other. After the last matmul comes the next step's
+   first. Which experts will be read is not yet known. */
+static void read_ahead_of(const program *p, ptrdiff_t index) {
+    for (ptrdiff_t i = 1; i <= p->count; i++) {
+        const matmul_args *next = matmul_of(&p->calls[index + i - (index + i < p->count ? 0 : p->count)]);
+        if (next) return pool_read_ahead(next->weights, next->visits.chosen ? 0 : next->weight_bytes);
+    }
+}
+
 /* Performs calls from `next` on, without the GIL. Returns the first that is left. */
 static ptrdiff_t replay_some(program *p, ptrdiff_t next, outcome *result) {
     PyThreadState *released = PyEval_SaveThread();
-    for (double start = seconds_now(); next < p->count && !result->fault && seconds_now() - start < REPLAY_SECONDS;)
+    for (double start = seconds_now(); next < p->count && !result->fault && seconds_now() - start < REPLAY_SECONDS;) {
+        read_ahead_of(p, next);
         result->fault = perform(&p->calls[next++], result, false);
+    }
     PyEval_RestoreThread(released);
     return next;
 }

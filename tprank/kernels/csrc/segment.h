@@ -134,14 +134,11 @@ static void adjust(float *scores, ptrdiff_t from, ptrdiff_t to, float softcap, c
     }
 }
 
-/* e^x for x <= 0, as 2^n 2^r with |r| <= 1/2. It is shorter than `exponential`, and its error grows as e^x vanishes. */
+/* e^x for x <= 0. Its error grows as e^x vanishes. */
 INLINE vec softmax_weight(vec x) {
-    const vec rounder = splat(ROUNDER + 127), log2_e = splat(1.44269504f); /* 127 is an exponent's bias */
-    const vec shifted = multiply_add(x, log2_e, rounder), r = multiply_add(x, log2_e, rounder - shifted);
-    const float minimax[] = {9.6715130e-3f, 5.5507337e-2f, 2.4022242e-1f, 6.9314698e-1f, 1};
-    vec sum = splat(1.3264727e-3f);
-    UNROLLED for (int i = 0; i < 5; i++) sum = multiply_add(sum, r, splat(minimax[i]));
-    return where(x < -86.f, splat(0), sum * (vec)((bits)shifted << 23));
+    const vec rounder = splat(BIASED_ROUNDER), log2_e = splat(1.44269504f);
+    const vec biased = multiply_add(x, log2_e, rounder);
+    return where(x < -86.f, splat(0), power_of_two(biased, multiply_add(x, log2_e, rounder - biased)));
 }
 
 /* Lane i and lane i + 8, then i + 4, i + 2 and i + 1, on every set. */

@@ -18,7 +18,9 @@ static void rotate(float *head, const float *rotation, ptrdiff_t half) {
 INLINE void write_cached(store_args *args, char *to, ptrdiff_t step, const float *from, ptrdiff_t count) {
     const dtype type = args->cache.type;
     if (type == FLOAT32) {
-        for (ptrdiff_t i = 0; i < count; i++) ((float *)to)[i * step] = from[i];
+        for (ptrdiff_t i = 0; step == 1 && i < count; i += LANES)
+            store_some((float *)to + i, load_some(from + i, count - i), count - i);
+        for (ptrdiff_t i = 0; step != 1 && i < count; i++) ((float *)to)[i * step] = from[i];
         return;
     }
     vec overflows = {0};
@@ -61,32 +63,74 @@ static ptrdiff_t first_stored(const store_args *args, ptrdiff_t task) {
     return min(row, args->qkv.rows);
 }
 
+/* A row's value of one head, and its key. A latent is both. */
+static const float *value_at(const store_args *args, ptrdiff_t row, ptrdiff_t head) {
+    return args->qkv.data + row * args->qkv.stride + args->qkv.columns - (args->cache.heads - head) * args->cache.dim;
+}
+
+static const float *key_at(const store_args *args, ptrdiff_t row, ptrdiff_t head) {
+    return value_at(args, row, head) - (args->cache.keys.data ? args->cache.heads * args->cache.dim : 0);
+}
+
+/* Whether the keys of the next LANES rows lie side by side in a page of floats. */
+static bool fill_a_vector(const store_args *args, ptrdiff_t row, ptrdiff_t stop) {
+    const int32_t *slots = args->slots + row;
+    bool fill = args->cache.keys.data && args->cache.type != SCALED_BYTES && row + LANES <= stop && !(*slots % LANES);
+    for (int t = 1; fill && t < LANES; t++) fill = slots[t] == slots[0] + t;
+    return fill;
+}
+
+/* The keys of such rows, transposed in registers. */
+static void write_keys(store_args *args, ptrdiff_t row, ptrdiff_t head) {
+    const ptrdiff_t dim = args->cache.dim, size = size_of(args->cache.type), slot = args->slots[row];
+    char *page = page_at(args->cache.keys, head, slot / PANEL) + slot % PANEL * size;
+    const float *keys = key_at(args, row, head);
+    for (ptrdiff_t i = 0; i < dim; i += LANES) {
+        vec square[LANES];
+        UNROLLED for (int t = 0; t < LANES; t++) square[t] = load_some(keys + t * args->qkv.stride + i, dim - i);
+        transpose(square);
+        for (int t = 0; t < min(LANES, dim - i); t++)
+            write_cached(args, page + (i + t) * PANEL * size, 1, (const float *)&square[t], LANES);
+    }
+}
+
+static void write_row(store_args *args, ptrdiff_t row, bool with_keys) {
+    const kv_cache *cache = &args->cache;
+    const ptrdiff_t dim = cache->dim, size = size_of(cache->type);
+    const ptrdiff_t block = args->slots[row] / PANEL, offset = args->slots[row] % PANEL;
+    for (ptrdiff_t head = 0; head < cache->heads; head++) {
+        char *key = with_keys ? page_at(cache->keys, head, block) + offset * size : NULL;
+        char *value = page_at(cache->values, head, block) + offset * cache->padded * size;
+        if (cache->type == SCALED_BYTES) {
+            float *key_scales = (float *)page_at(cache->key_scales, head, block);
+            float *value_scales = (float *)page_at(cache->value_scales, head, block);
+            key_scales[offset] = write_scaled((int8_t *)key, PANEL, key_at(args, row, head), dim);
+            value_scales[offset] = write_scaled((int8_t *)value, 1, value_at(args, row, head), dim);
+        } else {
+            if (key) write_cached(args, key, PANEL, key_at(args, row, head), dim);
+            write_cached(args, value, 1, value_at(args, row, head), dim);
+        }
+    }
+}
+
+static void rotate_heads(const store_args *args, ptrdiff_t row) {
+    const float *rotation = args->rotation.data + row * args->rotation.stride;
+    const float *end = key_at(args, row, args->cache.heads);
+    for (float *head = args->qkv.data + row * args->qkv.stride; head < end; head += args->cache.dim)
+        rotate(head, rotation, args->rotation.columns / 2);
+}
+
 static void store_task(void *context, ptrdiff_t task, int thread) {
     (void)thread;
     store_args *args = context;
-    const kv_cache *cache = &args->cache;
-    const ptrdiff_t dim = cache->dim, size = size_of(cache->type);
-    for (ptrdiff_t row = first_stored(args, task), stop = first_stored(args, task + 1); row < stop; row++) {
-        float *queries = args->qkv.data + row * args->qkv.stride;
-        float *values = queries + args->qkv.columns - cache->heads * dim, *keys = values;
-        if (cache->keys.data) keys -= cache->heads * dim;
-        if (args->rotation.data)
-            for (float *head = queries; head < keys + cache->heads * dim; head += dim)
-                rotate(head, args->rotation.data + row * args->rotation.stride, args->rotation.columns / 2);
-        for (ptrdiff_t head = 0; head < cache->heads; head++) {
-            const ptrdiff_t block = args->slots[row] / PANEL, offset = args->slots[row] % PANEL;
-            char *key = cache->keys.data ? page_at(cache->keys, head, block) + offset * size : NULL;
-            char *value = page_at(cache->values, head, block) + offset * cache->padded * size;
-            if (cache->type == SCALED_BYTES) {
-                float *key_scales = (float *)page_at(cache->key_scales, head, block);
-                float *value_scales = (float *)page_at(cache->value_scales, head, block);
-                key_scales[offset] = write_scaled((int8_t *)key, PANEL, keys + head * dim, dim);
-                value_scales[offset] = write_scaled((int8_t *)value, 1, values + head * dim, dim);
-            } else {
-                if (key) write_cached(args, key, PANEL, keys + head * dim, dim);
-                write_cached(args, value, 1, values + head * dim, dim);
-            }
+    for (ptrdiff_t row = first_stored(args, task), stop = first_stored(args, task + 1); row < stop;) {
+        const bool together = fill_a_vector(args, row, stop);
+        const ptrdiff_t first = row;
+        for (; row < first + (together ? LANES : 1); row++) {
+            if (args->rotation.data) rotate_heads(args, row);
+            write_row(args, row, args->cache.keys.data && !together);
         }
+        for (ptrdiff_t head = 0; together && head < args->cache.heads; head++) write_keys(args, first, head);
     }
 }
 

@@ -58,6 +58,9 @@ class Encoder:
 
     def forward(self, batch: Batch, caches: Caches) -> Buffer:
         """The final state of every row [T, width], valid until the next call."""
+        return self._ctx.backend.run_texts(batch.starts, lambda: self._encode(batch))
+
+    def _encode(self, batch: Batch) -> Buffer:
         residual = self._transformer.residual[: len(batch.tokens)]
         self._embedding(residual, batch.tokens, self._positions(batch))
         if self._types:
