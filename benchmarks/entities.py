@@ -1,4 +1,4 @@
-"""Named entities in sentences of mixed length: 2 ranks against transformers' pipeline on 2 threads.
+"""Named entities in sentences of mixed length: the default layout against transformers' pipeline, on two cores.
 
 python -m benchmarks.entities [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...]
 
@@ -70,7 +70,7 @@ def compare(options):
     }
     with ExitStack() as servers:
         for dtype in TYPES:
-            server = servers.enter_context(tprank.serve(options.model, weights=dtype, ranks=2, threads=1, quiet=True))
+            server = servers.enter_context(tprank.serve(options.model, weights=dtype, quiet=True))
             finders["tprank", dtype] = partial(ours, server.client())
             finders["tprank", dtype](texts[:64])
         speeds = alternate({name: partial(timed, name, find) for name, find in finders.items()}, options.rounds)
