@@ -4,6 +4,7 @@ import contextlib
 import math
 import queue
 import signal
+import struct
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
@@ -320,7 +321,7 @@ def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Answer | Tpran
 
 def _pooled(reply: Body) -> Iterator[Answer | TprankError]:
     prompt_tokens = reply["prompt_tokens"]
-    for result in texts.results_in(reply):
+    for result in texts.results_in(reply, lambda vector: struct.unpack(f"<{len(vector) // 4}f", vector)):
         if isinstance(result, TprankError):
             yield result
         else:
@@ -332,7 +333,7 @@ def _pooled_fields(result: Any) -> dict[str, Any]:
     if isinstance(result, list):
         return {"entities": result}
     # A float32 is exactly a double, whose digits any JSON reader turns back into the same bits.
-    return _labelled(result) if isinstance(result, dict) else {"embedding": result.tolist()}
+    return _labelled(result) if isinstance(result, dict) else {"embedding": result}
 
 
 def _labelled(scores: dict[str, float]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ import typer
 
 from tprank.batch_job.job import run_job
 from tprank.batch_job.options import JobOptions, RowShard
-from tprank.cli.generate import Raw, System
 from tprank.cli.options import (
     Connect,
     Options,
     PrivateModel,
+    Raw,
+    System,
     as_usage_error,
     checked_settings,
     choose_adapter,

@@ -12,6 +12,8 @@ from tprank.cli.options import (
     Connect,
     Options,
     PrivateModel,
+    Raw,
+    System,
     check_params,
     choose_adapter,
     endpoint_of,
@@ -25,8 +27,6 @@ from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, UsageError
 from tprank.launcher.display import table
 from tprank.terminal import say
 
-Raw = Annotated[bool, typer.Option("--raw", help="Don't use the model's chat template.")]
-System = Annotated[str | None, typer.Option(help="Put this system message first.")]
 Images = Annotated[
     list[str] | None,
     typer.Option("--image", metavar="FILE", help="Show a vision-language model this image. Repeatable."),

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from tprank.client import encoding
 from tprank.errors import TprankError, UsageError
-from tprank.launcher.server import Server
 from tprank.option_values import json_schema
 from tprank.protocol import requests
 from tprank.settings import Settings
@@ -30,6 +29,8 @@ Connect = Annotated[
     ),
 ]
 Name = Annotated[str | None, typer.Argument(metavar="NAME", help="This means --connect NAME.", show_default=False)]
+Raw = Annotated[bool, typer.Option("--raw", help="Don't use the model's chat template.")]
+System = Annotated[str | None, typer.Option(help="Put this system message first.")]
 PrivateModel = Annotated[
     str | None,
     typer.Option("--model", metavar="MODEL", help="Start a private server of this model, for this command alone."),
@@ -188,5 +189,7 @@ def endpoint_of(connect: str | None, model: str | None, options: Options) -> Ite
     elif connect is not None:
         raise UsageError("give either --connect or --model")
     else:
+        from tprank.launcher.server import Server
+
         with Server(checked_settings(model, options)) as server:
             yield str(server.endpoint_file)
