@@ -144,7 +144,10 @@ class JobState:
         if not self._task_is_given:
             self.builder = replace(self.builder, task=self._default_task(info))
         if earlier := self._earlier:
-            self._check("weights", earlier.weights, self._weights(info))
+            weights = self._weights(info)
+            self._check("weights", earlier.weights, weights)
+            if Kind.OPENAI in self.source.kinds:  # a line's `model` keeps the meaning that it had
+                info["adapters"] = weights.get("adapters", {})
             self._check("parameters", earlier.parameters, self.builder.describe())
 
     def _default_task(self, info: Body) -> str:
@@ -170,16 +173,27 @@ class JobState:
 
     def _weights(self, info: Body) -> dict[str, Any]:
         """What the server's answers depend on, in the form in which the output has it."""
-        current = {name: info[name] for name in _WEIGHTS} | self._adapters(info)
-        forms = migration.earlier_weights(current, self._manifest.weights if self._manifest else None)
-        return next((form for form in forms if self._earlier and digest(form) == self._earlier.weights), current)
-
-    def _adapters(self, info: Body) -> dict[str, Any]:
-        """The fingerprints of the adapters that the job can use: that of --lora, or all if its rows may name one."""
+        model, stored = {name: info[name] for name in _WEIGHTS}, self._manifest.weights if self._manifest else None
         served = info.get("adapters") or {}
-        if Kind.OPENAI not in self.source.kinds and "lora" not in self.source.fields:
+        if Kind.OPENAI not in self.source.kinds and "lora" not in self.source.fields:  # no row can name one
             served = {name: own for name, own in served.items() if name == self.builder.flags.get("lora")}
-        return {"adapters": served} if served else {}
+
+        def having(adapters: dict[str, str]) -> dict[str, Any]:
+            return model | {"adapters": adapters} if adapters else model
+
+        if self._earlier:
+            recorded = stored.get("adapters", {}) if stored else {}
+            is_alike = recorded != served and self._keeps_its_adapters(recorded, served)
+            for adapters in (served, recorded) if is_alike else (served,):
+                for form in migration.earlier_weights(having(adapters), stored):
+                    if digest(form) == self._earlier.weights:
+                        return form
+        return having(served)
+
+    def _keeps_its_adapters(self, recorded: dict[str, str], served: dict[str, str]) -> bool:
+        """Whether every adapter that the job names is as it was. The others may come and go."""
+        changed = {name for name, _ in recorded.items() ^ served.items()}
+        return self.builder.flags.get("lora") not in changed and not self.source.names_model(changed)
 
     def begin(self, info: Body, launch: dict[str, Any] | None) -> tuple[Identity, Manifest]:
         """Make the output ready for new lines. Returns what they are to be stamped with, and the saved manifest."""

@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -102,6 +102,15 @@ class InputRows:
         """The files that the rows name, of those that are there."""
         for row in self._read(lambda _: True) if self._names_files else ():
             yield from filter(os.path.isfile, named_files(row, self.folder))
+
+    def names_model(self, names: Collection[str]) -> bool:
+        """Whether some row gives one of these names as its `lora`, or as the `model` of an OpenAI line."""
+        for row in self._read(lambda _: True):
+            body = row.fields.get("body") if row.kind is Kind.OPENAI else None
+            name = body.get("model") if isinstance(body, dict) else row.fields.get("lora")
+            if isinstance(name, str) and name in names:
+                return True
+        return False
 
     def _read(self, wanted: Callable[[int], bool]) -> Iterator[Row]:
         if self._maker is None:
