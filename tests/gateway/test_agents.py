@@ -92,6 +92,7 @@ CODEX = {
     "tool_choice": "auto",
     "parallel_tool_calls": False,
     "reasoning": {"effort": "medium", "summary": "auto", "context": "auto"},
+    "text": {"verbosity": "low"},
     "store": False,
     "include": ["reasoning.encrypted_content"],
     "prompt_cache_key": "a thread",

@@ -157,7 +157,7 @@ class TextOptions(Strict):
         Annotated[TextFormat, Tag("[other]")] | Annotated[TypedSchemaFormat, Tag("[schema]")],
         forms(lambda value: "schema" if part_form(value) == "json_schema" else "other", "a format"),
     ] = TextFormat(type="text")
-    verbosity: Annotated[str, only("medium")] = "medium"
+    verbosity: Literal["low", "medium", "high"] = "medium"  # a hint that only OpenAI's models take; Codex sends it
 
 
 class ReasoningOptions(Strict):
