@@ -228,3 +228,14 @@ def test_a_refusal_names_the_keyword_its_place_and_the_cure(kind, keyword, cure)
 )
 def test_a_slow_grammar_is_told_from_a_quick_one(grammar, is_quick):
     assert COMPILER.is_quick(Generate(**grammar)) == is_quick
+
+
+def test_a_grammar_is_compiled_once_in_a_scope_and_each_request_starts_afresh(monkeypatch):
+    compiler, judged = GrammarCompiler(TOKENIZER, frozenset({1})), []
+    monkeypatch.setattr(compiler, "is_quick", lambda request: judged.append(request.regex) is None)
+    for regex, scope in [("ab", b"ann"), ("ab", b"ann"), ("ba", b"ann"), ("ab", b"bob"), ("ab", b"ann")]:
+        guide = compiler.compile_if_quick(Generate(regex=regex), scope)
+        (first,) = guide.allowed().nonzero()[0]
+        assert TOKENIZER.pieces([first]) == [regex[0].encode()]
+        guide.push(int(first))
+    assert judged == ["ab", "ba", "ab"]

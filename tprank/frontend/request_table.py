@@ -28,6 +28,7 @@ class RequestState:
     size: int  # in bytes: its body, and once it is prepared what its task will take
     arrived: float
     reported: float = -math.inf  # its first token goes out at once, which clears it of causing the last crash
+    is_announced: bool = False  # whether its client knows its prompt's tokens
     deadline: float = math.inf
     stream: bool = False
     reply: Reply | None = None

@@ -1,5 +1,6 @@
 """Structured output: a JSON schema or a regular expression, as the tokens that it allows at each step."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -27,6 +28,7 @@ _LITTLE_WORK = LLParserLimits(verbose_errors=False, initial_lexer_fuel=50_000, m
 """Limits that the schemas of ordinary programs meet. A larger grammar fails them within tens of milliseconds."""
 
 _SPELLED_BYTES = 1024
+_KEPT_GUIDES = 32
 
 
 def output_grammar(json_schema: Any, regex: str | None) -> tuple[str, Grammar]:
@@ -131,9 +133,29 @@ class GrammarCompiler:
         """`compose` gives the grammar of a chat whose answer has more to it than its schema."""
         self._tokenizer, self._eos_ids, self._compose = tokenizer, eos_ids, compose
         self._ll_tokenizer = cache(self._make_tokenizer)
+        self._kept: dict[bytes, Guide] = {}  # the most recently used comes last
 
     def compile(self, request: Generate) -> Guide | None:
         return self._compile(request, _WORK) if request.has_grammar else None
+
+    def compile_if_quick(self, request: Generate, scope: bytes) -> Guide | None:
+        """The guide of a grammar that `is_quick`. Only one thread may call this.
+
+        Many requests bring the same grammar, so the last few are kept. The time that a hit saves tells of an earlier
+        request, so each cache scope has its own.
+        """
+        composed, policy = self._compose(request), request.tool_policy
+        parts = composed and (composed.parts, sorted(composed.markers))
+        options = request.skip_special_tokens, policy.is_required, bool(policy.functions)
+        key = hashlib.sha256(repr((scope, request.json_schema, request.regex, parts, options)).encode()).digest()
+        if (guide := self._kept.pop(key, None)) is None:
+            if not self.is_quick(request):
+                return None
+            guide = self._compile(request, _WORK)
+        self._kept[key] = guide
+        if len(self._kept) > _KEPT_GUIDES:
+            del self._kept[next(iter(self._kept))]
+        return guide.fork()
 
     def is_quick(self, request: Generate) -> bool:
         """Whether the request's grammar compiles with little work. A faulty one never does."""
