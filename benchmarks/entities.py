@@ -1,6 +1,6 @@
 """Named entities in sentences of mixed length: the default layout against transformers' pipeline, on two cores.
 
-python -m benchmarks.entities [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...]
+python -m benchmarks.entities [--model MODEL] [--rounds N] [--sentences N] [--batch-sizes N ...] [--types TYPE ...]
 
 The pipeline gets the sentences sorted by length, and its best batch size in each of float32, bfloat16 and torch's
 dynamic int8 quantisation. tprank gets them as they come.
@@ -59,27 +59,27 @@ def f1(found, expected):
 
 
 def compare(options):
-    texts, report, found = with_names(options.sentences), Report(), {}
+    texts, types, report, found = with_names(options.sentences), options.types, Report(), {}
 
     def timed(name, find):
         return per_second(len(texts), lambda: found.update({name: find(texts)}))
 
     finders = {
-        ("pipeline", dtype): at_best_batch_size(load_pipeline(options.model, dtype), options.batch_sizes, texts[:64])
-        for dtype in TYPES
+        ("pipeline", dtype): at_best_batch_size(load_pipeline(options.model, dtype), options.batch_sizes, texts)
+        for dtype in types
     }
     with ExitStack() as servers:
-        for dtype in TYPES:
+        for dtype in types:
             server = servers.enter_context(tprank.serve(options.model, weights=dtype, quiet=True))
             finders["tprank", dtype] = partial(ours, server.client())
             finders["tprank", dtype](texts[:64])
         speeds = alternate({name: partial(timed, name, find) for name, find in finders.items()}, options.rounds)
-    best = max(TYPES, key=lambda dtype: statistics.median(speeds["pipeline", dtype]))
-    for own, peer in dict.fromkeys([*zip(TYPES, TYPES, strict=True), ("int8", best)]):
+    best = max(types, key=lambda dtype: statistics.median(speeds["pipeline", dtype]))
+    for own, peer in dict.fromkeys([*zip(types, types, strict=True), (types[-1], best)]):
         figure = f"{own} over the pipeline in {peer}{', its fastest' * (peer == best)}"
         report.add_ratio(figure, speeds["tprank", own], speeds["pipeline", peer], ">=", 2, "sentences/s")
-    expected = found["pipeline", "float32"]
-    for dtype in TYPES:
+    expected = found.get(("pipeline", "float32")) or theirs(load_pipeline(options.model, "float32"), 8, texts)
+    for dtype in types:
         detail = f"of {len(expected)}; the pipeline in {dtype} has {f1(found['pipeline', dtype], expected):.3f}"
         figure, least = f"{dtype}: F1 against the float32 pipeline's entities", 1 if dtype == "float32" else 0.98
         report.add(figure, f1(found["tprank", dtype], expected), ">=", least, detail)
@@ -91,6 +91,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="dslim/bert-base-NER")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sentences", type=int, default=200)
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=(4, 8, 16, 32))
+    parser.add_argument("--batch-sizes", type=int, nargs="+", default=(2, 4, 8, 16))
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=TYPES)
     torch.set_num_threads(2)
     compare(parser.parse_args()).exit()
