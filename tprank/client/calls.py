@@ -88,6 +88,8 @@ class Call:
 
     def progress(self, reply: wire.Body) -> None:
         self._count(reply)
+        if not reply["chunks"]:  # it only counts the prompt
+            return
         self._chunks += reply["chunks"]
         self.crashes = 0
         if self.on_progress:

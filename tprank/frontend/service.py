@@ -13,7 +13,7 @@ from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
-from tprank.frontend.replies import Reply
+from tprank.frontend.replies import GenerateReply, Reply
 from tprank.frontend.request_table import Preparer, RequestState, RequestTable, memory_of
 from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.stats import Outcome, RequestStats, speed_report
@@ -223,9 +223,11 @@ class Service:
     def _compile(self, state: RequestState, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
         request = requests.decode(body)
         assert isinstance(request, requests.Generate)
-        if lane is Lane.GRAMMAR and not grammars.is_quick(request):
+        if lane is Lane.SLOW_GRAMMAR:
+            guide = grammars.compile(request)
+        elif (guide := grammars.compile_if_quick(request, state.cache_scope(request.cache_salt))) is None:
             return Handover(Lane.SLOW_GRAMMAR, partial(self._compile, state, body, grammars, Lane.SLOW_GRAMMAR))
-        return self._hand_over(state, body, self._lane_by_size(body), grammars.compile(request))
+        return self._hand_over(state, body, self._lane_by_size(body), guide)
 
     def _hand_over(self, state: RequestState, body: bytes, lane: Lane, guide: Guide | None = None) -> Handover:
         return Handover(lane, partial(self._prepare, state, body, lane, guide))
@@ -320,14 +322,17 @@ class Service:
                     self._report(state, now)
 
     def _report(self, state: RequestState, now: float) -> None:
+        """Send the chunks that wait, and once the prompt's counts, which a cancelled request gets in no result."""
+        counts = {}
+        is_due = state.chunks or now - state.arrived >= _PROGRESS_SECONDS
+        if is_due and isinstance(state.reply, GenerateReply) and not state.is_announced:
+            task = state.reply.task
+            if task.cached_tokens is not None:
+                counts = {"prompt_tokens": task.prompt_tokens, "cached_tokens": task.cached_tokens}
+                state.is_announced = True
+        if state.chunks or counts:
+            self._send(state, {"type": "progress", "chunks": state.chunks} | counts)
         if state.chunks:
-            progress: wire.Body = {"type": "progress", "chunks": state.chunks}
-            if state.reply and state.reported < 0:  # a request that is cancelled gets no result to tell these
-                progress |= {
-                    "prompt_tokens": state.reply.task.prompt_tokens,
-                    "cached_tokens": state.reply.cached_tokens,
-                }
-            self._send(state, progress)
             state.chunks, state.reported = [], now
 
     def _housekeep(self, now: float) -> None:
