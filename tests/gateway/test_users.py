@@ -142,9 +142,11 @@ def test_usage_is_counted_by_user_and_model_and_holds_no_text(lab, client, tmp_p
 
 def test_a_request_that_times_out_before_its_first_token_is_counted(lab, client):
     name, key = lab.join()
-    body = {"prompt": "a", "num_beams": 2, "timeout": 0.2, **ENDLESS}  # beams report nothing until they end
+    body = {"prompt": "a", "num_beams": 2, "timeout": 1.8, **ENDLESS}  # beams report no token until they end
     assert fetch(lab.url, key, COMPLETIONS, body)[0] == 408
-    assert metrics(lab.url, key)["user_requests_total", client.info()["model"], name] == 1
+    counts, model = metrics(lab.url, key), client.info()["model"]
+    assert counts["user_requests_total", model, name] == 1
+    assert counts["user_prompt_tokens_total", model, name] == len(client.tokenize("a"))
 
 
 def test_nobody_gets_in_while_the_keys_can_not_be_read(tiny_server, tmp_path, monkeypatch):
