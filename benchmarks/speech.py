@@ -1,4 +1,4 @@
-"""whisper-base transcribes 32 short recordings, and a long one: 2 ranks against faster-whisper on 2 threads.
+"""whisper-base transcribes 32 short recordings, and a long one: the default layout against faster-whisper.
 
 Both decode greedily, are told the language, and read the same WAV files of espeak-ng's speech. Needs espeak-ng,
 `pip install ctranslate2` for its converter, and the Python of an environment that has faster-whisper.
@@ -85,10 +85,10 @@ def with_peer(peer, job, paths):
 
 
 def peer_settings(case):
-    """By a name such as w2-b8-t1: its workers, its batch size (0 is unbatched), and whether it gives timestamps."""
+    """By a name such as short-w2-b8-t1: its workers, its batch size (0 is unbatched), and whether it gives times."""
     workers, batches = ((1, 2), (0, 4, 8, 16)) if case == "short" else ((1,), (0, 4, 16))
     return {
-        f"w{count}-b{batch}-t{times}": {"workers": count, "batch": batch, "timestamps": times}
+        f"{case}-w{count}-b{batch}-t{times}": {"workers": count, "batch": batch, "timestamps": times}
         for count, batch, times in product(workers, batches, (0, 1))
         if batch or times
     }
@@ -121,7 +121,7 @@ def main():
 
             TransformersConverter(str(fetch(MODEL)), copy_files=["tokenizer.json"]).convert(converted)
         for weights in options.weights:
-            with tprank.serve(MODEL, ranks=2, threads=1, weights=weights, quiet=True) as server:
+            with tprank.serve(MODEL, weights=weights, quiet=True) as server:
                 client = server.client()
                 client.transcribe(next(iter(cases["short"])))
                 for case in options.cases:

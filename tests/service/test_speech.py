@@ -1,7 +1,9 @@
 """Published Whisper models on espeak-ng's speech, through the clients."""
 
 import asyncio
+import contextlib
 import os
+import re
 import signal
 from dataclasses import asdict
 
@@ -13,7 +15,7 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 import tprank
 from tests.rotation import WHOLE_PRODUCT
 from tests.speech import CODECS, RATE, STORY, WHISPER, resample, speak, transformers_segments, write
-from tests.support import cli, is_idle, wait_until
+from tests.support import ROOT, cli, is_idle, wait_until
 
 HELP = "The people of the village came to help him."
 GERMAN = "Guten Morgen, meine Damen und Herren. Ich habe heute keine Zeit, aber wir sehen uns morgen in der Schule."
@@ -85,6 +87,15 @@ def test_silence_gives_no_text_alone_or_round_speech(speech, loudness):
     assert (segment.text.strip(), segment.start) == (HELP, pytest.approx(45, abs=0.6))
 
 
+def test_the_guides_example_prints_its_segments(whisper_server, tmp_path, monkeypatch, capsys):
+    program = re.search(r"## Transcribe speech.*?```python(.*?)```", (ROOT / "docs/guide/python.md").read_text(), re.S)
+    monkeypatch.setattr(tprank, "serve", lambda _: contextlib.nullcontext(whisper_server))
+    monkeypatch.chdir(tmp_path)
+    write("interview.mp3", *speak(HELP))
+    exec(program[1], {"tprank": tprank})
+    assert re.fullmatch(rf"0\.0 to [23]\.\d: {HELP}\n", capsys.readouterr().out)
+
+
 def test_calls_of_the_wrong_kind_say_what_the_model_does(speech, client):
     for call in (
         speech.generate,
@@ -124,6 +135,11 @@ if WHOLE_PRODUCT:
         for ranks in (2, 3):
             with tprank.serve(name, ranks=ranks, quiet=True) as server:
                 assert asyncio.run(together(server)) == alone
+
+    def test_an_english_only_model_has_transformers_tokens():
+        with tprank.serve(name := "openai/whisper-tiny.en", quiet=True) as server, server.client() as client:
+            transcript = client.transcribe(speak(STORY))
+        assert_as_transformers(transcript, name, speak(STORY)[0])
 
     def test_every_format_of_file_is_understood(speech, tmp_path):
         samples = resample(speak(HELP)[0], RATE, 48000)
