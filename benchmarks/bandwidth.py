@@ -63,7 +63,7 @@ def bytes_a_token(model, weights):
 
 
 def compare(report, bare, name, model, weights, target, tokens=12):
-    with tprank.serve(model, ranks=2, threads=1, weights=weights, no_speculation=True, quiet=True) as server:
+    with tprank.serve(model, weights=weights, no_speculation=True, quiet=True) as server:
         client, gigabytes = server.client(), bytes_a_token(model, weights) / 1e9
         got = alternate({"tprank": lambda: gigabytes * measure.decode_speed(client, [5], tokens), "bare": bare}, 7)
         name = f"{name}, {client.info()['weights']}: decode over a bare loop"

@@ -24,7 +24,7 @@ class Tprank:
     name = "tprank"
 
     def __init__(self, server):
-        self._clients = [server.client() for _ in range(16)]
+        self._server, self._clients = server, [server.client()]
 
     def decode(self, new):
         return measure.decode_speed(self._clients[0], *random_prompts(1, 1), new)
@@ -33,6 +33,7 @@ class Tprank:
         return measure.prefill_speed(self._clients[0], *random_prompts(1, length))
 
     def job(self, streams, length, new):
+        self._clients += [self._server.client() for _ in range(streams - len(self._clients))]
         return measure.job_speed(self._clients[:streams], random_prompts(streams, length), new)
 
     def decode_after(self, length, new):

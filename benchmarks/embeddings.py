@@ -1,4 +1,4 @@
-"""An encoder on sentences of mixed length: 2 ranks against sentence-transformers on 2 threads in float32.
+"""An encoder on sentences of mixed length: tprank against sentence-transformers on 2 threads in float32.
 
 Needs `pip install sentence-transformers`.
 
@@ -35,7 +35,7 @@ if __name__ == "__main__":
         size: partial(per_second, count, partial(peer.encode, batch_size=size), texts) for size in arguments.batch_sizes
     }
     best = fastest(peers)
-    serve = partial(tprank.serve, model, ranks=2, threads=1, quiet=True)
+    serve = partial(tprank.serve, model, quiet=True)
     with serve(weights="float32") as wide, serve(weights="int8") as narrow:
         clients = {"float32": wide.client(), "int8": narrow.client()}
         embed = {name: partial(client.embed, truncate=True) for name, client in clients.items()}

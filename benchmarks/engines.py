@@ -27,7 +27,7 @@ def vllm(model, cores):
     from vllm import LLM, SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
-    sizes = {"max_model_len": CONTEXT, "max_num_seqs": 64}
+    sizes = {"max_model_len": CONTEXT, "max_num_seqs": 256}
     loaded = LLM(model, dtype="bfloat16", enable_prefix_caching=False, distributed_executor_backend="uni", **sizes)
     engine, names = loaded.llm_engine, map(str, itertools.count())
 

@@ -1,4 +1,4 @@
-"""Four random layers with Qwen3.5-27B's shapes, of which three are gated delta nets, on 2 ranks.
+"""Four random layers with Qwen3.5-27B's shapes, of which three are gated delta nets.
 
 python -m benchmarks.hybrids [--rounds N] [--weights FORMAT ...]
 """
@@ -40,7 +40,7 @@ def turns(client):
 
 
 def run(report, folder, bare, peer, weights, rounds, *, with_chat):
-    with tprank.serve(folder, ranks=2, threads=1, weights=weights, no_speculation=True, quiet=True) as server:
+    with tprank.serve(folder, weights=weights, no_speculation=True, quiet=True) as server:
         client, gigabytes = server.client(), bytes_a_token(folder, weights) / 1e9
         got = alternate({"tprank": lambda: gigabytes * measure.decode_speed(client, [5], 12), "bare": bare}, rounds)
         report.add_ratio(f"{weights}: decode over a bare loop", got["tprank"], got["bare"], ">=", 0.85, "GB/s")

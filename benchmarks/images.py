@@ -1,4 +1,4 @@
-"""SmolVLM describes 10 distinct pictures in one call: 2 ranks against transformers on 2 threads, both in float32.
+"""SmolVLM describes 10 distinct pictures in one call: tprank against transformers on 2 threads, both in float32.
 
 python -m benchmarks.images [--longest-edge PIXELS] [--rounds N]
 """
@@ -57,7 +57,7 @@ if __name__ == "__main__":
             size: partial(with_transformers, model, AutoProcessor.from_pretrained(folder), size) for size in (5, 10)
         }
         best = fastest({size: partial(speed, peer) for size, peer in peers.items()})
-        with tprank.serve(folder, ranks=2, threads=1, weights="float32", no_prefix_cache=True, quiet=True) as server:
+        with tprank.serve(folder, weights="float32", no_prefix_cache=True, quiet=True) as server:
             ours = partial(with_tprank, server.client())
             same = sum(a == b for a, b in zip(ours(pictures(0)), peers[best](pictures(0)), strict=True))
             print(f"  {same} of 10 answers are those of transformers", file=sys.stderr)

@@ -56,7 +56,7 @@ def speed(generate, work):
 
 if __name__ == "__main__":
     torch.set_num_threads(2)
-    serve = partial(tprank.serve, MODEL, ranks=2, threads=1, no_prefix_cache=True, no_speculation=True, quiet=True)
+    serve = partial(tprank.serve, MODEL, no_prefix_cache=True, no_speculation=True, quiet=True)
     with tempfile.TemporaryDirectory() as folder, serve(weights="bfloat16") as wide, serve(weights="int8") as narrow:
 
         def ours(server):

@@ -1,4 +1,4 @@
-"""tprank on 2 ranks against the fastest of llama.cpp, ik_llama.cpp, vLLM, OpenVINO and ONNX Runtime on 2 threads.
+"""tprank against the fastest of llama.cpp, ik_llama.cpp, vLLM, OpenVINO and ONNX Runtime on 2 threads.
 
 python -m benchmarks.peers PEER_FOLDER IK_FOLDER [--models ...] [--weights ...] [--works ...] [--publish]
 """
@@ -28,6 +28,10 @@ WORKS = {  # each with a contender, and a number by which to divide its size
     "long decode": lambda engine, part: engine.decode_after(4096 // part, 64 // part),
     "embed": lambda engine, part: engine.embed(TEXTS[::part]),
 }
+OTHER_WORKS = {  # which run only if they are asked for, and are not published with the table
+    "long prompt": lambda engine, part: engine.prefill(3000 // part),
+    "200 clients": lambda engine, part: engine.job(200 // part, 12, 20),
+}
 GGUF_TYPES = {"bfloat16": ["F16", "BF16"], "int8": ["Q8_0"], "int4": ["Q4_0"]}
 ENCODER_FILES = {"bfloat16": ["float32"], "int8": ["float32", "int8"]}  # a peer's 8 bits can be the slower
 
@@ -39,7 +43,7 @@ class Subject(NamedTuple):
 
 
 SUBJECTS = {
-    "360M": Subject(MODEL, list(GGUF_TYPES), ["decode", "prefill", "16 clients", "long decode"]),
+    "360M": Subject(MODEL, list(GGUF_TYPES), ["decode", "prefill", "16 clients", "long decode", *OTHER_WORKS]),
     "1.7B": Subject(LARGE_MODEL, list(GGUF_TYPES), ["decode", "prefill"]),
     "Granite": Subject(
         "ibm-granite/granite-3.1-1b-a400m-instruct", ["bfloat16", "int4"], ["decode", "prefill", "16 clients"]
@@ -93,10 +97,11 @@ def compare(options, name, weights):
     model, _, works = SUBJECTS[name]
     plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
     with ExitStack() as stack:
-        ours = Tprank(stack.enter_context(tprank.serve(model, ranks=2, threads=1, weights=weights, **plain)))
+        ours = Tprank(stack.enter_context(tprank.serve(model, weights=weights, **plain)))
         peers = (encoders if works == ["embed"] else decoders)(stack, options, model, weights)
         for work in filter(options.works.__contains__, works):
-            best, run = fastest(peers, WORKS[work]), WORKS[work]
+            run = (WORKS | OTHER_WORKS)[work]
+            best = fastest(peers, run)
             run(ours, 4)
             speeds = alternate({each.name: partial(run, each, 1) for each in (ours, best)}, options.rounds).values()
             medians = (f"{statistics.median(each):,.{int(max(each) < 200)}f}" for each in speeds)
@@ -107,8 +112,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path, help="the folder of the peers and their models; see docs/benchmarks.md")
     parser.add_argument("ik", type=Path, help="the folder with ik_llama.cpp's build")
-    for flag, choices in {"--models": SUBJECTS, "--weights": GGUF_TYPES, "--works": WORKS}.items():
+    for flag, choices in {"--models": SUBJECTS, "--weights": GGUF_TYPES}.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
+    parser.add_argument("--works", nargs="+", choices=WORKS | OTHER_WORKS, default=list(WORKS))
     parser.add_argument("--precisions", nargs="+", default=["bf16", "f32"], help="in which OpenVINO computes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--publish", action="store_true", help="write the rows and the chart into docs/")
@@ -120,4 +126,4 @@ if __name__ == "__main__":
                 print(f"| {' | '.join(row)} |", flush=True)
                 rows.append(row)
     if options.publish:
-        chart.publish(rows, order=[*SUBJECTS, *WORKS, *GGUF_TYPES])
+        chart.publish([row for row in rows if row[1] in WORKS], order=[*SUBJECTS, *WORKS, *GGUF_TYPES])

@@ -1,4 +1,4 @@
-"""t5-small translates 32 sentences with 4 beams: 2 ranks against transformers and CTranslate2 on 2 threads.
+"""t5-small translates 32 sentences with 4 beams: tprank against transformers and CTranslate2 on 2 threads.
 
 Needs `pip install ctranslate2`.
 
@@ -48,7 +48,7 @@ def with_tprank(client):
 def compare(report, weights, peer, settings, target):
     timed = {name: partial(per_second, len(TEXTS), run) for name, run in settings.items()}
     best = fastest(timed)
-    with tprank.serve(T5, ranks=2, threads=1, weights=weights, no_prefix_cache=True, quiet=True) as server:
+    with tprank.serve(T5, weights=weights, no_prefix_cache=True, quiet=True) as server:
         ours = partial(with_tprank, server.client())
         same = sum(a == b for a, b in zip(ours(), settings[best](), strict=True))
         print(f"  {same} of {len(TEXTS)} translations are those of {peer}", file=sys.stderr)
