@@ -112,7 +112,7 @@ class Settings(BaseModel):
         "auto", description="The weights' dtype. int8 and int4 quantise them at load, and auto keeps the checkpoint's."
     )
     activations: Activations = Field(
-        "auto", description="The activations' dtype in matmuls with bfloat16 weights; auto is bfloat16."
+        "auto", description="The activations' dtype in matmuls with bfloat16 or FP8 weights; auto is bfloat16."
     )
     kv_dtype: KvDtype = Field(
         "auto", description="The KV cache's dtype; auto is float32 with float32 weights, and otherwise float16."

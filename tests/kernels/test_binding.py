@@ -73,7 +73,7 @@ VALID = {
     "matmul": [floats(2, 20), floats(2, 5), floats(2, 5, 16), floats(32), 0, False],
     "matmul_bfloat16": [floats(2, 20), floats(2, 5), np.zeros((2, 3, 16), np.uint32), True, floats(32), 0, False],
     "matmul_quantised": [floats(2, 20), floats(2, 40), NIBBLES, floats(32), 0, False],
-    "matmul_float8": [floats(2, 20), floats(2, 40), PAIRS, floats(2, 2, 16), 1, floats(32), 0, False],
+    "matmul_float8": [floats(2, 20), floats(2, 40), PAIRS, floats(2, 2, 16), 1, True, floats(32), 0, False],
     "route": [floats(2, 3), ints([[0] * 3] * 2), floats(2, 8), floats(8), True, True, 1.0, 4, 2, floats(8)],
     "weighted_sum": [floats(2, 6), floats(6, 6), floats(2, 3), floats(2, 6)],
     "quantise": [octets(3, 64), np.zeros((3, 1), np.uint16), np.zeros((3, 2), np.int16), floats(3, 64)],

@@ -41,12 +41,13 @@ def random_weights(rng, random_panels, kind, panels, depth, span=1):
             normal(rng, panels, -(-depth // 2), 32, dtype=kind, scale=size).view(np.uint32),
             True,
         ]
-    if kind == "fp8":
+    if kind.startswith("fp8"):
         codes = rng.integers(256, size=(panels, -(-depth // 2), 32), dtype=np.uint8)
         return "matmul_float8", [
             np.where(codes & 127 == 127, 0, codes).view(np.uint16),
             normal(rng, *scales, scale=size / 100),
             span,
+            kind == "fp8",
         ]
     return "matmul_quantised", [random_panels(kind, panels, depth, span)]
 
@@ -97,12 +98,14 @@ def test_a_row_has_the_same_bits_in_any_batch_whatever_shares_a_scale(kernels, r
 
 
 @with_reference
-def test_every_fp8_code_has_the_value_that_torch_gives_it(implementation):
+@pytest.mark.parametrize(("rounds", "rows"), [(False, 2), (True, 2), (True, 30)])
+def test_every_fp8_code_has_the_value_that_torch_gives_it(implementation, rounds, rows):
     codes = np.delete(np.arange(256, dtype=np.uint8), [127, 255])
-    pairs, out = np.stack([codes, codes[::-1]], axis=1), np.empty((2, 254), np.float32)
+    pairs, out = np.stack([codes, codes[::-1]], axis=1), np.empty((rows, 254), np.float32)
     panels = np.pad(pairs, ((0, 2), (0, 0))).view(np.uint16).reshape(16, 1, 16)
-    implementation.matmul_float8(out, np.eye(2, dtype=np.float32), panels, np.ones((16, 1, 16), np.float32), 1, *PLAIN)
-    np.testing.assert_array_equal(out.T, torch.from_numpy(pairs).view(torch.float8_e4m3fn).float())
+    x = np.tile(np.eye(2, dtype=np.float32), (rows // 2, 1))
+    implementation.matmul_float8(out, x, panels, np.ones((16, 1, 16), np.float32), 1, rounds, *PLAIN)
+    np.testing.assert_array_equal(out[-2:].T, torch.from_numpy(pairs).view(torch.float8_e4m3fn).float())
 
 
 @with_reference

@@ -185,13 +185,14 @@ class Kernels(Protocol):
         pairs: Stored,
         scales: Floats,
         span: int,
+        rounds: bool,
         bias: Floats | None,
         activation: Activation,
         gated: bool,
         visits: ExpertRouting | None = None,
         /,
     ) -> None:
-        """`matmul` on pairs of E4M3 codes as uint16 [P, K / 2, 16], none of them NaN.
+        """`matmul_bfloat16` on pairs of E4M3 codes as uint16 [P, K / 2, 16], none of them NaN.
 
         Scales are [P, S, 16], one for each `span` groups.
         """

@@ -80,9 +80,7 @@ def matmul_bfloat16(
     def weights(some: slice) -> Floats:
         return widen(_by_output(_plain(pairs, some)).view(np.uint16))[:, : x.shape[1]]
 
-    _multiply(
-        out, as_tensor(x).bfloat16().float() if rounds else as_tensor(x), weights, bias, activation, gated, visits
-    )
+    _multiply(out, _in_bfloat16(x, rounds), weights, bias, activation, gated, visits)
 
 
 def matmul_float8(
@@ -91,6 +89,7 @@ def matmul_float8(
     pairs: Stored,
     scales: Floats,
     span: int,
+    rounds: bool,
     bias: Floats | None,
     activation: Activation,
     gated: bool,
@@ -101,7 +100,11 @@ def matmul_float8(
         values = np.pad(_by_output(pairs[some]), ((0, 0), (0, -pairs.shape[1] % (GROUP // 2)))).view(np.uint8)
         return Codes(Coding.FP8, values, _by_output(scales[some])).weights(x.shape[1], span)
 
-    _multiply(out, as_tensor(x), weights, bias, activation, gated, visits)
+    _multiply(out, _in_bfloat16(x, rounds), weights, bias, activation, gated, visits)
+
+
+def _in_bfloat16(x: Floats, rounds: bool) -> torch.Tensor:
+    return as_tensor(x).bfloat16().float() if rounds else as_tensor(x)
 
 
 def matmul_quantised(

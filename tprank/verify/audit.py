@@ -118,6 +118,7 @@ def unrounded(kernels: Kernels) -> Kernels:
     return replaced(
         kernels,
         matmul_bfloat16=lambda out, x, pairs, _, *rest: kernels.matmul_bfloat16(out, x, pairs, False, *rest),
+        matmul_float8=lambda *arguments: kernels.matmul_float8(*arguments[:5], False, *arguments[6:]),
         matmul_quantised=partial(reference.matmul_quantised, rounds=False),
     )
 

@@ -106,7 +106,7 @@ def load_worker(
     used = ["auto", shard.activations, *([draft.activations] if draft else [])]
     if settings.activations not in used and group.rank == 0:
         logger.warning(
-            "--activations is for bfloat16 weights on the native kernels; these %s weights multiply %s",
+            "--activations is for bfloat16 and FP8 weights on the native kernels; these %s weights multiply %s",
             *(shard.weights, shard.activations),
         )
     streamed = group.exchange(shard.streamed_bytes)

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 STATES_SHARE = 0.2
 """Of the memory that the weights leave, what recurrent states may take beside the KV cache."""
 
-_EXACT_ACTIVATIONS = (*STORAGE, "fp8")
+_FLOAT_FORMATS = (*STORAGE, "fp8")
 
 CACHE_SHARES = {"cpu": 0.25, "cuda": 0.7}
 """The KV cache's share of the memory that the weights leave. On a GPU the rest is for a step's own tensors."""
@@ -115,9 +115,9 @@ def _first_sound(group: Group, names: list[str]) -> str:
 
 def choose_activations(wanted: Activations, kernels: str, weights: str) -> str:
     """The type in which the CPU's `kernels` multiply activations by such `weights`. It is the same on any processor."""
-    if kernels != dispatch.TORCH and weights == "bfloat16":
-        return weights if wanted == "auto" else wanted
-    return "float32" if kernels == dispatch.TORCH or weights in _EXACT_ACTIVATIONS else "int8"
+    if kernels != dispatch.TORCH and weights in ("bfloat16", "fp8"):
+        return "bfloat16" if wanted == "auto" else wanted
+    return "float32" if kernels == dispatch.TORCH or weights in _FLOAT_FORMATS else "int8"
 
 
 def weight_bytes(blueprint: Blueprint, wanted: Weights, *, packed: bool = False) -> Counter[str]:
@@ -149,7 +149,7 @@ def weights_name(sizes: Counter[str], wanted: Weights) -> str:
     """What `--weights` asked for; for `auto`, the checkpoint's quantisation, or else its commonest type."""
     if wanted != "auto":
         return wanted
-    return max(sizes, key=lambda form: (form not in _EXACT_ACTIVATIONS, form not in STORAGE, sizes[form]))
+    return max(sizes, key=lambda form: (form not in _FLOAT_FORMATS, form not in STORAGE, sizes[form]))
 
 
 def require_memory(group: Group, weight_bytes: int, device: Device = CPU, *, has_mtp: bool = False) -> None:

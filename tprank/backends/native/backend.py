@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 
 class NativeBackend(Backend[Floats]):
-    """`activations` is what bfloat16 weights multiply: "float32" or "bfloat16"."""
+    """`activations` is what bfloat16 and FP8 weights multiply: "float32" or "bfloat16"."""
 
     panel = PANEL
     interleaves_gates = True

@@ -98,7 +98,7 @@ typedef struct {
     const char *weights; /* [panels][lines][PANEL]: a line for each of x's columns, or for each pair of them */
     ptrdiff_t weight_bytes;
     dtype type;
-    bool rounds; /* x, to bfloat16; only beside PAIRS */
+    bool rounds; /* x, to bfloat16; only beside weights in pairs */
     ptrdiff_t panels;
     const float *bias; /* [panels * PANEL], or NULL */
     activation activation;

@@ -73,6 +73,15 @@ INLINE void widen_chain(chain_pass *pass, dtype type, float *to) {
     pass->ahead_step = ceil_div(pass->ahead_step, 2);
 }
 
+/* Points the pass at a copy of its FLOAT8_PAIRS as PAIRS, [MAX_PANELS][CHAIN / 2][PANEL]. */
+INLINE void pair_chain(chain_pass *pass, char *to) {
+    for (int p = 0; p < pass->panels; p++)
+        for (ptrdiff_t i = 0; i < pass->lines * PANEL; i += LANES)
+            store(to + (p * CHAIN / 2 * PANEL + i) * size_of(PAIRS),
+                  load_float8_pairs(pass->weights + p * pass->panel_bytes + i * size_of(FLOAT8_PAIRS)));
+    pass->weights = to, pass->panel_bytes = CHAIN / 2 * LINE_BYTES;
+}
+
 /* `tile_multiply` for a chain's first tile, which expands the lines `w` as it goes. So that work hides behind the
    products, and memory is asked for the next chain at an even pace. */
 INLINE void expand_and_multiply(tile sums, int rows, int panels, bool paired, const chain_pass *pass, expansion *own,
@@ -112,7 +121,7 @@ INLINE void multiply_panels(int rows, int panels, dtype type, bool paired, const
     if (type == PAIRS && pass->expansions)
         expand_and_multiply(sums, rows, panels, paired, pass, pass->expansions + first, w, ahead);
     else tile_multiply(sums, rows, panels, type, paired, pass->x, CHAIN >> paired, &w, pass->lines, &ahead, fetches_x);
-    if ((type == FLOAT8_PAIRS || type == FLOAT32) && pass->scales) EACH_SUM(r, v) {
+    if (type != FLOAT16 && pass->scales) EACH_SUM(r, v) {
         const float *scale = pass->scales + (first + v / PANEL_VECS) * pass->panel_scales + v % PANEL_VECS * LANES;
         sums[r][v] *= load(scale) * (float)FLOAT8_FACTOR;
     }
@@ -134,13 +143,14 @@ INLINE void multiply_chain_as(int rows, dtype type, bool paired, const chain_pas
     }
 
 CHAIN_FUNCTION(paired_chain, PAIRS, true)
+CHAIN_FUNCTION(paired_float8_chain, FLOAT8_PAIRS, true)
 CHAIN_FUNCTION(bfloat16_chain, PAIRS, false)
 CHAIN_FUNCTION(float16_chain, FLOAT16, false)
 CHAIN_FUNCTION(float8_chain, FLOAT8_PAIRS, false)
 CHAIN_FUNCTION(float32_chain, FLOAT32, false)
 
 INLINE void multiply_chain(int rows, dtype type, bool paired, const chain_pass *pass, float *products) {
-    if (DOTS_PAIRS && paired) paired_chain(rows, pass, products);
+    if (DOTS_PAIRS && paired) (type == PAIRS ? paired_chain : paired_float8_chain)(rows, pass, products);
     else if (type == PAIRS) bfloat16_chain(rows, pass, products);
     else if (type == FLOAT16) float16_chain(rows, pass, products);
     else if (type == FLOAT8_PAIRS) float8_chain(rows, pass, products);
@@ -165,6 +175,8 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
     const ptrdiff_t chain_lines = chain_length(args) >> pairs, panel_bytes = lines * line;
     const ptrdiff_t ahead_step = ceil_div(line, b->tiles);
     const bool widens = PANEL_VECS > 1 && pairs && b->tiles >= WIDENING_TILES; /* such sets have groups of two panels */
+    const bool converts = paired && args->type == FLOAT8_PAIRS && b->tiles > 1;
+    const dtype type = widens ? FLOAT32 : converts ? PAIRS : args->type; /* of what the tiles read */
     const int scale_lines = args->scales ? args->span * GROUP / 2 : lines;
     const ptrdiff_t panel_scales = ceil_div(lines, scale_lines) * PANEL;
     const char *group = args->weights + first * panel_bytes;
@@ -194,6 +206,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
             expand_lines(&expansions[p], expanded + p * pass.panel_bytes, k, k + pass.lines);
         if (widens && args->type == PAIRS) widen_chain(&pass, PAIRS, widened);
         else if (widens) widen_chain(&pass, FLOAT8_PAIRS, widened);
+        else if (converts) pair_chain(&pass, expanded);
         for (ptrdiff_t t = 0, done = 0; t < b->tiles; t++) {
             const int rows = tile_start(b, t + 1) - done;
             pass.x = staged_at(s, b, done, k << pairs);
@@ -204,7 +217,7 @@ static void compute_group(const schedule *s, const band *b, ptrdiff_t first, int
             }
             pass.expansions = expands && t == 0 ? expansions : NULL;
             if (is_last) claim_outputs(&results, done, rows);
-            multiply_chain(rows, widens ? FLOAT32 : args->type, paired, &pass, products + done * GROUP_COLUMNS);
+            multiply_chain(rows, type, paired, &pass, products + done * GROUP_COLUMNS);
             done += rows;
         }
     }

@@ -86,10 +86,10 @@ BINDING(matmul_bfloat16) {
 
 BINDING(matmul_float8) {
     arguments in;
-    open_matmul(&in, items, count, 8);
+    open_matmul(&in, items, count, 9);
     const Py_buffer *pairs = read_dense(&in, 2, 3, "H", READ);
-    matmul_args args = {0};
-    read_matmul(&in, &args, pairs, 5);
+    matmul_args args = {.rounds = read_integer(&in, 5)};
+    read_matmul(&in, &args, pairs, 6);
     read_scales(&in, 3, &args, "f", args.panels, ceil_div(args.x.columns, GROUP));
     args.type = FLOAT8_PAIRS;
     require(&in, pairs->shape[1] == ceil_div(args.x.columns, 2) && pairs->shape[2] == PANEL,

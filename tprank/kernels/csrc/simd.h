@@ -156,10 +156,11 @@ INLINE vec load_bfloat16(const void *from) { return (vec)vshll_n_u16(vld1_u16(fr
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 INLINE vec load_bfloat16(const void *from) { return (vec)(__builtin_convertvector(load_halves(from), bits) << 16); }
 
-/* Moved into place, a float16's bits are its value over 2^112, for subnormals too. */
+/* No subnormal float is used on the way, since the float mode may flush those. */
 INLINE vec load_float16(const void *from) {
     bits half = __builtin_convertvector(load_halves(from), bits), moved = (half & 0x7fff) << 13;
-    vec size = where((half & 0x7c00) == 0x7c00, (vec)(moved | 0x7f800000), (vec)moved * 0x1p112f);
+    vec size = where((half & 0x7c00) == 0x7c00, (vec)(moved | 0x7f800000), (vec)(moved + (112 << 23)));
+    size = where((half & 0x7c00) == 0, (vec)(moved + (113 << 23)) - 0x1p-14f, size);
     return (vec)((bits)size | (half & 0x8000) << 16);
 }
 
@@ -221,6 +222,24 @@ INLINE vec load_half_of_pairs(dtype type, bool odd, const void *from) {
     const halves codes = load_halves(from), moved = (halves)((signed_halves)(odd ? codes : codes << 8) >> 1) & 0xbf80;
     return load_float16(&moved);
 }
+
+/* FLOAT8_PAIRS as PAIRS, over FLOAT8_FACTOR. Only a set that DOTS_PAIRS uses it. */
+#if defined(SET_AVX512BF16)
+INLINE vec load_float8_pairs(const void *from) {
+    /* Indexed by a code's low five bits, of which a subnormal has three. */
+    const words subnormals = {0, 0x3700, 0x3780, 0x37c0, 0x3800, 0x3820, 0x3840, 0x3860};
+    const words codes = (words)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from));
+    const __mmask32 is_subnormal = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(0x78));
+    const __m512i normal = (__m512i)(((codes & 0x7f) << 4) + (112 << 7));
+    const words size = (words)_mm512_mask_permutexvar_epi16(normal, is_subnormal, (__m512i)codes, (__m512i)subnormals);
+    return (vec)(size | (codes & 0x8000));
+}
+#else
+INLINE vec load_float8_pairs(const void *from) {
+    const vec odd = load_half_of_pairs(FLOAT8_PAIRS, true, from), even = load_half_of_pairs(FLOAT8_PAIRS, false, from);
+    return (vec)((bits)odd | (bits)even >> 16);
+}
+#endif
 
 /* The lanes of a and b in turn: their first halves in `low`, and their second in `high`. */
 INLINE void interleave(vec *low, vec *high, vec a, vec b) {

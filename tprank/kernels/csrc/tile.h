@@ -44,6 +44,7 @@ typedef enum { WHOLE, ODD, EVEN, BOTH } line_part;
 
 INLINE vec load_line(const lines *w, dtype type, line_part part, ptrdiff_t k, int v) {
     const char *line = w->panel[v / PANEL_VECS] + k * w->step + v % PANEL_VECS * LANES * size_of(type);
+    if (part == BOTH && type == FLOAT8_PAIRS) return load_float8_pairs(line);
     return part == ODD || part == EVEN ? load_half_of_pairs(type, part == ODD, line) : load_as(type, line);
 }
 

@@ -32,11 +32,14 @@ class CodedPanels(Panels):
 
     def kernel(self, kernels: Kernels, rounds: bool) -> tuple[Callable[..., None], tuple[object, ...]]:
         if self._is_float8:
-            return kernels.matmul_float8, (self.weights.codes, self.weights.scales, self.weights.span, self.bias)
+            weights = self.weights
+            return kernels.matmul_float8, (weights.codes, weights.scales, weights.span, rounds, self.bias)
         return kernels.matmul_quantised, (self.weights, self.bias)
 
     def rounding(self, rounds: bool) -> Rounding:
-        if self._is_float8 or self.weights.order is not None:
+        if self._is_float8:
+            return "bfloat16" if rounds else None
+        if self.weights.order is not None:
             return None
         return "rotated" if self.weights.rotated else "int8"
 
