@@ -115,7 +115,9 @@ class Settings(BaseModel):
         "auto", description="The activations' dtype in matmuls with bfloat16 or FP8 weights; auto is bfloat16."
     )
     kv_dtype: KvDtype = Field(
-        "auto", description="The KV cache's dtype; auto is float32 with float32 weights, and otherwise float16."
+        "auto",
+        description="The KV cache's dtype. auto is bfloat16 where activations are rounded, float32 with float32 "
+        "weights, and otherwise float16.",
     )
     max_context: int | None = Field(
         None,

@@ -154,6 +154,20 @@ def test_other_weights_are_refused_and_other_kernels_warned_of(command, change):
     assert (run.status, f"other weights ({next(iter(change))} was" in run.log) == (1, True)
 
 
+def test_a_job_that_began_with_a_float16_cache_goes_on_with_bfloat16_and_warns_once(command):
+    Path("in.txt").write_text("one\ntwo\nthree\n")
+    with MockServer() as server:
+        arguments = ("in.txt", "out", "--connect", server.address)
+        server.info["kv_dtype"] = "float16"
+        command(*arguments)
+        whole, server.info["kv_dtype"] = lines("out"), "bfloat16"
+        for warns in (True, False):
+            Path("out").write_bytes(whole[0])
+            run = command(*arguments)
+            assert (run.status, "kv_dtype was 'float16' and is now 'bfloat16'" in run.log) == (0, warns)
+            assert len(lines("out")) == 3
+
+
 @pytest.mark.parametrize(("activations", "warns"), [("bfloat16", True), ("float32", False), ("int8", False)])
 def test_a_job_from_before_activations_were_rounded_warns_if_they_now_are(command, activations, warns):
     Path("in.txt").write_text("one\ntwo\n")

@@ -15,6 +15,7 @@ KINDS = [
     "float32",
     "bfloat16",
     "fp8",
+    "fp8 by float32",
     "8 rotated",
     "4 rotated",
     "4 zeros bfloat16",

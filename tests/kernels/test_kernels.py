@@ -11,7 +11,7 @@ from tprank.kernels.interface import STORAGE, Activation, panels_for
 from tprank.kernels.tensors import as_array
 
 SETS = _native.instruction_sets()
-FUSED_DIGEST = "94910c23bbf2002e6a3a8358e18a0dfce61676938cf2e8288e97fcd1ffd3a1ce"
+FUSED_DIGEST = "8aeb745bc4beecf5256b4f4fc83e9f9cc91f27e02027432df3c76f0f665561c6"
 each_dtype = pytest.mark.parametrize("dtype", STORAGE)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.kernels.test_attention import Paged, nan_cache
+from tests.kernels.test_attention import Paged, assert_attends_alike, nan_cache
 from tests.kernels.test_kernels import assert_same_bits, ints, normal
 from tprank.kernels import _native, reference
 from tprank.kernels.interface import panels_for
@@ -46,7 +46,7 @@ def test_both_kernels_match_their_references_with_the_same_bits_in_any_batch_on_
     selection = case.select(kernels, wanted, case.rows)
     np.testing.assert_array_equal(selection, case.select(reference, wanted, case.rows))
     whole = case.attend_selected(kernels, selection, case.rows)
-    np.testing.assert_allclose(whole, case.attend_selected(reference, selection, case.rows), atol=2e-5, equal_nan=False)
+    assert_attends_alike(whole, case.attend_selected(reference, selection, case.rows), dtype)
     _native.set_threads(3)
     for index, row in enumerate(case.rows):
         alone = case.select(kernels, wanted, [row])

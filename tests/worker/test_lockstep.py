@@ -264,7 +264,7 @@ def test_the_description_says_what_ran(jobs):
     assert shares == [([0, 5], [0, 2], 2), ([5, 9], [1, 3], 2)]
     assert jobs.seen[4]["gpt2"]["ranks"][3]["heads"] == [3, 3]
     half = jobs.seen[2]["float16 cache"]
-    assert (half["weights"], half["kv_dtype"]) == ("bfloat16", "float16")
+    assert (half["weights"], half["kv_dtype"]) == ("bfloat16", "bfloat16")
     names = [jobs.seen[2][name]["weights"] for name in ("int8", "int4", "awq, partly", "gptq", "awq and int4")]
     assert names == ["int8", "int4", "awq", "gptq", "int4"]
 

@@ -19,10 +19,10 @@ def as_openai_row(row_id: Any, fields: dict[str, Any]) -> tuple[Any, dict[str, A
     return fields.pop("custom_id", None), fields
 
 
-def recorded_server(stored: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
+def recorded_server(stored: dict[str, Any], weights: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
     """A manifest's `server`, with what the first manifests lack. Their releases never rounded to bfloat16."""
     unrecorded = current | ({"activations": "float32"} if current["activations"] == "bfloat16" else {})
-    return unrecorded | stored
+    return unrecorded | {"kv_dtype": weights.get("kv_dtype")} | stored
 
 
 def earlier_weights(current: dict[str, Any], stored: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
@@ -30,8 +30,11 @@ def earlier_weights(current: dict[str, Any], stored: dict[str, Any] | None) -> I
 
     Releases differ in which tokens they take to end a turn. The fingerprint covers the files that name those tokens,
     so other end tokens under the same fingerprint are no other model. Without a manifest, any fewer of them are tried.
+    0.1.0's default KV cache was float16 where it is now bfloat16.
     """
     now = current["defaults"].get("eos_token_ids", [])
     guesses = [list(ids) for size in range(len(now)) for ids in combinations(now[:_MOST_END_TOKENS], size)]
-    for ids in [stored.get("defaults", {}).get("eos_token_ids")] if stored else guesses:
-        yield current | {"defaults": current["defaults"] | {"eos_token_ids": ids}}
+    for form in (current, *([current | {"kv_dtype": "float16"}] if current["kv_dtype"] == "bfloat16" else [])):
+        yield form
+        for ids in [stored.get("defaults", {}).get("eos_token_ids")] if stored else guesses:
+            yield form | {"defaults": form["defaults"] | {"eos_token_ids": ids}}

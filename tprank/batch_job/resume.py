@@ -21,7 +21,7 @@ from tprank.version import __version__
 
 _ANSWERED, _FAILED = 1, 2
 _WEIGHTS = ("fingerprint", "weights", "kv_dtype", "defaults")
-_CIRCUMSTANCES = ("version", "kernels", "activations", "max_context", "path")
+_CIRCUMSTANCES = ("version", "kernels", "activations", "kv_dtype", "max_context", "path")
 """What may change with only a warning: a requeued job may land on other hardware, or a retry need a longer context."""
 
 
@@ -273,7 +273,7 @@ class JobState:
             say(f"tprank: warning: {lacking}, so answers may differ from its own")
             return
         now = {name: new.server[name] for name in _CIRCUMSTANCES}
-        recorded = migration.recorded_server(self._manifest.server, now)
+        recorded = migration.recorded_server(self._manifest.server, self._manifest.weights, now)
         before = {name: recorded[name] for name in _CIRCUMSTANCES}
         if before != now:
             say(f"tprank: warning: {_changes(before, now)}, so answers may differ from an undisturbed run's")

@@ -7,8 +7,11 @@ import numpy as np
 import torch
 
 from tprank.batch import Floats, Ints
-from tprank.kernels.interface import PANEL, Pages, ScaledPages, Stored, panels_for
+from tprank.kernels.interface import PANEL, STORAGE, Pages, ScaledPages, Stored, panels_for
 from tprank.kernels.tensors import as_tensor
+
+SEGMENT = 512
+"""The positions of which the kernel takes one softmax."""
 
 
 class _Half(NamedTuple):
@@ -90,7 +93,7 @@ def attend(
     if not out.size:
         return
     halves = _by_token(keys, values)
-    dim = halves[0].vectors.shape[3]
+    dim, rounds = halves[0].vectors.shape[3], halves[0].vectors.dtype == torch.bfloat16
     kv_head = (torch.arange(queries.shape[1] // dim) + offset) // group
     for sequence in np.unique(sequences):
         rows = np.flatnonzero(sequences == sequence)
@@ -100,7 +103,7 @@ def attend(
         key, value = (half.read(blocks)[kv_head, start:stop] for half in (halves[0], halves[-1]))
         query = as_tensor(queries[rows]).unflatten(1, (-1, dim)).transpose(0, 1)  # [heads, rows, dim]
         age = as_tensor(positions[rows])[:, None] - torch.arange(start, stop)
-        scores = query @ key.transpose(1, 2) * scale
+        scores = (_rounded(query * scale) if rounds else query * scale) @ key.transpose(1, 2)
         if softcap:
             scores = softcap * torch.tanh(scores / softcap)
         if bias is not None and shifts is not None:
@@ -110,7 +113,19 @@ def attend(
         scores = scores.masked_fill((age < 0) | (age >= (window or stop)) | is_early, -torch.inf)
         if sinks is not None:
             scores = torch.cat([scores, as_tensor(sinks)[:, None, None].expand(-1, len(rows), 1)], dim=-1)
-        out[rows] = (scores.softmax(-1)[..., : stop - start] @ value).transpose(0, 1).flatten(1).numpy()
+        weights = scores.softmax(-1)[..., : stop - start]
+        out[rows] = ((_rounded_weights(weights, start) if rounds else weights) @ value).transpose(0, 1).flatten(1)
+
+
+def _rounded(x: torch.Tensor) -> torch.Tensor:
+    return x.bfloat16().float()
+
+
+def _rounded_weights(weights: torch.Tensor, start: int) -> torch.Tensor:
+    """The weights of the positions from `start` on, each rounded as a share of its segment's largest."""
+    cuts = list(range(SEGMENT - start % SEGMENT, weights.shape[-1], SEGMENT))
+    parts = [(part, part.amax(-1, keepdim=True).clamp(min=1e-30)) for part in weights.tensor_split(cuts, -1)]
+    return torch.cat([_rounded(part / largest) * largest for part, largest in parts], -1)
 
 
 def select_positions(
@@ -154,8 +169,12 @@ def attend_selected(
 ) -> None:
     for row, seen in enumerate(_latents_by_row(latents, positions, sequences, tables, first)):
         own = seen[as_tensor(selection[row]).long() - first] if len(seen) > selection.shape[1] else seen
-        scores = as_tensor(queries[row]).view(-1, own.shape[1]) @ own.T * scale
-        out[row] = (scores.softmax(-1) @ own).flatten().numpy()
+        query = as_tensor(queries[row]).view(-1, own.shape[1]) * scale
+        if latents.dtype == STORAGE["bfloat16"]:
+            weights = _rounded_weights((_rounded(query) @ own.T).softmax(-1), 0)
+        else:
+            weights = (query @ own.T).softmax(-1)
+        out[row] = (weights @ own).flatten().numpy()
 
 
 def _latents_by_row(

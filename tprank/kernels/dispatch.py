@@ -25,8 +25,8 @@ from tprank.kernels.interface import (
 
 TORCH, AMX = "torch", "native-amx"
 
-FUSED_DIGEST = "94910c23bbf2002e6a3a8358e18a0dfce61676938cf2e8288e97fcd1ffd3a1ce"
-PORTABLE_DIGEST = "2d15ed70c80f0d0b4f3c17b7d5e7e597ad00545c5e4d53569df6d9a761c220fa"
+FUSED_DIGEST = "8aeb745bc4beecf5256b4f4fc83e9f9cc91f27e02027432df3c76f0f665561c6"
+PORTABLE_DIGEST = "a7cf8e890c180f58d56ae021c84acb6743cf5f4208f863bbb2e1eb4a9872d904"
 """The `digest` of sound kernels, with and without a fused multiply-add. The tests compare those with the reference."""
 
 BUILD_HINT = "install a C compiler and Python's headers, then reinstall tprank"

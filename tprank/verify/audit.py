@@ -16,7 +16,7 @@ from tprank.batch import Floats, Ints
 from tprank.kernels import reference
 from tprank.kernels.attention_reference import index_scores
 from tprank.kernels.dtypes import widen
-from tprank.kernels.interface import ExpertRouting, Kernels, ScaledPages
+from tprank.kernels.interface import STORAGE, ExpertRouting, Kernels, ScaledPages
 from tprank.kernels.reference import relative_error
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
@@ -40,6 +40,9 @@ FORWARD_KERNELS = (
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
 
+TIE = 2.0**-7
+"""What attention on a bfloat16 cache may differ by beyond that. A weight between two bfloat16 may round to either."""
+
 
 class Audit:
     """Checks kernels: its `kernels` give the `audited` ones' results, and compare each with the reference."""
@@ -62,7 +65,9 @@ class Audit:
             bounds, columns = visits.columns[visits.chosen], np.arange(out.shape[1])
             own = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
             out, expected = np.where(own, out, 0), np.where(own, expected, 0)
-        self._record(name, relative_error(out, expected))
+        values = arguments[2] if name in ("attend", "attend_selected") else None
+        rounds_weights = isinstance(values, np.ndarray) and values.dtype == STORAGE["bfloat16"]
+        self._record(name, max(0.0, relative_error(out, expected) - TIE * rounds_weights))
 
     def _step_states(self, name: str, out: Floats, *arguments: Any) -> None:
         """The reference gets a copy of the states that the rows have."""

@@ -50,7 +50,9 @@ class Formats:
 
     @property
     def kv_dtype(self) -> str:
-        return str(self.info["kv_dtype"]) if self.info["kv_cache_tokens"] else "float32"
+        """Without a KV cache, that of an encoder's passing keys and values."""
+        dtype = str(self.info["kv_dtype"])
+        return dtype if self.info["kv_cache_tokens"] or (self.native_kernels and dtype == "bfloat16") else "float32"
 
     @property
     def tolerance(self) -> float:

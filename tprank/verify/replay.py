@@ -39,7 +39,7 @@ def replayed_values(
     longest = max(len(prompt) + len(answer) for prompt, answer in zip(prompts, answers, strict=True))
     longest *= 2 if blueprint.pools else 1  # a BART classifier's text is its source too
     blocks = longest // BLOCK_TOKENS + 2  # a source and its answer may each end inside a block
-    backend = NativeBackend(kernels, settings.weights, settings.activations)
+    backend = NativeBackend(kernels, settings.weights, settings.activations, kv_dtype)
     model = ModelRunner.alone(blueprint, backend, settings.weights, blocks, rows, kv_dtype)
     return _encoded(model, folder, prompts) if blueprint.pools else _scored(model, folder, prompts, answers)
 

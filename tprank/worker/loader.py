@@ -133,14 +133,14 @@ class Loader:
         activations = dtype = device.compute_dtype(weights, whole.outgrows_float16)
         if device == CPU:
             activations = startup.choose_activations(self._settings.activations, self._kernels_name, weights)
-        kv_dtype = self._kv_dtype(part, "float16" if device == CPU and weights != "float32" else activations)
+        kv_dtype = self._kv_dtype(part, weights, activations)
         triton = None
         if self._settings.may_use_triton:
             lack = uncovered(whole, capacity, wanted)
             triton = choose_triton(group, self._settings, device, whole, lack, dtype, kv_dtype, is_draft=is_draft)
         if blueprint is None:
             return None
-        backend = self._backend(wanted, activations, dtype, triton)
+        backend = self._backend(wanted, activations, dtype, kv_dtype, triton)
         collectives, buffers = self._connect(stage, backend, gathered_buffers(blueprint, capacity), dtype)
         self._allow_recording(stage, backend, collectives)
         loaded = count(1)
@@ -158,7 +158,7 @@ class Loader:
         formats = weights, activations, kv_dtype
         return Shard(runner, name, rounding, *formats, collectives.name, size, size * blueprint.streamed_share)
 
-    def _kv_dtype(self, part: Part, default: str) -> str:
+    def _kv_dtype(self, part: Part, weights: str, activations: str) -> str:
         wanted = str(self._settings.kv_dtype)
         if wanted == "int8" and not self.kernels:
             raise StartupError("int8 needs the native kernels, on a CPU; use float16 or bfloat16", "kv_dtype")
@@ -166,7 +166,12 @@ class Loader:
             raise StartupError(
                 "int8 is not implemented for latent attention (MLA); use float16 or bfloat16", "kv_dtype"
             )
-        return default if wanted == "auto" else wanted
+        if wanted != "auto":
+            return wanted
+        if self.device != CPU or weights == "float32":
+            return activations
+        # Sparse attention would gain little speed, and its indexer tells nearly equal scores apart.
+        return "float16" if activations == "float32" or part.whole.is_sparse else "bfloat16"
 
     def _connect(
         self, stage: Group, backend: Backend[Any], rows: BufferRows, dtype: str
@@ -254,9 +259,11 @@ class Loader:
         if draft:
             draft.runner.allocate_cache(blocks * groups, draft.kv_dtype)
 
-    def _backend(self, weights: Weights, activations: str, dtype: str, triton: "Checked | None") -> Backend[Any]:
+    def _backend(
+        self, weights: Weights, activations: str, dtype: str, kv_dtype: str, triton: "Checked | None"
+    ) -> Backend[Any]:
         if self.kernels:
-            return NativeBackend(self.kernels, weights, activations)
+            return NativeBackend(self.kernels, weights, activations, kv_dtype)
         import torch
 
         from tprank.backends.torch.backend import TorchBackend

@@ -26,17 +26,21 @@ logger = logging.getLogger(__name__)
 
 
 class NativeBackend(Backend[Floats]):
-    """`activations` is what bfloat16 and FP8 weights multiply: "float32" or "bfloat16"."""
+    """`activations` is what bfloat16 and FP8 weights multiply: "float32" or "bfloat16".
+
+    An encoder's passing keys and values are bfloat16 if `kv_dtype` is, and otherwise float32.
+    """
 
     panel = PANEL
     interleaves_gates = True
 
-    def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32") -> None:
+    def __init__(self, kernels: Kernels, weights: Weights, activations: str = "float32", kv_dtype: str = "") -> None:
         self.weight_bytes = 0
         self.recorder: Recorder | None = None
         self.micro_batcher: MicroBatcher | None = None
         self._kernels, self._weights, self._arena = kernels, weights, Arena()
         self._rounds = activations == "bfloat16"
+        self._passing_dtype = "bfloat16" if kv_dtype == "bfloat16" else "float32"
         self._has_overflowed = False
 
     def empty(self, rows: int, columns: int, *, precise: bool = False) -> Floats:
@@ -174,7 +178,7 @@ class NativeBackend(Backend[Floats]):
         return layout.layers * layout.heads * head_record(layout, dtype).itemsize // BLOCK_TOKENS
 
     def cache(self, layout: CacheLayout, blocks: int, dtype: str | None = None) -> NativeCache:
-        return NativeCache(self._kernels, layout, dtype or "float32", blocks, self.stage, self._note_overflow)
+        return NativeCache(self._kernels, layout, dtype or self._passing_dtype, blocks, self.stage, self._note_overflow)
 
     def states(self, layout: StateLayout, slots: int) -> NativeStates:
         return NativeStates(self._kernels, layout, slots)

@@ -9,7 +9,8 @@
    bundle or on the threads, and no slot that it can't see has any effect.
 
    In a cache of SCALED_BYTES the codes are multiplied as floats. A key's scale then multiplies its score, and a value's
-   its weight. */
+   its weight. A cache of BFLOAT16 is multiplied in pairs, as bfloat16 weights are: queries and weights are rounded to
+   bfloat16, and subnormals count as 0. */
 #pragma once
 
 #include "pool.h"
@@ -23,7 +24,8 @@ typedef struct {
 } bundle;
 
 /* A task is a block of bundles. If there are too few bundles for the threads, every segment of each is a task first. */
-typedef struct {
+typedef struct attention_job {
+    void (*work)(const struct attention_job *, ptrdiff_t task, int thread);
     const attention_args *args;
     const bundle *bundles;
     ptrdiff_t bundle_count, block, segments;
@@ -68,8 +70,11 @@ static void view_bundle(bundle_view *view, const attention_job *job, bundle mine
     for (int q = 0; q < mine.count; q++, own_head++) {
         if (own_head == head + readers) row++, own_head = head;
         const float *query = args->queries.data + row * args->queries.stride + own_head * dim;
-        for (ptrdiff_t i = 0; i < dim; i += LANES)
-            store(queries + q * cache->padded + i, load_some(query + i, dim - i) * args->scale);
+        for (ptrdiff_t i = 0; i < dim; i += LANES) {
+            const vec scaled = load_some(query + i, dim - i) * args->scale;
+            if (cache->type == BFLOAT16) store_factors(queries + q * cache->padded, i, scaled);
+            else store(queries + q * cache->padded + i, scaled);
+        }
         view->out[q] = args->out.data + row * args->out.stride + own_head * dim;
         view->bias[q] = args->bias.data ? args->bias.data + own_head * args->bias.stride + args->shifts[row] : NULL;
         view->sinks[q] = args->sinks ? args->sinks[own_head] : 0;
@@ -126,6 +131,10 @@ static void attend_segment(partial *result, const attention_args *args, const bu
     }
     softmax(rows, scores, seen, shared, first, stop, result->peaks, result->sums);
     if (type == SCALED_BYTES) apply_scales(rows, value_scales, first, stop, scores);
+    if (type == BFLOAT16) {
+        round_weights(rows, first, stop, scores);
+        shared = (span){shared.from + (shared.from & 1), shared.to - (shared.to & 1)};
+    }
 
     float *totals = memset(result->totals, 0, rows * cache->padded * sizeof(float));
     for (int q = 0; q < rows; q++)
@@ -162,8 +171,7 @@ static partial *partial_at(const attention_job *job, float *partials, ptrdiff_t 
     return (partial *)(partials + index * job->partial_floats);
 }
 
-static void segment_task(void *context, ptrdiff_t task, int thread) {
-    const attention_job *job = context;
+static void attend_to_one_segment(const attention_job *job, ptrdiff_t task, int thread) {
     const ptrdiff_t start = task % job->segments * SEGMENT;
     bundle_view view;
     view_bundle(&view, job, job->bundles[task / job->segments], thread, 0);
@@ -177,8 +185,7 @@ static float odds_of(float x) {
     return x > 0 ? 1 / small : small;
 }
 
-static void block_task(void *context, ptrdiff_t task, int thread) {
-    const attention_job *job = context;
+static void attend_block(const attention_job *job, ptrdiff_t task, int thread) {
     const ptrdiff_t first = task * job->block, count = min(job->block, job->bundle_count - first);
     float *partials = job->scratch + thread * job->thread_floats + job->block * job->partial_floats;
     bundle_view views[BLOCK_BUNDLES];
@@ -208,6 +215,15 @@ static void block_task(void *context, ptrdiff_t task, int thread) {
                 store_some(views[b].out[q] + i, load(whole->totals + q * padded + i) * (1 / sum), dim - i);
         }
     }
+}
+
+static void attention_task(void *context, ptrdiff_t task, int thread) {
+    const attention_job *job = context;
+    const uint32_t mode = float_mode();
+    const bool flushes = job->args->cache.type == BFLOAT16;
+    if (flushes) set_float_mode(mode | FLUSH_SUBNORMALS);
+    job->work(job, task, thread);
+    if (flushes) set_float_mode(mode);
 }
 
 /* Returns how many there are, and lists them unless `bundles` is NULL. */
@@ -243,8 +259,10 @@ static bool attend(attention_args *args) {
     job.bundles = bundles;
     if (splits) {
         job.split = job.scratch + threads * job.thread_floats;
-        pool_run(segment_task, &job, splits);
+        job.work = attend_to_one_segment;
+        pool_run(attention_task, &job, splits);
     }
-    pool_run(block_task, &job, ceil_div(count, job.block));
+    job.work = attend_block;
+    pool_run(attention_task, &job, ceil_div(count, job.block));
     return true;
 }

@@ -35,6 +35,21 @@ typedef struct {
     else if (type == BFLOAT16) WITH_ROWS(function, rows, BFLOAT16, __VA_ARGS__)                                        \
     else WITH_ROWS(function, rows, SCALED_BYTES, __VA_ARGS__)
 
+/* In place of the missing half of a pair: a slot that a query can't see may hold anything. */
+static const char NO_LINE[MAX_PANELS * PANEL * sizeof(uint16_t)];
+
+INLINE lines lines_at(int panels, const char *const *pages, ptrdiff_t offset) {
+    lines own = {0};
+    UNROLLED for (int p = 0; p < panels; p++) own.panel[p] = pages[p] + offset;
+    return own;
+}
+
+INLINE lines lines_along(int panels, dtype type, const char *first) {
+    lines own = {0};
+    UNROLLED for (int p = 0; p < panels; p++) own.panel[p] = first + p * PANEL * size_of(type);
+    return own;
+}
+
 INLINE void score_pages(int rows, int panels, dtype type, const pages *keys, const float *queries, ptrdiff_t page,
                         float *scores) {
     lines own = {.step = PANEL * size_of(type)};
@@ -47,12 +62,18 @@ INLINE void score_pages(int rows, int panels, dtype type, const pages *keys, con
     ptrdiff_t k = 0;
     LOOP for (; k + together <= dim; k += together) {
         UNROLLED for (int p = 0; p < panels; p++) fetch(ahead[p] + k * own.step);
-        UNROLLED for (int i = 0; i < together; i++) {
+        const lines even = lines_at(panels, own.panel, k * own.step), odd = lines_at(panels, even.panel, own.step);
+        if (type == BFLOAT16) tile_step_pair(sums, rows, panels, queries, padded, k, &even, &odd);
+        else UNROLLED for (int i = 0; i < together; i++) {
             tile_step(sums, rows, panels, type, WHOLE, queries + k + i, padded, &own, k + i);
             tile_settle(sums, rows, panels);
         }
     }
-    LOOP for (; together > 1 && k < dim; k++) tile_step(sums, rows, panels, type, WHOLE, queries + k, padded, &own, k);
+    LOOP for (; together > 1 && k < dim; k++) {
+        const lines last = lines_at(panels, own.panel, k * own.step), none = lines_along(panels, type, NO_LINE);
+        if (type == BFLOAT16) tile_step_pair(sums, rows, panels, queries, padded, k, &last, &none);
+        else tile_step(sums, rows, panels, type, WHOLE, queries + k, padded, &own, k);
+    }
     tile_store(sums, rows, panels, scores + page * PANEL, SCORE_STRIDE);
 }
 
@@ -91,15 +112,17 @@ INLINE void turn_page(char *keys, dtype key_type, dtype type, const char *values
         }
 }
 
-/* Up to MAX_PANELS pages of latents as FLOAT32 keys in `memory`, which are listed in `at`. */
-static pages turn_pages(const char *at[MAX_PANELS + AHEAD_PAGES], float *memory, dtype type, const pages *latents,
-                        ptrdiff_t first, ptrdiff_t count) {
+/* Up to MAX_PANELS pages of latents as keys in `memory`, which are listed in `at`. Keys are FLOAT32, or BFLOAT16 as
+   the latents are. */
+static pages turn_pages(const char *at[MAX_PANELS + AHEAD_PAGES], float *memory, dtype key_type, dtype type,
+                        const pages *latents, ptrdiff_t first, ptrdiff_t count) {
     const ptrdiff_t dim = latents->dim;
     for (int p = 0; p < MAX_PANELS + AHEAD_PAGES; p++) at[p] = (char *)(memory + p % MAX_PANELS * dim * PANEL);
     for (ptrdiff_t p = 0; p < count; p++) {
         const char *values = latents->at[first + p], *ahead = latents->at[first + p + AHEAD_PAGES];
         char *keys = (char *)(memory + p * dim * PANEL);
-        if (type == FLOAT32) turn_page(keys, FLOAT32, FLOAT32, values, ahead, dim);
+        if (key_type == BFLOAT16) turn_page(keys, BFLOAT16, BFLOAT16, values, ahead, dim);
+        else if (type == FLOAT32) turn_page(keys, FLOAT32, FLOAT32, values, ahead, dim);
         else if (type == FLOAT16) turn_page(keys, FLOAT32, FLOAT16, values, ahead, dim);
         else turn_page(keys, FLOAT32, BFLOAT16, values, ahead, dim);
     }
@@ -109,10 +132,11 @@ static pages turn_pages(const char *at[MAX_PANELS + AHEAD_PAGES], float *memory,
 /* `score` on a latent cache, whose pages become keys in `turned`, a few at a time. */
 static void score_latent(int rows, dtype type, const pages *latents, const float *queries, ptrdiff_t first,
                          ptrdiff_t stop, float *scores, float *turned) {
+    const dtype key_type = type == BFLOAT16 ? BFLOAT16 : FLOAT32;
     for (ptrdiff_t count; (count = min(MAX_PANELS, stop - first)) > 0; first += count) {
         const char *at[MAX_PANELS + AHEAD_PAGES];
-        const pages keys = turn_pages(at, turned, type, latents, first, count);
-        score(rows, FLOAT32, &keys, queries, 0, count, scores + first * PANEL);
+        const pages keys = turn_pages(at, turned, key_type, type, latents, first, count);
+        score(rows, key_type, &keys, queries, 0, count, scores + first * PANEL);
     }
 }
 
@@ -189,19 +213,24 @@ static __attribute__((noinline)) void softmax(int rows, float *scores, const spa
 
 INLINE void weigh_columns(int rows, int panels, dtype type, const pages *values, const float *weights, ptrdiff_t from,
                           ptrdiff_t to, float *totals, ptrdiff_t column) {
-    const ptrdiff_t size = size_of(type), padded = values->padded;
+    const ptrdiff_t size = size_of(type), padded = values->padded, step = padded * size;
+    const int together = type == BFLOAT16 ? 2 : 1;
     tile sums;
     tile_load(sums, rows, panels, totals + column, padded);
     while (from < to) {
-        const ptrdiff_t page = (size_t)from / PANEL, offset = ((size_t)from % PANEL * padded + column) * size;
+        ptrdiff_t at = from & -together;
+        const ptrdiff_t page = (size_t)at / PANEL, offset = (size_t)at % PANEL * step + column * size;
         const char *line = values->at[page] + offset, *ahead = values->at[page + AHEAD_PAGES] + offset;
-        LOOP for (const ptrdiff_t stop = min(to, (page + 1) * PANEL); from < stop; from++) {
-            lines own = {0};
-            UNROLLED for (int p = 0; p < panels; p++) own.panel[p] = line + p * PANEL * size;
-            UNROLLED for (int i = 0; i < panels * PANEL * size; i += CACHE_LINE) fetch(ahead + i);
-            tile_step(sums, rows, panels, type, WHOLE, weights + from, SCORE_STRIDE, &own, 0);
-            line += padded * size, ahead += padded * size;
+        LOOP for (const ptrdiff_t stop = min(to, (page + 1) * PANEL); at < stop; at += together) {
+            UNROLLED for (int t = 0; t < together; t++, ahead += step)
+                UNROLLED for (int i = 0; i < panels * PANEL * size; i += CACHE_LINE) fetch(ahead + i);
+            const lines own = lines_along(panels, type, together == 1 || at >= from ? line : NO_LINE);
+            const lines next = lines_along(panels, type, at + 1 < to ? line + step : NO_LINE);
+            if (type == BFLOAT16) tile_step_pair(sums, rows, panels, weights, SCORE_STRIDE, at, &own, &next);
+            else tile_step(sums, rows, panels, type, WHOLE, weights + at, SCORE_STRIDE, &own, 0);
+            line += together * step;
         }
+        from = at;
     }
     tile_store(sums, rows, panels, totals + column, padded);
 }
@@ -221,7 +250,14 @@ INLINE void weigh_as(int rows, dtype type, const pages *values, const float *wei
     }
 }
 
-/* totals[r] += weights[r][position] * value, for the positions from..to. */
+/* Makes the rows' weights factors for BFLOAT16 values. */
+static void round_weights(int rows, ptrdiff_t first, ptrdiff_t stop, float *weights) {
+    for (int r = 0; r < rows; r++, weights += SCORE_STRIDE)
+        for (ptrdiff_t i = first * PANEL; i < stop * PANEL; i += LANES) store_factors(weights, i, load(weights + i));
+}
+
+/* totals[r] += weights[r][position] * value, for the positions from..to. BFLOAT16 is taken in pairs of an even position
+   and the next, so a range may end inside a pair only where the other's weight is 0. */
 static __attribute__((noinline)) void weigh(int rows, dtype type, const pages *values, const float *weights,
                                             ptrdiff_t from, ptrdiff_t to, float *totals) {
     WITH_CONSTANTS(weigh_as, rows, type, values, weights, from, to, totals)

@@ -189,11 +189,28 @@ INLINE halves to_bfloat16(vec x) { return __builtin_convertvector((bits)nearest_
 #if defined(SET_AVX512BF16)
 enum { DOTS_PAIRS = true };
 INLINE vec dot_pairs(vec a, vec b, vec c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+
+/* PAIRS of two lines of bfloat16. */
+INLINE vec load_as_pairs(const void *even, const void *odd) {
+    const bits order = (bits){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (32 << 16);
+    const __m512i low = _mm512_castsi256_si512(_mm256_loadu_si256(even));
+    return (vec)_mm512_permutex2var_epi16(low, (__m512i)order, _mm512_castsi256_si512(_mm256_loadu_si256(odd)));
+}
+
+/* Rounds factors i..i + LANES of a row, which are not subnormal, to bfloat16. They stay floats unless the set
+   DOTS_PAIRS. */
+INLINE void store_factors(float *row, ptrdiff_t i, vec x) {
+    _mm256_storeu_si256((__m256i *)(row + i / 2), (__m256i)_mm512_cvtneps_pbh(x));
+}
 #else
 enum { DOTS_PAIRS = false };
 INLINE vec dot_pairs(vec a, vec b, vec c) {
     return multiply_add(even_of(a), even_of(b), multiply_add(odd_of(a), odd_of(b), c));
 }
+INLINE vec load_as_pairs(const void *even, const void *odd) {
+    return (vec)((bits)load_bfloat16(odd) | (bits)load_bfloat16(even) >> 16);
+}
+INLINE void store_factors(float *row, ptrdiff_t i, vec x) { store(row + i, nearest_bfloat16(x)); }
 #endif
 
 #if defined(__x86_64__)

@@ -48,7 +48,8 @@ static void index_task(void *context, ptrdiff_t task, int thread) {
     for (ptrdiff_t page = first, count; (count = min(MAX_PANELS, stop - page)) > 0; page += count) {
         const char *latents[MAX_PANELS + AHEAD_PAGES], *turned[MAX_PANELS + AHEAD_PAGES];
         for (int p = 0; p < MAX_PANELS + AHEAD_PAGES; p++) latents[p] = page_of_row(rows, row, page + p);
-        const pages keys = turn_pages(turned, job->turned + thread * MAX_PANELS * PANEL * dim, rows->cache.type,
+        float *memory = job->turned + thread * MAX_PANELS * PANEL * dim;
+        const pages keys = turn_pages(turned, memory, FLOAT32, rows->cache.type,
                                       &(pages){latents, dim, dim}, 0, count);
         _Alignas(64) float scores[MAX_ROWS * SCORE_STRIDE];
         vec sums[MAX_PANELS * PANEL_VECS] = {0};

@@ -74,6 +74,21 @@ INLINE void tile_settle(tile sums, int rows, int panels) {
     __asm__ volatile("" : : : "memory");
 }
 
+/* sums[r] += two lines of bfloat16 times the factors k and k + 1 of row r of x, as `store_factors` left those. */
+INLINE void tile_step_pair(tile sums, int rows, int panels, const float *x, ptrdiff_t stride, ptrdiff_t k,
+                           const lines *even, const lines *odd) {
+    if (DOTS_PAIRS) {
+        vec held[MAX_PANELS];
+        UNROLLED for (int p = 0; p < panels; p++) held[p] = load_as_pairs(even->panel[p], odd->panel[p]);
+        EACH_SUM(r, v) sums[r][v] = dot_pairs(splat(x[r * stride + (k >> 1)]), held[v], sums[r][v]);
+    } else {
+        tile_step(sums, rows, panels, BFLOAT16, WHOLE, x + k + 1, stride, odd, 0);
+        tile_settle(sums, rows, panels);
+        tile_step(sums, rows, panels, BFLOAT16, WHOLE, x + k, stride, even, 0);
+    }
+    tile_settle(sums, rows, panels);
+}
+
 /* Adds the rows of x times `depth` lines of `w`, and meanwhile asks memory for as many lines of `ahead`, and if
    `fetches_x` for as many rows after x's. If `paired`, x holds PAIRS as the lines do; otherwise it has the odd input of
    a pair first. */
