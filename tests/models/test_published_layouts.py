@@ -93,12 +93,12 @@ def test_qwen3_vls_fp8_experts_are_stacked_by_input(ranks, tmp_path):
         "model.language_model.layers.0.mlp.experts.gate_up_proj"
     ].shape == (6, 40, 72)
     expected = scores(load(plain, AutoModelForImageTextToText))
-    assert_near(ranks.alike(tmp_path, SCORES, kv_dtype="float32").logprobs, expected, 1e-4)
+    assert_near(ranks.alike(tmp_path, SCORES, activations="float32", kv_dtype="float32").logprobs, expected, 1e-4)
     assert_near(scores(reference_model(tmp_path, "auto")), expected, 1e-4)
 
 
 def test_granites_fp8_experts_have_a_scale_for_each_output(ranks, tmp_path):
     plain = quantise_stacks(make_checkpoint(tmp_path, "granitemoe"), Fp8((1, 0), scale="scale"), transposed=False)
     expected = scores(load(plain, AutoModelForCausalLM))
-    assert_near(ranks.on(3, tmp_path, SCORES, kv_dtype="float32").logprobs, expected, 1e-4)
+    assert_near(ranks.on(3, tmp_path, SCORES, activations="float32", kv_dtype="float32").logprobs, expected, 1e-4)
     assert_near(scores(reference_model(tmp_path, "auto")), expected, 1e-4)

@@ -165,7 +165,7 @@ def unrounded(kernels):
         getattr(rounding, name)(out.copy(), *arguments)
         getattr(exact, name)(out, *arguments)
 
-    return audit.replaced(kernels, **{name: partial(both, name) for name in ("matmul_bfloat16", "matmul_quantised")})
+    return audit.replaced(kernels, **{name: partial(both, name) for name in audit.MATMULS if name != "matmul"})
 
 
 WRAPPERS = {None: lambda kernels: kernels, "stumbling": Stumbling, "audited": audited, "unrounded": unrounded}

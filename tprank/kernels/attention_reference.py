@@ -89,7 +89,10 @@ def attend(
     sinks: Floats | None = None,
     first: int = 0,
     /,
+    *,
+    nudge: float = 1.0,
 ) -> None:
+    """`nudge` multiplies a weight before it is rounded, which shows the weights that are near a tie."""
     if not out.size:
         return
     halves = _by_token(keys, values)
@@ -114,18 +117,19 @@ def attend(
         if sinks is not None:
             scores = torch.cat([scores, as_tensor(sinks)[:, None, None].expand(-1, len(rows), 1)], dim=-1)
         weights = scores.softmax(-1)[..., : stop - start]
-        out[rows] = ((_rounded_weights(weights, start) if rounds else weights) @ value).transpose(0, 1).flatten(1)
+        weights = _rounded_weights(weights, start, nudge) if rounds else weights
+        out[rows] = (weights @ value).transpose(0, 1).flatten(1).numpy()
 
 
 def _rounded(x: torch.Tensor) -> torch.Tensor:
     return x.bfloat16().float()
 
 
-def _rounded_weights(weights: torch.Tensor, start: int) -> torch.Tensor:
+def _rounded_weights(weights: torch.Tensor, start: int, nudge: float) -> torch.Tensor:
     """The weights of the positions from `start` on, each rounded as a share of its segment's largest."""
     cuts = list(range(SEGMENT - start % SEGMENT, weights.shape[-1], SEGMENT))
     parts = [(part, part.amax(-1, keepdim=True).clamp(min=1e-30)) for part in weights.tensor_split(cuts, -1)]
-    return torch.cat([_rounded(part / largest) * largest for part, largest in parts], -1)
+    return torch.cat([_rounded(part / largest * nudge) * largest for part, largest in parts], -1)
 
 
 def select_positions(
@@ -166,12 +170,14 @@ def attend_selected(
     keys: Stored,
     values: Stored,
     /,
+    *,
+    nudge: float = 1.0,
 ) -> None:
     for row, seen in enumerate(_latents_by_row(latents, positions, sequences, tables, first)):
         own = seen[as_tensor(selection[row]).long() - first] if len(seen) > selection.shape[1] else seen
         query = as_tensor(queries[row]).view(-1, own.shape[1]) * scale
         if latents.dtype == STORAGE["bfloat16"]:
-            weights = _rounded_weights((_rounded(query) @ own.T).softmax(-1), 0)
+            weights = _rounded_weights((_rounded(query) @ own.T).softmax(-1), 0, nudge)
         else:
             weights = (query @ own.T).softmax(-1)
         out[row] = (weights @ own).flatten().numpy()

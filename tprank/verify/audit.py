@@ -40,8 +40,7 @@ FORWARD_KERNELS = (
 TOLERANCE = 1e-3
 """The most `relative_error` between a kernel and its reference, which differ only in the order of float32 sums."""
 
-TIE = 2.0**-7
-"""What attention on a bfloat16 cache may differ by beyond that. A weight between two bfloat16 may round to either."""
+_NEAR_A_TIE = 1e-4  # as a share of a softmax weight: more than the order of a score's sum can move it
 
 
 class Audit:
@@ -55,6 +54,7 @@ class Audit:
         calls["rotate_and_store"], calls["route"] = self._rotate_and_store, self._route
         calls["select_positions"] = self._select_positions
         calls |= {name: partial(self._step_states, name) for name in RECURRENT}
+        calls |= {name: partial(self._attend, name) for name in ("attend", "attend_selected")}
         self.kernels = replaced(audited, **calls)
 
     def _call(self, name: str, out: Floats, *arguments: Any) -> None:
@@ -65,9 +65,19 @@ class Audit:
             bounds, columns = visits.columns[visits.chosen], np.arange(out.shape[1])
             own = (bounds[:, :1] <= columns) & (columns < bounds[:, 1:])
             out, expected = np.where(own, out, 0), np.where(own, expected, 0)
-        values = arguments[2] if name in ("attend", "attend_selected") else None
-        rounds_weights = isinstance(values, np.ndarray) and values.dtype == STORAGE["bfloat16"]
-        self._record(name, max(0.0, relative_error(out, expected) - TIE * rounds_weights))
+        self._record(name, relative_error(out, expected))
+
+    def _attend(self, name: str, out: Floats, *arguments: Any) -> None:
+        """Beside bfloat16 values, a weight that is near a tie may round either way. That much of an error is none."""
+        if not (isinstance(values := arguments[2], np.ndarray) and values.dtype == STORAGE["bfloat16"]):
+            self._call(name, out, *arguments)
+            return
+        low, expected, high = results = np.empty((3, *out.shape), np.float32)
+        for result, nudge in zip(results, (1 - _NEAR_A_TIE, 1, 1 + _NEAR_A_TIE), strict=True):
+            getattr(reference, name)(result, *arguments, nudge=nudge)
+        getattr(self._audited, name)(out, *arguments)
+        slack = np.abs(high - expected) + np.abs(low - expected)
+        self._record(name, relative_error(out - (out - expected).clip(-slack, slack), expected))
 
     def _step_states(self, name: str, out: Floats, *arguments: Any) -> None:
         """The reference gets a copy of the states that the rows have."""
