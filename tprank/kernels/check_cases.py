@@ -101,10 +101,10 @@ def check_cases() -> Iterator[tuple[str, list[Any]]]:
     visits = ExpertRouting(ints(*[0, 1, 1] * 22), ints(0, 9, 9, 21).reshape(2, 2), 1.0)
     grouped = [normal(4 * PANEL), Activation.QUICK_GELU, True, visits]
     pairs = rng.integers(2**16, size=(4, depth // 2, PANEL), dtype=np.uint16) & np.uint16(0xFEFE)
-    scales, plain = normal(4, 2, PANEL) / 500, [None, Activation.IDENTITY, False]
+    of_blocks, plain = normal(4, 2, PANEL) / 500, [None, Activation.IDENTITY, False]
     for rounds in (False, True):
-        yield "matmul_float8", [normal(66, 21), normal(22, depth), pairs, scales, 2, rounds, *grouped]
-    yield "matmul_float8", [normal(2, 60), normal(2, depth), pairs, scales, 2, True, *plain]
+        yield "matmul_float8", [normal(66, 21), normal(22, depth), pairs, of_blocks, 2, rounds, *grouped]
+    yield "matmul_float8", [normal(2, 60), normal(2, depth), pairs, of_blocks, 2, True, *plain]
     codes = rng.integers(2**32, size=(4, groups, 4, PANEL), dtype=np.uint32)
     exponents = rng.integers(120, 125, size=(4, groups, PANEL), dtype=np.uint8)
     yield "matmul_quantised", [normal(66, 21), normal(22, depth), QuantisedPanels(codes, exponents), *grouped]

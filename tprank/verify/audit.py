@@ -16,7 +16,7 @@ from tprank.batch import Floats, Ints
 from tprank.kernels import reference
 from tprank.kernels.attention_reference import index_scores
 from tprank.kernels.dtypes import widen
-from tprank.kernels.interface import STORAGE, ExpertRouting, Kernels, ScaledPages
+from tprank.kernels.interface import STORAGE, ExpertRouting, Kernels, ScaledPages, Stored
 from tprank.kernels.reference import relative_error
 
 MATMULS = ("matmul", "matmul_bfloat16", "matmul_float8", "matmul_quantised")
@@ -130,10 +130,14 @@ class Audit:
 
 def unrounded(kernels: Kernels) -> Kernels:
     """The same kernels, but that all weights multiply the activations as they are."""
+
+    def matmul_float8(out: Floats, x: Floats, pairs: Stored, scales: Floats, span: int, _: bool, *rest: Any) -> None:
+        kernels.matmul_float8(out, x, pairs, scales, span, False, *rest)
+
     return replaced(
         kernels,
         matmul_bfloat16=lambda out, x, pairs, _, *rest: kernels.matmul_bfloat16(out, x, pairs, False, *rest),
-        matmul_float8=lambda *arguments: kernels.matmul_float8(*arguments[:5], False, *arguments[6:]),
+        matmul_float8=matmul_float8,
         matmul_quantised=partial(reference.matmul_quantised, rounds=False),
     )
 

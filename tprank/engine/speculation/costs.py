@@ -3,6 +3,7 @@
 _LEARNING_RATE = 0.05
 _RECOVERY = 0.002  # toward the estimate, in each step of the target, so that a draft model is tried again now and then
 _MOST_SURPRISE = 1.5  # a step that takes longer than this many of the usual ones was probably interrupted
+_DEAREST_DRAFT = 1.5  # of the target's step: beyond that it is never asked, and would only take longer to recover
 _ESTIMATE_WEIGHT = 0.05  # of the estimated cost of a row, beside the variance of the rows that were timed
 _ROW_ESTIMATE = 0.1  # on the low side, since only guesses that are made can show what they cost
 _LEAST_ROW = 0.02
@@ -33,7 +34,7 @@ class StepCosts:
 
     def note_draft(self, seconds: float) -> None:
         if self._seconds:
-            self.draft += _LEARNING_RATE * (min(seconds / self._one_row_seconds, _MOST_SURPRISE) - self.draft)
+            self.draft += _LEARNING_RATE * (min(seconds / self._one_row_seconds, _DEAREST_DRAFT) - self.draft)
 
     @property
     def _one_row_seconds(self) -> float:
