@@ -63,11 +63,12 @@ def test_a_folder_is_transcribed_and_a_damaged_file_gets_one_line(transcribe, wh
 
 
 def test_a_column_of_paths_or_contents_takes_the_options(transcribe, whisper):
-    path = record("data/a.wav", MORNING)
+    path = record("data/e\u0301.wav", MORNING)
     options = ("--language", "en", "--prompt", "Names.", "--num-beams", 2, "--parallel")
     expected = asdict(whisper.transcribe(path, "en", prompt="Names.", num_beams=2, parallel=True))
     write_csv(
-        "data/in.csv", [["id", "File Name", "language"], ["x", ' "a.wav"', "data"], ["y", "", ""], ["z", "b.wav", ""]]
+        "data/in.csv",
+        [["id", "File Name", "language"], ["x", ' "\xe9.wav"', "data"], ["y", "", ""], ["z", "b.wav", ""]],
     )
     assert transcribe("data/in.csv", "csv", "--audio-column", "file_name", *options).status == 3
     found, empty, absent = records("csv")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import stat
 from collections.abc import Callable
@@ -9,6 +10,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NamedTuple, Self
+from unicodedata import normalize
 
 from tprank.batch_job import migration
 from tprank.client import images
@@ -130,7 +132,13 @@ def _recording_digest(path: Path) -> bytes:
 
 
 def _from_folder(folder: Path, path: str) -> Path:
-    return Path.home() / path[2:].lstrip("/") if path.startswith("~/") else folder / path
+    """The file that a path names. macOS and other systems spell an accented letter differently, and both count."""
+    if path.startswith("~/"):
+        folder, path = Path.home(), path[2:].lstrip("/")
+    if path.isascii():
+        return folder / path
+    spellings = (folder / each for each in (path, normalize("NFC", path), normalize("NFD", path)))
+    return next(filter(os.path.exists, spellings), folder / path)
 
 
 def _with_paths(fields: dict[str, Any], change: Callable[[str], Any]) -> dict[str, Any]:
