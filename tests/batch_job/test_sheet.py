@@ -4,6 +4,7 @@ import tracemalloc
 import zipfile
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from itertools import product
 from pathlib import Path
 
 import openpyxl
@@ -17,7 +18,7 @@ from tprank.batch_job import sheet
 TEXTS = [
     *("=1+1", "{=A1}", "+cmd|' /c x'!a1", "@sum(a1)", "'quoted", "007", "1e5", "2024-03-01", "TRUE", "#N/A"),
     *("  both ends ", "\ttab", "two\nlines\n", "cr\r\nlf", "nul\0 bell\a", "\ufffe", "é😀", "<r>&amp;</r>"),
-    *("_x0041_", "_x005F_", "_x0041_x0042_x0043_", "_x0041\x01", "<_x000D\r&", "https://example.org/a", "mailto:a@b"),
+    *("_x0041_", "_x005F_", "_x000D__x000D_\r", "https://example.org/a", "mailto:a@b"),
 ]
 
 
@@ -35,6 +36,21 @@ def test_text_stays_text(mocked):
     assert {cell.data_type for cell in openpyxl.load_workbook("t.xlsx").active["B"]} == {"s"}
     with zipfile.ZipFile("t.xlsx") as archive:
         assert b"hyperlink" not in archive.read("xl/worksheets/sheet1.xml")
+
+
+def test_text_that_looks_like_an_escape_is_kept_or_else_refused(tmp_path):
+    def is_taken(text):
+        try:
+            return sheet.checked_row(["text"], [text], "row 1") == [text]
+        except sheet.Misfit:
+            return False
+
+    texts = ["".join(parts) for parts in product(["_", "x0041", "_x005F", "\r", "\ufffe"], repeat=5)]
+    taken = list(filter(is_taken, texts))
+    with Path("t.xlsx").open("wb") as file:
+        sheet.write(file, tmp_path / "t.xlsx", ["text"], zip(taken))
+    assert [text for (text,) in cells_of("t.xlsx")[1:]] == taken
+    assert len(taken) > len(texts) // 2
 
 
 def test_a_value_keeps_its_type_unless_a_sheet_would_alter_it(mocked):
@@ -78,6 +94,7 @@ def test_a_workbooks_cells_come_back_each_in_its_own_type(mocked):
         ([{"prompt": "a"}] * 4, [], "more than the 3 rows"),
         ([{"prompt": "a", "b": 1, "c": 1}], [], "has 6 columns, and a sheet holds 5"),
         ([{"prompt": "a"}, {"prompt": "😀" * 2**14}], [], "'prompt' has 32,768 characters in line 2 of in.jsonl"),
+        ([{"prompt": "a_x0041_x0042_"}], [], "'prompt' has '_x0041_x0042_' in line 1 of in.jsonl"),
         ([{"prompt": "a"}], ["--task", "embed"], "can't hold an embedding"),
     ],
 )

@@ -11,7 +11,6 @@ from typing import Any, BinaryIO
 
 from xlsxwriter import Workbook
 from xlsxwriter.exceptions import FileCreateError
-from xlsxwriter.worksheet import Worksheet
 
 from tprank.batch_job.column_types import valid_text
 from tprank.batch_job.readers.cells import cell_text
@@ -24,7 +23,8 @@ _MAGNITUDES = (1e-307, 1e308)
 _FIRST_DAY = date(1900, 3, 1)  # spreadsheets disagree about earlier days, since Excel has a 29 February 1900
 _WIDTHS = (10, 60)
 _FORMATS = {date: "yyyy-mm-dd", datetime: "yyyy-mm-dd hh:mm:ss", time: "hh:mm:ss", timedelta: "[h]:mm:ss"}
-_ESCAPED = re.compile(r"[\x00-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9a-fA-F]{4})")
+_MISREAD = re.compile(r"_x[0-9a-fA-F]{4}(_x[0-9a-fA-F]{4}_|[\x00-\x08\x0b-\x1f\ufffe\uffff])")
+"""The format spells a control character as `_x0001_`. XlsxWriter protects text that looks so, unless two overlap."""
 
 
 class Misfit(Exception):
@@ -38,17 +38,6 @@ class _Unrounded(float):
         return repr(self)
 
 
-class _EscapingWorksheet(Worksheet):  # type: ignore[misc]
-    """The format spells a character that XML lacks as `_x0001_`, and so must protect text that looks like that.
-
-    XlsxWriter misses such text where it overlaps another spelling, as in `_x0041_x0042_`.
-    """
-
-    @staticmethod
-    def _escape_control_characters(value: object) -> str:
-        return _ESCAPED.sub(lambda found: f"_x{ord(found[0]):04X}_", str(value))
-
-
 def check_size(rows: int, columns: int) -> None:
     if rows > ROWS:
         raise Misfit(f"the table has more than the {ROWS:,} rows that a sheet holds")
@@ -57,10 +46,14 @@ def check_size(rows: int, columns: int) -> None:
 
 
 def checked_row(names: Sequence[str], cells: Sequence[Any], place: str) -> list[Any]:
-    """A row's cells in the types that a sheet has. Raises Misfit if one is too long."""
+    """A row's cells in the types that a sheet has. Raises Misfit if a text is too long, or would be altered."""
     values = list(map(_value, cells))
     for name, value in zip(names, values, strict=True):
-        if type(value) is str and 2 * len(value) > CELL_CHARACTERS:
+        if type(value) is not str:
+            continue
+        if found := _MISREAD.search(value):
+            raise Misfit(f"{quote(name)} has {quote(found[0])} in {place}, which a sheet would take for an escape")
+        if 2 * len(value) > CELL_CHARACTERS:
             length = len(value.encode("utf-16-le")) // 2  # Excel counts an emoji twice
             if length > CELL_CHARACTERS:
                 raise Misfit(
@@ -116,7 +109,7 @@ class _Sheet:
 
     def __init__(self, book: Workbook, names: list[str]) -> None:
         check_size(0, len(names))
-        self._sheet, self._names, self._rows = book.add_worksheet("Results", _EscapingWorksheet), names, 0
+        self._sheet, self._names, self._rows = book.add_worksheet("Results"), names, 0
         styles = {kind: {"num_format": text} for kind, text in _FORMATS.items()}
         styles |= {bool: {}, float: {}, str: {"num_format": "@", "text_wrap": "1"}}  # "@" keeps edited text as text
         self._formats = {kind: book.add_format(style | {"valign": "top"}) for kind, style in styles.items()}
