@@ -46,6 +46,18 @@ def test_parquet_keeps_its_types_order_and_names(mocked, monkeypatch):
     }
 
 
+def test_a_chain_of_jobs_has_one_column_for_all_of_their_errors(mocked):
+    write_parquet("0.parquet", {"a": ["", "x", "x"], "b": ["x", "", "x"], "c": ["x"] * 3, "error": ["the user's"] * 3})
+    for number, (column, status) in enumerate({"a": 3, "b": 3, "c": 0}.items()):
+        job = (f"{number}.parquet", f"{number}.out", "--template", f"{{{column}}}")
+        assert mocked(*job, "--table", f"{number + 1}.parquet").status == status
+    assert mocked(*job, "--table", "3.csv").status == 0
+    table, empty = pq.read_table("3.parquet").to_pydict(), "prompt: the prompt is empty"
+    assert [name for name in table if "error" in name] == ["error", "tprank_error"]
+    assert (table["error"], table["tprank_error"]) == (["the user's"] * 3, [empty, empty, None])
+    assert [line[-1] for line in csv_lines("3.csv")] == ["tprank_error", empty, empty, ""]
+
+
 def test_a_column_without_a_stated_type_gets_one_that_holds_all_its_cells(mocked, monkeypatch):
     monkeypatch.setattr(result_table, "_CHUNK_ROWS", 1)
     sheet = {"q": ["a", "b"], "n": [1, None], "x": [1, 2.5], "on": [date(2024, 3, 1)] * 2, "mixed": [1, "n/a"]}

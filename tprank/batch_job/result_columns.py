@@ -89,9 +89,11 @@ def _score(label: str) -> ResultColumn:
 
 
 def _error(record: Json) -> str | None:
-    if not (error := record.get("error")):
-        return None
-    return f"{error['field']}: {error['message']}" if error.get("field") else str(error["message"])
+    """What went wrong with the row in the jobs that made the input, and in this one."""
+    faults = [record.get("earlier_error")]
+    if error := record.get("error"):
+        faults.append(f"{error['field']}: {error['message']}" if error.get("field") else str(error["message"]))
+    return "; ".join(dict.fromkeys(filter(None, faults))) or None
 
 
 def _first_choice(record: Json) -> Json:

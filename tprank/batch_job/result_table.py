@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, islice
+from itertools import count, islice, repeat
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,6 +31,7 @@ from tprank.terminal import say
 _SUFFIXES = (".parquet", ".csv", ".xlsx")
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**22  # the bytes are those of the output's lines
 _ROW_GROUP_BYTES = 2**24
+_ERROR_MARK = {b"tprank": b"error"}  # a Parquet column's metadata, by which a later job knows this one's errors
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _SIGNED_NUMBER = re.compile(r"\s*[+-][0-9.,]+([eE][+-]?[0-9]+)?%?\s*")
 
@@ -57,12 +58,13 @@ def check_fit(path: Path, source: InputRows, builder: RequestBuilder) -> None:
     if not _is_workbook(path):
         return
     table = source.table
-    names = _input_names(table.columns)
+    kept = _kept_columns(table)
+    names = list(kept.values())
     added = result_columns(builder, source.fields, lambda: iter(()))
     try:
         sheet.check_size(source.rows, len(names) + len(added))
         sheet.checked_row(names, names, "the header")
-        for line, cells, _ in table.records(range(len(names))):
+        for line, cells, _ in table.records(list(kept)):
             sheet.checked_row(names, cells, f"line {line} of {source.path}")
     except sheet.Misfit as misfit:
         raise UsageError(f"{misfit}; write a .parquet or .csv table", "table") from None
@@ -78,7 +80,7 @@ def write_table(
 ) -> None:
     """Write a finished job's table, whole or not at all. `pulse` is called for each chunk, and may raise to give up."""
     columns = result_columns(builder, source.fields, output.records, has_passages=passage_seconds is not None)
-    given = _input_names(source.table.columns)
+    given = list(_kept_columns(source.table).values())
     names = _result_names([column.name for column in columns], given)
     table = _JoinedTable(source, output, dict(zip(names, columns, strict=True)), passage_seconds, pulse)
     with writing(path):
@@ -122,7 +124,7 @@ class _JoinedTable:
     def rows(self) -> Iterator[list[Any]]:
         """The table in Python's values, since in a sheet each cell has a type of its own."""
         table = self.source.table
-        for (_, cells, _), parts in zip(table.records(range(len(table.columns))), self._parts(), strict=True):
+        for (_, cells, _), parts in zip(table.records(list(_kept_columns(table))), self._parts(), strict=True):
             yield from ([*cells, *(column.value(part) for column in self.results.values())] for part in parts)
             self.pulse()
 
@@ -130,7 +132,8 @@ class _JoinedTable:
         """The table as Arrow's schema and record batches."""
         rows = max(1, min(_CHUNK_ROWS, _CHUNK_BYTES * self.source.rows // self.output.path.stat().st_size))
         given, batches = _input_batches(self.source.table, rows, as_text, self.pulse)
-        schema = pa.schema([*given, *((name, column.type) for name, column in self.results.items())], given.metadata)
+        *results, errors = (pa.field(name, column.type) for name, column in self.results.items())
+        schema = pa.schema([*given, *results, errors.with_metadata(_ERROR_MARK)], given.metadata)
 
         def joined() -> Iterator[Any]:
             every = self._parts()
@@ -148,7 +151,11 @@ class _JoinedTable:
 
     def _parts(self) -> Iterator[list[Json]]:
         """For each of the input's rows, what the result columns read: its line, or its passages."""
-        for record in self.output.records():
+        table = self.source.table
+        earlier = _earlier_errors(table)
+        errors = repeat(None) if earlier is None else (cell_text(cells[0]) for _, cells, _ in table.records([earlier]))
+        for record, error in zip(self.output.records(), errors, strict=False):
+            record["earlier_error"] = error
             parts = [record] if self.passage_seconds is None else passages(record, self.passage_seconds)
             self.length += len(parts)
             yield parts
@@ -159,7 +166,9 @@ def _input_batches(
 ) -> tuple[Any, Iterator[tuple[list[Any], int]]]:
     """The input's schema, and its columns and their length a chunk at a time. Only Parquet states its types."""
     if isinstance(table, ParquetTable):
-        return table.schema, ((batch.columns, batch.num_rows) for batch in table.batches(table.columns, rows))
+        kept = list(_kept_columns(table))
+        own = pa.schema(map(table.schema.field, kept), table.schema.metadata)
+        return own, ((batch.columns, batch.num_rows) for batch in table.batches(own.names, rows))
 
     def columns() -> Iterator[tuple[list[Any], int]]:
         for chunk in chunks(table.records(range(len(table.columns))), rows):
@@ -173,6 +182,18 @@ def _input_batches(
     types = [inference.type for inference in inferences]
     schema = pa.schema(zip(_input_names(table.columns), types, strict=True))
     return schema, ((list(map(to_array, chunk, types)), length) for chunk, length in columns())
+
+
+def _earlier_errors(table: Table) -> int | None:
+    """The place of the column of errors, if the input is an earlier job's table in Parquet."""
+    fields = table.schema if isinstance(table, ParquetTable) else ()
+    return next((place for place, field in enumerate(fields) if place and field.metadata == _ERROR_MARK), None)
+
+
+def _kept_columns(table: Table) -> dict[int, str]:
+    """The names of the input's columns by their places, but for an earlier job's errors, which join this job's."""
+    earlier = _earlier_errors(table)
+    return {place: name for place, name in enumerate(_input_names(table.columns)) if place != earlier}
 
 
 def _input_names(titles: list[str]) -> list[str]:
