@@ -144,27 +144,29 @@ def test_a_passage_ends_with_a_sentence_or_at_twice_its_length():
 
 def test_from_recordings_to_a_workbook_with_names_and_topics(transcribe, command, monkeypatch, tmp_path):
     record("in/story.wav", STORY), record("in/z.wav", MORNING)
+    write(Path("in/zz quiet.wav"), np.zeros(16000, np.float32), 16000), Path("in/zzz.wav").write_text("no audio")
     with monkeypatch.context() as patch:
         patch.setattr(sheet, "CELL_CHARACTERS", 400)
         run = transcribe("in", "heard", "--table", "whole.xlsx")
         assert (run.status, "run the same command with --passage-seconds 60" in run.log) == (1, True)
-        assert transcribe("in", "heard", "--table", "passages.xlsx", "--passage-seconds", 5).status == 0
-    assert transcribe("in", "heard", "--table", "passages.parquet", "--passage-seconds", 5).status == 0
+        assert transcribe("in", "heard", "--table", "passages.xlsx", "--passage-seconds", 5).status == 3
+    assert transcribe("in", "heard", "--table", "passages.parquet", "--passage-seconds", 5).status == 3
     table = pq.read_table("passages.parquet").to_pydict()
-    texts = table["text"]
+    *texts, silent, damaged = table["text"]
+    assert (silent, damaged) == ("", None)
     assert len(texts) > 4
-    assert " ".join(texts) == " ".join(line["text"] for line in records("heard"))
+    assert " ".join(texts) == " ".join(line["text"] for line in records("heard")[:2])
     assert [line[:4] for line in cells_of("passages.xlsx")[1:]] == [
-        list(row[:4]) for row in zip(*table.values(), strict=True)
+        ["" if cell is None else cell for cell in row[:4]] for row in zip(*table.values(), strict=True)
     ]
 
     with tprank.serve(make_tagger(tmp_path / "tagger"), ranks=1, quiet=True) as server, server.client() as client:
         job = ("--template", "{text}", "--connect", server.endpoint_file)
         assert command("passages.parquet", "names", *job, "--table", "named.parquet").status == 0
         assert command("heard", "of-lines", *job, "--task", "entities").status == 0
-        entities = [list(map(asdict, found)) for found in client.entities(texts)]
+        entities = [list(map(asdict, found)) for found in client.entities([*texts, "", ""])]
     assert [line["entities"] for line in records("names")] == entities
-    assert sorted(line["id"] for line in records("of-lines")) == ["story.wav", "z.wav"]
+    assert sorted(line["id"] for line in records("of-lines")) == ["story.wav", "z.wav", "zz quiet.wav", "zzz.wav"]
 
     with tprank.serve(make_nli(tmp_path / "nli", "bart"), ranks=1, quiet=True) as server, server.client() as client:
         job = ("--template", "{text}", "--connect", server.endpoint_file, "--labels", "work,home", "--truncate")
@@ -174,7 +176,10 @@ def test_from_recordings_to_a_workbook_with_names_and_topics(transcribe, command
         scores = client.choose(texts, ["work", "home"], hypothesis="On {}.", multi_label=True, truncate=True)
     assert run.status == 0
     book = {name: cells for name, *cells in zip(*cells_of("all.xlsx"), strict=True)}
-    assert (book["file"], book["text"]) == (table["file"], texts)
-    assert (list(map(json.loads, book["entities"])), book["score_home"]) == (entities, [one["home"] for one in scores])
+    assert (book["file"], book["text"]) == (table["file"], [*texts, "", ""])
+    assert list(map(json.loads, book["entities"])) == entities
+    assert (book["score_home"], book["label"][-2:]) == ([*(one["home"] for one in scores), "", ""], ["", ""])
+    errors = {name: cells for name, cells in book.items() if "error" in name}
+    assert errors == {"error": [""] * (len(texts) + 1) + [table["error"][-1]]}
     first = entities[0][0]
     assert book[f"entities_{first['label']}"][0].startswith(first["text"])

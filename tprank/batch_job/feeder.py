@@ -170,7 +170,7 @@ class Feeder:
         server: JobSession,
         pacing: Pacing,
         stop: StopSignals,
-        build: Callable[[Row], RowRequest],
+        build: Callable[[Row], RowRequest | Answer],
         deliver: Callable[[Row, Answer | TprankError], None],
         on_loss: Callable[[], None],
     ) -> None:
@@ -225,13 +225,17 @@ class Feeder:
         return False
 
     def _prepare(self, rows: Iterator[Row]) -> bool:
-        """Make the next row ready, or deliver its fault. False if there is no next row."""
+        """Make the next row ready, or deliver an outcome that needs no server. False if there is no next row."""
         if (row := next(rows, None)) is None:
             return False
         try:
-            self._ready.append(self._build(row))
+            built: RowRequest | Answer | InvalidRequest = self._build(row)
         except InvalidRequest as fault:
-            self._deliver(row, fault)
+            built = fault
+        if isinstance(built, RowRequest):
+            self._ready.append(built)
+        else:
+            self._deliver(row, built)
         return True
 
     def _take(self, rows: Iterator[Row]) -> list[RowRequest]:

@@ -193,6 +193,10 @@ def _trial(builder: RequestBuilder, client: JobSession, info: Body) -> object:
     return outcomes(requests, client.submit(requests))[0]
 
 
+def _is_blank(row: Row) -> bool:
+    return row.fault is None and isinstance(prompt := row.fields.get("prompt"), str) and not prompt.strip()
+
+
 def _answer_rows(
     job: JobState, client: JobSession, info: Body, launch: dict[str, Any] | None, stop: StopSignals
 ) -> None:
@@ -202,8 +206,11 @@ def _answer_rows(
     if progress.done:
         say(f"tprank: resuming: {progress.done:,} rows are done, and {progress.left:,} are left")
     stop.defer()
+    is_zero_shot = job.builder.task == "choose" and "choose" in info["serves"]
 
-    def build(row: Row) -> RowRequest:
+    def build(row: Row) -> RowRequest | Answer:
+        if is_zero_shot and _is_blank(row):  # such as a silent recording's text, or a question that was skipped
+            return Answer({"label": None, "scores": {}, "prompt_tokens": 0}, prompt_tokens=0)
         # The digest comes first, so that a file which changes in between counts as changed.
         row.files_digest = files_digest(row, job.builder.folder)
         return job.builder.build(row, info["chat_template"])
