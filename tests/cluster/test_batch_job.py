@@ -5,13 +5,13 @@ import re
 import shlex
 
 import pyarrow.parquet as pq
+import pytest
 
 from tests.batch_job.files import write_parquet
 from tests.batch_job.test_sheet import cells_of
 from tests.cluster.jobs import Job
-from tests.models.encoders import make_nli, make_tagger
 from tests.rotation import WHOLE_PRODUCT
-from tests.speech import WHISPER, speak, write
+from tests.speech import speak, write
 from tests.support import ROOT, cli, wait_until
 
 ROWS = 200
@@ -81,27 +81,21 @@ def test_a_cancelled_task_of_an_array_stays_cancelled(slurm, tmp_path, tiny_mode
     assert not [row for row in answers(output) if "error" in row]
 
 
+@pytest.mark.skipif(not WHOLE_PRODUCT, reason="it takes long, and runs with --all")
 def test_the_guides_three_jobs_make_a_workbook_of_recordings(slurm, tmp_path):
-    """With --all on the guide's own models, and otherwise on small ones."""
     (tmp_path / "interviews").mkdir()
     said = {"1.mp3": "I work for Peter Smith in London.", "2.m4a": "My mother and father love their children."}
     for name, text in said.items():
         write(tmp_path / "interviews" / name, *speak(text))
     guide = (ROOT / "docs/guide/cluster.md").read_text().replace("\\\n", "")
     commands = [shlex.split(line) for line in re.findall(r"^sbatch (-J interviews .*)", guide, re.MULTILINE)]
-    small = [WHISPER, make_tagger(tmp_path / "tagger"), make_nli(tmp_path / "nli", "bart")]
     jobs = []
-    for words, stand_in in zip(commands, small, strict=True):
+    for words in commands:
         script = words.index("launch/batch.sbatch")
-        model, *arguments = words[script + 1 :]
-        arguments = [model if WHOLE_PRODUCT else stand_in, *arguments, "--threads", 1]
-        jobs.append(Job(slurm, tmp_path, words[:script], "batch.sbatch", *arguments))
+        jobs.append(Job(slurm, tmp_path, words[:script], "batch.sbatch", *words[script + 1 :], "--threads", 1))
     for job in jobs:
         assert wait_until(job.ended, 240) == ("COMPLETED", "0:0"), job.log
     book = {name: cells for name, *cells in zip(*cells_of(tmp_path / "interviews.xlsx"), strict=True)}
     assert (book["file"], book["start"], "mother" in book["text"][1]) == (list(said), [0, 0], True)
-    assert all(book["entities"])
-    assert set(book["label"]) <= {"work", "family", "health"}
-    if WHOLE_PRODUCT:
-        assert (book["entities_PER"], book["entities_LOC"]) == (["Peter Smith", ""], ["London", ""])
-        assert book["label"] == ["work", "family"]
+    assert (book["entities_PER"], book["entities_LOC"]) == (["Peter Smith", ""], ["London", ""])
+    assert book["label"] == ["work", "family"]
