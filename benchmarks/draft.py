@@ -68,7 +68,7 @@ def best_peer_draft(folder):
 
 
 def compare(report, peers, ik):
-    serve = partial(tprank.serve, TARGET, ranks=2, threads=1, kv_cache_tokens=4096, quiet=True)
+    serve = partial(tprank.serve, TARGET, kv_cache_tokens=4096, quiet=True)
     with serve() as plain, serve(draft=DRAFT) as small, serve(draft=TARGET, draft_weights="int4") as own:
         servers = {"plain": plain, "small": small, "own": own}
         crowds = {name: [server.client() for _ in range(16)] for name, server in servers.items()}

@@ -1,7 +1,7 @@
 """GGUF files that llama.cpp's tools wrote, in tprank and in llama.cpp.
 
 python -m benchmarks.gguf accuracy PEER_FOLDER HUB_ID FILE ...   files that were made from that hub model
-python -m benchmarks.gguf speed PEER_FOLDER IK_FOLDER FILE       2 ranks against the faster of it and ik_llama.cpp
+python -m benchmarks.gguf speed PEER_FOLDER IK_FOLDER FILE       tprank against the faster of it and ik_llama.cpp
 """
 
 import argparse
@@ -54,7 +54,7 @@ def speed(report, options):
     folders = {False: options.peers, True: options.ik}
     peers = [LlamaCpp(folders[fork], options.file, flash, fork) for flash, fork in product((True, False), folders)]
     plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
-    with tprank.serve(options.file, ranks=2, threads=1, **plain) as server:
+    with tprank.serve(options.file, **plain) as server:
         ours, ranks, size = Tprank(server), server.client().info()["ranks"], [options.file.stat().st_size / 1e6]
         held, peak = np.sum([(rank["weight_bytes"], peak_private_bytes(rank["pid"])) for rank in ranks], axis=0) / 1e6
         report.add_ratio(

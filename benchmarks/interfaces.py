@@ -76,7 +76,7 @@ def compare(report, name, rounds, folder):
     texts = [question + PROSE[row % len(PROSE)] for row in range(rows)]
     (source := folder / f"{name}.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
     outputs = (folder / f"{name}-{number}.jsonl" for number in count())
-    options = {"ranks": 2, "threads": 1, "weights": "int8", "no_prefix_cache": True, "http": ANY_PORT, "quiet": True}
+    options = {"weights": "int8", "no_prefix_cache": True, "http": ANY_PORT, "quiet": True}
     with tprank.serve(MINILM if name == "embeddings" else MODEL, **options) as server, asyncio.Runner() as loop:
         client, http = server.client(), openai.AsyncOpenAI(base_url=server.base_url, api_key=server.api_key)
         loop.run(by_http(http, texts[:4]))

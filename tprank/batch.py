@@ -63,7 +63,7 @@ class Capacity:
     image_pixels: int | None = None  # the most to which an image may be scaled, if the user has said
     state_slots: int = 0  # for recurrent states; 0 unless the model has such layers
     packed_tokens: int = 0  # up to which an encoder's texts share a step; 0 unless the model is only an encoder
-    prefill_beside_streams: int = 0  # the most prompt tokens in a step while others decode; 0 for no limit of its own
+    prefill_beside_streams: int = 0  # the most prompt tokens in a step while others stream; 0 for no limit of its own
     adapters: int = 0  # how many LoRA adapters requests can choose from
     async_scheduling: bool = False  # a step may be submitted before the last one's tokens are known
 

@@ -293,9 +293,11 @@ def test_a_long_list_does_not_starve_another_client(blocks):
     assert engine.stats()["waiting"] > 480
 
 
-def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
+@pytest.mark.parametrize(("is_streamed", "most"), [(True, 1 + CPU.budgets.prefill_beside_streams), (False, 256)])
+def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt(is_streamed, most):
     engine, model = make_engine()
     engine.add(stream := sampling([1], "stream", max_tokens=1000))
+    stream.is_streamed = is_streamed
     step(engine)
     engine.add(long := sampling([2] * 2000, "long", max_tokens=1))
     step(engine)
@@ -305,7 +307,7 @@ def test_a_long_prompt_neither_stalls_a_stream_nor_holds_up_a_short_prompt():
     while long.sequences:
         step(engine)
     assert len(outcome(stream)[0]) == len(model.batches)
-    assert max(len(batch.tokens) for batch in model.batches) == 1 + CPU.budgets.prefill_beside_streams
+    assert max(len(batch.tokens) for batch in model.batches) == most
 
 
 def test_resumed_choices_go_on_as_if_never_broken():

@@ -14,7 +14,7 @@ class Budgets(NamedTuple):
     """How much a step takes, unless the user says otherwise."""
 
     batch_tokens: int  # enough for the matmuls' full speed; more would only make streams wait longer for a prompt
-    prefill_beside_streams: int  # the prompt tokens among them, while other sequences decode
+    prefill_beside_streams: int  # the prompt tokens among them, while a request streams
     sequences: int = 128  # unless half of its tokens are more. Each needs a row of logits
     logits: int = 2**26  # for which it takes such further sequences: 256 MB
 

@@ -261,7 +261,7 @@ class Scheduler:
         backlog = sum(chunk.length for chunk in prompts)
         tokens = min(tokens - len(chunks), prompt_tokens_a_step(backlog, tokens, self._capacity.stages))
         rows -= len(chunks)
-        if chunks or awaiting:
+        if (chunks or awaiting) and any(task.is_streamed for task in self.running):
             tokens = min(tokens, self._capacity.prefill_beside_streams or tokens)
 
         # Short prompts pass long ones, but half of the tokens and of the logit rows are kept for the oldest.

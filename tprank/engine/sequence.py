@@ -190,6 +190,7 @@ class Task:
 
     shares_prompt = True  # whether its sequences begin alike
     in_step = False  # whether none of its sequences can go on until all have their logits
+    is_streamed = False  # whether somebody sees the time between two of its tokens
 
     def __init__(self, client: Hashable, prompt_length: int) -> None:
         self.client = client

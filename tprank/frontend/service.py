@@ -268,7 +268,7 @@ class Service:
             return
         self._requests.charge(state, memory_of(request, reply.task))
         state.reply = reply
-        state.stream = isinstance(request, requests.Generate) and request.stream
+        state.stream = reply.task.is_streamed = isinstance(request, requests.Generate) and request.stream
         if request.timeout:
             state.deadline = state.arrived + request.timeout
         reply.task.set_scope(state.cache_scope(request.cache_salt), adapter)
