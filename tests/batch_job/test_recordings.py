@@ -62,6 +62,16 @@ def test_a_folder_is_transcribed_and_a_damaged_file_gets_one_line(transcribe, wh
     ]
 
 
+def test_a_linked_subfolder_and_a_name_in_a_code_page_are_named(transcribe):
+    Path("in").mkdir(), Path("elsewhere").mkdir(), Path("in/wave 2").symlink_to("../elsewhere")
+    Path(os.fsdecode(b"in/caf\xe9.wav")).touch()
+    run = transcribe("in", "out")
+    assert (run.status, "are left out; there is 'wave 2'" in run.log) == (3, True)
+    assert records("out")[0]["error"]["message"] == r"the file's name isn't in UTF-8; rename 'caf\udce9.wav'"
+    write_parquet("in/a.parquet", {"audio": ["absent.wav"]})
+    assert "are left out; there is 'wave 2'" in transcribe("in", "parquet", "--audio-column", "audio").log
+
+
 def test_a_column_of_paths_or_contents_takes_the_options(transcribe, whisper):
     path = record("data/e\u0301.wav", MORNING)
     options = ("--language", "en", "--prompt", "Names.", "--num-beams", 2, "--parallel")

@@ -13,7 +13,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tprank.batch_job.readers.layout import InputLayout
-from tprank.batch_job.readers.table import PARQUET_SUFFIXES, Record, Table, changed, check_unpacked, files_in
+from tprank.batch_job.readers.table import (
+    PARQUET_SUFFIXES,
+    Record,
+    Table,
+    changed,
+    check_unpacked,
+    files_in,
+    notes_on_subfolders,
+)
 from tprank.errors import TprankError
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
@@ -48,6 +56,7 @@ class ParquetTable(Table):
     def notes(self) -> Iterator[str]:
         if self._path.is_dir():
             yield f"they come from {len(self._versions):,} Parquet file{'s' * (len(self._versions) != 1)}"
+            yield from notes_on_subfolders(self._path)
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:
         names, line = [self.columns[column] for column in columns], 1

@@ -1,12 +1,13 @@
 """Recordings as rows: the files in a folder, or those that a table's column names."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tprank.batch_job.readers.cells import NoValue, cell_id, cell_text, find_column
 from tprank.batch_job.readers.layout import InputLayout, listed
-from tprank.batch_job.readers.table import PARQUET_SUFFIXES, Record, Table, files_in
+from tprank.batch_job.readers.table import PARQUET_SUFFIXES, Record, Table, files_in, notes_on_subfolders
 from tprank.batch_job.rows import Kind, Row
 from tprank.errors import InvalidRequest, TprankError
 
@@ -14,6 +15,7 @@ _SUFFIXES = (
     *(".wav", ".mp3", ".m4a", ".flac", ".ogg", ".oga", ".opus", ".aac", ".aif", ".aiff", ".wma", ".amr", ".caf"),
     *(".au", ".w64", ".mka", ".m4b", ".mpga", ".webm", ".mp4", ".m4v", ".mov", ".mkv", ".avi", ".wmv", ".3gp"),
 )
+_UNDECODED = re.compile(r"[\udc80-\udcff]")  # how Python gives a byte of a file's name that it can't decode
 
 
 def is_folder_of_recordings(path: Path) -> bool:
@@ -32,7 +34,7 @@ class RecordingFolder(Table):
     format_name = "recordings"
 
     def __init__(self, path: Path) -> None:
-        self.columns = ["file"]
+        self._path, self.columns = path, ["file"]
         files = [file.relative_to(path) for file in files_in(path)]
         self._names = [str(file) for file in files if is_recording(file)]
         self._others = [str(file) for file in files if not is_recording(file)]
@@ -45,6 +47,7 @@ class RecordingFolder(Table):
     def notes(self) -> Iterator[str]:
         if self._others:
             yield f"files that aren't named like recordings are left out; {listed(self._others)}"
+        yield from notes_on_subfolders(self._path)
 
 
 class AudioRows:
@@ -58,6 +61,8 @@ class AudioRows:
     def row(self, number: int, line: int, cells: Sequence[Any]) -> Row:
         row = Row(number, line, Kind.PLAIN)
         try:
+            if self._is_folder and _UNDECODED.search(cells[0]):
+                raise InvalidRequest(f"the file's name isn't in UTF-8; rename {cells[0]!r}", "audio")
             row.given_id = cell_id(cells[1]) if cells[1:] else None
             row.fields = {"audio": cells[0] if self._is_folder else _recording(cells[0])}
         except InvalidRequest as fault:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from tprank.batch_job.readers.layout import listed
 from tprank.errors import InvalidRequest, TprankError
 
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
@@ -67,12 +68,22 @@ class InputFile:
 
 def files_in(folder: Path) -> list[Path]:
     """The files in a folder and below it that aren't hidden, in the order of their paths, with 2 before 10."""
-    files = sorted(
-        path
-        for path in folder.rglob("*")
-        if not path.is_dir() and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+    files = (path for path in _entries(folder) if not path.is_dir())
     return sorted(files, key=lambda path: re.sub("[0-9]+", lambda digits: digits[0].zfill(20), str(path)))
+
+
+def notes_on_subfolders(folder: Path) -> Iterator[str]:
+    """Name the subfolders that `files_in` doesn't enter."""
+    subfolders = filter(Path.is_dir, _entries(folder))
+    closed = [path for path in subfolders if path.is_symlink() or not os.access(path, os.R_OK)]
+    if names := [str(path.relative_to(folder)) for path in closed]:
+        yield f"subfolders that are links, or that you can't read, are left out; {listed(names)}"
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(
+        path for path in folder.rglob("*") if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
 
 
 def changed(path: Path) -> TprankError:
