@@ -68,17 +68,23 @@ def test_a_long_replay_lets_other_threads_run_and_comes_back_on_the_way():
     assert (_native.replay(program, left)[0], x.item()) == (None, 4)
 
 
+def micro_batches(program, rows, bounds):
+    return _native.replay_micro_batches(
+        program, rows, np.array(bounds, np.int32), np.zeros(len(bounds) - 1, np.int32), 60.0
+    )
+
+
 def test_a_dry_recording_runs_nothing_until_its_micro_batches_do():
     x = np.ones((5, 1), np.float32)
     _native.start_recording(True)
     KERNELS.scale_add(x, x, 2.0, None)
     program = _native.stop_recording()
-    assert not _native.replay_micro_batches(program, 6, np.array([0, 6], np.int32))
-    assert _native.replay_micro_batches(program, 5, np.array([1, 2, 4], np.int32))
+    assert micro_batches(program, 6, [0, 6]) is None
+    assert micro_batches(program, 5, [1, 2, 4]) == 0
     assert x.ravel().tolist() == [1, 2, 2, 2, 1]
     for bounds in ([-1, 2], [0, 6], [0, 3, 2]):
         with pytest.raises(ValueError, match="the bounds must rise"):
-            _native.replay_micro_batches(program, 5, np.array(bounds, np.int32))
+            micro_batches(program, 5, bounds)
 
 
 def test_a_micro_batch_checks_its_indices():
@@ -86,7 +92,7 @@ def test_a_micro_batch_checks_its_indices():
     _native.start_recording(True)
     KERNELS.rotate_and_store(np.ones((2, 8), np.float32), None, np.array([0, 32], np.int32), *cache)
     with pytest.raises(ValueError, match="a slot is outside the cache"):
-        _native.replay_micro_batches(_native.stop_recording(), 2, np.arange(3, dtype=np.int32))
+        micro_batches(_native.stop_recording(), 2, [0, 1, 2])
 
 
 @pytest.mark.parametrize("threads", [2, 7])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from tests.models.encoders import FAMILIES, make_encoder
+from tprank.backends.native import micro_batches
 from tprank.backends.native.backend import NativeBackend
 from tprank.backends.native.micro_batches import ROWS, MicroBatcher, cut
 from tprank.batch import Batch
@@ -29,14 +30,15 @@ def starts_of(lengths):
 @pytest.mark.parametrize(
     ("family", "weights"), [*((family, "auto") for family in FAMILIES), ("bert", "int4"), ("modernbert", "bfloat16")]
 )
-def test_micro_batches_change_no_bit(tmp_path, rng, family, weights):
-    backend = NativeBackend(dispatch.rounder(), weights, "bfloat16")
+def test_micro_batches_change_no_bit(tmp_path, rng, monkeypatch, family, weights):
+    backend = NativeBackend(dispatch.rounder(), weights, "bfloat16", "float32" if weights == "auto" else "bfloat16")
     runner = ModelRunner.alone(declare(make_encoder(tmp_path, family))[2], backend, weights, 0, rows=1024)
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in LENGTHS])
     batch = Batch(rng.integers(5, 100, len(positions), np.int32), positions, starts_of(LENGTHS))
     expected = runner.run(batch).copy()
     backend.micro_batcher = MicroBatcher(lambda: None)
-    for threads in (1, 3):
+    for threads, seconds in ((1, 60), (3, 1e-4)):
+        monkeypatch.setattr(micro_batches, "_BEAT_SECONDS", seconds)
         _native.set_threads(threads)
         runner.run(batch)[:] = np.nan
         np.testing.assert_array_equal(runner.run(batch), expected)
@@ -70,12 +72,14 @@ def test_a_pass_that_can_not_be_cut_runs_whole_and_once(awkward):
     assert backend.micro_batcher.steps == 0
 
 
-def test_a_long_step_shows_signs_of_life():
+def test_a_step_shows_signs_of_life_however_long_its_texts_are(monkeypatch):
+    monkeypatch.setattr(micro_batches, "_BEAT_SECONDS", 0)
     beats, x = [], np.ones((40 * ROWS, 1), np.float32)
-    MicroBatcher(lambda: beats.append(x.sum())).run(
-        starts_of([ROWS] * 40), lambda: dispatch.rounder().scale_add(x, x, 2.0, None)
+    _native.set_threads(2)
+    MicroBatcher(lambda: beats.append(set(x.flat))).run(
+        starts_of([20 * ROWS] * 2), lambda: [dispatch.rounder().scale_add(x, x, 2.0, None) for _ in range(3)]
     )
-    assert beats == [56 * ROWS, 72 * ROWS, 80 * ROWS]
+    assert beats == [{2}, {4}, {8}]
 
 
 def test_texts_are_cut_only_if_that_keeps_the_threads_equally_busy():

@@ -28,8 +28,11 @@ def replay(program: Program, first: int, /) -> tuple[int | None, float, bool]:
     Returns the next call if any is left, the seconds waited at barriers, and whether a float16 cache overflowed.
     """
 
-def replay_micro_batches(program: Program, rows: int, bounds: NDArray[np.int32], /) -> bool:
+def replay_micro_batches(
+    program: Program, rows: int, bounds: NDArray[np.int32], performed: NDArray[np.int32], seconds: float, /
+) -> int | None:
     """Run a program on the rows between each two bounds, with one thread for each. No other thread may call a kernel.
 
-    Returns False, and runs nothing, unless each of its calls treats so many rows one by one, or attends.
+    Each micro-batch goes on from its count of `performed` calls, for about so many seconds. Returns how many are
+    unfinished. Returns None, and runs nothing, unless each call treats so many rows one by one, or attends.
     """

@@ -12,7 +12,7 @@ ROWS = 96
 
 _LEAST_ROWS = 32  # for each thread. With fewer, it is quicker for the threads to divide the weights
 _MOST_IMBALANCE = 1.25
-_ROUND = 16  # micro-batches for each thread, between two signs of life
+_BEAT_SECONDS = 0.5  # between two signs of life: well within the least --stall-timeout
 
 
 class _NotRecordableError(Exception):
@@ -45,11 +45,10 @@ class MicroBatcher:
         self._native, self._on_progress, self._is_recording = _native, on_progress, False
 
     def run(self, starts: Ints, forward: Callable[[], T]) -> T:
-        threads = self._native.threads()
-        if (bounds := cut(starts, threads)) is None:
+        if (bounds := cut(starts, self._native.threads())) is None:
             return forward()
         try:
-            return self._run(bounds, _ROUND * threads, forward)
+            return self._run(bounds, forward)
         except _NotRecordableError:
             return forward()
 
@@ -58,16 +57,20 @@ class MicroBatcher:
         if self._is_recording:
             raise _NotRecordableError
 
-    def _run(self, bounds: Ints, at_once: int, forward: Callable[[], T]) -> T:
+    def _run(self, bounds: Ints, forward: Callable[[], T]) -> T:
         self._native.start_recording(True)
         self._is_recording = True
         try:
             result = forward()
         finally:
             program, self._is_recording = self._native.stop_recording(), False
-        for first in range(0, len(bounds) - 1, at_once):
-            some = bounds[first : first + at_once + 1]
-            if program is None or not self._native.replay_micro_batches(program, int(bounds[-1]), some):
+        if program is None:
+            raise _NotRecordableError
+        rows, performed = int(bounds[-1]), np.zeros(len(bounds) - 1, np.int32)
+        left: int | None = len(performed)
+        while left:
+            left = self._native.replay_micro_batches(program, rows, bounds, performed, _BEAT_SECONDS)
+            if left is None:
                 raise _NotRecordableError
             self._on_progress()
         self.steps += 1

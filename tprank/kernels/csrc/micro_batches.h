@@ -58,19 +58,27 @@ static bool can_narrow(const program *p, ptrdiff_t total) {
 typedef struct {
     const program *program;
     const int32_t *bounds; /* micro-batch i has the rows bounds[i]..bounds[i + 1] */
+    int32_t *performed;    /* each one's calls so far */
     ptrdiff_t total;
+    double deadline;
     const char *_Atomic fault;
+    _Atomic ptrdiff_t unfinished;
 } micro_batches;
 
+/* Goes on with a micro-batch until the deadline, and by one call at least. */
 static void micro_batch_task(void *context, ptrdiff_t nth, int thread) {
     (void)thread;
     micro_batches *job = context;
     const row_range rows = {job->bounds[nth], job->bounds[nth + 1] - job->bounds[nth], job->total};
     outcome result = {0};
-    for (ptrdiff_t i = 0; i < job->program->count && !result.fault; i++) {
-        call own = job->program->calls[i];
+    size_t next = job->performed[nth];
+    const size_t count = job->program->count;
+    for (bool has_time = true; next < count && has_time && !result.fault; has_time = seconds_now() < job->deadline) {
+        call own = job->program->calls[next++];
         narrow(&own, rows);
         result.fault = perform(&own, &result, false);
     }
+    job->performed[nth] = next;
+    if (next < count) job->unfinished++;
     if (result.fault) job->fault = result.fault;
 }

@@ -133,7 +133,7 @@ BINDING(replay) {
 BINDING(replay_micro_batches) {
     (void)self;
     arguments in;
-    open_unrecorded(&in, items, count, 3);
+    open_unrecorded(&in, items, count, 5);
     const ptrdiff_t total = read_integer(&in, 1);
     const Py_buffer *view = read_dense(&in, 2, 1, "i", READ);
     const int32_t *bounds = view->buf;
@@ -141,7 +141,10 @@ BINDING(replay_micro_batches) {
     for (ptrdiff_t i = 0; !in.failed && i < batches; i++)
         require(&in, bounds[i] >= 0 && bounds[i] < bounds[i + 1] && bounds[i + 1] <= total,
                 "the bounds must rise, within the rows");
-    micro_batches job = {in.failed ? NULL : PyCapsule_GetPointer(items[0], PROGRAM), bounds, .total = total};
+    int32_t *performed = read_shaped(&in, 3, "i", WRITE, 1, &batches);
+    const double deadline = seconds_now() + read_real(&in, 4);
+    const program *p = in.failed ? NULL : PyCapsule_GetPointer(items[0], PROGRAM);
+    micro_batches job = {p, bounds, performed, total, .deadline = deadline};
     in.failed = !job.program;
     const bool fits = !in.failed && can_narrow(job.program, total);
     if (fits) {
@@ -149,7 +152,8 @@ BINDING(replay_micro_batches) {
         Py_END_ALLOW_THREADS
     }
     if (job.fault) in.failed = !raise_fault(job.fault);
-    return close_arguments(&in) ? PyBool_FromLong(fits) : NULL;
+    if (!close_arguments(&in)) return NULL;
+    return fits ? PyLong_FromSsize_t(job.unfinished) : Py_NewRef(Py_None);
 }
 
 BINDING(threads) {
