@@ -3,6 +3,7 @@
 import io
 import sys
 import tracemalloc
+import wave
 
 import av
 import numpy as np
@@ -55,6 +56,22 @@ def test_an_array_may_have_any_rate_and_its_channels_on_either_axis(speech):
     stereo = np.stack([1.25 * loud, 0.75 * loud])
     for array in (loud, loud.astype(np.float64), (loud * 2**15).astype(np.int16), stereo, stereo.T):
         assert_sounds_like(decoded((array, 44100)), speech)
+
+
+@pytest.mark.parametrize(("right", "share"), [(-1, 1), (-0.6, 0.8), (0, 0.5)])
+def test_an_inverted_channel_does_not_cancel_the_other(speech, right, share):
+    stereo, file = np.stack([speech, right * speech], axis=1), io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((2, 2, RATE, 0, "NONE", ""))
+        writer.writeframes((stereo * 2**15).astype("<i2").tobytes())
+    for audio in ((stereo, RATE), file):
+        np.testing.assert_allclose(decoded(audio), share * speech, atol=1e-4)
+
+
+def test_floats_that_are_scaled_as_integers_are_turned_down(speech):
+    expected, heard = (scanned((gain * speech, RATE)).window(0) for gain in (1, 2**15))
+    assert np.ptp(heard - expected) < 1e-3
+    assert abs(heard.max() - expected.max()) < 0.15  # 6 dB
 
 
 @pytest.mark.parametrize("suffix", CODECS)

@@ -24,6 +24,7 @@ Samples = Generator[Floats, None, None]
 _PIECE = 2**15  # samples
 _RATES = range(1000, 768_001)
 _MOST_CHANNELS = 8
+_OPPOSED = 2  # how much louder than their sum two channels' difference is, if one is inverted. Unrelated ones give 1
 
 
 def require_decoder() -> None:
@@ -63,7 +64,7 @@ def _of_array(given: Any, rate: Any) -> Samples:
         raise refusal(f"the array should have samples, in up to {_MOST_CHANNELS} channels, not the shape {array.shape}")
     scale = np.float32(1 if array.dtype.kind == "f" else -1 / np.iinfo(array.dtype).min)
     pieces = (array[start : start + _PIECE].astype(np.float32) * scale for start in range(0, len(array), _PIECE))
-    mono = (piece if piece.ndim == 1 else piece.mean(axis=1) for piece in pieces)
+    mono = (piece if piece.ndim == 1 else _mixed(piece.T) for piece in pieces)
     if rate == RATE:
         yield from mono
     else:
@@ -92,8 +93,16 @@ def _resampled(frames: "Iterator[AudioFrame]") -> Iterator[Floats]:
 
 
 def _mono(frame: "AudioFrame") -> Floats:
-    samples: Floats = frame.to_ndarray().mean(axis=0, dtype=np.float32)
-    return samples
+    return _mixed(np.asarray(frame.to_ndarray(), np.float32))
+
+
+def _mixed(channels: Floats) -> Floats:
+    """The mean of [channels, samples]. A miswired cable inverts one of two, and their mean would then be silence."""
+    mean: Floats = channels.mean(axis=0)
+    if len(channels) != 2:
+        return mean
+    side: Floats = (channels[0] - channels[1]) / 2
+    return side if np.abs(side).sum(dtype=float) > _OPPOSED * np.abs(mean).sum(dtype=float) else mean
 
 
 def _of_file(audio: Any) -> Samples:

@@ -20,6 +20,8 @@ SILENCE = -10
 """The least value of `log_mel`."""
 
 _DECADES = 8  # below a recording's loudest value, at which its features are cut off
+_FULL_SCALE = 3.5  # more than samples from -1 to 1 can give
+_LOUD_SPEECH = 1.5
 _TAPER = np.hanning(FFT_SIZE + 1)[:-1].astype(np.float32)
 
 
@@ -40,8 +42,12 @@ def log_mel(pieces: Iterable[Floats], mels: int) -> Iterator[Floats]:
 
 
 def scaled(logs: Floats, peak: float) -> Floats:
-    """The model's features, given the largest value in all of the recording."""
-    features: Floats = (np.maximum(logs, np.float32(peak) - _DECADES) + 4) / 4
+    """The model's features, given the largest value in all of the recording.
+
+    Some programs scale floats as 16-bit integers. Whisper hears nothing in those, so they are turned down.
+    """
+    excess = np.float32(peak - _LOUD_SPEECH if peak > _FULL_SCALE else 0)
+    features: Floats = (np.subtract(np.maximum(logs, np.float32(peak) - _DECADES), excess) + 4) / 4
     return features
 
 
