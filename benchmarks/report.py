@@ -14,6 +14,7 @@ import numpy as np
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
+_SETTLING_SECONDS = 0.5  # OpenMP's threads spin for 0.2 s after their work, on the cores of whoever comes next
 _RELATIONS = {">=": operator.ge, "<=": operator.le, "<": operator.lt}
 
 
@@ -22,6 +23,7 @@ def alternate(runs, rounds=5):
     results = {name: [] for name in runs}
     for number in range(rounds):
         for name, run in runs.items():
+            time.sleep(_SETTLING_SECONDS)
             results[name].append(run())
         latest = (f"{name} {np.round(got[-1], 3)}" for name, got in results.items())
         print(f"  round {number + 1}: " + "; ".join(latest), file=sys.stderr)
