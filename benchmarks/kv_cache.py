@@ -26,13 +26,13 @@ def perplexity(report, name, clients):
     rounded, plain = (np.concatenate([client.score(each).logprobs for each in windows]) for client in clients.values())
     error = 100 * np.std(plain - rounded) / math.sqrt(len(plain))
     detail = f"{math.exp(-rounded.mean()):.4f} and {math.exp(-plain.mean()):.4f}; standard error {error:.2f}%"
-    report.add(f"{name}: perplexity over bfloat16's, %", 100 * math.expm1((plain - rounded).mean()), "<=", 0.3, detail)
+    report.add(f"{name}: perplexity over float16's, %", 100 * math.expm1((plain - rounded).mean()), "<=", 0.3, detail)
 
 
 def speed(report, name, clients):
     prompt = measure.random_prompt(clients["int8"].info()["vocab_size"], CONTEXT)
     got = alternate({dtype: partial(measure.decode_speed, client, prompt, 64) for dtype, client in clients.items()})
-    report.add_ratio(f"{name}: decode after {CONTEXT} tokens over bfloat16's", got["int8"], got["bfloat16"], ">=", 1)
+    report.add_ratio(f"{name}: decode after {CONTEXT} tokens over float16's", got["int8"], got["float16"], ">=", 1)
 
 
 if __name__ == "__main__":
@@ -45,7 +45,7 @@ if __name__ == "__main__":
     with ExitStack() as servers:
         clients = {
             dtype: servers.enter_context(tprank.serve(arguments.model, kv_dtype=dtype, name=dtype, **options)).client()
-            for dtype in ("int8", "bfloat16")
+            for dtype in ("int8", "float16")
         }
         name = f"{arguments.model.rpartition('/')[2]}, {clients['int8'].info()['weights']}"
         (perplexity if arguments.figure == "perplexity" else speed)(report, name, clients)
