@@ -78,6 +78,9 @@ class Recorder:
     def sample(self, out, logits, draws):
         self._access(out, *(logits[int(row) : int(row) + 1] for row in draws[:, 0]))
 
+    def run_texts(self, starts, forward):
+        return forward()
+
     def synchronise(self):
         pass
 

@@ -41,7 +41,7 @@ def assert_refused(folder, cause):
     ("family", "fields", "cause"),
     [
         ("llama", {"model_type": "unheard-of"}, "'unheard-of'.*doesn't know it"),
-        ("llama", {"model_type": "whisper"}, "'whisper'.*t5, bart, marian"),
+        ("llama", {"model_type": "pegasus"}, "'pegasus'.*t5, bart, marian"),
         ("llama", {"architectures": ["LlamaForTokenClassification"]}, "that head writes no text"),
         ("llama", {"quantization_config": {"quant_method": "bitsandbytes"}}, r"quantised \(bitsandbytes\)"),
         ("llama", {"quantization_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),

@@ -154,8 +154,8 @@ def test_a_cache_that_lacks_a_listed_file_is_refused_offline(monkeypatch, snapsh
 
 
 def test_what_its_config_rules_out_is_refused_before_its_weights_come(monkeypatch, snapshot):
-    offer(monkeypatch, snapshot, NEEDED | {"config.json": '{"model_type": "whisper"}'})
-    with pytest.raises(StartupError, match=r"'whisper'.*its encoder-decoders are"):
+    offer(monkeypatch, snapshot, NEEDED | {"config.json": '{"model_type": "pegasus"}'})
+    with pytest.raises(StartupError, match=r"'pegasus'.*its encoder-decoders are"):
         download("owner/name")
     assert not list(snapshot.glob("*.safetensors"))
 
