@@ -26,7 +26,7 @@ def recorded_server(stored: dict[str, Any], weights: dict[str, Any], current: di
 
 
 def earlier_weights(current: dict[str, Any], stored: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
-    """What an earlier release may have recorded as the `weights` of the model whose `weights` are now `current`.
+    """A model's `current` weights, and then what an earlier release may have recorded for them.
 
     Releases differ in which tokens they take to end a turn. The fingerprint covers the files that name those tokens,
     so other end tokens under the same fingerprint are no other model. Without a manifest, any fewer of them are tried.

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -186,7 +185,7 @@ class JobState:
             recorded = stored.get("adapters", {}) if stored else {}
             is_alike = recorded != served and self._keeps_its_adapters(recorded, served)
             for current in map(having, [served, recorded] if is_alike else [served]):
-                for form in chain([current], migration.earlier_weights(current, stored)):
+                for form in migration.earlier_weights(current, stored):
                     if digest(form) == self._earlier.weights:
                         return form
         return having(served)
