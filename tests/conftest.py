@@ -13,8 +13,7 @@ os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 import tprank
 from tests.models.encoders import make_encoder
 from tests.pictures import make_vision_model
-from tests.speech import WHISPER
-from tests.support import ANY_PORT, SMOLLM
+from tests.support import ANY_PORT, SMOLLM, WHISPER
 from tests.tiny import make_checkpoint
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -9,7 +9,6 @@ from pathlib import Path
 import av
 import numpy as np
 
-WHISPER = "openai/whisper-tiny"
 RATE = 16000
 
 CODECS = {".wav": "pcm_s16le", ".mp3": "libmp3lame", ".m4a": "aac", ".flac": "flac", ".ogg": "libopus"}

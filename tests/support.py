@@ -17,6 +17,7 @@ from tprank.engine.sampler import HostOutputs, Reducer
 from tprank.kernels import dispatch
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WHISPER = "openai/whisper-tiny"
 GPT2 = "openai-community/gpt2"
 
 ROOT = Path(__file__).parents[1]

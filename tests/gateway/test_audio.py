@@ -18,8 +18,8 @@ import pytest
 from fastapi.testclient import TestClient
 
 from tests.rotation import every
-from tests.speech import STORY, WHISPER, speak, write
-from tests.support import is_idle, wait_until
+from tests.speech import STORY, speak, write
+from tests.support import WHISPER, is_idle, wait_until
 from tprank import Segment
 from tprank.gateway import guard
 from tprank.gateway.server import create_app

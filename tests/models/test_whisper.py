@@ -12,8 +12,7 @@ from transformers import AutoTokenizer, GenerationConfig, WhisperConfig, Whisper
 from tests.models.race_check import RecordedRanks
 from tests.models.served import answer
 from tests.rotation import WHOLE_PRODUCT, every
-from tests.speech import WHISPER
-from tests.support import local_executor
+from tests.support import WHISPER, local_executor
 from tprank.errors import StartupError
 from tprank.models.registry import declare
 

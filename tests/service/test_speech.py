@@ -14,8 +14,8 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 import tprank
 from tests.rotation import WHOLE_PRODUCT
-from tests.speech import CODECS, RATE, STORY, WHISPER, resample, speak, transformers_segments, write
-from tests.support import ROOT, cli, is_idle, wait_until
+from tests.speech import CODECS, RATE, STORY, resample, speak, transformers_segments, write
+from tests.support import ROOT, WHISPER, cli, is_idle, wait_until
 
 HELP = "The people of the village came to help him."
 GERMAN = "Guten Morgen, meine Damen und Herren. Ich habe heute keine Zeit, aber wir sehen uns morgen in der Schule."
