@@ -1,11 +1,9 @@
-"""The open requests: their state, the bounds on them, and the queues in which slow ones are prepared."""
+"""The open requests: their state, and the bounds on them."""
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
 
 from tprank.engine import memory
 from tprank.engine.sequence import Task
@@ -134,45 +132,3 @@ class RequestTable:
             del self._by_client[state.client]
         self._count -= 1
         self._bytes -= state.size
-
-
-T = TypeVar("T")
-
-
-class Preparer(Generic[T]):
-    """One thread, which clients get by turns. Only the service's thread calls these methods."""
-
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "tprank-prepare")
-        self._queues: dict[bytes, deque[tuple[RequestState, Callable[[], T]]]] = {}
-        self._current: tuple[RequestState, Future[T]] | None = None
-
-    @property
-    def busy(self) -> bool:
-        return bool(self._current or self._queues)
-
-    def add(self, state: RequestState, work: Callable[[], T]) -> None:
-        self._queues.setdefault(state.client, deque()).append((state, work))
-
-    def discard(self, state: RequestState) -> None:
-        if queue := deque(entry for entry in self._queues.get(state.client, ()) if entry[0] is not state):
-            self._queues[state.client] = queue
-        else:
-            self._queues.pop(state.client, None)
-
-    def collect(self, pause: bool = False) -> Iterator[tuple[RequestState, Future[T]]]:
-        """What has been prepared, if anything, even for a request that has been closed since. Starts the next."""
-        if self._current and self._current[1].done():
-            done, self._current = self._current, None
-            if done[0].client in self._queues:  # to the back of the round
-                self._queues[done[0].client] = self._queues.pop(done[0].client)
-            yield done
-        if self._current is None and self._queues and not pause:
-            client, queue = next(iter(self._queues.items()))
-            state, work = queue.popleft()
-            if not queue:
-                del self._queues[client]
-            self._current = state, self._thread.submit(work)
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)

@@ -13,8 +13,9 @@ from tprank.engine.engine import Engine
 from tprank.errors import InvalidRequest, Overloaded, RequestTimeout, ServerUnavailable, TprankError
 from tprank.frontend.input_processor import InputProcessor
 from tprank.frontend.pooling_input import PoolingInputProcessor
+from tprank.frontend.preparer import Preparer
 from tprank.frontend.replies import GenerateReply, Reply
-from tprank.frontend.request_table import Preparer, RequestState, RequestTable, memory_of
+from tprank.frontend.request_table import RequestState, RequestTable, memory_of
 from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.stats import Outcome, RequestStats, speed_report
 from tprank.frontend.structured_output import GrammarCompiler, Guide
@@ -49,6 +50,11 @@ class Lane(Enum):
     GRAMMAR = auto()
     SLOW_GRAMMAR = auto()
     IMAGES = auto()
+
+    @property
+    def ahead(self) -> int:
+        """How many it prepares during a step. Short prompts must fill the next step, but large ones would pile up."""
+        return 16 if self in (Lane.LARGE, Lane.GRAMMAR) else 1
 
 
 class Handover(NamedTuple):
@@ -91,7 +97,7 @@ class Service:
         self._adapters = list(settings.adapters)
         self._drain_timeout = settings.drain_timeout
         self._requests = RequestTable(settings.max_requests)
-        self._preparers = {lane: Preparer[Prepared]() for lane in Lane}
+        self._preparers = {lane: Preparer[Prepared](lane.ahead) for lane in Lane}
         self._drain_deadline: float | None = None
         self._staying: set[bytes] | None = None  # once it is replaced, the peers that it still takes requests from
         self._last_used = 0.0
@@ -220,14 +226,16 @@ class Service:
             raise InvalidRequest("this model takes no audio; to transcribe, serve a Whisper model", "op")
         return self._processor.process(state.client, request)
 
-    def _compile(self, state: RequestState, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Handover:
+    def _compile(self, state: RequestState, body: bytes, grammars: GrammarCompiler, lane: Lane) -> Prepared:
         request = requests.decode(body)
         assert isinstance(request, requests.Generate)
         if lane is Lane.SLOW_GRAMMAR:
             guide = grammars.compile(request)
         elif (guide := grammars.compile_if_quick(request, state.cache_scope(request.cache_salt))) is None:
             return Handover(Lane.SLOW_GRAMMAR, partial(self._compile, state, body, grammars, Lane.SLOW_GRAMMAR))
-        return self._hand_over(state, body, self._lane_by_size(body), guide)
+        if len(body) > _INLINE_BYTES:
+            return self._hand_over(state, body, self._lane_by_size(body), guide)
+        return self._prepare(state, body, lane, guide)
 
     def _hand_over(self, state: RequestState, body: bytes, lane: Lane, guide: Guide | None = None) -> Handover:
         return Handover(lane, partial(self._prepare, state, body, lane, guide))
