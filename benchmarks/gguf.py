@@ -5,6 +5,8 @@ python -m benchmarks.gguf speed PEER_FOLDER IK_FOLDER FILE       tprank against 
 """
 
 import argparse
+import subprocess
+import tempfile
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -31,6 +33,20 @@ def answer(file, layout):
         return server.client().generate(perplexity.TEXT[:200], max_tokens=4, temperature=0, logprobs=3).choices
 
 
+def unrounded_losses(options, file):
+    """llama-perplexity's on the file's own weights widened to F16, beside which it rounds no activation to 8 bits."""
+    with tempfile.TemporaryDirectory() as folder:
+        widened = Path(folder, "widened.gguf")
+        command = [options.peers / "build/bin/llama-quantize", "--allow-requantize", file, widened, "F16"]
+        subprocess.run(command, capture_output=True, check=True)
+        return perplexity.theirs(options.peers, widened, options.windows)[0]
+
+
+def add_gap(report, name, ours, theirs):
+    gap, error = perplexity.rise(ours, theirs)
+    report.add(name, abs(gap), "<=", 0.5, f"{perplexity.both(ours, theirs)}; standard error {error:.2f}")
+
+
 def accuracy(report, options):
     hub = Tokenizer.from_file(str(fetch(options.model, weights=False) / "tokenizer.json"))
     for file in options.files:
@@ -44,9 +60,11 @@ def accuracy(report, options):
             perplexity.ours(options.windows, file, perplexity.their_tokens(options.peers, file)),
             perplexity.theirs(options.peers, file, options.windows),
         )
-        gap, error = perplexity.rise(ours, theirs)
-        detail = f"{perplexity.both(ours, theirs)}; standard error {error:.2f}"
-        report.add(f"{name}: perplexity from llama.cpp's, %", abs(gap), "<=", 0.5, detail)
+        add_gap(report, f"{name}: perplexity from llama.cpp's, %", ours, theirs)
+        if options.widened:
+            add_gap(
+                report, f"{name}: the same, widened for llama.cpp", ours, unrounded_losses(options, file)
+            )
         report.add_ratio(f"{name}: bytes held over the file's", [size / 1e6], [stored / 1e6], "<=", 1.1, "MB")
 
 
@@ -77,6 +95,7 @@ if __name__ == "__main__":
     checked.add_argument("model", help="the hub id of the original")
     checked.add_argument("files", type=Path, nargs="+")
     checked.add_argument("--windows", type=int, default=10, help=f"of {perplexity.WINDOW} tokens")
+    checked.add_argument("--widened", action="store_true", help="also give llama.cpp the same weights in F16")
     timed.add_argument("ik", type=Path, help="the folder with ik_llama.cpp's build")
     timed.add_argument("file", type=Path)
     timed.add_argument("--works", nargs="+", choices=TARGETS, default=list(TARGETS))

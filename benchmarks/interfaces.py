@@ -1,6 +1,6 @@
 """The same work through HTTP and through `tprank batch`, against the Python client.
 
-python -m benchmarks.interfaces [--works ...] [--rounds N]
+python -m benchmarks.interfaces [--works ...] [--rounds N] [--scale N]
 
 The command's time includes its start, and the `openai` package sends the HTTP requests.
 """
@@ -71,8 +71,9 @@ WORKS = {  # the rows and what is asked of each; then the work for the client, f
 }
 
 
-def compare(report, name, rounds, folder):
+def compare(report, name, rounds, scale, folder):
     (rows, question), by_client, by_http, flags = WORKS[name]
+    rows *= scale
     texts = [question + PROSE[row % len(PROSE)] for row in range(rows)]
     (source := folder / f"{name}.jsonl").write_text("".join(json.dumps({"body": text}) + "\n" for text in texts))
     outputs = (folder / f"{name}-{number}.jsonl" for number in count())
@@ -95,8 +96,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--works", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--scale", type=int, default=1, help="take so many times as many rows")
     given, report = parser.parse_args(), Report()
     with tempfile.TemporaryDirectory() as scratch:
         for work in given.works:
-            compare(report, work, given.rounds, Path(scratch))
+            compare(report, work, given.rounds, given.scale, Path(scratch))
     report.exit()

@@ -26,3 +26,7 @@ def say(text: str) -> None:
 
 def first_line(error: object) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

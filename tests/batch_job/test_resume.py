@@ -231,7 +231,7 @@ def test_a_row_whose_image_has_changed_is_refused_and_redone_on_request(mocked, 
     Path("a.png").write_bytes(b"tan")
     run = mocked(name, "out")
     assert (run.status, "those of row 1 have changed" in run.log, lines("out")) == (1, True, before)
-    assert "this run did 1 rows" in mocked(name, "out", "--retry-errors").log
+    assert "this run did 1 row in" in mocked(name, "out", "--retry-errors").log
     mocked(name, "fresh")
     assert lines("out") == lines("fresh") != before
     Path("b.png").unlink()

@@ -42,7 +42,7 @@ def test_labels_are_those_of_choose_from_any_format(batch, client):
     assert pq.read_table("table.parquet").to_pydict() == REVIEWS | results
     assert [record["id"] for record in records("in.parquet.out")] == REVIEWS["review_id"]
     whole = keep_half("in.parquet.out")
-    assert "this run did 1 rows" in batch("in.parquet", "in.parquet.out", *job).log
+    assert "this run did 1 row in" in batch("in.parquet", "in.parquet.out", *job).log
     assert lines("in.parquet.out") == whole
     assert "template was 'Positive?" in batch("in.parquet", "in.parquet.out", "--template", "{body}", *job[2:]).log
 

@@ -1,6 +1,7 @@
 """An encoder's step has the same bits when each thread takes whole texts through it."""
 
 from itertools import accumulate
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -36,14 +37,15 @@ def test_micro_batches_change_no_bit(tmp_path, rng, monkeypatch, family, weights
     positions = np.concatenate([np.arange(length, dtype=np.int32) for length in LENGTHS])
     batch = Batch(rng.integers(5, 100, len(positions), np.int32), positions, starts_of(LENGTHS))
     expected = runner.run(batch).copy()
-    backend.micro_batcher = MicroBatcher(lambda: None)
+    backend.micro_batcher = MicroBatcher(beat := Mock())
     for threads, seconds in ((1, 60), (3, 1e-4)):
         monkeypatch.setattr(micro_batches, "_BEAT_SECONDS", seconds)
         _native.set_threads(threads)
         runner.run(batch)[:] = np.nan
+        beat.reset_mock()
         np.testing.assert_array_equal(runner.run(batch), expected)
+        beat.assert_called()  # so it did run in micro-batches
     assert np.isfinite(expected).all()
-    assert backend.micro_batcher.steps == 4
 
 
 @pytest.fixture
@@ -54,7 +56,7 @@ def rng():
 @pytest.mark.parametrize("awkward", ["numpy", "some rows", "other rows"])
 def test_a_pass_that_can_not_be_cut_runs_whole_and_once(awkward):
     backend = NativeBackend(dispatch.rounder(), "auto")
-    backend.micro_batcher = MicroBatcher(lambda: None)
+    backend.micro_batcher = MicroBatcher(beat := Mock())
     x, reverse = np.arange(400, dtype=np.float32)[:, None].copy(), np.arange(400)[::-1]
     out, expected = x.copy(), {"numpy": x, "some rows": 2 * x, "other rows": 2 * x[::-1]}[awkward].copy()
 
@@ -69,7 +71,7 @@ def test_a_pass_that_can_not_be_cut_runs_whole_and_once(awkward):
 
     backend.run_texts(starts_of([10] * 40), forward)
     np.testing.assert_array_equal(out, expected)
-    assert backend.micro_batcher.steps == 0
+    beat.assert_not_called()
 
 
 def test_a_step_shows_signs_of_life_however_long_its_texts_are(monkeypatch):

@@ -24,7 +24,6 @@ from tprank.terminal import one_line, say
 
 SOME_FAILED, UNFINISHED = 3, 75
 
-_OPEN_RECORDINGS, _OPEN_IN_PARALLEL = 32, 4  # a replica; in parallel, each has many windows open
 _JUDGED_BY_THE_MODEL = {
     *("regex", "json_schema", "labels", "logit_bias", "stop_token_ids"),
     *("num_beams", "prompt_name", "chat_template_kwargs", "lora"),
@@ -226,10 +225,9 @@ def _answer_rows(
         stack.callback(output.sync)
         if job.builder.task == "transcribe":
             from tprank.batch_job.transcripts import transcribing
+            from tprank.client.transcription import open_recordings
 
             client.transcriber = stack.enter_context(transcribing(client, output, identity, progress))
-            pacing = Pacing(
-                manifest.losses, _OPEN_IN_PARALLEL if job.builder.flags.get("parallel") else _OPEN_RECORDINGS
-            )
+            pacing = Pacing(manifest.losses, open_recordings(bool(job.builder.flags.get("parallel"))))
         Feeder(client, pacing, stop, build, deliver, save_manifest).run(job.source.select(job.lacks), progress.tick)
     save_manifest()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tprank.batch_job.rows import Answer, Row
 from tprank.errors import TprankError
-from tprank.terminal import one_line, say
+from tprank.terminal import counted, one_line, say
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -40,7 +40,7 @@ class JobProgress:
         return self.total - self.done
 
     def summary(self, output: Path) -> str:
-        text = f"{self.answered:,} of {self.total:,} rows answered in {output}"
+        text = f"{self.answered:,} of {counted(self.total, 'row')} answered in {output}"
         if self.failed:
             text += f"; {self.failed:,} failed (their lines have an error; --retry-errors redoes them)"
         if self._cut_short:
@@ -65,7 +65,7 @@ class JobProgress:
                 yield
         finally:
             seconds = time.monotonic() - self._started
-            say(f"tprank: this run did {self._rows:,} rows in {_duration(seconds)}: {self._work(seconds)}")
+            say(f"tprank: this run did {counted(self._rows, 'row')} in {_duration(seconds)}: {self._work(seconds)}")
 
     def heard(self, seconds: float) -> None:
         self._heard += seconds

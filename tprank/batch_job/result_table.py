@@ -26,7 +26,7 @@ from tprank.batch_job.rows import Json
 from tprank.batch_job.source import InputRows
 from tprank.errors import TprankError, UsageError
 from tprank.protocol.requests import quote
-from tprank.terminal import say
+from tprank.terminal import counted, say
 
 _SUFFIXES = (".parquet", ".csv", ".xlsx")
 _CHUNK_ROWS, _CHUNK_BYTES = 2048, 2**22  # the bytes are those of the output's lines
@@ -103,7 +103,7 @@ def write_table(
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise TprankError(f"can't write {path}: {error}") from None
         file.close()
-    say(f"tprank: wrote {path}: {table.length:,} rows, with the new columns {', '.join(map(quote, names))}")
+    say(f"tprank: wrote {path}: {counted(table.length, 'row')}, with the new columns {', '.join(map(quote, names))}")
 
 
 def _is_workbook(path: Path) -> bool:

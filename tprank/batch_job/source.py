@@ -24,7 +24,7 @@ from tprank.batch_job.readers.table_rows import PromptRows, TemplateRows
 from tprank.batch_job.readers.text_file import TextFile, TextTable
 from tprank.batch_job.rows import Kind, Row, named_files
 from tprank.errors import TprankError, UsageError
-from tprank.terminal import say
+from tprank.terminal import counted, say
 
 Format = Literal["json", "csv", "text"]
 
@@ -86,7 +86,7 @@ class InputRows:
         self.digest = digest.hexdigest()
         self.repeated_ids = _repeats(ids) if has_ids else 0
         name = "OpenAI batch lines" if self.kinds == {Kind.OPENAI} else table.format_name
-        self.notes = [f"{path} has {self.rows:,} row{'s' * (self.rows != 1)} of {name}", *table.notes()]
+        self.notes = [f"{path} has {counted(self.rows, 'row')} of {name}", *table.notes()]
         self.notes += self._maker.notes() if self._maker else []
 
     @property

@@ -22,7 +22,7 @@ from tprank.client.session import Session
 from tprank.errors import ServerUnavailable
 from tprank.protocol.endpoint import READY
 from tprank.protocol.wire import Body
-from tprank.terminal import one_line, say
+from tprank.terminal import counted, one_line, say
 
 Show = Callable[[Reading], None]
 
@@ -180,7 +180,7 @@ class _Screen:
 
     def _head(self, reading: Reading) -> list[Text]:
         colour = {READY: "green", UNAVAILABLE: "red"}.get(reading.state, "yellow")
-        facts = [f"{reading.restarts} restart{'s' * (reading.restarts != 1)}"]
+        facts = [counted(reading.restarts, "restart")]
         if reading.stats:
             uptime = max(replica["uptime"] for replica in reading.stats["replicas"])
             facts.insert(0, f"up {timedelta(seconds=int(uptime))}")

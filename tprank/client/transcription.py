@@ -63,7 +63,7 @@ async def transcribe(session: Session, audio: Any, options: Options, keep_errors
     if not isinstance(audio, list):
         return await _whole(session, model, audio, options)
     session, options = session.as_one_answer(), replace(options, waits=True)
-    room = asyncio.Semaphore(_open_windows(session) // (OPEN_WINDOWS // 2 if options.parallel else 1))
+    room = asyncio.Semaphore(open_recordings(options.parallel) * _replicas(session))
 
     async def one(index: int, recording: Audio) -> Transcript | TprankError:
         async with room:
@@ -125,7 +125,8 @@ class _Transcription:
         parts: deque[tuple[asyncio.Task[list[Segment]], int]] = deque()
         try:
             while parts or frame < recording.frames:
-                room = _open_windows(self._session) if self._language else 1  # the first speech tells the language
+                # The first speech tells the language.
+                room = OPEN_WINDOWS * _replicas(self._session) if self._language else 1
                 if frame < recording.frames and len(parts) < room and not (parts and parts[0][0].done()):
                     features = await asyncio.to_thread(recording.window, frame)
                     if (length := recording.frames - frame) > size:
@@ -196,8 +197,13 @@ async def _model_of(session: Session) -> Body:
     return model
 
 
-def _open_windows(session: Session) -> int:
-    return OPEN_WINDOWS * max(1, len(session.connection().routes.replicas))
+def open_recordings(parallel: bool) -> int:
+    """How many recordings to have open for each replica. In parallel, each has many windows open."""
+    return 4 if parallel else OPEN_WINDOWS
+
+
+def _replicas(session: Session) -> int:
+    return max(1, len(session.connection().routes.replicas))
 
 
 async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:

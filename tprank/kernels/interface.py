@@ -26,6 +26,9 @@ WIDE_SPAN = 4
 WIDE_GROUP = WIDE_SPAN * GROUP
 """The groups, and the inputs, that have one scale in rotated weights and in the activations that they meet."""
 
+LEAST_PEAK, LARGEST_ROTATED_PEAK = 2.0**-100, 2.0**120
+"""The bounds on the peak of a group of activations, as csrc/activations.h has them."""
+
 ZERO_STEPS = 16
 """A zero point is stored as uint8, in these fractions of a code."""
 

@@ -10,10 +10,9 @@ from torch.nn import functional
 from tprank.batch import Floats
 from tprank.kernels.codes import SIGNS
 from tprank.kernels.dtypes import widen
-from tprank.kernels.interface import BLOCK, GROUP, WIDE_GROUP, Stored, groups_for
+from tprank.kernels.interface import BLOCK, GROUP, LARGEST_ROTATED_PEAK, LEAST_PEAK, WIDE_GROUP, Stored, groups_for
 from tprank.kernels.tensors import as_tensor
 
-_LEAST_PEAK, _LARGEST_PEAK = 2.0**-100, 2.0**120
 _GRID_PEAK, _STEPS_TRIED, _CENTRES_TRIED = 119, 4, 7
 _WEIGHTS_AT_ONCE = 1 << 16
 
@@ -42,7 +41,7 @@ def rotate_and_round(x: Tensor) -> Tensor:
     """x rotated and rounded in wide groups, and padded to whole blocks."""
     groups = rotate(_grouped(x, WIDE_GROUP))
     peaks = (_peaks(groups).view(torch.int32) + 0x400 & ~0x7FF).view(torch.float32)
-    peaks = torch.where(groups.isfinite().all(-1, keepdim=True) & (peaks < _LARGEST_PEAK), peaks, torch.nan)
+    peaks = torch.where(groups.isfinite().all(-1, keepdim=True) & (peaks < LARGEST_ROTATED_PEAK), peaks, torch.nan)
     return _nearest_levels(groups, peaks).flatten(1)[:, : groups_for(x.shape[1], rotated=True) * GROUP]
 
 
@@ -52,7 +51,7 @@ def _grouped(x: Tensor, size: int) -> Tensor:
 
 
 def _peaks(groups: Tensor) -> Tensor:
-    return groups.abs().amax(-1, keepdim=True).clamp(min=_LEAST_PEAK)
+    return groups.abs().amax(-1, keepdim=True).clamp(min=LEAST_PEAK)
 
 
 def _nearest_levels(groups: Tensor, peaks: Tensor) -> Tensor:

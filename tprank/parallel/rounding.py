@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tprank.batch import Floats
 from tprank.kernels.dispatch import rounder
-from tprank.kernels.interface import BLOCK, GROUP, WIDE_GROUP
+from tprank.kernels.interface import BLOCK, GROUP, LARGEST_ROTATED_PEAK, LEAST_PEAK, WIDE_GROUP
 
 Rounding = Literal["int8", "rotated", "bfloat16"] | None
 Bytes = NDArray[np.uint8]
@@ -19,7 +19,6 @@ ROUNDED_BYTES = 1 << 15
 """The smallest gather that is worth the time that rounding takes."""
 
 _LEVELS = np.float32(127)
-_LEAST_PEAK, _LARGEST_ROTATED_PEAK = np.float32(2.0**-100), np.float32(2.0**120)
 _GROUPS: dict[Rounding, int] = {"int8": GROUP, "rotated": WIDE_GROUP}
 _BFLOAT16_NAN = 0x7FC0
 
@@ -48,10 +47,10 @@ def encode(buffer: Floats, columns: slice, rounding: Rounding) -> Bytes:
         values = np.empty(values.shape, np.float32)
         rounder().hadamard(values, buffer[:, whole], False)
     groups = _grouped(values, size)
-    peaks = np.maximum(np.abs(groups).max(axis=2, keepdims=True), _LEAST_PEAK)
+    peaks = np.maximum(np.abs(groups).max(axis=2, keepdims=True), LEAST_PEAK)
     if rounding == "rotated":
         short = (peaks.view(np.int32) + 0x400 & ~0x7FF).view(np.float32)
-        peaks = np.where(np.maximum(peaks, short) < _LARGEST_ROTATED_PEAK, short, np.float32(np.nan))
+        peaks = np.where(np.maximum(peaks, short) < LARGEST_ROTATED_PEAK, short, np.float32(np.nan))
     with np.errstate(invalid="ignore"):  # a peak that isn't finite makes its group NaN again when it is decoded
         codes = np.rint(groups * (_LEVELS / peaks)).astype(np.int8)
     return _joined(buffer[:, columns.start : whole.start], buffer[:, whole.stop : columns.stop], peaks, codes)

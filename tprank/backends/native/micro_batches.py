@@ -41,7 +41,6 @@ class MicroBatcher:
     def __init__(self, on_progress: Callable[[], None]) -> None:
         from tprank.kernels import _native
 
-        self.steps = 0  # that ran as micro-batches
         self._native, self._on_progress, self._is_recording = _native, on_progress, False
 
     def run(self, starts: Ints, forward: Callable[[], T]) -> T:
@@ -73,5 +72,4 @@ class MicroBatcher:
             if left is None:
                 raise _NotRecordableError
             self._on_progress()
-        self.steps += 1
         return result

@@ -23,6 +23,7 @@ from tprank.batch_job.readers.table import (
     notes_on_subfolders,
 )
 from tprank.errors import TprankError
+from tprank.terminal import counted
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**23
 _SAMPLE_ROWS = 16
@@ -55,7 +56,7 @@ class ParquetTable(Table):
 
     def notes(self) -> Iterator[str]:
         if self._path.is_dir():
-            yield f"they come from {len(self._versions):,} Parquet file{'s' * (len(self._versions) != 1)}"
+            yield f"they come from {counted(len(self._versions), 'Parquet file')}"
             yield from notes_on_subfolders(self._path)
 
     def records(self, columns: Sequence[int]) -> Iterator[Record]:

@@ -13,6 +13,7 @@ from tprank.batch_job.readers.table import Table
 from tprank.batch_job.rows import Kind, Row
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol.requests import ALIASES, Parameters, quote
+from tprank.terminal import counted
 
 _HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise
 _EVERYDAY = {"temperature", "stop", "n", "seed", "timeout"}  # names that users' own data has too
@@ -52,7 +53,7 @@ class TemplateRows:
     def notes(self) -> Iterator[str]:
         """Notes on the rows that were made so far."""
         for name, count in self._empty.items():
-            yield f"{quote(name)} is empty in {count:,} row{'s' * (count != 1)}"
+            yield f"{quote(name)} is empty in {counted(count, 'row')}"
 
 
 class PromptRows:
