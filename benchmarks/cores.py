@@ -1,8 +1,8 @@
-"""How the CPU's kernels scale with cores, as threads and as ranks, at the shapes of Llama 3.2 1B in bfloat16.
+"""How the CPU's kernels scale with cores, as threads and as ranks, at the shapes of Llama 3.2 1B.
 
 Needs no network.
 
-python -m benchmarks.cores [--rehearse]
+python -m benchmarks.cores [--weights FORMAT] [--rehearse]
 """
 
 import argparse
@@ -38,20 +38,23 @@ def speeds(client, prompt):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true", help="use a tiny model and one core")
-    rehearses = parser.parse_args().rehearse
+    parser.add_argument("--weights", default="int8")
+    arguments = parser.parse_args()
+    rehearses = arguments.rehearse
     sizes, cores = (REHEARSED_SIZES, 1) if rehearses else (SIZES, len(psutil.Process().cpu_affinity()))
     prompt = measure.random_prompt(sizes["vocab_size"], 256)
-    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor(3) as pool:
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack, ThreadPoolExecutor(4) as pool:
         random_llama(folder, **sizes)
 
         def start(layout):
             options = {"kv_cache_tokens": 1024, "no_prefix_cache": True, "no_speculation": True, "quiet": True}
-            return stack.enter_context(tprank.serve(folder, ranks=layout[0], threads=layout[1], **options)).client()
+            options |= {"ranks": layout[0], "threads": layout[1], "weights": arguments.weights, "device": "cpu"}
+            return stack.enter_context(tprank.serve(folder, **options)).client()
 
         clients = dict(zip(layouts(cores), pool.map(start, layouts(cores)), strict=True))
         results = alternate({layout: partial(speeds, client, prompt) for layout, client in clients.items()}, 3)
         info = clients[1, cores].info()
-    print(f"{processor()}, {cores} cores, {info['kernels']}, {info['activations']} activations. Tokens a second:\n")
+    print(f"{processor()}, {cores} cores, {info['kernels']}, {info['weights']} weights. Tokens a second:\n")
     medians = {layout: [statistics.median(work) for work in zip(*got, strict=True)] for layout, got in results.items()}
     rows = [[*map(str, layout), *(f"{speed:.1f}" for speed in own)] for layout, own in medians.items()]
     print_table(["ranks", "threads a rank", "decode", "prefill of 256"], rows)

@@ -62,9 +62,7 @@ def accuracy(report, options):
         )
         add_gap(report, f"{name}: perplexity from llama.cpp's, %", ours, theirs)
         if options.widened:
-            add_gap(
-                report, f"{name}: the same, widened for llama.cpp", ours, unrounded_losses(options, file)
-            )
+            add_gap(report, f"{name}: the same, widened for llama.cpp", ours, unrounded_losses(options, file))
         report.add_ratio(f"{name}: bytes held over the file's", [size / 1e6], [stored / 1e6], "<=", 1.1, "MB")
 
 

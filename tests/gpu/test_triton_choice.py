@@ -8,6 +8,7 @@ from tests.gpu.alone import MODELS
 from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.device import take_device
 from tprank.backends.triton import self_check
+from tprank.backends.triton.cases import AttentionCase
 from tprank.errors import StartupError
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import capacity_of
@@ -83,6 +84,29 @@ def test_otherwise_auto_takes_torch_and_says_why_and_triton_refuses(choose, capl
     with pytest.raises(StartupError) as refusal:
         choose("triton", outcome, other_rank)
     assert str(refusal.value) == f"the Triton kernels can't run this model: {cause}; use --kernels torch"
+
+
+def test_a_fault_that_ruins_the_gpus_context_ends_start_up_since_torch_would_fail_too(choose, device, monkeypatch):
+    monkeypatch.setattr(type(take_device(device.type, 0)), "is_usable", lambda _: False)
+    with pytest.raises(StartupError, match=r"illegal memory access\), and has left .*; use --kernels torch$"):
+        choose("auto", RuntimeError("illegal memory access"), [None, "ours"])
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("gemma2", {"softcap": 3.0}),
+        ("bloom", {"bias": True, "relative": True}),
+        ("gpt_oss", {"sinks": True}),
+        ("deepseek_v3", {"latent": True}),
+    ],
+)
+def test_the_self_check_runs_the_models_own_kind_of_attention(tmp_path, family, options):
+    (kind,) = kinds = declare(make_checkpoint(tmp_path, family))[2].attentions
+    cases = dict(self_check._cases(self_check.Needs(None, "bfloat16", kinds, False, 9)))
+    expected = AttentionCase(14, 505, kind.dim, kv_dtype="bfloat16", **options)
+    assert cases[f"attention with heads of {kind.dim}"] == expected
 
 
 def test_a_draft_model_may_always_take_torch_since_it_changes_no_answer(choose, caplog):

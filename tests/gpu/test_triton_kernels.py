@@ -95,6 +95,14 @@ def test_so_do_the_sizes_of_published_models(device, dtype, case):
     check(device, dtype, case)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [16, 32, 48, 64, 80, 96, 112, 160, 192, 320])
+@pytest.mark.parametrize("options", [{}, {"latent": True}, {"softcap": 3.0}, {"bias": True, "relative": True}], ids=str)
+def test_so_does_attention_at_every_size_of_head(device, dim, options):
+    """Each is a binary of its own, and the assembler has miscompiled some."""
+    check(device, torch.bfloat16, AttentionCase(40, 600, dim, **options))
+
+
 def test_a_split_that_comes_round_again_is_summed_once(device):
     case, oracle = AttentionCase(1, 8200, 16, heads=1, group=1, offset=0), self_check.oracle()
     backend = Poisoned(device, torch.float16)

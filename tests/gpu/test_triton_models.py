@@ -84,7 +84,7 @@ def test_nor_do_many_requests_speculation_or_a_graphs_replay_change_a_bit(device
     random, options = np.random.default_rng(0), {"logprobs": 0, "ignore_eos": True, "temperature": 0.1, "top_k": 20}
     requests = [
         generate(random.integers(2, 290, length).tolist(), max_tokens=3 + length % 20, **options)
-        for length in (400, *random.integers(1, 70, 20))
+        for length in (400, *random.integers(1, 70, 20).tolist())
     ]
     (_, eager), (backend, recorded) = (load(tmp_path, device, torch.bfloat16, records) for records in (False, True))
     alone = bits(served(eager, tmp_path, *([request] for request in requests), speculation=False))

@@ -92,7 +92,7 @@ def test_activations_are_rounded_to_the_nearest_bfloat16_and_ties_to_even(kernel
     assert np.float32(1e-39) * np.float32(2) > 0  # this thread has its subnormals back
 
 
-@pytest.mark.parametrize("name", SETS.keys() - {"portable"})
+@pytest.mark.parametrize("name", sorted(SETS.keys() - {"portable"}))
 def test_a_product_of_bfloat16_pairs_is_two_fused_multiply_adds_without_subnormals(rng, name):
     """The oracle is exact arithmetic in float64, rounded at each step."""
     x, panels = normal(rng, 40, 2, dtype="bfloat16", scale=2.0**-63), normal(rng, 50, 2, 16, dtype="bfloat16")

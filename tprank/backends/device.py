@@ -39,6 +39,10 @@ class Device:
     def bind_thread(self) -> None:
         """Make this the device of the calling thread."""
 
+    def is_usable(self) -> bool:
+        """False once a kernel's fault has ruined the process's context, so that every later call would fail."""
+        return True
+
     def memory_name(self, host: str) -> str:
         """A name that is the same for all ranks that share this memory."""
         return host

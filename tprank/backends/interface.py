@@ -180,6 +180,17 @@ class AttentionParams(Generic[B]):
     sinks: B | None = None  # [1, heads]: the score of one more position, whose value is 0
 
 
+class AttentionKind(NamedTuple):
+    """What a compiled attention kernel is specialised on."""
+
+    dim: int
+    latent: bool = False
+    is_capped: bool = False
+    has_bias: bool = False
+    is_relative: bool = False
+    has_sinks: bool = False
+
+
 class Linear(ABC, Generic[B]):
     rounding: Rounding = None  # what it does to x first
 

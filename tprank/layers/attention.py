@@ -4,7 +4,7 @@ from abc import abstractmethod
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tprank.backends.interface import AttentionParams, Buffer, CacheLayout, CacheView, Projection
+from tprank.backends.interface import AttentionKind, AttentionParams, Buffer, CacheLayout, CacheView, Projection
 from tprank.kernels.dtypes import widen
 from tprank.kernels.interface import Activation
 from tprank.layers.context import BufferRows, CacheSlot, ForwardPass, Mixer, MixerSpec, ParallelContext
@@ -48,6 +48,10 @@ class SelfAttentionSpec(MixerSpec):
     @abstractmethod
     def shape(self) -> HeadShape: ...
 
+    @property
+    def kind(self) -> AttentionKind:
+        return AttentionKind(self.shape.dim, self.shape.latent)
+
 
 @dataclass(frozen=True)
 class _HeadsSpec(MixerSpec):
@@ -82,6 +86,11 @@ class AttentionSpec(_HeadsSpec, SelfAttentionSpec):
     keys_are_values: bool = False  # before their norms and the rope
     query_scale: QueryScale | None = None
     kv_layer: int | None = None
+
+    @property
+    def kind(self) -> AttentionKind:
+        is_relative = self.bias is not None and self.bias.relative
+        return AttentionKind(self.head_dim, False, bool(self.softcap), bool(self.bias), is_relative, bool(self.sinks))
 
     @property
     def norms_span_heads(self) -> bool:

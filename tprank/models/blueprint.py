@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
-from tprank.backends.interface import Buffer, CacheLayouts, Caches
+from tprank.backends.interface import AttentionKind, Buffer, CacheLayouts, Caches
 from tprank.batch import Batch, Capacity
-from tprank.layers.attention import HeadShape
 from tprank.layers.context import BufferRows, ParallelContext
 from tprank.layers.lora import LoraSet
 from tprank.models.spec import MtpSpec
@@ -56,7 +55,7 @@ class Blueprint:
     replicated: frozenset[Matrix] = frozenset()  # those that every rank holds whole
     other_weights: int = 0  # how many more weights every rank holds, outside matrices; norms may be left out
     staging: Staging | None = None
-    heads: frozenset[HeadShape] = frozenset()  # of a native decoder's attention
+    attentions: frozenset[AttentionKind] = frozenset()  # of a native decoder
     is_sparse: bool = False  # its attention sees the positions that an indexer selects
     mtp: MtpSpec | None = None  # its multi-token prediction head, which `runtime.mtp.with_head` adds to it
     has_lm_head: bool = True  # its logits begin each row of its output

@@ -162,7 +162,7 @@ class Loader:
         wanted = str(self._settings.kv_dtype)
         if wanted == "int8" and not self.kernels:
             raise StartupError("int8 needs the native kernels, on a CPU; use float16 or bfloat16", "kv_dtype")
-        if wanted == "int8" and not part.is_draft and any(shape.latent for shape in part.whole.heads):
+        if wanted == "int8" and not part.is_draft and any(kind.latent for kind in part.whole.attentions):
             raise StartupError(
                 "int8 is not implemented for latent attention (MLA); use float16 or bfloat16", "kv_dtype"
             )

@@ -87,11 +87,16 @@ def _checked(device: Device, blueprint: Blueprint, dtype: str, kv_dtype: str) ->
 
     if bool(INTERPRETED) != (device.type == "cpu"):
         return "they need either --device cuda or TRITON_INTERPRET=1, and not both"
-    heads = frozenset((shape.dim, shape.latent) for shape in blueprint.heads)
+    has_experts = bool(blueprint.replicated)
+    needs = Needs(getattr(torch, dtype), kv_dtype, blueprint.attentions, has_experts, blueprint.vocab_size)
     try:
-        needs = Needs(getattr(torch, dtype), kv_dtype, heads, bool(blueprint.replicated), blueprint.vocab_size)
         return check(torch.device(device.name), needs)
     except KernelFault as fault:
         return str(fault)
     except Exception as error:  # Triton has many ways to fail: no C compiler, a full cache, too little shared memory
-        return f"Triton fails ({type(error).__name__}: {first_line(error)})"
+        failure = f"Triton fails ({type(error).__name__}: {first_line(error)})"
+        if not device.is_usable():
+            raise StartupError(
+                f"{failure}, and has left the GPU unusable; use --kernels torch"
+            ) from error
+        return failure

@@ -25,6 +25,13 @@ class Gpu(Device):
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.name)
 
+    def is_usable(self) -> bool:
+        try:
+            torch.cuda.synchronize(self.name)
+        except RuntimeError:
+            return False
+        return True
+
     def memory_name(self, host: str) -> str:
         """Under Slurm's binding every rank's GPU has index 0, so only the UUID tells them apart."""
         return f"GPU {torch.cuda.get_device_properties(self.name).uuid} of {host}"

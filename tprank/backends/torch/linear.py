@@ -48,7 +48,8 @@ class TorchLinear(Linear[Tensor]):
 
     def look_up(self, out: Tensor, ids: Ints, entries: slice) -> None:
         rows = np.flatnonzero((ids >= entries.start) & (ids < entries.stop)).astype(np.int32)
-        out[self._put(rows)] = self.weights[self._put(ids[rows] - entries.start)].widened(out.dtype)
+        places = slice(None) if len(rows) == len(ids) else self._put(rows)
+        out[places] = self.weights[self._put(ids[rows] - entries.start)].widened(out.dtype)
 
 
 class TorchRouting(Routing[Tensor]):

@@ -20,7 +20,7 @@ class TritonCache(KVCache[Tensor]):
     def __init__(self, memory: TorchCache, layout: CacheLayout, tiles: Tiles, dtype: torch.dtype) -> None:
         """`dtype` is that of the queries."""
         self._memory, self.layout, self.slots, self.layers = memory, layout, memory.slots, memory.slots.unbind()
-        self.tile = tiles.attention(layout.dim, max(dtype.itemsize, self.slots.itemsize))
+        self.tile = tiles.attention(layout.dim, max(dtype.itemsize, self.slots.itemsize), layout.latent)
         self.programs = tiles.attention_programs(max(1, layout.heads))
 
     def view(self, metadata: AttentionMetadata) -> "TritonCacheView":

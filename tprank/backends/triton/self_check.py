@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import triton
 
+from tprank.backends.interface import AttentionKind
 from tprank.backends.torch.backend import TorchBackend
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.cases import WHOLE, AttentionCase, ByHeadCase, Case, LinearCase, MixtureCase, NormCase
@@ -33,7 +34,7 @@ class Needs(NamedTuple):
 
     dtype: torch.dtype
     kv_dtype: str
-    heads: frozenset[tuple[int, bool]]  # each one's dim, and whether it is latent
+    attentions: frozenset[AttentionKind]
     has_experts: bool
     vocab_size: int
 
@@ -77,13 +78,20 @@ def _cases(needs: Needs) -> Iterator[tuple[str, Case]]:
     yield "the matmul", LinearCase(11, 80, 336, precise=True)
     yield "the gated matmul", LinearCase(11, 80, 336, Activation.SILU, gated=True)
     yield "the norm", NormCase(9, 128, runs=3, centered=True)
-    for dim, latent in sorted(needs.heads):
-        plain = AttentionCase(14, 505, dim, latent, kv_dtype=needs.kv_dtype)
-        yield f"attention with heads of {dim}", plain
-        if latent:
+    for kind in sorted(needs.attentions):  # the model's very binaries, since an assembler may miscompile just one
+        case = AttentionCase(
+            *(14, 505, kind.dim, kind.latent),
+            softcap=3.0 if kind.is_capped else 0.0,
+            bias=kind.has_bias,
+            relative=kind.is_relative,
+            sinks=kind.has_sinks,
+            kv_dtype=needs.kv_dtype,
+        )
+        yield f"attention with heads of {kind.dim}", case
+        if kind.latent:
             yield "the matmul by head", ByHeadCase(7, 3, 48, 32)
         else:
-            yield "attention with options", replace(plain, window=70, softcap=3.0, bias=True, relative=True, sinks=True)
+            yield "attention with a window", replace(case, window=70)
     if needs.has_experts:
         yield "the mixture", MixtureCase(7, 6, 2, 48, 32)
         grouped = Router(sigmoid=True, scale=2.5, groups=3, top_groups=2)

@@ -8,12 +8,14 @@ from tprank.kernels.triton import attention
 from tprank.kernels.triton.common import blocks, padded
 from tprank.kernels.triton.matmul import Tile
 
+_WIDEST = Tile(256, 128, 64, 8, 4)
+_SMALLER = Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 6)
+
 NARROW_TILES = (
-    (Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 4, 5)),
-    (Tile(64, 32, 256, 4, 4), Tile(32, 32, 256, 4, 5)),
-    (Tile(128, 64, 128, 8, 4), Tile(32, 64, 128, 4, 6)),
-    (Tile(128, 128, 64, 8, 4), Tile(64, 64, 128, 4, 5)),
-    (Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 8, 4), Tile(64, 64, 128, 4, 5)),
+    (Tile(128, 16, 128, 4, 4), Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 4, 5)),
+    (Tile(128, 32, 128, 4, 4), Tile(64, 32, 128, 4, 6)),
+    (Tile(128, 64, 128, 4, 4), *_SMALLER),
+    (_WIDEST, Tile(128, 128, 64, 8, 4), Tile(128, 64, 128, 8, 3), *_SMALLER),
 )
 """The tiles of 16-bit weights, by the rows of the first. Later ones are for too few outputs to fill a GPU."""
 
@@ -57,11 +59,13 @@ class Tiles:
                 break
         return self._fitted(tile, itemsize)
 
-    def attention(self, dim: int, itemsize: int) -> attention.Tile:
+    def attention(self, dim: int, itemsize: int, latent: bool) -> attention.Tile:
         """The tile for heads of this size, in a cache or with queries of this `itemsize`, whichever is larger."""
         size = padded(dim // 2 + 1) * itemsize
         if itemsize == 4:
             return attention.Tile(16, 16, 8, 1)
+        if latent:  # too few queries for Hopper's wgmma, which ptxas 12.8 miscompiles for short latents
+            return attention.Tile(16, 32, 4, 3)
         if size <= 256:
             return attention.Tile(64, 64 if size <= 128 else 32, 4, 5)
         if size <= 512:
@@ -77,8 +81,9 @@ class Tiles:
             return ((SINGLE_TILE,),)
         if itemsize == 4:
             return FLOAT32_TILES
-        widest = NARROW_TILES[-1][0]  # before Hopper it outgrows the registers as well
-        return NARROW_TILES if self._fitted(widest, itemsize) == widest else NARROW_TILES[:-1]
+        if self._fitted(_WIDEST, itemsize) == _WIDEST:
+            return NARROW_TILES
+        return (*NARROW_TILES[:-1], NARROW_TILES[-1][1:])  # before Hopper the widest outgrows the registers as well
 
     def _fitted(self, tile: Tile, itemsize: int) -> Tile:
         """With no more stages than this GPU's shared memory holds."""

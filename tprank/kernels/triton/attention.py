@@ -5,6 +5,7 @@ blocks that begin at fixed positions. A block that a query doesn't see leaves it
 neighbours in the tile can't change its bits. A second kernel merges each query's splits, oldest first.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -43,6 +44,9 @@ from tprank.kernels.triton.paging import (
 
 _NO_SCORE = tl.constexpr(-1e30)
 """The peak before any key is seen. It is finite, so that the difference of two peaks is never NaN."""
+
+_LOG2_E = tl.constexpr(math.log2(math.e))
+"""Scores are in units of log 2, since a power of two is one instruction and a power of e is five."""
 
 _MERGED_VALUES = 1024
 
@@ -91,7 +95,7 @@ def attend(
         (programs, heads.kv_heads),
         *(sums, peaks_and_totals, queries, cache, step, bias),
         *(queries.stride(0) // dim, query_heads, cache_heads, heads.group, heads.offset, heads.readers),
-        *(float(scoring.scale), scoring.window, float(scoring.softcap)),
+        *(scoring.scale * _LOG2_E.value, scoring.window, scoring.softcap * _LOG2_E.value),
         *(0 if bias is None else bias.stride(0), scoring.origin or 0),
         dim=dim,
         main=main,
@@ -196,11 +200,11 @@ def _attend(
                 biases = bias + heads.to(tl.int64) * bias_stride
                 if is_relative:
                     biases += origin - tl.load(step + (1 + rows) * RECORD + POSITION, is_query, 0)
-                scores += tl.load(biases[:, None] + keys[None, :], is_seen, 0.0).to(tl.float32)
+                scores += tl.load(biases[:, None] + keys[None, :], is_seen, 0.0).to(tl.float32) * _LOG2_E
             scores = tl.where(is_seen, scores, float("-inf"))
 
             new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+            weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
             peak, total = new_peak, total * shrink + tl.sum(weights, 1)
             weights = convert(weights, query.dtype)
             value = _finite(key) if is_latent else _load_part(key_starts + to_values, 0, main, dim, queries)
@@ -243,7 +247,7 @@ def _merge(
 
     peak, total = tl.full((block_heads, 1), _NO_SCORE, tl.float32), tl.zeros((block_heads, 1), tl.float32)
     if sinks is not None:
-        peak, total = tl.load(sinks + heads).to(tl.float32), total + 1
+        peak, total = tl.load(sinks + heads).to(tl.float32) * _LOG2_E, total + 1
     result = tl.zeros((block_heads, block_dim), tl.float32)
     for place in range(tl.max(splits)):
         entries, is_split = numbers.to(tl.int64) * SPLITS + (first_segments + place) % SPLITS, place < splits
@@ -251,7 +255,7 @@ def _merge(
         own_total = tl.load(peaks_and_totals + 2 * entries + 1, is_split, 0.0)
         own_sums = tl.load(sums + entries * dim + dims, is_split & (dims < dim), 0.0)
         new_peak = tl.maximum(peak, own_peak)
-        shrink, own_shrink = tl.exp(peak - new_peak), tl.exp(own_peak - new_peak)
+        shrink, own_shrink = tl.exp2(peak - new_peak), tl.exp2(own_peak - new_peak)
         peak, total = new_peak, total * shrink + own_total * own_shrink
         result = result * shrink + own_sums * own_shrink
     store(out + rows.to(tl.int64) * out_stride + heads * dim + dims, result / total, is_head & (dims < dim))

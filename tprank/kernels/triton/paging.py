@@ -12,7 +12,7 @@ can therefore replay any step that has no more rows than it was recorded with.
 import numpy as np
 import triton.language as tl
 
-from tprank.batch import BLOCK_TOKENS, Ints
+from tprank.batch import BLOCK_TOKENS, Indices, Ints
 from tprank.kernels.triton.common import blocks
 
 PAGE = tl.constexpr(BLOCK_TOKENS)
@@ -31,7 +31,7 @@ FIRST_ROW, FIRST_QUERY, END_QUERY, SPLIT = (tl.constexpr(field) for field in ran
 def pack(items: Ints, positions: Ints, reach: Ints, sequences: Ints, slots: Ints, tables: Ints) -> Ints:
     first_item = RECORD.value * (1 + len(positions))
     table_starts = first_item + items.size + sequences * tables.shape[1]
-    rows = np.stack([positions, reach, slots, table_starts], axis=1)
+    rows = np.array([positions, reach, slots, table_starts]).T
     header = [len(positions), len(items), first_item, 0]
     return np.concatenate([header, rows.ravel(), items.ravel(), tables.ravel()], dtype=np.int32)
 
@@ -47,10 +47,10 @@ def work_items(reach: Ints, sequences: Ints, window: int, readers: int, tile_que
 
     Query q of a sequence is reader q % readers of one KV head, in the sequence's row q // readers.
     """
-    first_rows = np.flatnonzero(np.diff(sequences, prepend=-1))
-    queries = np.diff(first_rows, append=len(sequences)) * readers
+    rows = np.bincount(sequences)
+    queries = rows * readers
     owners, places = _numbered(-(-queries // tile_queries))
-    first_rows, starts = first_rows[owners], places * tile_queries
+    first_rows, starts = (rows.cumsum() - rows)[owners], places * tile_queries
     ends = np.minimum(starts + tile_queries, queries[owners])
 
     oldest = np.maximum(0, reach[first_rows + starts // readers] + 1 - window) if window else np.zeros_like(starts)
@@ -58,10 +58,10 @@ def work_items(reach: Ints, sequences: Ints, window: int, readers: int, tile_que
     last_segments = reach[first_rows + (ends - 1) // readers] // SEGMENT.value
     tiles, places = _numbered(np.minimum(last_segments + 1 - first_segments, SPLITS.value))
     splits = (first_segments[tiles] + places) % SPLITS.value
-    return np.stack([first_rows[tiles], starts[tiles], ends[tiles], splits], axis=1, dtype=np.int32)
+    return np.array([first_rows[tiles], starts[tiles], ends[tiles], splits], np.int32).T
 
 
-def _numbered(counts: Ints) -> tuple[Ints, Ints]:
+def _numbered(counts: Indices) -> tuple[Ints, Ints]:
     """For groups of so many members: each member's group, and its place there."""
     groups = np.arange(len(counts), dtype=np.int32).repeat(counts)
     return groups, np.arange(len(groups), dtype=np.int32) - (counts.cumsum(dtype=np.int32) - counts)[groups]

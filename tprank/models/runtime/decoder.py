@@ -65,7 +65,7 @@ def blueprint(spec: DecoderSpec, stage: range | None = None) -> Blueprint:
             width=whole.width + whole.input_width,
             cut=partial(blueprint, spec),
         ),
-        heads=frozenset(attention.shape for attention in whole.attentions),
+        attentions=frozenset(attention.kind for attention in whole.attentions),
         is_sparse=whole.is_sparse,
         mtp=spec.mtp if spec.has_lm_head else None,
         has_lm_head=spec.has_lm_head,
