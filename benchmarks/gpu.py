@@ -2,7 +2,7 @@
 
 The model is a random Llama in bfloat16: 8B, or 1B on a GPU of under 70 GB, which couldn't hold every side's copy.
 
-python -m benchmarks.gpu [--compile] [--rehearse]
+python -m benchmarks.gpu [--compile] [--torch] [--rehearse]
 """
 
 import argparse
@@ -67,19 +67,17 @@ def ask_transformers(model, cache, work, prompts):
     assert answers.shape == (work.requests, work.prompt + work.new)
 
 
-def start_sides(stack, folder, device, compiles):
+def start_sides(stack, folder, device, compiles, with_torch):
     def start(kernels):
         options = {"kv_cache_tokens": 32_768, "no_prefix_cache": True, "no_speculation": True, "quiet": True}
         return stack.enter_context(tprank.serve(folder, ranks=1, device=device, kernels=kernels, **options)).client()
 
     pool = stack.enter_context(ThreadPoolExecutor())
-    ours, on_torch = (pool.submit(start, kernels) for kernels in ("triton", "torch"))
+    ours = {"tprank": pool.submit(start, "triton")}
+    ours |= {"tprank --kernels torch": pool.submit(start, "torch")} if with_torch else {}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
-    sides = {
-        "tprank": partial(ask_tprank, ours.result()),
-        "tprank --kernels torch": partial(ask_tprank, on_torch.result()),
-        "transformers": partial(ask_transformers, model, None),
-    }
+    sides = {name: partial(ask_tprank, client.result()) for name, client in ours.items()}
+    sides["transformers"] = partial(ask_transformers, model, None)
     return sides | ({"transformers, compiled": partial(ask_transformers, model, "static")} if compiles else {})
 
 
@@ -98,6 +96,7 @@ def table_row(sides, work, vocab_size):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--compile", action="store_true", help="also compile transformers' model; takes minutes more")
+    parser.add_argument("--torch", action="store_true", help="also time --kernels torch; takes two minutes more")
     parser.add_argument(
         "--rehearse", action="store_true", help="use the CPU and a tiny model; needs TRITON_INTERPRET=1"
     )
@@ -113,7 +112,7 @@ def main():
             WORKS,
         )
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        sides = start_sides(stack, random_model(folder, MODELS[name]), device, arguments.compile)
+        sides = start_sides(stack, random_model(folder, MODELS[name]), device, arguments.compile, arguments.torch)
         print(f"{machine}, at the shapes of {name}. Tokens a second:\n")
         rows = (table_row(sides, work, MODELS[name]["vocab_size"]) for work in works)
         print_table(["requests", *sides, "over transformers"], rows)

@@ -30,6 +30,7 @@ class Budgets(NamedTuple):
 class Device:
     type = "cpu"
     name = "cpu"  # as torch names it
+    queues_kernels = False  # whether they run after the calls that launch them have returned
     budgets = Budgets(batch_tokens=256, prefill_beside_streams=96)
 
     def leaves_a_processor_free(self, processors: int, threads: int) -> bool:

@@ -22,7 +22,7 @@ class Executor:
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
         """Batches run in the order of their submission."""
-        self._done.append(self._run(batch, needs))
+        self._done.append(self._run(batch, needs, draws_of(needs)))
 
     def is_done(self) -> bool:
         """Whether `collect` would return without waiting for anyone."""
@@ -32,10 +32,9 @@ class Executor:
         """The oldest submitted batch's results, one for each need."""
         return self._done.popleft()
 
-    def _run(self, batch: Batch, needs: list[RowNeed]) -> Results:
+    def _run(self, batch: Batch, needs: list[RowNeed], draws: PlannedDraws) -> Results:
         if batch.tokens.min() < 0:
             batch, needs = self._without_pending(batch, needs)
-        draws = draws_of(needs)
         outputs = self._forward(with_draws(batch, draws))
         self._last = self._reducer.reduce(outputs, needs, draws)
         return self._last

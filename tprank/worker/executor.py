@@ -1,16 +1,17 @@
 """Rank 0's side of a step: it has the ranks run the engine's batches, on its own thread or on a second one."""
 
+import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from tprank.batch import Batch, Outputs
 from tprank.engine.executor import Executor
-from tprank.engine.sampler import HostOutputs, Reducer, Results, RowNeed
+from tprank.engine.sampler import HostOutputs, Reducer, Results, RowNeed, draws_of
 from tprank.engine.speculation.costs import StepCosts
 from tprank.engine.speculation.ngram import MAX_DRAFT
 from tprank.worker import messages
@@ -19,6 +20,8 @@ from tprank.worker.meter import Meters
 from tprank.worker.worker import Worker
 
 T = TypeVar("T")
+
+_LAUNCH_SECONDS = 0.005  # enough for a CUDA graph. A step that launches its kernels one by one isn't waited for
 
 
 class StageExecutor(Executor):
@@ -70,6 +73,11 @@ class StageExecutor(Executor):
         self._on_ranks(lambda: self._worker.signal(Command.STOP))
 
 
+class _Step(NamedTuple):
+    results: Future[Results]
+    launched: threading.Event  # its thread has only the device to wait for, or is done
+
+
 class AsyncExecutor(StageExecutor):
     """Steps run on a thread of their own, so the next is scheduled, and the last one's text is sent, meanwhile.
 
@@ -79,27 +87,36 @@ class AsyncExecutor(StageExecutor):
     def __init__(self, worker: Worker) -> None:
         super().__init__(worker)
         self._thread = ThreadPoolExecutor(1, "tprank-step", worker.device.bind_thread)
-        self._steps: deque[Future[Results]] = deque()
+        self._steps: deque[_Step] = deque()
 
     def submit(self, batch: Batch, needs: list[RowNeed]) -> None:
-        before = self._steps[-1] if self._steps else None
+        before = self._steps[-1].results if self._steps else None
+        draws, launched = draws_of(needs), threading.Event()
 
         def run() -> Results:
-            if before:
-                before.result()  # after a step that failed, the ranks are no longer in lockstep
-            return self._run(batch, needs)
+            try:
+                if before:
+                    before.result()  # after a step that failed, the ranks are no longer in lockstep
+                self._worker.shard.runner.on_launched = launched.set
+                return self._run(batch, needs, draws)
+            finally:
+                launched.set()
 
-        self._steps.append(self._thread.submit(run))
+        self._steps.append(_Step(self._thread.submit(run), launched))
 
     def is_done(self) -> bool:
-        return self._steps[0].done()
+        return self._steps[0].results.done()
 
     def collect(self) -> Results:
-        return self._steps.popleft().result()
+        """A GPU is idle until the next step is launched, so the caller must not take the GIL from that launch."""
+        results = self._steps.popleft().results.result()
+        if self._steps and self._worker.device.queues_kernels:
+            self._steps[0].launched.wait(_LAUNCH_SECONDS)
+        return results
 
     def _on_ranks(self, action: Callable[[], T]) -> T:
         for step in self._steps:
-            step.result()
+            step.results.result()
         return self._thread.submit(action).result()
 
     def stop(self) -> None:

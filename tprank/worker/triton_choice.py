@@ -96,7 +96,5 @@ def _checked(device: Device, blueprint: Blueprint, dtype: str, kv_dtype: str) ->
     except Exception as error:  # Triton has many ways to fail: no C compiler, a full cache, too little shared memory
         failure = f"Triton fails ({type(error).__name__}: {first_line(error)})"
         if not device.is_usable():
-            raise StartupError(
-                f"{failure}, and has left the GPU unusable; use --kernels torch"
-            ) from error
+            raise StartupError(f"{failure}, and has left the GPU unusable; use --kernels torch") from error
         return failure

@@ -14,6 +14,7 @@ from tprank.terminal import first_line
 
 class Gpu(Device):
     type = "cuda"
+    queues_kernels = True
     budgets = Budgets(batch_tokens=2048, prefill_beside_streams=1024)
 
     def __init__(self, index: int) -> None:

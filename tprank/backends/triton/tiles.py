@@ -14,7 +14,7 @@ _SMALLER = Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 6)
 NARROW_TILES = (
     (Tile(128, 16, 128, 4, 4), Tile(64, 16, 256, 4, 4), Tile(32, 16, 256, 4, 5)),
     (Tile(128, 32, 128, 4, 4), Tile(64, 32, 128, 4, 6)),
-    (Tile(128, 64, 128, 4, 4), *_SMALLER),
+    (Tile(128, 64, 128, 8, 4), *_SMALLER),
     (_WIDEST, Tile(128, 128, 64, 8, 4), Tile(128, 64, 128, 8, 3), *_SMALLER),
 )
 """The tiles of 16-bit weights, by the rows of the first. Later ones are for too few outputs to fill a GPU."""
@@ -65,7 +65,7 @@ class Tiles:
         if itemsize == 4:
             return attention.Tile(16, 16, 8, 1)
         if latent:  # too few queries for Hopper's wgmma, which ptxas 12.8 miscompiles for short latents
-            return attention.Tile(16, 32, 4, 3)
+            return attention.Tile(16, 32, 8, 3)
         if size <= 256:
             return attention.Tile(64, 64 if size <= 128 else 32, 4, 5)
         if size <= 512:

@@ -1,6 +1,7 @@
 """One rank's shard of a model with its KV cache: from a batch to tokens."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -56,6 +57,7 @@ class ModelRunner:
         self._is_native = blueprint.path == "native"
         self._sampler = Sampler(ctx, is_gathered=self._is_native and not blueprint.pools)
         self._target: ModelRunner | None = None  # of an MTP head
+        self.on_launched: Callable[[], None] = lambda: None  # when all of a step's kernels are queued on the device
 
     @classmethod
     def alone(
@@ -148,6 +150,7 @@ class ModelRunner:
         return not self.capacity.tiles or batch.tokens.max() < self.capacity.vocab_size
 
     def _outputs(self, rows: Buffer, tokens: Buffer) -> Outputs:
+        self.on_launched()
         self.backend.synchronise()
         drawn = self.backend.download(tokens)[0].tolist() if self._rank == 0 and tokens.shape[1] else []
         return _Outputs(self.backend, rows, list(map(int, drawn)))
