@@ -40,20 +40,25 @@ class Subject(NamedTuple):
     model: str
     weights: list[str]
     works: list[str]
+    precisions: tuple[str, ...] = ("bf16", "f32")  # in which OpenVINO computes
 
 
 SUBJECTS = {
     "360M": Subject(MODEL, list(GGUF_TYPES), ["decode", "prefill", "16 clients", "long decode", *OTHER_WORKS]),
     "1.7B": Subject(LARGE_MODEL, list(GGUF_TYPES), ["decode", "prefill"]),
     "Granite": Subject(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", ["bfloat16", "int4"], ["decode", "prefill", "16 clients"]
+        "ibm-granite/granite-3.1-1b-a400m-instruct",
+        ["bfloat16", "int4"],
+        ["decode", "prefill", "16 clients"],
+        ("bf16",),  # with f32 beside it, the contenders outgrow 23 GB
     ),
     "MiniLM": Subject("sentence-transformers/all-MiniLM-L6-v2", list(ENCODER_FILES), ["embed"]),
 }
 
 
-def decoders(stack, options, model, weights):
+def decoders(stack, options, subject, weights):
     """Every setting of every peer that has these weights."""
+    model = subject.model
     stem, folders = options.peers / model.rpartition("/")[2], {False: options.peers, True: options.ik}
     settings = product(GGUF_TYPES[weights], (True, False), folders)
     peers = [LlamaCpp(folders[fork], Path(f"{stem}-{kind}.gguf"), flash, fork) for kind, flash, fork in settings]
@@ -61,7 +66,7 @@ def decoders(stack, options, model, weights):
         partial(
             Resident, "OpenVINO", options.peers / "openvino", "openvino", folder=f"{stem}-{weights}.ov", precision=each
         )
-        for each in options.precisions
+        for each in options.precisions or subject.precisions
     ]
     if weights == "bfloat16":
         preload = f"libtcmalloc_minimal.so.4:{options.peers}/vllm/lib/libiomp5.so"
@@ -70,7 +75,8 @@ def decoders(stack, options, model, weights):
     return peers + [stack.enter_context(start()) for start in residents]
 
 
-def encoders(stack, options, model, weights):
+def encoders(stack, options, subject, weights):
+    model = subject.model
     peers, tokenizer = [], str(fetch(model) / "tokenizer.json")
     runtimes = [("ONNX Runtime", "onnx_encoder", "onnx"), ("OpenVINO", "openvino_encoder", "xml")]
     for (name, function, suffix), kind in product(runtimes, ENCODER_FILES[weights]):
@@ -94,12 +100,12 @@ def fastest(peers, work):
 
 def compare(options, name, weights):
     """A row of the table for each work."""
-    model, _, works = SUBJECTS[name]
+    subject = SUBJECTS[name]
     plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
     with ExitStack() as stack:
-        ours = Tprank(stack.enter_context(tprank.serve(model, weights=weights, **plain)))
-        peers = (encoders if works == ["embed"] else decoders)(stack, options, model, weights)
-        for work in filter(options.works.__contains__, works):
+        ours = Tprank(stack.enter_context(tprank.serve(subject.model, weights=weights, **plain)))
+        peers = (encoders if subject.works == ["embed"] else decoders)(stack, options, subject, weights)
+        for work in filter(options.works.__contains__, subject.works):
             run = (WORKS | OTHER_WORKS)[work]
             best = fastest(peers, run)
             run(ours, 4)
@@ -115,7 +121,7 @@ if __name__ == "__main__":
     for flag, choices in {"--models": SUBJECTS, "--weights": GGUF_TYPES}.items():
         parser.add_argument(flag, nargs="+", choices=choices, default=list(choices))
     parser.add_argument("--works", nargs="+", choices=WORKS | OTHER_WORKS, default=list(WORKS))
-    parser.add_argument("--precisions", nargs="+", default=["bf16", "f32"], help="in which OpenVINO computes")
+    parser.add_argument("--precisions", nargs="+", help="in which OpenVINO computes; by default the model's own list")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--publish", action="store_true", help="write the rows and the chart into docs/")
     options, rows = parser.parse_args(), []
