@@ -9,13 +9,14 @@ from tests.tiny import CONFIGS, make_checkpoint
 from tprank.backends.device import take_device
 from tprank.backends.triton import self_check
 from tprank.backends.triton.cases import AttentionCase
+from tprank.backends.triton.tiles import Tiles
 from tprank.errors import StartupError
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import capacity_of
 from tprank.settings import Settings
 from tprank.worker.triton_choice import choose_triton, uncovered
 
-CHECKED = self_check.Checked(None, "ours")
+CHECKED = self_check.Checked(Tiles(1, 0), "ours")
 
 
 @pytest.mark.parametrize(
@@ -62,6 +63,14 @@ def choose(device, tiny_model, monkeypatch):
 
 def test_auto_takes_kernels_that_pass_on_every_rank(choose, caplog):
     assert (choose("auto", CHECKED, [None, "ours"]), caplog.messages) == (CHECKED, [])
+
+
+def test_start_up_says_so_if_all_matmuls_must_take_one_tile(choose, caplog):
+    checked = CHECKED._replace(tiles=Tiles(1, 0, single=True))
+    assert choose("auto", checked, [None, "ours"]) == checked
+    assert caplog.messages == [
+        "the matmul's tiles round differently on this GPU, so all take one tile, which is slower"
+    ]
 
 
 @pytest.mark.parametrize(

@@ -17,12 +17,14 @@ from tests.tiny import CONFIGS, FAMILIES, GEMMA4_MIXTURE, HYBRIDS, make_checkpoi
 from tprank.backends.triton.backend import TritonBackend
 from tprank.backends.triton.graphs import Graphs
 from tprank.backends.triton.self_check import sound_tiles
+from tprank.batch import Draw
+from tprank.engine.executor import with_draws
 from tprank.kernels import reference
 from tprank.models.registry import declare
 from tprank.models.runtime.model_runner import ModelRunner
 from tprank.parallel.partition import Partition
 from tprank.parallel.tensors import Distributed
-from tprank.worker.warm_up import compile_and_record
+from tprank.worker.warm_up import compile_and_record, first_tokens
 
 MODELS = {family: (family, {}) for family in FAMILIES if family not in HYBRIDS and "index_topk" not in CONFIGS[family]}
 MODELS["gemma4_mixture"] = "gemma4_text", GEMMA4_MIXTURE
@@ -101,6 +103,14 @@ def test_the_warm_up_records_each_bucket_and_finds_a_replay_that_differs(device,
     assert backend.graphs.replays == 5  # of 8 runs, 3 were the first of their kind
     backend.graphs.repeat = Mock(side_effect=lambda key, views, rotations, run: key[2] == 1 or run())
     assert not compile_and_record(runner, 0, (1, 2))
+
+
+def test_a_step_says_that_it_is_launched_before_it_waits_for_the_device(device, tmp_path):
+    backend, runner = load(make_checkpoint(tmp_path, "llama", num_hidden_layers=1), device, torch.float32)
+    calls = Mock()
+    runner.on_launched, backend.synchronise, backend.sample = calls.launched, calls.synchronise, calls.sample
+    runner.step(with_draws(first_tokens(runner.capacity, 0), {(0, 0): Draw(0, 0.0, 0, 1.0, 0.0, 0.0)}))
+    assert [name for name, *_ in calls.mock_calls] == ["sample", "launched", "synchronise"]
 
 
 def test_the_devices_sampler_draws_the_hosts_tokens(device, tmp_path):

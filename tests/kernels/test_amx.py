@@ -42,7 +42,7 @@ def emulated(tmp_path_factory):
 @pytest.mark.parametrize("depth", [1, 128, 300])
 def test_amx_gives_the_bits_of_the_other_sets(emulated, rng, random_panels, kind, depth):
     weights = random_panels(kind, 7, depth)
-    for rows in (1, 7, 16, 17, 32, 33, 100, 270):
+    for rows in (1, 13, 16, 17, 32, 33, 100, 270):
         x, (actual, expected) = rng.standard_normal((rows, depth), np.float32), np.zeros((2, rows, 110), np.float32)
         x[rows // 2, 0] = np.nan
         for kernels, out in ((emulated, actual), (PORTABLE, expected)):

@@ -103,6 +103,12 @@ def test_a_resumed_answer_goes_on_from_its_place_in_the_grammar(tiny_server, cli
         assert wire.ask(request | {"resume": [client.tokenize("no JSON")]})["error"] == "InvalidRequest"
 
 
+def test_short_requests_with_a_grammar_share_their_steps(smollm):
+    before, prompts = smollm.stats()["steps"], [f"Is {number} even?" for number in range(64)]
+    assert {answer.text for answer in smollm.generate(prompts, regex="[YN]")} <= {"Y", "N"}
+    assert smollm.stats()["steps"] - before < len(prompts) / 2
+
+
 def test_slow_grammars_hold_up_neither_quick_ones_nor_other_requests(tiny_server):
     request = {"op": "generate", "prompt": "What is a regex?", "max_tokens": 1}
     with Wire(tiny_server.endpoint_file) as wire:

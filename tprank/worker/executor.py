@@ -21,7 +21,7 @@ from tprank.worker.worker import Worker
 
 T = TypeVar("T")
 
-_LAUNCH_SECONDS = 0.005  # enough for a CUDA graph. A step that launches its kernels one by one isn't waited for
+_LAUNCH_SECONDS = 0.005  # the longest wait for a launch: enough for a CUDA graph, but not for a large eager step
 
 
 class StageExecutor(Executor):

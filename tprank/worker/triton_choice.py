@@ -58,6 +58,8 @@ def choose_triton(
         if lack is None and len({digest for _, digest in everyone}) > 1:
             lack = "the ranks' GPUs or versions of Triton round differently"
     if lack is None:
+        if checked and checked.tiles.single and group.rank == 0:
+            logger.warning("the matmul's tiles round differently on this GPU, so all take one tile, which is slower")
         return checked
     if is_draft:
         if group.rank == 0:

@@ -13,7 +13,7 @@ enum {
 };
 
 /* Only Intel has AMX, so its other kernels are those of the set that is fastest there. */
-#if defined(SET_AVX512VNNI) && !defined(SET_AVX512BF16) && defined(__AVX512VNNI__) && __has_include(<amxint8intrin.h>)
+#if defined(SET_AVX512VNNI) && !defined(SET_AVX512BF16) && !defined(WITHOUT_AMX)
 #define WITH_AMX __attribute__((target("amx-tile,amx-int8")))
 #endif
 

@@ -114,14 +114,14 @@ static void quantised_task(void *context, ptrdiff_t task, int thread) {
     if (job->kind == AMX) release_tiles();
 }
 
-/* AMX pays if a band has more rows than one register tile, and expanding nibbles to bytes from a fourth tile. */
+/* AMX pays from a band's third register tile, and expanding nibbles to bytes from its fourth. */
 static quantised_job plan_job(const quantised_args *args, bool has_amx) {
     const matmul_args *matmul = &args->matmul;
     const ptrdiff_t tiles = ceil_div(matmul->out.rows, MAX_ROWS * (matmul->visits.chosen ? matmul->visits.experts : 1));
     const ptrdiff_t groups = groups_held(matmul->x.columns, args->rotated), wide = ceil_div(groups, WIDE_SPAN);
     if (!args->rotated)
         return (quantised_job){args, PUBLISHED, published_tile(args), groups, groups, sizeof(rounded_group)};
-    if (has_amx && tiles > 1) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
+    if (has_amx && tiles > 2) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
     if (args->grids && !(DOTS_BYTES && tiles > 3))
         return (quantised_job){args, NIBBLES, nibbles_tile, groups, wide, rotated_bytes(true)};
     return (quantised_job){args, BYTES, bytes_tile, groups, wide, rotated_bytes(false)};
