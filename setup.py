@@ -27,7 +27,6 @@ X86_SETS = {
 ARM_SETS = {"neon": [], "neondot": ["-march=armv8.2-a+dotprod"], "neoni8mm": ["-march=armv8.2-a+dotprod+i8mm"]}
 VECTOR_SETS = {"x86_64": X86_SETS, "aarch64": ARM_SETS, "arm64": ARM_SETS}
 RECENT_SETS = {"avxvnni", "avx512bf16", "neoni8mm"}
-WITHOUT_AMX = "-DWITHOUT_AMX"  # the amx set is compiled with avx512vnni, whose other instructions are much older
 
 
 class BuildKernels(build_ext):
@@ -49,9 +48,6 @@ class BuildKernels(build_ext):
         try:
             return self.compiler.compile([str(SOURCES / "set.c")], folder, macros, extra_postargs=FLAGS + flags)
         except CompileError:
-            if name == "avx512vnni" and WITHOUT_AMX not in flags:
-                self.warn("this compiler is too old for the amx kernels")
-                return self.compile_set(name, [*flags, WITHOUT_AMX])
             if name not in RECENT_SETS:
                 raise
             self.warn(f"this compiler is too old for the {name} kernels")

@@ -3,19 +3,14 @@
 import ast
 import configparser
 import os
-import runpy
 import shutil
 import subprocess
 import sys
 import tarfile
 from importlib.metadata import packages_distributions
-from unittest.mock import Mock
 
-import pytest
-import setuptools
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
-from setuptools.errors import CompileError
 
 from tests.rotation import WHOLE_PRODUCT
 from tests.support import ROOT
@@ -65,18 +60,3 @@ def test_a_built_wheel_serves_on_the_native_kernels(tmp_path, tiny_model, client
         [sys.executable, "-c", PROGRAM, tiny_model], cwd=tmp_path, env=environment, text=True
     )
     assert printed.splitlines() == [str(site / "tprank/__init__.py"), str(client.generate("a", max_tokens=5).token_ids)]
-
-
-def test_an_assembler_without_amx_costs_only_that_set(monkeypatch):
-    def compile_(sources, folder, macros, extra_postargs):
-        if "-DWITHOUT_AMX" not in extra_postargs:
-            raise CompileError("no such instruction: tdpbsud")
-        return ["set.o"]
-
-    monkeypatch.chdir(ROOT)
-    monkeypatch.setattr(setuptools, "setup", Mock())
-    command = runpy.run_path("setup.py")["BuildKernels"](setuptools.Distribution())
-    command.build_temp, command.compiler = "build", Mock(compile=compile_)
-    assert command.compile_set("avx512vnni", []) == ["set.o"]
-    with pytest.raises(CompileError):
-        command.compile_set("avx2", [])

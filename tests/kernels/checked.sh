@@ -32,7 +32,7 @@ asan)
     ;;
 avx512)
     flags+=(-O1 "-D__builtin_cpu_supports(feature)=1")
-    emulated="$avx2 -DWITHOUT_AMX -include $root/tests/kernels/emulated_avx512.h"
+    emulated="$avx2 -include $root/tests/kernels/emulated_avx512.h"
     sets+=([AVX512]=$emulated [AVX512VNNI]=$emulated)
     sed -i 's|"+v"|"+m"|' simd.h # there is no register of that size
     sed -i 's|__asm__(DOT_INSTRUCTION.*|sums = (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)w, (__m512i)x);|' dot.h

@@ -69,7 +69,7 @@ def test_start_up_takes_amx_only_if_it_is_faster_and_has_the_same_bits(monkeypat
 
         return SimpleNamespace(matmul_quantised=matmul_quantised)
 
-    sets = {"native-amx": kernels(seconds, error), "native-avx512vnni": kernels(2, 0)}
+    sets = {"native-amx": kernels(seconds, error), "native-avx512bf16": kernels(2, 0)}
     monkeypatch.delenv("TPRANK_INSTRUCTION_SET", raising=False)
     monkeypatch.setattr(dispatch, "native_sets", lambda: sets)
     monkeypatch.setattr(time, "perf_counter", lambda: clock.now)

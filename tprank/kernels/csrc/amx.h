@@ -12,8 +12,7 @@ enum {
     AMX_GROUP_BYTES = 3 * 64, /* of a rotated_group, so that its codes are aligned */
 };
 
-/* Only Intel has AMX, so its other kernels are those of the set that is fastest there. */
-#if defined(SET_AVX512VNNI) && !defined(SET_AVX512BF16) && !defined(WITHOUT_AMX)
+#if defined(SET_AVX512BF16) && __has_include(<amxint8intrin.h>)
 #define WITH_AMX __attribute__((target("amx-tile,amx-int8")))
 #endif
 

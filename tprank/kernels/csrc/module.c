@@ -57,12 +57,9 @@ BINDING(instruction_sets) {
     bool fused = __builtin_cpu_supports("fma"); /* every processor with AVX2 and FMA has F16C */
     bool wide = fused && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw");
     bool vnni = wide && __builtin_cpu_supports("avx512vnni");
-    bool bf16 = vnni && has_feature(AVX512_BF16);
-    bool dots_slowly = __builtin_cpu_is("intel"); /* whose vdpbf16ps multiplies at half the rate of its FMA */
-    if (vnni && may_use_amx()) fine = fine && add_set(sets, &amx_set);
-    if (bf16 && !dots_slowly) fine = fine && add_set(sets, &avx512bf16_set);
+    if (vnni && has_feature(AVX512_BF16) && may_use_amx()) fine = fine && add_set(sets, &amx_set);
+    if (vnni && has_feature(AVX512_BF16)) fine = fine && add_set(sets, &avx512bf16_set);
     if (vnni) fine = fine && add_set(sets, &avx512vnni_set);
-    if (bf16 && dots_slowly) fine = fine && add_set(sets, &avx512bf16_set);
     if (wide) fine = fine && add_set(sets, &avx512_set);
     if (fused && has_feature(AVX_VNNI)) fine = fine && add_set(sets, &avxvnni_set);
     if (fused && __builtin_cpu_supports("avx2")) fine = fine && add_set(sets, &avx2_set);
