@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tprank.engine.speculation.costs import StepCosts
-from tprank.engine.speculation.draft_model import DraftModel
 from tprank.models.blueprint import Blueprint
 from tprank.models.lora_folder import LoraFolders
 from tprank.models.omissions import omissions
@@ -27,6 +26,9 @@ from tprank.worker.messages import Command
 from tprank.worker.pipeline import PipelineExecutor, relay
 from tprank.worker.warm_up import first_tokens
 from tprank.worker.worker import Worker
+
+if TYPE_CHECKING:
+    from tprank.engine.speculation.draft_model import DraftModel
 
 logger = logging.getLogger(__name__)
 
@@ -177,7 +179,9 @@ def executor_of(worker: Worker) -> StageExecutor:
     return AsyncExecutor(worker) if worker.capacity.async_scheduling else StageExecutor(worker)
 
 
-def draft_model_of(loaded: Loaded, executor: StageExecutor) -> DraftModel | None:
+def draft_model_of(loaded: Loaded, executor: StageExecutor) -> "DraftModel | None":
+    from tprank.engine.speculation.draft_model import DraftModel  # the other ranks need no scheduler
+
     if loaded.worker.draft is None:
         return None
     is_mtp = loaded.description["mtp"]
