@@ -86,18 +86,22 @@ def test_a_slow_stage_is_not_taken_for_a_stuck_one(tmp_path):
         "max_batch_tokens": 8192,
         "stall_timeout": 3,
         "restarts": 0,
+        "no_prefix_cache": True,
     }
     with tprank.serve(make_checkpoint(tmp_path, "llama", **sizes), quiet=True, **options) as server:
         client = server.client()
+        # A first write to the KV cache commits all layers' pages in one call, which these slices would make a stall.
+        expected = client.generate([5] * 1536, max_tokens=1, temperature=0).token_ids
         with ThreadPoolExecutor(1) as pool:
-            slow, answer = rank_pid(client, 1), pool.submit(client.generate, [5] * 1536, max_tokens=1)
+            slow = rank_pid(client, 1)
+            answer = pool.submit(client.generate, [5] * 1536, max_tokens=1, temperature=0)
             for _ in range(8):
                 os.kill(slow, signal.SIGSTOP)
                 time.sleep(1)
                 os.kill(slow, signal.SIGCONT)
                 time.sleep(0.04)
             assert not answer.done()
-            assert len(answer.result().token_ids) == 1
+            assert answer.result().token_ids == expected
 
 
 def test_a_roll_call_names_the_hosts_that_fail_or_keep_silent(tmp_path, monkeypatch):
