@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tprank.batch_job.resume import answers_alike
 from tprank.batch_job.row_requests import AudioRequest, RowRequest
-from tprank.batch_job.rows import Answer, Row
+from tprank.batch_job.rows import Answer, Outcome, Row
 from tprank.client import call_groups, encoding, texts
 from tprank.client.calls import Replaced
 from tprank.client.connection import Connection
@@ -163,7 +163,10 @@ class ServerLost(Exception):
 
 
 class Feeder:
-    """Gives `deliver` each row's outcome once, on the calling thread. Calls `on_loss` when `pacing.losses` grew."""
+    """Gives `deliver` each row's outcome once, on the calling thread. Calls `on_loss` when `pacing.losses` grew.
+
+    The replies of a step come together, and are delivered together: every wake-up takes a core from the ranks.
+    """
 
     def __init__(
         self,
@@ -171,7 +174,7 @@ class Feeder:
         pacing: Pacing,
         stop: StopSignals,
         build: Callable[[Row], RowRequest | Answer],
-        deliver: Callable[[Row, Answer | TprankError], None],
+        deliver: Callable[[list[tuple[Row, Outcome]]], None],
         on_loss: Callable[[], None],
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
@@ -197,8 +200,7 @@ class Feeder:
                 exhausted = self._fill(rows, tick)
                 if not self._open and (exhausted or self._stop.asked):
                     return
-                with contextlib.suppress(queue.Empty):
-                    self._settle(self._settled.get(timeout=_POLL_SECONDS))
+                self._settle_arrived()
                 tick()
         finally:
             for reply in self._sent:
@@ -235,25 +237,38 @@ class Feeder:
         if isinstance(built, RowRequest):
             self._ready.append(built)
         else:
-            self._deliver(row, built)
+            self._deliver([(row, built)])
         return True
 
     def _take(self, rows: Iterator[Row]) -> list[RowRequest]:
         """Open the first ready row, and the next ones if they can share its request."""
-        group = [self._ready.popleft()]
-        while group[0].pooling is not None and not self._pacing.losses:
+        first = self._ready.popleft()
+        group, piece = [first], texts.Piece(first.text)
+        while first.pooling is not None and not self._pacing.losses:
             if not self._ready:
                 self._prepare(rows)
-            if not (self._ready and self._ready[0].joins(group)):
+            if not (self._ready and self._ready[0].pooling == first.pooling and piece.add(self._ready[0].text)):
                 break
             group.append(self._ready.popleft())
         self._open.update(request.row.number for request in group)
         self._open_bytes += sum(request.size for request in group)
         return group
 
-    def _settle(self, reply: Future[Any]) -> None:
+    def _settle_arrived(self) -> None:
+        """Wait a little for a reply, and take all that are there."""
+        finished: list[tuple[Row, Outcome]] = []
+        try:
+            with contextlib.suppress(queue.Empty):
+                finished += self._settle(self._settled.get(timeout=_POLL_SECONDS))
+                while True:
+                    finished += self._settle(self._settled.get_nowait())
+        finally:
+            self._deliver(finished)
+
+    def _settle(self, reply: Future[Any]) -> list[tuple[Row, Outcome]]:
+        """The reply's rows that are finished. The others will be sent again."""
         group, connection = self._sent.pop(reply)
-        refused = []
+        finished, refused = [], []
         for request, outcome in zip(group, outcomes(group, reply), strict=True):
             self._open.remove(request.row.number)
             self._open_bytes -= request.size
@@ -264,14 +279,12 @@ class Feeder:
             elif isinstance(outcome, TprankError) and (isinstance(outcome, ServerUnavailable) or not connection.usable):
                 self._orphans.append((request, outcome))
             else:
-                self._finish(request.row, outcome)
+                self._pacing.answered(request.row.number)
+                finished.append((request.row, outcome))
         if refused:
             self._ready.extendleft(reversed(refused))
             self._pacing.overloaded(len(self._open), time.monotonic())
-
-    def _finish(self, row: Row, outcome: Answer | TprankError) -> None:
-        self._pacing.answered(row.number)
-        self._deliver(row, outcome)
+        return finished
 
     def _recover(self) -> None:
         """Go on with the rows that lost their server, if it is back. A server that was told to stop blames no row."""
@@ -293,7 +306,8 @@ class Feeder:
         for request, error in sorted(orphans, key=lambda orphan: -orphan[0].row.number):
             if self._pacing.lost(request.row.number):
                 fault = ServerUnavailable(f"this row keeps crashing the server, even alone: {error}")
-                self._finish(request.row, fault)
+                self._pacing.answered(request.row.number)
+                self._deliver([(request.row, fault)])
             else:
                 self._ready.appendleft(request)
         self._on_loss()
@@ -301,7 +315,7 @@ class Feeder:
             raise ServerLost(cause)
 
 
-def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Answer | TprankError]:
+def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Outcome]:
     """The answer or the error of each of the rows that were sent together. Waits for the reply."""
     try:
         body = reply.result()
@@ -323,7 +337,7 @@ def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Answer | Tpran
     return list(_pooled(body))
 
 
-def _pooled(reply: Body) -> Iterator[Answer | TprankError]:
+def _pooled(reply: Body) -> Iterator[Outcome]:
     prompt_tokens = reply["prompt_tokens"]
     for result in texts.results_in(reply, lambda vector: struct.unpack(f"<{len(vector) // 4}f", vector)):
         if isinstance(result, TprankError):

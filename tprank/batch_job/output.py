@@ -23,7 +23,7 @@ from pydantic_core import from_json, to_json
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import Privacy, replacement, writing
-from tprank.batch_job.rows import Answer, Json, Kind, Row
+from tprank.batch_job.rows import Answer, Json, Kind, Outcome, Row
 from tprank.errors import TprankError
 from tprank.terminal import say
 
@@ -80,7 +80,7 @@ def choices_of(record: Json) -> list[Json]:
     return openai_lines.response_choices(response) if response else record.get("choices", [])
 
 
-def format_line(row: Row, outcome: Answer | TprankError, identity: Identity) -> bytes:
+def format_line(row: Row, outcome: Outcome, identity: Identity) -> bytes:
     """A row's output line. Nothing in it depends on when the row was answered."""
     row_digest = digest(row.canonical())
     if row.kind is Kind.OPENAI:
@@ -247,9 +247,12 @@ class OutputFile:
             self._file.close()
             self._file, self._whole, self._offsets = file, file.tell(), offsets
 
-    def append(self, row: int, data: bytes) -> None:
-        self._index(row, self._whole)
-        self._whole += len(data)
+    def append(self, lines: list[tuple[int, bytes]]) -> None:
+        """Add these lines, each of which comes with its row's number."""
+        for row, line in lines:
+            self._index(row, self._whole)
+            self._whole += len(line)
+        data = b"".join(line for _, line in lines)
         with writing(self.path):
             while data:  # unbuffered, so that a killed process loses no line that it has counted
                 data = data[os.write(self._file.fileno(), data) :]

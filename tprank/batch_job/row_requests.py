@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tprank.batch_job.readers.layout import InputLayout
 from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, recording_of, with_image_paths, with_system
-from tprank.client import encoding, texts
+from tprank.client import encoding
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
 from tprank.protocol.requests import ALIASES, quote, suggestion
@@ -57,10 +57,6 @@ class RowRequest(NamedTuple):
     @property
     def size(self) -> int:
         return len(self.message.data) if isinstance(self.message, encoding.Request) else self.message.size
-
-    def joins(self, group: list["RowRequest"]) -> bool:
-        """Whether this text can travel in one request with those."""
-        return self.pooling == group[0].pooling and texts.fits_piece([each.text for each in (*group, self)])
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from unicodedata import normalize
 from tprank.batch_job import migration
 from tprank.client import images
 from tprank.client.results import Completion
-from tprank.errors import InvalidRequest
+from tprank.errors import InvalidRequest, TprankError
 
 Json = dict[str, Any]
 
@@ -77,6 +77,9 @@ class Answer(NamedTuple):
     def generated(cls, fields: dict[str, Any], prompt_tokens: int, completions: list[Completion]) -> Self:
         reasons = [choice.finish_reason for completion in completions for choice in completion.choices]
         return cls(fields, prompt_tokens, sum(each.completion_tokens for each in completions), "length" in reasons)
+
+
+Outcome = Answer | TprankError
 
 
 def with_system(messages: Any, system: str | None) -> Any:

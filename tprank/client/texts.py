@@ -118,18 +118,26 @@ def _several(given: Any, *, pairs: bool) -> list[Any] | None:
     return encoding.several(given, InvalidRequest(fault, "texts"))
 
 
-def fits_piece(texts: list[Any]) -> bool:
-    """Whether these texts may travel in one request."""
-    return len(texts) <= _PIECE_TEXTS and sum(map(_length, texts)) <= _PIECE_LENGTH
+class Piece:
+    """Counts the texts that travel in one request, from its first."""
+
+    def __init__(self, first: Any) -> None:
+        self._texts, self._length = 1, _length(first)
+
+    def add(self, text: Any) -> bool:
+        """Count a further text. False if it doesn't fit, and so begins the next piece."""
+        self._texts += 1
+        self._length += _length(text)
+        return self._texts <= _PIECE_TEXTS and self._length <= _PIECE_LENGTH
 
 
 def _cut(texts: list[Any]) -> Iterator[range]:
     """The pieces of a list, and at least one: only the server knows how wide an empty array is."""
-    start = 0
+    start, piece = 0, Piece(texts[0] if texts else "")
     for index in range(1, len(texts)):
-        if not fits_piece(texts[start : index + 1]):
+        if not piece.add(texts[index]):
             yield range(start, index)
-            start = index
+            start, piece = index, Piece(texts[index])
     yield range(start, len(texts))
 
 

@@ -13,9 +13,9 @@ import time
 from dataclasses import dataclass
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 _CHECKS_A_TIMEOUT = 8
+_EVENT = struct.Struct("=Hi")  # a monitor's first frame; pyzmq's reader would import asyncio, 5% of a command's start
 _TCP_INFO = struct.Struct("44x I 4x I I 84x I")  # last_data_sent, last_data_recv, last_ack_recv (ms ago), notsent_bytes
 
 
@@ -43,12 +43,12 @@ class Heartbeat:
         """Hang up on silent peers, and return the socket's events since the last call."""
         events, now = [], time.monotonic()
         while int(self.monitor.get(zmq.EVENTS)) & int(zmq.POLLIN):
-            message = recv_monitor_message(self.monitor)
-            events.append(event := message["event"])
+            event, descriptor = _EVENT.unpack(self.monitor.recv_multipart()[0])
+            events.append(event)
             if event in (zmq.EVENT_ACCEPTED, zmq.EVENT_CONNECTED) and self._is_tcp:
-                self._peers[message["value"]] = _Peer(now)
+                self._peers[descriptor] = _Peer(now)
             elif event == zmq.EVENT_DISCONNECTED:
-                self._peers.pop(message["value"], None)
+                self._peers.pop(descriptor, None)
         if now - self._checked >= self._timeout / _CHECKS_A_TIMEOUT:
             self._checked = now
             for descriptor, peer in self._peers.items():

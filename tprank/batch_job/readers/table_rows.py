@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from tprank.batch_job.readers.cells import NoValue, cell_id, cell_images, find_column, plain_name, prompt_text
@@ -180,21 +181,26 @@ def _string(text: str) -> str | None:
 _READERS: dict[str, Callable[[str], Any]] = {"integer": _whole, "number": _number, "boolean": _truth, "string": _string}
 _SPECIAL: dict[str, Callable[[str], Any]] = {
     "stop": _strings,
+    "images": _strings,
     "stop_token_ids": lambda text: _json(text) if text.startswith("[") else [_whole(text)],
     "logprobs": lambda text: _TRUTHS[text.lower()] if text.lower() in _TRUTHS else _whole(text),
     "early_stopping": lambda text: "never" if text.lower() == "never" else _truth(text),
 }
-PARAMETERS: dict[str, Callable[[str], Any]] = {
-    name: _SPECIAL.get(name) or _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
-    for name, schema in Parameters.model_json_schema()["properties"].items()
-}
-PARAMETERS |= {alias: PARAMETERS[name] for alias, name in ALIASES.items()} | {"images": _strings}
+PARAMETERS = {*Parameters.model_fields, *ALIASES, "images"}
+
+
+@cache
+def _reader(name: str) -> Callable[[str], Any]:
+    if name in _SPECIAL:
+        return _SPECIAL[name]
+    schema = Parameters.model_json_schema()["properties"][ALIASES.get(name, name)]
+    return _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
 
 
 def _parameter(name: str, cell: str) -> Any:
     """A cell as a request parameter. A spreadsheet has only text, and spells numbers as its locale does."""
     try:
-        read = PARAMETERS[name]
+        read = _reader(name)
         return read(cell if name == "stop" or read is _string else cell.strip())
     except ValueError as error:
         raise InvalidRequest(f"{quote(cell)} {error}", name) from None
