@@ -23,6 +23,7 @@ from tprank.option_types import (
     anchored,
     split_lora,
 )
+from tprank.protocol.faults import explain, suggestion
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MOST_ADAPTERS = 256
@@ -253,8 +254,6 @@ class Settings(BaseModel):
     @classmethod
     def from_options(cls, model: str | os.PathLike[str], **options: Any) -> Self:
         """Settings from a user's words: `no_auth=True` and `tensor_parallel_size` work as the flags do."""
-        from tprank.protocol.requests import explain, suggestion  # which the other ranks need not load
-
         fields: dict[str, Any] = {"model": os.fspath(model)}
         for name, value in options.items():
             if name.startswith("no_") and name[3:] in cls.model_fields:

@@ -18,7 +18,7 @@ from tprank.batch_job.rows import Answer, Kind, Outcome, Row, files_digest
 from tprank.batch_job.source import InputRows, open_input
 from tprank.client.abilities import require_generation, uses_template
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.protocol.wire import Body
 from tprank.terminal import one_line, say
 

@@ -18,7 +18,8 @@ from tprank.openai_api.input_items import ResponsesBody
 from tprank.openai_api.lanes import run_on_lane
 from tprank.openai_api.routes import POSTS
 from tprank.openai_api.upstream import ServedModel, Upstream
-from tprank.protocol.requests import ALIASES, Generate, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import ALIASES, Generate
 
 _URLS = [url for url in POSTS if url.startswith("/v1/") and not url.startswith("/v1/messages")]
 _NO_EFFECT = {*RequestBody.model_fields, "stream_options"} - {"prompt_cache_key"}

@@ -16,7 +16,7 @@ from tprank.batch_job.row_requests import DEFAULT_TASKS, FIELDS, RequestBuilder
 from tprank.batch_job.source import WORKBOOK_SUFFIXES, Format
 from tprank.errors import UsageError
 from tprank.option_values import json_object, json_schema, read_text, schema_file
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.terminal import say
 
 _TABLE_SUFFIXES = (".parquet", ".csv", ".tsv", ".xls", *WORKBOOK_SUFFIXES)

@@ -25,7 +25,7 @@ from tprank.batch_job.row_requests import RequestBuilder
 from tprank.batch_job.rows import Json
 from tprank.batch_job.source import InputRows
 from tprank.errors import TprankError, UsageError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.terminal import counted, say
 
 _SUFFIXES = (".parquet", ".csv", ".xlsx")

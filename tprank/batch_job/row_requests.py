@@ -10,7 +10,8 @@ from tprank.batch_job.rows import RAW_WITH_SYSTEM, Kind, Row, recording_of, with
 from tprank.client import encoding
 from tprank.errors import InvalidRequest, UsageError
 from tprank.protocol import requests
-from tprank.protocol.requests import ALIASES, quote, suggestion
+from tprank.protocol.faults import quote, suggestion
+from tprank.protocol.requests import ALIASES
 
 if TYPE_CHECKING:
     from tprank.batch_job.line_requests import LineRequest

@@ -14,7 +14,7 @@ from xlsxwriter.exceptions import FileCreateError
 
 from tprank.batch_job.column_types import valid_text
 from tprank.batch_job.readers.cells import cell_text
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 ROWS, COLUMNS, CELL_CHARACTERS = 2**20 - 1, 2**14, 2**15 - 1  # the rows are those below the header
 

@@ -12,7 +12,7 @@ from tprank.frontend.pooling_template import InputTemplate
 from tprank.frontend.prompts import beyond_context
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.models.pooling.classifier import Classifier
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 _NO_PAIR = "this model and its tokenizer can't encode a pair of texts"
 _WHOLE_CHARS = 2**16  # up to this, a text may fit however long it is for its tokens: normalisers drop characters

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from tprank.batch import Capacity
 from tprank.engine.sampler import Rules, SamplingParams
 from tprank.errors import InvalidRequest, StartupError
-from tprank.protocol.requests import Generate, Parameters, explain
+from tprank.protocol.faults import explain
+from tprank.protocol.requests import Generate, Parameters
 from tprank.weights.source import open_source
 
 T = TypeVar("T")

@@ -25,7 +25,8 @@ from tprank.frontend.replies import ChooseReply, GenerateReply, Reply, ScoreRepl
 from tprank.frontend.speech import SpeechProcessor
 from tprank.frontend.structured_output import GrammarCompiler, Guide
 from tprank.frontend.tokenizer import ModelTokenizer
-from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, abilities, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import TOOL_CALL_TAGS, Choose, Generate, Score, Texts, abilities
 from tprank.protocol.wire import Body
 from tprank.settings import Settings
 

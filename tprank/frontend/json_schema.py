@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import Any
 
 from tprank.errors import InvalidRequest
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.protocol.schemas import ANNOTATIONS, SCALARS, Schema, admits, referent, resolved
 
 _ONLY_FOR = {

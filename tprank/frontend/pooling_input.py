@@ -22,7 +22,8 @@ from tprank.models.omissions import unserved_head
 from tprank.models.pooling.classifier import Classifier, read_classifier
 from tprank.models.pooling.sentence_transformers import SentenceTransformersConfig
 from tprank.models.pooling.tagger import read_tagger
-from tprank.protocol.requests import Choose, Classify, Embed, Entities, Generate, Score, Texts, abilities, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import Choose, Classify, Embed, Entities, Generate, Score, Texts, abilities
 from tprank.protocol.wire import Body
 from tprank.weights.checkpoint import Checkpoint
 from tprank.weights.source import open_source

@@ -24,8 +24,9 @@ from tprank.frontend.prompts import LengthLimits
 from tprank.frontend.replies import Reply
 from tprank.frontend.tokenizer import ModelTokenizer, blaming
 from tprank.protocol import audio
+from tprank.protocol.faults import quote
 from tprank.protocol.fields import Message
-from tprank.protocol.requests import Generate, Transcribe, quote
+from tprank.protocol.requests import Generate, Transcribe
 from tprank.protocol.wire import Body
 from tprank.settings import Settings
 from tprank.weights.files import PROCESSOR_FILES, read_json

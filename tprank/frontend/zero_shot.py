@@ -11,7 +11,8 @@ from tprank.errors import InvalidRequest, TprankError
 from tprank.frontend.replies import Reply
 from tprank.models.pooling.classifier import Classifier
 from tprank.models.pooling.pooler import sigmoid, softmax
-from tprank.protocol.requests import Choose, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import Choose
 from tprank.protocol.wire import Body, error_body
 
 _HYPOTHESIS = "This example is {}."

@@ -17,7 +17,7 @@ from tprank.errors import ServerUnavailable, TprankError
 from tprank.openai_api.errors import ApiError
 from tprank.openai_api.upstream import ServedModel, Upstream
 from tprank.protocol.endpoint import READY
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.protocol.wire import Body
 
 T = TypeVar("T")

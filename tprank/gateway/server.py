@@ -32,7 +32,7 @@ from tprank.openai_api.errors import ApiError
 from tprank.openai_api.responses import Json
 from tprank.openai_api.routes import POSTS, UPLOADS, Handler
 from tprank.openai_api.upstream import ServedModel
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 from tprank.version import __version__
 
 _SCHEMAS = "#/components/schemas/{model}"

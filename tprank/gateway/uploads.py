@@ -7,7 +7,7 @@ from starlette.datastructures import FormData
 from starlette.requests import Request
 
 from tprank.openai_api.errors import ApiError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 UPLOAD_BYTES = 2**30
 _MOST_FIELDS, _FIELD_BYTES = 64, 2**16

@@ -7,8 +7,9 @@ from pydantic import BeforeValidator, Field, Tag
 
 from tprank.openai_api.bodies import MOST_AGENT_TOOLS, NAME_CHARS, RequestBody
 from tprank.openai_api.responses import Json
+from tprank.protocol.faults import quote
 from tprank.protocol.fields import Lenient, Strict, TextOrList, Unsupported, forms, only, part_form
-from tprank.protocol.requests import CacheSalt, ReasoningEffort, StopStrings, quote
+from tprank.protocol.requests import CacheSalt, ReasoningEffort, StopStrings
 
 _HOSTED_TOOL = re.compile(r"(web_search|web_fetch|tool_search|advisor)(_|$)")
 """Tools that Anthropic's servers run if the model cares to. A model that isn't told of them answers without."""

@@ -12,19 +12,19 @@ from tprank.openai_api.errors import ApiError
 from tprank.openai_api.vllm_fields import VllmFields
 from tprank.protocol import limits
 from tprank.protocol.chat import MessageFields, RefusalPart, TextPart
+from tprank.protocol.faults import first_fault, quote
 from tprank.protocol.fields import (
     Lenient,
     Strict,
     TextOrList,
     Unsupported,
     choice_form,
-    first_fault,
     forms,
     only,
     part_form,
     type_name,
 )
-from tprank.protocol.requests import Parameters, ReasoningEffort, quote
+from tprank.protocol.requests import Parameters, ReasoningEffort
 from tprank.protocol.tools import ToolPolicy
 
 MOST_TOOLS = 128

@@ -9,8 +9,8 @@ from pydantic import BeforeValidator, Field, Tag
 from tprank.errors import InvalidRequest
 from tprank.openai_api.bodies import MOST_AGENT_TOOLS, Function
 from tprank.openai_api.responses import Json
+from tprank.protocol.faults import quote
 from tprank.protocol.fields import Lenient, Strict, forms, part_form
-from tprank.protocol.requests import quote
 
 _HOSTED = re.compile(r"(web_search|image_generation|tool_search)(_|$)")
 """Tools that OpenAI offers its models in case they care to use one. A model that isn't told of them answers without."""

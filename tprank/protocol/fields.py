@@ -5,7 +5,6 @@ chooses its form before it looks inside.
 """
 
 import json
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -16,7 +15,6 @@ from pydantic import (
     Discriminator,
     Field,
     Tag,
-    ValidationError,
     model_validator,
 )
 
@@ -49,21 +47,6 @@ class Lenient(Strict):
     """A map that may have unknown fields: programs send our replies back with whatever their library has added."""
 
     model_config = ConfigDict(extra="ignore")
-
-
-def first_fault(error: ValidationError) -> tuple[list[str | int], str]:
-    """The path to the first fault, and what is wrong there. It never quotes the input, which may be huge."""
-    fault = error.errors(include_url=False, include_input=False)[0]
-    path = [part for part in fault["loc"] if not str(part).startswith("[")]  # not a union's form
-    match fault["type"]:
-        case "missing":
-            return path, "this field is required"
-        case "extra_forbidden":
-            return path, "this is not a parameter that tprank has"
-        case "too_long":
-            return path, f"the list has more than the limit of {fault['ctx']['max_length']:,} items"
-    message = fault["msg"].removeprefix("Value error, ")
-    return path, re.sub(r"^(Input|String|List|Value) ", "the value ", message)
 
 
 def shallow(value: Any) -> Any:

@@ -1,6 +1,5 @@
 """The requests, and all of their validation that needs no model."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -15,8 +14,9 @@ from pydantic import (
 from tprank.errors import InvalidRequest
 from tprank.protocol import limits, wire
 from tprank.protocol.chat import Conversation
+from tprank.protocol.faults import explain, quote, suggestion
 from tprank.protocol.fields import Message as Message
-from tprank.protocol.fields import first_fault, forms, shallow, type_name
+from tprank.protocol.fields import forms, shallow, type_name
 from tprank.protocol.tools import ToolPolicy
 
 TOOL_CALL_TAGS = ("<tool_call>", "</tool_call>")
@@ -268,27 +268,6 @@ ALIASES = {"max_new_tokens": "max_tokens", "min_new_tokens": "min_tokens"}
 """transformers' spellings of two parameters."""
 
 
-def quote(name: object) -> str:
-    """A user's word, short and safe to print."""
-    return repr(name[:40]) if isinstance(name, str) else f"of type {type(name).__name__}"
-
-
-_FOR_OTHER_NAME = {
-    "guided_json": "json_schema",
-    "response_format": "json_schema",
-    "guided_regex": "regex",
-    "top_logprobs": "logprobs",
-}
-"""What vLLM and OpenAI call some parameters. The nearest spelling would be another parameter."""
-
-
-def suggestion(name: object, known: Iterable[str]) -> str:
-    if not isinstance(name, str):
-        return ""
-    nearest = difflib.get_close_matches(_FOR_OTHER_NAME.get(name, name[:40]), known, n=1, cutoff=0.75)
-    return f"; did you mean {nearest[0]!r}?" if nearest else ""
-
-
 def abilities(operations: Iterable[str]) -> str:
     """The operations as verbs, to follow "it can"."""
     *others, last = ("find entities" if name == "entities" else name for name in operations)
@@ -330,10 +309,3 @@ def parse(body: wire.Body) -> Message:
         return kind.model_validate(fields)
     except ValidationError as error:
         raise InvalidRequest(*explain(error)) from None
-
-
-def explain(error: ValidationError) -> tuple[str, str]:
-    """The first fault's message and its field."""
-    path, message = first_fault(error)
-    places = [f"item {part}" if isinstance(part, int) else part[:40] for part in path[1:]]
-    return ": ".join([*places, message]), str(path[0]) if path else ""

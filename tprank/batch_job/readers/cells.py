@@ -14,7 +14,7 @@ from typing import Any
 
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,7 +16,7 @@ from tprank.batch_job.readers.text_file import ROW_CHARS, TextFile
 from tprank.batch_job.rows import Kind, Row
 from tprank.client.encoding import encode
 from tprank.errors import InvalidRequest, TprankError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 _PIECE = 2**16
 _BETWEEN = re.compile(r"(?:[\s,]+|(?:```|//|#).*)*+")

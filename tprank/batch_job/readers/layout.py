@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from tprank.batch_job.readers.cells import matching_columns, plain_name
 from tprank.errors import TprankError, UsageError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 Quoting = Literal["double", "backslash", "none"]
 

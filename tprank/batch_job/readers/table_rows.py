@@ -13,7 +13,8 @@ from tprank.batch_job.readers.layout import InputLayout, listed
 from tprank.batch_job.readers.table import Table
 from tprank.batch_job.rows import Kind, Row
 from tprank.errors import InvalidRequest, UsageError
-from tprank.protocol.requests import ALIASES, Parameters, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import ALIASES, Parameters
 from tprank.terminal import counted
 
 _HOTTEST = 2  # the most that OpenAI's API takes; at more, a model writes noise

@@ -17,7 +17,7 @@ from tprank.batch_job.readers.header import HEADER_WITHIN, Header, TopLine, find
 from tprank.batch_job.readers.layout import InputLayout, listed
 from tprank.batch_job.readers.table import InputFile, Record, Table
 from tprank.errors import TprankError, UsageError
-from tprank.protocol.requests import quote
+from tprank.protocol.faults import quote
 
 _UNPACKED_BYTES = 2**30
 _DAMAGE = (CalamineError, zipfile.BadZipFile, zlib.error, EOFError, ElementTree.ParseError, expat.ExpatError, KeyError)

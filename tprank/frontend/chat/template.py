@@ -14,7 +14,8 @@ from tprank.frontend.chat.turn_marks import LONGEST_GAP
 from tprank.frontend.chat.turns import Preambles, adapted, described
 from tprank.frontend.escapes import EscapedText, Escapes
 from tprank.protocol.chat import ChatMessage
-from tprank.protocol.requests import TOOL_CALL_TAGS, Generate, quote
+from tprank.protocol.faults import quote
+from tprank.protocol.requests import TOOL_CALL_TAGS, Generate
 
 _TEMPLATE_OPTIONS = {"add_generation_prompt", "continue_final_message", "documents"}
 _PLAINLY = {"tokenize": False, "add_generation_prompt": False}  # a tokenizer's own code may have other defaults
