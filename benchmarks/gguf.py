@@ -69,7 +69,7 @@ def accuracy(report, options):
 def speed(report, options):
     folders = {False: options.peers, True: options.ik}
     peers = [LlamaCpp(folders[fork], options.file, flash, fork) for flash, fork in product((True, False), folders)]
-    plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
+    plain = {"no_speculation": True, "quiet": True}
     with tprank.serve(options.file, **plain) as server:
         ours, ranks, size = Tprank(server), server.client().info()["ranks"], [options.file.stat().st_size / 1e6]
         held, peak = np.sum([(rank["weight_bytes"], peak_private_bytes(rank["pid"])) for rank in ranks], axis=0) / 1e6

@@ -101,7 +101,7 @@ def fastest(peers, work):
 def compare(options, name, weights):
     """A row of the table for each work."""
     subject = SUBJECTS[name]
-    plain = {"no_prefix_cache": True, "no_speculation": True, "quiet": True}
+    plain = {"no_speculation": True, "quiet": True}
     with ExitStack() as stack:
         ours = Tprank(stack.enter_context(tprank.serve(subject.model, weights=weights, **plain)))
         peers = (encoders if subject.works == ["embed"] else decoders)(stack, options, subject, weights)

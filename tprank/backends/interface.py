@@ -7,6 +7,7 @@ operation's first argument is its result, and any argument may be some columns o
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any, Generic, NamedTuple, Protocol, Self
@@ -243,6 +244,10 @@ class KVCache(ABC, Generic[B]):
     @abstractmethod
     def copy_blocks(self, copies: Ints) -> None:
         """Copy (source, destination) blocks, in order."""
+
+    def in_use(self, block_tables: Ints) -> AbstractContextManager[None]:
+        """Around a step on these blocks. Between steps, a cache may prepare its memory for the next ones."""
+        return nullcontext()
 
 
 class StateView(ABC, Generic[B]):

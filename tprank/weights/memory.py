@@ -14,7 +14,8 @@ from tprank.parallel.limits import address_space_hint
 
 REGION = 256 << 20
 ALIGNMENT = 128
-_HUGE_PAGE = 2 << 20
+HUGE_PAGE = 2 << 20
+_MADV_POPULATE_WRITE = 23
 
 
 def reserve(size: int, *, huge_pages: bool) -> Stored:
@@ -29,6 +30,12 @@ def reserve(size: int, *, huge_pages: bool) -> Stored:
     with contextlib.suppress(AttributeError, OSError):
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8, count=size)
+
+
+def commit(part: Stored) -> bool:
+    """Back whole pages of what `reserve` gave, without changing a byte. False before Linux 5.14, or without memory."""
+    madvise = ctypes.CDLL(None).madvise  # mmap's own would hold the GIL
+    return not madvise(ctypes.c_void_p(part.ctypes.data), ctypes.c_size_t(len(part)), _MADV_POPULATE_WRITE)
 
 
 def release_freed_memory() -> None:
@@ -67,7 +74,7 @@ class Arena:
 
 def _clear(region: Stored, start: int, stop: int) -> None:
     """Zero the last bytes that were written of what `reserve` gave. Whole huge pages go back to the system."""
-    boundary = min(stop, start + -(region.ctypes.data + start) % _HUGE_PAGE)
+    boundary = min(stop, start + -(region.ctypes.data + start) % HUGE_PAGE)
     region[start:boundary] = 0
     if boundary < stop:
         cast(Any, region.base).obj.madvise(mmap.MADV_DONTNEED, boundary)

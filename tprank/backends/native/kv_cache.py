@@ -1,12 +1,14 @@
 """The paged KV cache in the native kernels' layout."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from tprank.backends.interface import AttentionMetadata, AttentionParams, CacheLayout, CacheView, KVCache
+from tprank.backends.native.prefault import Prefaulter
 from tprank.batch import BLOCK_TOKENS, Floats, Ints
 from tprank.kernels.interface import PANEL, STORAGE, Kernels, Pages, ScaledPages, Stored, panels_for
 from tprank.weights.memory import reserve
@@ -48,7 +50,9 @@ class NativeCache(KVCache[Floats]):
         record, count = head_record(layout, dtype), layout.layers * layout.heads
         held = count * record.itemsize
         stride = held + (record["values"].itemsize if count >= _STAGGERED_HEADS else 0)
-        self._blocks = reserve(blocks * stride, huge_pages=True).reshape(blocks, stride)[:, :held]
+        memory = reserve(blocks * stride, huge_pages=True)
+        self._blocks = memory.reshape(blocks, stride)[:, :held]
+        self._prefaulter, self._block_bytes = Prefaulter(memory), stride
         by_head = self._blocks.view(record).reshape(blocks, layout.layers, layout.heads).transpose(1, 2, 0)
 
         def halves(records: Stored) -> tuple[Pages | None, Pages]:
@@ -74,6 +78,9 @@ class NativeCache(KVCache[Floats]):
 
     def view(self, metadata: AttentionMetadata) -> "NativeCacheView":
         return NativeCacheView(self, metadata)
+
+    def in_use(self, block_tables: Ints) -> AbstractContextManager[None]:
+        return self._prefaulter.step((int(block_tables.max(initial=-1)) + 1) * self._block_bytes)
 
     def copy_blocks(self, copies: Ints) -> None:
         for source, destination in copies.tolist():

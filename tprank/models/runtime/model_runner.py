@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, Self, cast
 
@@ -113,9 +114,12 @@ class ModelRunner:
             cache.copy_blocks(batch.copies)
         if self.caches.states:
             self.caches.states.copy_slots(batch.state_copies)
-        if self._is_regular(batch):
-            return self._outputs(*self.backend.run_step(self.caches, batch, self.forward))
-        return self._outputs(*self.forward(batch))
+        with ExitStack() as stack:
+            for cache in self.caches.kv:
+                stack.enter_context(cache.in_use(batch.block_tables))
+            if self._is_regular(batch):
+                return self._outputs(*self.backend.run_step(self.caches, batch, self.forward))
+            return self._outputs(*self.forward(batch))
 
     def run(self, batch: Batch) -> Floats:
         """All rows of a step's outputs, on the host."""
