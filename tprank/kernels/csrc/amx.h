@@ -33,9 +33,11 @@ static WITH_AMX void release_tiles(void) { _tile_release(); }
 
 /* Fills in the pass's codes of this group, at which it stands. */
 INLINE void expand_codes(const panel_pass *pass, int panels, ptrdiff_t group) {
-    UNROLLED for (int p = 0; p < panels; p++, group += pass->groups)
-        expand_group((char *)pass->codes + p * pass->panel_bytes, pass->nibbles + group * 4 * LINE_BYTES,
-                     pass->args->grids + (pass->panel * pass->groups + group) * PANEL);
+    UNROLLED for (int p = 0; p < panels; p++, group += pass->groups) {
+        const uint16_t *grids = pass->args->grids + (pass->panel * pass->groups + group) * PANEL;
+        fetch(grids + pass->panels_ahead * pass->groups * PANEL);
+        expand_group((char *)pass->codes + p * pass->panel_bytes, pass->nibbles + group * 4 * LINE_BYTES, grids);
+    }
 }
 
 /* It reads whole registers of rows, so up to AMX_ROWS groups beyond x. A lone panel is taken twice. */

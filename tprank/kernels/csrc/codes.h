@@ -57,6 +57,18 @@ INLINE factors load_factors(const quantised_args *args, coding coding, bool has_
     return f;
 }
 
+/* These ask memory for what `load_factors` reads of a panel at each of its two indices. */
+INLINE void fetch_coarse(const quantised_args *args, bool has_offsets, ptrdiff_t at) {
+    const ptrdiff_t size = size_of(args->matmul.type);
+    fetch(args->matmul.scales + at * size);
+    if (has_offsets) fetch(args->zeros ? (const char *)args->zeros + at : args->minima + at * size);
+}
+
+INLINE void fetch_fine(const quantised_args *args, coding coding, bool has_offsets, ptrdiff_t at) {
+    if (!is_signed(coding) && args->sub_scales) fetch(args->sub_scales + at);
+    if (has_offsets && args->sub_minima) fetch(args->sub_minima + at);
+}
+
 /* Rotated 4-bit codes stand for 8-bit ones: step * code + lowest. The group has one step, and each of its halves a
    lowest value. A grid's 16 bits are, from the lowest: four of step - 1, and for each half six of centre / 2 + 32,
    where the centre is the value of code 8. */

@@ -9,13 +9,15 @@
 
 enum { TILE_PANELS = PANEL_VECS == 1 ? 2 : 1 }; /* what fits in the registers */
 
-/* The work of one tile. For each line that it reads it asks memory for `ahead`, which then moves by `ahead_step`. */
+/* The work of one tile. For each line that it reads it asks memory for `ahead`, which then moves by `ahead_step`.
+
+   For each factor, it asks for that of the panel `panels_ahead` further on. Asked for in one burst, many come late. */
 typedef struct {
     const quantised_args *args;
     const char *x; /* [groups][the tile's rows] */
     const char *codes, *ahead;
     const char *nibbles; /* if `codes` is yet to be expanded from these; else NULL */
-    ptrdiff_t panel, groups, panel_bytes, ahead_step;
+    ptrdiff_t panel, groups, panel_bytes, ahead_step, panels_ahead;
 } panel_pass;
 
 #define EACH_ROW(r) UNROLLED for (int r = 0; r < rows; r++)
@@ -113,6 +115,11 @@ INLINE void multiply_published(int rows, int panels, coding coding, bool has_off
             start_dots(sums, rows, panels);
             dot_rows(sums, rows, panels, coding, &pass, x->codes, sizeof *x, first, first + run, NULL);
             finish_dots(sums, rows, panels);
+            UNROLLED for (int p = 0; p < panels; p++) {
+                const ptrdiff_t ahead = (pass.panels_ahead + p) * PANEL;
+                if (left == span) fetch_coarse(&args, has_offsets, coarse + ahead * spans);
+                fetch_fine(&args, coding, has_offsets, fine + ahead * runs);
+            }
             EACH_COLUMN(v) {
                 const factors f =
                     load_factors(&args, coding, has_offsets, coarse + column_at(v, spans), fine + column_at(v, runs));
@@ -139,7 +146,16 @@ INLINE const rotated_group *rotated_at(const char *x, int row, bool with_sums) {
 INLINE vec wide_scales(const panel_pass *pass, ptrdiff_t group, int v) {
     const ptrdiff_t spans = ceil_div(pass->groups, WIDE_SPAN);
     const ptrdiff_t at = (pass->panel * spans + group / WIDE_SPAN) * PANEL + column_at(v, spans);
-    return load_scales(BFLOAT16, pass->args->matmul.scales, at);
+    const char *scales = pass->args->matmul.scales;
+    if (v % PANEL_VECS == 0) fetch(scales + (at + pass->panels_ahead * spans * PANEL) * size_of(BFLOAT16));
+    return load_scales(BFLOAT16, scales, at);
+}
+
+/* `grids` are one group's, of the tile's first panel. */
+INLINE grid column_grid(const panel_pass *pass, const uint16_t *grids, int v) {
+    const uint16_t *own = grids + column_at(v, pass->groups);
+    if (v % PANEL_VECS == 0) fetch(own + pass->panels_ahead * pass->groups * PANEL);
+    return load_grid(own);
 }
 
 /* Rotated 8-bit codes. A band's first tile `expands` them from nibbles as it goes, so that the work hides behind the
@@ -155,7 +171,7 @@ INLINE void multiply_bytes(int rows, int panels, bool expands, panel_pass pass, 
         const int8_t *x = (const int8_t *)pass.x;
         LOOP for (ptrdiff_t g = group; g < min(group + WIDE_SPAN, pass.groups); g++, x += GROUP) {
             grid grids[TILE_PANELS * PANEL_VECS];
-            if (expands) EACH_COLUMN(v) grids[v] = load_grid(packed + g * PANEL + column_at(v, pass.groups));
+            if (expands) EACH_COLUMN(v) grids[v] = column_grid(&pass, packed + g * PANEL, v);
             dot_rows(sums, rows, panels, INT8, &pass, x, stride, 0, GROUP, expands ? grids : NULL);
             if (expands) pass.nibbles += 4 * LINE_BYTES;
         }
@@ -187,7 +203,7 @@ INLINE void multiply_nibbles(int rows, int panels, panel_pass pass, float *restr
             dot_rows(sums, rows, panels, INT4, &pass, (const int8_t *)pass.x + g * GROUP, stride, 0, GROUP, NULL);
             finish_dots(sums, rows, panels);
             EACH_COLUMN(v) {
-                const grid own = load_grid(grids + column_at(v, pass.groups));
+                const grid own = column_grid(&pass, grids, v);
                 const ints lowest = (ints)(((bits)own.lowest[0] & 0xffff) | ((bits)own.lowest[1] & 0xffff0000));
                 EACH_ROW(r) {
                     const ints halves = splat_four((const int8_t *)rotated_at(pass.x, r, true)->sums[g]);

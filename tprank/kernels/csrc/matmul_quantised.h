@@ -55,21 +55,6 @@ static void stage_tile(void *context, ptrdiff_t tile, int thread) {
     }
 }
 
-static void fetch_panels(const void *array, ptrdiff_t panel_bytes, ptrdiff_t first) {
-    for (ptrdiff_t at = 0; array && at < 2 * panel_bytes; at += LINE_BYTES)
-        fetch((const char *)array + first * panel_bytes + at);
-}
-
-/* Asks memory for all that two panels have beside their codes. */
-static void fetch_factors(const quantised_job *job, ptrdiff_t first) {
-    const quantised_args *args = job->args;
-    const ptrdiff_t coarse = ceil_div(job->groups, args->matmul.span) * PANEL, size = size_of(args->matmul.type);
-    const ptrdiff_t fine = job->groups * GROUP / run_of(args->coding) * PANEL;
-    fetch_panels(args->matmul.scales, coarse * size, first), fetch_panels(args->minima, coarse * size, first);
-    fetch_panels(args->zeros, coarse, first), fetch_panels(args->grids, fine * sizeof(uint16_t), first);
-    fetch_panels(args->sub_scales, fine, first), fetch_panels(args->sub_minima, fine, first);
-}
-
 /* A band's outputs of the panels first..first + panels. Several tiles fetch the next two panels between them. A single
    one is bound by memory, and takes the panels one after the other. */
 static void compute_panels(const quantised_job *job, const band *b, ptrdiff_t first, int panels, int thread) {
@@ -84,8 +69,8 @@ static void compute_panels(const quantised_job *job, const band *b, ptrdiff_t fi
 
     panel_pass pass = {args, .groups = job->groups, .panel_bytes = expanded ? expanded_bytes : panel_bytes};
     pass.ahead_step = ceil_div(expanded ? LINE_BYTES / 2 : LINE_BYTES, b->tiles);
+    pass.panels_ahead = next - first;
     const ptrdiff_t fetched = pass.panel_bytes / LINE_BYTES * pass.ahead_step; /* by one tile, with one panel */
-    fetch_factors(job, next);
     _Alignas(64) float products[AMX_ROWS * GROUP_COLUMNS];
     const outputs results = outputs_of(&job->schedule, b, first, panels);
     for (ptrdiff_t t = 0, row = 0, rows; t < b->tiles; t++, row += rows) {
@@ -114,15 +99,16 @@ static void quantised_task(void *context, ptrdiff_t task, int thread) {
     if (job->kind == AMX) release_tiles();
 }
 
-/* AMX pays from a band's third register tile, and expanding nibbles to bytes from its fourth. */
+enum { AMX_LEAST_ROWS = 13, EXPANDING_LEAST_ROWS = 10 }; /* of a band, from which each of the two pays */
+
 static quantised_job plan_job(const quantised_args *args, bool has_amx) {
     const matmul_args *matmul = &args->matmul;
-    const ptrdiff_t tiles = ceil_div(matmul->out.rows, MAX_ROWS * (matmul->visits.chosen ? matmul->visits.experts : 1));
+    const ptrdiff_t rows = ceil_div(matmul->out.rows, matmul->visits.chosen ? matmul->visits.experts : 1);
     const ptrdiff_t groups = groups_held(matmul->x.columns, args->rotated), wide = ceil_div(groups, WIDE_SPAN);
     if (!args->rotated)
         return (quantised_job){args, PUBLISHED, published_tile(args), groups, groups, sizeof(rounded_group)};
-    if (has_amx && tiles > 2) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
-    if (args->grids && !(DOTS_BYTES && tiles > 3))
+    if (has_amx && rows >= AMX_LEAST_ROWS) return (quantised_job){args, AMX, amx_tile, groups, wide, AMX_GROUP_BYTES};
+    if (args->grids && !(DOTS_BYTES && rows >= EXPANDING_LEAST_ROWS))
         return (quantised_job){args, NIBBLES, nibbles_tile, groups, wide, rotated_bytes(true)};
     return (quantised_job){args, BYTES, bytes_tile, groups, wide, rotated_bytes(false)};
 }
