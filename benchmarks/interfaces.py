@@ -99,9 +99,7 @@ if __name__ == "__main__":
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--scale", type=int, default=1, help="take so many times as many rows")
     given, report = parser.parse_args(), Report()
-    compileall.compile_dir(
-        Path(tprank.__file__).parent, quiet=1
-    )  # as in an installation, whatever the environment says
+    compileall.compile_dir(Path(tprank.__file__).parent, quiet=1)  # as an installation is
     with tempfile.TemporaryDirectory() as scratch:
         for work in given.works:
             compare(report, work, given.rounds, given.scale, Path(scratch))

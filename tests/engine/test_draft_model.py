@@ -31,12 +31,13 @@ def _no_ngrams(monkeypatch):
     monkeypatch.setattr(GenerateTask, "draft", lambda *_: [])
 
 
-def make_engine(blocks=1000, tokens=256, windows=(0,), alter=lambda logits: logits, **limits):
+def make_engine(blocks=1000, tokens=256, windows=(0,), alter=lambda logits: logits, note=lambda batch: None, **limits):
     capacity = Capacity(VOCABULARY, 10_000, blocks, tokens, tokens, cache_groups=windows)
     draft = FakeModel(replace(capacity, kv_blocks=capacity.pool_blocks, max_logit_rows=8, **limits))
     reducer = Reducer(dispatch.rounder())
 
     def run(batch, needs):
+        note(batch)
         return reducer.reduce(HostOutputs(alter(draft(batch)), reducer.kernels), needs)
 
     model = DraftModel(run, draft.capacity, StepCosts(0.05))
@@ -46,6 +47,14 @@ def make_engine(blocks=1000, tokens=256, windows=(0,), alter=lambda logits: logi
 
 def story(client="a", prompt=(1,) * 20, **params):
     return sampling(prompt, client, **{"max_tokens": 300, "temperature": 0.8, "logprobs": 0} | params)
+
+
+def test_the_cache_of_a_draft_model_with_windows_grows_from_one_end():
+    tables = []
+    engine, draft = make_engine(windows=(17, 0), note=lambda batch: tables.append(batch.block_tables))
+    engine.add(story(max_tokens=10))
+    finish(engine)
+    assert 0 < max(table.max() for table in tables) < 20 < draft.capacity.kv_blocks
 
 
 @pytest.mark.parametrize("seed", range(60))

@@ -5,6 +5,7 @@ differs between the two: ranks that share memory also share the rows to sample.
 """
 
 from collections import defaultdict
+from contextlib import nullcontext
 from copy import copy
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
@@ -138,7 +139,7 @@ class Recorder:
             select=lambda _, *buffers: self._access(*buffers),
             attend_selected=lambda _, out, queries, params, selection: self._access(out, queries, selection),
         )
-        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None)
+        return SimpleNamespace(view=lambda _: view, copy_blocks=lambda _: None, in_use=nullcontext)
 
     def states(self, *_):
         def step(_, *arguments):

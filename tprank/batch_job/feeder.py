@@ -165,7 +165,7 @@ class ServerLost(Exception):
 class Feeder:
     """Gives `deliver` each row's outcome once, on the calling thread. Calls `on_loss` when `pacing.losses` grew.
 
-    The replies of a step come together, and are delivered together: every wake-up takes a core from the ranks.
+    All replies that have arrived are delivered at once, since the job may share its cores with the ranks.
     """
 
     def __init__(
@@ -263,7 +263,8 @@ class Feeder:
                 while True:
                     finished += self._settle(self._settled.get_nowait())
         finally:
-            self._deliver(finished)
+            if finished:
+                self._deliver(finished)
 
     def _settle(self, reply: Future[Any]) -> list[tuple[Row, Outcome]]:
         """The reply's rows that are finished. The others will be sent again."""

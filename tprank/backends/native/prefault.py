@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 from tprank.kernels.interface import Stored
 from tprank.weights.memory import HUGE_PAGE, commit
@@ -20,22 +21,23 @@ IDLE_SECONDS = 0.02
 class Prefaulter:
     """Keeps as much of `memory` committed beyond the part in use as there is in it, up to MOST_AHEAD bytes."""
 
+    _idle_since: ClassVar[float | None] = None  # None during any step of the process: the target's, or a draft model's
+
     def __init__(self, memory: Stored) -> None:
         self._memory = memory
         self._committed = self._wanted = 0  # bytes from its start
-        self._idle_since: float | None = None  # None during a step
         self._thread: threading.Thread | None = None
 
     @contextmanager
     def step(self, used: int) -> Iterator[None]:
         """Around a step that touches up to the first `used` bytes."""
-        self._idle_since = None
+        Prefaulter._idle_since = None
         self._committed = max(self._committed, used + -used % HUGE_PAGE)
         self._wanted = max(self._wanted, min(2 * used, used + MOST_AHEAD, len(self._memory)))
         try:
             yield
         finally:
-            self._idle_since = time.monotonic()
+            Prefaulter._idle_since = time.monotonic()
         if self._committed < self._wanted and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._commit_when_idle, name="tprank-prefault", daemon=True)
             self._thread.start()

@@ -148,10 +148,13 @@ class DraftProposer:
         return grown
 
     def _shadow(self, sequence: Sequence, tokens: list[int], computed: int) -> Sequence:
-        """The sequence in the draft model's cache, where each cache group has as many blocks as the target's pool."""
+        """The sequence in the draft model's cache, which has a block for each cache group in place of the target's one.
+
+        Those lie side by side, so that this cache too grows from one end.
+        """
         capacity, table = self._model.capacity, sequence.tables[self._group]
-        firsts = (group * capacity.kv_blocks for group in range(len(capacity.cache_groups)))
-        tables = [array("i", [first + block for block in table]) for first in firsts]
+        groups = len(capacity.cache_groups)
+        tables = [array("i", [block * groups + group for block in table]) for group in range(groups)]
         known = tokens[:computed] + [min(token, capacity.vocab_size - 1) for token in tokens[computed:]]
         return Sequence(known, wanted=len(tokens) - 1, computed=computed, tables=tables)
 

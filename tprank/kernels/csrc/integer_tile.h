@@ -11,7 +11,8 @@ enum { TILE_PANELS = PANEL_VECS == 1 ? 2 : 1 }; /* what fits in the registers */
 
 /* The work of one tile. For each line that it reads it asks memory for `ahead`, which then moves by `ahead_step`.
 
-   For each factor, it asks for that of the panel `panels_ahead` further on. Asked for in one burst, many come late. */
+   For each factor, it asks for that of the panel `panels_ahead` further on. If a panel's were all asked for at once,
+   many would come late. */
 typedef struct {
     const quantised_args *args;
     const char *x; /* [groups][the tile's rows] */

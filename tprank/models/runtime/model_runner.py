@@ -85,7 +85,7 @@ class ModelRunner:
         assert isinstance(self.model, WithMtpHead)
         runner = copy.copy(self)
         runner.model, runner._target = self.model.head, self
-        runner.capacity = replace(self.capacity, tiles=None, state_slots=0)
+        runner.capacity = replace(self.capacity, cache_groups=(0,), tiles=None, state_slots=0)
         return runner
 
     def kv_bytes_per_token(self, dtype: str) -> int:
