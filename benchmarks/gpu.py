@@ -112,7 +112,8 @@ def main():
             WORKS,
         )
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        sides = start_sides(stack, random_model(folder, MODELS[name]), device, arguments.compile, arguments.torch)
+        with_torch = arguments.torch or arguments.rehearse
+        sides = start_sides(stack, random_model(folder, MODELS[name]), device, arguments.compile, with_torch)
         print(f"{machine}, at the shapes of {name}. Tokens a second:\n")
         rows = (table_row(sides, work, MODELS[name]["vocab_size"]) for work in works)
         print_table(["requests", *sides, "over transformers"], rows)

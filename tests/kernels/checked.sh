@@ -59,4 +59,4 @@ for name in "${!sets[@]}"; do
 done
 "$compiler" "${flags[@]}" -I "$include" -shared -pthread module.c pool.c ./*.o -lm -o ../_native.abi3.so
 cd "$copy"
-"${python[@]}" -m pytest --capture=sys "$@"
+PYTHONPATH=$root "${python[@]}" -m pytest --capture=sys "$@"
