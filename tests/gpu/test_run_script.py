@@ -17,7 +17,7 @@ def test_a_rehearsal_runs_every_step_and_writes_one_report(tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     report = (tmp_path / "report.md").read_text()
     assert (len(re.findall(r"^Passed in", report, re.MULTILINE)), "3 passed" in report) == (4, True)
-    assert re.search(r"^\| 1 of 5 in and 1 out( \| [\d,.]+){3} \|$", report, re.MULTILINE)
+    assert re.search(r"^\| 1 of 5 in and 1 out( \| [\d,.]+){4} \|$", report, re.MULTILINE)
     assert re.search(r"^\| 1 \| 1( \| [\d.]+){2} \|$", report, re.MULTILINE)
 
 
