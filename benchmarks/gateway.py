@@ -15,7 +15,8 @@ from benchmarks.report import MODEL, Report, alternate
 from tests.frontend.chat_formats import FAMILIES
 from tests.support import ANY_PORT
 from tprank.frontend.chat.formats import HERMES, THINK
-from tprank.frontend.chat.parser import AnswerLayout, AnswerParser
+from tprank.frontend.chat.layout import AnswerLayout
+from tprank.frontend.chat.parser import AnswerParser
 from tprank.protocol.tools import ToolPolicy
 
 TOOLS = [{"type": "function", "function": {"name": "save", "parameters": {"properties": {"text": {"type": "string"}}}}}]
@@ -47,9 +48,8 @@ def parsing_seconds(tokens):
     """For an answer that is a third each of reasoning, content and a call, in tokens of four characters."""
     words, family = "a <b" * (tokens // 3), FAMILIES["hermes"]
     text = family.thought % words + words + family.calls(("save", {"text": words}))
-    parser = AnswerParser(
-        AnswerLayout.of(THINK, HERMES), "", ToolPolicy.of(TOOLS, "auto").functions, takes_bare=True, is_held=False
-    )
+    layout, functions = AnswerLayout.of(THINK, HERMES), ToolPolicy.of(TOOLS, "auto").functions
+    parser = AnswerParser(layout.splitter(""), (layout,), functions, takes_bare=True, is_held=False)
     start = time.perf_counter()
     for at in range(0, len(text), 4):
         parser.push(text[at : at + 4])

@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import tprank
-from benchmarks.ranks import imports_bytes, peak_private_bytes
+from benchmarks.ranks import FIRST_START_IMPORTS, RANK_IMPORTS, imports_bytes, peak_private_bytes
 from benchmarks.report import Report
 from benchmarks.shapes import random_model
 from tests.pictures import noise
@@ -64,7 +64,7 @@ def run(report, path, imports):
     name, held = f"{path.stem} ({info['path']}, {info['weights']})", [rank["weight_bytes"] for rank in info["ranks"]]
     sound = sum(math.isfinite(ours) and ours == theirs for ours, theirs in zip(logprobs, alone, strict=True))
     report.add(f"{name}: tokens with one rank's bits", sound, ">=", 8)
-    beyond = max(peak - imports - own for peak, own in zip(peaks, held, strict=True)) / 1e6
+    beyond = max(peak - bare - own for peak, bare, own in zip(peaks, imports, held, strict=True)) / 1e6
     report.add(
         f"{name}: a rank's peak MB beyond imports and weights",
         beyond,
@@ -75,7 +75,7 @@ def run(report, path, imports):
 
 
 if __name__ == "__main__":
-    report, imports = Report(), imports_bytes()
+    report, imports = Report(), [imports_bytes(FIRST_START_IMPORTS), *[imports_bytes(RANK_IMPORTS)] * 2]
     for argument in sys.argv[1:]:
         run(report, Path(argument), imports)
     report.exit()

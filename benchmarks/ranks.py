@@ -16,12 +16,9 @@ from benchmarks.report import MODEL, Report, alternate
 from tprank.client import measure
 from tprank.weights.hub import fetch
 
-BARE_IMPORTS = """
-import sys, mpi4py.MPI, tprank.rank.leader, tprank.rank.lifecycle
-from transformers import AutoConfig, AutoTokenizer, LlamaConfig
-print(flush=True)
-sys.stdin.read()
-"""
+RANK_IMPORTS = "import mpi4py.MPI, tprank.rank.lifecycle, tprank.worker.loader"
+FIRST_START_IMPORTS = f"{RANK_IMPORTS}, tprank.rank.leader; from transformers import AutoTokenizer, LlamaConfig"
+"""Rank 0's, when it resolves a model."""
 
 
 def peak_private_bytes(pid):
@@ -31,22 +28,23 @@ def peak_private_bytes(pid):
     return peak - files - shared
 
 
-def imports_bytes():
-    with subprocess.Popen([sys.executable, "-c", BARE_IMPORTS], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
+def imports_bytes(imports):
+    command = [sys.executable, "-c", f"{imports}; import sys; print(flush=True); sys.stdin.read()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as bare:
         bare.stdout.readline()
         return peak_private_bytes(bare.pid)
 
 
 def footprint(report):
-    imports = imports_bytes()
+    imports = imports_bytes(RANK_IMPORTS)
     checkpoint = sum(path.stat().st_size for path in fetch(MODEL).glob("*.safetensors"))
     with tprank.serve(MODEL, ranks=2, weights="bfloat16", kv_cache_tokens=512, quiet=True) as server:
         client = server.client()
         ranks = client.info()["ranks"]
         client.generate(list(range(448)), max_tokens=64, ignore_eos=True)  # touches every buffer and the whole cache
-        own = max(peak_private_bytes(rank["pid"]) - 512 * rank["kv_bytes_per_token"] for rank in ranks) - imports
+        own = peak_private_bytes(ranks[1]["pid"]) - 512 * ranks[1]["kv_bytes_per_token"] - imports
         report.add(
-            "a rank's peak private memory over the checkpoint",
+            "rank 1's peak private memory over the checkpoint",
             own / checkpoint,
             "<=",
             0.65,
