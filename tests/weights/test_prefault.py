@@ -60,3 +60,14 @@ def test_nothing_is_committed_during_a_step_on_any_cache(monkeypatch):
         assert resident(memory) == 0
     settle()
     assert resident(memory) == 8 * MB
+
+
+def test_a_step_succeeds_where_no_thread_can_start():
+    memory, usual = reserve(32 * MB, huge_pages=False), threading.stack_size(2**50)
+    try:
+        with Prefaulter(memory).step(8 * MB):
+            pass
+    finally:
+        threading.stack_size(usual)
+    settle()
+    assert resident(memory) == 0

@@ -7,7 +7,7 @@ machine can take 3 ms to back a huge page, which costs a prompt a tenth of its s
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from tprank.kernels.interface import Stored
@@ -40,7 +40,8 @@ class Prefaulter:
             Prefaulter._idle_since = time.monotonic()
         if self._committed < self._wanted and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._commit_when_idle, name="tprank-prefault", daemon=True)
-            self._thread.start()
+            with suppress(RuntimeError):  # at a limit on threads or address space, the steps take the faults
+                self._thread.start()
 
     def _commit_when_idle(self) -> None:
         while (start := self._committed) < self._wanted:
