@@ -201,7 +201,7 @@ def test_a_batch_job_follows_to_the_same_weights_and_never_to_others(start, mode
     rows.write_text("".join(f"story {number}\n" for number in range(100_000)))
 
     def lines():
-        return out.read_text().splitlines() if out.exists() else []
+        return out.read_bytes().splitlines() if out.exists() else []  # a write under way may end inside a character
 
     first = start(models[0])
     with background([*TPRANK, "batch", rows, out, "--connect", "lab", "--raw", "--max-tokens", 30], log) as job:
