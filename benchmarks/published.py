@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 import tprank
-from benchmarks.ranks import FIRST_START_IMPORTS, RANK_IMPORTS, imports_bytes, peak_private_bytes
+from benchmarks.ranks import imports_by_rank, peak_private_bytes
 from benchmarks.report import Report
 from benchmarks.shapes import random_model
 from tests.pictures import noise
@@ -75,7 +75,7 @@ def run(report, path, imports):
 
 
 if __name__ == "__main__":
-    report, imports = Report(), [imports_bytes(FIRST_START_IMPORTS), *[imports_bytes(RANK_IMPORTS)] * 2]
+    report, imports = Report(), imports_by_rank(3)
     for argument in sys.argv[1:]:
         run(report, Path(argument), imports)
     report.exit()

@@ -35,16 +35,23 @@ def imports_bytes(imports):
         return peak_private_bytes(bare.pid)
 
 
+def imports_by_rank(ranks):
+    return [imports_bytes(FIRST_START_IMPORTS), *[imports_bytes(RANK_IMPORTS)] * (ranks - 1)]
+
+
 def footprint(report):
-    imports = imports_bytes(RANK_IMPORTS)
+    imports = imports_by_rank(2)
     checkpoint = sum(path.stat().st_size for path in fetch(MODEL).glob("*.safetensors"))
     with tprank.serve(MODEL, ranks=2, weights="bfloat16", kv_cache_tokens=512, quiet=True) as server:
         client = server.client()
         ranks = client.info()["ranks"]
         client.generate(list(range(448)), max_tokens=64, ignore_eos=True)  # touches every buffer and the whole cache
-        own = peak_private_bytes(ranks[1]["pid"]) - 512 * ranks[1]["kv_bytes_per_token"] - imports
+        own = max(
+            peak_private_bytes(rank["pid"]) - 512 * rank["kv_bytes_per_token"] - bare
+            for rank, bare in zip(ranks, imports, strict=True)
+        )
         report.add(
-            "rank 1's peak private memory over the checkpoint",
+            "a rank's peak private memory over the checkpoint",
             own / checkpoint,
             "<=",
             0.65,
