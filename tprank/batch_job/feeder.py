@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from tprank.batch_job.resume import answers_alike
 from tprank.batch_job.row_requests import AudioRequest, RowRequest
-from tprank.batch_job.rows import Answer, Outcome, Row
+from tprank.batch_job.rows import Answer, Row, RowOutcome
 from tprank.client import call_groups, encoding, texts
 from tprank.client.calls import Replaced
 from tprank.client.connection import Connection
@@ -174,7 +174,7 @@ class Feeder:
         pacing: Pacing,
         stop: StopSignals,
         build: Callable[[Row], RowRequest | Answer],
-        deliver: Callable[[list[tuple[Row, Outcome]]], None],
+        deliver: Callable[[list[tuple[Row, RowOutcome]]], None],
         on_loss: Callable[[], None],
     ) -> None:
         self._server, self._pacing, self._stop = server, pacing, stop
@@ -256,7 +256,7 @@ class Feeder:
 
     def _settle_arrived(self) -> None:
         """Wait a little for a reply, and take all that are there."""
-        finished: list[tuple[Row, Outcome]] = []
+        finished: list[tuple[Row, RowOutcome]] = []
         try:
             with contextlib.suppress(queue.Empty):
                 finished += self._settle(self._settled.get(timeout=_POLL_SECONDS))
@@ -266,7 +266,7 @@ class Feeder:
             if finished:
                 self._deliver(finished)
 
-    def _settle(self, reply: Future[Any]) -> list[tuple[Row, Outcome]]:
+    def _settle(self, reply: Future[Any]) -> list[tuple[Row, RowOutcome]]:
         """The reply's rows that are finished. The others will be sent again."""
         group, connection = self._sent.pop(reply)
         finished, refused = [], []
@@ -316,7 +316,7 @@ class Feeder:
             raise ServerLost(cause)
 
 
-def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Outcome]:
+def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[RowOutcome]:
     """The answer or the error of each of the rows that were sent together. Waits for the reply."""
     try:
         body = reply.result()
@@ -338,7 +338,7 @@ def outcomes(group: list[RowRequest], reply: Future[Any]) -> list[Outcome]:
     return list(_pooled(body))
 
 
-def _pooled(reply: Body) -> Iterator[Outcome]:
+def _pooled(reply: Body) -> Iterator[RowOutcome]:
     prompt_tokens = reply["prompt_tokens"]
     for result in texts.results_in(reply, lambda vector: struct.unpack(f"<{len(vector) // 4}f", vector)):
         if isinstance(result, TprankError):

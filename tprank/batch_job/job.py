@@ -14,7 +14,7 @@ from tprank.batch_job.options import JobOptions
 from tprank.batch_job.output import OutputFile, format_line
 from tprank.batch_job.resume import JobState
 from tprank.batch_job.row_requests import FIELDS, ON_TEXTS, RequestBuilder, RowRequest, sample_row
-from tprank.batch_job.rows import Answer, Kind, Outcome, Row, files_digest
+from tprank.batch_job.rows import Answer, Kind, Row, RowOutcome, files_digest
 from tprank.batch_job.source import InputRows, open_input
 from tprank.client.abilities import require_generation, uses_template
 from tprank.errors import InvalidRequest, Overloaded, ServerUnavailable, TprankError, UsageError
@@ -214,7 +214,7 @@ def _answer_rows(
         row.files_digest = files_digest(row, job.builder.folder)
         return job.builder.build(row, info["chat_template"])
 
-    def deliver(finished: list[tuple[Row, Outcome]]) -> None:
+    def deliver(finished: list[tuple[Row, RowOutcome]]) -> None:
         output.append([(row.number, format_line(row, outcome, identity)) for row, outcome in finished])
         for row, outcome in finished:
             progress.count(row, outcome)

@@ -23,7 +23,7 @@ from pydantic_core import from_json, to_json
 
 from tprank.batch_job import openai_lines
 from tprank.batch_job.files import Privacy, replacement, writing
-from tprank.batch_job.rows import Answer, Json, Kind, Outcome, Row
+from tprank.batch_job.rows import Answer, Json, Kind, Row, RowOutcome
 from tprank.errors import TprankError
 from tprank.terminal import say
 
@@ -80,7 +80,7 @@ def choices_of(record: Json) -> list[Json]:
     return openai_lines.response_choices(response) if response else record.get("choices", [])
 
 
-def format_line(row: Row, outcome: Outcome, identity: Identity) -> bytes:
+def format_line(row: Row, outcome: RowOutcome, identity: Identity) -> bytes:
     """A row's output line. Nothing in it depends on when the row was answered."""
     row_digest = digest(row.canonical())
     if row.kind is Kind.OPENAI:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tprank.batch_job.rows import Answer, Outcome, Row
+from tprank.batch_job.rows import Answer, Row, RowOutcome
 from tprank.terminal import counted, one_line, say
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class JobProgress:
     def heard(self, seconds: float) -> None:
         self._heard += seconds
 
-    def count(self, row: Row, outcome: Outcome) -> None:
+    def count(self, row: Row, outcome: RowOutcome) -> None:
         self._rows += 1
         if isinstance(outcome, Answer):
             self.answered += 1

@@ -79,7 +79,7 @@ class Answer(NamedTuple):
         return cls(fields, prompt_tokens, sum(each.completion_tokens for each in completions), "length" in reasons)
 
 
-Outcome = Answer | TprankError
+RowOutcome = Answer | TprankError
 
 
 def with_system(messages: Any, system: str | None) -> Any:

@@ -191,17 +191,19 @@ PARAMETERS = {*Parameters.model_fields, *ALIASES, "images"}
 
 
 @cache
-def _reader(name: str) -> Callable[[str], Any]:
-    if name in _SPECIAL:
-        return _SPECIAL[name]
-    schema = Parameters.model_json_schema()["properties"][ALIASES.get(name, name)]
-    return _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
+def _readers() -> dict[str, Callable[[str], Any]]:
+    """The reader of each parameter's cells. The schema is built on first use, since most jobs have no such column."""
+    by_type = {
+        name: _READERS.get(schema.get("anyOf", [schema])[0].get("type"), _json)
+        for name, schema in Parameters.model_json_schema()["properties"].items()
+    }
+    return by_type | _SPECIAL
 
 
 def _parameter(name: str, cell: str) -> Any:
     """A cell as a request parameter. A spreadsheet has only text, and spells numbers as its locale does."""
     try:
-        read = _reader(name)
+        read = _readers()[ALIASES.get(name, name)]
         return read(cell if name == "stop" or read is _string else cell.strip())
     except ValueError as error:
         raise InvalidRequest(f"{quote(cell)} {error}", name) from None
